@@ -1,0 +1,14 @@
+# Installed beside environment.yml by `make test`: tests, linters, and the peers we compare with.
+channels:
+  - conda-forge
+dependencies:
+  - gtest=1.17
+  - onednn=3.13
+  - openmpi=5
+  - clang-tools=22.1
+  - python=3.11
+  - pytorch-cpu=2.13
+  - transformers=5.17
+  - pytest=9
+  - ruff=0.16
+  - mypy=2

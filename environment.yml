@@ -1,0 +1,13 @@
+# All that building and running turnout needs. environment-dev.yml adds what the tests need.
+channels:
+  - conda-forge
+dependencies:
+  - gxx=14
+  - cmake=4.4
+  - ninja=1.13
+  - libhwy=1.4
+  - fmt=12.1
+  - cli11=2.6
+  - tomlplusplus=3.3
+  - nlohmann_json=3.12
+  - xxhash=0.8

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <string_view>
+#include <vector>
+
+#include "core/system.h"
+#include "core/tensor.h"
+
+namespace turnout {
+
+/// A stack of named buffers. Their contents start undefined.
+///
+/// An arena on `Device::none` hands out shapes without memory and records its peak. Reserving that
+/// peak in a real arena lets the same calls run with no further allocation.
+class Arena {
+ public:
+  /// On leaving, frees whatever was allocated since entering.
+  class Scope {
+   public:
+    explicit Scope(Arena& arena) : arena_(arena), mark_(arena.used_) {}
+    ~Scope() { arena_.used_ = mark_; }
+    Scope(const Scope&) = delete;
+    Scope& operator=(const Scope&) = delete;
+
+   private:
+    Arena& arena_;
+    Index mark_;
+  };
+
+  explicit Arena(Device device = Device::cpu) : device_(device) {}
+
+  Tensor allocate(std::string_view name, DType dtype, const Shape& shape);
+  void clear() { used_ = 0; }
+  /// Takes address space for `bytes` in one piece. Pages cost nothing until they are written.
+  void reserve(Index bytes);
+  Index peak_bytes() const { return peak_; }
+  /// For tests: fills each later buffer with NaN, so that reading before writing shows.
+  void poison() { poisoned_ = true; }
+
+ private:
+  struct Block {
+    Index first;  // Position in the stack.
+    PageBlock pages;
+  };
+
+  std::byte* place(std::string_view name, Index bytes);
+
+  Device device_;
+  std::vector<Block> blocks_;
+  Index used_ = 0;
+  Index peak_ = 0;
+  bool poisoned_ = false;
+};
+
+}  // namespace turnout

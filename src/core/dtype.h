@@ -1,0 +1,36 @@
+#pragma once
+
+#include <bit>
+#include <cstdint>
+#include <string_view>
+
+#include "core/integers.h"
+
+namespace turnout {
+
+enum class DType : std::uint8_t { f32, bf16, i64 };
+
+constexpr Index size_of(DType dtype) {
+  return dtype == DType::f32 ? 4 : dtype == DType::bf16 ? 2 : 8;
+}
+
+constexpr std::string_view name_of(DType dtype) {
+  return dtype == DType::f32 ? "f32" : dtype == DType::bf16 ? "bf16" : "i64";
+}
+
+/// The upper half of a float.
+struct Bf16 {
+  std::uint16_t bits;
+
+  /// Rounds to nearest, ties to even. NaN stays NaN.
+  static constexpr Bf16 round(float value) {
+    const auto wide = std::bit_cast<std::uint32_t>(value);
+    const bool is_nan = (wide & 0x7fffffffU) > 0x7f800000U;
+    const std::uint32_t rounded = is_nan ? wide | 0x00400000U : wide + 0x7fffU + ((wide >> 16) & 1);
+    return {static_cast<std::uint16_t>(rounded >> 16)};
+  }
+
+  constexpr float widen() const { return std::bit_cast<float>(std::uint32_t{bits} << 16); }
+};
+
+}  // namespace turnout

@@ -1,0 +1,95 @@
+#include "core/system.h"
+
+#include <fcntl.h>
+#include <fmt/format.h>
+#include <sched.h>
+#include <sys/mman.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <fstream>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+#endif
+
+namespace turnout {
+namespace {
+
+// This process's cgroup (version 2) and those above it; a limit in any of them applies.
+std::vector<std::filesystem::path> cgroup_folders() {
+  std::vector<std::filesystem::path> folders{"/sys/fs/cgroup"};
+  std::ifstream table("/proc/self/cgroup");
+  for (std::string line; std::getline(table, line);) {
+    if (!line.starts_with("0::/")) continue;
+    for (const auto& part : std::filesystem::path(line.substr(4))) {
+      folders.push_back(folders.back() / part);
+    }
+  }
+  return folders;
+}
+
+}  // namespace
+
+PageBlock::PageBlock(std::string_view purpose, Index bytes) : pages_(nullptr, Unmap{bytes}) {
+  void* data = mmap(nullptr, bytes, PROT_READ | PROT_WRITE,
+                    MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (data == MAP_FAILED) {
+    throw std::runtime_error(
+        fmt::format("out of memory: the system refused {} bytes for {}", bytes, purpose));
+  }
+  madvise(data, bytes, MADV_HUGEPAGE);
+  pages_.reset(static_cast<std::byte*>(data));
+}
+
+void PageBlock::Unmap::operator()(std::byte* data) const {
+#ifdef __SANITIZE_ADDRESS__
+  ASAN_UNPOISON_MEMORY_REGION(data, bytes);
+#endif
+  munmap(data, bytes);
+}
+
+int usable_cores() {
+  cpu_set_t mask;
+  Index cores = sched_getaffinity(0, sizeof mask, &mask) == 0 ? CPU_COUNT(&mask)
+                                                              : sysconf(_SC_NPROCESSORS_ONLN);
+  for (const auto& folder : cgroup_folders()) {
+    Index quota = 0;
+    Index period = 0;
+    if (std::ifstream(folder / "cpu.max") >> quota >> period) {
+      cores = std::min(cores, ceil_div(quota, period));
+    }
+  }
+  return static_cast<int>(std::max<Index>(cores, 1));
+}
+
+Index usable_memory_bytes() {
+  Index bytes = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
+  const auto lower_to = [&](const std::filesystem::path& file) {
+    if (Index limit = 0; std::ifstream(file) >> limit) bytes = std::min(bytes, limit);
+  };
+  for (const auto& folder : cgroup_folders()) lower_to(folder / "memory.max");
+  lower_to("/sys/fs/cgroup/memory/memory.limit_in_bytes");  // Version 1.
+  return bytes;
+}
+
+// getrusage would report the parent's peak if that was higher when it started this program.
+Index peak_resident_bytes() {
+  std::ifstream status("/proc/self/status");
+  for (std::string line; std::getline(status, line);) {
+    if (line.starts_with("VmHWM:")) return std::stoll(line.substr(6)) * 1024;
+  }
+  return 0;
+}
+
+bool exchange_paths(const std::filesystem::path& first, const std::filesystem::path& second) {
+  constexpr unsigned kRenameExchange = 2;
+  return syscall(SYS_renameat2, AT_FDCWD, first.c_str(), AT_FDCWD, second.c_str(),
+                 kRenameExchange) == 0;
+}
+
+}  // namespace turnout

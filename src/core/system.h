@@ -1,0 +1,40 @@
+#pragma once
+
+#include <cstddef>
+#include <filesystem>
+#include <memory>
+#include <string_view>
+
+#include "core/integers.h"
+
+// Every call that only Linux has is behind this header.
+
+namespace turnout {
+
+/// Fresh address space, on huge pages where the system allows.
+class PageBlock {
+ public:
+  /// `purpose` names the block if the system refuses it.
+  PageBlock(std::string_view purpose, Index bytes);
+
+  std::byte* data() const { return pages_.get(); }
+  Index bytes() const { return pages_.get_deleter().bytes; }
+
+ private:
+  struct Unmap {
+    Index bytes;
+    void operator()(std::byte* data) const;
+  };
+  std::unique_ptr<std::byte, Unmap> pages_;
+};
+
+/// The cores that this process may use, by its affinity mask and its cgroup's quota.
+int usable_cores();
+/// The machine's memory, or the cgroup's limit if that is lower.
+Index usable_memory_bytes();
+Index peak_resident_bytes();
+
+/// Swaps two paths in one step. Returns false, having done nothing, if the file system cannot.
+bool exchange_paths(const std::filesystem::path& first, const std::filesystem::path& second);
+
+}  // namespace turnout

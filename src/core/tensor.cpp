@@ -1,0 +1,77 @@
+#include "core/tensor.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "core/error.h"
+
+namespace turnout {
+
+Shape::Shape(std::initializer_list<Index> sizes) : rank_(static_cast<int>(sizes.size())) {
+  expect(rank_ <= kMaxRank);
+  std::ranges::copy(sizes, sizes_.begin());
+}
+
+Index Shape::elements() const {
+  Index product = 1;
+  for (const Index size : *this) {
+    if (size < 0 || __builtin_mul_overflow(product, size, &product) || product > Index{1} << 56) {
+      refuse("a tensor of shape {} cannot exist; check the sizes that it comes from", to_string());
+    }
+  }
+  return product;
+}
+
+std::string Shape::to_string() const { return fmt::format("[{}]", fmt::join(*this, ", ")); }
+
+Tensor::Tensor(void* data, DType dtype, const Shape& shape, Device device)
+    : data_(data), shape_(shape), dtype_(dtype), device_(device) {
+  Index stride = 1;
+  for (int axis = rank() - 1; axis >= 0; --axis) {
+    strides_[axis] = stride;
+    stride *= size(axis);
+  }
+}
+
+bool Tensor::is_contiguous() const {
+  Index dense = 1;
+  for (int axis = rank() - 1; axis >= 0; --axis) {
+    if (size(axis) > 1 && stride(axis) != dense) return elements() == 0;
+    dense *= size(axis);
+  }
+  return true;
+}
+
+Tensor Tensor::operator[](Index index) const {
+  expect(rank() > 1);
+  Tensor view = slice(0, index, 1);
+  view.shape_.sizes_ = {size(1), size(2), 0};
+  view.strides_ = {stride(1), stride(2), 0};
+  --view.shape_.rank_;
+  return view;
+}
+
+Tensor Tensor::slice(int axis, Index first, Index count) const {
+  expect(axis < rank() && first >= 0 && count >= 0 && first + count <= size(axis));
+  Tensor view = *this;
+  view.shape_.sizes_[axis] = count;
+  if (data_ != nullptr) view.data_ = data() + first * stride(axis) * size_of(dtype_);
+  return view;
+}
+
+Tensor Tensor::transposed() const {
+  expect(rank() >= 2);
+  Tensor view = *this;
+  std::swap(view.shape_.sizes_[rank() - 2], view.shape_.sizes_[rank() - 1]);
+  std::swap(view.strides_[rank() - 2], view.strides_[rank() - 1]);
+  return view;
+}
+
+Tensor Tensor::reshaped(const Shape& shape) const {
+  expect(is_contiguous() && shape.elements() == elements());
+  return {data_, dtype_, shape, device_};
+}
+
+}  // namespace turnout

@@ -1,0 +1,84 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <initializer_list>
+#include <string>
+
+#include "core/dtype.h"
+
+namespace turnout {
+
+/// Where a tensor's elements live. On `none` there are only shapes: running a model there measures
+/// its memory without using any.
+enum class Device : std::uint8_t { cpu, none };
+
+class Shape {
+ public:
+  static constexpr int kMaxRank = 3;
+
+  Shape() = default;
+  Shape(std::initializer_list<Index> sizes);
+
+  int rank() const { return rank_; }
+  Index operator[](int axis) const { return sizes_[axis]; }
+  Index elements() const;
+  const Index* begin() const { return sizes_.data(); }
+  const Index* end() const { return sizes_.data() + rank_; }
+  std::string to_string() const;
+  bool operator==(const Shape&) const = default;
+
+ private:
+  friend class Tensor;
+  std::array<Index, kMaxRank> sizes_{};
+  int rank_ = 0;
+};
+
+/// A strided view that owns nothing. As with a pointer, a const view can still be written through.
+/// The default view is "absent", which is how optional arguments are left out.
+class Tensor {
+ public:
+  Tensor() = default;
+  /// A row-major view of `data`.
+  Tensor(void* data, DType dtype, const Shape& shape, Device device = Device::cpu);
+
+  explicit operator bool() const { return shape_.rank() > 0; }
+  DType dtype() const { return dtype_; }
+  Device device() const { return device_; }
+  const Shape& shape() const { return shape_; }
+  int rank() const { return shape_.rank(); }
+  Index size(int axis) const { return shape_[axis]; }
+  /// In elements.
+  Index stride(int axis) const { return strides_[axis]; }
+  Index elements() const { return shape_.elements(); }
+  Index bytes() const { return elements() * size_of(dtype_); }
+  bool is_contiguous() const;
+
+  template <class T = std::byte>
+  T* data() const {
+    return static_cast<T*>(data_);
+  }
+  /// The first element of `(*this)[index]`.
+  template <class T = std::byte>
+  T* row(Index index) const {
+    return reinterpret_cast<T*>(data() + index * strides_[0] * size_of(dtype_));
+  }
+
+  /// Drops the first axis.
+  Tensor operator[](Index index) const;
+  Tensor slice(int axis, Index first, Index count) const;
+  /// Swaps the last two axes.
+  Tensor transposed() const;
+  /// The same contiguous elements under another shape.
+  Tensor reshaped(const Shape& shape) const;
+  Tensor flattened() const { return reshaped({elements()}); }
+
+ private:
+  void* data_ = nullptr;
+  Shape shape_;
+  std::array<Index, Shape::kMaxRank> strides_{};
+  DType dtype_ = DType::f32;
+  Device device_ = Device::cpu;
+};
+
+}  // namespace turnout

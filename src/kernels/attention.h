@@ -1,0 +1,32 @@
+#pragma once
+
+#include "kernels/context.h"
+
+// Causal attention with grouped queries. Scores exist only a tile at a time.
+
+namespace turnout {
+
+/// Runs of tokens that attend only within themselves.
+struct Documents {
+  Tensor offsets;     // i64 [documents + 1], from 0 to the token count
+  Index longest = 0;  // No document has more tokens.
+};
+
+struct Attention {
+  Tensor queries;  // [tokens, heads, head_dim]
+  Tensor keys;     // [cached + tokens, kv_heads, head_dim]
+  Tensor values;   // Likewise. `cached` is 0 unless there is one document and no backward pass.
+  Documents documents;
+  Tensor out;          // [tokens, heads, head_dim], written by the forward pass
+  Tensor log_sum_exp;  // f32 [heads, tokens], likewise
+};
+
+struct AttentionGradients {
+  Tensor queries, keys, values;
+};
+
+void attention_forward(Context& context, const Attention& attention);
+void attention_backward(Context& context, const Attention& attention, const Tensor& d_out,
+                        const AttentionGradients& gradients);
+
+}  // namespace turnout

@@ -1,0 +1,53 @@
+#include "kernels/elementwise.h"
+
+#include <numeric>
+#include <tuple>
+
+#include "kernels/cpu/pieces.h"
+
+namespace turnout {
+
+using namespace cpu;
+
+void copy(Context& context, const Tensor& input, const Tensor& out, Write write) {
+  check_rows("input", input, out.shape());
+  check_dense("input", input, input.dtype(), out.shape());
+  Pieces(out).for_each(context, [&](const Piece& piece) {
+    context.simd().scale(piece.of(input), 1, piece.of(out), piece.count,
+                         write == Write::accumulate);
+  });
+}
+
+void fill(Context& context, const Tensor& out, float value) {
+  Pieces(out).for_each(context, [&](const Piece& piece) {
+    if (is_bf16(out)) {
+      std::fill_n(out.data<Bf16>() + piece.first, piece.count, Bf16::round(value));
+    } else {
+      std::fill_n(out.data<float>() + piece.first, piece.count, value);
+    }
+  });
+}
+
+void fill_normal(Context& context, const Tensor& out, const RandomStream& random, float deviation) {
+  Pieces(out).for_each(context, [&](const Piece& piece) {
+    float values[Pieces::kElements];
+    for (Index i = 0; i < piece.count; i += 2) {
+      std::tie(values[i], values[i + 1]) = random.normal_pair((piece.first + i) / 2);
+    }
+    context.simd().scale(values, deviation, piece.of(out), piece.count, false);
+  });
+}
+
+double sum_of_squares(Context& context, std::span<const Tensor> tensors) {
+  Pieces pieces;
+  for (const Tensor& tensor : tensors) pieces.add(tensor);
+  if (context.device() == Device::none) return 0;
+  std::vector<float> sums(pieces.count());
+  pieces.for_each(context, [&](const Piece& piece) {
+    const Row values = piece.of(tensors[piece.tensor]);
+    sums[piece.number] = context.simd().dot(values, values, piece.count);
+  });
+  return std::accumulate(sums.begin(), sums.end(), 0.0);
+}
+
+}  // namespace turnout

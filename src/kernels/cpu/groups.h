@@ -1,0 +1,38 @@
+#pragma once
+
+#include "core/error.h"
+#include "kernels/checks.h"
+#include "kernels/context.h"
+
+namespace turnout::cpu {
+
+/// A checked tensor of offsets, which cuts rows into consecutive groups.
+class Groups {
+ public:
+  Groups(const Context& context, const Tensor& offsets, Index rows)
+      : offsets_(offsets.data<Index>()) {
+    require(offsets.rank() == 1 && offsets.size(0) > 0,
+            "offsets must be a vector with one more entry than there are groups");
+    check_dense("offsets", offsets, DType::i64, offsets.shape());
+    count_ = offsets.size(0) - 1;
+    if (context.device() == Device::none) return;
+    require(offsets_[0] == 0, "offsets must start at 0, not {}", offsets_[0]);
+    for (Index group = 0; group < count_; ++group) {
+      require(offsets_[group + 1] >= offsets_[group],
+              "offsets fall from {} to {} at group {}; give running totals, not sizes",
+              offsets_[group], offsets_[group + 1], group);
+    }
+    require(end() <= rows, "offsets end at {}, but there are only {} rows", end(), rows);
+  }
+
+  Index count() const { return count_; }
+  Index first(Index group) const { return offsets_[group]; }
+  Index rows(Index group) const { return offsets_[group + 1] - offsets_[group]; }
+  Index end() const { return offsets_[count_]; }
+
+ private:
+  const Index* offsets_;
+  Index count_ = 0;
+};
+
+}  // namespace turnout::cpu

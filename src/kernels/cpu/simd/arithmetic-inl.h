@@ -1,0 +1,52 @@
+// Sums, products and the optimiser's update, a row at a time.
+
+void scale(Row input, float factor, Row out, Index n, bool accumulate) {
+  for_each_vector(n, [&](auto at) HWY_ATTR {
+    at.store(out, accumulate ? hn::MulAdd(at.load(input), splat(factor), at.load(out))
+                             : hn::Mul(at.load(input), splat(factor)));
+  });
+}
+
+// Two sums take turns, so that neither waits for its last addition.
+HWY_INLINE float dot(Row first, Row second, Index n) {
+  Vector sum = splat(0);
+  Vector other = splat(0);
+  for_each_vector(n, [&](auto at) HWY_ATTR {
+    const Vector next = hn::MulAdd(at.load(first), at.load(second), other);
+    other = sum;
+    sum = next;
+  });
+  return sum_of(hn::Add(sum, other));
+}
+
+float maximum(float* values, Index n) {
+  Vector largest = splat(values[0]);
+  for_each_vector(n, [&](auto at) HWY_ATTR {
+    largest = hn::Max(largest, at.or_else(at.load(values), largest));
+  });
+  return hn::ReduceMax(kFloats, largest);
+}
+
+void adamw(const AdamWRows& shared_rows, const AdamWFactors& shared_factors, Index n) {
+  // Copies, because the compiler must assume that each store changes the originals.
+  const AdamWRows rows = shared_rows;
+  const AdamWFactors f = shared_factors;
+  // The moments of an idle expert decay until they are subnormal, where arithmetic is very slow.
+  const auto flushed = [](Vector x) HWY_ATTR {
+    return hn::IfThenZeroElse(hn::Lt(hn::Abs(x), splat(1e-36F)), x);
+  };
+  for_each_vector(n, [&](auto at) HWY_ATTR {
+    const Vector gradient = hn::Mul(at.load(rows.gradient), splat(f.gradient_scale));
+    const Vector mean =
+        hn::MulAdd(at.load(rows.mean), splat(f.beta1), hn::Mul(gradient, splat(f.gain1)));
+    const Vector square_mean = hn::MulAdd(at.load(rows.square_mean), splat(f.beta2),
+                                          hn::Mul(hn::Mul(gradient, splat(f.gain2)), gradient));
+    const Vector spread = hn::MulAdd(hn::Sqrt(square_mean), splat(f.correction2), splat(f.epsilon));
+    const Vector weight = hn::NegMulAdd(splat(f.step_size), hn::Div(mean, spread),
+                                        hn::Mul(at.load(rows.weight), splat(f.decay)));
+    at.store(rows.mean, flushed(mean));
+    at.store(rows.square_mean, flushed(square_mean));
+    at.store(rows.weight, weight);
+    if (rows.rounded.data != nullptr) at.store(rows.rounded, weight);
+  });
+}

@@ -1,0 +1,32 @@
+#pragma once
+
+#include "kernels/context.h"
+
+// The two ends of a language model, where token ids meet a [vocabulary, hidden] matrix.
+
+namespace turnout {
+
+/// A target that is neither trained nor scored.
+constexpr Index kNoTarget = -1;
+
+/// out [tokens, hidden] = table[ids].
+void embed_forward(Context& context, const Tensor& table, const Tensor& ids, const Tensor& out);
+
+/// Adds each row of `d_out` to its token's row, in token order. Row `frozen_id` gets nothing.
+void embed_backward(Context& context, const Tensor& d_out, const Tensor& ids, Index frozen_id,
+                    const Tensor& d_table, Write write);
+
+struct HeadGradients {
+  float scale = 0;  // The gradient of each token's loss.
+  Tensor input;     // [tokens, hidden]; absent when only the loss is wanted
+  Tensor weight;    // [vocabulary, hidden]; may be absent
+  Write write = Write::overwrite;
+};
+
+/// Writes each token's cross-entropy to f32 `losses` [tokens], 0 for kNoTarget. The logits exist
+/// only for a block of tokens at a time, which is why the gradients are taken in the same call.
+void head_cross_entropy(Context& context, const Tensor& input, const Tensor& weight,
+                        const Tensor& targets, const Tensor& losses,
+                        const HeadGradients& gradients = {});
+
+}  // namespace turnout
