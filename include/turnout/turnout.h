@@ -1,0 +1,83 @@
+#pragma once
+
+// turnout's C++ interface. Bad input throws turnout::InputError; other failures throw other
+// std::exceptions. Structs may gain members, so initialise them by name.
+
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <map>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "turnout/error.h"
+
+namespace turnout {
+
+TURNOUT_API std::string_view version();
+
+/// Names and values as on the command line, such as {"optimizer.lr", "3e-4"}. Only `data` and
+/// `val_data` may repeat.
+using Settings = std::multimap<std::string, std::string>;
+
+/// Reads a TOML run file.
+TURNOUT_API Settings read_settings(const std::filesystem::path& run_file);
+
+struct StepReport {
+  std::int64_t step = 0;   // From 1.
+  std::int64_t steps = 0;  // In the whole run.
+  double loss = 0;
+  double aux_loss = 0;
+  double grad_norm = 0;
+  double lr = 0;
+  double tokens_per_s = 0;
+  double seconds_left = 0;  // An estimate.
+  std::optional<double> val_loss{};
+};
+
+/// All are optional, and are called on the thread that called `train`.
+struct TrainCallbacks {
+  std::function<void(const StepReport&)> on_step{};
+  /// Notices and warnings, a line at a time.
+  std::function<void(std::string_view)> on_message{};
+  /// Asked after each step. On true the run saves and stops.
+  std::function<bool()> should_stop{};
+};
+
+struct TrainResult {
+  bool finished = false;  // False if it stopped early; the same call again resumes it.
+  std::int64_t step = 0;
+  std::filesystem::path model{};
+};
+
+TURNOUT_API TrainResult train(const Settings& settings, const TrainCallbacks& callbacks = {});
+
+struct Evaluation {
+  double loss = 0;  // Mean cross-entropy, in nats a token.
+  std::int64_t tokens = 0;
+  std::filesystem::path model{};
+};
+
+/// Scores the model in `out`, or else `model`, on the validation data, or else on `data`.
+TURNOUT_API Evaluation evaluate(const Settings& settings);
+
+struct GenerateOptions {
+  std::filesystem::path model{};  // A Hugging Face folder, or a run's folder.
+  std::string prompt{};           // For models that read bytes. A newline if there is no other.
+  std::vector<std::int64_t> prompt_ids{};  // For any model, in place of `prompt`.
+  std::int64_t tokens = 256;
+  double temperature = 0.8;  // 0 always takes the likeliest token.
+  std::int64_t top_k = 40;   // 0 samples from all tokens.
+  std::uint64_t seed = 0;
+  std::string precision = "bf16";
+  int threads = 0;  // 0 uses every core.
+};
+
+/// Returns the new tokens, which after a `prompt` are bytes. It ends early after an end-of-text
+/// token. `on_token` sees each token as it is made.
+TURNOUT_API std::vector<std::int64_t> generate(
+    const GenerateOptions& options, const std::function<void(std::int64_t)>& on_token = {});
+
+}  // namespace turnout

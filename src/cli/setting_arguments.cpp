@@ -1,0 +1,74 @@
+#include "cli/setting_arguments.h"
+
+#include "core/error.h"
+#include "train/options.h"
+
+namespace turnout::cli {
+namespace {
+
+// A flag also displaces the file's other way of saying the same thing.
+constexpr std::pair<const char*, const char*> kAlternatives[] = {
+    {"steps", "epochs"}, {"model", "from"}, {"val_data", "val_fraction"}};
+
+bool is_run_file(const std::string& argument) { return argument.ends_with(".toml"); }
+
+}  // namespace
+
+Settings settings_from(const std::vector<std::string>& arguments) {
+  Settings flags;
+  std::string run_file;
+  std::string name;  // Of the flag that takes the next plain word.
+  bool needs_value = false;
+  const auto close_flag = [&] {
+    if (!needs_value) return;
+    // Only a true-or-false setting may stand alone. This also names an unknown one.
+    if (name != "shuffle") {
+      parse_options({{name, ""}});
+    }
+    flags.emplace(name, "true");
+  };
+  for (const std::string& argument : arguments) {
+    if (argument.starts_with("--")) {
+      close_flag();
+      const std::size_t equals = argument.find('=');
+      name = canonical_name(argument.substr(2, equals - 2));
+      needs_value = equals == std::string::npos;
+      if (!needs_value) flags.emplace(name, argument.substr(equals + 1));
+    } else if (needs_value || (name.ends_with("data") && !is_run_file(argument))) {
+      flags.emplace(name, argument);
+      needs_value = false;
+    } else {
+      require(is_run_file(argument) && run_file.empty(),
+              "'{}' is not understood; give one RUN.toml, and settings as in --data=some.txt",
+              argument);
+      run_file = argument;
+    }
+  }
+  close_flag();
+  parse_options(flags);
+
+  Settings settings = run_file.empty() ? Settings() : read_settings(run_file);
+  for (const auto& [flag, value] : flags) {
+    settings.erase(flag);
+    for (const auto& [first, second] : kAlternatives) {
+      if (flag == first) settings.erase(second);
+      if (flag == second) settings.erase(first);
+    }
+  }
+  settings.merge(flags);
+  return settings;
+}
+
+std::string describe_settings() {
+  Options defaults;
+  std::string text = "Settings, as --key=value or in RUN.toml (flags win):\n";
+  for (const Setting& setting : settings_of(defaults)) {
+    const std::string value = setting.codec.show();
+    const bool is_plain = !value.empty() && value != std::to_string(kUnset);
+    text += fmt::format("  --{:25} {}{}\n", setting.name, setting.help,
+                        is_plain ? " [" + value + "]" : "");
+  }
+  return text;
+}
+
+}  // namespace turnout::cli

@@ -1,0 +1,16 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "turnout/turnout.h"
+
+namespace turnout::cli {
+
+/// Reads `[RUN.toml] [--key=value | --key value...]...`. Flags win over the file.
+Settings settings_from(const std::vector<std::string>& arguments);
+
+/// Every setting with its help and default, for --help.
+std::string describe_settings();
+
+}  // namespace turnout::cli

@@ -1,0 +1,21 @@
+#pragma once
+
+#include "core/function_ref.h"
+#include "io/files.h"
+
+// Replacing files and folders so that a crash leaves the old one or the new one, never a mixture.
+// Work in progress is named ".partial-NAME", beside its target.
+
+namespace turnout {
+
+void replace_file(const Path& path, std::string_view bytes);
+
+/// `fill` writes and syncs the files, in the folder that it is given.
+void replace_folder(const Path& path, FunctionRef<void(const Path&)> fill);
+
+void remove_folder(const Path& path);
+
+/// Removes what a crash left of the above.
+void remove_partial_entries(const Path& folder);
+
+}  // namespace turnout

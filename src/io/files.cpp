@@ -1,0 +1,135 @@
+#include "io/files.h"
+
+#include <fcntl.h>
+#include <sys/file.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <system_error>
+#include <utility>
+
+#include "core/error.h"
+
+namespace turnout {
+namespace {
+
+[[noreturn]] void cannot_read(const Path& path) {
+  const std::string reason = std::generic_category().message(errno);
+  refuse("{}: cannot read it ({}); check the path and its permissions", path.string(), reason);
+}
+
+[[noreturn]] void cannot_write(const Path& path) {
+  const int cause = errno;
+  throw std::system_error(cause, std::generic_category(), path.string() + ": cannot write it");
+}
+
+}  // namespace
+
+Descriptor::Descriptor(Descriptor&& other) noexcept : number_(std::exchange(other.number_, -1)) {}
+
+Descriptor& Descriptor::operator=(Descriptor&& other) noexcept {
+  std::swap(number_, other.number_);
+  return *this;
+}
+
+Descriptor::~Descriptor() {
+  if (number_ >= 0) close(number_);
+}
+
+// O_NONBLOCK, because opening a pipe would wait for its writer.
+InputFile::InputFile(Path path)
+    : path_(std::move(path)), descriptor_(open(path_.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK)) {
+  struct stat status{};
+  if (descriptor_.number() < 0 || fstat(descriptor_.number(), &status) != 0) cannot_read(path_);
+  require(S_ISREG(status.st_mode), "{}: this is a folder, pipe or device; give a regular file",
+          path_.string());
+  size_ = status.st_size;
+}
+
+void InputFile::read(Index offset, Index bytes, void* target) const {
+  for (Index done = 0; done < bytes;) {
+    const ssize_t got =
+        pread(descriptor_.number(), static_cast<char*>(target) + done, bytes - done, offset + done);
+    if (got < 0 && errno != EINTR) cannot_read(path_);
+    if (got == 0) refuse("{}: the file is cut short; copy or download it again", path_.string());
+    done += std::max<ssize_t>(got, 0);
+  }
+}
+
+std::string InputFile::read_up_to(Index offset, Index bytes) const {
+  std::string text(std::max<Index>(std::min(bytes, size_ - offset), 0), '\0');
+  read(offset, std::ssize(text), text.data());
+  return text;
+}
+
+std::string read_file(const Path& path, Index most_bytes) {
+  const InputFile file(path);
+  require(file.size() <= most_bytes,
+          "{}: {} bytes is above the limit of {} for this kind of file; is it the right file?",
+          path.string(), file.size(), most_bytes);
+  return file.read_up_to(0, file.size());
+}
+
+// Small files are copied because a process may hold only about 65,000 mappings.
+MappedFile::MappedFile(const Path& path) {
+  constexpr Index kLargestCopy = Index{4} << 20;
+  const InputFile file(path);
+  if (file.size() <= kLargestCopy) {
+    bytes_ = copy_ = file.read_up_to(0, file.size());
+    return;
+  }
+  void* data = mmap(nullptr, file.size(), PROT_READ, MAP_PRIVATE, file.descriptor_.number(), 0);
+  if (data == MAP_FAILED) cannot_read(path);
+  bytes_ = {static_cast<const char*>(data), static_cast<std::size_t>(file.size())};
+}
+
+MappedFile::~MappedFile() {
+  if (bytes_.data() != copy_.data()) munmap(const_cast<char*>(bytes_.data()), bytes_.size());
+}
+
+OutputFile::OutputFile(Path path, Mode mode)
+    : path_(std::move(path)),
+      descriptor_(open(path_.c_str(),
+                       O_WRONLY | O_CREAT | O_CLOEXEC | (mode == Mode::append ? O_APPEND : O_TRUNC),
+                       0666)) {
+  if (descriptor_.number() < 0) cannot_write(path_);
+}
+
+void OutputFile::write(std::string_view bytes) {
+  while (!bytes.empty()) {
+    const ssize_t written = ::write(descriptor_.number(), bytes.data(), bytes.size());
+    if (written < 0 && errno != EINTR) cannot_write(path_);
+    bytes.remove_prefix(std::max<ssize_t>(written, 0));
+  }
+}
+
+void OutputFile::truncate(Index bytes) {
+  if (ftruncate(descriptor_.number(), bytes) != 0) cannot_write(path_);
+}
+
+void OutputFile::sync() {
+  if (fsync(descriptor_.number()) != 0) cannot_write(path_);
+}
+
+OutputFile::Lock OutputFile::try_lock() {
+  if (flock(descriptor_.number(), LOCK_EX | LOCK_NB) == 0) return Lock::taken;
+  return errno == EWOULDBLOCK ? Lock::held_by_another : Lock::unsupported;
+}
+
+void write_file(const Path& path, std::string_view bytes) {
+  OutputFile file(path);
+  file.write(bytes);
+  file.sync();
+}
+
+void sync_folder(const Path& folder) {
+  const Descriptor descriptor(open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+  // EINVAL is how a file system says that it does not sync folders.
+  if (descriptor.number() < 0 || (fsync(descriptor.number()) != 0 && errno != EINVAL)) {
+    cannot_write(folder);
+  }
+}
+
+}  // namespace turnout

@@ -1,0 +1,14 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "io/files.h"
+
+namespace turnout {
+
+/// The files that paths, folders and glob patterns name. A folder's or pattern's files are sorted,
+/// and exclude hidden ones. `setting` is for messages.
+std::vector<Path> find_files(const std::vector<std::string>& patterns, std::string_view setting);
+
+}  // namespace turnout

@@ -1,0 +1,96 @@
+#include "io/text.h"
+
+#include <algorithm>
+#include <array>
+#include <numeric>
+#include <vector>
+
+#include "core/error.h"
+
+namespace turnout {
+namespace {
+
+using namespace std::string_view_literals;
+
+struct Signature {
+  std::string_view start, diagnosis;
+};
+
+constexpr std::array<Signature, 11> kSignatures{{
+    {"\xff\xfe", "is UTF-16 or UTF-32; save it as UTF-8"},
+    {"\xfe\xff", "is UTF-16; save it as UTF-8"},
+    {"\x1f\x8b", "is compressed with gzip; unpack it"},
+    {"\x28\xb5\x2f\xfd", "is compressed with zstd; unpack it"},
+    {"\xfd\x37zXZ", "is compressed with xz; unpack it"},
+    {"BZh91AY", "is compressed with bzip2; unpack it"},
+    {"PK\x03\x04", "is a zip archive or an office document; extract its text"},
+    {"%PDF-", "is a PDF; extract its text"},
+    {"PAR1\x15", "is Parquet; extract its text"},
+    {"MMIDIDX\0"sv, "is a Megatron index, which is not supported; use text or llm.c shards"},
+    {"version https://git-lfs", "is a Git LFS pointer; run 'git lfs pull'"},
+}};
+
+// Insertions, deletions and substitutions.
+std::size_t edit_distance(std::string_view from, std::string_view to) {
+  std::vector<std::size_t> row(to.size() + 1);
+  std::iota(row.begin(), row.end(), 0);
+  for (const char letter : from) {
+    std::size_t diagonal = row[0]++;
+    for (std::size_t j = 1; j <= to.size(); ++j) {
+      const std::size_t substituted = diagonal + (letter == to[j - 1] ? 0 : 1);
+      diagonal = std::exchange(row[j], std::min({row[j] + 1, row[j - 1] + 1, substituted}));
+    }
+  }
+  return row.back();
+}
+
+}  // namespace
+
+void require_plain_text(std::string_view bytes, const Path& source) {
+  for (const auto& [start, diagnosis] : kSignatures) {
+    if (bytes.starts_with(start)) refuse("{}: this {}", source.string(), diagnosis);
+  }
+  const std::size_t zero = bytes.find('\0');
+  require(zero == std::string_view::npos,
+          "{}: byte {} is zero, so this is binary, UTF-16 or damaged; it must be UTF-8 text",
+          source.string(), zero);
+}
+
+std::string lowercase(std::string_view text) {
+  std::string lower(text);
+  for (char& letter : lower) {
+    if (letter >= 'A' && letter <= 'Z') letter += 'a' - 'A';
+  }
+  return lower;
+}
+
+std::optional<std::string_view> nearest_word(std::string_view word,
+                                             std::span<const std::string_view> candidates) {
+  const std::string lower = lowercase(word.substr(0, 100));
+  const auto last_part = [](std::string_view name) { return name.substr(name.rfind('.') + 1); };
+  std::optional<std::string_view> best;
+  std::size_t best_distance = std::max<std::size_t>(2, lower.size() / 3) + 1;
+  for (const std::string_view candidate : candidates) {
+    // "lr" is near "optimizer.lr", and "batch_size" is near "batch".
+    const std::string_view stem = last_part(candidate);
+    const bool contains = stem.size() > 3 && last_part(lower).find(stem) != std::string_view::npos;
+    const std::size_t distance =
+        std::min({edit_distance(lower, candidate), 2 * edit_distance(last_part(lower), stem) + 1,
+                  contains ? 2 : best_distance});
+    if (distance < best_distance) {
+      best = candidate;
+      best_distance = distance;
+    }
+  }
+  return best;
+}
+
+std::string format_bytes(Index bytes) {
+  constexpr std::array kUnits{"KiB", "MiB", "GiB", "TiB"};
+  double amount = static_cast<double>(bytes) / 1024;
+  std::size_t unit = 0;
+  for (; amount >= 1024 && unit + 1 < kUnits.size(); ++unit) amount /= 1024;
+  return fmt::format("{:.1f} {}", amount, kUnits[unit]);
+}
+
+}  // namespace turnout

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "io/files.h"
+
+namespace turnout {
+
+/// A Qwen3-MoE architecture, as a Hugging Face config.json describes it.
+struct ModelConfig {
+  Index vocabulary = 0, hidden = 0, layers = 0;
+  Index heads = 0, kv_heads = 0, head_dim = 0;
+  Index experts = 0, top_k = 0, expert_width = 0, dense_width = 0;
+  Index max_positions = 0;
+  Index padding_token = -1;  // Its embedding is not trained.
+  std::vector<Index> end_tokens;
+  std::vector<bool> is_sparse;  // For each layer.
+  bool normalize_top_k = false, tied_embeddings = false;
+  double rope_theta = 0, norm_epsilon = 0, initializer_range = 0, aux_loss_coefficient = 0;
+
+  /// The JSON that this was read from. Keys that do not affect training are carried along.
+  std::string source;
+
+  /// Keys left out take transformers' defaults. What is not implemented is refused by name.
+  static ModelConfig parse(const std::string& json, const Path& origin);
+
+  /// The config.json to go with weights of the named PyTorch type.
+  std::string to_json(std::string_view torch_dtype) const;
+  /// Equal for two configs exactly when they describe the same computation.
+  std::string signature() const;
+};
+
+}  // namespace turnout

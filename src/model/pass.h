@@ -1,0 +1,53 @@
+#pragma once
+
+#include <vector>
+
+#include "kernels/attention.h"
+#include "model/parameters.h"
+
+namespace turnout {
+
+/// Tokens from one or more documents, end to end. All are i64 [tokens].
+struct MicroBatch {
+  Tensor tokens;
+  Tensor targets;    // kNoTarget masks the loss.
+  Tensor positions;  // Within the document.
+  Documents documents;
+
+  Index size() const { return tokens.size(0); }
+};
+
+/// The gradient of the step's objective with respect to each kind of loss.
+struct LossWeights {
+  float token = 0, balance = 0, z = 0;
+};
+
+/// The keys and values of one document's earlier tokens, for generating.
+struct KeyValueCache {
+  std::vector<Tensor> keys, values;  // For each layer, [capacity, kv_heads, head_dim].
+  Index length = 0;
+};
+
+/// What every node of one micro-batch's trip through the model works with.
+struct Pass {
+  Context& context;
+  Parameters& parameters;
+  DType precision;
+  MicroBatch batch;
+  LossWeights loss_weights;
+  const KeyValueCache* cache;
+  Tensor rotary_table;
+
+  Arena& saved;      // From a node's forward action to its backward ones.
+  Arena& transient;  // From one action to the next few.
+  /// The residual stream, f32 [tokens, hidden]. Each node adds to it in place. On the way back it
+  /// holds the stream's gradient.
+  Tensor stream{};
+
+  /// [tokens, columns], in the pass's precision.
+  Tensor rows(Arena& arena, std::string_view name, Index columns) const {
+    return arena.allocate(name, precision, {batch.size(), columns});
+  }
+};
+
+}  // namespace turnout

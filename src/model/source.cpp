@@ -1,0 +1,84 @@
+#include "model/source.h"
+
+#include <algorithm>
+#include <array>
+
+#include "core/error.h"
+#include "io/checksum.h"
+
+namespace turnout {
+namespace {
+
+struct Preset {
+  std::string_view name;
+  Index hidden, layers, heads, kv_heads, experts, top_k, expert_width, positions;
+};
+
+// Both read bytes.
+constexpr std::array<Preset, 2> kPresets{
+    {{"tiny", 128, 4, 4, 2, 8, 2, 128, 128}, {"small", 512, 8, 8, 4, 32, 4, 256, 512}}};
+
+ModelConfig config_of(const Preset& p) {
+  return ModelConfig::parse(
+      fmt::format(R"({{"model_type": "qwen3_moe", "vocab_size": 256, "hidden_size": {},
+        "num_hidden_layers": {}, "num_attention_heads": {}, "num_key_value_heads": {},
+        "head_dim": {}, "num_experts": {}, "num_experts_per_tok": {}, "moe_intermediate_size": {},
+        "intermediate_size": {}, "max_position_embeddings": {}, "norm_topk_prob": true,
+        "tie_word_embeddings": false, "hidden_act": "silu", "rms_norm_eps": 1e-6,
+        "rope_theta": 10000.0, "initializer_range": 0.02, "router_aux_loss_coef": 0.02}})",
+                  p.hidden, p.layers, p.heads, p.kv_heads, p.hidden / p.heads, p.experts, p.top_k,
+                  p.expert_width, p.top_k * p.expert_width, p.positions),
+      p.name);
+}
+
+ModelConfig read_config(const Path& path) {
+  return ModelConfig::parse(read_file(path, Index{16} << 20), path);
+}
+
+}  // namespace
+
+bool is_preset(std::string_view name) {
+  return std::ranges::count(kPresets, name, &Preset::name) > 0;
+}
+
+ModelSource ModelSource::open(const std::string& name) {
+  std::error_code unreadable;
+  if (const auto* preset = std::ranges::find(kPresets, name, &Preset::name);
+      preset != kPresets.end()) {
+    require(!std::filesystem::exists(Path(name) / "config.json", unreadable),
+            "model: '{0}' is both a preset and a folder here; write ./{0} for the folder, or run "
+            "from elsewhere for the preset",
+            name);
+    return {config_of(*preset), {}, {}, true};
+  }
+  if (std::filesystem::is_directory(name, unreadable)) return open_folder(name);
+  require(std::filesystem::exists(name, unreadable),
+          "model: '{}' is not found; give a downloaded Hugging Face folder, a config.json, or the "
+          "preset tiny or small",
+          name);
+  require(Path(name).extension() != ".safetensors",
+          "model: {} is only weights; give the folder that holds it and its config.json", name);
+  return {read_config(name), {}, {}, false};
+}
+
+ModelSource ModelSource::open_folder(const Path& folder) {
+  require(std::filesystem::exists(folder / "config.json") ||
+              !std::filesystem::exists(folder / "model" / "config.json"),
+          "model: {} is a run's folder; its model is {}", folder.string(),
+          (folder / "model").string());
+  return {read_config(folder / "config.json"), TokenizerFiles(folder), StoredWeights(folder),
+          false};
+}
+
+std::string ModelSource::fingerprint() const {
+  return Checksum().add(config.signature()).add(weights ? weights->fingerprint() : "").hex();
+}
+
+void ModelSource::write(const Path& folder, const Parameters& parameters, DType dtype,
+                        ExpertLayout layout) const {
+  write_weights(folder, parameters, dtype, layout);
+  write_file(folder / "config.json", config.to_json(dtype == DType::f32 ? "float32" : "bfloat16"));
+  tokenizer.write(folder);
+}
+
+}  // namespace turnout

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <optional>
+
+#include "model/config.h"
+#include "model/tokenizer_files.h"
+#include "model/weights_io.h"
+
+namespace turnout {
+
+/// What the `model` setting names: a preset, a config.json, or a Hugging Face folder.
+struct ModelSource {
+  ModelConfig config;
+  TokenizerFiles tokenizer;
+  std::optional<StoredWeights> weights;  // Absent for a random start.
+  bool is_preset = false;
+
+  static ModelSource open(const std::string& name);
+  static ModelSource open_folder(const Path& folder);
+
+  /// Changes when the architecture or the weights do.
+  std::string fingerprint() const;
+  /// Fills `folder` so that transformers loads it.
+  void write(const Path& folder, const Parameters& parameters, DType dtype,
+             ExpertLayout layout) const;
+};
+
+bool is_preset(std::string_view name);
+
+}  // namespace turnout

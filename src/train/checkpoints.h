@@ -1,0 +1,52 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+
+#include "model/source.h"
+#include "train/engine.h"
+
+// docs/formats.md describes what is stored.
+
+namespace turnout {
+
+using Notify = std::function<void(std::string_view)>;
+
+/// Where a run stands, beyond its tensors.
+struct RunPosition {
+  Index step = 0;    // Steps taken.
+  double decay = 1;  // See learning_rate.
+};
+
+/// A checkpoint whose files match their checksums. Its folder is also a Hugging Face model.
+struct Checkpoint {
+  Path folder;
+  RunPosition position;
+
+  /// `path` is a run's folder, its checkpoints folder, or one checkpoint.
+  static Checkpoint find(const Path& path, const Notify& notify);
+  void load_moments(const Optimizer& optimizer) const;
+};
+
+/// A run's `checkpoints` folder.
+class Checkpoints {
+ public:
+  explicit Checkpoints(Path folder) : folder_(std::move(folder)) {}
+
+  bool empty() const { return list().empty(); }
+  /// The latest that is intact; damaged ones are reported. Refuses if there are only damaged ones.
+  std::optional<Checkpoint> latest(const Notify& notify) const;
+  /// Renames those past `step`, which are damaged, so that they are neither used nor lost.
+  void set_aside_after(Index step) const;
+  /// Atomic. Older ones are removed, down to `keep`, only once the new one is on the disk.
+  void save(const RunPosition& position, const ModelSource& source, Engine& engine,
+            Index keep) const;
+
+ private:
+  /// By step.
+  std::map<Index, Path> list() const;
+
+  Path folder_;
+};
+
+}  // namespace turnout

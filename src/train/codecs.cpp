@@ -1,0 +1,147 @@
+#include "train/codecs.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <charconv>
+#include <cmath>
+#include <map>
+#include <optional>
+
+#include "io/text.h"
+
+namespace turnout::codec {
+namespace {
+
+// Takes a number from the front of `text`.
+template <class Number>
+std::optional<Number> take(std::string_view& text) {
+  Number value{};
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
+  if (error != std::errc() || !std::isfinite(value)) return std::nullopt;
+  text.remove_prefix(end - text.data());
+  return value;
+}
+
+template <class Number>
+std::optional<Number> number(std::string_view text) {
+  const auto value = take<Number>(text);
+  return text.empty() ? value : std::nullopt;
+}
+
+std::optional<double> with_unit(std::string_view text, const std::map<std::string, double>& units) {
+  const auto amount = take<double>(text);
+  if (text.starts_with(' ')) text.remove_prefix(1);
+  const auto unit = units.find(lowercase(text));
+  if (!amount || *amount <= 0 || unit == units.end()) return std::nullopt;
+  return *amount * unit->second;
+}
+
+std::optional<double> clock_time(std::string_view text) {
+  double seconds = 0;
+  for (int field = 0; field < 3; ++field) {
+    const auto value = take<unsigned>(text);
+    if (!value || (field < 2 ? !text.starts_with(':') : !text.empty())) return std::nullopt;
+    text.remove_prefix(field < 2 ? 1 : 0);
+    seconds = seconds * 60 + *value;
+  }
+  return seconds > 0 ? std::optional(seconds) : std::nullopt;
+}
+
+// `parse` gives a value or nothing.
+template <class Value, class Parse>
+Setting::Codec make(Value& target, std::string expected, Parse parse) {
+  return {[&target, expected = std::move(expected), parse](const std::string& text) {
+            const std::optional<Value> value = parse(text);
+            if (value) target = *value;
+            return value ? std::string() : expected;
+          },
+          [&target] {
+            if constexpr (std::is_same_v<Value, DType>) {
+              return std::string(name_of(target));
+            } else {
+              return fmt::format("{}", target);
+            }
+          }};
+}
+
+}  // namespace
+
+Setting::Codec whole(Index& target, Index lowest, Index highest) {
+  return make(target, fmt::format("a whole number from {} to {}", lowest, highest),
+              [=](const std::string& text) {
+                const auto value = number<Index>(text);
+                return value && *value >= lowest && *value <= highest ? value : std::nullopt;
+              });
+}
+
+Setting::Codec real(double& target, double lowest, double limit) {
+  return make(target, fmt::format("a number that is at least {} and below {}", lowest, limit),
+              [=](const std::string& text) {
+                const auto value = number<double>(text);
+                return value && *value >= lowest && *value < limit ? value : std::nullopt;
+              });
+}
+
+// Smaller ones would vanish in f32.
+Setting::Codec positive(double& target) { return real(target, 1e-30); }
+
+Setting::Codec flag(bool& target) {
+  return make(target, "true or false", [](const std::string& text) {
+    const std::string word = lowercase(text);
+    return word == "true" || word == "false" ? std::optional(word == "true") : std::nullopt;
+  });
+}
+
+Setting::Codec path(std::string& target) {
+  return make(target, "a path", [](const std::string& text) {
+    const bool usable = !text.empty() && text.find('\0') == std::string::npos;
+    // The shell leaves the ~ in --out=~/run alone, and so does a run file.
+    const char* home = text.starts_with("~/") ? std::getenv("HOME") : nullptr;
+    return usable ? std::optional(home != nullptr ? home + text.substr(1) : text) : std::nullopt;
+  });
+}
+
+Setting::Codec paths(std::vector<std::string>& target) {
+  return {[&target](const std::string& text) { return path(target.emplace_back()).read(text); },
+          [&target] { return fmt::format("{}", fmt::join(target, ", ")); }, true};
+}
+
+Setting::Codec choice(std::string& target, const std::vector<std::string>& choices) {
+  return make(target, fmt::format("one of {}", fmt::join(choices, ", ")),
+              [=](const std::string& text) {
+                return std::ranges::count(choices, text) > 0 ? std::optional(text) : std::nullopt;
+              });
+}
+
+Setting::Codec float_type(DType& target) {
+  return make(target, "bf16 or f32", [](const std::string& text) -> std::optional<DType> {
+    if (text != "bf16" && text != "f32") return std::nullopt;
+    return text == "bf16" ? DType::bf16 : DType::f32;
+  });
+}
+
+Setting::Codec duration(double& target) {
+  return make(target, "a time such as 90s, 45m, 2h or 1:30:00", [](const std::string& text) {
+    if (text.find(':') != std::string::npos) return clock_time(text);
+    return with_unit(text, {{"", 1}, {"s", 1}, {"m", 60}, {"min", 60}, {"h", 3600}, {"d", 86400}});
+  });
+}
+
+Setting::Codec size(Index& target) {
+  return make(target, "a size such as 500MB or 8GiB", [](const std::string& text) {
+    const auto bytes = with_unit(text, {{"", 1},
+                                        {"b", 1},
+                                        {"kb", 1e3},
+                                        {"mb", 1e6},
+                                        {"gb", 1e9},
+                                        {"tb", 1e12},
+                                        {"kib", 0x1p10},
+                                        {"mib", 0x1p20},
+                                        {"gib", 0x1p30},
+                                        {"tib", 0x1p40}});
+    return bytes && *bytes < 0x1p62 ? std::optional(static_cast<Index>(*bytes)) : std::nullopt;
+  });
+}
+
+}  // namespace turnout::codec

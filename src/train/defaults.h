@@ -1,0 +1,18 @@
+#pragma once
+
+#include "model/source.h"
+#include "train/options.h"
+
+// The defaults that depend on something else, in the order in which they become known. Each leaves
+// a value that was given alone.
+
+namespace turnout {
+
+/// Refuses options that name no data.
+void default_out(Options& options);
+void default_sizes(Options& options, const ModelConfig& config);
+/// `is_trained` is false for a random start.
+void default_training(Options& options, const ModelConfig& config, bool is_trained,
+                      Index training_sequences);
+
+}  // namespace turnout

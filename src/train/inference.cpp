@@ -1,0 +1,29 @@
+#include "train/inference.h"
+
+#include "core/error.h"
+#include "train/memory_plan.h"
+
+namespace turnout {
+
+Path trained_model_folder(const Path& path) {
+  namespace fs = std::filesystem;
+  require(fs::is_directory(path),
+          "model: '{}' is not a folder of trained weights; give a Hugging Face folder or a run's",
+          path.string());
+  if (!fs::exists(path / "run.json")) return path;
+  require(fs::exists(path / "model"),
+          "{}: the run has not left a model yet; give one of the folders in its checkpoints",
+          path.string());
+  return path / "model";
+}
+
+std::unique_ptr<Engine> load_engine(const ModelSource& source, const EngineOptions& options,
+                                    Index sequences, Index memory_limit) {
+  const MemoryUse plan = plan_memory(source.config, options, sequences);
+  require_fit(plan, memory_limit);
+  auto engine = std::make_unique<Engine>(source.config, options, Device::cpu, plan);
+  source.weights.value().load(engine->parameters());
+  return engine;
+}
+
+}  // namespace turnout

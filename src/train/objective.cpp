@@ -1,0 +1,53 @@
+#include "train/objective.h"
+
+#include <algorithm>
+#include <numeric>
+
+namespace turnout {
+namespace {
+
+double summed_loss(const PassState& state) {
+  const float* losses = state.token_losses.data<float>();
+  return std::accumulate(losses, losses + state.token_losses.size(0), 0.0);
+}
+
+double share_of(Index count) { return 1 / static_cast<double>(std::max<Index>(count, 1)); }
+
+}  // namespace
+
+Losses compute_gradients(Engine& engine, const Schedule& schedule,
+                         std::span<const TokenBatch> batches, double aux_weight, double z_weight) {
+  Losses losses;
+  for (const TokenBatch& batch : batches) losses.targets += batch.target_count;
+  const double per_target = share_of(losses.targets);
+  const double per_batch = share_of(std::ssize(batches));
+  const LossWeights weights{static_cast<float>(per_target),
+                            static_cast<float>(aux_weight * per_batch),
+                            static_cast<float>(z_weight * per_batch)};
+  engine.execute(schedule, batches, Purpose::train, weights, [&](const PassState& state) {
+    losses.cross_entropy += per_target * summed_loss(state);
+    for (Index layer = 0; layer < engine.layers(); ++layer) {
+      losses.balance += per_batch * state.router_losses.row<float>(layer)[kBalanceLoss];
+      losses.z += per_batch * state.router_losses.row<float>(layer)[kZLoss];
+    }
+  });
+  return losses;
+}
+
+Losses score(Engine& engine, const SequenceRange& sequences, Index microbatch) {
+  const Schedule schedule = forward_schedule(engine.layers(), 1);
+  Losses losses;
+  for (Index done = 0; done < sequences.count; done += microbatch) {
+    TokenBatch batch;
+    for (Index i = done; i < std::min(done + microbatch, sequences.count); ++i) {
+      sequences.corpus->append(sequences.first + i, batch);
+    }
+    losses.targets += batch.target_count;
+    engine.execute(schedule, {&batch, 1}, Purpose::score, {},
+                   [&](const PassState& state) { losses.cross_entropy += summed_loss(state); });
+  }
+  losses.cross_entropy *= share_of(losses.targets);
+  return losses;
+}
+
+}  // namespace turnout

@@ -1,0 +1,23 @@
+#pragma once
+
+#include "train/dataset.h"
+#include "train/engine.h"
+
+// The losses that a run minimises and reports.
+
+namespace turnout {
+
+struct Losses {
+  double cross_entropy = 0;   // Mean over the targets.
+  double balance = 0, z = 0;  // Summed over layers, averaged over micro-batches, with no weight.
+  Index targets = 0;
+};
+
+/// Leaves the gradient of cross_entropy + aux_weight · balance + z_weight · z in the parameters.
+Losses compute_gradients(Engine& engine, const Schedule& schedule,
+                         std::span<const TokenBatch> batches, double aux_weight, double z_weight);
+
+/// Only the cross-entropy.
+Losses score(Engine& engine, const SequenceRange& sequences, Index microbatch);
+
+}  // namespace turnout

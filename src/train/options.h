@@ -1,0 +1,72 @@
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "core/dtype.h"
+#include "turnout/turnout.h"
+
+namespace turnout {
+
+/// A number whose default depends on the model or the data, until defaults.h replaces it.
+constexpr int kUnset = -1;
+
+struct OptimizerOptions {
+  double lr = kUnset;
+  std::string schedule = "wsd";
+  Index warmup = kUnset;
+  double final_lr_ratio = 0.02;
+  double beta1 = 0.9, beta2 = 0.95, eps = 1e-8, weight_decay = 0.1, clip = 1;
+};
+
+/// Every setting, typed. docs/settings.md describes them.
+struct Options {
+  std::string model = "tiny", from, out;
+  std::vector<std::string> data, val_data;
+  Index steps = kUnset;
+  double epochs = kUnset;
+  Index seq_len = kUnset, batch = 8, microbatch = kUnset;
+  Index seed = 0;
+  bool shuffle = true;
+  double val_fraction = 0;
+  Index eval_every = kUnset, save_every = 0, keep_checkpoints = 2;
+  double time_limit = 0;
+  Index threads = 0, memory_limit = kUnset;
+  DType precision = DType::bf16, save_dtype = DType::bf16;
+  OptimizerOptions optimizer;
+  double aux_weight = kUnset, z_weight = 0, bias_rate = 0;
+};
+
+/// What a resume does when a setting differs from the run's.
+enum class OnResume : std::uint8_t {
+  refuse,
+  log,
+  ignore,           // It belongs to the process, not to the run.
+  compare_content,  // A path may move; what it holds may not change.
+};
+
+/// A setting's name and text form, bound to a member of one Options.
+struct Setting {
+  struct Codec {
+    /// Returns what the value should have been, or nothing if it was good.
+    std::function<std::string(const std::string&)> read;
+    std::function<std::string()> show;
+    bool repeats = false;
+  };
+
+  std::string_view name;
+  OnResume on_resume;
+  Codec codec;
+  std::string_view help;
+};
+
+std::vector<Setting> settings_of(Options& options);
+
+/// Refuses unknown names and bad values. `origin` goes before the messages.
+Options parse_options(const Settings& settings, const std::string& origin = "");
+
+/// The name with dashes as underscores.
+std::string canonical_name(std::string name);
+
+}  // namespace turnout

@@ -1,0 +1,170 @@
+#include "train/run.h"
+
+#include <algorithm>
+
+#include "core/error.h"
+#include "io/atomic.h"
+#include "io/text.h"
+#include "train/defaults.h"
+#include "train/memory_plan.h"
+
+namespace turnout {
+namespace {
+
+struct Origin {
+  ModelSource source;
+  bool is_trained;  // Whether the run began with weights.
+  std::map<std::string, std::string> fingerprints;
+};
+
+Origin open_origin(const Options& options, const Notify& notify) {
+  if (!options.from.empty()) {
+    const Path folder = Checkpoint::find(options.from, notify).folder;
+    notify(fmt::format("starting from {}", folder.string()));
+    const std::string name = (Path(options.from) / "").lexically_normal();
+    return {ModelSource::open_folder(folder), true, {{"from", name}}};
+  }
+  ModelSource source = ModelSource::open(options.model);
+  const bool is_trained = source.weights.has_value();
+  const std::string fingerprint = source.is_preset ? options.model : source.fingerprint();
+  return {std::move(source), is_trained, {{"model", fingerprint}}};
+}
+
+// The checkpoint holds the whole model, so what the run began with need not exist any more.
+Origin reopen_origin(const Options& options, const RunRecord& earlier, const Checkpoint& resumed) {
+  Origin origin{ModelSource::open_folder(resumed.folder), earlier.began_trained, {}};
+  if (!options.from.empty()) {
+    origin.fingerprints["from"] = (Path(options.from) / "").lexically_normal();
+  } else if (is_preset(options.model)) {
+    origin.fingerprints["model"] = options.model;
+  } else if (earlier.values.contains("model") && earlier.values.at("model") == options.model &&
+             earlier.fingerprints.contains("model") && !std::filesystem::exists(options.model)) {
+    origin.fingerprints["model"] = earlier.fingerprints.at("model");
+  } else {
+    origin.fingerprints["model"] = ModelSource::open(options.model).fingerprint();
+  }
+  return origin;
+}
+
+// Makes the saved model describe how it was trained.
+void adapt_source(ModelSource& source, const Options& options, const Dataset& data) {
+  Index& positions = source.config.max_positions;
+  positions = source.is_preset ? options.seq_len : std::max(positions, options.seq_len);
+  if (source.tokenizer.kind() == TokenizerFiles::Kind::none && data.corpus().first_text_file()) {
+    source.tokenizer.add_byte_tokenizer();
+  }
+}
+
+void load_state(const Run& run, const std::optional<Checkpoint>& resumed) {
+  Engine& engine = *run.engine;
+  if (run.source.weights) {
+    run.source.weights->load(engine.parameters());
+  } else {
+    engine.parameters().initialize(engine.context(), run.options.seed,
+                                   static_cast<float>(run.source.config.initializer_range));
+  }
+  engine.parameters().round_masters(engine.context());
+  if (resumed) {
+    resumed->load_moments(engine.optimizer());
+  } else {
+    engine.optimizer().reset(engine.context());
+  }
+}
+
+void announce(const Run& run, const MemoryUse& plan, const Notify& notify) {
+  const ModelConfig& config = run.source.config;
+  const Options& options = run.options;
+  const Context& context = run.engine->context();
+  notify(fmt::format("model: {:.2f}M parameters, {} layers, top-{} of {} experts, {} in memory",
+                     1e-6 * static_cast<double>(run.engine->parameters().count()), config.layers,
+                     config.top_k, config.experts, format_bytes(plan.total())));
+  notify(fmt::format("data: {} tokens; {} steps of {} x {} are {:.3g} epochs",
+                     run.data.corpus().tokens(), options.steps, options.batch, options.seq_len,
+                     static_cast<double>(options.steps) * static_cast<double>(options.batch) /
+                         static_cast<double>(run.data.training_sequences())));
+  notify(fmt::format("out: {}; {} on {} with {} threads", options.out, name_of(options.precision),
+                     context.instruction_set(), context.threads()));
+  if (config.top_k == 1 && config.normalize_top_k &&
+      std::ranges::count(config.is_sparse, true) > 0) {
+    notify(
+        "warning: with one expert a token and norm_topk_prob, every route weight is 1, so the "
+        "language loss cannot train the router; set norm_topk_prob to false");
+  }
+}
+
+void report_changes(const std::vector<RunRecord::Change>& changes, const Run& run,
+                    const Notify& notify) {
+  notify(fmt::format("resuming after step {}", run.position.step));
+  for (const RunRecord::Change& change : changes) {
+    notify(fmt::format("{} changes from {} to {}", change.setting, change.from, change.to));
+  }
+  if (!changes.empty() && run.position.decay < 1) {
+    notify(
+        fmt::format("the learning rate has decayed to {:.3g} of optimizer.lr and will not rise; "
+                    "to warm up again, start a new run with 'from'",
+                    run.position.decay));
+  }
+}
+
+}  // namespace
+
+Run Run::open(const Settings& settings, const Notify& notify) {
+  Options options = parse_options(settings);
+  default_out(options);
+  auto folder = std::make_unique<RunFolder>(options.out, notify);
+  const std::optional<RunRecord> earlier = folder->record();
+  const std::optional<Checkpoint> resumed = folder->checkpoints().latest(notify);
+  if (earlier) {
+    options = parse_options(earlier->with_its_defaults(settings));
+    default_out(options);
+  }
+
+  Origin origin = earlier && resumed ? reopen_origin(options, *earlier, *resumed)
+                                     : open_origin(options, notify);
+  default_sizes(options, origin.source.config);
+  Dataset data(options, origin.source);
+  default_training(options, origin.source.config, origin.is_trained, data.training_sequences());
+  adapt_source(origin.source, options, data);
+
+  RunRecord record = RunRecord::describe(settings, options);
+  record.began_trained = origin.is_trained;
+  record.fingerprints = origin.fingerprints;
+  record.fingerprints["data"] = data.corpus().fingerprint();
+  if (const auto& corpus = data.validation_corpus()) {
+    record.fingerprints["val_data"] = corpus->fingerprint();
+  }
+  const RunPosition position = resumed ? resumed->position : RunPosition{};
+  std::vector<RunRecord::Change> changes;
+  if (earlier) changes = record.continue_from(*earlier, position.step, folder->path());
+  require(options.steps >= position.step,
+          "steps is {}, but the run in {} has taken {}; raise steps, or choose another out",
+          options.steps, options.out, position.step);
+
+  const EngineOptions shape{Purpose::train, options.precision, static_cast<int>(options.threads),
+                            options.seq_len};
+  const MemoryUse plan = plan_memory(origin.source.config, shape, options.microbatch);
+  require_fit(plan, options.memory_limit);
+  auto engine = std::make_unique<Engine>(origin.source.config, shape, Device::cpu, plan);
+  Run run{std::move(folder), options,  std::move(origin.source),
+          std::move(data),   position, std::move(engine)};
+  load_state(run, resumed);
+  run.source.weights.reset();  // Closes files that may be in a checkpoint that is later removed.
+
+  run.folder->begin(record, position.step);
+  announce(run, plan, notify);
+  if (earlier) report_changes(changes, run, notify);
+  return run;
+}
+
+void Run::save_checkpoint() const {
+  folder->sync_metrics();
+  folder->checkpoints().save(position, source, *engine, options.keep_checkpoints);
+}
+
+void Run::export_model() const {
+  replace_folder(folder->model(), [&](const Path& staging) {
+    source.write(staging, engine->parameters(), options.save_dtype, ExpertLayout::one_by_one);
+  });
+}
+
+}  // namespace turnout

@@ -1,0 +1,59 @@
+// Reading settings from TOML.
+
+#include <toml++/toml.h>
+
+#include "core/error.h"
+#include "io/files.h"
+#include "io/text.h"
+#include "train/options.h"
+
+namespace turnout {
+namespace {
+
+std::string text_of(const toml::node& node, const std::string& name, const std::string& origin) {
+  if (const auto* text = node.as_string()) return text->get();
+  if (const auto* whole = node.as_integer()) return std::to_string(whole->get());
+  if (const auto* real = node.as_floating_point()) return fmt::format("{}", real->get());
+  if (const auto* flag = node.as_boolean()) return flag->get() ? "true" : "false";
+  refuse("{}{} must be text, a number, true or false; put it in quotes if it is text", origin,
+         name);
+}
+
+void flatten(const toml::table& table, const std::string& prefix, const Path& file,
+             Settings& settings) {
+  for (const auto& [key, node] : table) {
+    const std::string name = prefix + canonical_name(std::string(key.str()));
+    if (node.is_table()) {
+      flatten(*node.as_table(), name + ".", file, settings);
+      continue;
+    }
+    const std::string origin = fmt::format("{}:{}: ", file.string(), node.source().begin.line);
+    Settings values;
+    if (const auto* list = node.as_array()) {
+      require(!list->empty(), "{}{} is an empty list; remove it", origin, name);
+      for (const toml::node& item : *list) values.emplace(name, text_of(item, name, origin));
+    } else {
+      values.emplace(name, text_of(node, name, origin));
+    }
+    parse_options(values, origin);  // Checked here, where the line is known.
+    settings.merge(values);
+  }
+}
+
+}  // namespace
+
+Settings read_settings(const std::filesystem::path& run_file) {
+  const std::string text = read_file(run_file, Index{16} << 20);
+  require_plain_text(text, run_file);
+  Settings settings;
+  try {
+    flatten(toml::parse(text), "", run_file, settings);
+  } catch (const toml::parse_error& error) {
+    refuse("{}:{}: this is not valid TOML ({}); mend that line", run_file.string(),
+           error.source().begin.line, error.description());
+  }
+  parse_options(settings, run_file.string() + ": ");
+  return settings;
+}
+
+}  // namespace turnout

@@ -1,0 +1,105 @@
+#include "train/run_record.h"
+
+#include <algorithm>
+
+#include "io/atomic.h"
+#include "train/format_version.h"
+
+namespace turnout {
+namespace {
+
+constexpr int kFormatVersion = 1;
+
+std::string value_or_none(const std::map<std::string, std::string>& map, const std::string& key) {
+  return map.contains(key) ? map.at(key) : "none";
+}
+
+std::set<std::string> names_in(const Settings& settings) {
+  std::set<std::string> names;
+  for (const auto& [name, value] : settings) names.insert(canonical_name(name));
+  return names;
+}
+
+}  // namespace
+
+RunRecord RunRecord::describe(const Settings& given, Options resolved) {
+  RunRecord record;
+  record.given = names_in(given);
+  for (const Setting& setting : settings_of(resolved)) {
+    const std::string value = setting.codec.show();
+    const bool is_set = !value.empty() && value != std::to_string(kUnset);
+    if (is_set && setting.on_resume != OnResume::ignore) record.values.emplace(setting.name, value);
+  }
+  if (!resolved.from.empty()) record.values.erase("model");
+  return record;
+}
+
+RunRecord RunRecord::read(const Path& file) {
+  const Json stored = read_json_object(file);
+  check_format_version(stored, kFormatVersion, file);
+  RunRecord record;
+  try {
+    stored.at("settings").get_to(record.values);
+    stored.at("given").get_to(record.given);
+    stored.at("fingerprints").get_to(record.fingerprints);
+    stored.at("began_trained").get_to(record.began_trained);
+    for (const Json& change : stored.at("changes")) {
+      record.changes.push_back(
+          {change.at("after_step"), change.at("setting"), change.at("from"), change.at("to")});
+    }
+  } catch (const Json::exception& error) {
+    refuse("{}: it is damaged ({}); restore it, or start a new run with 'from'", file.string(),
+           error.what());
+  }
+  return record;
+}
+
+void RunRecord::write(const Path& file) const {
+  Json history = Json::array();
+  for (const auto& [step, setting, from, to] : changes) {
+    history.push_back({{"after_step", step}, {"setting", setting}, {"from", from}, {"to", to}});
+  }
+  replace_file(file, format_json({{kFormatVersionKey, kFormatVersion},
+                                  {"settings", values},
+                                  {"given", given},
+                                  {"fingerprints", fingerprints},
+                                  {"began_trained", began_trained},
+                                  {"changes", history}}));
+}
+
+Settings RunRecord::with_its_defaults(Settings settings) const {
+  std::set<std::string> decided = names_in(settings);
+  if (decided.contains("epochs") || given.contains("epochs")) decided.insert("steps");
+  if (decided.contains("from")) decided.insert("model");
+  for (const auto& [name, value] : values) {
+    if (!given.contains(name) && !decided.contains(name)) settings.emplace(name, value);
+  }
+  return settings;
+}
+
+std::vector<RunRecord::Change> RunRecord::continue_from(const RunRecord& earlier, Index step,
+                                                        const Path& out) {
+  std::vector<Change> fresh;
+  Options unused;
+  for (const Setting& setting : settings_of(unused)) {
+    const std::string name(setting.name);
+    const std::string before = value_or_none(earlier.values, name);
+    const std::string now = value_or_none(values, name);
+    const bool is_content = setting.on_resume == OnResume::compare_content;
+    const bool differs =
+        is_content ? value_or_none(earlier.fingerprints, name) != value_or_none(fingerprints, name)
+                   : before != now;
+    if (differs && setting.on_resume != OnResume::log) {
+      refuse("out: {} holds a different run: {}; restore that to resume, or choose another out",
+             out.string(),
+             before == now ? fmt::format("what {} ({}) holds has changed", name, now)
+                           : fmt::format("its {} is {}, not {}", name, before, now));
+    }
+    if (before != now) fresh.push_back({step, name, before, now});
+  }
+  changes = earlier.changes;
+  changes.insert(changes.end(), fresh.begin(), fresh.end());
+  return fresh;
+}
+
+}  // namespace turnout

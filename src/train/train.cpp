@@ -1,0 +1,182 @@
+// The training loop.
+
+#include <algorithm>
+#include <cmath>
+
+#include "core/clock.h"
+#include "core/error.h"
+#include "core/system.h"
+#include "train/learning_rate.h"
+#include "train/objective.h"
+#include "train/run.h"
+
+namespace turnout {
+namespace {
+
+constexpr double kSecondsBetweenSaves = 600;
+
+class Trainer {
+ public:
+  Trainer(const Settings& settings, const TrainCallbacks& callbacks)
+      : callbacks_(callbacks),
+        run_(Run::open(settings,
+                       [&callbacks](std::string_view message) {
+                         if (callbacks.on_message) callbacks.on_message(message);
+                       })),
+        options_(run_.options),
+        schedule_(training_schedule(run_.engine->layers(), options_.batch / options_.microbatch)),
+        saved_step_(run_.position.step) {}
+
+  TrainResult train() {
+    while (run_.position.step < options_.steps) {
+      const StepReport report = take_step();
+      if (is_time_to_save()) save();
+      if (report_and_ask_to_stop(report) || is_out_of_time()) break;
+    }
+    save();
+    run_.export_model();
+    return {run_.position.step == options_.steps, run_.position.step, run_.folder->model()};
+  }
+
+ private:
+  StepReport take_step() {
+    const double start = now();
+    Engine& engine = *run_.engine;
+    const Index step = run_.position.step + 1;
+    const auto batches =
+        saving_on_failure([&] { return run_.data.step_batches(step, options_.microbatch); });
+    const Losses losses =
+        compute_gradients(engine, schedule_, batches, options_.aux_weight, options_.z_weight);
+    const double norm = engine.optimizer().gradient_norm(engine.context());
+    require_finite(losses.cross_entropy + losses.balance + losses.z, "loss", step);
+    require_finite(norm, "gradient", step);
+    const double rate =
+        learning_rate(options_.optimizer, step, options_.steps, run_.position.decay);
+    engine.optimizer().update(engine.context(), options_.optimizer, step, rate, norm);
+    run_.position.step = step;
+
+    const double seconds = now() - start;
+    step_seconds_ = step_seconds_ == 0 ? seconds : 0.9 * step_seconds_ + 0.1 * seconds;
+    StepReport report{
+        .step = step,
+        .steps = options_.steps,
+        .loss = losses.cross_entropy,
+        .aux_loss = losses.balance,
+        .grad_norm = norm,
+        .lr = rate,
+        .tokens_per_s = static_cast<double>(options_.batch * options_.seq_len) / seconds};
+    if (validates_at(step)) report.val_loss = validate();
+    report.seconds_left = seconds_until(options_.steps);
+    record(report, losses.z, seconds);
+    return report;
+  }
+
+  // The weights that gave this are not saved: a resume from them would only fail again.
+  void require_finite(double value, std::string_view what, Index step) const {
+    if (std::isfinite(value)) return;
+    throw std::runtime_error(fmt::format(
+        "step {}: the {} is not finite, so the run stops without saving; lower optimizer.lr and "
+        "run again, which goes on from step {}",
+        step, what, saved_step_ + 1));
+  }
+
+  bool validates_at(Index step) const {
+    const bool is_due = options_.eval_every > 0 && step % options_.eval_every == 0;
+    return run_.data.validation().count > 0 && (is_due || step == options_.steps);
+  }
+
+  double validate() {
+    const double start = now();
+    const double loss =
+        score(*run_.engine, run_.data.validation(), options_.microbatch).cross_entropy;
+    require_finite(loss, "validation loss", run_.position.step);
+    validation_seconds_ = now() - start;
+    return loss;
+  }
+
+  void record(const StepReport& r, double z_loss, double seconds) const {
+    run_.folder->append_metrics(fmt::format(
+        R"({{"step": {}, "loss": {}, "aux_loss": {}, "z_loss": {}, "grad_norm": {}, "lr": {}, )"
+        R"("step_s": {}, "tokens_per_s": {}, "peak_rss_bytes": {}, "dropped_routes": 0, )"
+        R"("recomputed_rows": 0, "rank_params": [{}], "rank_bytes_sent": [0]{}}})"
+        "\n",
+        r.step, r.loss, r.aux_loss, z_loss, r.grad_norm, r.lr, seconds, r.tokens_per_s,
+        peak_resident_bytes(), run_.engine->parameters().count(),
+        r.val_loss ? fmt::format(R"(, "val_loss": {})", *r.val_loss) : ""));
+  }
+
+  bool report_and_ask_to_stop(const StepReport& report) {
+    return saving_on_failure([&] {
+      if (callbacks_.on_step) callbacks_.on_step(report);
+      return callbacks_.should_stop && callbacks_.should_stop();
+    });
+  }
+
+  // For what can throw between steps, while the state is whole.
+  template <class Work>
+  std::invoke_result_t<Work> saving_on_failure(const Work& work) {
+    try {
+      return work();
+    } catch (...) {
+      save();
+      throw;
+    }
+  }
+
+  bool is_time_to_save() const {
+    return options_.save_every > 0 ? run_.position.step % options_.save_every == 0
+                                   : now() - saved_at_ >= kSecondsBetweenSaves;
+  }
+
+  void save() {
+    if (run_.position.step == saved_step_) return;
+    const double start = now();
+    run_.save_checkpoint();
+    saved_step_ = run_.position.step;
+    saved_at_ = now();
+    save_seconds_ = saved_at_ - start;
+  }
+
+  double seconds_until(Index step) const {
+    const Index done = run_.position.step;
+    const Index every = options_.eval_every > 0 ? options_.eval_every : options_.steps;
+    const Index validations =
+        (step == options_.steps && done < step ? ceil_div(step, every) : step / every) -
+        done / every;
+    // Until one has been timed: a forward pass is about a third of a step.
+    const double each = validation_seconds_ > 0
+                            ? validation_seconds_
+                            : step_seconds_ / 2.5 *
+                                  static_cast<double>(run_.data.validation().count) /
+                                  static_cast<double>(options_.batch);
+    return static_cast<double>(step - done) * step_seconds_ +
+           static_cast<double>(validations) * each;
+  }
+
+  // Whether one more step might leave too little time for a checkpoint and the model.
+  bool is_out_of_time() const {
+    if (options_.time_limit == 0) return false;
+    constexpr double kSlowDiskBytesPerSecond = 100e6;
+    const double bytes = 12 * static_cast<double>(run_.engine->parameters().count());
+    const double saving = save_seconds_ > 0 ? save_seconds_ : bytes / kSlowDiskBytesPerSecond;
+    const double needed = 1.5 * (seconds_until(run_.position.step + 1) + saving) + 0.1;
+    return now() - started_at_ + needed > options_.time_limit;
+  }
+
+  const double started_at_ = now();
+  const TrainCallbacks& callbacks_;
+  Run run_;
+  const Options& options_;
+  const Schedule schedule_;
+  Index saved_step_;
+  double saved_at_ = now();
+  double step_seconds_ = 0, validation_seconds_ = 0, save_seconds_ = 0;
+};
+
+}  // namespace
+
+TrainResult train(const Settings& settings, const TrainCallbacks& callbacks) {
+  return Trainer(settings, callbacks).train();
+}
+
+}  // namespace turnout
