@@ -17,6 +17,7 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
 include(GNUInstallDirs)
 include(cmake/Dependencies.cmake)
+include(cmake/FolderUnits.cmake)
 
 # Set after the dependencies, so that those built from source keep their own flags.
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)

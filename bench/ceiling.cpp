@@ -40,7 +40,7 @@ constexpr int kChains = 14;  // Enough independent sums to hide the latency on e
 
 double measure_ceiling(DType dtype, int threads) {
   double best = 0;
-  for (int repeat = 0; repeat < 7; ++repeat) {
+  for (int repeat = 0; repeat < 3; ++repeat) {
     int operations = 0;
     const double start = omp_get_wtime();
 #pragma omp parallel num_threads(threads) reduction(+ : operations)

@@ -107,7 +107,7 @@ std::vector<double> median_seconds(const std::vector<std::function<void()>>& con
   return medians;
 }
 
-void report(Context& context, const LayerShape& shape, DType dtype, double ceiling, int runs) {
+void report(Context& context, const LayerShape& shape, DType dtype, int runs) {
   Problem ours(context, shape, dtype);
   std::optional<Problem> in_f32;
   for (const Product product :
@@ -119,10 +119,15 @@ void report(Context& context, const LayerShape& shape, DType dtype, double ceili
       peer = prepare_onednn(in_f32->per_expert(product));
       if (!peer) throw std::runtime_error("oneDNN has no optimised matmul for this processor");
     }
-    const auto seconds = median_seconds({[&] { ours.run(product); }, peer}, runs);
+    // A shared machine's ceiling moves, so it is measured around each run, and the best is kept.
+    double ceiling = 0;
+    const auto probe = [&] {
+      ceiling = std::max(ceiling, measure_ceiling(dtype, context.threads()));
+    };
+    const auto seconds = median_seconds({[&] { ours.run(product); }, peer, probe}, runs);
     const double rate = ours.gigaflops() / seconds[0];
-    fmt::print("{:11} {:4}  {:16} {:7.1f} {:7.0f}% {:7.1f}{} {:6.2f}x\n", shape.name,
-               ours.group_rows(), kProductNames[static_cast<int>(product)], rate,
+    fmt::print("{:11} {:4}  {:16} {:7.1f} {:7.1f} {:5.0f}% {:7.1f}{} {:5.2f}x\n", shape.name,
+               ours.group_rows(), kProductNames[static_cast<int>(product)], rate, ceiling,
                100 * rate / ceiling, ours.gigaflops() / seconds[1], peer_uses_f32 ? '*' : ' ',
                seconds[1] / seconds[0]);
     std::fflush(stdout);
@@ -145,12 +150,11 @@ int run(int argc, char** argv) {
   Context context;
   omp_set_num_threads(context.threads());
   const DType dtype = f32 ? DType::f32 : DType::bf16;
-  const double ceiling = measure_ceiling(dtype, context.threads());
-  fmt::print("{}, {} kernel, {} threads, ceiling {:.0f} GFLOP/s\n", name_of(dtype),
-             context.instruction_set(), context.threads(), ceiling);
-  fmt::print("shape       rows  product          GFLOP/s  ceiling  oneDNN     lead\n");
+  fmt::print("{}, {} kernel, {} threads, GFLOP/s\n", name_of(dtype), context.instruction_set(),
+             context.threads());
+  fmt::print("shape       rows  product          turnout ceiling  share  oneDNN    lead\n");
   for (const LayerShape& shape : kShapes) {
-    if (std::ranges::count(names, shape.name) > 0) report(context, shape, dtype, ceiling, runs);
+    if (std::ranges::count(names, shape.name) > 0) report(context, shape, dtype, runs);
   }
   fmt::print("* marks oneDNN on f32 operands, where it has no bf16 kernel for the processor.\n");
   return 0;

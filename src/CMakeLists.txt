@@ -1,24 +1,22 @@
-file(GLOB_RECURSE engine_sources CONFIGURE_DEPENDS
-  core/*.cpp kernels/*.cpp plan/*.cpp io/*.cpp moe/*.cpp model/*.cpp train/*.cpp)
-
-# Everything, with its internal headers. It is never installed.
-add_library(turnout_engine STATIC ${engine_sources})
-target_include_directories(turnout_engine PUBLIC . ${PROJECT_SOURCE_DIR}/include)
-target_include_directories(turnout_engine SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
-set_source_files_properties(version.cpp PROPERTIES
-  COMPILE_DEFINITIONS TURNOUT_VERSION="${PROJECT_VERSION}")
-target_link_libraries(turnout_engine
-  PUBLIC fmt::fmt nlohmann_json::nlohmann_json
-  PRIVATE hwy::hwy OpenMP::OpenMP_CXX tomlplusplus::tomlplusplus)
-# Only the kernels, the random numbers and the conversion of tensors are hot. Optimising the rest
-# would double the time of a build.
-set(cold_sources ${engine_sources})
-list(FILTER cold_sources INCLUDE REGEX "/src/(io|model|train)/[a-z_]+\\.cpp$")
-list(FILTER cold_sources EXCLUDE REGEX "/(safetensors|checksum|token_file)\\.cpp$")
-set_source_files_properties(${cold_sources} PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O1>)
+file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS core/*.cpp kernels/*.cpp)
+add_library(turnout_kernels STATIC ${kernel_sources})
+turnout_compile_by_folder(turnout_kernels)
+target_include_directories(turnout_kernels PUBLIC . ${PROJECT_SOURCE_DIR}/include)
+target_link_libraries(turnout_kernels PUBLIC fmt::fmt PRIVATE hwy::hwy OpenMP::OpenMP_CXX)
 # Unoptimised, each vector operation is a call, and the sanitised tests would take hours.
 set_source_files_properties(kernels/cpu/simd/targets.cpp PROPERTIES
   COMPILE_OPTIONS "-fno-math-errno;$<$<CONFIG:Sanitize>:-O1>")
+
+file(GLOB engine_sources CONFIGURE_DEPENDS plan/*.cpp io/*.cpp moe/*.cpp model/*.cpp train/*.cpp)
+add_library(turnout_engine STATIC ${engine_sources})
+turnout_compile_by_folder(turnout_engine)
+target_include_directories(turnout_engine SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
+target_link_libraries(turnout_engine
+  PUBLIC turnout_kernels nlohmann_json::nlohmann_json PRIVATE hwy::hwy tomlplusplus::tomlplusplus)
+# A step spends its time in the kernels. Optimising this further would only double the build time.
+target_compile_options(turnout_engine PRIVATE $<$<CONFIG:Release>:-O1 -ftree-vectorize>)
+set_source_files_properties(version.cpp PROPERTIES
+  COMPILE_DEFINITIONS TURNOUT_VERSION="${PROJECT_VERSION}")
 
 # The library that users link. It exports only what include/turnout declares.
 add_library(turnout SHARED version.cpp)
@@ -32,7 +30,8 @@ set_target_properties(turnout PROPERTIES VERSION ${PROJECT_VERSION}
   SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
 
 file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.cpp)
-add_executable(turnout_cli ${cli_sources} version.cpp)
+add_executable(turnout_cli ${cli_sources} ${CMAKE_CURRENT_SOURCE_DIR}/version.cpp)
+turnout_compile_by_folder(turnout_cli)
 set_target_properties(turnout_cli PROPERTIES OUTPUT_NAME turnout)
 target_link_libraries(turnout_cli PRIVATE turnout_engine CLI11::CLI11)
 # Nothing in the front end is hot, and CLI11 takes a minute to optimise.

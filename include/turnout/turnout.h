@@ -42,7 +42,7 @@ struct TrainCallbacks {
   std::function<void(const StepReport&)> on_step{};
   /// Notices and warnings, a line at a time.
   std::function<void(std::string_view)> on_message{};
-  /// Asked after each step. On true the run saves and stops.
+  /// Asked after each step, and during validation. On true the run saves and stops.
   std::function<bool()> should_stop{};
 };
 
@@ -60,7 +60,8 @@ struct Evaluation {
   std::filesystem::path model{};
 };
 
-/// Scores the model in `out`, or else `model`, on the validation data, or else on `data`.
+/// Scores `model` on the validation data, or else on `data`. Given a training call's settings, it
+/// scores what that call left.
 TURNOUT_API Evaluation evaluate(const Settings& settings);
 
 struct GenerateOptions {

@@ -27,6 +27,13 @@ void stop_on_signals() {
   for (const int signal : {SIGPIPE, SIGXFSZ}) std::signal(signal, SIG_IGN);
 }
 
+ExitStatus flush_result() {
+  if (std::fflush(stdout) != 0 || std::ferror(stdout) != 0) {
+    throw std::runtime_error("cannot write to standard output");
+  }
+  return kDone;
+}
+
 }  // namespace
 
 ExitStatus run_train(const Settings& settings) {
@@ -55,7 +62,7 @@ ExitStatus run_eval(const Settings& settings, bool as_json) {
     fmt::print("loss {:.6f}  perplexity {:.4f}  tokens {}  model {}\n", result.loss, perplexity,
                result.tokens, result.model.string());
   }
-  return kDone;
+  return flush_result();
 }
 
 ExitStatus run_generate(const GenerateOptions& options) {
@@ -70,7 +77,7 @@ ExitStatus run_generate(const GenerateOptions& options) {
     pending.clear();
   });
   fmt::print("{}\n", pending);
-  return kDone;
+  return flush_result();
 }
 
 ExitStatus run_info() {
@@ -81,7 +88,7 @@ ExitStatus run_info() {
   fmt::print("threads    {}\n", context.threads());
   fmt::print("memory     {}\n", format_bytes(usable_memory_bytes()));
   fmt::print("back ends  cpu (OpenMP, one process); no MPI, no CUDA\n");
-  return kDone;
+  return flush_result();
 }
 
 }  // namespace turnout::cli

@@ -32,6 +32,14 @@ CLI::App* add_generate(CLI::App& app, GenerateOptions& options) {
   return verb;
 }
 
+// As for generate, the first word may be the model's folder.
+std::vector<std::string> with_folder_as_model(std::vector<std::string> arguments) {
+  if (!arguments.empty() && !arguments[0].starts_with('-') && !arguments[0].ends_with(".toml")) {
+    arguments[0].insert(0, "--model=");
+  }
+  return arguments;
+}
+
 // Names the nearest verb or option for the first word that was not expected.
 std::string explain_extras(const CLI::App& app) {
   const bool has_verb = !app.get_subcommands().empty();
@@ -70,7 +78,7 @@ int run(int argc, char** argv) {
     throw InputError(has_extras ? explain_extras(app) : error.what() + std::string("; see --help"));
   }
   if (*train) return run_train(settings_from(train->remaining()));
-  if (*eval) return run_eval(settings_from(eval->remaining()), as_json);
+  if (*eval) return run_eval(settings_from(with_folder_as_model(eval->remaining())), as_json);
   if (*generate) return run_generate(generate_options);
   if (*info) return run_info();
   throw InputError("give a command: train, eval, generate or info; see --help");

@@ -2,7 +2,6 @@
 
 #include <fcntl.h>
 #include <sys/file.h>
-#include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -46,6 +45,7 @@ InputFile::InputFile(Path path)
   require(S_ISREG(status.st_mode), "{}: this is a folder, pipe or device; give a regular file",
           path_.string());
   size_ = status.st_size;
+  modified_at_ = status.st_mtim.tv_sec * Index{1000000000} + status.st_mtim.tv_nsec;
 }
 
 void InputFile::read(Index offset, Index bytes, void* target) const {
@@ -72,23 +72,6 @@ std::string read_file(const Path& path, Index most_bytes) {
   return file.read_up_to(0, file.size());
 }
 
-// Small files are copied because a process may hold only about 65,000 mappings.
-MappedFile::MappedFile(const Path& path) {
-  constexpr Index kLargestCopy = Index{4} << 20;
-  const InputFile file(path);
-  if (file.size() <= kLargestCopy) {
-    bytes_ = copy_ = file.read_up_to(0, file.size());
-    return;
-  }
-  void* data = mmap(nullptr, file.size(), PROT_READ, MAP_PRIVATE, file.descriptor_.number(), 0);
-  if (data == MAP_FAILED) cannot_read(path);
-  bytes_ = {static_cast<const char*>(data), static_cast<std::size_t>(file.size())};
-}
-
-MappedFile::~MappedFile() {
-  if (bytes_.data() != copy_.data()) munmap(const_cast<char*>(bytes_.data()), bytes_.size());
-}
-
 OutputFile::OutputFile(Path path, Mode mode)
     : path_(std::move(path)),
       descriptor_(open(path_.c_str(),
@@ -113,8 +96,14 @@ void OutputFile::sync() {
   if (fsync(descriptor_.number()) != 0) cannot_write(path_);
 }
 
-OutputFile::Lock OutputFile::try_lock() {
-  if (flock(descriptor_.number(), LOCK_EX | LOCK_NB) == 0) return Lock::taken;
+Descriptor open_folder(const Path& folder) {
+  Descriptor descriptor(open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+  if (descriptor.number() < 0) cannot_write(folder);
+  return descriptor;
+}
+
+Lock try_lock(const Descriptor& descriptor) {
+  if (flock(descriptor.number(), LOCK_EX | LOCK_NB) == 0) return Lock::taken;
   return errno == EWOULDBLOCK ? Lock::held_by_another : Lock::unsupported;
 }
 
@@ -125,11 +114,8 @@ void write_file(const Path& path, std::string_view bytes) {
 }
 
 void sync_folder(const Path& folder) {
-  const Descriptor descriptor(open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
   // EINVAL is how a file system says that it does not sync folders.
-  if (descriptor.number() < 0 || (fsync(descriptor.number()) != 0 && errno != EINVAL)) {
-    cannot_write(folder);
-  }
+  if (fsync(open_folder(folder).number()) != 0 && errno != EINVAL) cannot_write(folder);
 }
 
 }  // namespace turnout

@@ -32,34 +32,20 @@ class InputFile {
 
   const Path& path() const { return path_; }
   Index size() const { return size_; }
+  /// In nanoseconds.
+  Index modified_at() const { return modified_at_; }
   void read(Index offset, Index bytes, void* target) const;
   /// As much of the range as lies within the file.
   std::string read_up_to(Index offset, Index bytes) const;
 
  private:
-  friend class MappedFile;
   Path path_;
   Descriptor descriptor_;
-  Index size_ = 0;
+  Index size_ = 0, modified_at_ = 0;
 };
 
 /// Refuses a file larger than `most_bytes`.
 std::string read_file(const Path& path, Index most_bytes);
-
-/// A whole file in memory: copied if it is small, and else mapped.
-class MappedFile {
- public:
-  explicit MappedFile(const Path& path);
-  MappedFile(const MappedFile&) = delete;
-  MappedFile& operator=(const MappedFile&) = delete;
-  ~MappedFile();
-
-  std::string_view bytes() const { return bytes_; }
-
- private:
-  std::string copy_;
-  std::string_view bytes_;
-};
 
 class OutputFile {
  public:
@@ -72,14 +58,18 @@ class OutputFile {
   /// Returns once what was written is on the disk.
   void sync();
 
-  enum class Lock : std::uint8_t { taken, held_by_another, unsupported };
-  /// The system drops the lock when the process ends, however it ends.
-  Lock try_lock();
+  const Descriptor& descriptor() const { return descriptor_; }
 
  private:
   Path path_;
   Descriptor descriptor_;
 };
+
+Descriptor open_folder(const Path& folder);
+
+enum class Lock : std::uint8_t { taken, held_by_another, unsupported };
+/// The system drops the lock when the descriptor closes, however the process ends.
+Lock try_lock(const Descriptor& descriptor);
 
 /// Writes and syncs.
 void write_file(const Path& path, std::string_view bytes);

@@ -24,6 +24,13 @@ std::vector<Path> matches_of(const std::string& pattern) {
   return matches;
 }
 
+// A run's folder has an empty metrics.jsonl from the moment that it is locked.
+bool is_run_folder(const Path& path) {
+  std::error_code absent;
+  const auto logged = fs::file_size(path / "metrics.jsonl", absent);
+  return !absent && (logged == 0 || fs::exists(path / "run.json", absent));
+}
+
 void collect(const Path& path, int depth, std::vector<Path>& files) {
   constexpr int kDeepest = 32;
   std::error_code error;
@@ -33,7 +40,8 @@ void collect(const Path& path, int depth, std::vector<Path>& files) {
   const fs::directory_iterator entries(path, error);
   require(!error, "{}: cannot list it ({}); check its permissions", path.string(), error.message());
   for (const auto& entry : entries) {
-    if (!entry.path().filename().string().starts_with('.')) collect(entry, depth + 1, files);
+    if (entry.path().filename().string().starts_with('.') || is_run_folder(entry)) continue;
+    collect(entry, depth + 1, files);
   }
 }
 

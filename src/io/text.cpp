@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <numeric>
+#include <utility>
 #include <vector>
 
 #include "core/error.h"
@@ -46,14 +47,14 @@ std::size_t edit_distance(std::string_view from, std::string_view to) {
 
 }  // namespace
 
-void require_plain_text(std::string_view bytes, const Path& source) {
+void require_plain_text(std::string_view bytes, const Path& source, Index offset) {
   for (const auto& [start, diagnosis] : kSignatures) {
-    if (bytes.starts_with(start)) refuse("{}: this {}", source.string(), diagnosis);
+    if (offset == 0 && bytes.starts_with(start)) refuse("{}: this {}", source.string(), diagnosis);
   }
   const std::size_t zero = bytes.find('\0');
   require(zero == std::string_view::npos,
           "{}: byte {} is zero, so this is binary, UTF-16 or damaged; it must be UTF-8 text",
-          source.string(), zero);
+          source.string(), offset + zero);
 }
 
 std::string lowercase(std::string_view text) {

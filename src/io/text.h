@@ -10,7 +10,8 @@
 namespace turnout {
 
 /// Refuses bytes that are plainly not 8-bit text, and says what they seem to be.
-void require_plain_text(std::string_view bytes, const Path& source);
+/// `offset` is where in the file they are.
+void require_plain_text(std::string_view bytes, const Path& source, Index offset = 0);
 
 std::string lowercase(std::string_view text);
 

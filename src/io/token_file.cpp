@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
+#include <vector>
 
 #include "core/error.h"
 #include "io/text.h"
@@ -24,91 +25,104 @@ Integer integer_at(std::string_view bytes, Index index) {
   return value;
 }
 
-// Read as bytes, these would train the model on their punctuation.
-bool holds_records(std::string_view extension) {
-  constexpr std::array kExtensions{".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet"};
-  return std::ranges::count(kExtensions, extension) > 0;
-}
-
 }  // namespace
 
-TokenFile::TokenFile(Path path, Index vocabulary)
-    : path_(std::move(path)),
-      vocabulary_(vocabulary),
-      file_(std::make_unique<MappedFile>(path_)),
-      tokens_(file_->bytes()) {
-  const std::string extension = lowercase(path_.extension().string());
-  const std::int32_t magic = tokens_.size() >= 4 ? integer_at<std::int32_t>(tokens_, 0) : 0;
+TokenFile::TokenFile(const Path& path, Index vocabulary)
+    : path_(path), absolute_path_(std::filesystem::absolute(path)), vocabulary_(vocabulary) {
+  const InputFile file(path_);
+  file_bytes_ = file.size();
+  modified_at_ = file.modified_at();
+  const std::string header = file.read_up_to(0, kHeaderBytes);
+  const std::int32_t magic = header.size() >= 4 ? integer_at<std::int32_t>(header, 0) : 0;
   require(magic != kMagicEvaluation,
           "{}: this is an llm.c multiple-choice file; give a shard of training tokens",
           path_.string());
   if (magic == kMagic16 || magic == kMagic32) {
-    read_shard_header();
+    read_shard_header(header);
   } else {
-    require(extension != ".bin",
-            "{}: it has no llm.c header, and other token files are not supported; if it is text, "
-            "name it .txt",
-            path_.string());
-    require(!holds_records(extension),
-            "{}: {} records are not supported; extract their text, or name the file .txt to train "
-            "on its raw bytes",
-            path_.string(), extension);
-    for (const std::string_view part : checked_parts()) require_plain_text(part, path_);
-    if (vocabulary_ >= 256) return;
+    require_text_name();
   }
-
-  std::vector<Index> tokens;
-  for (const std::string_view part : checked_parts()) {
-    tokens.resize(part.size() / token_bytes_);
-    read((part.data() - tokens_.data()) / token_bytes_, std::ssize(tokens), tokens.data());
-  }
+  check_sample(file);
 }
 
-void TokenFile::read_shard_header() {
-  require(std::ssize(tokens_) >= kHeaderBytes,
+void TokenFile::read_shard_header(std::string_view header) {
+  require(std::ssize(header) == kHeaderBytes,
           "{}: the shard is truncated within its header; copy it again", path_.string());
-  const bool is_wide = integer_at<std::int32_t>(tokens_, 0) == kMagic32;
-  const auto version = integer_at<std::int32_t>(tokens_, 1);
-  const Index count = integer_at<std::int32_t>(tokens_, 2);
+  const bool is_wide = integer_at<std::int32_t>(header, 0) == kMagic32;
+  const auto version = integer_at<std::int32_t>(header, 1);
+  const Index count = integer_at<std::int32_t>(header, 2);
   require(version == (is_wide ? 7 : 1), "{}: llm.c shard version {} is unknown; write version {}",
           path_.string(), version, is_wide ? 7 : 1);
+  header_bytes_ = kHeaderBytes;
   token_bytes_ = is_wide ? 4 : 2;
-  tokens_.remove_prefix(kHeaderBytes);
-  require(count * token_bytes_ == std::ssize(tokens_),
+  require(kHeaderBytes + count * token_bytes_ == file_bytes_,
           "{}: its header counts {} tokens of {} bytes, but {} bytes follow, so it is {}; copy it "
           "again",
-          path_.string(), count, token_bytes_, tokens_.size(),
+          path_.string(), count, token_bytes_, file_bytes_ - kHeaderBytes,
           count > size() ? "truncated" : "damaged");
 }
 
-std::vector<std::string_view> TokenFile::checked_parts() const {
-  const Index all = ceil_div(std::ssize(tokens_), kPartBytes);
-  const Index count = std::min(all, kMostParts);
-  std::vector<std::string_view> parts;
-  parts.reserve(count);
-  for (Index i = 0; i < count; ++i) {
-    parts.push_back(
-        tokens_.substr(i * (all - 1) / std::max<Index>(count - 1, 1) * kPartBytes, kPartBytes));
-  }
-  return parts;
+void TokenFile::require_text_name() const {
+  // Read as bytes, these would train the model on their punctuation.
+  constexpr std::array kRecords{".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet"};
+  const std::string extension = lowercase(path_.extension().string());
+  require(extension != ".bin",
+          "{}: it has no llm.c header, and other token files are not supported; if it is text, "
+          "name it .txt",
+          path_.string());
+  require(std::ranges::count(kRecords, extension) == 0,
+          "{}: {} records are not supported; extract their text, or name the file .txt to train "
+          "on its raw bytes",
+          path_.string(), extension);
 }
+
+void TokenFile::check_sample(const InputFile& file) {
+  const Index all = ceil_div(file_bytes_ - header_bytes_, kPartBytes);
+  const Index parts = std::min(all, kMostParts);
+  checksum_.add(token_bytes_).add(size());
+  std::vector<Index> tokens;
+  for (Index i = 0; i < parts; ++i) {
+    const Index offset = i * (all - 1) / std::max<Index>(parts - 1, 1) * kPartBytes;
+    const std::string part = file.read_up_to(header_bytes_ + offset, kPartBytes);
+    checksum_.add(part);
+    if (is_text()) {
+      require_plain_text(part, path_, offset);
+    } else {
+      tokens.resize(part.size() / token_bytes_);
+      decode(part, offset / token_bytes_, tokens.data());
+    }
+  }
+}
+
+// Not held open, because a corpus may have more files than a process may open.
+InputFile TokenFile::reopen() const {
+  InputFile file(absolute_path_);
+  require(file.size() == file_bytes_ && file.modified_at() == modified_at_,
+          "{}: it changed while it was in use; restore it, and run the command again",
+          path_.string());
+  return file;
+}
+
+void TokenFile::keep_in_memory() { copy_ = reopen().read_up_to(0, file_bytes_); }
 
 void TokenFile::read(Index first, Index count, Index* target) const {
   expect(first >= 0 && first + count <= size());
-  for (Index i = 0; i < count; ++i) {
-    target[i] = token_bytes_ == 1   ? integer_at<std::uint8_t>(tokens_, first + i)
-                : token_bytes_ == 2 ? integer_at<std::uint16_t>(tokens_, first + i)
-                                    : integer_at<std::uint32_t>(tokens_, first + i);
+  const Index offset = header_bytes_ + first * token_bytes_;
+  const Index bytes = count * token_bytes_;
+  decode(copy_.empty() ? reopen().read_up_to(offset, bytes) : copy_.substr(offset, bytes), first,
+         target);
+}
+
+void TokenFile::decode(std::string_view bytes, Index first, Index* target) const {
+  for (Index i = 0, count = std::ssize(bytes) / token_bytes_; i < count; ++i) {
+    target[i] = token_bytes_ == 1   ? integer_at<std::uint8_t>(bytes, i)
+                : token_bytes_ == 2 ? integer_at<std::uint16_t>(bytes, i)
+                                    : integer_at<std::uint32_t>(bytes, i);
     if (target[i] >= vocabulary_) {
       refuse("{}: token {} is {}, but the model's vocab_size is {}; use a model that fits the data",
              path_.string(), first + i, target[i], vocabulary_);
     }
   }
-}
-
-void TokenFile::identify(Checksum& checksum) const {
-  checksum.add(token_bytes_).add(size());
-  for (const std::string_view part : checked_parts()) checksum.add(part);
 }
 
 }  // namespace turnout

@@ -1,7 +1,9 @@
 #include "model/config.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
-#include <array>
+#include <optional>
 
 #include "core/error.h"
 #include "io/json.h"
@@ -11,52 +13,33 @@ namespace turnout {
 namespace {
 
 // Labels, loader hints and generation defaults, which transformers has written at various times.
-constexpr auto kInertKeys = std::to_array<std::string_view>({"bos_token_id",
-                                                             "chunk_size_feed_forward",
-                                                             "do_sample",
-                                                             "dtype",
-                                                             "finetuning_task",
-                                                             "gradient_checkpointing",
-                                                             "id2label",
-                                                             "label2id",
-                                                             "length_penalty",
-                                                             "max_length",
-                                                             "max_window_layers",
-                                                             "model_name",
-                                                             "name_or_path",
-                                                             "num_beam_groups",
-                                                             "num_beams",
-                                                             "num_return_sequences",
-                                                             "output_attentions",
-                                                             "output_hidden_states",
-                                                             "output_router_logits",
-                                                             "pretraining_tp",
-                                                             "repetition_penalty",
-                                                             "return_dict",
-                                                             "sep_token_id",
-                                                             "sliding_window",
-                                                             "temperature",
-                                                             "tokenizer_class",
-                                                             "top_k",
-                                                             "top_p",
-                                                             "torch_dtype",
-                                                             "typical_p",
-                                                             "use_cache"});
+constexpr std::string_view kInertKeys =
+    " bos_token_id chunk_size_feed_forward diversity_penalty do_sample dtype early_stopping"
+    " encoder_no_repeat_ngram_size finetuning_task gradient_checkpointing id2label is_decoder"
+    " label2id length_penalty max_length max_window_layers min_length model_name name_or_path"
+    " no_repeat_ngram_size num_beam_groups num_beams num_return_sequences output_attentions"
+    " output_hidden_states output_router_logits output_scores pretraining_tp"
+    " remove_invalid_values repetition_penalty return_dict return_dict_in_generate sep_token_id"
+    " sliding_window temperature tf_legacy_loss tokenizer_class top_k top_p torch_dtype"
+    " torchscript typical_p use_bfloat16 use_cache ";
 
 bool is_inert(std::string_view key) {
-  return std::ranges::count(kInertKeys, key) > 0 || key.starts_with('_') ||
-         key.starts_with("unsloth") || key.ends_with("_version");
+  return kInertKeys.find(fmt::format(" {} ", key)) != std::string_view::npos ||
+         key.starts_with('_') || key.starts_with("unsloth") || key.ends_with("_version");
 }
 
-// Reads typed keys, and remembers which, so that what is left over can be refused.
+// Reads typed keys, and remembers which, so that what is left over can be refused. It also mends
+// what transformers' strict types would reject: a null for a default, and 0 for 0.0.
 class KeyReader {
  public:
-  KeyReader(Json object, std::string origin, std::string prefix = "")
-      : object_(std::move(object)), origin_(std::move(origin)), prefix_(std::move(prefix)) {}
+  KeyReader(Json& object, std::string origin, std::string prefix = "")
+      : object_(object), origin_(std::move(origin)), prefix_(std::move(prefix)) {}
 
   Json take(const char* key) {
     taken_.emplace_back(key);
-    return object_.value(key, Json());
+    Json value = object_.value(key, Json());
+    if (value.is_null()) object_.erase(key);
+    return value;
   }
 
   void check(bool holds, std::string_view key, std::string_view rule) const {
@@ -79,7 +62,7 @@ class KeyReader {
     if (value.is_null()) return fallback;
     check(value.is_number() && (value >= 1e-30 || (may_be_zero && value == 0)) && value <= 1e30,
           key, "it must be a positive number");
-    return value;
+    return object_[key] = value.get<double>();
   }
 
   bool flag(const char* key) {
@@ -91,7 +74,9 @@ class KeyReader {
   std::vector<Index> counts(const char* key, Index limit) {
     Json values = take(key);
     if (values.is_null()) return {};
-    if (!values.is_array()) values = Json::array({values});
+    if (!values.is_array() && std::string_view(key) == "eos_token_id")
+      values = Json::array({values});
+    check(values.is_array(), key, "it must be a list");
     for (const Json& value : values) {
       check(value.is_number_integer() && value >= 0 && value < limit, key,
             fmt::format("it must hold whole numbers below {}", limit));
@@ -109,21 +94,21 @@ class KeyReader {
     for (const auto& [key, value] : object_.items()) {
       if (std::ranges::count(taken_, key) > 0 || is_inert(key)) continue;
       const auto near = nearest_word(key, taken_);
-      const bool is_off = value.empty() || value == false || value == 0;
-      check(is_off && !near, key,
+      check(value.empty() && !near, key,
             near ? fmt::format("no such key is implemented; did you mean {}?", *near)
                  : "that is not implemented; remove the key if it does not change the model");
     }
   }
 
-  KeyReader nested(const char* key) {
+  std::optional<KeyReader> nested(const char* key) {
     const Json value = take(key);
-    check(value.is_null() || value.is_object(), key, "it must be an object");
-    return {value.is_null() ? Json::object() : value, origin_, std::string(key) + "."};
+    if (value.is_null()) return std::nullopt;
+    check(value.is_object(), key, "it must be an object");
+    return KeyReader(object_[key], origin_, std::string(key) + ".");
   }
 
  private:
-  Json object_;
+  Json& object_;
   std::string origin_, prefix_;
   std::vector<std::string_view> taken_;
 };
@@ -133,7 +118,9 @@ double read_rope_theta(KeyReader& keys) {
   double theta = keys.number("rope_theta", 10000);
   keys.only("partial_rotary_factor", 1);
   for (const char* name : {"rope_parameters", "rope_scaling"}) {
-    KeyReader rope = keys.nested(name);
+    std::optional<KeyReader> nested = keys.nested(name);
+    if (!nested) continue;
+    KeyReader& rope = *nested;
     rope.only("rope_type", "default");
     rope.only("type", "default");
     rope.only("partial_rotary_factor", 1);
@@ -152,9 +139,12 @@ void read_attention(KeyReader& keys, ModelConfig& config) {
   keys.check(config.head_dim > 0 && config.head_dim % 2 == 0, "head_dim", "it must be even");
   config.max_positions = keys.count("max_position_embeddings", 32768, 1, Index{1} << 30);
   config.rope_theta = read_rope_theta(keys);
-  keys.only("attention_bias", false);
+  for (const char* key : {"is_causal", "use_qk_norm"}) keys.only(key, true);
+  for (const char* key : {"attention_bias", "qkv_bias", "use_sliding_window", "add_cross_attention",
+                          "is_encoder_decoder", "tie_encoder_decoder"}) {
+    keys.only(key, false);
+  }
   keys.only("attention_dropout", 0);
-  keys.only("use_sliding_window", false);
   keys.only("layer_types", std::vector<std::string>(config.layers, "full_attention"));
 }
 
@@ -172,6 +162,9 @@ void read_experts(KeyReader& keys, ModelConfig& config) {
   config.normalize_top_k = keys.flag("norm_topk_prob");
   config.aux_loss_coefficient = keys.number("router_aux_loss_coef", 0.001, true);
   keys.only("hidden_act", "silu");
+  keys.only("mlp_bias", false);
+  keys.only("shared_expert_intermediate_size", 0);
+  keys.only("router_jitter_noise", 0);
 
   const Index sparse_step = keys.count("decoder_sparse_step", 1);
   for (Index layer = 0; layer < config.layers; ++layer) {
@@ -185,13 +178,12 @@ void read_experts(KeyReader& keys, ModelConfig& config) {
 }  // namespace
 
 ModelConfig ModelConfig::parse(const std::string& json, const Path& origin) {
-  const Json object = parse_json_object(json, origin);
+  Json object = parse_json_object(json, origin);
   KeyReader keys(object, origin.string());
   keys.check(keys.take("model_type") == "qwen3_moe", "model_type",
              "only \"qwen3_moe\" is implemented");
   keys.only("architectures", Json::array({"Qwen3MoeForCausalLM"}));
   ModelConfig config;
-  config.source = object.dump();
   config.vocabulary = keys.count("vocab_size", 151936);
   config.hidden = keys.count("hidden_size", 2048);
   config.layers = keys.count("num_hidden_layers", 24, 1, 4096);
@@ -203,6 +195,7 @@ ModelConfig ModelConfig::parse(const std::string& json, const Path& origin) {
   read_attention(keys, config);
   read_experts(keys, config);
   keys.refuse_leftovers();
+  config.source = object.dump();
   return config;
 }
 
@@ -218,10 +211,10 @@ std::string ModelConfig::to_json(std::string_view torch_dtype) const {
 std::string ModelConfig::signature() const {
   std::string kinds;
   for (const bool sparse : is_sparse) kinds += sparse ? 's' : 'd';
-  return fmt::format("{} {} {} {} {} {} {} {} {} {} {} {} {} {} {} {}", vocabulary, hidden, kinds,
-                     heads, kv_heads, head_dim, experts, top_k, expert_width, dense_width,
+  return fmt::format("{} {} {} {} {} {} {} {} {} {} {} {} {} {} {} {} {} {} {}", vocabulary, hidden,
+                     kinds, heads, kv_heads, head_dim, experts, top_k, expert_width, dense_width,
                      padding_token, normalize_top_k, tied_embeddings, rope_theta, norm_epsilon,
-                     initializer_range);
+                     initializer_range, aux_loss_coefficient, max_positions, end_tokens);
 }
 
 }  // namespace turnout

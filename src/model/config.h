@@ -27,7 +27,7 @@ struct ModelConfig {
 
   /// The config.json to go with weights of the named PyTorch type.
   std::string to_json(std::string_view torch_dtype) const;
-  /// Equal for two configs exactly when they describe the same computation.
+  /// Equal for two configs exactly when all the members but `source` are.
   std::string signature() const;
 };
 

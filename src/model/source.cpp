@@ -12,11 +12,13 @@ namespace {
 struct Preset {
   std::string_view name;
   Index hidden, layers, heads, kv_heads, experts, top_k, expert_width, positions;
+  double initializer_range;
 };
 
-// Both read bytes.
+// Both read bytes. tiny has the shape and start that learned most from a megabyte of English in
+// three minutes on two slow cores.
 constexpr std::array<Preset, 2> kPresets{
-    {{"tiny", 128, 4, 4, 2, 8, 2, 128, 128}, {"small", 512, 8, 8, 4, 32, 4, 256, 512}}};
+    {{"tiny", 96, 3, 4, 2, 8, 2, 96, 128, 0.08}, {"small", 512, 8, 8, 4, 32, 4, 256, 512, 0.03}}};
 
 ModelConfig config_of(const Preset& p) {
   return ModelConfig::parse(
@@ -25,9 +27,9 @@ ModelConfig config_of(const Preset& p) {
         "head_dim": {}, "num_experts": {}, "num_experts_per_tok": {}, "moe_intermediate_size": {},
         "intermediate_size": {}, "max_position_embeddings": {}, "norm_topk_prob": true,
         "tie_word_embeddings": false, "hidden_act": "silu", "rms_norm_eps": 1e-6,
-        "rope_theta": 10000.0, "initializer_range": 0.02, "router_aux_loss_coef": 0.02}})",
+        "rope_theta": 10000.0, "initializer_range": {}, "router_aux_loss_coef": 0.02}})",
                   p.hidden, p.layers, p.heads, p.kv_heads, p.hidden / p.heads, p.experts, p.top_k,
-                  p.expert_width, p.top_k * p.expert_width, p.positions),
+                  p.expert_width, p.top_k * p.expert_width, p.positions, p.initializer_range),
       p.name);
 }
 

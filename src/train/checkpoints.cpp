@@ -13,7 +13,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr int kFormatVersion = 1;
+constexpr int kCheckpointVersion = 1;
 constexpr const char* kStateFile = "state.json";
 constexpr const char* kMomentsFile = "optimizer.safetensors";
 constexpr std::string_view kPrefix = "step-";
@@ -26,7 +26,7 @@ std::string checksum_of(Json state) {
 
 Checkpoint verified(const Path& folder) {
   const Json state = read_json_object(folder / kStateFile);
-  check_format_version(state, kFormatVersion, folder / kStateFile);
+  check_format_version(state, kCheckpointVersion, folder / kStateFile);
   const auto check = [&](bool intact, const std::string& name) {
     require(intact, "{}: it does not match its checksum; restore it from a copy",
             (folder / name).string());
@@ -68,6 +68,15 @@ std::map<Index, Path> Checkpoints::list() const {
   return found;
 }
 
+Index Checkpoints::last_step() const {
+  const auto all = list();
+  return all.empty() ? 0 : all.rbegin()->first;
+}
+
+Path Checkpoints::folder_of(Index step) const {
+  return folder_ / fmt::format("{}{:08}", kPrefix, step);
+}
+
 std::optional<Checkpoint> Checkpoints::latest(const Notify& notify) const {
   std::vector<std::string> damage;
   for (auto all = list(); !all.empty(); all.erase(std::prev(all.end()))) {
@@ -97,15 +106,16 @@ void Checkpoints::set_aside_after(Index step) const {
   }
 }
 
-void Checkpoints::save(const RunPosition& position, const ModelSource& source, Engine& engine,
-                       Index keep) const {
+void Checkpoints::save(const RunRecord& record, const RunPosition& position,
+                       const ModelSource& source, Engine& engine, Index keep) const {
   if (fs::create_directories(folder_)) sync_folder(folder_.parent_path());
-  const Path target = folder_ / fmt::format("{}{:08}", kPrefix, position.step);
-  replace_folder(target, [&](const Path& folder) {
+  replace_folder(folder_of(position.step), [&](const Path& folder) {
     source.write(folder, engine.parameters(), DType::f32, ExpertLayout::fused);
     write_safetensors(folder / kMomentsFile, engine.optimizer().moments(), DType::f32);
-    Json state = {
-        {kFormatVersionKey, kFormatVersion}, {"step", position.step}, {"lr_decay", position.decay}};
+    record.write(folder / RunRecord::kFile);
+    Json state = {{kFormatVersionKey, kCheckpointVersion},
+                  {"step", position.step},
+                  {"lr_decay", position.decay}};
     for (const auto& entry : fs::directory_iterator(folder)) {
       state["files"][entry.path().filename()] = Checksum().add_file(entry).hex();
     }

@@ -5,6 +5,7 @@
 
 #include "model/source.h"
 #include "train/engine.h"
+#include "train/run_record.h"
 
 // docs/formats.md describes what is stored.
 
@@ -25,6 +26,7 @@ struct Checkpoint {
 
   /// `path` is a run's folder, its checkpoints folder, or one checkpoint.
   static Checkpoint find(const Path& path, const Notify& notify);
+  RunRecord record() const { return RunRecord::read(folder / RunRecord::kFile); }
   void load_moments(const Optimizer& optimizer) const;
 };
 
@@ -33,14 +35,16 @@ class Checkpoints {
  public:
   explicit Checkpoints(Path folder) : folder_(std::move(folder)) {}
 
-  bool empty() const { return list().empty(); }
+  /// Whether intact or not; 0 if there is none.
+  Index last_step() const;
+  Path folder_of(Index step) const;
   /// The latest that is intact; damaged ones are reported. Refuses if there are only damaged ones.
   std::optional<Checkpoint> latest(const Notify& notify) const;
   /// Renames those past `step`, which are damaged, so that they are neither used nor lost.
   void set_aside_after(Index step) const;
   /// Atomic. Older ones are removed, down to `keep`, only once the new one is on the disk.
-  void save(const RunPosition& position, const ModelSource& source, Engine& engine,
-            Index keep) const;
+  void save(const RunRecord& record, const RunPosition& position, const ModelSource& source,
+            Engine& engine, Index keep) const;
 
  private:
   /// By step.

@@ -1,6 +1,7 @@
 #include "train/corpus.h"
 
 #include <algorithm>
+#include <set>
 
 #include "core/error.h"
 #include "kernels/vocabulary.h"
@@ -29,8 +30,13 @@ void TokenBatch::add_document(std::span<const Index> ids, Index follower, Index 
 
 Corpus::Corpus(const std::vector<Path>& files, Index vocabulary, Index seq_len, bool keep_tails)
     : seq_len_(seq_len) {
+  Index spare_bytes = Index{64} << 20;
   for (const Path& path : files) {
-    first_token_.push_back(tokens() + files_.emplace_back(path, vocabulary).size());
+    TokenFile& file = files_.emplace_back(path, vocabulary);
+    first_token_.push_back(tokens() + file.size());
+    if (file.file_bytes() > spare_bytes) continue;
+    file.keep_in_memory();
+    spare_bytes -= file.file_bytes();
   }
   for (Index i = 0; i < std::ssize(files_); ++i) {
     if (i + 1 < std::ssize(files_) && files_[i].is_text() && files_[i + 1].is_text()) continue;
@@ -46,9 +52,18 @@ const TokenFile* Corpus::first_text_file() const {
   return found == files_.end() ? nullptr : &*found;
 }
 
+const TokenFile* Corpus::first_file_shared_with(const Corpus& other) const {
+  std::set<std::string> theirs;
+  for (const TokenFile& file : other.files_) theirs.insert(file.fingerprint());
+  const auto found = std::ranges::find_if(files_, [&](const TokenFile& file) {
+    return file.size() > 0 && theirs.contains(file.fingerprint());
+  });
+  return found == files_.end() ? nullptr : &*found;
+}
+
 std::string Corpus::fingerprint() const {
   Checksum checksum;
-  for (const TokenFile& file : files_) file.identify(checksum);
+  for (const TokenFile& file : files_) checksum.add(file.fingerprint());
   return checksum.hex();
 }
 

@@ -31,6 +31,8 @@ class Corpus {
   Index tokens() const { return first_token_.back(); }
   /// Null if all are shards.
   const TokenFile* first_text_file() const;
+  /// By content. Null if there is none.
+  const TokenFile* first_file_shared_with(const Corpus& other) const;
   /// Of the tokens, and not of the paths.
   std::string fingerprint() const;
 

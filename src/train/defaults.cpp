@@ -40,15 +40,12 @@ void default_sizes(Options& options, const ModelConfig& config) {
 
 void default_training(Options& options, const ModelConfig& config, bool is_trained,
                       Index training_sequences) {
-  require(options.batch % options.microbatch == 0,
-          "microbatch is {}, which does not divide the batch of {}; try {}", options.microbatch,
-          options.batch, largest_divisor(options.batch, options.microbatch));
   const auto steps_for = [&](double epochs) {
     const double sequences = std::round(epochs * static_cast<double>(training_sequences));
     return ceil_div(static_cast<Index>(std::clamp(sequences, 1.0, 0x1p40)), options.batch);
   };
   if (options.epochs != kUnset) options.steps = steps_for(options.epochs);
-  unless_given(options.steps, is_trained ? steps_for(1) : 2000);
+  unless_given(options.steps, is_trained ? steps_for(1) : 3000);
   unless_given(options.eval_every, ceil_div(options.steps, 10));
   unless_given(options.optimizer.warmup, std::min<Index>(options.steps / 20, 2000));
 
@@ -61,6 +58,12 @@ void default_training(Options& options, const ModelConfig& config, bool is_train
   const auto sparse_layers = std::max<Index>(std::ranges::count(config.is_sparse, true), 1);
   unless_given(options.aux_weight, config.aux_loss_coefficient * static_cast<double>(config.top_k) /
                                        static_cast<double>(sparse_layers));
+}
+
+void require_whole_microbatches(const Options& options) {
+  require(options.batch % options.microbatch == 0,
+          "microbatch is {}, which does not divide the batch of {}; try {}", options.microbatch,
+          options.batch, largest_divisor(options.batch, options.microbatch));
 }
 
 }  // namespace turnout

@@ -7,35 +7,58 @@
 #include "train/run_record.h"
 
 namespace turnout {
+namespace {
+
+std::optional<RunRecord> record_in(const Path& folder) {
+  if (!std::filesystem::exists(folder / RunRecord::kFile)) return std::nullopt;
+  return RunRecord::read(folder / RunRecord::kFile);
+}
+
+// With the settings of a training command, what that command left; otherwise the model named.
+Path path_to_score(const Settings& settings, Options options) {
+  const std::string key = options.from.empty() ? "model" : "from";
+  const std::string named = options.from.empty() ? options.model : options.from;
+  if (options.out.empty()) {
+    if (options.data.empty() || (settings.contains(key) && std::filesystem::is_directory(named))) {
+      return named;
+    }
+    default_out(options);
+  }
+  if (!settings.contains(key)) {
+    require(std::filesystem::is_directory(options.out),
+            "out: there is no run in {}; give a run's folder as out, or trained weights as model",
+            options.out);
+    return options.out;
+  }
+  auto record = record_in(options.out);
+  return record && record->values[key] == named ? options.out : named;
+}
+
+// The seq_len of the run that left this folder, if one did.
+Index trained_seq_len(const Path& folder) {
+  const Path exact = std::filesystem::canonical(folder);
+  auto record = record_in(exact);
+  if (!record && exact.filename() == "model") record = record_in(exact.parent_path());
+  if (!record) return kUnset;
+  return parse_options({{"seq_len", record->values["seq_len"]}}, folder.string() + ": ").seq_len;
+}
+
+}  // namespace
 
 Evaluation evaluate(const Settings& settings) {
   Options options = parse_options(settings);
   require(!options.data.empty() || !options.val_data.empty(),
           "data is not set; name what to score, as in --data some.txt");
-  // With the settings of a training command, this scores what that command left.
-  const bool names_weights =
-      settings.contains("model") && std::filesystem::is_directory(options.model);
-  if (options.out.empty() && !names_weights) {
-    if (!options.data.empty()) default_out(options);
-    require(std::filesystem::is_directory(options.out),
-            "model: '{}' is not a folder of trained weights; give one as model, or a run's as out",
-            options.model);
-  }
-  const Path folder = trained_model_folder(options.out.empty() ? options.model : options.out);
+  const Path folder = trained_model_folder(path_to_score(settings, options));
   const ModelSource source = ModelSource::open_folder(folder);
-  if (const Path record = folder.parent_path() / "run.json";
-      options.seq_len == kUnset && std::filesystem::exists(record)) {
-    options.seq_len = parse_options({{"seq_len", RunRecord::read(record).values["seq_len"]}},
-                                    record.string() + ": ")
-                          .seq_len;
-  }
+  if (options.seq_len == kUnset) options.seq_len = trained_seq_len(folder);
   default_sizes(options, source.config);
 
   const auto score_range = [&](const SequenceRange& range) {
     const EngineOptions shape{Purpose::score, options.precision, static_cast<int>(options.threads),
                               options.seq_len};
     const auto engine = load_engine(source, shape, options.microbatch, options.memory_limit);
-    const Losses losses = score(*engine, range, options.microbatch);
+    const Losses losses = score(*engine, range, options.microbatch, [] { return false; }).value();
     if (!std::isfinite(losses.cross_entropy)) {
       throw std::runtime_error(folder.string() + ": the loss is not finite; its weights overflow");
     }

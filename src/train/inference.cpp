@@ -1,6 +1,8 @@
 #include "train/inference.h"
 
 #include "core/error.h"
+#include "train/checkpoints.h"
+#include "train/exported_model.h"
 #include "train/memory_plan.h"
 
 namespace turnout {
@@ -10,9 +12,13 @@ Path trained_model_folder(const Path& path) {
   require(fs::is_directory(path),
           "model: '{}' is not a folder of trained weights; give a Hugging Face folder or a run's",
           path.string());
-  if (!fs::exists(path / "run.json")) return path;
-  require(fs::exists(path / "model"),
-          "{}: the run has not left a model yet; give one of the folders in its checkpoints",
+  if (!fs::exists(path / RunRecord::kFile) || fs::exists(path / "state.json")) return path;
+  // A run that was killed, or is still going, has checkpoints that are newer than its model.
+  const Checkpoints checkpoints(path / "checkpoints");
+  if (checkpoints.last_step() > exported_step(path / "model")) {
+    return checkpoints.latest([](std::string_view) {}).value().folder;
+  }
+  require(fs::exists(path / "model"), "{}: the run has saved nothing yet; wait for a checkpoint",
           path.string());
   return path / "model";
 }

@@ -9,7 +9,7 @@
 
 namespace turnout {
 
-/// A Hugging Face folder, or the model in a run's folder.
+/// A Hugging Face folder, or the latest weights in a run's folder.
 Path trained_model_folder(const Path& path);
 
 std::unique_ptr<Engine> load_engine(const ModelSource& source, const EngineOptions& options,

@@ -34,10 +34,12 @@ Losses compute_gradients(Engine& engine, const Schedule& schedule,
   return losses;
 }
 
-Losses score(Engine& engine, const SequenceRange& sequences, Index microbatch) {
+std::optional<Losses> score(Engine& engine, const SequenceRange& sequences, Index microbatch,
+                            FunctionRef<bool()> give_up) {
   const Schedule schedule = forward_schedule(engine.layers(), 1);
   Losses losses;
   for (Index done = 0; done < sequences.count; done += microbatch) {
+    if (done > 0 && give_up()) return std::nullopt;
     TokenBatch batch;
     for (Index i = done; i < std::min(done + microbatch, sequences.count); ++i) {
       sequences.corpus->append(sequences.first + i, batch);

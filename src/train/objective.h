@@ -17,7 +17,8 @@ struct Losses {
 Losses compute_gradients(Engine& engine, const Schedule& schedule,
                          std::span<const TokenBatch> batches, double aux_weight, double z_weight);
 
-/// Only the cross-entropy.
-Losses score(Engine& engine, const SequenceRange& sequences, Index microbatch);
+/// Only the cross-entropy. `give_up` is asked between passes; after a yes there is no result.
+std::optional<Losses> score(Engine& engine, const SequenceRange& sequences, Index microbatch,
+                            FunctionRef<bool()> give_up);
 
 }  // namespace turnout

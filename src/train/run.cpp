@@ -3,9 +3,9 @@
 #include <algorithm>
 
 #include "core/error.h"
-#include "io/atomic.h"
 #include "io/text.h"
 #include "train/defaults.h"
+#include "train/exported_model.h"
 #include "train/memory_plan.h"
 
 namespace turnout {
@@ -17,12 +17,16 @@ struct Origin {
   std::map<std::string, std::string> fingerprints;
 };
 
+std::string location_of(const std::string& path) {
+  return (std::filesystem::weakly_canonical(std::filesystem::absolute(path)) / "")
+      .lexically_normal();
+}
+
 Origin open_origin(const Options& options, const Notify& notify) {
   if (!options.from.empty()) {
     const Path folder = Checkpoint::find(options.from, notify).folder;
     notify(fmt::format("starting from {}", folder.string()));
-    const std::string name = (Path(options.from) / "").lexically_normal();
-    return {ModelSource::open_folder(folder), true, {{"from", name}}};
+    return {ModelSource::open_folder(folder), true, {{"from", location_of(options.from)}}};
   }
   ModelSource source = ModelSource::open(options.model);
   const bool is_trained = source.weights.has_value();
@@ -33,15 +37,16 @@ Origin open_origin(const Options& options, const Notify& notify) {
 // The checkpoint holds the whole model, so what the run began with need not exist any more.
 Origin reopen_origin(const Options& options, const RunRecord& earlier, const Checkpoint& resumed) {
   Origin origin{ModelSource::open_folder(resumed.folder), earlier.began_trained, {}};
-  if (!options.from.empty()) {
-    origin.fingerprints["from"] = (Path(options.from) / "").lexically_normal();
-  } else if (is_preset(options.model)) {
-    origin.fingerprints["model"] = options.model;
-  } else if (earlier.values.contains("model") && earlier.values.at("model") == options.model &&
-             earlier.fingerprints.contains("model") && !std::filesystem::exists(options.model)) {
-    origin.fingerprints["model"] = earlier.fingerprints.at("model");
+  const std::string key = options.from.empty() ? "model" : "from";
+  const std::string& name = options.from.empty() ? options.model : options.from;
+  const bool is_named_alike = earlier.values.contains(key) && earlier.values.at(key) == name &&
+                              earlier.fingerprints.contains(key);
+  if (is_named_alike && (key == "from" || !std::filesystem::exists(name))) {
+    origin.fingerprints[key] = earlier.fingerprints.at(key);
+  } else if (key == "from") {
+    origin.fingerprints[key] = location_of(name);
   } else {
-    origin.fingerprints["model"] = ModelSource::open(options.model).fingerprint();
+    origin.fingerprints[key] = is_preset(name) ? name : ModelSource::open(name).fingerprint();
   }
   return origin;
 }
@@ -84,6 +89,18 @@ void announce(const Run& run, const MemoryUse& plan, const Notify& notify) {
                          static_cast<double>(run.data.training_sequences())));
   notify(fmt::format("out: {}; {} on {} with {} threads", options.out, name_of(options.precision),
                      context.instruction_set(), context.threads()));
+}
+
+void warn_of_oddities(const Run& run, const Notify& notify) {
+  const ModelConfig& config = run.source.config;
+  if (const auto& validation = run.data.validation_corpus()) {
+    if (const TokenFile* both = run.data.corpus().first_file_shared_with(*validation)) {
+      notify(fmt::format("warning: {} is in both data and val_data", both->path().string()));
+    }
+  }
+  if (run.options.optimizer.warmup > run.options.steps) {
+    notify("warning: optimizer.warmup is longer than the run, which never reaches optimizer.lr");
+  }
   if (config.top_k == 1 && config.normalize_top_k &&
       std::ranges::count(config.is_sparse, true) > 0) {
     notify(
@@ -113,7 +130,7 @@ Run Run::open(const Settings& settings, const Notify& notify) {
   default_out(options);
   auto folder = std::make_unique<RunFolder>(options.out, notify);
   const std::optional<RunRecord> earlier = folder->record();
-  const std::optional<Checkpoint> resumed = folder->checkpoints().latest(notify);
+  const std::optional<Checkpoint> resumed = folder->resumed();
   if (earlier) {
     options = parse_options(earlier->with_its_defaults(settings));
     default_out(options);
@@ -139,32 +156,33 @@ Run Run::open(const Settings& settings, const Notify& notify) {
   require(options.steps >= position.step,
           "steps is {}, but the run in {} has taken {}; raise steps, or choose another out",
           options.steps, options.out, position.step);
+  require_whole_microbatches(options);
 
   const EngineOptions shape{Purpose::train, options.precision, static_cast<int>(options.threads),
                             options.seq_len};
   const MemoryUse plan = plan_memory(origin.source.config, shape, options.microbatch);
   require_fit(plan, options.memory_limit);
   auto engine = std::make_unique<Engine>(origin.source.config, shape, Device::cpu, plan);
-  Run run{std::move(folder), options,  std::move(origin.source),
+  Run run{std::move(folder), options,  record,           std::move(origin.source),
           std::move(data),   position, std::move(engine)};
   load_state(run, resumed);
   run.source.weights.reset();  // Closes files that may be in a checkpoint that is later removed.
 
   run.folder->begin(record, position.step);
   announce(run, plan, notify);
+  warn_of_oddities(run, notify);
   if (earlier) report_changes(changes, run, notify);
   return run;
 }
 
 void Run::save_checkpoint() const {
-  folder->sync_metrics();
-  folder->checkpoints().save(position, source, *engine, options.keep_checkpoints);
+  folder->metrics().sync();
+  folder->checkpoints().save(record, position, source, *engine, options.keep_checkpoints);
 }
 
 void Run::export_model() const {
-  replace_folder(folder->model(), [&](const Path& staging) {
-    source.write(staging, engine->parameters(), options.save_dtype, ExpertLayout::one_by_one);
-  });
+  turnout::export_model(folder->model(), source, engine->parameters(), position.step,
+                        options.save_dtype);
 }
 
 }  // namespace turnout

@@ -10,6 +10,7 @@ namespace turnout {
 struct Run {
   std::unique_ptr<RunFolder> folder;
   Options options;
+  RunRecord record;
   ModelSource source;
   Dataset data;
   RunPosition position;

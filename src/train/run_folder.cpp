@@ -8,7 +8,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr const char* kRecordFile = "run.json";
+constexpr const char* kRecordFile = RunRecord::kFile;
 constexpr const char* kMetricsFile = "metrics.jsonl";
 constexpr const char* kCheckpoints = "checkpoints";
 
@@ -25,23 +25,28 @@ RunFolder::RunFolder(Path path, Notify notify)
     refuse("out: cannot use {} ({}); choose a folder that you can write to", path_.string(),
            error.code().message());
   }
-  if (!fs::exists(path_ / kRecordFile)) return;
-  RunRecord stored = RunRecord::read(path_ / kRecordFile);
-  require(!checkpoints_.empty() || !has_content(model()),
+  if (fs::exists(path_ / kRecordFile)) record_ = RunRecord::read(path_ / kRecordFile);
+  resumed_ = checkpoints_.latest(notify_);
+  if (resumed_) {
+    record_ = resumed_->record();
+    return;
+  }
+  require(!has_content(model()),
           "out: {} holds a trained model but no checkpoint to resume from; choose another out",
           path_.string());
-  if (!checkpoints_.empty() || has_content(path_ / kMetricsFile)) record_ = std::move(stored);
+  if (!has_content(path_ / kMetricsFile)) record_.reset();
 }
 
-RunFolder::~RunFolder() {
+RunFolder::CreatedPaths::~CreatedPaths() {
   std::error_code ignored;
-  for (const Path& path : created_) fs::remove(path, ignored);
+  for (const Path& path : innermost_first) fs::remove(path, ignored);
 }
 
 void RunFolder::refuse_foreign_entries() const {
   require(!fs::exists(path_) || fs::is_directory(path_), "out: {} is a file; choose a folder",
           path_.string());
   if (fs::exists(path_ / kRecordFile)) return;
+  if (fs::exists(checkpoints_.folder_of(checkpoints_.last_step()) / kRecordFile)) return;
   for (const Path& entry : {model(), path_ / kCheckpoints, path_ / kMetricsFile}) {
     require(!has_content(entry),
             "out: {} exists, and with no {} beside it is not part of a run; choose another out",
@@ -56,41 +61,30 @@ void RunFolder::create_and_lock() {
     missing.push_back(path);
   }
   fs::create_directories(path_);
-  metrics_ = std::make_unique<OutputFile>(path_ / kMetricsFile, OutputFile::Mode::append);
-  const OutputFile::Lock lock = metrics_->try_lock();
-  require(lock != OutputFile::Lock::held_by_another,
-          "out: {} is in use by another process; wait for it, or choose another out",
-          path_.string());
-  if (lock == OutputFile::Lock::unsupported) {
+  const auto lock = [&](const Descriptor& descriptor) {
+    const Lock result = try_lock(descriptor);
+    require(result != Lock::held_by_another,
+            "out: {} is in use by another process; wait for it, or choose another out",
+            path_.string());
+    return result;
+  };
+  // A file can be moved away from under its lock; a folder's lock does not reach across NFS.
+  folder_lock_ = open_folder(path_);
+  lock(folder_lock_);
+  if (lock(metrics_.emplace(path_ / kMetricsFile).descriptor()) == Lock::unsupported) {
     notify_("warning: this file system has no locks; do not start a second run in the same out");
   }
-  created_ = std::move(missing);
+  created_.innermost_first = std::move(missing);
 }
 
 void RunFolder::begin(const RunRecord& record, Index step) {
-  created_.clear();
+  created_.innermost_first.clear();
   remove_partial_entries(path_);
   remove_partial_entries(path_ / kCheckpoints);
   checkpoints_.set_aside_after(step);
   record.write(path_ / kRecordFile);
-  keep_metrics_lines(step);
-}
-
-void RunFolder::keep_metrics_lines(Index lines) {
-  Index kept = 0;
-  std::size_t end = 0;
-  {
-    const MappedFile file(path_ / kMetricsFile);
-    for (; kept < lines; ++kept) {
-      const std::size_t newline = file.bytes().find('\n', end);
-      if (newline == std::string_view::npos) break;
-      end = newline + 1;
-    }
-  }
-  metrics_->truncate(static_cast<Index>(end));
-  if (kept < lines) {
-    notify_(
-        fmt::format("warning: {} has only {} of the {} steps taken", kMetricsFile, kept, lines));
+  if (!metrics_->keep_up_to(step)) {
+    notify_(fmt::format("warning: {} lacks steps up to {}", kMetricsFile, step));
   }
 }
 

@@ -3,7 +3,7 @@
 #include <optional>
 
 #include "train/checkpoints.h"
-#include "train/run_record.h"
+#include "train/metrics_log.h"
 
 namespace turnout {
 
@@ -15,30 +15,36 @@ class RunFolder {
   RunFolder(Path path, Notify notify);
   RunFolder(const RunFolder&) = delete;
   RunFolder& operator=(const RunFolder&) = delete;
-  ~RunFolder();
 
   const Path& path() const { return path_; }
   Path model() const { return path_ / "model"; }
   const Checkpoints& checkpoints() const { return checkpoints_; }
+  MetricsLog& metrics() { return *metrics_; }
+  /// The latest intact checkpoint.
+  const std::optional<Checkpoint>& resumed() const { return resumed_; }
   /// Of the run that is here, if it took a step.
   const std::optional<RunRecord>& record() const { return record_; }
 
   /// Stores the record, and drops whatever came after `step`.
   void begin(const RunRecord& record, Index step);
-  void append_metrics(std::string_view line) { metrics_->write(line); }
-  void sync_metrics() { metrics_->sync(); }
 
  private:
+  struct CreatedPaths {
+    ~CreatedPaths();
+    std::vector<Path> innermost_first;
+  };
+
   void refuse_foreign_entries() const;
   void create_and_lock();
-  void keep_metrics_lines(Index lines);
 
   Path path_;
   Notify notify_;
   Checkpoints checkpoints_;
-  std::unique_ptr<OutputFile> metrics_;  // It also carries the lock.
+  Descriptor folder_lock_;
+  std::optional<MetricsLog> metrics_;
+  std::optional<Checkpoint> resumed_;
   std::optional<RunRecord> record_;
-  std::vector<Path> created_;  // Innermost first.
+  CreatedPaths created_;
 };
 
 }  // namespace turnout

@@ -8,7 +8,7 @@
 namespace turnout {
 namespace {
 
-constexpr int kFormatVersion = 1;
+constexpr int kRecordVersion = 1;
 
 std::string value_or_none(const std::map<std::string, std::string>& map, const std::string& key) {
   return map.contains(key) ? map.at(key) : "none";
@@ -36,7 +36,7 @@ RunRecord RunRecord::describe(const Settings& given, Options resolved) {
 
 RunRecord RunRecord::read(const Path& file) {
   const Json stored = read_json_object(file);
-  check_format_version(stored, kFormatVersion, file);
+  check_format_version(stored, kRecordVersion, file);
   RunRecord record;
   try {
     stored.at("settings").get_to(record.values);
@@ -59,7 +59,7 @@ void RunRecord::write(const Path& file) const {
   for (const auto& [step, setting, from, to] : changes) {
     history.push_back({{"after_step", step}, {"setting", setting}, {"from", from}, {"to", to}});
   }
-  replace_file(file, format_json({{kFormatVersionKey, kFormatVersion},
+  replace_file(file, format_json({{kFormatVersionKey, kRecordVersion},
                                   {"settings", values},
                                   {"given", given},
                                   {"fingerprints", fingerprints},

@@ -10,6 +10,8 @@ namespace turnout {
 
 /// What makes a run the same run: the contents of its run.json.
 struct RunRecord {
+  static constexpr const char* kFile = "run.json";
+
   struct Change {
     Index after_step;
     std::string setting, from, to;

@@ -5,7 +5,6 @@
 
 #include "core/clock.h"
 #include "core/error.h"
-#include "core/system.h"
 #include "train/learning_rate.h"
 #include "train/objective.h"
 #include "train/run.h"
@@ -28,14 +27,19 @@ class Trainer {
         saved_step_(run_.position.step) {}
 
   TrainResult train() {
-    while (run_.position.step < options_.steps) {
+    finish_interrupted_validation();
+    while (run_.position.step < options_.steps && !stopping_) {
       const StepReport report = take_step();
       if (is_time_to_save()) save();
-      if (report_and_ask_to_stop(report) || is_out_of_time()) break;
+      saving_on_failure([&] {
+        if (callbacks_.on_step) callbacks_.on_step(report);
+        stopping_ = is_asked_to_stop() || is_out_of_time(step_seconds_);
+      });
     }
     save();
     run_.export_model();
-    return {run_.position.step == options_.steps, run_.position.step, run_.folder->model()};
+    return {run_.position.step == options_.steps && !owes_validation_, run_.position.step,
+            run_.folder->model()};
   }
 
  private:
@@ -65,19 +69,34 @@ class Trainer {
         .grad_norm = norm,
         .lr = rate,
         .tokens_per_s = static_cast<double>(options_.batch * options_.seq_len) / seconds};
-    if (validates_at(step)) report.val_loss = validate();
-    report.seconds_left = seconds_until(options_.steps);
-    record(report, losses.z, seconds);
+    const auto log = [&] {
+      run_.folder->metrics().append(report, {losses.z, seconds, engine.parameters().count()});
+    };
+    try {
+      report.val_loss = validate([&] { return is_asked_to_stop() || is_out_of_time(0); });
+    } catch (...) {
+      log();
+      save();
+      throw;
+    }
+    require_finite(report.val_loss.value_or(0), "validation loss", step);
+    report.seconds_left = seconds_left();
+    log();
     return report;
   }
 
   // The weights that gave this are not saved: a resume from them would only fail again.
   void require_finite(double value, std::string_view what, Index step) const {
     if (std::isfinite(value)) return;
+    const bool checkpoint_is_at_fault = saved_step_ > 0 && saved_step_ == run_.position.step;
     throw std::runtime_error(fmt::format(
-        "step {}: the {} is not finite, so the run stops without saving; lower optimizer.lr and "
-        "run again, which goes on from step {}",
-        step, what, saved_step_ + 1));
+        "step {}: the {} is not finite, so the run stops without saving; {}", step, what,
+        checkpoint_is_at_fault
+            ? fmt::format("move {} away, because its weights give this, then lower optimizer.lr "
+                          "and run again",
+                          run_.folder->checkpoints().folder_of(saved_step_).string())
+            : fmt::format("lower optimizer.lr and run again, to go on from step {}",
+                          saved_step_ + 1)));
   }
 
   bool validates_at(Index step) const {
@@ -85,31 +104,31 @@ class Trainer {
     return run_.data.validation().count > 0 && (is_due || step == options_.steps);
   }
 
-  double validate() {
+  // If it is due. A stop does not wait for it: the resume does it again, and completes the log.
+  std::optional<double> validate(FunctionRef<bool()> give_up) {
+    if (!validates_at(run_.position.step)) return std::nullopt;
     const double start = now();
-    const double loss =
-        score(*run_.engine, run_.data.validation(), options_.microbatch).cross_entropy;
-    require_finite(loss, "validation loss", run_.position.step);
+    const auto losses = score(*run_.engine, run_.data.validation(), options_.microbatch, give_up);
+    if (!losses) {
+      stopping_ = owes_validation_ = true;
+      return std::nullopt;
+    }
     validation_seconds_ = now() - start;
-    return loss;
+    return losses->cross_entropy;
   }
 
-  void record(const StepReport& r, double z_loss, double seconds) const {
-    run_.folder->append_metrics(fmt::format(
-        R"({{"step": {}, "loss": {}, "aux_loss": {}, "z_loss": {}, "grad_norm": {}, "lr": {}, )"
-        R"("step_s": {}, "tokens_per_s": {}, "peak_rss_bytes": {}, "dropped_routes": 0, )"
-        R"("recomputed_rows": 0, "rank_params": [{}], "rank_bytes_sent": [0]{}}})"
-        "\n",
-        r.step, r.loss, r.aux_loss, z_loss, r.grad_norm, r.lr, seconds, r.tokens_per_s,
-        peak_resident_bytes(), run_.engine->parameters().count(),
-        r.val_loss ? fmt::format(R"(, "val_loss": {})", *r.val_loss) : ""));
+  // time_limit does not interrupt this one, or a long validation could hold a run up for ever.
+  void finish_interrupted_validation() {
+    MetricsLog& metrics = run_.folder->metrics();
+    if (!metrics.lacks_validation()) return;
+    if (const auto loss = validate([&] { return is_asked_to_stop(); })) {
+      require_finite(*loss, "validation loss", run_.position.step);
+      metrics.add_validation(*loss);
+    }
   }
 
-  bool report_and_ask_to_stop(const StepReport& report) {
-    return saving_on_failure([&] {
-      if (callbacks_.on_step) callbacks_.on_step(report);
-      return callbacks_.should_stop && callbacks_.should_stop();
-    });
+  bool is_asked_to_stop() const {
+    return stopping_ || (callbacks_.should_stop && callbacks_.should_stop());
   }
 
   // For what can throw between steps, while the state is whole.
@@ -137,29 +156,28 @@ class Trainer {
     save_seconds_ = saved_at_ - start;
   }
 
-  double seconds_until(Index step) const {
+  double seconds_left() const {
     const Index done = run_.position.step;
     const Index every = options_.eval_every > 0 ? options_.eval_every : options_.steps;
     const Index validations =
-        (step == options_.steps && done < step ? ceil_div(step, every) : step / every) -
-        done / every;
+        done == options_.steps ? 0 : ceil_div(options_.steps, every) - done / every;
     // Until one has been timed: a forward pass is about a third of a step.
     const double each = validation_seconds_ > 0
                             ? validation_seconds_
                             : step_seconds_ / 2.5 *
                                   static_cast<double>(run_.data.validation().count) /
                                   static_cast<double>(options_.batch);
-    return static_cast<double>(step - done) * step_seconds_ +
+    return static_cast<double>(options_.steps - done) * step_seconds_ +
            static_cast<double>(validations) * each;
   }
 
-  // Whether one more step might leave too little time for a checkpoint and the model.
-  bool is_out_of_time() const {
+  // Whether so much more work might leave too little time for a checkpoint and the model.
+  bool is_out_of_time(double work_seconds) const {
     if (options_.time_limit == 0) return false;
     constexpr double kSlowDiskBytesPerSecond = 100e6;
     const double bytes = 12 * static_cast<double>(run_.engine->parameters().count());
     const double saving = save_seconds_ > 0 ? save_seconds_ : bytes / kSlowDiskBytesPerSecond;
-    const double needed = 1.5 * (seconds_until(run_.position.step + 1) + saving) + 0.1;
+    const double needed = 1.5 * (work_seconds + saving) + 0.1;
     return now() - started_at_ + needed > options_.time_limit;
   }
 
@@ -169,6 +187,7 @@ class Trainer {
   const Options& options_;
   const Schedule schedule_;
   Index saved_step_;
+  bool stopping_ = false, owes_validation_ = false;
   double saved_at_ = now();
   double step_seconds_ = 0, validation_seconds_ = 0, save_seconds_ = 0;
 };

@@ -9,7 +9,7 @@
 namespace turnout::testing {
 namespace {
 
-struct Reference {
+struct AttentionReference {
   Array q, k, v, d_out;
   Array out{q.shape()}, dq{q.shape()}, dk{k.shape()}, dv{v.shape()};
 
@@ -65,7 +65,7 @@ class CausalAttention : public KernelTest {
       attention_backward(own, a, d_out, d);
     });
 
-    Reference want{a.queries, a.keys, a.values, d_out};
+    AttentionReference want{a.queries, a.keys, a.values, d_out};
     Index first = 0;
     for (const Index length : lengths) {
       for (Index i = 0; i < length * heads; ++i) want.attend(first, first + i / heads, i % heads);

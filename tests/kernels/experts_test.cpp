@@ -8,7 +8,7 @@ namespace turnout::testing {
 namespace {
 
 // The layer and its gradients, one route at a time.
-struct Reference {
+struct ExpertsReference {
   Array x, scales, gate_up, down, d_out;
   Array out{x.shape()}, dx{x.shape()}, d_scales{scales.shape()};
   Array d_gate_up{gate_up.shape()}, d_down{down.shape()};
@@ -66,7 +66,8 @@ class Experts : public KernelTest {
                          experts_backward_weights(own, batch, deltas, gradients, Write::overwrite);
                        });
 
-    Reference want{batch.input, batch.route_weights, weights.gate_up, weights.down, deltas.d_out};
+    ExpertsReference want{batch.input, batch.route_weights, weights.gate_up, weights.down,
+                          deltas.d_out};
     for (Index route = 0; route < tokens * top_k; ++route) {
       const Index expert = chosen.data<Index>()[route];
       if (expert >= 0) want.add_route(route / top_k, route % top_k, expert);

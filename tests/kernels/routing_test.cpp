@@ -10,11 +10,11 @@
 namespace turnout::testing {
 namespace {
 
-struct Reference {
+struct RouterReference {
   Array chosen, weights;
   double balance = 0, z = 0;
 
-  Reference(Array& logits, Index top_k, bool normalize)
+  RouterReference(Array& logits, Index top_k, bool normalize)
       : chosen(Shape{logits.size(0), top_k}), weights(chosen.shape()) {
     const Index tokens = logits.size(0), experts = logits.size(1);
     std::vector<double> mean(experts), share(experts);
@@ -56,13 +56,13 @@ TEST_P(Router, GateAndLossesMatchTheReference) {
 
       Array x = logits;
       const Array d_weights = gradients.weights;
-      const Reference want(x, shape[2], normalize);
+      const RouterReference want(x, shape[2], normalize);
       EXPECT_TRUE(close(routing.chosen, want.chosen, 0));
       EXPECT_TRUE(close(routing.weights, want.weights, tolerance(0)));
       EXPECT_NEAR(losses.data<float>()[kBalanceLoss] / want.balance, 1, tolerance(0));
       EXPECT_NEAR(losses.data<float>()[kZLoss] / want.z, 1, tolerance(0));
       const auto loss = [&] {
-        const Reference at(x, shape[2], normalize);
+        const RouterReference at(x, shape[2], normalize);
         return inner_product(at.weights, d_weights) + 3 * at.balance + 0.5 * at.z;
       };
       EXPECT_TRUE(close(d_logits, numeric_gradient(x, loss), tolerance(0)));

@@ -1,0 +1,52 @@
+# Each target sets up what it needs, in .env and build. CMake alone works too: see docs/install.md.
+RUN := scripts/env
+CXX_FILES = $(shell find bench examples include src tests -name '*.h' -o -name '*.cpp')
+DEMO := build/demo
+
+.PHONY: all demo dev test bench format lint sanitize clean
+.NOTPARALLEL:
+
+all:
+	@scripts/setup
+	@test -f build/release/build.ninja || $(RUN) cmake --preset release
+	@$(RUN) cmake --build --preset release --target turnout_cli
+
+demo: all
+	@rm -rf $(DEMO)
+	$(RUN) turnout train --data README.md docs include src tests/*/*.cpp --out $(DEMO) --steps 600
+	$(RUN) turnout generate $(DEMO) --prompt '  const Index ' --tokens 400 --temperature 0.6
+
+dev:
+	@scripts/setup dev
+	@$(RUN) cmake --preset release -DTURNOUT_BUILD_TESTS=ON -DTURNOUT_BUILD_BENCHMARKS=ON \
+		-DTURNOUT_WARNINGS_AS_ERRORS=ON --log-level=WARNING
+	@$(RUN) cmake --build --preset release
+
+test: dev
+	$(RUN) turnout_tests --gtest_brief=1
+	$(RUN) pytest -q
+
+bench: dev
+	$(RUN) grouped_gemm_bench
+	$(RUN) python bench/training.py
+
+format:
+	@scripts/setup dev
+	$(RUN) clang-format -i $(CXX_FILES)
+	$(RUN) ruff format
+
+lint: dev
+	@$(RUN) clang-format --dry-run --Werror $(CXX_FILES)
+	$(RUN) ruff format --check
+	$(RUN) ruff check
+	$(RUN) mypy
+	$(RUN) python scripts/tidy.py build/release
+
+sanitize:
+	@scripts/setup dev
+	@$(RUN) cmake --preset sanitize --log-level=WARNING
+	@$(RUN) cmake --build --preset sanitize
+	$(RUN) build/sanitize/bin/turnout_tests --gtest_brief=1
+
+clean:
+	rm -rf build

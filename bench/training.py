@@ -1,0 +1,101 @@
+"""Times whole training steps in turnout and in transformers, each in a process of its own."""
+
+import argparse
+import array
+import json
+import random
+import resource
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+VOCABULARY = 8192
+CONFIG = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 512,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "head_dim": 64,
+    "moe_intermediate_size": 256,
+    "num_experts": 32,
+    "num_experts_per_tok": 4,
+    "norm_topk_prob": True,
+}
+BATCH, SEQ_LEN, STEPS, WARM_STEPS = 8, 512, 6, 2
+RECIPES = ["f32", "f32-compiled", "autocast", "bf16", "bf16-compiled"]
+
+
+def tokens_per_second(step_seconds: list[float]) -> float:
+    return BATCH * SEQ_LEN / statistics.median(step_seconds[WARM_STEPS:])
+
+
+def time_turnout(precision: str) -> tuple[float, int]:
+    count = STEPS * BATCH * SEQ_LEN + 1
+    header = array.array("i", [20240520, 1, count] + [0] * 253)
+    tokens = array.array("H", random.Random(0).choices(range(VOCABULARY), k=count))
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        (folder / "config.json").write_text(json.dumps({"model_type": "qwen3_moe", **CONFIG}))
+        (folder / "tokens.bin").write_bytes(header.tobytes() + tokens.tobytes())
+        flags = f"--steps={STEPS} --batch={BATCH} --seq_len={SEQ_LEN} --precision={precision}"
+        flags += " --model=config.json --data=tokens.bin --out=run --optimizer.lr=1e-4"
+        subprocess.check_output(["turnout", "train", *flags.split()], cwd=folder)
+        lines = [*map(json.loads, (folder / "run" / "metrics.jsonl").read_text().splitlines())]
+    return tokens_per_second([line["step_s"] for line in lines]), lines[-1]["peak_rss_bytes"]
+
+
+def time_transformers(recipe: str) -> tuple[float, int]:
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    model = transformers.Qwen3MoeForCausalLM(transformers.Qwen3MoeConfig(**CONFIG, use_cache=False))
+    model.to(torch.bfloat16 if "bf16" in recipe else torch.float32)
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
+    forward = torch.compile(model) if "compiled" in recipe else model
+    seconds = []
+    for _ in range(STEPS):
+        batch = torch.randint(VOCABULARY, (BATCH, SEQ_LEN))
+        start = time.perf_counter()
+        with torch.autocast("cpu", torch.bfloat16, enabled=recipe == "autocast"):
+            loss = forward(batch, labels=batch).loss
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        seconds.append(time.perf_counter() - start)
+    return tokens_per_second(seconds), 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def show(name: str, rate: float, peak_bytes: int) -> None:
+    print(f"{name:28} {rate:7.0f} tokens/s {peak_bytes / 2**20:6.0f} MiB", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--recipes", nargs="*", choices=RECIPES, default=RECIPES)
+    parser.add_argument("--timeout", type=float, default=300, help="seconds for each recipe")
+    parser.add_argument("--child", help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if arguments.child:
+        show(f"transformers {arguments.child}", *time_transformers(arguments.child))
+        return
+    for precision in ("bf16", "f32"):
+        show(f"turnout {precision}", *time_turnout(precision))
+    for recipe in arguments.recipes:
+        try:
+            child = subprocess.run(
+                [sys.executable, __file__, "--child", recipe], timeout=arguments.timeout
+            )
+            if child.returncode != 0:
+                print(f"transformers {recipe}: failed", flush=True)
+        except subprocess.TimeoutExpired:
+            print(f"transformers {recipe}: not done in {arguments.timeout:.0f} s", flush=True)
+
+
+if __name__ == "__main__":
+    main()

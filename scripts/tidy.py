@@ -1,0 +1,57 @@
+"""Run clang-tidy on all of the project's C++, with a GCC build's commands: tidy.py BUILD"""
+
+import json
+import os
+import shlex
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+OURS = f"^{ROOT}/(bench|examples|include|src|tests)/"
+OPTIONS = [f"--config-file={ROOT}/.clang-tidy", f"--header-filter={OURS}"]
+
+
+def system_includes(compiler: str) -> list[str]:
+    """GCC's search path, so that clang reads the same standard library."""
+    listing = subprocess.run(
+        [compiler, "-xc++", "-E", "-v", os.devnull], capture_output=True, text=True, check=True
+    ).stderr
+    folders = listing.split("<...> search starts here:")[1].split("End of search list")[0].split()
+    # GCC's own folder comes last: clang has other intrinsics, but needs its omp.h.
+    return [
+        f"-idirafter{folder}" if (Path(folder) / "omp.h").exists() else f"-isystem{folder}"
+        for folder in folders
+    ]
+
+
+def flags_of(command: str) -> list[str]:
+    """Those that change what the code means; clang does not know all the others."""
+    words = shlex.split(command)
+    flags = [word for word in words if word.startswith(("-D", "-I", "-std", "-fopenmp"))]
+    return flags + [f"-isystem{words[i + 1]}" for i, word in enumerate(words) if word == "-isystem"]
+
+
+def main() -> int:
+    commands = json.loads((Path(sys.argv[1]) / "compile_commands.json").read_text())
+    jobs = {c["file"]: flags_of(c["command"]) for c in commands}
+    for example in ROOT.glob("examples/**/*.cpp"):
+        jobs[str(example)] = ["-std=c++20", f"-I{ROOT}/include"]
+    includes = system_includes(shlex.split(commands[0]["command"])[0])
+
+    def check(file: str) -> bool:
+        tidy = ["clang-tidy", "--quiet", *OPTIONS, file]
+        done = subprocess.run([*tidy, "--", *jobs[file], *includes], capture_output=True, text=True)
+        if done.returncode != 0:
+            print(done.stdout or done.stderr, flush=True)
+        return done.returncode == 0
+
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        passed = sum(pool.map(check, jobs))
+    print(f"clang-tidy: {passed} of {len(jobs)} units pass")
+    return 0 if passed == len(jobs) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

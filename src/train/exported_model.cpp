@@ -1,0 +1,57 @@
+#include "train/exported_model.h"
+
+#include "io/atomic.h"
+#include "io/checksum.h"
+#include "io/json.h"
+
+namespace turnout {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr const char* kNoteFile = "turnout.json";
+
+Json note_in(const Path& folder) {
+  if (!fs::exists(folder / kNoteFile)) return Json::object();
+  const Json note = Json::parse(InputFile(folder / kNoteFile).read_up_to(0, 1024), {}, false);
+  return note.is_object() ? note : Json::object();
+}
+
+void carry_over(const Path& folder, const Path& staging) {
+  if (!fs::is_directory(folder)) return;
+  for (const auto& entry : fs::directory_iterator(folder)) {
+    const std::string name = entry.path().filename();
+    const bool is_weights =
+        name.starts_with("model") && name.find(".safetensors") != std::string::npos;
+    if (is_weights || fs::exists(staging / name)) continue;
+    fs::copy(entry, staging / name, fs::copy_options::recursive | fs::copy_options::copy_symlinks);
+  }
+}
+
+}  // namespace
+
+void export_model(const Path& folder, const ModelSource& source, const Parameters& parameters,
+                  Index step, DType dtype) {
+  // The step is not enough, because going back to an earlier checkpoint repeats step numbers.
+  Checksum weights;
+  for (const Parameter& parameter : parameters.all()) {
+    weights.add(
+        {parameter.master.data<char>(), static_cast<std::size_t>(parameter.master.bytes())});
+  }
+  const Json note = {{"step", step}, {"dtype", name_of(dtype)}, {"weights", weights.hex()}};
+  const bool has_weights = fs::exists(folder / "model.safetensors") ||
+                           fs::exists(folder / "model.safetensors.index.json");
+  if (has_weights && note_in(folder) == note) return;
+  replace_folder(folder, [&](const Path& staging) {
+    source.write(staging, parameters, dtype, ExpertLayout::one_by_one);
+    write_file(staging / kNoteFile, format_json(note));
+    carry_over(folder, staging);
+  });
+}
+
+Index exported_step(const Path& folder) {
+  const Json step = note_in(folder).value("step", Json());
+  return step.is_number_integer() ? step.get<Index>() : 0;
+}
+
+}  // namespace turnout

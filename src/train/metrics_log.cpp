@@ -1,0 +1,62 @@
+#include "train/metrics_log.h"
+
+#include <fmt/format.h>
+
+#include <charconv>
+#include <fstream>
+
+#include "core/system.h"
+
+namespace turnout {
+namespace {
+
+std::string line_end(std::optional<double> val_loss) {
+  return val_loss ? fmt::format(", \"val_loss\": {}}}\n", *val_loss) : "}\n";
+}
+
+// 0 for a line that is not ours.
+Index step_of(std::string_view line) {
+  constexpr std::string_view kKey = "\"step\":";
+  const std::size_t key = line.find(kKey);
+  if (key == std::string_view::npos) return 0;
+  line.remove_prefix(key + kKey.size());
+  if (line.starts_with(' ')) line.remove_prefix(1);
+  Index step = 0;
+  std::from_chars(line.data(), line.data() + line.size(), step);
+  return step;
+}
+
+}  // namespace
+
+bool MetricsLog::keep_up_to(Index step) {
+  std::ifstream lines(path_);
+  Index bytes = 0;
+  Index last = 0;
+  for (std::string line; last < step && std::getline(lines, line) && !lines.eof();) {
+    if (step_of(line) > step) break;
+    last = step_of(line);
+    bytes += std::ssize(line) + 1;
+    const bool lacks = line.ends_with('}') && line.find("val_loss") == std::string::npos;
+    if (last == step && lacks) unvalidated_end_ = bytes - 2;
+  }
+  file_.truncate(bytes);
+  return last == step;
+}
+
+void MetricsLog::append(const StepReport& report, const StepDetails& details) {
+  file_.write(fmt::format(
+      R"({{"step": {}, "loss": {}, "aux_loss": {}, "z_loss": {}, "grad_norm": {}, "lr": {}, )"
+      R"("step_s": {}, "tokens_per_s": {}, "peak_rss_bytes": {}, "dropped_routes": 0, )"
+      R"("recomputed_rows": 0, "rank_params": [{}], "rank_bytes_sent": [0]{})",
+      report.step, report.loss, report.aux_loss, details.z_loss, report.grad_norm, report.lr,
+      details.seconds, report.tokens_per_s, peak_resident_bytes(), details.parameters,
+      line_end(report.val_loss)));
+}
+
+void MetricsLog::add_validation(double loss) {
+  file_.truncate(unvalidated_end_);
+  file_.write(line_end(loss));
+  unvalidated_end_ = 0;
+}
+
+}  // namespace turnout

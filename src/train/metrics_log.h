@@ -1,0 +1,36 @@
+#pragma once
+
+#include "io/files.h"
+#include "turnout/turnout.h"
+
+namespace turnout {
+
+/// What is logged beyond a step's report.
+struct StepDetails {
+  double z_loss = 0, seconds = 0;
+  Index parameters = 0;
+};
+
+/// metrics.jsonl: one line for each step, with floats that read back exactly.
+class MetricsLog {
+ public:
+  explicit MetricsLog(const Path& path) : path_(path), file_(path, OutputFile::Mode::append) {}
+
+  /// Drops later steps and any unfinished line. Returns whether the log now ends with `step`.
+  bool keep_up_to(Index step);
+  void append(const StepReport& report, const StepDetails& details);
+  void sync() { file_.sync(); }
+
+  /// Whether the line that `keep_up_to` ended with has no validation loss.
+  bool lacks_validation() const { return unvalidated_end_ > 0; }
+  void add_validation(double loss);
+
+  const Descriptor& descriptor() const { return file_.descriptor(); }
+
+ private:
+  Path path_;
+  OutputFile file_;
+  Index unvalidated_end_ = 0;  // The offset of that line's closing brace.
+};
+
+}  // namespace turnout

@@ -1,0 +1,14 @@
+import pytest
+from support import ROOT, write_config
+
+
+@pytest.fixture
+def settings(tmp_path):
+    """A small model on English text."""
+    return {
+        "model": write_config(tmp_path / "config.json"),
+        "data": ROOT / "LICENSE",
+        "out": tmp_path / "run",
+        "steps": 8,
+        "batch": 4,
+    }

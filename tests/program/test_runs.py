@@ -1,0 +1,172 @@
+"""A run gives the same numbers however it is run, and survives being stopped."""
+
+import json
+import resource
+import shutil
+import signal
+import statistics
+
+import pytest
+from support import ROOT, metrics, refusal, results, start, train, turnout
+
+
+def test_threads_change_no_bit(settings, tmp_path):
+    settings |= {"model": "tiny", "steps": 3, "val_fraction": 0.1}
+    for threads in (1, 2, 3):
+        train(settings | {"threads": threads, "out": tmp_path / str(threads)})
+    assert results(tmp_path / "1") == results(tmp_path / "2") == results(tmp_path / "3")
+
+
+def test_bf16_follows_f32_as_the_loss_falls(settings, tmp_path):
+    settings |= {"steps": 150, "batch": 16, "optimizer.lr": 3e-3}
+    bf16, f32 = (
+        [line["loss"] for line in train(settings | {"precision": name, "out": tmp_path / name})]
+        for name in ("bf16", "f32")
+    )
+    assert bf16 != f32
+    assert bf16 == pytest.approx(f32, rel=0.02)
+    assert statistics.mean(bf16[-10:]) < 0.5 * bf16[0]
+
+
+def test_accumulation_changes_only_rounding(settings, tmp_path):
+    settings |= {"precision": "f32", "router.aux_weight": 0, "steps": 3}
+    whole, split = (
+        train(settings | {"microbatch": size, "out": tmp_path / str(size)}) for size in (4, 1)
+    )
+    for key in ("loss", "grad_norm"):
+        assert [m[key] for m in split] == pytest.approx([m[key] for m in whole], rel=1e-5)
+
+
+@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGUSR1"])
+def test_a_signal_saves_and_stops(settings, name):
+    process = start(settings | {"steps": 10**9}, until_step=3)
+    process.send_signal(getattr(signal, name))
+    assert process.wait(timeout=60) == 75
+    taken = len(metrics(settings["out"]))
+    assert (settings["out"] / "checkpoints" / f"step-{taken:08}").is_dir()
+    assert [m["step"] for m in train(settings | {"steps": taken + 2})] == [*range(1, taken + 3)]
+
+
+def test_time_limit_saves_and_stops(settings):
+    turnout("train", settings | {"steps": 10**9, "time_limit": "0.3s"}, status=75)
+    [checkpoint] = (settings["out"] / "checkpoints").iterdir()
+    assert checkpoint.name == f"step-{len(metrics(settings['out'])):08}"
+
+
+def test_kills_lose_nothing_and_leave_no_lock(settings, tmp_path):
+    # Saving takes most of each step here, so most kills land inside a save.
+    settings |= {"steps": 80, "save_every": 1, "val_fraction": 0.05}
+    train(settings | {"out": tmp_path / "unbroken"})
+    for step in range(1, 40, 4):
+        process = start(settings, until_step=step)
+        process.kill()
+        process.wait()
+    train(settings)
+    assert results(settings["out"]) == results(tmp_path / "unbroken")
+    assert not list(settings["out"].rglob(".partial*"))
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "optimizer.safetensors", "state.json"])
+def test_a_damaged_checkpoint_is_passed_over_and_kept(settings, name):
+    train(settings | {"save_every": 4})
+    want = results(settings["out"])
+    file = settings["out"] / "checkpoints" / "step-00000008" / name
+    damaged = bytearray(file.read_bytes())
+    damaged[-4] ^= 1
+    file.write_bytes(damaged)
+    assert name in turnout("train", settings | {"save_every": 4}).stderr
+    assert results(settings["out"]) == want
+    assert (file.parents[1] / "damaged-step-00000008" / name).read_bytes() == damaged
+
+
+def test_a_failed_save_keeps_the_last_checkpoint(settings):
+    train(settings)
+    want = results(settings["out"])[1]
+
+    def limit_files():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
+
+    longer = settings | {"steps": 10, "keep_checkpoints": 1}
+    assert "cannot write" in turnout("train", longer, status=1, preexec_fn=limit_files).stderr
+    assert results(settings["out"])[1] == want
+    assert len(train(longer)) == 10
+
+
+def test_divergence_reaches_no_checkpoint(settings, tmp_path):
+    settings |= {"optimizer.schedule": "constant", "optimizer.warmup": 0, "optimizer.lr": 1e-3}
+    train(settings | {"steps": 4})
+    failed = turnout("train", settings | {"optimizer.lr": 1e29}, status=1)
+    assert "not finite" in failed.stderr
+    assert [p.name for p in (settings["out"] / "checkpoints").iterdir()] == ["step-00000004"]
+    train(settings)
+    train(settings | {"out": tmp_path / "calm"})
+    assert results(settings["out"]) == results(tmp_path / "calm")
+
+
+def test_a_checkpoint_that_diverges_is_named(settings):
+    settings |= {"save_every": 1, "keep_checkpoints": 8, "optimizer.lr": 1e8}
+    message = turnout("train", settings, status=1).stderr
+    assert str(max((settings["out"] / "checkpoints").iterdir())) in message
+
+
+def test_the_checkpoints_alone_are_enough(settings, tmp_path):
+    train(settings)
+    shutil.copytree(settings["out"] / "checkpoints", tmp_path / "elsewhere" / "checkpoints")
+    for out in (settings["out"], tmp_path / "elsewhere"):
+        train(settings | {"steps": 10, "out": out})
+    lines, files = results(settings["out"])
+    assert results(tmp_path / "elsewhere") == (lines[8:], files)
+
+
+def test_files_added_to_the_model_are_kept(settings):
+    train(settings)
+    (settings["out"] / "model" / "README.md").write_text("card")
+    train(settings | {"steps": 9})
+    assert (settings["out"] / "model" / "README.md").read_text() == "card"
+
+
+@pytest.mark.parametrize("schedule", ["cosine", "wsd"])
+def test_extending_is_logged_and_never_raises_the_rate(settings, schedule):
+    settings |= {"optimizer.schedule": schedule, "steps": 20}
+    train(settings)
+    assert "steps changes from 20 to 500" in turnout("train", settings | {"steps": 500}).stdout
+    rates = [line["lr"] for line in metrics(settings["out"])]
+    assert rates == sorted(rates, reverse=True)
+    [change] = json.loads((settings["out"] / "run.json").read_text())["changes"]
+    assert change == {"after_step": 20, "setting": "steps", "from": "20", "to": "500"}
+
+
+def test_moved_inputs_resume_but_changed_ones_do_not(settings, tmp_path):
+    train(settings)
+    settings["data"] = shutil.copy(settings["data"], tmp_path / "moved.txt")
+    settings["model"].unlink()
+    assert len(train(settings | {"steps": 9})) == 9
+    with settings["data"].open("a") as file:
+        file.write("more")
+    assert "moved.txt) holds has changed" in refusal("train", settings | {"steps": 10})
+
+
+def test_from_starts_a_new_run_with_the_weights(settings, tmp_path):
+    first = train(settings | {"steps": 60})
+    del settings["model"]
+    settings |= {"from": settings["out"], "out": tmp_path / "second"}
+    second = train(settings)
+    assert second[0]["step"] == 1
+    assert second[0]["loss"] < 0.8 * first[0]["loss"]
+    shutil.rmtree(settings["from"])
+    assert len(train(settings | {"steps": 9})) == 9
+
+
+def test_a_stored_run_of_format_1_resumes(tmp_path):
+    fixture = shutil.copytree(ROOT / "tests" / "fixtures" / "run-v1", tmp_path / "fixture")
+    turnout("train", {}, "run.toml", cwd=fixture)
+    want = json.loads((fixture / "losses.json").read_text())
+    assert [line["loss"] for line in metrics(fixture / "out")] == pytest.approx(want, rel=1e-5)
+
+
+@pytest.mark.parametrize("name", ["run.json", "checkpoints/step-00000008/state.json"])
+def test_a_later_format_is_refused(settings, name):
+    train(settings | {"save_every": 4})
+    file = settings["out"] / name
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"format_version": 99}))
+    assert "upgrade turnout" in refusal("train", settings)

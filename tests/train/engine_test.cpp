@@ -1,0 +1,119 @@
+#include "train/engine.h"
+
+#include <algorithm>
+
+#include "core/random.h"
+#include "kernels/vocabulary.h"
+#include "support/reference.h"
+#include "support/scratch.h"
+#include "train/memory_plan.h"
+#include "train/objective.h"
+
+namespace turnout::testing {
+namespace {
+
+constexpr Index kLength = 11;
+
+class EngineTest : public ::testing::TestWithParam<DType> {
+ protected:
+  std::unique_ptr<Engine> make(Purpose purpose, int threads = 2) const {
+    auto engine =
+        std::make_unique<Engine>(config, EngineOptions{purpose, GetParam(), threads, kLength});
+    engine->parameters().initialize(engine->context(), 1, 0.3F);
+    engine->parameters().round_masters(engine->context());
+    return engine;
+  }
+
+  static std::vector<Index> document(int seed) {
+    std::vector<Index> ids(kLength);
+    for (Index i = 0; i < kLength; ++i) ids[i] = Index(RandomStream(seed, 0, "").bits(i) % 256);
+    return ids;
+  }
+
+  static TokenBatch batch_of(int first, int second) {
+    TokenBatch batch;
+    batch.add_document(document(first), 7);
+    batch.add_document(document(second), kNoTarget);
+    return batch;
+  }
+
+  std::string gradient_bytes(Engine& engine, const Schedule& schedule) const {
+    compute_gradients(engine, schedule, batches, 0.1, 0.01);
+    std::string bytes;
+    for (const Parameter& parameter : engine.parameters().all()) {
+      bytes.append(parameter.gradient.data<char>(), parameter.gradient.bytes());
+    }
+    return bytes;
+  }
+
+  const ModelConfig config = ModelConfig::parse(small_config(), "");
+  const std::vector<TokenBatch> batches{batch_of(1, 2), batch_of(3, 4), batch_of(5, 6)};
+  const Schedule plain = training_schedule(config.layers, 3);
+};
+
+TEST_P(EngineTest, NeitherThreadsNorStaleMemoryChangeTheGradients) {
+  const std::string want = gradient_bytes(*make(Purpose::train, 1), plain);
+  for (const int threads : {2, 3}) {
+    const auto engine = make(Purpose::train, threads);
+    engine->poison();
+    for (int step = 0; step < 2; ++step) EXPECT_TRUE(gradient_bytes(*engine, plain) == want);
+  }
+}
+
+TEST_P(EngineTest, MicroBatchesInFlightAndLateWeightGradientsGiveTheSameBits) {
+  Schedule by_phase = plain;
+  std::ranges::stable_sort(by_phase, {}, &Action::phase);
+  const auto engine = make(Purpose::train);
+  engine->poison();
+  EXPECT_TRUE(gradient_bytes(*engine, by_phase) == gradient_bytes(*make(Purpose::train), plain));
+}
+
+TEST_P(EngineTest, ThePlanIsWhatARunUses) {
+  const EngineOptions options{Purpose::train, GetParam(), 2, kLength};
+  const MemoryUse plan = plan_memory(config, options, 2);
+  Engine engine(config, options, Device::cpu, plan);
+  engine.parameters().initialize(engine.context(), 1, 0.3F);
+  engine.parameters().round_masters(engine.context());
+  gradient_bytes(engine, plain);
+  engine.execute(forward_schedule(config.layers, 3), batches, Purpose::score, {},
+                 [](const PassState&) {});
+  const MemoryUse used = engine.memory_use();
+  EXPECT_EQ(std::tie(used.state, used.saved, used.transient, used.workspace),
+            std::tie(plan.state, plan.saved, plan.transient, plan.workspace));
+}
+
+TEST_P(EngineTest, PackedDocumentsDoNotSeeEachOther) {
+  std::vector<Array> losses;
+  const std::vector packed{batch_of(1, 2), batch_of(9, 2)};
+  make(Purpose::score)
+      ->execute(forward_schedule(config.layers, 2), packed, Purpose::score, {},
+                [&](const PassState& state) {
+                  losses.emplace_back(state.token_losses.slice(0, kLength, kLength));
+                });
+  EXPECT_GT(losses[0](0), 0);
+  EXPECT_TRUE(close(losses[1], losses[0], 0));
+}
+
+TEST_P(EngineTest, TheCacheGivesTheLogitsOfAWholePass) {
+  const auto logits_in_pieces = [&](const std::vector<Index>& sizes) {
+    const auto engine = make(Purpose::generate);
+    const std::vector<Index> ids = document(1);
+    Array logits(Shape{1});
+    for (const Index size : sizes) {
+      TokenBatch batch;
+      Index& cached = engine->cache().length;
+      batch.add_document(std::span(ids).subspan(cached, size), kNoTarget, cached);
+      engine->execute(forward_schedule(config.layers, 1), {&batch, 1}, Purpose::generate, {},
+                      [&](const PassState& state) { logits = state.last_logits; });
+      cached += size;
+    }
+    return logits;
+  };
+  EXPECT_TRUE(close(logits_in_pieces({4, 1, 5, 1}), logits_in_pieces({kLength}),
+                    4 * rounding_of(GetParam()) + 4e-6));
+}
+
+INSTANTIATE_TEST_SUITE_P(In, EngineTest, ::testing::Values(DType::f32, DType::bf16));
+
+}  // namespace
+}  // namespace turnout::testing
