@@ -6,6 +6,7 @@ dependencies:
   - onednn=3.13
   - openmpi=5
   - clang-tools=22.1
+  - clang-22=22.1 # For the built-in headers that clang-tidy needs.
   - python=3.11
   - pytorch-cpu=2.13
   - transformers=5.17

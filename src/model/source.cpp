@@ -15,10 +15,10 @@ struct Preset {
   double initializer_range;
 };
 
-// Both read bytes. tiny has the shape and start that learned most from a megabyte of English in
-// three minutes on two slow cores.
+// Both read bytes. tiny is sized to learn the most from a megabyte of text in three minutes on
+// two slow cores, where more steps beat more parameters.
 constexpr std::array<Preset, 2> kPresets{
-    {{"tiny", 96, 3, 4, 2, 8, 2, 96, 128, 0.08}, {"small", 512, 8, 8, 4, 32, 4, 256, 512, 0.03}}};
+    {{"tiny", 64, 4, 4, 4, 8, 2, 64, 128, 0.1}, {"small", 512, 8, 8, 4, 32, 4, 256, 512, 0.03}}};
 
 ModelConfig config_of(const Preset& p) {
   return ModelConfig::parse(

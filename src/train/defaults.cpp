@@ -54,6 +54,9 @@ void default_training(Options& options, const ModelConfig& config, bool is_train
   unless_given(options.optimizer.lr,
                is_trained ? 2e-5 : std::stod(fmt::format("{:.1e}", std::min(from_random, 1e-2))));
 
+  // So small a model, on so small a batch, learns faster with less momentum.
+  unless_given(options.optimizer.beta1, !is_trained && options.model == "tiny" ? 0.8 : 0.9);
+
   // transformers pools all layers into one loss, which is top_k at perfect balance.
   const auto sparse_layers = std::max<Index>(std::ranges::count(config.is_sparse, true), 1);
   unless_given(options.aux_weight, config.aux_loss_coefficient * static_cast<double>(config.top_k) /

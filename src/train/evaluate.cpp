@@ -17,7 +17,7 @@ std::optional<RunRecord> record_in(const Path& folder) {
 // With the settings of a training command, what that command left; otherwise the model named.
 Path path_to_score(const Settings& settings, Options options) {
   const std::string key = options.from.empty() ? "model" : "from";
-  const std::string named = options.from.empty() ? options.model : options.from;
+  std::string named = options.from.empty() ? options.model : options.from;
   if (options.out.empty()) {
     if (options.data.empty() || (settings.contains(key) && std::filesystem::is_directory(named))) {
       return named;

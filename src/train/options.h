@@ -17,7 +17,7 @@ struct OptimizerOptions {
   std::string schedule = "wsd";
   Index warmup = kUnset;
   double final_lr_ratio = 0.02;
-  double beta1 = 0.9, beta2 = 0.99, eps = 1e-8, weight_decay = 0.1, clip = 1;
+  double beta1 = kUnset, beta2 = 0.99, eps = 1e-8, weight_decay = 0.1, clip = 1;
 };
 
 /// Every setting, typed. docs/settings.md describes them.

@@ -80,7 +80,7 @@ void announce(const Run& run, const MemoryUse& plan, const Notify& notify) {
   const ModelConfig& config = run.source.config;
   const Options& options = run.options;
   const Context& context = run.engine->context();
-  notify(fmt::format("model: {:.2f}M parameters, {} layers, top-{} of {} experts, {} in memory",
+  notify(fmt::format("model: {:.4g}M parameters, {} layers, top-{} of {} experts, {} in memory",
                      1e-6 * static_cast<double>(run.engine->parameters().count()), config.layers,
                      config.top_k, config.experts, format_bytes(plan.total())));
   notify(fmt::format("data: {} tokens; {} steps of {} x {} are {:.3g} epochs",

@@ -25,7 +25,8 @@ std::set<std::string> names_in(const Settings& settings) {
 RunRecord RunRecord::describe(const Settings& given, Options resolved) {
   RunRecord record;
   record.given = names_in(given);
-  for (const Setting& setting : settings_of(resolved)) {
+  const std::vector<Setting> table = settings_of(resolved);
+  for (const Setting& setting : table) {
     const std::string value = setting.codec.show();
     const bool is_set = !value.empty() && value != std::to_string(kUnset);
     if (is_set && setting.on_resume != OnResume::ignore) record.values.emplace(setting.name, value);

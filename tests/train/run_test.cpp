@@ -86,7 +86,8 @@ class RunTest : public ScratchTest {
 
   static TrainResult train_one_step(const Settings& settings) {
     bool done = false;
-    return train(settings, {.on_step = [&](const StepReport&) { done = true; }, .should_stop = [&] { return done; }});
+    return train(settings, {.on_step = [&](const StepReport&) { done = true; },
+                            .should_stop = [&] { return done; }});
   }
 
   Settings base;
