@@ -89,8 +89,12 @@ class Problem {
   Tensor input_, weights_, d_out_, out_, d_input_, d_weights_, offsets_;
 };
 
+struct Timing {
+  double best, median;
+};
+
 // The contenders take turns, so that noise falls on all alike. The first turn is not counted.
-std::vector<double> median_seconds(const std::vector<std::function<void()>>& contenders, int runs) {
+std::vector<Timing> time_in_turns(const std::vector<std::function<void()>>& contenders, int runs) {
   std::vector<std::vector<double>> seconds(contenders.size());
   for (int run = 0; run <= runs; ++run) {
     for (std::size_t i = 0; i < contenders.size(); ++i) {
@@ -99,12 +103,12 @@ std::vector<double> median_seconds(const std::vector<std::function<void()>>& con
       if (run > 0) seconds[i].push_back(omp_get_wtime() - start);
     }
   }
-  std::vector<double> medians;
+  std::vector<Timing> timings;
   for (auto& times : seconds) {
     std::ranges::sort(times);
-    medians.push_back(times[times.size() / 2]);
+    timings.push_back({times.front(), times[times.size() / 2]});
   }
-  return medians;
+  return timings;
 }
 
 void report(Context& context, const LayerShape& shape, DType dtype, int runs) {
@@ -124,12 +128,13 @@ void report(Context& context, const LayerShape& shape, DType dtype, int runs) {
     const auto probe = [&] {
       ceiling = std::max(ceiling, measure_ceiling(dtype, context.threads()));
     };
-    const auto seconds = median_seconds({[&] { ours.run(product); }, peer, probe}, runs);
-    const double rate = ours.gigaflops() / seconds[0];
-    fmt::print("{:11} {:4}  {:16} {:7.1f} {:7.1f} {:5.0f}% {:7.1f}{} {:5.2f}x\n", shape.name,
-               ours.group_rows(), kProductNames[static_cast<int>(product)], rate, ceiling,
-               100 * rate / ceiling, ours.gigaflops() / seconds[1], peer_uses_f32 ? '*' : ' ',
-               seconds[1] / seconds[0]);
+    const auto seconds = time_in_turns({[&] { ours.run(product); }, peer, probe}, runs);
+    const double rate = ours.gigaflops() / seconds[0].median;
+    const double peer_rate = ours.gigaflops() / seconds[1].median;
+    fmt::print("{:11} {:4}  {:16} {:7.1f} {:7.1f}{} {:5.2f}x {:8.1f} {:6.0f}% {:4.0f}%\n",
+               shape.name, ours.group_rows(), kProductNames[static_cast<int>(product)], rate,
+               peer_rate, peer_uses_f32 ? '*' : ' ', rate / peer_rate, ceiling,
+               100 * rate / ceiling, 100 * ours.gigaflops() / seconds[0].best / ceiling);
     std::fflush(stdout);
   }
 }
@@ -152,7 +157,7 @@ int run(int argc, char** argv) {
   const DType dtype = f32 ? DType::f32 : DType::bf16;
   fmt::print("{}, {} kernel, {} threads, GFLOP/s\n", name_of(dtype), context.instruction_set(),
              context.threads());
-  fmt::print("shape       rows  product          turnout ceiling  share  oneDNN    lead\n");
+  fmt::print("shape       rows  product          turnout  oneDNN    lead  ceiling  median  best\n");
   for (const LayerShape& shape : kShapes) {
     if (std::ranges::count(names, shape.name) > 0) report(context, shape, dtype, runs);
   }

@@ -78,7 +78,7 @@ def show(name: str, rate: float, peak_bytes: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--recipes", nargs="*", choices=RECIPES, default=RECIPES)
-    parser.add_argument("--timeout", type=float, default=300, help="seconds for each recipe")
+    parser.add_argument("--timeout", type=float, default=600, help="seconds for each recipe")
     parser.add_argument("--child", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.child:
@@ -88,11 +88,10 @@ def main() -> None:
         show(f"turnout {precision}", *time_turnout(precision))
     for recipe in arguments.recipes:
         try:
-            child = subprocess.run(
-                [sys.executable, __file__, "--child", recipe], timeout=arguments.timeout
-            )
+            command = [sys.executable, __file__, "--child", recipe]
+            child = subprocess.run(command, stderr=subprocess.PIPE, timeout=arguments.timeout)
             if child.returncode != 0:
-                print(f"transformers {recipe}: failed", flush=True)
+                print(f"transformers {recipe}: failed with {child.stderr[-200:]!r}", flush=True)
         except subprocess.TimeoutExpired:
             print(f"transformers {recipe}: not done in {arguments.timeout:.0f} s", flush=True)
 
