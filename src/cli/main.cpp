@@ -32,14 +32,6 @@ CLI::App* add_generate(CLI::App& app, GenerateOptions& options) {
   return verb;
 }
 
-// As for generate, the first word may be the model's folder.
-std::vector<std::string> with_folder_as_model(std::vector<std::string> arguments) {
-  if (!arguments.empty() && !arguments[0].starts_with('-') && !arguments[0].ends_with(".toml")) {
-    arguments[0].insert(0, "--model=");
-  }
-  return arguments;
-}
-
 // Names the nearest verb or option for the first word that was not expected.
 std::string explain_extras(const CLI::App& app) {
   const bool has_verb = !app.get_subcommands().empty();

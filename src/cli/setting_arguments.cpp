@@ -1,6 +1,7 @@
 #include "cli/setting_arguments.h"
 
 #include "core/error.h"
+#include "io/text.h"
 #include "train/options.h"
 
 namespace turnout::cli {
@@ -10,7 +11,7 @@ namespace {
 constexpr std::pair<const char*, const char*> kAlternatives[] = {
     {"steps", "epochs"}, {"model", "from"}, {"val_data", "val_fraction"}};
 
-bool is_run_file(const std::string& argument) { return argument.ends_with(".toml"); }
+bool is_run_file(const std::string& word) { return lowercase(word).ends_with(".toml"); }
 
 }  // namespace
 
@@ -55,6 +56,13 @@ Settings settings_from(const std::vector<std::string>& arguments) {
   }
   settings.merge(flags);
   return settings;
+}
+
+std::vector<std::string> with_folder_as_model(std::vector<std::string> arguments) {
+  if (!arguments.empty() && !arguments[0].starts_with('-') && !is_run_file(arguments[0])) {
+    arguments[0].insert(0, "--model=");
+  }
+  return arguments;
 }
 
 std::string describe_settings() {

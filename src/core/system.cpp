@@ -2,7 +2,6 @@
 
 #include <fcntl.h>
 #include <fmt/format.h>
-#include <sched.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -53,18 +52,15 @@ void PageBlock::Unmap::operator()(std::byte* data) const {
   munmap(data, bytes);
 }
 
-int usable_cores() {
-  cpu_set_t mask;
-  Index cores = sched_getaffinity(0, sizeof mask, &mask) == 0 ? CPU_COUNT(&mask)
-                                                              : sysconf(_SC_NPROCESSORS_ONLN);
+int within_core_quota(int cores) {
   for (const auto& folder : cgroup_folders()) {
     Index quota = 0;
     Index period = 0;
     if (std::ifstream(folder / "cpu.max") >> quota >> period) {
-      cores = std::min(cores, ceil_div(quota, period));
+      cores = static_cast<int>(std::clamp<Index>(ceil_div(quota, period), 1, cores));
     }
   }
-  return static_cast<int>(std::max<Index>(cores, 1));
+  return cores;
 }
 
 Index usable_memory_bytes() {

@@ -28,8 +28,8 @@ class PageBlock {
   std::unique_ptr<std::byte, Unmap> pages_;
 };
 
-/// The cores that this process may use, by its affinity mask and its cgroup's quota.
-int usable_cores();
+/// `cores`, or the cgroup's quota if that is lower.
+int within_core_quota(int cores);
 /// The machine's memory, or the cgroup's limit if that is lower.
 Index usable_memory_bytes();
 Index peak_resident_bytes();

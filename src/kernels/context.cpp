@@ -5,7 +5,7 @@
 #include <cstdlib>
 
 #include "core/error.h"
-#include "core/system.h"
+#include "kernels/cpu/parallel.h"
 #include "kernels/cpu/simd/simd.h"
 
 namespace turnout {
@@ -24,7 +24,7 @@ const cpu::Simd* find_kernels(std::string_view name) {
 }  // namespace
 
 Context::Context(int threads, Device device, std::string_view instruction_set)
-    : threads_(threads > 0 ? threads : usable_cores()),
+    : threads_(threads > 0 ? threads : cpu::default_threads()),
       device_(device),
       workspace_(device),
       simd_(find_kernels(instruction_set)) {}

@@ -50,7 +50,7 @@ std::optional<double> clock_time(std::string_view text) {
 
 // `parse` gives a value or nothing.
 template <class Value, class Parse>
-Setting::Codec make(Value& target, std::string expected, Parse parse) {
+Setting::Codec make(Value& target, std::string expected, const Parse& parse) {
   return {[&target, expected = std::move(expected), parse](const std::string& text) {
             const std::optional<Value> value = parse(text);
             if (value) target = *value;

@@ -11,7 +11,7 @@ from support import ROOT, command, metrics, refusal, train, turnout, write_confi
 
 
 def test_flags_win_over_the_run_file(settings, tmp_path):
-    run_file = tmp_path / "run.toml"
+    run_file = tmp_path / "RUN.TOML"
     run_file.write_text(
         f'\ufeffmodel = "{settings["model"]}"\r\ndata = ["{settings["data"]}"]\r\n'
         "epochs = 5\r\nseq_len = 16\r\n[optimizer]\r\nlr = 0.25\r\nclip = 2\r\n"
@@ -151,6 +151,17 @@ def test_every_kernel_that_info_names_trains_alike(settings, tmp_path):
     assert losses == pytest.approx([losses[0]] * len(kernels), rel=1e-4)
     unknown = turnout("info", {}, status=2, env=os.environ | {"TURNOUT_KERNEL": "abacus"})
     assert kernels[0] in unknown.stderr
+
+
+def test_default_threads_follow_the_mask_and_openmp():
+    def threads(preexec_fn=None, **variables):
+        clean = {name: value for name, value in os.environ.items() if "OMP_" not in name}
+        shown = turnout("info", {}, env=clean | variables, preexec_fn=preexec_fn).stdout
+        return int(re.search(r"threads +(\d+)", shown)[1])
+
+    assert threads(OMP_NUM_THREADS="1") == 1
+    assert threads(lambda: os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])) == 1
+    assert threads(OMP_PROC_BIND="true") == threads()
 
 
 def test_the_manual_has_every_setting():

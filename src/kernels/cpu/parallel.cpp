@@ -4,9 +4,12 @@
 
 #include <algorithm>
 
+#include "core/system.h"
 #include "kernels/cpu/views.h"
 
 namespace turnout::cpu {
+
+int default_threads() { return within_core_quota(omp_get_max_threads()); }
 
 void parallel_for(const Context& context, Index tasks, FunctionRef<void(Index, int)> body) {
   if (context.device() == Device::none) return;

@@ -5,6 +5,9 @@
 
 namespace turnout::cpu {
 
+/// OpenMP's own default, which follows OMP_NUM_THREADS and the affinity mask, within the quota.
+int default_threads();
+
 /// Runs body(task, worker) for each task, on whichever worker is free. The body must not throw,
 /// and what it computes must not depend on the worker. Does nothing on `Device::none`.
 void parallel_for(const Context& context, Index tasks, FunctionRef<void(Index, int)> body);
