@@ -40,24 +40,36 @@ struct WholeVector {
   static HWY_INLINE Vector or_else(Vector values, Vector /*filler*/) { return values; }
 };
 
+// With masks a partial access is one instruction. Without them it is too long to inline.
+#undef TURNOUT_PARTIAL
+#if HWY_MEM_OPS_MIGHT_FAULT
+#define TURNOUT_PARTIAL HWY_NOINLINE
+#else
+#define TURNOUT_PARTIAL HWY_INLINE
+#endif
+
 // The end of a row. Lanes past it load as zero and are not stored.
 struct PartialVector {
+  using Halves = hn::Rebind<hwy::bfloat16_t, Floats>;
+  using Bits = hn::Rebind<std::uint16_t, Floats>;
+
   Index first, count;
 
-  HWY_NOINLINE Vector load(Row row) const {
-    float padded[kLanes] = {};
-    std::memcpy(padded, (row + first).data, count * (row.is_bf16 ? 2 : 4));
-    row.data = padded;
-    return WholeVector{0}.load(row);
+  TURNOUT_PARTIAL Vector load(Row row) const {
+    if (!row.is_bf16) return hn::LoadN(kFloats, static_cast<float*>(row.data) + first, count);
+    const auto bits = hn::LoadN(Bits(), static_cast<std::uint16_t*>(row.data) + first, count);
+    return hn::PromoteTo(kFloats, hn::BitCast(Halves(), bits));
   }
 
-  HWY_NOINLINE Vector store(Row row, Vector values) const {
-    float padded[kLanes];
-    void* target = (row + first).data;
-    row.data = padded;
-    const Vector stored = WholeVector{0}.store(row, values);
-    std::memcpy(target, padded, count * (row.is_bf16 ? 2 : 4));
-    return stored;
+  TURNOUT_PARTIAL Vector store(Row row, Vector values) const {
+    if (!row.is_bf16) {
+      hn::StoreN(values, kFloats, static_cast<float*>(row.data) + first, count);
+      return values;
+    }
+    const auto rounded = hn::DemoteTo(Halves(), values);
+    hn::StoreN(hn::BitCast(Bits(), rounded), Bits(), static_cast<std::uint16_t*>(row.data) + first,
+               count);
+    return hn::PromoteTo(kFloats, rounded);
   }
 
   HWY_INLINE Vector or_else(Vector values, Vector filler) const {
