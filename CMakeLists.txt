@@ -1,6 +1,8 @@
 cmake_minimum_required(VERSION 3.25)
-project(turnout VERSION 0.1.0 LANGUAGES CXX)
+project(turnout VERSION 0.1.0 LANGUAGES NONE)
+include(cmake/Compiler.cmake)
 
+option(TURNOUT_BUILD_PYTHON "Build the Python package's module" OFF)
 option(TURNOUT_BUILD_TESTS "Build the tests" OFF)
 option(TURNOUT_BUILD_BENCHMARKS "Build the benchmarks, which need oneDNN" OFF)
 option(TURNOUT_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)

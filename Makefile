@@ -19,7 +19,7 @@ demo: all
 dev:
 	@scripts/setup dev
 	@$(RUN) cmake --preset release -DTURNOUT_BUILD_TESTS=ON -DTURNOUT_BUILD_BENCHMARKS=ON \
-		-DTURNOUT_WARNINGS_AS_ERRORS=ON --log-level=WARNING
+		-DTURNOUT_BUILD_PYTHON=ON -DTURNOUT_WARNINGS_AS_ERRORS=ON --log-level=WARNING
 	@$(RUN) cmake --build --preset release
 
 test: dev
@@ -49,4 +49,4 @@ sanitize:
 	$(RUN) build/sanitize/bin/turnout_tests --gtest_brief=1
 
 clean:
-	rm -rf build
+	rm -rf build dist python/turnout/*.so

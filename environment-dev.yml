@@ -13,3 +13,9 @@ dependencies:
   - pytest=9
   - ruff=0.16
   - mypy=2
+  - nanobind=2.12
+  - pip
+  # conda-forge's PEFT is too old.
+  - pip:
+      - peft==0.22.*
+      - accelerate==1.16.*

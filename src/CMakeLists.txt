@@ -2,7 +2,9 @@ file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS core/*.cpp kernels/*.cpp)
 add_library(turnout_kernels STATIC ${kernel_sources})
 turnout_compile_by_folder(turnout_kernels)
 target_include_directories(turnout_kernels PUBLIC . ${PROJECT_SOURCE_DIR}/include)
-target_link_libraries(turnout_kernels PUBLIC fmt::fmt PRIVATE hwy::hwy OpenMP::OpenMP_CXX)
+target_link_libraries(turnout_kernels
+  PUBLIC $<IF:$<BOOL:${SKBUILD}>,fmt::fmt-header-only,fmt::fmt>
+  PRIVATE hwy::hwy OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
 # Unoptimised, each vector operation is a call, and the sanitised tests would take hours.
 set_source_files_properties(kernels/cpu/simd/targets.cpp PROPERTIES
   COMPILE_OPTIONS "-fno-math-errno;$<$<CONFIG:Sanitize>:-O1>")
@@ -18,6 +20,22 @@ target_compile_options(turnout_engine PRIVATE $<$<CONFIG:Release>:-O1 -ftree-vec
 set_source_files_properties(version.cpp PROPERTIES
   COMPILE_DEFINITIONS TURNOUT_VERSION="${PROJECT_VERSION}")
 
+file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.cpp)
+add_executable(turnout_cli ${cli_sources} ${CMAKE_CURRENT_SOURCE_DIR}/version.cpp)
+turnout_compile_by_folder(turnout_cli)
+set_target_properties(turnout_cli PROPERTIES OUTPUT_NAME turnout INSTALL_RPATH_USE_LINK_PATH ON)
+target_link_libraries(turnout_cli PRIVATE turnout_engine CLI11::CLI11)
+# Nothing in the front end is hot, and CLI11 takes a minute to optimise.
+target_compile_options(turnout_cli PRIVATE -O0)
+
+if(TURNOUT_BUILD_PYTHON)
+  include(bindings/Module.cmake)
+endif()
+if(SKBUILD)  # A wheel holds the module and the program, and not the C++ library.
+  install(TARGETS turnout_cli DESTINATION ${SKBUILD_SCRIPTS_DIR})
+  return()
+endif()
+
 # The library that users link. It exports only what include/turnout declares.
 add_library(turnout SHARED version.cpp)
 add_library(turnout::turnout ALIAS turnout)
@@ -26,18 +44,9 @@ target_compile_features(turnout PUBLIC cxx_std_20)
 file(GLOB public_headers ${PROJECT_SOURCE_DIR}/include/turnout/*.h)
 target_sources(turnout PUBLIC FILE_SET HEADERS BASE_DIRS ${PROJECT_SOURCE_DIR}/include
   FILES ${public_headers})
-set_target_properties(turnout PROPERTIES VERSION ${PROJECT_VERSION}
+set_target_properties(turnout PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON VERSION ${PROJECT_VERSION}
   SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
 
-file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.cpp)
-add_executable(turnout_cli ${cli_sources} ${CMAKE_CURRENT_SOURCE_DIR}/version.cpp)
-turnout_compile_by_folder(turnout_cli)
-set_target_properties(turnout_cli PROPERTIES OUTPUT_NAME turnout)
-target_link_libraries(turnout_cli PRIVATE turnout_engine CLI11::CLI11)
-# Nothing in the front end is hot, and CLI11 takes a minute to optimise.
-target_compile_options(turnout_cli PRIVATE -O0)
-
-set_target_properties(turnout turnout_cli PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
 set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/turnout)
 include(CMakePackageConfigHelpers)
 write_basic_package_version_file(turnoutConfigVersion.cmake COMPATIBILITY AnyNewerVersion)

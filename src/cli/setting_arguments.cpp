@@ -7,10 +7,6 @@
 namespace turnout::cli {
 namespace {
 
-// A flag also displaces the file's other way of saying the same thing.
-constexpr std::pair<const char*, const char*> kAlternatives[] = {
-    {"steps", "epochs"}, {"model", "from"}, {"val_data", "val_fraction"}};
-
 bool is_run_file(const std::string& word) { return lowercase(word).ends_with(".toml"); }
 
 }  // namespace
@@ -44,18 +40,7 @@ Settings settings_from(const std::vector<std::string>& arguments) {
     }
   }
   close_flag();
-  parse_options(flags);
-
-  Settings settings = run_file.empty() ? Settings() : read_settings(run_file);
-  for (const auto& [flag, value] : flags) {
-    settings.erase(flag);
-    for (const auto& [first, second] : kAlternatives) {
-      if (flag == first) settings.erase(second);
-      if (flag == second) settings.erase(first);
-    }
-  }
-  settings.merge(flags);
-  return settings;
+  return settings_over_file(run_file, flags);
 }
 
 std::vector<std::string> with_folder_as_model(std::vector<std::string> arguments) {

@@ -1,5 +1,6 @@
 #include "core/system.h"
 
+#include <dlfcn.h>
 #include <fcntl.h>
 #include <fmt/format.h>
 #include <sys/mman.h>
@@ -50,6 +51,19 @@ void PageBlock::Unmap::operator()(std::byte* data) const {
   ASAN_UNPOISON_MEMORY_REGION(data, bytes);
 #endif
   munmap(data, bytes);
+}
+
+void prefer_huge_pages(void* data, Index bytes) {
+  constexpr std::size_t kHugePage = 2 << 20;
+  auto space = static_cast<std::size_t>(bytes);
+  if (std::align(kHugePage, kHugePage, data, space) == nullptr) return;
+  madvise(data, space / kHugePage * kHugePage, MADV_HUGEPAGE);
+}
+
+// The handle stays open, which keeps the symbol valid.
+void* find_loaded_symbol(const char* library, const char* name) {
+  void* handle = dlopen(library, RTLD_LAZY | RTLD_NOLOAD);
+  return handle == nullptr ? nullptr : dlsym(handle, name);
 }
 
 int within_core_quota(int cores) {

@@ -28,6 +28,12 @@ class PageBlock {
   std::unique_ptr<std::byte, Unmap> pages_;
 };
 
+/// Asks for huge pages within memory that another allocator gave, before it is first written.
+void prefer_huge_pages(void* data, Index bytes);
+
+/// A symbol of a library that this process has loaded, or of one that it needs; else null.
+void* find_loaded_symbol(const char* library, const char* name);
+
 /// `cores`, or the cgroup's quota if that is lower.
 int within_core_quota(int cores);
 /// The machine's memory, or the cgroup's limit if that is lower.

@@ -35,6 +35,16 @@ Tensor::Tensor(void* data, DType dtype, const Shape& shape, Device device)
   }
 }
 
+Tensor Tensor::strided(void* data, DType dtype, std::span<const Index> sizes,
+                       std::span<const Index> strides) {
+  expect(sizes.size() <= Shape::kMaxRank && sizes.size() == strides.size());
+  Tensor view(data, dtype, {});
+  view.shape_.rank_ = static_cast<int>(sizes.size());
+  std::ranges::copy(sizes, view.shape_.sizes_.begin());
+  std::ranges::copy(strides, view.strides_.begin());
+  return view;
+}
+
 bool Tensor::is_contiguous() const {
   Index dense = 1;
   for (int axis = rank() - 1; axis >= 0; --axis) {

@@ -3,6 +3,7 @@
 #include <array>
 #include <cstddef>
 #include <initializer_list>
+#include <span>
 #include <string>
 
 #include "core/dtype.h"
@@ -41,6 +42,10 @@ class Tensor {
   Tensor() = default;
   /// A row-major view of `data`.
   Tensor(void* data, DType dtype, const Shape& shape, Device device = Device::cpu);
+
+  /// A view with the given strides, one for each axis.
+  static Tensor strided(void* data, DType dtype, std::span<const Index> sizes,
+                        std::span<const Index> strides);
 
   explicit operator bool() const { return shape_.rank() > 0; }
   DType dtype() const { return dtype_; }

@@ -27,6 +27,7 @@ class Context {
                    std::string_view instruction_set = {});
 
   int threads() const { return threads_; }
+  void set_threads(int threads) { threads_ = threads; }
   Device device() const { return device_; }
   Arena& workspace() { return workspace_; }
   std::string_view instruction_set() const;

@@ -1,48 +1,74 @@
 #pragma once
 
+#include "kernels/activation.h"
 #include "kernels/context.h"
 
 // The fused, dropless expert layer. For each token x,
-//   out = Σ over its routes of  weight · down[e] · (silu(gate[e] · x) * (up[e] · x)).
+//   out = Σ over its routes of  weight · down[e] · activation(gate_up[e] · x).
 // Tokens are gathered while operands are packed, so no sorted copy of them is ever made.
 
 namespace turnout {
 
-/// Routes sorted by expert, then by token. Each becomes a row of the grouped products.
-/// A route's number is token · top_k + choice. All are i64.
+/// Routes sorted by expert, then by token, with those that go nowhere last. Each becomes a row of
+/// the grouped products. A route's number is token · top_k + choice. All are i64.
 struct RoutePlan {
   Tensor offsets;    // [experts + 1]
-  Tensor row_token;  // [tokens · top_k], defined below offsets[experts]
-  Tensor row_route;  // Likewise.
+  Tensor row_token;  // [tokens · top_k]
+  Tensor row_route;  // [tokens · top_k]
   Tensor route_row;  // [tokens, top_k]; -1 where there is no route
 
   static RoutePlan allocate(Arena& arena, Index tokens, Index top_k, Index experts);
 };
 
-/// `chosen` is i64 [tokens, top_k]: an expert, or -1 for none. Absent, every route goes to expert
-/// 0.
+/// `chosen` is i64 [tokens, top_k]: an expert, or for none -1 or the number of experts. If it is
+/// absent, every route goes to expert 0.
 void plan_routes(Context& context, const Tensor& chosen, const RoutePlan& plan);
 
-struct ExpertWeights {
-  Tensor gate_up;  // [experts, 2 · width, hidden], gate first
-  Tensor down;     // [experts, hidden, width]
+/// A matrix for each expert, and optionally a low-rank adapter. It acts as
+/// weight + lora_scale · lora_b · lora_a, but that sum is never formed.
+struct Projection {
+  Tensor weight;    // [experts, out, in]
+  Tensor lora_a{};  // [experts, rank, in]
+  Tensor lora_b{};  // [experts, out, rank]
+  float lora_scale = 1;
 };
 
-/// All that the backward pass needs from the forward pass.
+struct ExpertWeights {
+  Projection gate_up;  // From hidden to sides · width, gate first.
+  Projection down;     // From width to hidden.
+};
+
+/// [rows, rank] for each projection that has an adapter: what passes between its two factors.
+struct AdapterRows {
+  Tensor gate_up{}, down{};
+};
+
+/// All that the backward pass needs from the forward pass, which writes the last two.
 struct ExpertBatch {
   Tensor input;          // [tokens, hidden]
   Tensor route_weights;  // f32 [tokens, top_k]; absent means all ones
   RoutePlan plan;
-  Tensor preactivations;  // [tokens · top_k, 2 · width], written by the forward pass
+  Activation activation;
+  /// [at most tokens · top_k, sides · width]. The backward pass recomputes the rows that do not
+  /// fit, to the same bits.
+  Tensor preactivations;
+  AdapterRows low_rank{};
 };
 
 /// What the input gradient leaves for the weight gradient.
 struct ExpertDeltas {
   Tensor d_out;             // [tokens, hidden], given
-  Tensor d_preactivations;  // [tokens · top_k, 2 · width]
+  Tensor d_preactivations;  // [tokens · top_k, sides · width]
   Tensor activations;       // [tokens · top_k, width], times the route's weight
+  AdapterRows d_low_rank{};
 
-  static ExpertDeltas allocate(Arena& arena, const ExpertBatch& batch, const Tensor& d_out);
+  /// Which gradients will be asked for. What only the others need is left absent.
+  struct Uses {
+    bool before_activation = true;  // Those of the input, the route weights or gate_up.
+    bool down = true;
+  };
+  static ExpertDeltas allocate(Arena& arena, const ExpertBatch& batch, const Tensor& d_out,
+                               Uses uses);
 };
 
 void experts_forward(Context& context, const ExpertWeights& weights, const ExpertBatch& batch,
@@ -53,7 +79,7 @@ void experts_backward_input(Context& context, const ExpertWeights& weights,
                             const ExpertBatch& batch, const ExpertDeltas& deltas,
                             const Tensor& d_input, const Tensor& d_route_weights);
 
-/// Either member of `gradients` may be absent, and then is not computed.
+/// Any tensor of `gradients` may be absent, and then is not computed.
 void experts_backward_weights(Context& context, const ExpertBatch& batch,
                               const ExpertDeltas& deltas, const ExpertWeights& gradients,
                               Write write);

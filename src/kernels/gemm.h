@@ -28,7 +28,7 @@ struct RowSource {
 };
 
 /// d_weights [groups, out, in] = d_outᵀ · input, summed over each group's rows. An empty group's
-/// gradient is zero when overwriting and untouched when accumulating.
+/// gradient is zero when overwriting and untouched when accumulating. It may be stored transposed.
 void grouped_weight_gradient(Context& context, const RowSource& d_out, const RowSource& input,
                              const Tensor& offsets, const Tensor& d_weights, Write write);
 

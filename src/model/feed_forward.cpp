@@ -26,8 +26,8 @@ FeedForward::FeedForward(Parameters& parameters, const std::string& block,
 }
 
 ExpertWeights FeedForward::as_experts(const Tensor& gate_up, const Tensor& down) const {
-  return {gate_up ? gate_up.reshaped({experts_, 2 * width_, hidden_}) : Tensor(),
-          down ? down.reshaped({experts_, hidden_, width_}) : Tensor()};
+  return {{gate_up ? gate_up.reshaped({experts_, 2 * width_, hidden_}) : Tensor()},
+          {down ? down.reshaped({experts_, hidden_, width_}) : Tensor()}};
 }
 
 ExpertWeights FeedForward::expert_weights(const Pass& pass) const {
@@ -55,7 +55,7 @@ void FeedForward::forward(Node node, const Pass& pass, State& state) const {
 // Dispatch has nothing to undo on one rank: the experts' kernel sums each token's rows.
 void FeedForward::backward_input(Node node, const Pass& pass, State& state) const {
   if (node == Node::combine) {
-    state.deltas = ExpertDeltas::allocate(pass.transient, state.batch, branch_gradient(pass));
+    state.deltas = ExpertDeltas::allocate(pass.transient, state.batch, branch_gradient(pass), {});
   } else if (node == Node::experts) {
     state.d_input = pass.transient.allocate("experts.d_input", DType::f32, pass.stream.shape());
     if (router_) {

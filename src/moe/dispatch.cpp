@@ -8,7 +8,7 @@ ExpertBatch dispatch(Context& context, Arena& saved, const Tensor& input, const 
   const Index top_k = chosen ? chosen.size(1) : 1;
   const RoutePlan plan = RoutePlan::allocate(saved, tokens, top_k, experts);
   plan_routes(context, chosen, plan);
-  return {input, route_weights, plan,
+  return {input, route_weights, plan, Activation{},
           saved.allocate("experts.preactivations", input.dtype(), {tokens * top_k, 2 * width})};
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <filesystem>
 #include <functional>
 #include <string>
 #include <vector>
@@ -65,6 +66,9 @@ std::vector<Setting> settings_of(Options& options);
 
 /// Refuses unknown names and bad values. `origin` goes before the messages.
 Options parse_options(const Settings& settings, const std::string& origin = "");
+
+/// The run file's settings, if one is named, with `given` in place of those that it repeats.
+Settings settings_over_file(const std::filesystem::path& run_file, Settings given);
 
 /// The name with dashes as underscores.
 std::string canonical_name(std::string name);

@@ -10,6 +10,10 @@
 namespace turnout {
 namespace {
 
+// A setting also displaces the file's other way of saying the same thing.
+constexpr std::pair<const char*, const char*> kAlternatives[] = {
+    {"steps", "epochs"}, {"model", "from"}, {"val_data", "val_fraction"}};
+
 std::string text_of(const toml::node& node, const std::string& name, const std::string& origin) {
   if (const auto* text = node.as_string()) return text->get();
   if (const auto* whole = node.as_integer()) return std::to_string(whole->get());
@@ -53,6 +57,21 @@ Settings read_settings(const std::filesystem::path& run_file) {
            error.source().begin.line, error.description());
   }
   parse_options(settings, run_file.string() + ": ");
+  return settings;
+}
+
+Settings settings_over_file(const std::filesystem::path& run_file, Settings given) {
+  parse_options(given);
+  Settings settings = run_file.empty() ? Settings() : read_settings(run_file);
+  for (const auto& [given_name, value] : given) {
+    const std::string name = canonical_name(given_name);
+    settings.erase(name);
+    for (const auto& [first, second] : kAlternatives) {
+      if (name == first) settings.erase(second);
+      if (name == second) settings.erase(first);
+    }
+  }
+  settings.merge(given);
   return settings;
 }
 

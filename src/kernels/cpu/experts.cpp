@@ -1,12 +1,8 @@
 #include "kernels/experts.h"
 
-#include <array>
-
-#include "kernels/cpu/groups.h"
 #include "kernels/cpu/parallel.h"
-#include "kernels/cpu/tiles.h"
+#include "kernels/cpu/projection.h"
 #include "kernels/cpu/views.h"
-#include "kernels/gemm.h"
 
 namespace turnout {
 
@@ -14,40 +10,48 @@ using namespace cpu;
 
 namespace {
 
-// The checked sizes of a call, and access to its rows.
+// Room for one task's part of a row that is not kept.
+struct SpareRow {
+  float values[kMostBlockColumns];
+};
+
+// The checked sizes of a call, and the steps that its passes share.
 class Layer {
  public:
-  Layer(const Context& context, const ExpertWeights& weights, const ExpertBatch& batch)
+  Layer(Context& context, const ExpertWeights& weights, const ExpertBatch& batch)
       : tokens(batch.plan.route_row.size(0)),
         rows(batch.plan.route_row.elements()),
-        hidden(weights.down.size(1)),
-        width(weights.down.size(2)),
+        saved_rows(std::min(rows, batch.preactivations.size(0))),
+        hidden(weights.down.weight.size(1)),
+        width(weights.down.weight.size(2)),
+        sides(batch.activation.sides()),
         groups(context, batch.plan.offsets, rows),
+        context_(context),
+        weights_(weights),
         batch_(batch) {
-    check_operand("down", weights.down, {groups.count(), hidden, width});
-    check_operand("gate_up", weights.gate_up, {groups.count(), 2 * width, hidden});
+    check_projection("down", weights.down, {groups.count(), hidden, width}, batch.low_rank.down,
+                     rows);
+    check_projection("gate_up", weights.gate_up, {groups.count(), sides * width, hidden},
+                     batch.low_rank.gate_up, rows);
     check_rows("input", batch.input, {tokens, hidden});
-    check_rows("preactivations", batch.preactivations, {rows, 2 * width});
+    check_rows("preactivations", batch.preactivations, {saved_rows, sides * width});
     if (batch.route_weights) {
       check_dense("route_weights", batch.route_weights, DType::f32, batch.plan.route_row.shape());
     }
   }
 
-  // Runs a product whose left side is each expert's tokens, picked out of a [tokens, hidden]
-  // matrix.
-  void over_tokens(const TiledProduct& product, const Tensor& matrix,
-                   FunctionRef<void(const TileTask&, const Operand&, Index)> body) const {
-    product.run(
-        groups.count(), [&](Index g) { return GroupExtent{groups.rows(g), hidden}; },
-        [&](const TileTask& task) {
-          const Index first = groups.first(task.group);
-          body(task, operand_of(matrix, 0, batch_.plan.row_token.data<Index>() + first), first);
-        });
+  GroupedProjection gate_up() const {
+    return {context_,
+            groups,
+            {batch_.input, batch_.plan.row_token},
+            weights_.gate_up,
+            batch_.low_rank.gate_up,
+            sides};
   }
 
   GatedRows gated(const Tensor& gate_then_up, Index row, Index column) const {
     const Row gate = row_of(gate_then_up, row) + column;
-    return {gate, gate + width};
+    return {gate, gate + (sides - 1) * width};
   }
 
   float route_weight(Index row) const {
@@ -55,36 +59,74 @@ class Layer {
     return batch_.route_weights.data<float>()[batch_.plan.row_route.data<Index>()[row]];
   }
 
-  const Index tokens, rows, hidden, width;
+  // From the tokens, for the rows from `first_row` on. Saves the pre-activations that fit.
+  void compute_activations(Index first_row, const Tensor& activations) const {
+    gate_up().run(first_row, [&](const TileTask& task, Index row, float* sums) {
+      SpareRow spare;
+      const Row unkept(spare.values, batch_.preactivations.dtype());
+      context_.simd().activate(batch_.activation, {sums, sums + (sides - 1) * task.side_stride()},
+                               route_weight(row),
+                               row < saved_rows ? gated(batch_.preactivations, row, task.column)
+                                                : GatedRows{unkept, unkept},
+                               row_of(activations, row) + task.column, task.columns);
+    });
+  }
+
+  // From the saved pre-activations where there are any.
+  void restore_activations(const Tensor& activations) const {
+    const Tensor spare = worker_scratch(context_, "experts.spare", width);
+    parallel_rows(context_, {saved_rows, width}, [&](Index row, Index, int worker) {
+      if (row >= groups.end()) return;
+      const Row unkept = row_of(spare, worker);
+      context_.simd().activate(batch_.activation, gated(batch_.preactivations, row, 0),
+                               route_weight(row), {unkept, unkept}, row_of(activations, row),
+                               width);
+    });
+    compute_activations(saved_rows, activations);
+  }
+
+  // Puts the pre-activations that were not saved in the same rows of `out`.
+  void recompute_overflow(const Tensor& out) const {
+    gate_up().run(saved_rows, [&](const TileTask& task, Index row, float* sums) {
+      for (Index side = 0; side < sides; ++side) {
+        context_.simd().scale(sums + side * task.side_stride(), 1,
+                              row_of(out, row) + (side * width + task.column), task.columns, false);
+      }
+    });
+  }
+
+  // out = for each token, the sum of its routes' projected rows, in order of choice.
+  void combine(const GroupedProjection& projection, const Tensor& out) const {
+    const Tensor& route_row = batch_.plan.route_row;
+    const Tensor projected = context_.workspace().allocate(
+        "experts.projected", batch_.preactivations.dtype(), {rows, hidden});
+    projection.run_into(projected);
+
+    const Tensor scratch = worker_scratch(context_, "experts.sum", hidden);
+    parallel_rows(context_, {tokens, hidden}, [&](Index token, Index, int worker) {
+      auto* sum = scratch.row<float>(worker);
+      clear(sum, hidden);
+      for (Index choice = 0; choice < route_row.size(1); ++choice) {
+        const Index row = route_row.row<Index>(token)[choice];
+        if (row >= 0) context_.simd().scale(row_of(projected, row), 1, sum, hidden, true);
+      }
+      context_.simd().scale(sum, 1, row_of(out, token), hidden, false);
+    });
+  }
+
+  const Index tokens, rows, saved_rows, hidden, width, sides;
   const Groups groups;
 
  private:
+  Context& context_;
+  const ExpertWeights& weights_;
   const ExpertBatch& batch_;
 };
-
-// out = for each token, the sum over its routes of rows · weightsᵀ, in order of choice.
-void project_and_combine(Context& context, const Tensor& rows, const Tensor& weights,
-                         const RoutePlan& plan, const Tensor& out) {
-  const Index hidden = out.size(1);
-  const Tensor projected =
-      context.workspace().allocate("experts.projected", rows.dtype(), {rows.size(0), hidden});
-  grouped_forward(context, rows, weights, plan.offsets, projected);
-
-  const Tensor scratch = worker_scratch(context, "experts.sum", hidden);
-  parallel_rows(context, {out.size(0), hidden}, [&](Index token, Index, int worker) {
-    auto* sum = scratch.row<float>(worker);
-    clear(sum, hidden);
-    for (Index choice = 0; choice < plan.route_row.size(1); ++choice) {
-      const Index row = plan.route_row.row<Index>(token)[choice];
-      if (row >= 0) context.simd().scale(row_of(projected, row), 1, sum, hidden, true);
-    }
-    context.simd().scale(sum, 1, row_of(out, token), hidden, false);
-  });
-}
 
 // A route weight's gradient was summed one block of columns at a time.
 void gather_route_gradients(const Context& context, const Tensor& partial_sums,
                             const RoutePlan& plan, const Tensor& d_route_weights) {
+  check_dense("d_route_weights", d_route_weights, DType::f32, plan.route_row.shape());
   parallel_rows(context, {d_route_weights.elements(), 1}, [&](Index route, Index, int) {
     const Index row = plan.route_row.data<Index>()[route];
     float sum = 0;
@@ -97,13 +139,20 @@ void gather_route_gradients(const Context& context, const Tensor& partial_sums,
 
 }  // namespace
 
-ExpertDeltas ExpertDeltas::allocate(Arena& arena, const ExpertBatch& batch, const Tensor& d_out) {
-  const Tensor& saved = batch.preactivations;
+ExpertDeltas ExpertDeltas::allocate(Arena& arena, const ExpertBatch& batch, const Tensor& d_out,
+                                    Uses uses) {
+  const auto rows_of = [&](bool wanted, std::string_view name, Index columns) {
+    const Shape shape{batch.plan.route_row.elements(), columns};
+    return wanted ? arena.allocate(name, batch.preactivations.dtype(), shape) : Tensor();
+  };
+  const Index columns = batch.preactivations.size(1);
+  const auto& [gate_up, down] = batch.low_rank;
   return {
       .d_out = d_out,
-      .d_preactivations = arena.allocate("experts.d_preactivations", saved.dtype(), saved.shape()),
-      .activations =
-          arena.allocate("experts.activations", saved.dtype(), {saved.size(0), saved.size(1) / 2})};
+      .d_preactivations = rows_of(uses.before_activation, "experts.d_preactivations", columns),
+      .activations = rows_of(uses.down, "experts.activations", columns / batch.activation.sides()),
+      .d_low_rank = {rows_of(static_cast<bool>(gate_up), "experts.d_low_rank", gate_up.size(1)),
+                     rows_of(static_cast<bool>(down), "experts.d_low_rank", down.size(1))}};
 }
 
 void experts_forward(Context& context, const ExpertWeights& weights, const ExpertBatch& batch,
@@ -114,21 +163,12 @@ void experts_forward(Context& context, const ExpertWeights& weights, const Exper
   const Tensor activations = context.workspace().allocate(
       "experts.activations", batch.preactivations.dtype(), {layer.rows, layer.width});
 
-  const TiledProduct product(context, is_bf16(batch.input) && is_bf16(weights.gate_up), layer.width,
-                             2);
-  layer.over_tokens(product, batch.input, [&](const TileTask& task, Operand tokens, Index first) {
-    const Operand gate = operand_of(weights.gate_up, task.group);
-    const std::array gate_and_up{gate, gate.from(layer.width, 0)};
-    task.multiply(tokens, gate_and_up, [&](Index at, const Tile& sums) {
-      for (Index i = 0, row = first + at; i < sums.rows; ++i, ++row) {
-        context.simd().swiglu_forward({sums.row(i), sums.row(i) + task.side_stride()},
-                                      layer.route_weight(row),
-                                      layer.gated(batch.preactivations, row, task.column),
-                                      row_of(activations, row) + task.column, task.columns);
-      }
-    });
-  });
-  project_and_combine(context, activations, weights.down, batch.plan, out);
+  layer.gate_up().reduce_rank();
+  layer.compute_activations(0, activations);
+  const GroupedProjection down(context, layer.groups, {activations}, weights.down,
+                               batch.low_rank.down);
+  down.reduce_rank();
+  layer.combine(down, out);
 }
 
 // The route weight scales the activation, so its gradient is <d_activation, activation> and the
@@ -138,48 +178,51 @@ void experts_backward_input(Context& context, const ExpertWeights& weights,
                             const Tensor& d_input, const Tensor& d_route_weights) {
   const Layer layer(context, weights, batch);
   check_rows("d_out", deltas.d_out, {layer.tokens, layer.hidden});
-  check_rows("d_preactivations", deltas.d_preactivations, {layer.rows, 2 * layer.width});
-  check_rows("activations", deltas.activations, {layer.rows, layer.width});
+  if (deltas.activations) check_rows("activations", deltas.activations, {layer.rows, layer.width});
   if (d_input) check_rows("d_input", d_input, {layer.tokens, layer.hidden});
-  if (d_route_weights) {
-    check_dense("d_route_weights", d_route_weights, DType::f32, batch.plan.route_row.shape());
-  }
   const Arena::Scope scope(context.workspace());
-  const TiledProduct product(context, is_bf16(deltas.d_out) && is_bf16(weights.down), layer.width);
-  const Tensor partial_sums = context.workspace().allocate("experts.d_route_weights", DType::f32,
-                                                           {product.column_blocks(), layer.rows});
+  const GroupedProjection down(context, layer.groups, {deltas.d_out, batch.plan.row_token},
+                               transposed(weights.down), deltas.d_low_rank.down);
+  down.reduce_rank();
+  const Tensor& d_preactivations = deltas.d_preactivations;
+  if (!d_preactivations && !d_input && !d_route_weights) {
+    if (deltas.activations) layer.restore_activations(deltas.activations);
+    return;
+  }
 
-  layer.over_tokens(product, deltas.d_out, [&](const TileTask& task, Operand d_out, Index first) {
-    auto* d_weights = partial_sums.row<float>(task.column / product.block_columns());
-    const Operand down = operand_of(weights.down, task.group).transposed();
-    task.multiply(d_out, down, [&](Index at, const Tile& sums) {
-      for (Index i = 0, row = first + at; i < sums.rows; ++i, ++row) {
-        d_weights[row] = context.simd().swiglu_backward(
-            sums.row(i), layer.gated(batch.preactivations, row, task.column),
-            layer.route_weight(row), layer.gated(deltas.d_preactivations, row, task.column),
-            row_of(deltas.activations, row) + task.column, task.columns);
-      }
-    });
+  // Each recomputed row lies where its gradient will, so recomputing takes no memory.
+  check_rows("d_preactivations", d_preactivations, {layer.rows, layer.sides * layer.width});
+  layer.recompute_overflow(d_preactivations);
+  const Tensor partial_sums = context.workspace().allocate(
+      "experts.d_route_weights", DType::f32, {down.product().column_blocks(), layer.rows});
+  down.run(0, [&](const TileTask& task, Index row, float* sums) {
+    SpareRow spare;
+    const Tensor& saved = row < layer.saved_rows ? batch.preactivations : d_preactivations;
+    partial_sums.row<float>(task.column / down.product().block_columns())[row] =
+        context.simd().activate_backward(
+            batch.activation, sums, layer.gated(saved, row, task.column), layer.route_weight(row),
+            layer.gated(d_preactivations, row, task.column),
+            deltas.activations ? row_of(deltas.activations, row) + task.column : spare.values,
+            task.columns);
   });
   if (d_route_weights) gather_route_gradients(context, partial_sums, batch.plan, d_route_weights);
-  if (d_input) {
-    project_and_combine(context, deltas.d_preactivations, weights.gate_up.transposed(), batch.plan,
-                        d_input);
-  }
+
+  const GroupedProjection gate_up(context, layer.groups, {d_preactivations},
+                                  transposed(weights.gate_up), deltas.d_low_rank.gate_up);
+  gate_up.reduce_rank();
+  if (d_input) layer.combine(gate_up, d_input);
 }
 
 void experts_backward_weights(Context& context, const ExpertBatch& batch,
                               const ExpertDeltas& deltas, const ExpertWeights& gradients,
                               Write write) {
   const RoutePlan& plan = batch.plan;
-  if (gradients.down) {
-    grouped_weight_gradient(context, {deltas.d_out, plan.row_token}, {deltas.activations},
-                            plan.offsets, gradients.down, write);
-  }
-  if (gradients.gate_up) {
-    grouped_weight_gradient(context, {deltas.d_preactivations}, {batch.input, plan.row_token},
-                            plan.offsets, gradients.gate_up, write);
-  }
+  projection_gradients(context, plan.offsets,
+                       {{deltas.d_out, plan.row_token}, deltas.d_low_rank.down},
+                       {{deltas.activations}, batch.low_rank.down}, gradients.down, write);
+  projection_gradients(
+      context, plan.offsets, {{deltas.d_preactivations}, deltas.d_low_rank.gate_up},
+      {{batch.input, plan.row_token}, batch.low_rank.gate_up}, gradients.gate_up, write);
 }
 
 }  // namespace turnout

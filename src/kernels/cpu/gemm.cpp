@@ -77,7 +77,12 @@ void grouped_weight_gradient(Context& context, const RowSource& d_out, const Row
   const Index input_rows = row_count("input", input);
   require(input_rows == rows, "input has {} rows, but d_out has {}", input_rows, rows);
   const Groups groups(context, offsets, rows);
-  check_rows("d_weights", d_weights, {groups.count(), d_out.matrix.size(1), input.matrix.size(1)});
+  check_operand("d_weights", d_weights,
+                {groups.count(), d_out.matrix.size(1), input.matrix.size(1)});
+  if (d_weights.elements() == 0) return;
+  if (d_weights.stride(2) != 1 && d_weights.size(2) > 1) {
+    return grouped_weight_gradient(context, input, d_out, offsets, d_weights.transposed(), write);
+  }
 
   TiledProduct(context, is_bf16(d_out.matrix) && is_bf16(input.matrix), d_weights.size(2))
       .run(

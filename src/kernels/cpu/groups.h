@@ -9,7 +9,8 @@ namespace turnout::cpu {
 /// A checked tensor of offsets, which cuts rows into consecutive groups.
 class Groups {
  public:
-  Groups(const Context& context, const Tensor& offsets, Index rows)
+  Groups(const Context& context, const Tensor& offsets, Index rows,
+         std::string_view name = "offsets")
       : offsets_(offsets.data<Index>()) {
     require(offsets.rank() == 1 && offsets.size(0) > 0,
             "offsets must be a vector with one more entry than there are groups");
@@ -19,10 +20,10 @@ class Groups {
     require(offsets_[0] == 0, "offsets must start at 0, not {}", offsets_[0]);
     for (Index group = 0; group < count_; ++group) {
       require(offsets_[group + 1] >= offsets_[group],
-              "offsets fall from {} to {} at group {}; give running totals, not sizes",
+              "{} fall from {} to {} at group {}; give running totals, not sizes", name,
               offsets_[group], offsets_[group + 1], group);
     }
-    require(end() <= rows, "offsets end at {}, but there are only {} rows", end(), rows);
+    require(end() <= rows, "{} end at {}, but there are only {} rows", name, end(), rows);
   }
 
   Index count() const { return count_; }

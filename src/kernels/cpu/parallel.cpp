@@ -3,18 +3,60 @@
 #include <omp.h>
 
 #include <algorithm>
+#include <atomic>
 
 #include "core/system.h"
 #include "kernels/cpu/views.h"
 
 namespace turnout::cpu {
 
-int default_threads() { return within_core_quota(omp_get_max_threads()); }
+namespace {
+
+// The two entry points that we use. GCC's, LLVM's and Intel's runtimes all export both.
+struct OpenMpRuntime {
+  void (*run_team)(void (*work)(void*), void* argument, unsigned threads, unsigned flags);
+  int (*max_threads)();
+};
+
+void run_own_team(void (*work)(void*), void* argument, unsigned threads, unsigned /*flags*/) {
+#pragma omp parallel num_threads(threads)
+  work(argument);
+}
+
+const OpenMpRuntime own_runtime{run_own_team, omp_get_max_threads};
+std::atomic<const OpenMpRuntime*> runtime = &own_runtime;
+
+struct SharedLoop {
+  FunctionRef<void(Index, int)> body;
+  Index tasks;
+  std::atomic<Index> next_task = 0;
+  std::atomic<int> next_worker = 0;
+
+  static void work(void* argument) {
+    auto& loop = *static_cast<SharedLoop*>(argument);
+    const int worker = loop.next_worker++;
+    for (Index task = 0; (task = loop.next_task++) < loop.tasks;) loop.body(task, worker);
+  }
+};
+
+}  // namespace
+
+void share_threads_with(const char* library) {
+  const OpenMpRuntime found{
+      reinterpret_cast<decltype(found.run_team)>(find_loaded_symbol(library, "GOMP_parallel")),
+      reinterpret_cast<int (*)()>(find_loaded_symbol(library, "omp_get_max_threads"))};
+  if (found.run_team == nullptr || found.max_threads == nullptr) return;
+  static const OpenMpRuntime shared = found;
+  runtime = &shared;
+}
+
+int default_threads() { return within_core_quota(runtime.load()->max_threads()); }
 
 void parallel_for(const Context& context, Index tasks, FunctionRef<void(Index, int)> body) {
   if (context.device() == Device::none) return;
-#pragma omp parallel for schedule(dynamic) num_threads(context.threads()) if (tasks > 1)
-  for (Index task = 0; task < tasks; ++task) body(task, omp_get_thread_num());
+  SharedLoop loop{body, tasks};
+  if (tasks <= 1 || context.threads() == 1) return SharedLoop::work(&loop);
+  runtime.load()->run_team(SharedLoop::work, &loop, context.threads(), 0);
 }
 
 // Enough work to be worth handing out, and enough rows that partial sums stay small.

@@ -5,6 +5,10 @@
 
 namespace turnout::cpu {
 
+/// From now on, runs on the OpenMP runtime that `library` uses, if that is loaded. Two runtimes in
+/// one process would keep two pools of threads, each spinning while the other works.
+void share_threads_with(const char* library);
+
 /// OpenMP's own default, which follows OMP_NUM_THREADS and the affinity mask, within the quota.
 int default_threads();
 

@@ -22,28 +22,30 @@ void plan_routes(Context& context, const Tensor& chosen, const RoutePlan& plan) 
   const Index experts = plan.offsets.size(0) - 1;
   const Index top_k = plan.route_row.size(1);
   const Index routes = plan.route_row.elements();
-  const auto expert_of = [&](Index route) { return chosen ? chosen.data<Index>()[route] : 0; };
+  auto* route_row = plan.route_row.data<Index>();
 
-  auto* offsets = plan.offsets.data<Index>();
-  std::fill_n(offsets, experts + 1, 0);
+  // `chosen` is read once, so a caller that changes it meanwhile cannot cause a stray write.
+  std::vector<Index> next_row(experts + 2);
   for (Index route = 0; route < routes; ++route) {
-    const Index expert = expert_of(route);
-    if (expert < -1 || expert >= experts) {
+    const Index expert = chosen ? chosen.data<Index>()[route] : 0;
+    if (expert < -1 || expert > experts) {
       refuse("chosen sends token {} to expert {}, but there are {} experts; -1 means no route",
              route / top_k, expert, experts);
     }
-    if (expert >= 0) ++offsets[expert + 1];
+    route_row[route] = expert < 0 ? experts : expert;
+    ++next_row[route_row[route] + 1];
   }
-  std::partial_sum(offsets, offsets + experts + 1, offsets);
+  std::partial_sum(next_row.begin(), next_row.end(), next_row.begin());
+  std::copy_n(next_row.begin(), experts + 1, plan.offsets.data<Index>());
 
-  std::vector<Index> next_row(offsets, offsets + experts);
-  for (Index route = 0; route < routes; ++route) {
-    const Index expert = expert_of(route);
-    const Index row = expert < 0 ? -1 : next_row[expert]++;
-    plan.route_row.data<Index>()[route] = row;
-    if (row < 0) continue;
-    plan.row_token.data<Index>()[row] = route / top_k;
-    plan.row_route.data<Index>()[row] = route;
+  for (Index token = 0, route = 0; route < routes; ++token) {
+    for (Index choice = 0; choice < top_k; ++choice, ++route) {
+      const Index expert = route_row[route];
+      const Index row = next_row[expert]++;
+      route_row[route] = expert == experts ? -1 : row;
+      plan.row_token.data<Index>()[row] = token;
+      plan.row_route.data<Index>()[row] = route;
+    }
   }
 }
 

@@ -34,35 +34,44 @@ Index rows_per_task(Index rows, double row_cost, double total_cost, int threads)
 
 }  // namespace
 
-void TileTask::multiply(const Operand& left, std::span<const Operand> rights,
-                        Epilogue epilogue) const {
-  const ScratchLayout layout(*kernel_);
+void TileTask::multiply(std::span<const Term> terms, Epilogue epilogue) const {
   const Index unit = kernel_->depth_per_word;
-  const Index block_depth = even_piece(depth, kBlockWords * unit, kMostLanes * unit);
-  const Index width = side_stride() * (std::ssize(rights) - 1) + columns;
+  for (const Term& term : terms) {
+    const Index block_depth = even_piece(term.depth, kBlockWords * unit, kMostLanes * unit);
+    for (Index done = 0; done < term.depth || done == 0; done += block_depth) {
+      const Index length = std::min(block_depth, term.depth - done);
+      multiply_block({term.left.from(row, done), term.right.from(column, done), length},
+                     &term == &terms.front() && done == 0,
+                     &term == &terms.back() && done + length == term.depth, epilogue);
+    }
+  }
+}
+
+void TileTask::multiply_block(const Term& block, bool is_first, bool is_last,
+                              Epilogue epilogue) const {
+  const ScratchLayout layout(*kernel_);
+  const Index width = side_stride() * (sides_ - 1) + columns;
   const Index sum_stride = round_up(width, kMostLanes) + kMostLanes;
   // With one block of depth, each strip is finished at once and the next can reuse its sums.
-  const Index kept_stride = depth > block_depth ? sum_stride : 0;
+  const Index kept_stride = is_first && is_last ? 0 : sum_stride;
 
-  for (Index done = 0; done < depth || done == 0; done += block_depth) {
-    const Index length = std::min(block_depth, depth - done);
-    PackedRight packed_right{};
-    for (Index side = std::ssize(rights) - 1; side >= 0; --side) {
-      Word* panels = scratch_ + layout.right + side * kernel_->right_words(columns, length);
-      packed_right = kernel_->pack_right(rights[side].from(column, done), columns, length, panels);
-    }
-    for (Index first = 0; first < rows; first += kLeftRows) {
-      const Index last = std::min(first + kLeftRows, rows);
-      const PackedLeft block =
-          kernel_->pack_left(left.from(row + first, done), last - first, length, scratch_);
-      for (Index at = first; at < last; at += kStripRows) {
-        PackedLeft strip = block;
-        strip.data += (at - first) / kStripRows * block.strip_stride;
-        const Tile sums{scratch_ + layout.sums + at * kept_stride, sum_stride,
-                        std::min(kStripRows, last - at), width};
-        kernel_->multiply(strip, packed_right, kernel_->words(length), sums, done > 0);
-        if (done + length == depth) epilogue(row + at, sums);
-      }
+  PackedRight right{};
+  for (Index side = sides_ - 1; side >= 0; --side) {
+    Word* panels = scratch_ + layout.right + side * kernel_->right_words(columns, block.depth);
+    right = kernel_->pack_right(block.right.from(side * side_columns_, 0), columns, block.depth,
+                                panels);
+  }
+  for (Index first = 0; first < rows; first += kLeftRows) {
+    const Index last = std::min(first + kLeftRows, rows);
+    const PackedLeft left =
+        kernel_->pack_left(block.left.from(first, 0), last - first, block.depth, scratch_);
+    for (Index at = first; at < last; at += kStripRows) {
+      PackedLeft strip = left;
+      strip.data += (at - first) / kStripRows * left.strip_stride;
+      const Tile sums{scratch_ + layout.sums + at * kept_stride, sum_stride,
+                      std::min(kStripRows, last - at), width};
+      kernel_->multiply(strip, right, kernel_->words(block.depth), sums, !is_first);
+      if (is_last) epilogue(row + at, sums);
     }
   }
 }
@@ -70,7 +79,8 @@ void TileTask::multiply(const Operand& left, std::span<const Operand> rights,
 void TileTask::multiply_into(const Operand& left, const Operand& right, Row out, Index out_stride,
                              Write write) const {
   if (depth == 0 && write == Write::accumulate) return;
-  multiply(left, right, [&](Index first, const Tile& sums) {
+  const Term term{left, right, depth};
+  multiply({&term, 1}, [&](Index first, const Tile& sums) {
     for (Index i = 0; i < sums.rows; ++i) {
       simd_->scale(sums.row(i), 1, out + ((first + i) * out_stride + column), columns,
                    write == Write::accumulate);
@@ -78,12 +88,12 @@ void TileTask::multiply_into(const Operand& left, const Operand& right, Row out,
   });
 }
 
-TiledProduct::TiledProduct(Context& context, bool all_bf16, Index columns, Index right_sides)
+TiledProduct::TiledProduct(Context& context, bool all_bf16, Index columns, Index sides)
     : context_(context),
       kernel_(context.simd().micro_kernel(all_bf16)),
       columns_(columns),
-      block_columns_(
-          even_piece(columns, kernel_.block_columns / right_sides, kernel_.panel_columns)) {}
+      sides_(sides),
+      block_columns_(even_piece(columns, kernel_.block_columns / sides, kernel_.panel_columns)) {}
 
 void TiledProduct::run(Index groups, FunctionRef<GroupExtent(Index)> extent_of,
                        FunctionRef<void(const TileTask&)> body) const {
@@ -101,6 +111,8 @@ void TiledProduct::run(Index groups, FunctionRef<GroupExtent(Index)> extent_of,
   TileTask task;
   task.simd_ = &context_.simd();
   task.kernel_ = &kernel_;
+  task.sides_ = sides_;
+  task.side_columns_ = columns_;
   for (task.group = 0; task.group < groups; ++task.group) {
     const auto [rows, depth] = extent_of(task.group);
     const Index step =

@@ -14,6 +14,12 @@ struct GroupExtent {
   Index rows, depth;
 };
 
+/// One product in a sum of them.
+struct Term {
+  Operand left, right;
+  Index depth;
+};
+
 /// A worker's share of a product: a rectangle of one group's output, over the whole depth.
 class TileTask {
  public:
@@ -23,12 +29,9 @@ class TileTask {
 
   Index group = 0, row = 0, rows = 0, column = 0, columns = 0, depth = 0;
 
-  /// Multiplies the group's operands within this rectangle. With several right sides, the
-  /// epilogue finds each one's sums `side_stride()` after the last.
-  void multiply(const Operand& left, std::span<const Operand> rights, Epilogue epilogue) const;
-  void multiply(const Operand& left, const Operand& right, Epilogue epilogue) const {
-    multiply(left, {&right, 1}, epilogue);
-  }
+  /// Adds up the group's terms within this rectangle. With several sides, the epilogue finds each
+  /// one's sums `side_stride()` after the last.
+  void multiply(std::span<const Term> terms, Epilogue epilogue) const;
   /// Multiplies, and writes the result to the group's output.
   void multiply_into(const Operand& left, const Operand& right, Row out, Index out_stride,
                      Write write) const;
@@ -36,6 +39,10 @@ class TileTask {
 
  private:
   friend class TiledProduct;
+
+  void multiply_block(const Term& block, bool is_first, bool is_last, Epilogue epilogue) const;
+
+  Index sides_ = 1, side_columns_ = 0;
   const Simd* simd_ = nullptr;
   const MicroKernel* kernel_ = nullptr;
   float* scratch_ = nullptr;
@@ -46,7 +53,8 @@ class TileTask {
 /// output is summed by one worker in depth order, so the threads cannot change a result.
 class TiledProduct {
  public:
-  TiledProduct(Context& context, bool all_bf16, Index columns, Index right_sides = 1);
+  /// The output has `sides` · `columns` columns, and a task takes the same ones of each side.
+  TiledProduct(Context& context, bool all_bf16, Index columns, Index sides = 1);
 
   Index block_columns() const { return block_columns_; }
   Index column_blocks() const { return ceil_div(columns_, block_columns_); }
@@ -56,7 +64,7 @@ class TiledProduct {
  private:
   Context& context_;
   const MicroKernel& kernel_;
-  Index columns_, block_columns_;
+  Index columns_, sides_, block_columns_;
 };
 
 }  // namespace turnout::cpu

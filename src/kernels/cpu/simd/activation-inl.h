@@ -1,4 +1,4 @@
-// Everything built on the exponential: softmax and SwiGLU.
+// Everything built on the exponential: softmax and the experts' activations.
 
 // Within 2e-7 of exp(x), for x up to 88. Results that would be subnormal are 0, and NaN stays NaN.
 HWY_INLINE Vector exponential(Vector x) {
@@ -46,30 +46,71 @@ void softmax_backward(float* scores, float* d_probabilities, float factor, float
   });
 }
 
-void swiglu_forward(GatedRows sums, float weight, GatedRows saved, Row out, Index n) {
+struct ValueAndSlope {
+  Vector value, slope;
+};
+
+// The normal distribution's tail is from Abramowitz and Stegun, 7.1.26: within 1e-7.
+HWY_INLINE ValueAndSlope exact_gelu(Vector x) {
+  const Vector bell = exponential(hn::Mul(hn::Mul(x, x), splat(-0.5F)));
+  const Vector t = hn::Div(splat(1), hn::MulAdd(hn::Abs(x), splat(0.231641888F), splat(1)));
+  Vector series = splat(0.530702715F);
+  series = hn::MulAdd(series, t, splat(-0.726576014F));
+  series = hn::MulAdd(series, t, splat(0.710706871F));
+  series = hn::MulAdd(series, t, splat(-0.142248368F));
+  series = hn::MulAdd(series, t, splat(0.127414796F));
+  const Vector tail = hn::Mul(hn::Mul(series, t), bell);
+  const Vector open = hn::IfThenElse(hn::Lt(x, splat(0)), tail, hn::Sub(splat(1), tail));
+  return {hn::Mul(x, open), hn::MulAdd(hn::Mul(x, bell), splat(0.398942280F), open)};
+}
+
+// x · sigmoid(inner), given inner and its slope.
+HWY_INLINE ValueAndSlope times_sigmoid(Vector x, Vector inner, Vector inner_slope) {
+  const Vector open = sigmoid(inner);
+  const Vector value = hn::Mul(x, open);
+  return {value, hn::MulAdd(value, hn::Mul(hn::Sub(splat(1), open), inner_slope), open)};
+}
+
+// The function never changes within a loop, so choosing it is a branch that is always predicted.
+HWY_INLINE ValueAndSlope apply(Activation::Function function, Vector x) {
+  using enum Activation::Function;
+  if (function == silu) return times_sigmoid(x, x, splat(1));
+  if (function == relu_squared) {
+    const Vector positive = hn::IfThenZeroElse(hn::Lt(x, splat(0)), x);
+    return {hn::Mul(positive, positive), hn::Add(positive, positive)};
+  }
+  if (function == gelu_tanh) {  // (1 + tanh(u)) / 2 is sigmoid(2u).
+    constexpr float kLinear = 1.59576912F;
+    constexpr float kCubic = 0.044715F * kLinear;
+    const Vector square = hn::Mul(x, x);
+    return times_sigmoid(x, hn::Mul(x, hn::MulAdd(square, splat(kCubic), splat(kLinear))),
+                         hn::MulAdd(square, splat(3 * kCubic), splat(kLinear)));
+  }
+  return exact_gelu(x);
+}
+
+void activate(Activation activation, GatedRows sums, float weight, GatedRows saved, Row out,
+              Index n) {
   for_each_vector(n, [&](auto at) HWY_ATTR {
     const Vector gate = at.store(saved.gate, at.load(sums.gate));
-    const Vector up = at.store(saved.up, at.load(sums.up));
-    at.store(out, hn::Mul(hn::Mul(hn::Mul(gate, sigmoid(gate)), up), splat(weight)));
+    const Vector up = activation.gated ? at.store(saved.up, at.load(sums.up)) : splat(1);
+    at.store(out, hn::Mul(hn::Mul(apply(activation.function, gate).value, up), splat(weight)));
   });
 }
 
-float swiglu_backward(float* d_out, GatedRows saved, float weight, GatedRows d_saved, Row out,
-                      Index n) {
+float activate_backward(Activation activation, float* d_out, GatedRows saved, float weight,
+                        GatedRows d_saved, Row out, Index n) {
   Vector d_weight = splat(0);
   for_each_vector(n, [&](auto at) HWY_ATTR {
-    const Vector gate = at.load(saved.gate);
-    const Vector up = at.load(saved.up);
+    const ValueAndSlope gate = apply(activation.function, at.load(saved.gate));
+    const Vector up = activation.gated ? at.load(saved.up) : splat(1);
     const Vector gradient = at.load(d_out);
-    const Vector open = sigmoid(gate);
-    const Vector silu = hn::Mul(gate, open);
-    const Vector slope = hn::MulAdd(silu, hn::Sub(splat(1), open), open);
-    const Vector activation = hn::Mul(silu, up);
+    const Vector result = hn::Mul(gate.value, up);
     const Vector weighted = hn::Mul(gradient, splat(weight));
-    d_weight = hn::MulAdd(gradient, activation, d_weight);
-    at.store(d_saved.gate, hn::Mul(hn::Mul(weighted, up), slope));
-    at.store(d_saved.up, hn::Mul(weighted, silu));
-    at.store(out, hn::Mul(activation, splat(weight)));
+    d_weight = hn::MulAdd(gradient, result, d_weight);
+    at.store(d_saved.gate, hn::Mul(hn::Mul(weighted, up), gate.slope));
+    if (activation.gated) at.store(d_saved.up, hn::Mul(weighted, gate.value));
+    at.store(out, hn::Mul(result, splat(weight)));
   });
   return sum_of(d_weight);
 }

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "core/dtype.h"
+#include "kernels/activation.h"
 
 // The contract between the CPU kernels and an instruction set. Blocking, threading and fusion are
 // written once, above this table; each instruction set fills it with single-threaded loops.
@@ -61,6 +62,8 @@ using Word = float;
 constexpr Index kStripRows = 6;
 /// No instruction set has more floats in a vector.
 constexpr Index kMostLanes = 16;
+/// No micro-kernel packs more columns at once.
+constexpr Index kMostBlockColumns = 512;
 
 struct PackedLeft {
   const Word* data;
@@ -104,6 +107,7 @@ struct MicroKernel {
   }
 };
 
+/// Without a gate, only the first is used.
 struct GatedRows {
   Row gate, up;
 };
@@ -146,11 +150,12 @@ struct Simd {
   void (*softmax_backward)(float* scores, float* d_probabilities, float factor, float shift,
                            float offset, Row probabilities, Row d_scores, Index n);
 
-  /// Rounds `sums` into `saved`; out = weight · silu(gate) · up, from the rounded values.
-  void (*swiglu_forward)(GatedRows sums, float weight, GatedRows saved, Row out, Index n);
-  /// Also writes `out` again. Returns the gradient of `weight`.
-  float (*swiglu_backward)(float* d_out, GatedRows saved, float weight, GatedRows d_saved, Row out,
-                           Index n);
+  /// Rounds `sums` into `saved`; out = weight · activation, from the rounded values.
+  void (*activate)(Activation activation, GatedRows sums, float weight, GatedRows saved, Row out,
+                   Index n);
+  /// Also writes `out` again. Returns the gradient of `weight`. `d_saved` may be `saved`.
+  float (*activate_backward)(Activation activation, float* d_out, GatedRows saved, float weight,
+                             GatedRows d_saved, Row out, Index n);
 
   /// Returns the inverse root mean square.
   float (*norm_forward)(Row input, float* weight, float epsilon, Row normalized, Row out, Index n);

@@ -1,4 +1,5 @@
 import pytest
+import torch
 from support import ROOT, write_config
 
 
@@ -12,3 +13,8 @@ def settings(tmp_path):
         "steps": 8,
         "batch": 4,
     }
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)

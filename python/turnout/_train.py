@@ -1,0 +1,118 @@
+"""The C++ trainer."""
+
+import math
+import numbers
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from turnout import _core
+from turnout._threads import share_torch_threads
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepReport:
+    """One optimiser step. `step` counts from 1, and `steps` is the length of the whole run."""
+
+    step: int
+    steps: int
+    loss: float
+    aux_loss: float
+    grad_norm: float
+    lr: float
+    tokens_per_s: float
+    seconds_left: float
+    val_loss: float | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainResult:
+    """If the run is not `finished`, the same call again resumes it. `model` is a folder."""
+
+    finished: bool
+    step: int
+    model: Path
+
+
+def train(
+    run_file: str | os.PathLike[str] | None = None,
+    /,
+    *,
+    on_step: Callable[[StepReport], object] | None = None,
+    on_message: Callable[[str], object] | None = None,
+    should_stop: Callable[[], object] | None = None,
+    **settings: object,
+) -> TrainResult:
+    """Train a model or resume a run, as `turnout train` does.
+
+        turnout.train(data="some.txt", steps=500, optimizer={"lr": 3e-3})
+
+    `settings` override those of the TOML `run_file`. Write `from` as `from_`. None means not set.
+    Without `on_step` and `on_message`, progress and notices are printed.
+
+    The run saves and stops after the step in which `should_stop` returns true. It does the same on
+    Ctrl-C or when a callback raises, and then that exception is raised.
+    """
+    callbacks = {"on_step": on_step, "on_message": on_message, "should_stop": should_stop}
+    for name, callback in callbacks.items():
+        if callback is not None and not callable(callback):
+            raise TypeError(f"{name} must be a function, not {type(callback).__name__}")
+    if not isinstance(run_file, str | os.PathLike | None):
+        raise TypeError("the first argument is a run file's path; give settings by name")
+    show_step = _ProgressLines() if on_step is None else on_step
+    show_message = _print_message if on_message is None else on_message
+    share_torch_threads()
+    finished, step, model = _core.train(
+        b"" if run_file is None else _encode("the run file", run_file),
+        list(_flatten("", settings)),
+        lambda fields: show_step(StepReport(**fields)),
+        lambda message: show_message(message.decode(errors="replace")),
+        lambda: should_stop is not None and bool(should_stop()),
+    )
+    return TrainResult(finished=finished, step=step, model=Path(os.fsdecode(model)))
+
+
+def _flatten(prefix: str, settings: Mapping[str, object]) -> Iterator[tuple[bytes, bytes]]:
+    for key, value in settings.items():
+        name = "from" if key == "from_" else f"{prefix}{key}"
+        if isinstance(value, Mapping):
+            yield from _flatten(f"{name}.", value)
+        elif value is not None:
+            values = value if isinstance(value, list | tuple) else [value]
+            if not values:
+                raise _core.InputError(f"{name} is an empty list; leave it out")
+            yield from ((os.fsencode(name), _encode(name, each)) for each in values)
+
+
+def _encode(name: str, value: object) -> bytes:
+    if isinstance(value, bool | numbers.Real):
+        return str(value).lower().encode()
+    if not isinstance(value, str | bytes | os.PathLike):
+        raise TypeError(f"{name} must be text, a path or a number, not {type(value).__name__}")
+    text = os.fsencode(value)
+    if b"\0" in text:
+        raise _core.InputError(f"{name} has a null character in it")
+    return text
+
+
+def _print_message(message: str) -> None:
+    print(message, file=sys.stderr if message.startswith("warning") else sys.stdout, flush=True)
+
+
+class _ProgressLines:
+    """Prints the first step, the last, those that validate, and one every few seconds."""
+
+    def __init__(self) -> None:
+        self._shown_at = -math.inf
+
+    def __call__(self, report: StepReport) -> None:
+        validation = "" if report.val_loss is None else f"  val_loss {report.val_loss:.4f}"
+        if validation or report.step == report.steps or time.monotonic() - self._shown_at > 5:
+            self._shown_at = time.monotonic()
+            _print_message(
+                f"step {report.step}/{report.steps}  loss {report.loss:.4f}  "
+                f"{report.tokens_per_s:.0f} tokens/s  {report.seconds_left:.0f} s left{validation}"
+            )

@@ -1,0 +1,112 @@
+"""The forward pass of transformers' expert modules."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import activations
+from transformers.integrations import moe
+
+from turnout.torch import LoRA, experts
+from turnout.torch._arguments import check_floats, check_integers, check_shape, under_autocast
+from turnout.torch._composed import composed_experts
+from turnout.torch._layer import Projection
+
+NAME = "turnout"
+
+# Exact types: a subclass may compute something else.
+_FUSED_FUNCTIONS = {
+    type(activations.ACT2FN[theirs]): ours
+    for theirs, ours in (
+        ("silu", "silu"),
+        ("swish", "silu"),
+        ("gelu", "gelu"),
+        ("gelu_new", "gelu_tanh"),
+        ("gelu_pytorch_tanh", "gelu_tanh"),
+        ("relu2", "relu2"),
+    )
+}
+
+
+def register() -> None:
+    moe.ExpertsInterface.register(NAME, _forward)
+
+
+def is_experts(module: nn.Module) -> bool:
+    """Whether transformers' experts interface runs it."""
+    return hasattr(module, "has_gate") and hasattr(module, "is_transposed")
+
+
+def matrix_names(module: nn.Module) -> tuple[str, str]:
+    return "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
+
+
+def _forward(
+    module: nn.Module,
+    hidden_states: Tensor,
+    top_k_index: Tensor,
+    top_k_weights: Tensor,
+    turnout_adapters: Mapping[str, LoRA] | None = None,
+) -> Tensor:
+    gate_up, down = (_projection(module, n, turnout_adapters or {}) for n in matrix_names(module))
+    # The tokens go to wherever the experts are, in the type that they will be multiplied in.
+    x = under_autocast(hidden_states.to(down.weight.dtype))
+    x, chosen, weights = (t.to(down.weight.device) for t in (x, top_k_index, top_k_weights))
+    if function := _fused_function(module):
+        out = experts(
+            x,
+            chosen,
+            weights,
+            gate_up.weight,
+            down.weight,
+            activation=function,
+            gated=module.has_gate,
+            gate_up_lora=gate_up.lora,
+            down_lora=down.lora,
+        )
+    else:
+        _check_routes(x, chosen, weights, gate_up.weight)
+        activate: Callable[[Tensor], Tensor] = (
+            module._apply_gate if module.has_gate else module.act_fn
+        )
+        out = composed_experts(x, chosen, weights, gate_up, down, activate)
+    return out.to(hidden_states.device).to(hidden_states.dtype)
+
+
+def _projection(module: nn.Module, name: str, adapters: Mapping[str, LoRA]) -> Projection:
+    weight = getattr(module, name)
+    if weight.device.type not in ("cpu", "meta"):
+        raise ValueError(
+            f"{name} is on {weight.device}, but turnout's kernels run on the CPU. Load the model "
+            "with turnout.hf.load_offloaded, or choose another experts_implementation"
+        )
+    check_floats(name, weight)
+    bias = getattr(module, f"{name}_bias") if module.has_bias else None
+    return Projection(weight.mT if module.is_transposed else weight, adapters.get(name), bias)
+
+
+def _fused_function(module: Any) -> str | None:
+    """The kernel's name for the module's activation, if the fused kernel computes this layer."""
+    if module.has_bias:
+        return None
+    if module.has_gate and (
+        getattr(module._apply_gate, "__func__", None) is not moe._default_apply_gate
+    ):
+        return None
+    function = module.act_fn
+    if function is torch.nn.functional.silu:
+        return "silu"
+    # A hook is there to see or change the activations.
+    if type(function) in _FUSED_FUNCTIONS and not (
+        function._forward_hooks or function._forward_pre_hooks
+    ):
+        return _FUSED_FUNCTIONS[type(function)]
+    return None
+
+
+def _check_routes(x: Tensor, chosen: Tensor, weights: Tensor, gate_up: Tensor) -> None:
+    check_shape("hidden_states", x, "[tokens, hidden]", (None, gate_up.shape[2]))
+    check_integers("top_k_index", chosen, x)
+    check_shape("top_k_index", chosen, "[tokens, k]", (x.shape[0], None))
+    check_shape("top_k_weights", weights, "as top_k_index is", chosen.shape)

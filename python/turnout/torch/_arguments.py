@@ -1,0 +1,60 @@
+"""Checks of what callers pass. They read no values, so torch.compile can trace them."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+_FLOATS = (torch.bfloat16, torch.float32, torch.float16, torch.float64)
+_INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+
+
+def check_floats(name: str, tensor: Tensor, beside: Tensor | None = None) -> None:
+    _check_tensor(name, tensor, beside)
+    if tensor.dtype not in _FLOATS:
+        raise TypeError(
+            f"{name} is {tensor.dtype}; it must be bfloat16, float16, float32 or float64"
+        )
+
+
+def check_integers(name: str, tensor: Tensor, beside: Tensor) -> None:
+    _check_tensor(name, tensor, beside)
+    if tensor.dtype not in _INTEGERS:
+        raise TypeError(f"{name} is {tensor.dtype}; it must be an integer type such as int64")
+
+
+def check_shape(name: str, tensor: Tensor, meaning: str, sizes: Sequence[int | None]) -> None:
+    """A size of None may be anything."""
+    if tensor.dim() != len(sizes) or any(
+        wanted is not None and size != wanted
+        for size, wanted in zip(tensor.shape, sizes, strict=True)
+    ):
+        here = ", ".join("any" if size is None else str(size) for size in sizes)
+        raise ValueError(
+            f"{name} has shape {list(tensor.shape)}; it must be {meaning}, which here is [{here}]"
+        )
+
+
+def under_autocast(tensor: Tensor) -> Tensor:
+    """In the type that a matrix product would take it in."""
+    device = tensor.device.type
+    if (
+        tensor.dtype != torch.float64
+        and torch.amp.is_autocast_available(device)
+        and torch.is_autocast_enabled(device)
+    ):
+        return tensor.to(torch.get_autocast_dtype(device))
+    return tensor
+
+
+def _check_tensor(name: str, tensor: Tensor, beside: Tensor | None) -> None:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
+    if tensor.layout != torch.strided or tensor.is_nested:
+        raise TypeError(f"{name} is sparse or nested; it must be an ordinary dense tensor")
+    if tensor.device.type not in ("cpu", "meta"):
+        raise ValueError(f"{name} is on {tensor.device}, but turnout's kernels run on the CPU")
+    if beside is not None and tensor.device.type != beside.device.type:
+        raise ValueError(
+            f"{name} is on {tensor.device}, but the first argument is on {beside.device}"
+        )

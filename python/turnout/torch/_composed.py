@@ -1,0 +1,59 @@
+"""The expert layer from grouped products, for whatever the fused kernel does not cover."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from turnout import _core
+from turnout.torch._grouped_mm import product
+from turnout.torch._handoff import lend_dense, lend_output
+from turnout.torch._layer import Projection
+
+
+def composed_experts(
+    x: Tensor,
+    chosen: Tensor,
+    weights: Tensor,
+    gate_up: Projection,
+    down: Projection,
+    activate: Callable[[Tensor], Tensor],
+) -> Tensor:
+    tokens, top_k = chosen.shape
+    order, offs = _sort_routes(chosen, len(gate_up.weight))
+    rows = x.index_select(0, order // max(top_k, 1))
+    scales = weights.reshape(-1, 1).index_select(0, order)
+    activations = activate(_project(rows, gate_up, offs, torch.ones_like(scales)))
+    # Weighting before the second product spares saving its result for the weights' gradient.
+    rows = _project((activations * scales).to(x.dtype), down, offs, scales)
+    by_route = torch.empty_like(rows).index_copy_(0, order, rows)
+    return by_route.view(tokens, top_k, rows.shape[1]).sum(1).to(x.dtype)
+
+
+def _project(rows: Tensor, projection: Projection, offs: Tensor, bias_scales: Tensor) -> Tensor:
+    def times(left: Tensor, right: Tensor) -> Tensor:
+        return product(left, right, offs, rows.dtype)
+
+    weight, lora, bias = projection
+    out = times(rows, weight.mT)
+    if lora is not None:
+        out = out + times(times(rows, lora.a.mT) * lora.scale, lora.b.mT)
+    if bias is not None:  # As a product of depth 1, its gradient is summed in f32.
+        out = out + times(bias_scales.to(rows.dtype), bias.unsqueeze(1))
+    return out
+
+
+def _empty_order(chosen: Tensor, experts: int) -> tuple[Tensor, Tensor]:
+    order = chosen.new_empty(chosen.numel(), dtype=torch.int64)
+    return order, order.new_empty(experts)
+
+
+def _sort(chosen: Tensor, experts: int) -> tuple[Tensor, Tensor]:
+    """Route numbers by expert, with those that go nowhere last, and the end of each expert's."""
+    order, offs = _empty_order(chosen, experts)
+    _core.sort_routes(lend_dense(chosen, torch.int64), lend_output(order), lend_output(offs))
+    return order, offs
+
+
+_sort_routes = torch.library.custom_op("turnout::sort_routes", _sort, mutates_args=())
+_sort_routes.register_fake(_empty_order)

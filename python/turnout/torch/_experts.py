@@ -1,0 +1,102 @@
+"""The expert layer as users call it."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from turnout.torch._arguments import check_floats, check_integers, check_shape, under_autocast
+from turnout.torch._fused import Inputs, Options, compose, fused_forward
+from turnout.torch._layer import FUNCTIONS, LoRA
+
+
+def experts(
+    x: Tensor,
+    chosen: Tensor,
+    weights: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    *,
+    activation: str = "silu",
+    gated: bool = True,
+    gate_up_lora: LoRA | None = None,
+    down_lora: LoRA | None = None,
+    save_factor: float = 2.0,
+) -> Tensor:
+    """Send each token through its chosen experts, and add up their weighted outputs.
+
+    Args:
+        x: [..., H]. The products are taken in its type, or in autocast's.
+        chosen: [..., k] integers: an expert, or -1 or E for no route.
+        weights: [..., k], the weight of each route.
+        gate_up: [E, 2I, H], gate first; or [E, I, H] if not `gated`.
+        down: [E, H, I].
+        activation: "silu", "gelu", "gelu_tanh" or "relu2" (squared ReLU).
+        gated: Whether an expert computes activation(gate) * up, or activation(up).
+        gate_up_lora, down_lora: Low-rank adapters.
+        save_factor: Pre-activations are kept for this multiple of the routes. Below 1 the backward
+            pass recomputes the rest, to the same bits.
+    """
+    _check_options(activation, gated, save_factor)
+    _check_layer(x, chosen, weights, gate_up, down, gated)
+    gate_up_a, gate_up_b, gate_up_scale = _checked_lora("gate_up_lora", gate_up_lora, gate_up)
+    down_a, down_b, down_scale = _checked_lora("down_lora", down_lora, down)
+
+    rows, chosen, weights = (_as_rows(t) for t in (under_autocast(x), chosen, weights))
+    inputs = Inputs(rows, weights, gate_up, down, gate_up_a, gate_up_b, down_a, down_b, chosen)
+    options = Options(activation, gated, gate_up_scale, down_scale)
+    if x.dtype == torch.float64:
+        return compose(inputs, options).view(x.shape)
+    saved_rows = chosen.numel() if save_factor >= 1 else math.floor(save_factor * chosen.numel())
+    if not (torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in inputs)):
+        saved_rows = 0
+    out = fused_forward(*inputs, *options, saved_rows)[0].to(rows.dtype)
+    return out if x.dim() == 2 else out.view(x.shape)
+
+
+def _as_rows(tensor: Tensor) -> Tensor:
+    return tensor.unsqueeze(0) if tensor.dim() == 1 else tensor.flatten(0, -2)
+
+
+def _check_options(activation: str, gated: bool, save_factor: float) -> None:
+    if not isinstance(activation, str) or activation not in FUNCTIONS:
+        raise ValueError(f"activation is {activation!r}; it must be one of {', '.join(FUNCTIONS)}")
+    if not isinstance(gated, bool):
+        raise TypeError(f"gated must be True or False, not {type(gated).__name__}")
+    if not isinstance(save_factor, int | float) or not save_factor >= 0:
+        raise ValueError(f"save_factor is {save_factor!r}; it must be a number, 0 or more")
+
+
+def _check_layer(
+    x: Tensor, chosen: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, gated: bool
+) -> None:
+    check_floats("x", x)
+    check_integers("chosen", chosen, x)
+    check_floats("weights", weights, x)
+    check_floats("gate_up", gate_up, x)
+    check_floats("down", down, x)
+    if x.dim() == 0:
+        raise ValueError("x is a scalar; it must be [..., hidden]")
+    check_shape("chosen", chosen, "[..., k], with a row for each of x", (*x.shape[:-1], None))
+    check_shape("weights", weights, "as chosen is", chosen.shape)
+    check_shape("down", down, "[experts, hidden, width]", (None, x.shape[-1], None))
+    count, hidden, width = down.shape
+    if gated:
+        check_shape("gate_up", gate_up, "[experts, 2 * width, hidden]", (count, 2 * width, hidden))
+    else:
+        check_shape("gate_up", gate_up, "[experts, width, hidden]", (count, width, hidden))
+
+
+def _checked_lora(
+    name: str, lora: LoRA | None, base: Tensor
+) -> tuple[Tensor | None, Tensor | None, float]:
+    if lora is None:
+        return None, None, 1.0
+    if not isinstance(lora, LoRA) or not isinstance(lora.scale, int | float):
+        raise TypeError(f"{name} must be a turnout.torch.LoRA of two tensors and a number")
+    count, outputs, inputs = base.shape
+    check_floats(f"{name}.a", lora.a, base)
+    check_floats(f"{name}.b", lora.b, base)
+    check_shape(f"{name}.a", lora.a, "[experts, rank, in]", (count, None, inputs))
+    check_shape(f"{name}.b", lora.b, "[experts, out, rank]", (count, outputs, lora.a.shape[1]))
+    return lora.a, lora.b, float(lora.scale)

@@ -1,0 +1,182 @@
+"""The fused expert layer as a pair of operators, forward and backward."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from turnout import _core
+from turnout.torch._composed import composed_experts
+from turnout.torch._handoff import (
+    is_transposed,
+    kernel_dtype,
+    lend_dense,
+    lend_operand,
+    lend_output,
+    lend_rows,
+)
+from turnout.torch._layer import LoRA, Projection, activation_of
+
+
+class Inputs(NamedTuple):
+    x: Tensor
+    weights: Tensor
+    gate_up: Tensor
+    down: Tensor
+    gate_up_a: Tensor | None
+    gate_up_b: Tensor | None
+    down_a: Tensor | None
+    down_b: Tensor | None
+    chosen: Tensor
+
+
+class Options(NamedTuple):
+    activation: str
+    gated: bool
+    gate_up_scale: float
+    down_scale: float
+
+
+class Saved(NamedTuple):
+    preactivations: Tensor  # [at most routes, 2 · width], or [..., width] without a gate
+    gate_up_low: Tensor  # [routes, rank]; rank is 0 without an adapter
+    down_low: Tensor
+
+
+_TENSORS = (
+    "Tensor x, Tensor weights, Tensor gate_up, Tensor down, Tensor? gate_up_a, Tensor? gate_up_b, "
+    "Tensor? down_a, Tensor? down_b, Tensor chosen"
+)
+_LAYER = f"{_TENSORS}, str activation, bool gated, float gate_up_scale, float down_scale"
+_SAVED = "Tensor preactivations, Tensor gate_up_low, Tensor down_low"
+
+
+def compose(inputs: Inputs, options: Options) -> Tensor:
+    """The same layer from grouped products, which have float64 and second derivatives."""
+
+    def adapter(a: Tensor | None, b: Tensor | None, scale: float) -> LoRA | None:
+        return None if a is None or b is None else LoRA(a, b, scale)
+
+    gate_up_lora = adapter(inputs.gate_up_a, inputs.gate_up_b, options.gate_up_scale)
+    return composed_experts(
+        inputs.x,
+        inputs.chosen,
+        inputs.weights,
+        Projection(inputs.gate_up, gate_up_lora),
+        Projection(inputs.down, adapter(inputs.down_a, inputs.down_b, options.down_scale)),
+        activation_of(options.activation, options.gated),
+    )
+
+
+def _split(arguments: Sequence[Any]) -> tuple[Inputs, Options, Sequence[Any]]:
+    """Both operators' arguments begin with the inputs and the options."""
+    first, second = len(Inputs._fields), len(Inputs._fields) + len(Options._fields)
+    return Inputs(*arguments[:first]), Options(*arguments[first:second]), arguments[second:]
+
+
+def _lend_layer(inputs: Inputs, saved: Saved) -> dict[str, object]:
+    dtype = saved.preactivations.dtype
+    matrices = ("gate_up", "down", "gate_up_a", "gate_up_b", "down_a", "down_b")
+    return {name: lend_operand(getattr(inputs, name), dtype) for name in matrices} | {
+        "x": lend_rows(inputs.x, dtype),
+        "weights": lend_dense(inputs.weights, torch.float32),
+        "chosen": lend_dense(inputs.chosen, torch.int64),
+        "preactivations": lend_output(saved.preactivations),
+        "gate_up_low": lend_output(None if inputs.gate_up_a is None else saved.gate_up_low),
+        "down_low": lend_output(None if inputs.down_a is None else saved.down_low),
+    }
+
+
+def _empty_results(*arguments: Any) -> tuple[Tensor, ...]:
+    inputs, _, (saved_rows,) = _split(arguments)
+    x, routes = inputs.x, inputs.chosen.numel()
+    ranks = (0 if a is None else a.shape[1] for a in (inputs.gate_up_a, inputs.down_a))
+    shapes = (x.shape, (saved_rows, inputs.gate_up.shape[1]), *((routes, rank) for rank in ranks))
+    return tuple(x.new_empty(shape, dtype=kernel_dtype(x.dtype)) for shape in shapes)
+
+
+def _forward(*arguments: Any) -> tuple[Tensor, ...]:
+    inputs, options, _ = _split(arguments)
+    out, *saved = _empty_results(*arguments)
+    _core.experts_forward(
+        torch.get_num_threads(),
+        _lend_layer(inputs, Saved(*saved)),
+        options._asdict(),
+        lend_output(out),
+    )
+    return out, *saved
+
+
+def _empty_gradients(*arguments: Any) -> list[Tensor]:
+    """Of the inputs that need one. A matrix's is laid out as it is, so it needs no copy."""
+    inputs, _, (*_, needs) = _split(arguments)
+
+    def empty(name: str, like: Tensor) -> Tensor:
+        dtype = torch.float32 if name == "weights" else kernel_dtype(like.dtype)
+        if like.dim() == 3 and is_transposed(like):
+            return like.new_empty(like.mT.shape, dtype=dtype).mT
+        return like.new_empty(like.shape, dtype=dtype)
+
+    return [empty(name, getattr(inputs, name)) for name in _needed(needs)]
+
+
+def _needed(needs: Sequence[bool]) -> list[str]:
+    return [name for name, is_needed in zip(Inputs._fields, needs, strict=True) if is_needed]
+
+
+def _backward(*arguments: Any) -> list[Tensor]:
+    inputs, options, (*saved, d_out, needs) = _split(arguments)
+    gradients = _empty_gradients(*arguments)
+    by_name = dict(zip(_needed(needs), gradients, strict=True))
+    _core.experts_backward(
+        torch.get_num_threads(),
+        _lend_layer(inputs, Saved(*(rows.contiguous() for rows in saved))),
+        options._asdict(),
+        lend_rows(d_out, saved[0].dtype),
+        {name: lend_output(by_name.get(name)) for name in Inputs._fields},
+    )
+    return gradients
+
+
+def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+    tensors, ctx.options, _ = _split(inputs)
+    ctx.save_for_backward(*tensors, *output[1:])
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.set_materialize_grads(False)
+
+
+def _differentiate(ctx: Any, d_out: Tensor | None, *_: object) -> tuple[Tensor | None, ...]:
+    count = len(Inputs._fields)
+    tensors, needs = ctx.saved_tensors, list(ctx.needs_input_grad[:count])
+    inputs = Inputs(*tensors[:count])
+    if d_out is None:
+        found = [None] * sum(needs)
+    elif torch.is_grad_enabled():
+        # Each through a view of its own: one input may have been computed from another.
+        views: list[Any] = [None if t is None else t.view_as(t) for t in inputs]
+        out = compose(Inputs(*views), ctx.options).to(d_out.dtype)
+        wanted = [view for view, is_needed in zip(views, needs, strict=True) if is_needed]
+        found = torch.autograd.grad(out, wanted, d_out, create_graph=True)
+    else:
+        found = fused_backward(*inputs, *ctx.options, *tensors[count:], d_out, needs)
+    gradients = iter(found)
+    return tuple(next(gradients) if is_needed else None for is_needed in ctx.needs_input_grad)
+
+
+fused_forward = torch.library.custom_op(
+    "turnout::experts",
+    _forward,
+    mutates_args=(),
+    schema=f"({_LAYER}, SymInt saved_rows) -> (Tensor, Tensor, Tensor, Tensor)",
+)
+fused_forward.register_fake(_empty_results)
+fused_forward.register_autograd(_differentiate, setup_context=_save)
+
+fused_backward = torch.library.custom_op(
+    "turnout::experts_backward",
+    _backward,
+    mutates_args=(),
+    schema=f"({_LAYER}, {_SAVED}, Tensor d_out, bool[] needs) -> Tensor[]",
+)
+fused_backward.register_fake(_empty_gradients)

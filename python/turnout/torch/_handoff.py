@@ -1,0 +1,44 @@
+"""Lending tensors to the kernels. One is copied only if they cannot read its type or layout."""
+
+import torch
+from torch import Tensor
+from torch.utils.dlpack import to_dlpack
+
+
+def kernel_dtype(dtype: torch.dtype) -> torch.dtype:
+    return dtype if dtype == torch.bfloat16 else torch.float32
+
+
+def is_transposed(matrices: Tensor) -> bool:
+    return bool(matrices.stride(-2) == 1 and matrices.stride(-1) != 1)
+
+
+def lend_dense(tensor: Tensor, dtype: torch.dtype) -> object:
+    return _lend(tensor.to(dtype).contiguous())
+
+
+def lend_rows(tensor: Tensor, dtype: torch.dtype) -> object:
+    tensor = tensor.to(dtype)
+    return _lend(tensor if tensor.stride(-1) == 1 else tensor.contiguous())
+
+
+def lend_operand(matrices: Tensor | None, dtype: torch.dtype) -> object:
+    if matrices is None:
+        return None
+    return _lend(matrices.to(dtype)) if _has_lines(matrices, dtype) else lend_dense(matrices, dtype)
+
+
+def lend_output(tensor: Tensor | None) -> object:
+    return None if tensor is None else to_dlpack(tensor)
+
+
+def _has_lines(matrices: Tensor, dtype: torch.dtype) -> bool:
+    # A conversion keeps the order of the axes in memory, but not gaps or repeats.
+    if matrices.dtype != dtype:
+        return bool(matrices.is_contiguous() or matrices.mT.is_contiguous())
+    return 1 in matrices.stride()[-2:]
+
+
+def _lend(tensor: Tensor) -> object:
+    is_aligned = tensor.data_ptr() % tensor.element_size() == 0
+    return to_dlpack(tensor if is_aligned else tensor.clone(memory_format=torch.contiguous_format))

@@ -1,0 +1,39 @@
+"""The parts of an expert layer."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+
+class LoRA(NamedTuple):
+    """Adds `scale * b @ a` to each expert's [out, in] matrix, without forming it."""
+
+    a: Tensor  # [experts, rank, in]
+    b: Tensor  # [experts, out, rank]
+    scale: float = 1.0
+
+
+class Projection(NamedTuple):
+    weight: Tensor  # [experts, out, in]
+    lora: LoRA | None = None
+    bias: Tensor | None = None  # [experts, out]
+
+
+# What the fused kernel has, as PyTorch computes it.
+FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+    "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
+    "relu2": lambda x: torch.relu(x).square(),
+}
+
+
+def activation_of(name: str, gated: bool) -> Callable[[Tensor], Tensor]:
+    def activate(rows: Tensor) -> Tensor:
+        width = rows.shape[1] // 2
+        return FUNCTIONS[name](rows[:, :width]) * rows[:, width:]
+
+    return activate if gated else FUNCTIONS[name]

@@ -1,0 +1,89 @@
+// The trainer. Text crosses as bytes, because paths need not be UTF-8.
+
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/vector.h>
+
+#include <exception>
+
+#include "bindings/module.h"
+#include "train/options.h"
+
+namespace turnout::bindings {
+namespace {
+
+std::string text_from(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
+nb::bytes bytes_from(std::string_view text) { return nb::bytes(text.data(), text.size()); }
+
+nb::dict fields_of(const StepReport& report) {
+  nb::dict fields;
+  fields["step"] = report.step;
+  fields["steps"] = report.steps;
+  fields["loss"] = report.loss;
+  fields["aux_loss"] = report.aux_loss;
+  fields["grad_norm"] = report.grad_norm;
+  fields["lr"] = report.lr;
+  fields["tokens_per_s"] = report.tokens_per_s;
+  fields["seconds_left"] = report.seconds_left;
+  fields["val_loss"] = report.val_loss;
+  return fields;
+}
+
+// The first Python exception is held back, so that the run can save and stop before it is raised.
+class PythonCalls {
+ public:
+  template <class Call>
+  void attempt(const Call& call) {
+    const nb::gil_scoped_acquire held;
+    try {
+      call();
+    } catch (const nb::python_error&) {
+      if (!error_) error_ = std::current_exception();
+    }
+  }
+  bool has_failed() const { return error_ != nullptr; }
+  void raise_any() const {
+    if (error_) std::rethrow_exception(error_);
+  }
+
+ private:
+  std::exception_ptr error_;
+};
+
+nb::tuple run_training(const nb::bytes& run_file,
+                       const std::vector<std::pair<nb::bytes, nb::bytes>>& given,
+                       const nb::callable& on_step, const nb::callable& on_message,
+                       const nb::callable& should_stop) {
+  Settings settings;
+  for (const auto& [name, value] : given) settings.emplace(text_from(name), text_from(value));
+  settings = settings_over_file(text_from(run_file), settings);
+
+  PythonCalls python;
+  TrainCallbacks callbacks;
+  callbacks.on_step = [&](const StepReport& report) {
+    python.attempt([&] { on_step(fields_of(report)); });
+  };
+  callbacks.on_message = [&](std::string_view message) {
+    python.attempt([&] { on_message(bytes_from(message)); });
+  };
+  callbacks.should_stop = [&] {
+    bool is_asked = false;
+    python.attempt([&] {
+      if (PyErr_CheckSignals() != 0) nb::raise_python_error();
+      is_asked = should_stop().is(Py_True);
+    });
+    return is_asked || python.has_failed();
+  };
+  const TrainResult result = [&] {
+    const nb::gil_scoped_release released;
+    return train(settings, callbacks);
+  }();
+  python.raise_any();
+  return nb::make_tuple(result.finished, result.step, bytes_from(result.model.string()));
+}
+
+}  // namespace
+
+void bind_training(nb::module_& module) { module.def("train", run_training); }
+
+}  // namespace turnout::bindings

@@ -1,0 +1,54 @@
+#pragma once
+
+#include "kernels/cpu/groups.h"
+#include "kernels/cpu/tiles.h"
+#include "kernels/experts.h"
+#include "kernels/gemm.h"
+
+namespace turnout::cpu {
+
+/// Checks a projection from `in` to `out`, and the rows that pass through its adapter.
+void check_projection(std::string_view name, const Projection& projection, const Shape& shape,
+                      const Tensor& low_rank, Index rows);
+
+/// The projection that takes its output's gradient to its input's.
+Projection transposed(const Projection& projection);
+
+/// Each group's rows times its projection. The adapter adds its rank to the product's depth:
+///   [input, low_rank] · [weight, lora_b]ᵀ, where low_rank = lora_scale · input · lora_aᵀ.
+class GroupedProjection {
+ public:
+  /// Called with the f32 sums of one row, for the task's columns.
+  using Finish = FunctionRef<void(const TileTask&, Index row, float* sums)>;
+
+  GroupedProjection(Context& context, const Groups& groups, const RowSource& input,
+                    const Projection& projection, const Tensor& low_rank, Index sides = 1);
+
+  /// Fills `low_rank`, if there is an adapter.
+  void reduce_rank() const;
+  /// For the rows from `first_row` on. `low_rank` must have been filled.
+  void run(Index first_row, Finish finish) const;
+  /// Writes factor · sums to those rows of `out`.
+  void run_into(const Tensor& out, float factor = 1) const;
+  const TiledProduct& product() const { return product_; }
+
+ private:
+  Context& context_;
+  Groups groups_;
+  RowSource input_;
+  Projection projection_;
+  Tensor low_rank_;
+  TiledProduct product_;
+};
+
+/// The rows on one side of a projection, and on that side of its adapter.
+struct ProjectionSide {
+  RowSource rows;
+  Tensor low_rank;
+};
+
+/// Writes each tensor of `gradients` that is present.
+void projection_gradients(Context& context, const Tensor& offsets, const ProjectionSide& d_out,
+                          const ProjectionSide& input, const Projection& gradients, Write write);
+
+}  // namespace turnout::cpu
