@@ -3,7 +3,7 @@ RUN := scripts/env
 CXX_FILES = $(shell find bench examples include src tests -name '*.h' -o -name '*.cpp')
 DEMO := build/demo
 
-.PHONY: all demo dev test bench format lint sanitize clean
+.PHONY: all demo dev test wheel test-wheel bench format lint sanitize clean
 .NOTPARALLEL:
 
 all:
@@ -26,8 +26,18 @@ test: dev
 	$(RUN) turnout_tests --gtest_brief=1
 	$(RUN) pytest -q
 
+wheel:
+	@scripts/setup dev
+	@rm -rf build/unrepaired dist
+	$(RUN) python -m pip wheel . --quiet --no-deps --wheel-dir build/unrepaired -C build-dir=build/wheel
+	$(RUN) auditwheel repair --wheel-dir dist build/unrepaired/*.whl
+
+test-wheel: wheel
+	$(RUN) pytest -q tests/wheel
+
 bench: dev
 	$(RUN) grouped_gemm_bench
+	$(RUN) python bench/experts.py
 	$(RUN) python bench/training.py
 
 format:

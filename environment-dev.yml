@@ -14,8 +14,9 @@ dependencies:
   - ruff=0.16
   - mypy=2
   - nanobind=2.12
+  - patchelf=0.17
   - pip
-  # conda-forge's PEFT is too old.
   - pip:
-      - peft==0.22.*
+      - peft==0.22.* # conda-forge's is too old.
       - accelerate==1.16.*
+      - auditwheel==6.*

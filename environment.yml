@@ -3,6 +3,7 @@ channels:
   - conda-forge
 dependencies:
   - gxx=14
+  - sysroot_linux-64=2.28 # Old enough for a portable wheel. On Arm, sysroot_linux-aarch64.
   - cmake=4.4
   - ninja=1.13
   - libhwy=1.4

@@ -2,7 +2,6 @@
 
 import torch
 from torch.nn import functional
-
 from turnout.torch import LoRA
 
 ACTIVATIONS = {

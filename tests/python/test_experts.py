@@ -17,10 +17,10 @@ from layers import (
     saved_bytes,
     trainable,
 )
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 from transformers import Qwen3MoeConfig
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
-
 from turnout.torch import LoRA, experts
 
 
@@ -171,6 +171,22 @@ def test_second_derivatives():
 
     layer = random_layer(rank=2)
     assert_near(results(penalty(experts), layer), results(penalty(reference), layer), 1e-5)
+
+
+def test_forward_mode_and_function_transforms():
+    layer = random_layer(rank=2)
+    x, down = layer.pop("x"), layer.pop("down")
+
+    def transformed(function):
+        def run(x, down=down):
+            return function(x=x, down=down, **layer)
+
+        with forward_ad.dual_level():
+            yield forward_ad.unpack_dual(run(forward_ad.make_dual(x, x.cos()))).tangent
+        yield torch.func.jvp(run, (x, down), (x.sin(), down.sin()))[1]
+        yield torch.vmap(torch.func.grad(lambda x: run(x).square().sum()))(torch.stack([x, -x]))
+
+    assert_near(list(transformed(experts)), list(transformed(reference)), 5e-6)
 
 
 def test_meta_tensors_give_shapes():

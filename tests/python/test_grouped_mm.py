@@ -3,7 +3,6 @@
 import pytest
 import torch
 from layers import LAYOUTS, TOLERANCE, assert_near, assert_same, relaid, results, saved_bytes
-
 from turnout.torch import grouped_mm
 
 FORMS = ["rows", "depth"]
@@ -61,7 +60,7 @@ def test_layout_changes_no_bit(form, layout):
 @pytest.mark.parametrize("form", FORMS)
 def test_first_and_second_derivatives_match_finite_differences(form):
     given = tuple(operands(form, torch.float64, (2, 0, 3), 1, 3, 2).values())
-    assert torch.autograd.gradcheck(grouped_mm, given)
+    assert torch.autograd.gradcheck(grouped_mm, given, check_forward_ad=True)
     assert torch.autograd.gradgradcheck(grouped_mm, given)
 
 

@@ -11,7 +11,6 @@ import torch
 from layers import assert_near, assert_same, random_layer, relaid, results
 from test_grouped_mm import FORMS, operands
 from torch.utils._python_dispatch import TorchDispatchMode
-
 from turnout.torch import experts, grouped_mm
 
 

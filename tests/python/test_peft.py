@@ -2,11 +2,10 @@
 
 import pytest
 import torch
+import turnout.hf  # noqa: F401
 from layers import assert_near
 from models import logits_and_gradients, operator_names, randomised, some_tokens, tiny_model
 from peft import LoraConfig, PeftModel, get_peft_model
-
-import turnout.hf  # noqa: F401
 
 BOTH = ["experts.gate_up_proj", "experts.down_proj"]
 

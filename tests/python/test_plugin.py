@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+import turnout.hf  # noqa: F401
 from layers import assert_near, assert_same
 from models import (
     FAMILIES,
@@ -17,8 +18,6 @@ from models import (
     some_tokens,
     tiny_model,
 )
-
-import turnout.hf  # noqa: F401
 
 EXPERT_CLASSES = sorted(
     (f"transformers.models.{path.parent.name}.{path.stem}", name)

@@ -6,7 +6,6 @@ import threading
 
 import pytest
 import support
-
 import turnout
 
 

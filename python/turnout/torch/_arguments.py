@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 _FLOATS = (torch.bfloat16, torch.float32, torch.float16, torch.float64)
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
@@ -45,6 +46,11 @@ def under_autocast(tensor: Tensor) -> Tensor:
     ):
         return tensor.to(torch.get_autocast_dtype(device))
     return tensor
+
+
+def is_transforming() -> bool:
+    """Under torch.func or forward-mode autograd, which pass a custom operator's tangent as zero."""
+    return bool(torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0)
 
 
 def _check_tensor(name: str, tensor: Tensor, beside: Tensor | None) -> None:

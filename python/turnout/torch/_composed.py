@@ -26,7 +26,7 @@ def composed_experts(
     activations = activate(_project(rows, gate_up, offs, torch.ones_like(scales)))
     # Weighting before the second product spares saving its result for the weights' gradient.
     rows = _project((activations * scales).to(x.dtype), down, offs, scales)
-    by_route = torch.empty_like(rows).index_copy_(0, order, rows)
+    by_route = rows.index_select(0, order.argsort())
     return by_route.view(tokens, top_k, rows.shape[1]).sum(1).to(x.dtype)
 
 

@@ -5,7 +5,13 @@ import math
 import torch
 from torch import Tensor
 
-from turnout.torch._arguments import check_floats, check_integers, check_shape, under_autocast
+from turnout.torch._arguments import (
+    check_floats,
+    check_integers,
+    check_shape,
+    is_transforming,
+    under_autocast,
+)
 from turnout.torch._fused import Inputs, Options, compose, fused_forward
 from turnout.torch._layer import FUNCTIONS, LoRA
 
@@ -45,7 +51,7 @@ def experts(
     rows, chosen, weights = (_as_rows(t) for t in (under_autocast(x), chosen, weights))
     inputs = Inputs(rows, weights, gate_up, down, gate_up_a, gate_up_b, down_a, down_b, chosen)
     options = Options(activation, gated, gate_up_scale, down_scale)
-    if x.dtype == torch.float64:
+    if x.dtype == torch.float64 or is_transforming():
         return compose(inputs, options).view(x.shape)
     saved_rows = chosen.numel() if save_factor >= 1 else math.floor(save_factor * chosen.numel())
     if not (torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in inputs)):

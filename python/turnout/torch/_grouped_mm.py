@@ -7,7 +7,13 @@ import torch
 from torch import Tensor
 
 from turnout import _core
-from turnout.torch._arguments import check_floats, check_integers, check_shape, under_autocast
+from turnout.torch._arguments import (
+    check_floats,
+    check_integers,
+    check_shape,
+    is_transforming,
+    under_autocast,
+)
 from turnout.torch._handoff import (
     is_transposed,
     kernel_dtype,
@@ -42,6 +48,11 @@ def grouped_mm(a: Tensor, b: Tensor, offs: Tensor) -> Tensor:
     return product(a, b, offs, a.dtype)
 
 
+def product(a: Tensor, b: Tensor, offs: Tensor, dtype: torch.dtype) -> Tensor:
+    """Unchecked, and with a result of any type."""
+    return (_Transformable.apply if is_transforming() else _operator)(a, b, offs, dtype)
+
+
 def _empty_result(a: Tensor, b: Tensor, offs: Tensor, dtype: torch.dtype) -> Tensor:
     groups = offs.shape if b.dim() == 2 else ()
     return a.new_empty((*groups, a.shape[0], b.shape[-1]), dtype=dtype)
@@ -73,7 +84,7 @@ def _multiply_doubles(a: Tensor, b: Tensor, offs: Tensor) -> Tensor:
     return out
 
 
-def _save(ctx: Any, inputs: tuple[Tensor, Tensor, Tensor, torch.dtype], output: Tensor) -> None:
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     a, b, offs, _ = inputs
     needs_a, needs_b = ctx.needs_input_grad[:2]
     ctx.save_for_backward(a if needs_b else None, b if needs_a else None, offs)
@@ -97,6 +108,27 @@ def _backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
     return d_a, d_b, None, None
 
 
-product = torch.library.custom_op("turnout::grouped_mm", _multiply, mutates_args=())
-product.register_fake(_empty_result)
-product.register_autograd(_backward, setup_context=_save)
+_operator = torch.library.custom_op("turnout::grouped_mm", _multiply, mutates_args=())
+_operator.register_fake(_empty_result)
+_operator.register_autograd(_backward, setup_context=_save)
+
+
+class _Transformable(torch.autograd.Function):  # type: ignore[misc]
+    generate_vmap_rule = True
+    backward = staticmethod(_backward)
+
+    @staticmethod
+    def forward(a: Tensor, b: Tensor, offs: Tensor, dtype: torch.dtype) -> Tensor:
+        return _operator(a, b, offs, dtype)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        _save(ctx, inputs, output)
+        ctx.save_for_backward(*inputs[:3])
+        ctx.save_for_forward(*inputs[:3])
+        ctx.dtype = output.dtype
+
+    @staticmethod
+    def jvp(ctx: Any, a_tangent: Tensor, b_tangent: Tensor, *_: None) -> Tensor:
+        a, b, offs = ctx.saved_tensors
+        return product(a_tangent, b, offs, ctx.dtype) + product(a, b_tangent, offs, ctx.dtype)
