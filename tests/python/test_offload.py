@@ -53,7 +53,9 @@ def test_trainer_takes_the_same_steps_as_on_one_device(tmp_path, monkeypatch):
     want = fine_tune(AutoModelForCausalLM.from_pretrained(tmp_path / "base"))
     # The lazy device has no autocast for the rotary embedding to switch off.
     code = "transformers.models.qwen3_moe.modeling_qwen3_moe"
-    monkeypatch.setattr(f"{code}.maybe_autocast", lambda **_: contextlib.nullcontext())
+    monkeypatch.setattr(
+        f"{code}.maybe_autocast", lambda **_: contextlib.nullcontext(), raising=False
+    )
     monkeypatch.setenv("ACCELERATE_TORCH_DEVICE", "lazy")
     got = fine_tune(load_offloaded(tmp_path / "base", "cpu"))
     assert_placed(got, "lazy")

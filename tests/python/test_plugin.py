@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-import turnout.hf  # noqa: F401
+from turnout.hf import _plugin
 from layers import assert_near, assert_same
 from models import (
     FAMILIES,
@@ -30,14 +30,15 @@ class AnyConfig:
     """Answers to every family's names for the same few sizes."""
 
     hidden_size = 18
-    moe_latent_size = None
+    moe_latent_size = swiglu_limits = None
     _experts_implementation = "eager"
 
     def __init__(self, activation):
         self.hidden_act = self.hidden_activation = self.mlp_hidden_act = activation
 
     def __getattr__(self, name):
-        for part, value in {"intermediate": 14, "experts": 5, "limit": 0.8, "alpha": 1.3}.items():
+        values = {"intermediate": 14, "experts": 5, "limit": 0.8, "alpha": 1.3, "eps": 1e-3}
+        for part, value in values.items():
             if part in name:
                 return value
         raise AttributeError(name)
@@ -45,8 +46,9 @@ class AnyConfig:
 
 def compare_experts(module_name, class_name, activation):
     cls, config = getattr(importlib.import_module(module_name), class_name), AnyConfig(activation)
-    takes_width = "intermediate_size" in inspect.signature(cls.__init__).parameters
-    module = randomised(cls(config, 14) if takes_width else cls(config))
+    takes = inspect.signature(cls.__init__).parameters
+    extra = {name: v for name, v in [("intermediate_size", 14), ("layer_idx", 0)] if name in takes}
+    module = randomised(cls(config, **extra))
     x, weights = torch.randn(29, 18, requires_grad=True), torch.rand(29, 2, requires_grad=True)
     chosen, d_out = torch.rand(29, 5).topk(2).indices, torch.randn(29, 18)
 
@@ -127,3 +129,25 @@ def test_routes_that_go_nowhere_add_nothing_and_bad_ones_are_refused(family):
     assert_near([got], [want], 1e-6)
     with pytest.raises(ValueError, match="token 1 to expert 5"):
         module(x, torch.tensor([[0, 1], [5, 3]]), weights)
+
+
+def test_what_later_versions_of_transformers_add_is_followed_or_refused(monkeypatch):
+    module = tiny_model("qwen3_moe", "eager").model.layers[0].mlp.experts
+    x, weights, chosen = torch.randn(2, 32), torch.rand(2, 2), torch.tensor([[3, 1], [4, 2]])
+
+    def norm(rows, expert_ids):
+        return rows.tanh() + expert_ids.unsqueeze(1)
+
+    def one_route(token, choice):
+        ids = chosen[token, choice].view(1, 1)
+        return weights[token, choice] * norm(module(x[token, None], ids, torch.ones(1, 1)), ids[0])
+
+    want = torch.cat([one_route(0, 0) + one_route(0, 1), one_route(1, 1)])
+    module.config._experts_implementation = "turnout"
+    module.has_post_expert_norm, module._apply_post_expert_norm = True, norm
+    assert_near([module(x, chosen, weights)], [want], 1e-6)
+
+    monkeypatch.setitem(_plugin._UNKNOWN_TRAITS, "has_novelty", False)
+    module.has_novelty = True
+    with pytest.raises(NotImplementedError, match="Qwen3MoeExperts's has_novelty"):
+        module(x, chosen, weights)

@@ -1,5 +1,6 @@
 """The forward pass of transformers' expert modules."""
 
+import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -28,6 +29,14 @@ _FUSED_FUNCTIONS = {
     )
 }
 
+# A later transformers may describe experts in ways that we would otherwise ignore.
+_KNOWN_TRAITS = ("is_concatenated", "is_transposed", "has_bias", "has_gate", "has_post_expert_norm")
+_UNKNOWN_TRAITS = {
+    name: parameter.default
+    for name, parameter in inspect.signature(moe.use_experts_implementation).parameters.items()
+    if name not in (*_KNOWN_TRAITS, "experts_class", "experts_interface")
+}
+
 
 def register() -> None:
     moe.ExpertsInterface.register(NAME, _forward)
@@ -49,11 +58,15 @@ def _forward(
     top_k_weights: Tensor,
     turnout_adapters: Mapping[str, LoRA] | None = None,
 ) -> Tensor:
+    for trait, usual in _UNKNOWN_TRAITS.items():
+        if getattr(module, trait, usual) != usual:
+            raise NotImplementedError(f"turnout does not know {type(module).__name__}'s {trait}")
+    has_norm = getattr(module, "has_post_expert_norm", False)
     gate_up, down = (_projection(module, n, turnout_adapters or {}) for n in matrix_names(module))
     # The tokens go to wherever the experts are, in the type that they will be multiplied in.
     x = under_autocast(hidden_states.to(down.weight.dtype))
     x, chosen, weights = (t.to(down.weight.device) for t in (x, top_k_index, top_k_weights))
-    if function := _fused_function(module):
+    if not has_norm and (function := _fused_function(module)):
         out = experts(
             x,
             chosen,
@@ -70,7 +83,8 @@ def _forward(
         activate: Callable[[Tensor], Tensor] = (
             module._apply_gate if module.has_gate else module.act_fn
         )
-        out = composed_experts(x, chosen, weights, gate_up, down, activate)
+        normalize = module._apply_post_expert_norm if has_norm else None
+        out = composed_experts(x, chosen, weights, gate_up, down, activate, normalize)
     return out.to(hidden_states.device).to(hidden_states.dtype)
 
 

@@ -18,14 +18,23 @@ def composed_experts(
     gate_up: Projection,
     down: Projection,
     activate: Callable[[Tensor], Tensor],
+    normalize: Callable[[Tensor, Tensor], Tensor] | None = None,
 ) -> Tensor:
+    """`normalize` takes the experts' outputs, before they are weighted, and each one's expert."""
     tokens, top_k = chosen.shape
     order, offs = _sort_routes(chosen, len(gate_up.weight))
     rows = x.index_select(0, order // max(top_k, 1))
     scales = weights.reshape(-1, 1).index_select(0, order)
-    activations = activate(_project(rows, gate_up, offs, torch.ones_like(scales)))
-    # Weighting before the second product spares saving its result for the weights' gradient.
-    rows = _project((activations * scales).to(x.dtype), down, offs, scales)
+    ones = torch.ones_like(scales)
+    activations = activate(_project(rows, gate_up, offs, ones))
+    if normalize is None:
+        # Weighting before the second product spares saving its result for the weights' gradient.
+        rows = _project((activations * scales).to(x.dtype), down, offs, scales)
+    else:
+        ids = chosen.flatten().index_select(0, order).long()
+        valid_ids = ids.clamp(0, len(offs) - 1)
+        rows = normalize(_project(activations.to(x.dtype), down, offs, ones), valid_ids)
+        rows = rows * scales.where((ids == valid_ids).unsqueeze(1), 0)
     by_route = rows.index_select(0, order.argsort())
     return by_route.view(tokens, top_k, rows.shape[1]).sum(1).to(x.dtype)
 
