@@ -16,8 +16,8 @@ function(turnout_fetch name what debian_package project_path sha256)
     endif()
     file(RENAME ${archive}.part ${archive})
   endif()
-  FetchContent_Declare(${name} URL ${archive} URL_HASH SHA256=${sha256}
-    DOWNLOAD_EXTRACT_TIMESTAMP OFF SYSTEM)
+  FetchContent_Declare(${name} SYSTEM URL ${archive} URL_HASH SHA256=${sha256}
+    DOWNLOAD_EXTRACT_TIMESTAMP OFF)
   set(BUILD_SHARED_LIBS OFF)
   set(CMAKE_POLICY_DEFAULT_CMP0077 NEW)
   foreach(switch IN LISTS ARGN)

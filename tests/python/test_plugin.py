@@ -37,7 +37,14 @@ class AnyConfig:
         self.hidden_act = self.hidden_activation = self.mlp_hidden_act = activation
 
     def __getattr__(self, name):
-        values = {"intermediate": 14, "experts": 5, "limit": 0.8, "alpha": 1.3, "eps": 1e-3}
+        values = {
+            "intermediate": 14,
+            "experts": 5,
+            "limit": 0.8,
+            "alpha": 1.3,
+            "eps": 1e-3,
+            "cap": 2,
+        }
         for part, value in values.items():
             if part in name:
                 return value
