@@ -38,6 +38,7 @@ test-wheel: wheel
 bench: dev
 	$(RUN) grouped_gemm_bench
 	$(RUN) python bench/experts.py
+	$(RUN) python bench/routing.py
 	$(RUN) python bench/training.py
 
 format:

@@ -33,7 +33,7 @@ def tokens_per_second(step_seconds: list[float]) -> float:
     return BATCH * SEQ_LEN / statistics.median(step_seconds[WARM_STEPS:])
 
 
-def time_turnout(precision: str) -> tuple[float, int]:
+def time_turnout(setting: str) -> tuple[float, int]:
     count = STEPS * BATCH * SEQ_LEN + 1
     header = array.array("i", [20240520, 1, count] + [0] * 253)
     tokens = array.array("H", random.Random(0).choices(range(VOCABULARY), k=count))
@@ -41,7 +41,7 @@ def time_turnout(precision: str) -> tuple[float, int]:
         folder = Path(scratch)
         (folder / "config.json").write_text(json.dumps({"model_type": "qwen3_moe", **CONFIG}))
         (folder / "tokens.bin").write_bytes(header.tobytes() + tokens.tobytes())
-        flags = f"--steps={STEPS} --batch={BATCH} --seq_len={SEQ_LEN} --precision={precision}"
+        flags = f"--steps={STEPS} --batch={BATCH} --seq_len={SEQ_LEN} --{setting}"
         flags += " --model=config.json --data=tokens.bin --out=run --optimizer.lr=1e-4"
         subprocess.check_output(["turnout", "train", *flags.split()], cwd=folder)
         lines = [*map(json.loads, (folder / "run" / "metrics.jsonl").read_text().splitlines())]
@@ -72,20 +72,23 @@ def time_transformers(recipe: str) -> tuple[float, int]:
 
 
 def show(name: str, rate: float, peak_bytes: int) -> None:
-    print(f"{name:28} {rate:7.0f} tokens/s {peak_bytes / 2**20:6.0f} MiB", flush=True)
+    print(f"{name:32} {rate:7.0f} tokens/s {peak_bytes / 2**20:6.0f} MiB", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--recipes", nargs="*", choices=RECIPES, default=RECIPES)
+    parser.add_argument(
+        "--settings", nargs="*", default=["precision=bf16", "precision=f32"], help="a run for each"
+    )
     parser.add_argument("--timeout", type=float, default=600, help="seconds for each recipe")
     parser.add_argument("--child", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.child:
         show(f"transformers {arguments.child}", *time_transformers(arguments.child))
         return
-    for precision in ("bf16", "f32"):
-        show(f"turnout {precision}", *time_turnout(precision))
+    for setting in arguments.settings:
+        show(f"turnout {setting}", *time_turnout(setting))
     for recipe in arguments.recipes:
         try:
             command = [sys.executable, __file__, "--child", recipe]

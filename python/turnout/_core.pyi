@@ -21,6 +21,29 @@ def experts_backward(
     gradients: dict[str, object],
     /,
 ) -> None: ...
+
+class Gate:
+    def __init__(
+        self, settings: str, experts: int, top_k: int, has_bias: bool, training: bool, /
+    ) -> None: ...
+    @property
+    def has_constant_weights(self) -> bool: ...
+    def forward(
+        self, threads: int, tensors: dict[str, object], length: int, seed: int, /
+    ) -> None: ...
+    def backward(
+        self,
+        threads: int,
+        tensors: dict[str, object],
+        length: int,
+        seed: int,
+        d_aux_loss: float,
+        d_z_loss: float,
+        /,
+    ) -> None: ...
+
+def jitter(threads: int, x: object, spread: float, seed: int, out: object, /) -> None: ...
+def update_router_bias(counts: object, rate: float, bias: object, /) -> None: ...
 def train(
     run_file: bytes,
     settings: Sequence[tuple[bytes, bytes]],

@@ -45,5 +45,6 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   bindings::bind_errors(module);
   bindings::bind_grouped_mm(module);
   bindings::bind_experts(module);
+  bindings::bind_routing(module);
   bindings::bind_training(module);
 }

@@ -10,6 +10,7 @@ namespace nb = nanobind;
 
 void bind_grouped_mm(nb::module_& module);
 void bind_experts(nb::module_& module);
+void bind_routing(nb::module_& module);
 void bind_training(nb::module_& module);
 
 }  // namespace turnout::bindings

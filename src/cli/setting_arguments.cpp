@@ -19,7 +19,7 @@ Settings settings_from(const std::vector<std::string>& arguments) {
   const auto close_flag = [&] {
     if (!needs_value) return;
     // Only a true-or-false setting may stand alone. This also names an unknown one.
-    if (name != "shuffle") parse_options({{name, ""}});
+    if (!is_flag(name)) parse_options({{name, ""}});
     flags.emplace(name, "true");
   };
   for (const std::string& argument : arguments) {

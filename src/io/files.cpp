@@ -34,7 +34,9 @@ Descriptor& Descriptor::operator=(Descriptor&& other) noexcept {
 }
 
 Descriptor::~Descriptor() {
-  if (number_ >= 0) close(number_);
+  if (number_ < 0) return;
+  flock(number_, LOCK_UN);  // Closing would leave a lock with any child that was forked meanwhile.
+  close(number_);
 }
 
 // O_NONBLOCK, because opening a pipe would wait for its writer.

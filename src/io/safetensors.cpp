@@ -122,10 +122,11 @@ void SafetensorsReader::read(const std::string& name, const Tensor& target) cons
 void write_safetensors(const Path& path, std::span<const NamedTensor> tensors, DType dtype) {
   Json header = {{"__metadata__", {{"format", "pt"}}}};
   Index offset = 0;
-  for (const auto& [name, tensor] : tensors) {
+  for (const auto& [name, tensor, stays_f32] : tensors) {
     expect(tensor.dtype() == DType::f32 && tensor.is_contiguous());
-    const Index end = offset + tensor.elements() * size_of(dtype);
-    header[name] = {{"dtype", dtype == DType::f32 ? "F32" : "BF16"},
+    const DType stored = stays_f32 ? DType::f32 : dtype;
+    const Index end = offset + tensor.elements() * size_of(stored);
+    header[name] = {{"dtype", stored == DType::f32 ? "F32" : "BF16"},
                     {"shape", std::vector(tensor.shape().begin(), tensor.shape().end())},
                     {"data_offsets", {offset, end}}};
     offset = end;
@@ -141,7 +142,7 @@ void write_safetensors(const Path& path, std::span<const NamedTensor> tensors, D
   write(&length, kLengthBytes);
   file.write(text);
   std::vector<Bf16> halves(kPieceElements);
-  for (const auto& [name, tensor] : tensors) {
+  for (const auto& [name, tensor, stays_f32] : tensors) {
     for (Index first = 0; first < tensor.elements(); first += kPieceElements) {
       const Index count = std::min(kPieceElements, tensor.elements() - first);
       const std::span<const float> values(tensor.data<float>() + first, count);
@@ -149,7 +150,7 @@ void write_safetensors(const Path& path, std::span<const NamedTensor> tensors, D
         throw std::runtime_error(name + " is no longer finite, so it was not saved; earlier " +
                                  "checkpoints are intact. Lower optimizer.lr and run again");
       }
-      if (dtype == DType::f32) {
+      if (stays_f32 || dtype == DType::f32) {
         write(values.data(), 4 * count);
       } else {
         std::ranges::transform(values, halves.begin(), Bf16::round);

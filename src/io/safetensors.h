@@ -35,6 +35,7 @@ class SafetensorsReader {
 struct NamedTensor {
   std::string name;
   Tensor tensor;  // Contiguous f32.
+  bool stays_f32 = false;
 };
 
 /// Writes and syncs, converting a piece at a time. Throws rather than write a non-finite value.

@@ -12,6 +12,23 @@
 namespace turnout {
 namespace {
 
+constexpr const char* kFamily = "qwen3_moe";
+constexpr const char* kArchitecture = "Qwen3MoeForCausalLM";
+// For a model with a router of its own.
+constexpr const char* kOwnFamily = "turnout_qwen3_moe";
+constexpr const char* kOwnArchitecture = "TurnoutQwen3MoeForCausalLM";
+constexpr const char* kOwnNormalization = "only turnout can run this router; see turnout_router";
+
+// Makes such a model's config an ordinary one again, and returns its router.
+Json take_own_router(Json& object, const Path& origin) {
+  if (object.value("model_type", Json()) != kOwnFamily) return {};
+  Json router = object.value(RouterConfig::kKey, Json());
+  require(!router.is_null(), "{}: it has no {}; restore it", origin.string(), RouterConfig::kKey);
+  for (const char* key : {RouterConfig::kKey, "architectures", "norm_topk_prob"}) object.erase(key);
+  object["model_type"] = kFamily;
+  return router;
+}
+
 // Labels, loader hints and generation defaults, which transformers has written at various times.
 constexpr std::string_view kInertKeys =
     " bos_token_id chunk_size_feed_forward diversity_penalty do_sample dtype early_stopping"
@@ -179,10 +196,10 @@ void read_experts(KeyReader& keys, ModelConfig& config) {
 
 ModelConfig ModelConfig::parse(const std::string& json, const Path& origin) {
   Json object = parse_json_object(json, origin);
+  const Json own_router = take_own_router(object, origin);
   KeyReader keys(object, origin.string());
-  keys.check(keys.take("model_type") == "qwen3_moe", "model_type",
-             "only \"qwen3_moe\" is implemented");
-  keys.only("architectures", Json::array({"Qwen3MoeForCausalLM"}));
+  keys.check(keys.take("model_type") == kFamily, "model_type", "only \"qwen3_moe\" is implemented");
+  keys.only("architectures", Json::array({kArchitecture}));
   ModelConfig config;
   config.vocabulary = keys.count("vocab_size", 151936);
   config.hidden = keys.count("hidden_size", 2048);
@@ -195,13 +212,26 @@ ModelConfig ModelConfig::parse(const std::string& json, const Path& origin) {
   read_attention(keys, config);
   read_experts(keys, config);
   keys.refuse_leftovers();
+  const Index routed = std::ranges::count(config.is_sparse, true) > 0 ? config.experts : 0;
+  config.router = RouterConfig::read(
+      own_router, {.experts = routed, .top_k = config.top_k, .normalize = config.normalize_top_k},
+      origin);
   config.source = object.dump();
   return config;
 }
 
 std::string ModelConfig::to_json(std::string_view torch_dtype) const {
   Json object = Json::parse(source);
-  object["architectures"] = Json::array({"Qwen3MoeForCausalLM"});
+  object["architectures"] = Json::array({kArchitecture});
+  if (!router.foreign_settings().empty()) {
+    object["model_type"] = kOwnFamily;
+    object["architectures"] = Json::array({kOwnArchitecture});
+    // Given the model's class, transformers only warns of another model_type, but it checks types.
+    object["norm_topk_prob"] = kOwnNormalization;
+    object[RouterConfig::kKey] = router.to_json();
+  } else if (router.site.experts > 0 && router.options.evaluation.normalize != normalize_top_k) {
+    object["norm_topk_prob"] = !normalize_top_k;
+  }
   object["max_position_embeddings"] = max_positions;
   object["dtype"] = torch_dtype;
   if (object.contains("torch_dtype")) object["torch_dtype"] = torch_dtype;
@@ -214,7 +244,8 @@ std::string ModelConfig::signature() const {
   return fmt::format("{} {} {} {} {} {} {} {} {} {} {} {} {} {} {} {} {} {} {}", vocabulary, hidden,
                      kinds, heads, kv_heads, head_dim, experts, top_k, expert_width, dense_width,
                      padding_token, normalize_top_k, tied_embeddings, rope_theta, norm_epsilon,
-                     initializer_range, aux_loss_coefficient, max_positions, end_tokens);
+                     initializer_range, aux_loss_coefficient, max_positions, end_tokens) +
+         (router.foreign_settings().empty() ? "" : router.to_json().dump());
 }
 
 }  // namespace turnout

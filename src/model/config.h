@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "io/files.h"
+#include "model/router_config.h"
 
 namespace turnout {
 
@@ -17,6 +18,7 @@ struct ModelConfig {
   std::vector<Index> end_tokens;
   std::vector<bool> is_sparse;  // For each layer.
   bool normalize_top_k = false, tied_embeddings = false;
+  RouterConfig router;
   double rope_theta = 0, norm_epsilon = 0, initializer_range = 0, aux_loss_coefficient = 0;
 
   /// The JSON that this was read from. Keys that do not affect training are carried along.
@@ -25,7 +27,8 @@ struct ModelConfig {
   /// Keys left out take transformers' defaults. What is not implemented is refused by name.
   static ModelConfig parse(const std::string& json, const Path& origin);
 
-  /// The config.json to go with weights of the named PyTorch type.
+  /// The config.json to go with weights of the named PyTorch type. If transformers would route
+  /// differently, it is one that transformers refuses.
   std::string to_json(std::string_view torch_dtype) const;
   /// Equal for two configs exactly when all the members but `source` are.
   std::string signature() const;

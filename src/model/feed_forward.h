@@ -2,9 +2,8 @@
 
 #include <optional>
 
-#include "kernels/experts.h"
-#include "model/layers.h"
-#include "moe/router.h"
+#include "model/expert_stack.h"
+#include "model/routing_node.h"
 #include "plan/schedule.h"
 
 namespace turnout {
@@ -15,29 +14,25 @@ class FeedForward {
  public:
   struct State {
     BranchNorm::Saved input;
-    Routing routing;
-    Tensor router_losses;  // Given. A dense layer leaves it alone.
-    ExpertBatch batch;
-    Tensor out;
-    ExpertDeltas deltas;
-    Tensor d_input, d_route_weights, d_logits;
+    RoutingNode::State routing;
+    ExpertStack::State experts, shared;
+    Tensor out, shared_out, d_out;
   };
 
   FeedForward(Parameters& parameters, const std::string& block, const ModelConfig& config,
-              bool is_sparse);
+              Index layer);
 
   void forward(Node node, const Pass& pass, State& state) const;
   void backward_input(Node node, const Pass& pass, State& state) const;
   void backward_weights(Node node, const Pass& pass, const State& state) const;
 
- private:
-  ExpertWeights as_experts(const Tensor& gate_up, const Tensor& down) const;
-  ExpertWeights expert_weights(const Pass& pass) const;
+  const std::optional<RoutingNode>& router() const { return router_; }
 
-  Index experts_, width_, hidden_;
+ private:
   BranchNorm norm_;
-  std::optional<Router> router_;
-  WeightId router_weight_{}, gate_up_{}, down_{};
+  std::optional<RoutingNode> router_;
+  ExpertStack experts_;
+  std::optional<ExpertStack> shared_;
 };
 
 }  // namespace turnout

@@ -10,15 +10,26 @@ namespace {
 // Whether the action starts a residual branch, so that no earlier transient is needed by it.
 bool starts_branch(const Action& action) {
   if (action.phase == Phase::backward_weights) return false;
+  if (action.phase == Phase::recompute) return action.node == Node::attention;
   const Node first_of_four = action.phase == Phase::forward ? Node::route : Node::combine;
   return action.node == Node::attention || action.node == Node::head ||
          action.node == first_of_four;
+}
+
+// How the action changes PassState::transient_users.
+Index new_transient_users(const Action& action, const Remat& remat) {
+  const bool attends = action.node == Node::attention;
+  if (action.phase == Phase::forward) return 0;
+  if (action.phase == Phase::recompute) return attends ? 1 : 0;
+  if (action.phase == Phase::backward_weights) return attends && remat.layers ? -2 : -1;
+  return defers_weight_gradient(action.node) ? 1 : 0;
 }
 
 }  // namespace
 
 Model::Model(Parameters& parameters, const ModelConfig& config)
     : padding_token_(config.padding_token),
+      experts_(config.experts),
       embedding_(
           parameters.declare("model.embed_tokens.weight", {config.vocabulary, config.hidden})),
       final_norm_(parameters, "model.norm.weight", config),
@@ -28,21 +39,27 @@ Model::Model(Parameters& parameters, const ModelConfig& config)
   for (Index layer = 0; layer < config.layers; ++layer) {
     const std::string name = "model.layers." + std::to_string(layer) + ".";
     blocks_.push_back({SelfAttention(parameters, name, config, layer),
-                       FeedForward(parameters, name, config, config.is_sparse[layer])});
+                       FeedForward(parameters, name, config, layer)});
   }
 }
 
 void Model::run(const Action& action, PassState& state) const {
-  if (starts_branch(action) && state.deferred_gradients == 0) state.pass.transient.clear();
-  if (action.phase != Phase::forward && defers_weight_gradient(action.node)) {
-    state.deferred_gradients += action.phase == Phase::backward_input ? 1 : -1;
-  }
+  if (starts_branch(action) && state.transient_users == 0) state.pass.transient.clear();
+  state.transient_users += new_transient_users(action, state.pass.remat);
   if (action.node == Node::embed) {
     run_embedding(action.phase, state);
   } else if (action.node == Node::head) {
     run_head(action.phase, state);
   } else {
     run_block(action, state);
+  }
+}
+
+void Model::update_router_biases(Context& context, const Parameters& parameters,
+                                 const Tensor& counts, float rate) const {
+  for (Index layer = 0; layer < std::ssize(blocks_); ++layer) {
+    const auto& router = blocks_[layer].feed_forward.router();
+    if (router) router->update_bias(context, parameters, counts[layer], rate);
   }
 }
 
@@ -53,9 +70,13 @@ void Model::run_embedding(Phase phase, PassState& state) const {
     const Index tokens = pass.batch.size();
     state.blocks.assign(blocks_.size(), {});
     state.token_losses = state.lasting.allocate("token losses", DType::f32, {tokens});
-    state.router_losses =
-        state.lasting.allocate("router losses", DType::f32, {std::ssize(blocks_), kRouterLosses});
-    fill(pass.context, state.router_losses, 0);
+    for (std::size_t layer = 0; layer < blocks_.size(); ++layer) {
+      if (!blocks_[layer].feed_forward.router()) continue;
+      state.blocks[layer].feed_forward.routing.report = {
+          state.lasting.allocate("router losses", DType::f32, {kRouterLosses}),
+          state.lasting.allocate("router counts", DType::i64, {experts_}),
+          state.lasting.allocate("dropped routes", DType::i64, {1})};
+    }
     pass.stream = state.lasting.allocate("residual stream", DType::f32, {tokens, table.size(1)});
     embed_forward(pass.context, table, pass.batch.tokens, pass.stream);
   } else if (phase == Phase::backward_weights) {
@@ -67,14 +88,24 @@ void Model::run_embedding(Phase phase, PassState& state) const {
 
 void Model::run_block(const Action& action, PassState& state) const {
   const Pass& pass = state.pass;
-  const auto& [attention, feed_forward] = blocks_[action.layer];
+  const SelfAttention& attention = blocks_[action.layer].attention;
+  const FeedForward& feed_forward = blocks_[action.layer].feed_forward;
   PassState::Block& block = state.blocks[action.layer];
-  block.feed_forward.router_losses = state.router_losses[action.layer];
   const bool attends = action.node == Node::attention;
+  const auto forward = [&](const Pass& on) {
+    attends ? attention.forward(on, block.attention)
+            : feed_forward.forward(action.node, on, block.feed_forward);
+  };
   switch (action.phase) {
     case Phase::forward:
-      return attends ? attention.forward(pass, block.attention)
-                     : feed_forward.forward(action.node, pass, block.feed_forward);
+      if (!pass.remat.layers || !pass.saves()) return forward(pass);
+      if (attends) {
+        block.input = pass.saved.allocate("block input", DType::f32, pass.stream.shape());
+        copy(pass.context, pass.stream, block.input);
+      }
+      return forward(pass.without_saving(pass.stream));
+    case Phase::recompute:  // It overwrites the gate's report with the same values.
+      return forward(pass.without_saving(block.input));
     case Phase::backward_input:
       return attends ? attention.backward_input(pass, block.attention)
                      : feed_forward.backward_input(action.node, pass, block.feed_forward);

@@ -12,6 +12,7 @@ struct PassState {
   struct Block {
     SelfAttention::State attention;
     FeedForward::State feed_forward;
+    Tensor input;  // A copy of the stream, if the block will be recomputed.
   };
 
   /// With no backward pass to come, `pass.saved` may be the transient arena.
@@ -19,14 +20,15 @@ struct PassState {
   Purpose purpose;
   Arena& lasting;  // For the stream and the results.
 
-  // Results.
-  Tensor token_losses{};   // f32 [tokens]. When training, the head's backward action writes them.
-  Tensor router_losses{};  // f32 [layers, kRouterLosses]
-  Tensor last_logits{};    // f32 [1, vocabulary], when generating
+  // Results, with each MoE block's GateReport.
+  Tensor token_losses{};  // f32 [tokens]. When training, the head's backward action writes them.
+
+  Tensor last_logits{};  // f32 [1, vocabulary], when generating
 
   std::vector<Block> blocks{};
   BranchNorm::Saved head_input{};
-  Index deferred_gradients = 0;  // backward_weights actions that are due.
+  /// Late weight gradients and recomputed blocks that still need the transient arena.
+  Index transient_users = 0;
 };
 
 /// A decoder-only transformer as a list of nodes. It holds no tensor and no state of a pass.
@@ -35,6 +37,9 @@ class Model {
   Model(Parameters& parameters, const ModelConfig& config);
 
   void run(const Action& action, PassState& state) const;
+  /// `counts` is i64 [layers, experts]: a whole step's routes.
+  void update_router_biases(Context& context, const Parameters& parameters, const Tensor& counts,
+                            float rate) const;
 
  private:
   struct Block {
@@ -44,9 +49,10 @@ class Model {
 
   void run_embedding(Phase phase, PassState& state) const;
   void run_block(const Action& action, PassState& state) const;
+
   void run_head(Phase phase, PassState& state) const;
 
-  Index padding_token_;
+  Index padding_token_, experts_;
   WeightId embedding_;
   std::vector<Block> blocks_;
   BranchNorm final_norm_;

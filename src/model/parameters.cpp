@@ -37,7 +37,8 @@ WeightId Parameters::declare_second_use(WeightId first) {
 void Parameters::allocate(Arena& arena, DType precision, bool for_training) {
   for (Weight& weight : weights_) {
     const Parameter& first = parameters_[weight.first_parameter];
-    if (for_training) weight.gradient = arena.allocate(first.name, DType::f32, weight.shape);
+    const bool is_trained = for_training && first.kind != ParameterKind::balancing_bias;
+    if (is_trained) weight.gradient = arena.allocate(first.name, DType::f32, weight.shape);
     if (weight.first_use >= 0) {
       weight.value = weights_[weight.first_use].value;
       continue;
@@ -53,7 +54,7 @@ void Parameters::allocate(Arena& arena, DType precision, bool for_training) {
       const Index rows = parameter.shape[0];
       parameter.master = master.slice(0, row, rows);
       if (has_copy) parameter.rounded = weight.value.slice(0, row, rows);
-      if (for_training) parameter.gradient = weight.gradient.slice(0, row, rows);
+      if (is_trained) parameter.gradient = weight.gradient.slice(0, row, rows);
       row += rows;
     }
   }
@@ -61,10 +62,10 @@ void Parameters::allocate(Arena& arena, DType precision, bool for_training) {
 
 void Parameters::initialize(Context& context, std::uint64_t seed, float deviation) const {
   for (const Parameter& parameter : parameters_) {
-    if (parameter.kind == ParameterKind::gain) {
-      fill(context, parameter.master, 1);
-    } else {
+    if (parameter.kind == ParameterKind::matrix || parameter.kind == ParameterKind::router) {
       fill_normal(context, parameter.master, RandomStream(seed, 0, parameter.name), deviation);
+    } else {
+      fill(context, parameter.master, parameter.kind == ParameterKind::gain ? 1 : 0);
     }
   }
 }
@@ -89,7 +90,7 @@ GradientTarget Parameters::gradient(WeightId id) {
 
 void Parameters::finish_gradients(Context& context) {
   for (Weight& weight : weights_) {
-    expect(std::exchange(weight.gradient_written, false));
+    expect(std::exchange(weight.gradient_written, false) || !weight.gradient);
     if (weight.first_use < 0) continue;
     copy(context, weight.gradient, weights_[weight.first_use].gradient, Write::accumulate);
   }

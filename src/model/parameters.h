@@ -8,9 +8,11 @@
 namespace turnout {
 
 enum class ParameterKind : std::uint8_t {
-  matrix,  // Random at first; multiplied in the run's precision.
-  router,  // Random at first; always f32.
-  gain,    // Ones at first; always f32.
+  matrix,          // Random at first; multiplied in the run's precision.
+  router,          // Random at first; always f32.
+  gain,            // Ones at first; always f32.
+  bias,            // Zeros at first; always f32.
+  balancing_bias,  // Likewise, also on disk. It has no gradient.
 };
 
 /// One of the model's tensors, with transformers' name and layout.

@@ -4,6 +4,8 @@
 
 #include "kernels/attention.h"
 #include "model/parameters.h"
+#include "moe/router.h"
+#include "plan/schedule.h"
 
 namespace turnout {
 
@@ -28,6 +30,14 @@ struct KeyValueCache {
   Index length = 0;
 };
 
+/// What all the routers of a pass share.
+struct PassRouting {
+  Router::Mode mode;
+  GateDraws draws;
+  Index sequence_length;
+  Tensor previous_counts;  // i64 [layers, experts], of the step before.
+};
+
 /// What every node of one micro-batch's trip through the model works with.
 struct Pass {
   Context& context;
@@ -37,12 +47,22 @@ struct Pass {
   LossWeights loss_weights;
   const KeyValueCache* cache;
   Tensor rotary_table;
+  PassRouting routing;
+  Remat remat;
 
   Arena& saved;      // From a node's forward action to its backward ones.
   Arena& transient;  // From one action to the next few.
   /// The residual stream, f32 [tokens, hidden]. Each node adds to it in place. On the way back it
   /// holds the stream's gradient.
   Tensor stream{};
+
+  /// Whether what is put in `saved` outlasts the block.
+  bool saves() const { return &saved != &transient; }
+  /// The same pass on another stream, saving into the transient arena.
+  Pass without_saving(const Tensor& other_stream) const {
+    return {context,      parameters, precision, batch,     loss_weights, cache,
+            rotary_table, routing,    remat,     transient, transient,    other_stream};
+  }
 
   /// [tokens, columns], in the pass's precision.
   Tensor rows(Arena& arena, std::string_view name, Index columns) const {

@@ -72,6 +72,20 @@ ModelSource ModelSource::open_folder(const Path& folder) {
           false};
 }
 
+void ModelSource::set_router(const RouterSettings& given, bool needs_bias) {
+  const RouterOptions before = config.router.options;
+  config.router.override_with(given, needs_bias);
+  const RouterOptions& now = config.router.options;
+  adds_bias = now.has_bias && !before.has_bias;
+  require(!weights || (now.shared_width == before.shared_width && now.residual == before.residual),
+          "router.{} does not match the model's weights; it can be chosen only for a random start",
+          now.shared_width == before.shared_width ? "residual" : "shared_width");
+}
+
+void ModelSource::load_weights(const Parameters& parameters) const {
+  weights.value().load(parameters, !adds_bias);
+}
+
 std::string ModelSource::fingerprint() const {
   return Checksum().add(config.signature()).add(weights ? weights->fingerprint() : "").hex();
 }

@@ -1,5 +1,6 @@
 #include "model/weights_io.h"
 
+#include <algorithm>
 #include <cstring>
 #include <set>
 
@@ -17,6 +18,7 @@ constexpr const char* kHead = "lm_head.weight";
 // The tensors that a parameter is on disk.
 std::vector<NamedTensor> stored_as(const Parameter& parameter, ExpertLayout layout) {
   const Tensor& master = parameter.master;
+  if (parameter.kind == ParameterKind::balancing_bias) return {{parameter.name, master, true}};
   if (master.rank() < 3 || layout == ExpertLayout::fused) return {{parameter.name, master}};
   const std::string stem = parameter.name.substr(0, parameter.name.rfind('.'));
   std::vector<NamedTensor> pieces;
@@ -71,10 +73,14 @@ void StoredWeights::add_file(const Path& path) {
   }
 }
 
-void StoredWeights::load(const Parameters& parameters) const {
+void StoredWeights::load(const Parameters& parameters, bool has_balancing_bias) const {
   std::vector<NamedTensor> wanted;
   std::map<std::string, Index> unused = file_of_;
   for (const Parameter& parameter : parameters.all()) {
+    if (parameter.kind == ParameterKind::balancing_bias && !has_balancing_bias) {
+      std::fill_n(parameter.master.data<float>(), parameter.master.elements(), 0.0F);
+      continue;
+    }
     const bool fused = file_of_.contains(parameter.name);
     for (NamedTensor& piece :
          stored_as(parameter, fused ? ExpertLayout::fused : ExpertLayout::one_by_one)) {
@@ -89,7 +95,8 @@ void StoredWeights::load(const Parameters& parameters) const {
     refuse("{}: the model has no place for the tensor {}; check that config.json belongs to it",
            files_[unused.begin()->second].file().path().string(), unused.begin()->first);
   }
-  for (const auto& [name, tensor] : wanted) files_[file_of_.at(name)].read(name, tensor);
+  for (const NamedTensor& each : wanted)
+    files_[file_of_.at(each.name)].read(each.name, each.tensor);
   if (repeats_tied_head) check_tied_head(parameters.all().front());
 }
 
@@ -120,7 +127,7 @@ void write_weights(const Path& folder, const Parameters& parameters, DType dtype
   Index in_shard = 0;
   for (const Parameter& parameter : parameters.all()) {
     for (NamedTensor& piece : stored_as(parameter, layout)) {
-      const Index bytes = piece.tensor.elements() * size_of(dtype);
+      const Index bytes = piece.tensor.elements() * size_of(piece.stays_f32 ? DType::f32 : dtype);
       if (in_shard > 0 && in_shard + bytes > shard_bytes) {
         shards.emplace_back();
         in_shard = 0;

@@ -13,8 +13,9 @@ class StoredWeights {
   explicit StoredWeights(const Path& folder);
 
   /// Fills every master. Experts may be stored fused or one by one. A tensor that is missing, or
-  /// that the model has no place for, is refused.
-  void load(const Parameters& parameters) const;
+  /// that the model has no place for, is refused. Balancing biases that the folder is not meant to
+  /// have start at zero.
+  void load(const Parameters& parameters, bool has_balancing_bias = false) const;
 
   /// From names, shapes and the start of each tensor: enough to tell two trained models apart.
   std::string fingerprint() const;

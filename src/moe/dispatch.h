@@ -4,9 +4,15 @@
 
 namespace turnout {
 
-/// Sorts routes by expert, and makes room in `saved` for what the experts keep.
-/// With `chosen` and `route_weights` absent, every token goes to one expert: a dense layer.
-ExpertBatch dispatch(Context& context, Arena& saved, const Tensor& input, const Tensor& chosen,
-                     const Tensor& route_weights, Index experts, Index width);
+/// With both absent, every token goes to one expert: a dense layer.
+struct Routes {
+  Tensor chosen{};   // i64 [tokens, top_k]
+  Tensor weights{};  // f32 [tokens, top_k]
+};
+
+/// Sorts routes by expert, and makes room in `saved` for the pre-activations of `save_factor` times
+/// as many rows as balanced routing would bring.
+ExpertBatch dispatch(Context& context, Arena& saved, const Tensor& input, const Routes& routes,
+                     Index experts, Index width, double save_factor);
 
 }  // namespace turnout

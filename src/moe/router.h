@@ -1,28 +1,32 @@
 #pragma once
 
 #include "kernels/routing.h"
+#include "moe/router_options.h"
 
 namespace turnout {
 
-struct RouterOptions {
-  Index top_k = 1;
-  bool normalize = false;
-};
-
-/// A linear map to expert scores, and the gate on them. `weight` is [experts, hidden]; logits and
+/// A linear map to expert logits, and the gate on them. `weight` is [experts, hidden]; logits and
 /// their gradients stay f32 in every precision.
 class Router {
  public:
+  enum class Mode : std::uint8_t { train, evaluate, generate };
+
+  struct Saved {
+    Tensor input;  // As the map saw it, so after any jitter.
+    GateInputs gate{};
+    Routing routing{};
+  };
+
   explicit Router(const RouterOptions& options) : options_(options) {}
 
-  /// The result lives in `saved`. `losses` is indexed by RouterLoss.
-  Routing forward(Context& context, Arena& saved, const Tensor& weight, const Tensor& input,
-                  const Tensor& losses) const;
+  /// `gate` has all but the logits. The result lives in `saved`.
+  Saved forward(Context& context, Arena& saved, Mode mode, const Tensor& weight,
+                const Tensor& input, const GateInputs& gate, const GateReport& report) const;
 
-  /// Adds to `d_input`. Returns the logits' gradient, which lives in `deltas`.
-  Tensor backward_input(Context& context, Arena& deltas, const Tensor& weight,
-                        const Routing& routing, const RoutingGradients& gradients,
-                        const Tensor& d_input) const;
+  /// After a forward pass in training. Adds to `d_input`, and returns the logits' gradient, which
+  /// lives in `deltas`.
+  Tensor backward_input(Context& context, Arena& deltas, const Tensor& weight, const Saved& saved,
+                        const RoutingGradients& gradients, const Tensor& d_input) const;
 
  private:
   RouterOptions options_;

@@ -1,12 +1,13 @@
 #include "train/checkpoints.h"
 
+#include <algorithm>
 #include <charconv>
 
 #include "core/error.h"
 #include "io/atomic.h"
 #include "io/checksum.h"
+#include "io/format_version.h"
 #include "io/json.h"
-#include "train/format_version.h"
 
 namespace turnout {
 namespace {
@@ -16,6 +17,7 @@ namespace fs = std::filesystem;
 constexpr int kCheckpointVersion = 1;
 constexpr const char* kStateFile = "state.json";
 constexpr const char* kMomentsFile = "optimizer.safetensors";
+constexpr const char* kCountsKey = "route_counts";
 constexpr std::string_view kPrefix = "step-";
 
 // Covers everything in the state but itself.
@@ -35,7 +37,9 @@ Checkpoint verified(const Path& folder) {
   for (const auto& [name, checksum] : state.at("files").items()) {
     check(checksum == Checksum().add_file(folder / name).hex(), name);
   }
-  return {folder, {state.at("step"), state.at("lr_decay")}};
+  return {folder,
+          {state.at("step"), state.at("lr_decay")},
+          state.value(kCountsKey, std::vector<Index>())};
 }
 
 }  // namespace
@@ -49,9 +53,14 @@ Checkpoint Checkpoint::find(const Path& path, const Notify& notify) {
       path.string());
 }
 
-void Checkpoint::load_moments(const Optimizer& optimizer) const {
+void Checkpoint::load_into(const Engine& engine) const {
   const SafetensorsReader file(folder / kMomentsFile);
-  for (const auto& [name, tensor] : optimizer.moments()) file.read(name, tensor);
+  for (const NamedTensor& moment : engine.optimizer().moments())
+    file.read(moment.name, moment.tensor);
+  require(route_counts.empty() || std::ssize(route_counts) == engine.route_counts().elements(),
+          "{}: its {} do not fit the model; restore it", (folder / kStateFile).string(),
+          kCountsKey);
+  std::ranges::copy(route_counts, engine.route_counts().data<Index>());
 }
 
 std::map<Index, Path> Checkpoints::list() const {
@@ -116,6 +125,10 @@ void Checkpoints::save(const RunRecord& record, const RunPosition& position,
     Json state = {{kFormatVersionKey, kCheckpointVersion},
                   {"step", position.step},
                   {"lr_decay", position.decay}};
+    if (source.config.router.options.training.balance_loss == GateOptions::BalanceLoss::batch) {
+      const auto* counts = engine.route_counts().data<Index>();
+      state[kCountsKey] = std::vector(counts, counts + engine.route_counts().elements());
+    }
     for (const auto& entry : fs::directory_iterator(folder)) {
       state["files"][entry.path().filename()] = Checksum().add_file(entry).hex();
     }

@@ -23,11 +23,13 @@ struct RunPosition {
 struct Checkpoint {
   Path folder;
   RunPosition position;
+  std::vector<Index> route_counts;  // Empty unless the balance loss needs them.
 
   /// `path` is a run's folder, its checkpoints folder, or one checkpoint.
   static Checkpoint find(const Path& path, const Notify& notify);
   RunRecord record() const { return RunRecord::read(folder / RunRecord::kFile); }
-  void load_moments(const Optimizer& optimizer) const;
+  /// All but the weights.
+  void load_into(const Engine& engine) const;
 };
 
 /// A run's `checkpoints` folder.

@@ -16,6 +16,14 @@ struct EngineOptions {
   DType precision = DType::bf16;
   int threads = 0;
   Index positions = 0;  // The longest document, with what is cached of it.
+  Remat remat{};
+};
+
+/// What a training step's passes need beyond their tokens.
+struct StepInputs {
+  LossWeights weights{};
+  std::uint64_t seed = 0;
+  Index step = 0;
 };
 
 /// The bytes that an engine's arenas have reached.
@@ -36,7 +44,11 @@ class Engine {
 
   /// Runs the actions on `batches`. `on_done` sees each micro-batch after its last action.
   void execute(const Schedule& schedule, std::span<const TokenBatch> batches, Purpose purpose,
-               const LossWeights& weights, FunctionRef<void(const PassState&)> on_done);
+               const StepInputs& inputs, FunctionRef<void(const PassState&)> on_done);
+
+  /// i64 [layers, experts]: the last step's routes, which the routers balance against.
+  const Tensor& route_counts() const { return route_counts_; }
+  void update_router_biases(double rate);
 
   Index layers() const { return layers_; }
   Context& context() { return context_; }
@@ -54,7 +66,8 @@ class Engine {
     std::optional<PassState> state{};
   };
 
-  Slot& begin_pass(const TokenBatch& batch, Purpose purpose, const LossWeights& weights);
+  Slot& begin_pass(const TokenBatch& batch, Purpose purpose, const StepInputs& inputs,
+                   Index first_token);
 
   EngineOptions options_;
   Index layers_;
@@ -64,7 +77,7 @@ class Engine {
   Parameters parameters_;
   Model model_;
   Optimizer optimizer_;
-  Tensor rotary_table_;
+  Tensor rotary_table_, route_counts_;
   KeyValueCache cache_;
   std::deque<Slot> slots_;
   bool poisoned_ = false;

@@ -50,7 +50,8 @@ Evaluation evaluate(const Settings& settings) {
   require(!options.data.empty() || !options.val_data.empty(),
           "data is not set; name what to score, as in --data some.txt");
   const Path folder = trained_model_folder(path_to_score(settings, options));
-  const ModelSource source = ModelSource::open_folder(folder);
+  ModelSource source = ModelSource::open_folder(folder);
+  source.set_router(options.router, false);
   if (options.seq_len == kUnset) options.seq_len = trained_seq_len(folder);
   default_sizes(options, source.config);
 

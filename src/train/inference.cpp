@@ -28,7 +28,7 @@ std::unique_ptr<Engine> load_engine(const ModelSource& source, const EngineOptio
   const MemoryUse plan = plan_memory(source.config, options, sequences);
   require_fit(plan, memory_limit);
   auto engine = std::make_unique<Engine>(source.config, options, Device::cpu, plan);
-  source.weights.value().load(engine->parameters());
+  source.load_weights(engine->parameters());
   return engine;
 }
 

@@ -20,21 +20,21 @@ MemoryUse plan_memory(const ModelConfig& config, const EngineOptions& options, I
     engine.execute(schedule, {&batch, 1}, purpose, {}, [](const PassState&) {});
   };
   const bool trains = options.purpose == Purpose::train;
-  if (trains) measure(training_schedule(config.layers, 1), Purpose::train);
+  if (trains) measure(training_schedule(config.layers, 1, options.remat), Purpose::train);
   measure(forward_schedule(config.layers, 1), trains ? Purpose::score : options.purpose);
   return engine.memory_use();
 }
 
 void require_fit(const MemoryUse& plan, Index limit) {
   const Index allowed = limit == kUnset ? usable_memory_bytes() : limit;
-  require(
-      plan.total() <= allowed,
-      "this needs {} ({} for parameters and their state, {} for activations), but {} {}; {}",
-      format_bytes(plan.total()), format_bytes(plan.state), format_bytes(plan.activations()),
-      limit == kUnset ? "the default memory_limit, all that the machine allows, is"
-                      : "memory_limit is",
-      format_bytes(allowed),
-      plan.state < allowed ? "lower microbatch or seq_len" : "use a smaller model or more memory");
+  require(plan.total() <= allowed,
+          "this needs {} ({} for parameters and their state, {} for activations), but {} {}; {}",
+          format_bytes(plan.total()), format_bytes(plan.state), format_bytes(plan.activations()),
+          limit == kUnset ? "the default memory_limit, all that the machine allows, is"
+                          : "memory_limit is",
+          format_bytes(allowed),
+          plan.state < allowed ? "lower microbatch or seq_len, or train with remat.layers"
+                               : "use a smaller model or more memory");
 }
 
 }  // namespace turnout

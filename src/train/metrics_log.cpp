@@ -1,6 +1,6 @@
 #include "train/metrics_log.h"
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <charconv>
 #include <fstream>
@@ -12,6 +12,33 @@ namespace {
 
 std::string line_end(std::optional<double> val_loss) {
   return val_loss ? fmt::format(", \"val_loss\": {}}}\n", *val_loss) : "}\n";
+}
+
+template <class Measure>
+std::string list_of(std::span<const LayerLoad> loads, const Measure& measure) {
+  std::vector<std::string> values;
+  for (const LayerLoad& load : loads)
+    values.push_back(fmt::format("{}", std::invoke(measure, load)));
+  return fmt::format("[{}]", fmt::join(values, ", "));
+}
+
+std::string routing_fields(Index step, std::span<const LayerLoad> loads) {
+  Index dropped = 0, recomputed = 0, counts = 0;
+  for (const LayerLoad& load : loads) {
+    dropped += load.dropped;
+    recomputed += load.recomputed_rows;
+    counts += std::ssize(load.counts);
+  }
+  // Every expert's count would swamp the log of a large model.
+  constexpr Index kCountsInAStep = 512;
+  const bool has_counts = counts > 0 && (step - 1) % ceil_div(counts, kCountsInAStep) == 0;
+  return fmt::format(
+      R"("dropped_routes": {}, "recomputed_rows": {}, "layer_dropped_routes": {}, )"
+      R"("layer_recomputed_rows": {}, "worst_load": {}, "dead_experts": {}, "load_entropy": {}{})",
+      dropped, recomputed, list_of(loads, &LayerLoad::dropped),
+      list_of(loads, &LayerLoad::recomputed_rows), list_of(loads, &LayerLoad::worst_over_mean),
+      list_of(loads, &LayerLoad::dead_experts), list_of(loads, &LayerLoad::entropy),
+      has_counts ? R"(, "expert_load": )" + list_of(loads, &LayerLoad::counts) : "");
 }
 
 // 0 for a line that is not ours.
@@ -46,11 +73,11 @@ bool MetricsLog::keep_up_to(Index step) {
 void MetricsLog::append(const StepReport& report, const StepDetails& details) {
   file_.write(fmt::format(
       R"({{"step": {}, "loss": {}, "aux_loss": {}, "z_loss": {}, "grad_norm": {}, "lr": {}, )"
-      R"("step_s": {}, "tokens_per_s": {}, "peak_rss_bytes": {}, "dropped_routes": 0, )"
-      R"("recomputed_rows": 0, "rank_params": [{}], "rank_bytes_sent": [0]{})",
+      R"("step_s": {}, "tokens_per_s": {}, "peak_rss_bytes": {}, {}, )"
+      R"("rank_params": [{}], "rank_bytes_sent": [0]{})",
       report.step, report.loss, report.aux_loss, details.z_loss, report.grad_norm, report.lr,
-      details.seconds, report.tokens_per_s, peak_resident_bytes(), details.parameters,
-      line_end(report.val_loss)));
+      details.seconds, report.tokens_per_s, peak_resident_bytes(),
+      routing_fields(report.step, details.loads), details.parameters, line_end(report.val_loss)));
 }
 
 void MetricsLog::add_validation(double loss) {

@@ -1,6 +1,9 @@
 #pragma once
 
+#include <span>
+
 #include "io/files.h"
+#include "train/expert_load.h"
 #include "turnout/turnout.h"
 
 namespace turnout {
@@ -9,6 +12,7 @@ namespace turnout {
 struct StepDetails {
   double z_loss = 0, seconds = 0;
   Index parameters = 0;
+  std::span<const LayerLoad> loads;
 };
 
 /// metrics.jsonl: one line for each step, with floats that read back exactly.

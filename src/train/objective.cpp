@@ -16,22 +16,32 @@ double share_of(Index count) { return 1 / static_cast<double>(std::max<Index>(co
 }  // namespace
 
 Losses compute_gradients(Engine& engine, const Schedule& schedule,
-                         std::span<const TokenBatch> batches, double aux_weight, double z_weight) {
+                         std::span<const TokenBatch> batches, const Options& options, Index step) {
   Losses losses;
   for (const TokenBatch& batch : batches) losses.targets += batch.target_count;
   const double per_target = share_of(losses.targets);
   const double per_batch = share_of(std::ssize(batches));
   const LossWeights weights{static_cast<float>(per_target),
-                            static_cast<float>(aux_weight * per_batch),
-                            static_cast<float>(z_weight * per_batch)};
-  engine.execute(schedule, batches, Purpose::train, weights, [&](const PassState& state) {
+                            static_cast<float>(options.aux_weight * per_batch),
+                            static_cast<float>(options.z_weight * per_batch)};
+  const StepInputs inputs{weights, static_cast<std::uint64_t>(options.seed), step};
+  engine.execute(schedule, batches, Purpose::train, inputs, [&](const PassState& state) {
     losses.cross_entropy += per_target * summed_loss(state);
-    for (Index layer = 0; layer < engine.layers(); ++layer) {
-      losses.balance += per_batch * state.router_losses.row<float>(layer)[kBalanceLoss];
-      losses.z += per_batch * state.router_losses.row<float>(layer)[kZLoss];
+    add_loads(state, losses.loads);
+    for (const LayerLoad& load : losses.loads) {
+      const Tensor& of_layer = state.blocks[load.layer].feed_forward.routing.report.losses;
+      losses.balance += per_batch * of_layer.data<float>()[kBalanceLoss];
+      losses.z += per_batch * of_layer.data<float>()[kZLoss];
     }
   });
   return losses;
+}
+
+void rebalance_routers(Engine& engine, const std::vector<LayerLoad>& loads, double bias_rate) {
+  for (const LayerLoad& load : loads) {
+    std::ranges::copy(load.counts, engine.route_counts().row<Index>(load.layer));
+  }
+  if (bias_rate > 0) engine.update_router_biases(bias_rate);
 }
 
 std::optional<Losses> score(Engine& engine, const SequenceRange& sequences, Index microbatch,

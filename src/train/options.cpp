@@ -5,8 +5,8 @@
 #include <set>
 
 #include "core/error.h"
+#include "io/codecs.h"
 #include "io/text.h"
-#include "train/codecs.h"
 
 namespace turnout {
 namespace {
@@ -27,7 +27,7 @@ std::vector<Setting> settings_of(Options& o) {
   using enum OnResume;
   constexpr Index kMostSequences = Index{1} << 24;
   OptimizerOptions& adam = o.optimizer;
-  return {
+  std::vector<Setting> table{
       {"model", compare_content, path(o.model),
        "A Hugging Face folder, a config.json (random start), or the preset tiny or small"},
       {"data", compare_content, paths(o.data), "Text or llm.c shards: files, folders or globs"},
@@ -64,8 +64,23 @@ std::vector<Setting> settings_of(Options& o) {
       {"optimizer.clip", log, real(adam.clip, 0), "Largest gradient norm; 0: no clipping"},
       {"router.aux_weight", refuse, real(o.aux_weight, 0), "Multiplies the balance loss"},
       {"router.z_weight", refuse, real(o.z_weight, 0), "Multiplies the z-loss"},
-      {"router.bias_rate", refuse, real(o.bias_rate, 0), "Must be 0: Qwen3-MoE has no router bias"},
+      {"router.bias_rate", refuse, real(o.bias_rate, 0, 1),
+       "Step of the balancing bias; 0: it stays"},
   };
+  for (const RouterSetting& setting : router_settings_of(o.router)) {
+    table.push_back({"router." + setting.name, refuse, setting.codec, setting.help});
+  }
+  table.push_back({"remat.save_factor", ignore, real(o.remat.save_factor, 0),
+                   "Keep pre-activations for this multiple of the routes; recompute the rest"});
+  table.push_back({"remat.layers", ignore, flag(o.remat.layers), "Recompute whole blocks"});
+  return table;
+}
+
+bool is_flag(const std::string& name) {
+  Options unused;
+  const std::vector<Setting> table = settings_of(unused);
+  const auto setting = std::ranges::find(table, name, &Setting::name);
+  return setting != table.end() && setting->codec.read("") == "true or false";
 }
 
 std::string canonical_name(std::string name) {
@@ -93,8 +108,6 @@ Options parse_options(const Settings& settings, const std::string& origin) {
   exclusive("steps", "epochs");
   exclusive("model", "from");
   if (options.val_fraction > 0) exclusive("val_data", "val_fraction");
-  require(options.bias_rate == 0, "{}router.bias_rate: Qwen3-MoE has no router bias; set it to 0",
-          origin);
   return options;
 }
 

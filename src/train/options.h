@@ -5,7 +5,8 @@
 #include <string>
 #include <vector>
 
-#include "core/dtype.h"
+#include "moe/router_options.h"
+#include "plan/schedule.h"
 #include "turnout/turnout.h"
 
 namespace turnout {
@@ -37,6 +38,8 @@ struct Options {
   DType precision = DType::bf16, save_dtype = DType::bf16;
   OptimizerOptions optimizer;
   double aux_weight = kUnset, z_weight = 0, bias_rate = 0;
+  RouterSettings router;
+  Remat remat;
 };
 
 /// What a resume does when a setting differs from the run's.
@@ -49,20 +52,16 @@ enum class OnResume : std::uint8_t {
 
 /// A setting's name and text form, bound to a member of one Options.
 struct Setting {
-  struct Codec {
-    /// Returns what the value should have been, or nothing if it was good.
-    std::function<std::string(const std::string&)> read;
-    std::function<std::string()> show;
-    bool repeats = false;
-  };
-
-  std::string_view name;
+  std::string name;
   OnResume on_resume;
   Codec codec;
   std::string_view help;
 };
 
 std::vector<Setting> settings_of(Options& options);
+
+/// Whether it is a true-or-false setting.
+bool is_flag(const std::string& name);
 
 /// Refuses unknown names and bad values. `origin` goes before the messages.
 Options parse_options(const Settings& settings, const std::string& origin = "");

@@ -1,5 +1,7 @@
 #include "train/run.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 
 #include "core/error.h"
@@ -53,6 +55,7 @@ Origin reopen_origin(const Options& options, const RunRecord& earlier, const Che
 
 // Makes the saved model describe how it was trained.
 void adapt_source(ModelSource& source, const Options& options, const Dataset& data) {
+  source.set_router(options.router, options.bias_rate > 0);
   Index& positions = source.config.max_positions;
   positions = source.is_preset ? options.seq_len : std::max(positions, options.seq_len);
   if (source.tokenizer.kind() == TokenizerFiles::Kind::none && data.corpus().first_text_file()) {
@@ -63,14 +66,14 @@ void adapt_source(ModelSource& source, const Options& options, const Dataset& da
 void load_state(const Run& run, const std::optional<Checkpoint>& resumed) {
   Engine& engine = *run.engine;
   if (run.source.weights) {
-    run.source.weights->load(engine.parameters());
+    run.source.load_weights(engine.parameters());
   } else {
     engine.parameters().initialize(engine.context(), run.options.seed,
                                    static_cast<float>(run.source.config.initializer_range));
   }
   engine.parameters().round_masters(engine.context());
   if (resumed) {
-    resumed->load_moments(engine.optimizer());
+    resumed->load_into(engine);
   } else {
     engine.optimizer().reset(engine.context());
   }
@@ -91,8 +94,32 @@ void announce(const Run& run, const MemoryUse& plan, const Notify& notify) {
                      context.instruction_set(), context.threads()));
 }
 
+void warn_of_router(const Run& run, const Notify& notify) {
+  const RouterConfig& router = run.source.config.router;
+  if (router.options.has_constant_weights()) {
+    notify(
+        "warning: with one expert a token and norm_topk_prob, every route weight is 1, so the "
+        "language loss cannot train the router; set router.normalize to false");
+  }
+  const bool drops = !std::isinf(router.options.training.capacity_factor);
+  const bool drops_later = !std::isinf(router.options.evaluation.capacity_factor);
+  for (const char* name : {"drop_policy", "min_capacity", "normalize_after_drop"}) {
+    if (drops || drops_later || !run.options.router.contains(name)) continue;
+    notify(fmt::format("warning: router.{} does nothing without router.capacity_factor", name));
+  }
+  const std::vector<std::string> foreign = router.foreign_settings();
+  if (foreign.empty()) return;
+  notify(fmt::format(
+      "warning: Qwen3-MoE in transformers cannot express {}, so only turnout will load the saved "
+      "model{}",
+      fmt::join(foreign, ", "),
+      foreign.size() == 1 && drops_later
+          ? "; with router.eval_capacity_factor=inf, routes are dropped only in training and "
+            "transformers loads it"
+          : ""));
+}
+
 void warn_of_oddities(const Run& run, const Notify& notify) {
-  const ModelConfig& config = run.source.config;
   if (const auto& validation = run.data.validation_corpus()) {
     if (const TokenFile* both = run.data.corpus().first_file_shared_with(*validation)) {
       notify(fmt::format("warning: {} is in both data and val_data", both->path().string()));
@@ -101,12 +128,7 @@ void warn_of_oddities(const Run& run, const Notify& notify) {
   if (run.options.optimizer.warmup > run.options.steps) {
     notify("warning: optimizer.warmup is longer than the run, which never reaches optimizer.lr");
   }
-  if (config.top_k == 1 && config.normalize_top_k &&
-      std::ranges::count(config.is_sparse, true) > 0) {
-    notify(
-        "warning: with one expert a token and norm_topk_prob, every route weight is 1, so the "
-        "language loss cannot train the router; set norm_topk_prob to false");
-  }
+  warn_of_router(run, notify);
 }
 
 void report_changes(const std::vector<RunRecord::Change>& changes, const Run& run,
@@ -159,7 +181,7 @@ Run Run::open(const Settings& settings, const Notify& notify) {
   require_whole_microbatches(options);
 
   const EngineOptions shape{Purpose::train, options.precision, static_cast<int>(options.threads),
-                            options.seq_len};
+                            options.seq_len, options.remat};
   const MemoryUse plan = plan_memory(origin.source.config, shape, options.microbatch);
   require_fit(plan, options.memory_limit);
   auto engine = std::make_unique<Engine>(origin.source.config, shape, Device::cpu, plan);

@@ -16,8 +16,9 @@ bool has_content(const Path& path) { return fs::exists(path) && !fs::is_empty(pa
 
 }  // namespace
 
-RunFolder::RunFolder(Path path, Notify notify)
-    : path_(std::move(path)), notify_(std::move(notify)), checkpoints_(path_ / kCheckpoints) {
+// A callback or another thread may change the current folder during the run.
+RunFolder::RunFolder(const Path& path, Notify notify)
+    : path_(fs::absolute(path)), notify_(std::move(notify)), checkpoints_(path_ / kCheckpoints) {
   try {
     refuse_foreign_entries();
     create_and_lock();

@@ -12,7 +12,7 @@ namespace turnout {
 class RunFolder {
  public:
   /// Refuses a folder that is in use, or where a run would overwrite what is not its own.
-  RunFolder(Path path, Notify notify);
+  RunFolder(const Path& path, Notify notify);
   RunFolder(const RunFolder&) = delete;
   RunFolder& operator=(const RunFolder&) = delete;
 

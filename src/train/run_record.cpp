@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "io/atomic.h"
-#include "train/format_version.h"
+#include "io/format_version.h"
 
 namespace turnout {
 namespace {

@@ -23,7 +23,9 @@ class Trainer {
                          if (callbacks.on_message) callbacks.on_message(message);
                        })),
         options_(run_.options),
-        schedule_(training_schedule(run_.engine->layers(), options_.batch / options_.microbatch)),
+        schedule_(training_schedule(run_.engine->layers(), options_.batch / options_.microbatch,
+                                    options_.remat)),
+        load_watch_(run_.source.config.top_k),
         saved_step_(run_.position.step) {}
 
   TrainResult train() {
@@ -49,14 +51,14 @@ class Trainer {
     const Index step = run_.position.step + 1;
     const auto batches =
         saving_on_failure([&] { return run_.data.step_batches(step, options_.microbatch); });
-    const Losses losses =
-        compute_gradients(engine, schedule_, batches, options_.aux_weight, options_.z_weight);
+    const Losses losses = compute_gradients(engine, schedule_, batches, options_, step);
     const double norm = engine.optimizer().gradient_norm(engine.context());
     require_finite(losses.cross_entropy + losses.balance + losses.z, "loss", step);
     require_finite(norm, "gradient", step);
     const double rate =
         learning_rate(options_.optimizer, step, options_.steps, run_.position.decay);
     engine.optimizer().update(engine.context(), options_.optimizer, step, rate, norm);
+    rebalance_routers(engine, losses.loads, options_.bias_rate);
     run_.position.step = step;
 
     const double seconds = now() - start;
@@ -70,9 +72,12 @@ class Trainer {
         .lr = rate,
         .tokens_per_s = static_cast<double>(options_.batch * options_.seq_len) / seconds};
     const auto log = [&] {
-      run_.folder->metrics().append(report, {losses.z, seconds, engine.parameters().count()});
+      run_.folder->metrics().append(report,
+                                    {losses.z, seconds, engine.parameters().count(), losses.loads});
     };
     try {
+      const auto warning = load_watch_.warning_after(step, losses.loads);
+      if (warning && callbacks_.on_message) callbacks_.on_message(*warning);
       report.val_loss = validate([&] { return is_asked_to_stop() || is_out_of_time(0); });
     } catch (...) {
       log();
@@ -186,6 +191,7 @@ class Trainer {
   Run run_;
   const Options& options_;
   const Schedule schedule_;
+  LoadWatch load_watch_;
   Index saved_step_;
   bool stopping_ = false, owes_validation_ = false;
   double saved_at_ = now();

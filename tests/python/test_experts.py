@@ -189,6 +189,26 @@ def test_forward_mode_and_function_transforms():
     assert_near(list(transformed(experts)), list(transformed(reference)), 5e-6)
 
 
+def test_batched_gradients_work_and_nested_forward_mode_is_refused():
+    layer = random_layer(tokens=2, hidden=4)
+    x = layer.pop("x")
+    got, want = (
+        torch.autograd.functional.jacobian(lambda x, f=f: f(x=x, **layer), x, vectorize=True)
+        for f in (experts, reference)
+    )
+    assert_near([got], [want], 5e-6)
+    with pytest.raises(NotImplementedError, match="forward mode of forward mode"):
+        torch.func.jacfwd(torch.func.jacfwd(lambda x: experts(x=x, **layer)))(x)
+
+
+@pytest.mark.parametrize("name", ["x", "chosen", "weights", "gate_up", "down"])
+def test_a_tensor_whose_memory_was_freed_is_refused(name):
+    layer = random_layer()
+    layer[name].untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="has been freed"):
+        experts(**layer)
+
+
 def test_meta_tensors_give_shapes():
     layer = {name: value.to("meta") for name, value in random_layer().items()}
     assert experts(**layer).shape == (23, 18)

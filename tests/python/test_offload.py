@@ -13,6 +13,7 @@ from layers import assert_near
 from models import some_tokens, tiny_model
 from peft import get_peft_model
 from test_peft import lora_config
+from torch.utils.checkpoint import checkpoint
 from transformers import AutoConfig, AutoModelForCausalLM, Trainer, TrainingArguments
 from turnout.hf import load_offloaded
 from turnout.torch import grouped_mm
@@ -60,6 +61,20 @@ def test_trainer_takes_the_same_steps_as_on_one_device(tmp_path, monkeypatch):
     got = fine_tune(load_offloaded(tmp_path / "base", "cpu"))
     assert_placed(got, "lazy")
     assert_near([p.cpu() for p in got.parameters()], list(want.parameters()), 2e-5)
+
+
+def test_a_checkpointed_block_is_recomputed_before_its_gradient_leaves_the_device():
+    module, calls = tiny_model("qwen3_moe", "turnout").model.layers[0].mlp.experts, []
+
+    def block(x):
+        calls.append("forward")
+        out = module(x, torch.tensor([[0]]), torch.ones(1, 1))
+        out.grad_fn.register_hook(lambda *_: calls.append("leaves"))
+        return out
+
+    x = torch.ones(1, 32, device="lazy", requires_grad=True)
+    checkpoint(lambda: block(x), use_reentrant=False, preserve_rng_state=False).sum().backward()
+    assert calls == ["forward", "forward", "leaves"]
 
 
 def test_experts_on_another_device_are_refused_with_the_remedy():

@@ -27,16 +27,10 @@ class Calls(TorchDispatchMode):
         return operator(*args, **(kwargs or {}))
 
 
-def test_every_operator_passes_opcheck():
-    transposed = {k: relaid(v, "transposed") for k, v in random_layer(rank=2).items()}
-    with Calls() as calls:
-        results(experts, random_layer(dtype=torch.bfloat16, save_factor=0.5))
-        results(experts, transposed)
-        experts(**random_layer(dtype=torch.float64))
-        for form in FORMS:
-            grouped_mm(**operands(form, torch.bfloat16))
-    assert len({operator for operator, _ in calls.seen}) == 4
-    for operator, args in calls.seen:
+def check_operators(calls):
+    """Returns how many different ones there were."""
+    checked = set()
+    for operator, args in calls:
         is_backward = "backward" in operator.name()
         args = [
             a.detach().requires_grad_(a.is_floating_point() and not is_backward)
@@ -45,6 +39,19 @@ def test_every_operator_passes_opcheck():
             for a in args
         ]
         torch.library.opcheck(operator, args)
+        checked.add(operator)
+    return len(checked)
+
+
+def test_every_operator_passes_opcheck():
+    transposed = {k: relaid(v, "transposed") for k, v in random_layer(rank=2).items()}
+    with Calls() as calls:
+        results(experts, random_layer(dtype=torch.bfloat16, save_factor=0.5))
+        results(experts, transposed)
+        experts(**random_layer(dtype=torch.float64))
+        for form in FORMS:
+            grouped_mm(**operands(form, torch.bfloat16))
+    assert check_operators(calls.seen) == 4
 
 
 def test_one_compiled_graph_serves_any_number_of_tokens():

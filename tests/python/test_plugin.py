@@ -8,8 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from turnout.hf import _plugin
-from layers import assert_near, assert_same
+from layers import assert_near, assert_same, saved_bytes
 from models import (
     FAMILIES,
     logits_and_gradients,
@@ -18,6 +17,7 @@ from models import (
     some_tokens,
     tiny_model,
 )
+from turnout.hf import _plugin
 
 EXPERT_CLASSES = sorted(
     (f"transformers.models.{path.parent.name}.{path.stem}", name)
@@ -37,14 +37,8 @@ class AnyConfig:
         self.hidden_act = self.hidden_activation = self.mlp_hidden_act = activation
 
     def __getattr__(self, name):
-        values = {
-            "intermediate": 14,
-            "experts": 5,
-            "limit": 0.8,
-            "alpha": 1.3,
-            "eps": 1e-3,
-            "cap": 2,
-        }
+        values = {"intermediate": 14, "ffn_hidden": 14, "moe_hidden": 18, "experts": 5}
+        values |= {"limit": 0.8, "cap": 2, "alpha": 1.3, "eps": 1e-3}
         for part, value in values.items():
             if part in name:
                 return value
@@ -136,6 +130,26 @@ def test_routes_that_go_nowhere_add_nothing_and_bad_ones_are_refused(family):
     assert_near([got], [want], 1e-6)
     with pytest.raises(ValueError, match="token 1 to expert 5"):
         module(x, torch.tensor([[0, 1], [5, 3]]), weights)
+
+
+def test_a_gate_of_its_own_also_saves_half_of_what_transformers_does():
+    def saved(implementation):
+        model = tiny_model(
+            "gpt_oss", implementation, torch.bfloat16, hidden_size=64, intermediate_size=64
+        )
+        module = model.model.layers[0].mlp.experts
+        x, weights = (torch.rand(40, n).bfloat16().requires_grad_() for n in (64, 2))
+        routes = torch.rand(40, 4).topk(2).indices, weights
+        return saved_bytes(lambda: module(x, *routes), module.parameters())
+
+    assert 0 < saved("turnout") <= saved("grouped_mm") / 2
+
+
+def test_gpt_oss_takes_its_own_keywords():
+    module = tiny_model("gpt_oss", "turnout").model.layers[0].mlp.experts
+    x, chosen, weights = torch.randn(1, 32), torch.tensor([[0, 2]]), torch.rand(1, 2)
+    got = module(x, router_indices=chosen, routing_weights=weights)
+    assert torch.equal(got, module(x, chosen, weights))
 
 
 def test_what_later_versions_of_transformers_add_is_followed_or_refused(monkeypatch):

@@ -1,5 +1,6 @@
 """turnout.train against the program."""
 
+import multiprocessing
 import os
 import signal
 import threading
@@ -66,6 +67,23 @@ def test_should_stop_and_from(settings, capsys):
     assert "step 1/8  loss" in capsys.readouterr().out
     second = settings | {"model": None, "out": settings["out"].with_name(os.fsdecode(b"caf\xe9"))}
     assert turnout.train(**second, from_=settings["out"]).model == second["out"] / "model"
+
+
+def test_a_callback_may_change_folder_and_fork(settings, monkeypatch):
+    home = settings["out"].parent
+    (home / "elsewhere").mkdir()
+    monkeypatch.chdir(home)
+    child = multiprocessing.get_context("fork").Process(target=signal.pause, daemon=True)
+
+    def disturb(_report):
+        os.chdir(home / "elsewhere")
+        child.start()
+
+    turnout.train(**settings | {"out": "run"}, on_step=disturb, should_stop=lambda: True)
+    assert turnout.train(**settings).finished
+    assert child.is_alive()
+    child.kill()
+    assert not list((home / "elsewhere").iterdir())
 
 
 @pytest.mark.parametrize(

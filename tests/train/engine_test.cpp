@@ -16,9 +16,22 @@ constexpr Index kLength = 11;
 
 class EngineTest : public ::testing::TestWithParam<DType> {
  protected:
-  std::unique_ptr<Engine> make(Purpose purpose, int threads = 2) const {
-    auto engine =
-        std::make_unique<Engine>(config, EngineOptions{purpose, GetParam(), threads, kLength});
+  // Every part of a router that has a backward pass or draws numbers.
+  void use_elaborate_router() {
+    config.router.override_with({{"score", "sigmoid"},
+                                 {"noise", "gaussian"},
+                                 {"jitter", "0.2"},
+                                 {"capacity_factor", "0.8"},
+                                 {"drop_policy", "random"},
+                                 {"balance_loss", "sequence"},
+                                 {"shared_width", "3"},
+                                 {"residual", "true"}},
+                                true);
+  }
+
+  std::unique_ptr<Engine> make(Purpose purpose, int threads = 2, const Remat& remat = {}) const {
+    auto engine = std::make_unique<Engine>(
+        config, EngineOptions{purpose, GetParam(), threads, kLength, remat});
     engine->parameters().initialize(engine->context(), 1, 0.3F);
     engine->parameters().round_masters(engine->context());
     return engine;
@@ -38,17 +51,21 @@ class EngineTest : public ::testing::TestWithParam<DType> {
   }
 
   std::string gradient_bytes(Engine& engine, const Schedule& schedule) const {
-    compute_gradients(engine, schedule, batches, 0.1, 0.01);
+    Options options;
+    options.aux_weight = 0.1;
+    options.z_weight = 0.01;
+    compute_gradients(engine, schedule, batches, options, 1);
     std::string bytes;
     for (const Parameter& parameter : engine.parameters().all()) {
-      bytes.append(parameter.gradient.data<char>(), parameter.gradient.bytes());
+      if (parameter.gradient)
+        bytes.append(parameter.gradient.data<char>(), parameter.gradient.bytes());
     }
     return bytes;
   }
 
-  const ModelConfig config = ModelConfig::parse(small_config(), "");
+  ModelConfig config = ModelConfig::parse(small_config(), "");
   const std::vector<TokenBatch> batches{batch_of(1, 2), batch_of(3, 4), batch_of(5, 6)};
-  const Schedule plain = training_schedule(config.layers, 3);
+  const Schedule plain = training_schedule(config.layers, 3, {});
 };
 
 TEST_P(EngineTest, NeitherThreadsNorStaleMemoryChangeTheGradients) {
@@ -68,13 +85,37 @@ TEST_P(EngineTest, MicroBatchesInFlightAndLateWeightGradientsGiveTheSameBits) {
   EXPECT_TRUE(gradient_bytes(*engine, by_phase) == gradient_bytes(*make(Purpose::train), plain));
 }
 
+TEST_P(EngineTest, RecomputationChangesNoBitInAnyOrder) {
+  use_elaborate_router();
+  const std::string want = gradient_bytes(*make(Purpose::train, 1), plain);
+  for (const Remat remat : {Remat{0}, Remat{0.5}, Remat{2, true}}) {
+    Schedule schedule = training_schedule(config.layers, 3, remat);
+    const auto engine = make(Purpose::train, 3, remat);
+    engine->poison();
+    EXPECT_TRUE(gradient_bytes(*engine, schedule) == want);
+    std::ranges::stable_sort(schedule, {}, &Action::phase);
+    EXPECT_TRUE(gradient_bytes(*engine, schedule) == want);
+  }
+}
+
+TEST_P(EngineTest, RecomputationSavesMemory) {
+  const auto saved = [&](const Remat& remat) {
+    return plan_memory(config, {Purpose::train, GetParam(), 2, 1000, remat}, 2).saved;
+  };
+  EXPECT_EQ(saved({2}), saved({1}));
+  EXPECT_EQ(saved({1}) - saved({0}), 2000 * 2 * 10 * size_of(GetParam()));
+  EXPECT_LT(saved({2, true}), saved({0}) / 3);
+}
+
 TEST_P(EngineTest, ThePlanIsWhatARunUses) {
-  const EngineOptions options{Purpose::train, GetParam(), 2, kLength};
+  use_elaborate_router();
+  const EngineOptions options{
+      Purpose::train, GetParam(), 2, kLength, {0.5, GetParam() == DType::f32}};
   const MemoryUse plan = plan_memory(config, options, 2);
   Engine engine(config, options, Device::cpu, plan);
   engine.parameters().initialize(engine.context(), 1, 0.3F);
   engine.parameters().round_masters(engine.context());
-  gradient_bytes(engine, plain);
+  gradient_bytes(engine, training_schedule(config.layers, 3, options.remat));
   engine.execute(forward_schedule(config.layers, 3), batches, Purpose::score, {},
                  [](const PassState&) {});
   const MemoryUse used = engine.memory_use();

@@ -35,7 +35,10 @@ TEST(Settings, ValuesAreReadWholeOrRefused) {
                                     {"time_limit", "1:30"},
                                     {"time_limit", "-1"},
                                     {"memory_limit", "8G"},
-                                    {"router.bias_rate", "0.1"}}) {
+                                    {"router.bias_rate", "-0.1"},
+                                    {"router.min_capacity", "-1"},
+                                    {"router.score", "tanh"},
+                                    {"remat.save_factor", "-1"}}) {
     EXPECT_TRUE(refuses([name = name, value = value] { parse_options({{name, value}}); }, name));
   }
   EXPECT_EQ(parse_options({{"time-limit", "1:30:05"}}).time_limit, 5405);

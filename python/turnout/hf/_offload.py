@@ -4,7 +4,6 @@ Trainer and accelerate move a whole model with `to`, which reaches each part thr
 the experts get an `_apply` that changes their type but never their device.
 """
 
-import functools
 import os
 from collections.abc import Callable
 from typing import Any
@@ -14,6 +13,8 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from turnout.hf._plugin import NAME, is_experts
+
+_MARK = "_turnout_offloaded"
 
 
 def load_offloaded(
@@ -45,20 +46,23 @@ def load_offloaded(
             "it is dense, or quantised, or its code is its own"
         )
     for module in found:
-        module._apply = functools.partial(_apply_on_cpu, module)
+        respect_offloading(type(module))
+        setattr(module, _MARK, True)
     return model.to(device)
 
 
-def follow_base_layer(wrapper_class: Any) -> None:
-    """Makes a PEFT wrapper keep its adapters on the CPU when what it wraps stays there."""
-    usual = wrapper_class._apply
+def respect_offloading(module_class: Any) -> None:
+    """For experts that were offloaded, and PEFT's wrappers around them. Others move as usual."""
+    usual = module_class._apply
+    if hasattr(usual, _MARK):
+        return
 
-    def apply(wrapper: Any, convert: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        own = vars(wrapper.get_base_layer()).get("_apply")
-        stays = getattr(own, "func", None) is _apply_on_cpu
-        return (_apply_on_cpu if stays else usual)(wrapper, convert, recurse)
+    def apply(module: Any, convert: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        experts = module.get_base_layer() if hasattr(module, "get_base_layer") else module
+        return (_apply_on_cpu if hasattr(experts, _MARK) else usual)(module, convert, recurse)
 
-    wrapper_class._apply = apply
+    setattr(apply, _MARK, True)
+    module_class._apply = apply
 
 
 def _apply_on_cpu(

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from turnout.hf._offload import follow_base_layer
+from turnout.hf._offload import respect_offloading
 from turnout.hf._plugin import NAME, is_experts, matrix_names
 from turnout.torch import LoRA
 
@@ -38,7 +38,7 @@ def register() -> None:
         return wrapper.base_layer(x, *args, turnout_adapters=adapters, **kwargs)
 
     ParamWrapper.forward = forward
-    follow_base_layer(ParamWrapper)
+    respect_offloading(ParamWrapper)
 
 
 def _is_ours(wrapper: Any) -> bool:

@@ -54,10 +54,17 @@ def matrix_names(module: nn.Module) -> tuple[str, str]:
 def _forward(
     module: nn.Module,
     hidden_states: Tensor,
-    top_k_index: Tensor,
-    top_k_weights: Tensor,
+    top_k_index: Tensor | None = None,
+    top_k_weights: Tensor | None = None,
+    *,
+    router_indices: Tensor | None = None,  # gpt-oss's names for the same two.
+    routing_weights: Tensor | None = None,
     turnout_adapters: Mapping[str, LoRA] | None = None,
 ) -> Tensor:
+    top_k_index = router_indices if top_k_index is None else top_k_index
+    top_k_weights = routing_weights if top_k_weights is None else top_k_weights
+    if top_k_index is None or top_k_weights is None:
+        raise TypeError("the experts need top_k_index and top_k_weights")
     for trait, usual in _UNKNOWN_TRAITS.items():
         if getattr(module, trait, usual) != usual:
             raise NotImplementedError(f"turnout does not know {type(module).__name__}'s {trait}")
@@ -85,7 +92,26 @@ def _forward(
         )
         normalize = module._apply_post_expert_norm if has_norm else None
         out = composed_experts(x, chosen, weights, gate_up, down, activate, normalize)
-    return out.to(hidden_states.device).to(hidden_states.dtype)
+    if out.device != hidden_states.device:
+        out = _RecomputeFirst.apply(out.to(hidden_states.device))
+    return out.to(hidden_states.dtype)
+
+
+class _RecomputeFirst(torch.autograd.Function):  # type: ignore[misc]
+    """Makes a checkpointed block be recomputed before the gradient leaves for the CPU.
+
+    Each device has its own autograd thread, and checkpointing has no lock against two of them.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, out: Tensor) -> Tensor:
+        ctx.save_for_backward(out.new_empty(0))
+        return out.clone()
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> Tensor:
+        _ = ctx.saved_tensors
+        return d_out
 
 
 def _projection(module: nn.Module, name: str, adapters: Mapping[str, LoRA]) -> Projection:

@@ -4,7 +4,9 @@ from turnout._threads import share_torch_threads as _share_torch_threads
 from turnout.torch._experts import experts
 from turnout.torch._grouped_mm import grouped_mm
 from turnout.torch._layer import LoRA
+from turnout.torch._moe import MoE
+from turnout.torch._route import Routing, route
 
-__all__ = ["LoRA", "experts", "grouped_mm"]
+__all__ = ["LoRA", "MoE", "Routing", "experts", "grouped_mm", "route"]
 
 _share_torch_threads()

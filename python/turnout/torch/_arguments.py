@@ -7,7 +7,8 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 _FLOATS = (torch.bfloat16, torch.float32, torch.float16, torch.float64)
-_INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+_INTEGERS: tuple[torch.dtype, ...] = (torch.int64, torch.int32, torch.int16, torch.int8)
+_INTEGERS += (torch.uint8, torch.uint16, torch.uint32)
 
 
 def check_floats(name: str, tensor: Tensor, beside: Tensor | None = None) -> None:
@@ -21,7 +22,15 @@ def check_floats(name: str, tensor: Tensor, beside: Tensor | None = None) -> Non
 def check_integers(name: str, tensor: Tensor, beside: Tensor) -> None:
     _check_tensor(name, tensor, beside)
     if tensor.dtype not in _INTEGERS:
-        raise TypeError(f"{name} is {tensor.dtype}; it must be an integer type such as int64")
+        raise TypeError(f"{name} is {tensor.dtype}; it must be int64, or a narrower integer type")
+
+
+def check_mask(mask: Tensor, beside: Tensor) -> None:
+    """Floats are refused: an additive attention mask would mean the opposite."""
+    _check_tensor("mask", mask, beside)
+    if mask.dtype not in (torch.bool, *_INTEGERS):
+        raise TypeError(f"mask is {mask.dtype}; it must be true, or 1, for each real token")
+    check_shape("mask", mask, "one value for each token", beside.shape[:-1])
 
 
 def check_shape(name: str, tensor: Tensor, meaning: str, sizes: Sequence[int | None]) -> None:
@@ -34,6 +43,10 @@ def check_shape(name: str, tensor: Tensor, meaning: str, sizes: Sequence[int | N
         raise ValueError(
             f"{name} has shape {list(tensor.shape)}; it must be {meaning}, which here is [{here}]"
         )
+
+
+def as_rows(tensor: Tensor) -> Tensor:
+    return tensor.unsqueeze(0) if tensor.dim() == 1 else tensor.flatten(0, -2)
 
 
 def under_autocast(tensor: Tensor) -> Tensor:

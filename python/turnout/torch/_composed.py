@@ -4,8 +4,10 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from turnout import _core
+from turnout.torch._arguments import is_transforming
 from turnout.torch._grouped_mm import product
 from turnout.torch._handoff import lend_dense, lend_output
 from turnout.torch._layer import Projection
@@ -26,17 +28,28 @@ def composed_experts(
     rows = x.index_select(0, order // max(top_k, 1))
     scales = weights.reshape(-1, 1).index_select(0, order)
     ones = torch.ones_like(scales)
-    activations = activate(_project(rows, gate_up, offs, ones))
+    rows = _project(rows, gate_up, offs, ones)
     if normalize is None:
         # Weighting before the second product spares saving its result for the weights' gradient.
-        rows = _project((activations * scales).to(x.dtype), down, offs, scales)
+        rows = _project(_recomputed(activate, rows, scales), down, offs, scales)
     else:
         ids = chosen.flatten().index_select(0, order).long()
         valid_ids = ids.clamp(0, len(offs) - 1)
-        rows = normalize(_project(activations.to(x.dtype), down, offs, ones), valid_ids)
+        rows = normalize(_project(_recomputed(activate, rows, ones), down, offs, ones), valid_ids)
         rows = rows * scales.where((ids == valid_ids).unsqueeze(1), 0)
     by_route = rows.index_select(0, order.argsort())
     return by_route.view(tokens, top_k, rows.shape[1]).sum(1).to(x.dtype)
+
+
+def _recomputed(activate: Callable[[Tensor], Tensor], rows: Tensor, scales: Tensor) -> Tensor:
+    """The scaled activations. What the function would save is several times its input."""
+
+    def scaled(inner: Tensor, factors: Tensor) -> Tensor:
+        return (activate(inner) * factors).to(inner.dtype)
+
+    if is_transforming() or not torch.is_grad_enabled():
+        return scaled(rows, scales)
+    return checkpoint(scaled, rows, scales, use_reentrant=False)
 
 
 def _project(rows: Tensor, projection: Projection, offs: Tensor, bias_scales: Tensor) -> Tensor:

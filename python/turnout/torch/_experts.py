@@ -1,11 +1,13 @@
 """The expert layer as users call it."""
 
 import math
+from numbers import Real
 
 import torch
 from torch import Tensor
 
 from turnout.torch._arguments import (
+    as_rows,
     check_floats,
     check_integers,
     check_shape,
@@ -43,12 +45,12 @@ def experts(
         save_factor: Pre-activations are kept for this multiple of the routes. Below 1 the backward
             pass recomputes the rest, to the same bits.
     """
-    _check_options(activation, gated, save_factor)
+    check_expert_options(activation, gated, save_factor)
     _check_layer(x, chosen, weights, gate_up, down, gated)
     gate_up_a, gate_up_b, gate_up_scale = _checked_lora("gate_up_lora", gate_up_lora, gate_up)
     down_a, down_b, down_scale = _checked_lora("down_lora", down_lora, down)
 
-    rows, chosen, weights = (_as_rows(t) for t in (under_autocast(x), chosen, weights))
+    rows, chosen, weights = (as_rows(t) for t in (under_autocast(x), chosen, weights))
     inputs = Inputs(rows, weights, gate_up, down, gate_up_a, gate_up_b, down_a, down_b, chosen)
     options = Options(activation, gated, gate_up_scale, down_scale)
     if x.dtype == torch.float64 or is_transforming():
@@ -60,11 +62,7 @@ def experts(
     return out if x.dim() == 2 else out.view(x.shape)
 
 
-def _as_rows(tensor: Tensor) -> Tensor:
-    return tensor.unsqueeze(0) if tensor.dim() == 1 else tensor.flatten(0, -2)
-
-
-def _check_options(activation: str, gated: bool, save_factor: float) -> None:
+def check_expert_options(activation: str, gated: bool, save_factor: float) -> None:
     if not isinstance(activation, str) or activation not in FUNCTIONS:
         raise ValueError(f"activation is {activation!r}; it must be one of {', '.join(FUNCTIONS)}")
     if not isinstance(gated, bool):
@@ -98,7 +96,7 @@ def _checked_lora(
 ) -> tuple[Tensor | None, Tensor | None, float]:
     if lora is None:
         return None, None, 1.0
-    if not isinstance(lora, LoRA) or not isinstance(lora.scale, int | float):
+    if not isinstance(lora, LoRA) or not isinstance(lora.scale, Real):
         raise TypeError(f"{name} must be a turnout.torch.LoRA of two tensors and a number")
     count, outputs, inputs = base.shape
     check_floats(f"{name}.a", lora.a, base)

@@ -1,6 +1,7 @@
 """The fused expert layer as a pair of operators, forward and backward."""
 
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +17,7 @@ from turnout.torch._handoff import (
     lend_output,
     lend_rows,
 )
-from turnout.torch._layer import LoRA, Projection, activation_of
+from turnout.torch._layer import FUNCTIONS, LoRA, Projection, activation_of
 
 
 class Inputs(NamedTuple):
@@ -49,6 +50,7 @@ _TENSORS = (
     "Tensor? down_a, Tensor? down_b, Tensor chosen"
 )
 _LAYER = f"{_TENSORS}, str activation, bool gated, float gate_up_scale, float down_scale"
+_GRADIENTS = ", ".join(["Tensor"] * len(Inputs._fields))
 _SAVED = "Tensor preactivations, Tensor gate_up_low, Tensor down_low"
 
 
@@ -65,7 +67,7 @@ def compose(inputs: Inputs, options: Options) -> Tensor:
         inputs.weights,
         Projection(inputs.gate_up, gate_up_lora),
         Projection(inputs.down, adapter(inputs.down_a, inputs.down_b, options.down_scale)),
-        activation_of(options.activation, options.gated),
+        activation_of(FUNCTIONS[options.activation], options.gated),
     )
 
 
@@ -108,33 +110,32 @@ def _forward(*arguments: Any) -> tuple[Tensor, ...]:
     return out, *saved
 
 
-def _empty_gradients(*arguments: Any) -> list[Tensor]:
-    """Of the inputs that need one. A matrix's is laid out as it is, so it needs no copy."""
+def _empty_gradients(*arguments: Any) -> tuple[Tensor, ...]:
+    """Empty if not needed. A matrix's is laid out as it is, so it needs no copy."""
     inputs, _, (*_, needs) = _split(arguments)
 
-    def empty(name: str, like: Tensor) -> Tensor:
+    def empty(name: str, is_needed: bool) -> Tensor:
+        like = getattr(inputs, name)
+        if not is_needed:
+            return inputs.x.new_empty(0)
         dtype = torch.float32 if name == "weights" else kernel_dtype(like.dtype)
         if like.dim() == 3 and is_transposed(like):
             return like.new_empty(like.mT.shape, dtype=dtype).mT
         return like.new_empty(like.shape, dtype=dtype)
 
-    return [empty(name, getattr(inputs, name)) for name in _needed(needs)]
+    return tuple(empty(*each) for each in zip(Inputs._fields, needs, strict=True))
 
 
-def _needed(needs: Sequence[bool]) -> list[str]:
-    return [name for name, is_needed in zip(Inputs._fields, needs, strict=True) if is_needed]
-
-
-def _backward(*arguments: Any) -> list[Tensor]:
+def _backward(*arguments: Any) -> tuple[Tensor, ...]:
     inputs, options, (*saved, d_out, needs) = _split(arguments)
     gradients = _empty_gradients(*arguments)
-    by_name = dict(zip(_needed(needs), gradients, strict=True))
+    wanted = zip(Inputs._fields, gradients, needs, strict=True)
     _core.experts_backward(
         torch.get_num_threads(),
         _lend_layer(inputs, Saved(*(rows.contiguous() for rows in saved))),
         options._asdict(),
         lend_rows(d_out, saved[0].dtype),
-        {name: lend_output(by_name.get(name)) for name in Inputs._fields},
+        {name: lend_output(out if is_needed else None) for name, out, is_needed in wanted},
     )
     return gradients
 
@@ -156,10 +157,10 @@ def _differentiate(ctx: Any, d_out: Tensor | None, *_: object) -> tuple[Tensor |
         # Each through a view of its own: one input may have been computed from another.
         views: list[Any] = [None if t is None else t.view_as(t) for t in inputs]
         out = compose(Inputs(*views), ctx.options).to(d_out.dtype)
-        wanted = [view for view, is_needed in zip(views, needs, strict=True) if is_needed]
-        found = torch.autograd.grad(out, wanted, d_out, create_graph=True)
+        found = torch.autograd.grad(out, list(compress(views, needs)), d_out, create_graph=True)
     else:
-        found = fused_backward(*inputs, *ctx.options, *tensors[count:], d_out, needs)
+        every = fused_backward(*inputs, *ctx.options, *tensors[count:], d_out, needs)
+        found = list(compress(every, needs))
     gradients = iter(found)
     return tuple(next(gradients) if is_needed else None for is_needed in ctx.needs_input_grad)
 
@@ -177,6 +178,6 @@ fused_backward = torch.library.custom_op(
     "turnout::experts_backward",
     _backward,
     mutates_args=(),
-    schema=f"({_LAYER}, {_SAVED}, Tensor d_out, bool[] needs) -> Tensor[]",
+    schema=f"({_LAYER}, {_SAVED}, Tensor d_out, bool[] needs) -> ({_GRADIENTS})",
 )
 fused_backward.register_fake(_empty_gradients)

@@ -130,5 +130,11 @@ class _Transformable(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def jvp(ctx: Any, a_tangent: Tensor, b_tangent: Tensor, *_: None) -> Tensor:
+        transforms = torch._C._functorch.get_interpreter_stack() or []
+        if sum(each.key() == torch._C._functorch.TransformType.Jvp for each in transforms) > 1:
+            # PyTorch would not differentiate this method, and the result would be zero.
+            raise NotImplementedError(
+                "turnout has no forward mode of forward mode; use jacrev for one"
+            )
         a, b, offs = ctx.saved_tensors
         return product(a_tangent, b, offs, ctx.dtype) + product(a, b_tangent, offs, ctx.dtype)

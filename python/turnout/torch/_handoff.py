@@ -14,22 +14,38 @@ def is_transposed(matrices: Tensor) -> bool:
 
 
 def lend_dense(tensor: Tensor, dtype: torch.dtype) -> object:
-    return _lend(tensor.to(dtype).contiguous())
+    return _lend(_backed(tensor).to(dtype).contiguous())
 
 
 def lend_rows(tensor: Tensor, dtype: torch.dtype) -> object:
-    tensor = tensor.to(dtype)
+    tensor = _backed(tensor).to(dtype)
     return _lend(tensor if tensor.stride(-1) == 1 else tensor.contiguous())
 
 
 def lend_operand(matrices: Tensor | None, dtype: torch.dtype) -> object:
     if matrices is None:
         return None
-    return _lend(matrices.to(dtype)) if _has_lines(matrices, dtype) else lend_dense(matrices, dtype)
+    return (
+        _lend(_backed(matrices).to(dtype))
+        if _has_lines(matrices, dtype)
+        else lend_dense(matrices, dtype)
+    )
 
 
 def lend_output(tensor: Tensor | None) -> object:
-    return None if tensor is None else to_dlpack(tensor)
+    return None if tensor is None else to_dlpack(_backed(tensor))
+
+
+def _backed(tensor: Tensor) -> Tensor:
+    """FSDP and some offloaders free a tensor's memory and keep its shape."""
+    if tensor.numel() > 0:
+        steps = zip(tensor.shape, tensor.stride(), strict=True)
+        last = tensor.storage_offset() + sum((size - 1) * stride for size, stride in steps)
+        if (last + 1) * tensor.element_size() > tensor.untyped_storage().nbytes():
+            raise ValueError(
+                f"the memory of the tensor of shape {list(tensor.shape)} has been freed"
+            )
+    return tensor
 
 
 def _has_lines(matrices: Tensor, dtype: torch.dtype) -> bool:

@@ -31,9 +31,9 @@ FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-def activation_of(name: str, gated: bool) -> Callable[[Tensor], Tensor]:
+def activation_of(function: Callable[[Tensor], Tensor], gated: bool) -> Callable[[Tensor], Tensor]:
     def activate(rows: Tensor) -> Tensor:
         width = rows.shape[1] // 2
-        return FUNCTIONS[name](rows[:, :width]) * rows[:, width:]
+        return function(rows[:, :width]) * rows[:, width:]
 
-    return activate if gated else FUNCTIONS[name]
+    return activate if gated else function

@@ -5,6 +5,8 @@
 
 #include "core/error.h"
 #include "kernels/checks.h"
+#include "kernels/cpu/gate.h"
+#include "kernels/cpu/ids.h"
 #include "kernels/cpu/parallel.h"
 #include "kernels/cpu/views.h"
 
@@ -14,135 +16,271 @@ using namespace cpu;
 
 namespace {
 
-// Inserts each score into a sorted list of the best. Only a strictly larger score moves ahead, so
-// ties go to the lower expert, and NaN still gives distinct experts.
-void select_best(const float* scores, Index experts, Index top_k, Index* chosen, float* best) {
-  for (Index expert = 0; expert < experts; ++expert) {
-    const float score = scores[expert];
-    if (expert >= top_k && !(score > best[top_k - 1])) continue;
-    Index at = std::min(expert, top_k - 1);
-    for (; at > 0 && score > best[at - 1]; --at) {
-      best[at] = best[at - 1];
-      chosen[at] = chosen[at - 1];
+Shape pressure_shape(const GateOptions& options, const GateInputs& inputs) {
+  const bool by_sequence = options.balance_loss == GateOptions::BalanceLoss::sequence;
+  return {by_sequence ? ceil_div(inputs.logits.size(0), inputs.sequence_length) : 1,
+          inputs.logits.size(1)};
+}
+
+// One call of a gate, checked, and what its two passes compute for each token.
+class Gate {
+ public:
+  Gate(const Context& context, const GateOptions& options, const GateInputs& inputs,
+       const Routing& routing)
+      : tokens(inputs.logits.size(0)),
+        experts(inputs.logits.size(1)),
+        top_k(options.top_k),
+        simd_(context.simd()),
+        options_(options),
+        inputs_(inputs),
+        routing_(routing),
+        noise_(inputs.draws.stream("noise")) {
+    require(top_k >= 1 && top_k <= experts, "top_k is {}; it must be from 1 to {}", top_k, experts);
+    require(inputs.sequence_length >= 1, "sequence_length must be at least 1");
+    check_dense("logits", inputs.logits, DType::f32, {tokens, experts});
+    check_dense("chosen", routing.chosen, DType::i64, {tokens, top_k});
+    check_dense("selected", routing.selected, DType::i64, {tokens, top_k});
+    check_dense("pressure", routing.pressure, DType::f32, pressure_shape(options, inputs));
+  }
+
+  bool is_sigmoid() const { return options_.score == GateOptions::Score::sigmoid; }
+  bool has_noise() const { return options_.noise == GateOptions::Noise::gaussian; }
+
+  // Returns the log-sum-exp.
+  float softmax(float* logits, float* out) const {
+    const float largest = simd_.maximum(logits, experts);
+    const float sum = simd_.exponentiate(logits, 1, largest, out, experts);
+    simd_.scale(out, 1 / sum, out, experts, false);
+    return largest + std::log(sum);
+  }
+
+  // Writes the token's scores and the softmax of its logits, and returns their log-sum-exp.
+  float score(Index token, float* scores, float* plain) const {
+    auto* logits = inputs_.logits.row<float>(token);
+    const float log_sum_exp = softmax(logits, plain);
+    if (has_noise()) logits = add_noise(token, scores);
+    if (is_sigmoid()) {
+      simd_.sigmoid(logits, scores, experts);
+    } else if (has_noise()) {
+      softmax(logits, scores);
+    } else {
+      std::copy_n(plain, experts, scores);
     }
-    best[at] = score;
-    chosen[at] = expert;
+    return log_sum_exp;
+  }
+
+  // The balance loss takes the scores as probabilities, which is to say over this.
+  float total(const float* scores) const {
+    float sum = 0;
+    for (Index e = 0; is_sigmoid() && e < experts; ++e) sum += scores[e];
+    return is_sigmoid() ? sum : 1;
+  }
+
+  float* pressure_on(Index token) const {
+    const bool is_shared = routing_.pressure.size(0) == 1;
+    return routing_.pressure.row<float>(is_shared ? 0 : token / inputs_.sequence_length);
+  }
+
+  // The routes that a token's weights are normalised over.
+  const Index* normalized_over(Index token) const {
+    return (options_.normalize_after_drop ? routing_.chosen : routing_.selected).row<Index>(token);
+  }
+
+  float divisor(Index token, const float* scores) const {
+    if (!options_.normalize) return 1;
+    float sum = 0;
+    for (const Index expert : std::span(normalized_over(token), top_k)) {
+      if (expert >= 0) sum += scores[expert];
+    }
+    return std::max(sum, options_.least_divisor);
+  }
+
+  const Index tokens, experts, top_k;
+
+ private:
+  float* add_noise(Index token, float* out) const {
+    const float deviation = options_.noise_scale / static_cast<float>(experts);
+    const Index first = (inputs_.draws.first_token + token) * experts;
+    for (Index e = 0; e < experts; ++e) {
+      out[e] =
+          inputs_.logits.row<float>(token)[e] + deviation * noise_.normal_pair(first + e).first;
+    }
+    return out;
+  }
+
+  const Simd& simd_;
+  const GateOptions& options_;
+  const GateInputs& inputs_;
+  const Routing& routing_;
+  RandomStream noise_;
+};
+
+void check_forward(const Gate& gate, const GateOptions& options, const GateInputs& inputs,
+                   const Routing& routing, const GateReport& report) {
+  if (inputs.mask) check_dense("mask", inputs.mask, DType::i64, {gate.tokens});
+  if (inputs.bias) check_dense("bias", inputs.bias, DType::f32, {gate.experts});
+  if (options.balance_loss == GateOptions::BalanceLoss::batch) {
+    check_dense("previous_counts", inputs.previous_counts, DType::i64, {gate.experts});
+  }
+  check_dense("weights", routing.weights, DType::f32, routing.chosen.shape());
+  check_dense("losses", report.losses, DType::f32, {kRouterLosses});
+  check_dense("counts", report.counts, DType::i64, {gate.experts});
+  check_dense("dropped", report.dropped, DType::i64, {1});
+}
+
+void count_routes(const Tensor& selected, const Tensor& counts) {
+  std::fill_n(counts.data<Index>(), counts.size(0), 0);
+  for (const Index expert : std::span(selected.data<Index>(), selected.elements())) {
+    if (expert >= 0) ++counts.data<Index>()[expert];
   }
 }
 
-float chosen_probability(const Routing& routing, Index token) {
-  float sum = 0;
-  for (Index choice = 0; choice < routing.chosen.size(1); ++choice) {
-    sum += routing.probabilities.row<float>(token)[routing.chosen.row<Index>(token)[choice]];
-  }
-  return sum;
-}
-
-// The balance loss is Σ over tokens and experts of probability · count · this.
-double balance_factor(const Routing& routing) {
-  const auto tokens = static_cast<double>(std::max<Index>(routing.chosen.size(0), 1));
-  return static_cast<double>(routing.counts.size(0)) /
-         (tokens * tokens * static_cast<double>(routing.chosen.size(1)));
-}
-
-void count_and_score(const Routing& routing, const float* probability_sums, float* losses) {
-  const Index tokens = routing.chosen.size(0);
-  auto* counts = routing.counts.data<Index>();
-  std::fill_n(counts, routing.counts.size(0), 0);
-  for (Index route = 0; route < routing.chosen.elements(); ++route) {
-    ++counts[routing.chosen.data<Index>()[route]];
-  }
+// `terms` is f32 [tokens, kRouterLosses].
+void add_up_losses(const Tensor& terms, Index real_tokens, float* losses) {
   double balance = 0;
-  for (Index expert = 0; expert < routing.counts.size(0); ++expert) {
-    balance += probability_sums[expert] * static_cast<double>(counts[expert]);
-  }
   double squares = 0;
-  for (Index token = 0; token < tokens; ++token) {
-    const double value = routing.log_sum_exp.data<float>()[token];
-    squares += value * value;
+  for (Index token = 0; token < terms.size(0); ++token) {
+    const double log_sum_exp = terms.row<float>(token)[kZLoss];
+    balance += terms.row<float>(token)[kBalanceLoss];
+    squares += log_sum_exp * log_sum_exp;
   }
-  losses[kBalanceLoss] = static_cast<float>(balance * balance_factor(routing));
-  losses[kZLoss] = static_cast<float>(squares / static_cast<double>(std::max<Index>(tokens, 1)));
+  losses[kBalanceLoss] = static_cast<float>(balance);
+  losses[kZLoss] =
+      static_cast<float>(squares / static_cast<double>(std::max<Index>(real_tokens, 1)));
 }
 
 }  // namespace
 
-Routing Routing::allocate(Arena& arena, Index tokens, Index experts, Index top_k) {
-  require(top_k >= 1 && top_k <= experts, "top_k is {}; it must be from 1 to {}", top_k, experts);
-  return {.probabilities = arena.allocate("router.probabilities", DType::f32, {tokens, experts}),
-          .log_sum_exp = arena.allocate("router.log_sum_exp", DType::f32, {tokens}),
-          .chosen = arena.allocate("router.chosen", DType::i64, {tokens, top_k}),
-          .weights = arena.allocate("router.weights", DType::f32, {tokens, top_k}),
-          .counts = arena.allocate("router.counts", DType::i64, {experts})};
+RandomStream GateDraws::stream(std::string_view purpose) const {
+  return {seed, step, fmt::format("router {} {}", layer, purpose)};
 }
 
-void route_forward(Context& context, const Tensor& logits, bool normalize, const Routing& routing,
-                   const Tensor& losses) {
-  check_dense("logits", logits, DType::f32, routing.probabilities.shape());
-  check_dense("losses", losses, DType::f32, {kRouterLosses});
-  const Simd& simd = context.simd();
-  const Index experts = logits.size(1);
-  const Index top_k = routing.chosen.size(1);
-  const Arena::Scope scope(context.workspace());
-  const RowBlocks blocks(logits.size(0), experts);
-  const BlockSums sums(context, blocks, experts);
+Routing Routing::allocate(Arena& arena, const GateOptions& options, const GateInputs& inputs) {
+  const Shape routes{inputs.logits.size(0), options.top_k};
+  return {
+      .chosen = arena.allocate("router.chosen", DType::i64, routes),
+      .weights = arena.allocate("router.weights", DType::f32, routes),
+      .selected = arena.allocate("router.selected", DType::i64, routes),
+      .pressure = arena.allocate("router.pressure", DType::f32, pressure_shape(options, inputs))};
+}
 
-  parallel_rows(context, blocks, [&](Index token, Index, int) {
-    auto* probabilities = routing.probabilities.row<float>(token);
-    auto* weights = routing.weights.row<float>(token);
-    const float largest = simd.maximum(logits.row<float>(token), experts);
-    const float sum =
-        simd.exponentiate(logits.row<float>(token), 1, largest, probabilities, experts);
-    simd.scale(probabilities, 1 / sum, probabilities, experts, false);
-    simd.scale(probabilities, 1, sums.for_row(token), experts, true);
-    routing.log_sum_exp.data<float>()[token] = largest + std::log(sum);
-    select_best(probabilities, experts, top_k, routing.chosen.row<Index>(token), weights);
-    if (!normalize) return;
-    const float total = chosen_probability(routing, token);
-    for (Index choice = 0; choice < top_k; ++choice) weights[choice] /= total;
+void route_forward(Context& context, const GateOptions& options, const GateInputs& inputs,
+                   const Routing& routing, const GateReport& report) {
+  const Gate gate(context, options, inputs, routing);
+  check_forward(gate, options, inputs, routing, report);
+  Arena& workspace = context.workspace();
+  const Arena::Scope scope(workspace);
+  const Tensor all_scores = workspace.allocate("router.scores", DType::f32, inputs.logits.shape());
+  const Tensor terms = workspace.allocate("router.terms", DType::f32, {gate.tokens, kRouterLosses});
+  const Tensor plain = worker_scratch(context, "router.softmax", gate.experts);
+  const Tensor counted =
+      options.balances_plain_top_k
+          ? workspace.allocate("router.counted", DType::i64, routing.chosen.shape())
+          : routing.selected;
+  const Selector selector(context, options, inputs);
+  const RowBlocks blocks(gate.tokens, gate.experts);
+
+  parallel_rows(context, blocks, [&](Index token, Index, int worker) {
+    auto* selected = routing.selected.row<Index>(token);
+    auto* scores = all_scores.row<float>(token);
+    clear(terms.row<float>(token), kRouterLosses);
+    if (inputs.mask && inputs.mask.data<Index>()[token] == 0) {
+      std::fill_n(selected, gate.top_k, -1);
+      std::fill_n(counted.row<Index>(token), gate.top_k, -1);
+    } else {
+      terms.row<float>(token)[kZLoss] = gate.score(token, scores, plain.row<float>(worker));
+      selector.select(token, scores, worker, selected);
+      if (options.balances_plain_top_k) {
+        selector.select_plainly(scores, worker, counted.row<Index>(token));
+      }
+    }
+    for (Index i = 0; i < gate.top_k; ++i) {
+      routing.chosen.row<Index>(token)[i] = selected[i];
+      routing.weights.row<float>(token)[i] = selected[i] < 0 ? 0 : scores[selected[i]];
+    }
   });
-
-  const Tensor totals = context.workspace().allocate("router.totals", DType::f32, {experts});
-  sums.add_up(totals, Write::overwrite);
-  if (context.device() == Device::none) return;
-  count_and_score(routing, totals.data<float>(), losses.data<float>());
-}
-
-// With g the gradient of the probabilities p, that of the logits is p · (g - <g, p>). The z-loss
-// adds a multiple of p. Normalised weights are themselves a softmax, over the chosen logits.
-void route_backward(Context& context, const Routing& routing, bool normalize,
-                    const RoutingGradients& gradients, const Tensor& d_logits) {
-  check_dense("d_weights", gradients.weights, DType::f32, routing.weights.shape());
-  check_dense("d_logits", d_logits, DType::f32, routing.probabilities.shape());
-  const Index tokens = d_logits.size(0);
-  const Index experts = d_logits.size(1);
-  const Index top_k = routing.chosen.size(1);
-  const Arena::Scope scope(context.workspace());
-  const Tensor pressure = context.workspace().allocate("router.pressure", DType::f32, {experts});
-  if (context.device() == Device::none) return;
-  auto* from_balance = pressure.data<float>();
-  for (Index expert = 0; expert < experts; ++expert) {
-    const auto count = static_cast<double>(routing.counts.data<Index>()[expert]);
-    from_balance[expert] =
-        static_cast<float>(gradients.balance_loss * balance_factor(routing) * count);
+  if (context.device() == Device::none) {
+    drop_routes(context, options, inputs.draws, 0, report.counts, routing);  // For its workspace.
+    return;
   }
 
-  parallel_rows(context, {tokens, experts}, [&](Index token, Index, int) {
-    auto* probabilities = routing.probabilities.row<float>(token);
+  const Index real_tokens = count_real_tokens(routing.selected);
+  count_routes(routing.selected, report.counts);
+  *report.dropped.data<Index>() =
+      drop_routes(context, options, inputs.draws, capacity_of(options, real_tokens, gate.experts),
+                  report.counts, routing);
+  fill_pressure(options, inputs, counted, routing.pressure);
+  parallel_rows(context, blocks, [&](Index token, Index, int) {
+    if (*routing.selected.row<Index>(token) < 0) return;
+    auto* scores = all_scores.row<float>(token);
     auto* weights = routing.weights.row<float>(token);
-    auto* d_weights = gradients.weights.row<float>(token);
-    auto* out = d_logits.row<float>(token);
-    float along_weights = 0;
-    for (Index i = 0; i < top_k; ++i) along_weights += weights[i] * d_weights[i];
-    const float from_z = 2 * gradients.z_loss * routing.log_sum_exp.data<float>()[token] /
-                         static_cast<float>(tokens);
-    const float common = from_z - context.simd().dot(from_balance, probabilities, experts) -
-                         (normalize ? 0 : along_weights);
-    for (Index e = 0; e < experts; ++e) out[e] = probabilities[e] * (from_balance[e] + common);
-    for (Index i = 0; i < top_k; ++i) {
-      out[routing.chosen.row<Index>(token)[i]] +=
-          weights[i] * (d_weights[i] - (normalize ? along_weights : 0));
+    const float divisor = gate.divisor(token, scores);
+    for (Index i = 0; i < gate.top_k; ++i) {
+      const bool is_kept = routing.chosen.row<Index>(token)[i] >= 0;
+      weights[i] = is_kept ? weights[i] / divisor * options.scale : 0;
     }
+    terms.row<float>(token)[kBalanceLoss] =
+        context.simd().dot(scores, gate.pressure_on(token), gate.experts) / gate.total(scores);
+  });
+  add_up_losses(terms, real_tokens, report.losses.data<float>());
+}
+
+// First u, the gradient by the logarithm of each score s. Then that by the logits is u - s · Σu for
+// a softmax, and u · (1 - s) for a sigmoid. The z-loss adds a multiple of the logits' softmax.
+void route_backward(Context& context, const GateOptions& options, const GateInputs& inputs,
+                    const Routing& routing, const RoutingGradients& gradients,
+                    const Tensor& d_logits) {
+  const Gate gate(context, options, inputs, routing);
+  check_dense("d_weights", gradients.weights, DType::f32, routing.chosen.shape());
+  check_dense("d_logits", d_logits, DType::f32, inputs.logits.shape());
+  for (const Tensor& ids : {routing.chosen, routing.selected}) {
+    check_ids(context, "chosen", ids.flattened(), ids.elements(), -1, gate.experts);
+  }
+  const Index experts = gate.experts;
+  const Arena::Scope scope(context.workspace());
+  const Tensor scratch = worker_scratch(context, "router.scores", 2 * experts);
+  if (context.device() == Device::none) return;
+  const auto real_tokens = static_cast<float>(count_real_tokens(routing.selected));
+
+  parallel_rows(context, {gate.tokens, experts}, [&](Index token, Index, int worker) {
+    auto* out = d_logits.row<float>(token);
+    if (*routing.selected.row<Index>(token) < 0) return clear(out, experts);
+    auto* scores = scratch.row<float>(worker);
+    float* plain = scores + experts;
+    const float log_sum_exp = gate.score(token, scores, plain);
+
+    float* pressure = gate.pressure_on(token);
+    const float total = gate.total(scores);
+    const float mean = context.simd().dot(scores, pressure, experts) / total;
+    for (Index e = 0; e < experts; ++e) {
+      out[e] = gradients.balance_loss * (scores[e] / total) * (pressure[e] - mean);
+    }
+
+    const float divisor = gate.divisor(token, scores);
+    float along_weights = 0;
+    for (Index i = 0; i < gate.top_k; ++i) {
+      const Index expert = routing.chosen.row<Index>(token)[i];
+      if (expert < 0) continue;
+      const float u =
+          scores[expert] / divisor * options.scale * gradients.weights.row<float>(token)[i];
+      out[expert] += u;
+      along_weights += u;
+    }
+    if (options.normalize && divisor > options.least_divisor) {
+      for (const Index expert : std::span(gate.normalized_over(token), gate.top_k)) {
+        if (expert >= 0) out[expert] -= scores[expert] / divisor * along_weights;
+      }
+      along_weights = 0;
+    }
+
+    if (gate.is_sigmoid()) {
+      for (Index e = 0; e < experts; ++e) out[e] *= 1 - scores[e];
+    } else {
+      context.simd().scale(scores, -along_weights, out, experts, true);
+    }
+    if (gradients.z_loss == 0) return;
+    context.simd().scale(plain, 2 * gradients.z_loss * log_sum_exp / real_tokens, out, experts,
+                         true);
   });
 }
 

@@ -36,6 +36,13 @@ float exponentiate(float* values, float factor, float shift, Row out, Index n) {
   return sum_of(sum);
 }
 
+void sigmoid_row(float* values, float* out, Index n) {
+  for_each_vector(n, [&](auto at) HWY_ATTR {
+    const Vector x = at.load(values);
+    at.store(out, hn::IfThenElse(hn::IsNaN(x), x, sigmoid(x)));
+  });
+}
+
 void softmax_backward(float* scores, float* d_probabilities, float factor, float shift,
                       float offset, Row probabilities, Row d_scores, Index n) {
   for_each_vector(n, [&](auto at) HWY_ATTR {

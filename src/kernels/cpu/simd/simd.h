@@ -145,6 +145,8 @@ struct Simd {
   float (*maximum)(float* values, Index n);
   /// out = exp(factor · values - shift). Returns its sum, taken before rounding.
   float (*exponentiate)(float* values, float factor, float shift, Row out, Index n);
+  /// NaN stays NaN. `out` may be `values`.
+  void (*sigmoid)(float* values, float* out, Index n);
   /// probabilities = exp(factor · scores - shift); d_scores = factor · probabilities ·
   /// (d_probabilities - offset).
   void (*softmax_backward)(float* scores, float* d_probabilities, float factor, float shift,

@@ -55,6 +55,7 @@ constexpr Simd kSimd{
     .dot = dot,
     .maximum = maximum,
     .exponentiate = exponentiate,
+    .sigmoid = sigmoid_row,
     .softmax_backward = softmax_backward,
     .activate = activate,
     .activate_backward = activate_backward,

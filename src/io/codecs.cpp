@@ -1,4 +1,4 @@
-#include "train/codecs.h"
+#include "io/codecs.h"
 
 #include <fmt/ranges.h>
 
@@ -50,7 +50,7 @@ std::optional<double> clock_time(std::string_view text) {
 
 // `parse` gives a value or nothing.
 template <class Value, class Parse>
-Setting::Codec make(Value& target, std::string expected, const Parse& parse) {
+Codec make(Value& target, std::string expected, const Parse& parse) {
   return {[&target, expected = std::move(expected), parse](const std::string& text) {
             const std::optional<Value> value = parse(text);
             if (value) target = *value;
@@ -67,7 +67,7 @@ Setting::Codec make(Value& target, std::string expected, const Parse& parse) {
 
 }  // namespace
 
-Setting::Codec whole(Index& target, Index lowest, Index highest) {
+Codec whole(Index& target, Index lowest, Index highest) {
   return make(target, fmt::format("a whole number from {} to {}", lowest, highest),
               [=](const std::string& text) {
                 const auto value = number<Index>(text);
@@ -75,7 +75,7 @@ Setting::Codec whole(Index& target, Index lowest, Index highest) {
               });
 }
 
-Setting::Codec real(double& target, double lowest, double limit) {
+Codec real(double& target, double lowest, double limit) {
   return make(target, fmt::format("a number that is at least {} and below {}", lowest, limit),
               [=](const std::string& text) {
                 const auto value = number<double>(text);
@@ -84,16 +84,22 @@ Setting::Codec real(double& target, double lowest, double limit) {
 }
 
 // Smaller ones would vanish in f32.
-Setting::Codec positive(double& target) { return real(target, 1e-30); }
+Codec positive(double& target) { return real(target, 1e-30); }
 
-Setting::Codec flag(bool& target) {
+Codec real_or_infinite(double& target) {
+  return make(target, "a number, or inf", [](const std::string& text) {
+    return text == "inf" ? std::optional<double>(INFINITY) : number<double>(text);
+  });
+}
+
+Codec flag(bool& target) {
   return make(target, "true or false", [](const std::string& text) {
     const std::string word = lowercase(text);
     return word == "true" || word == "false" ? std::optional(word == "true") : std::nullopt;
   });
 }
 
-Setting::Codec path(std::string& target) {
+Codec path(std::string& target) {
   return make(target, "a path", [](const std::string& text) {
     const bool usable = !text.empty() && text.find('\0') == std::string::npos;
     // The shell leaves the ~ in --out=~/run alone, and so does a run file.
@@ -102,33 +108,33 @@ Setting::Codec path(std::string& target) {
   });
 }
 
-Setting::Codec paths(std::vector<std::string>& target) {
+Codec paths(std::vector<std::string>& target) {
   return {[&target](const std::string& text) { return path(target.emplace_back()).read(text); },
           [&target] { return fmt::format("{}", fmt::join(target, ", ")); }, true};
 }
 
-Setting::Codec choice(std::string& target, const std::vector<std::string>& choices) {
+Codec choice(std::string& target, const std::vector<std::string>& choices) {
   return make(target, fmt::format("one of {}", fmt::join(choices, ", ")),
               [=](const std::string& text) {
                 return std::ranges::count(choices, text) > 0 ? std::optional(text) : std::nullopt;
               });
 }
 
-Setting::Codec float_type(DType& target) {
+Codec float_type(DType& target) {
   return make(target, "bf16 or f32", [](const std::string& text) -> std::optional<DType> {
     if (text != "bf16" && text != "f32") return std::nullopt;
     return text == "bf16" ? DType::bf16 : DType::f32;
   });
 }
 
-Setting::Codec duration(double& target) {
+Codec duration(double& target) {
   return make(target, "a time such as 90s, 45m, 2h or 1:30:00", [](const std::string& text) {
     if (text.find(':') != std::string::npos) return clock_time(text);
     return with_unit(text, {{"", 1}, {"s", 1}, {"m", 60}, {"min", 60}, {"h", 3600}, {"d", 86400}});
   });
 }
 
-Setting::Codec size(Index& target) {
+Codec size(Index& target) {
   return make(target, "a size such as 500MB or 8GiB", [](const std::string& text) {
     const auto bytes = with_unit(text, {{"", 1},
                                         {"b", 1},

@@ -1,0 +1,180 @@
+"""The gate and jitter as operators."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from turnout import _core
+from turnout.torch._handoff import lend_dense, lend_output
+
+_OPTIONS = "str settings, SymInt top_k, bool training, SymInt length, Tensor? seed"
+
+
+def settings_text(options: Mapping[str, object]) -> str:
+    """The options that are set, as the engine reads them. It alone knows what they mean."""
+    return "\n".join(
+        f"{name}={_text(value)}" for name, value in options.items() if value is not None
+    )
+
+
+def _text(value: object) -> str:
+    if isinstance(value, bool):
+        return "true" if value else "false"
+    if isinstance(value, int | float) and torch.compiler.is_compiling():
+        value = torch.fx.experimental.symbolic_shapes.guard_scalar(value)  # One graph for each.
+    return f"{value}"
+
+
+def checked_gate(
+    settings: str, experts: int, top_k: int, has_bias: bool, training: bool
+) -> _core.Gate:
+    gate = _core.Gate(settings, experts, top_k, has_bias, training)
+    if gate.has_constant_weights and training:
+        warnings.warn(
+            "with a top_k of 1 and normalize, every route weight is the same, so only the "
+            "auxiliary losses train the router",
+            stacklevel=1,
+        )
+    return gate
+
+
+def _seed_value(seed: Tensor | None) -> int:
+    return 0 if seed is None else int(seed) % 2**64
+
+
+def _empty_results(
+    logits: Tensor, settings: str, top_k: int, training: bool, length: int, *_: Tensor | None
+) -> tuple[Tensor, ...]:
+    """weights, losses, chosen, counts, dropped; then selected and pressure, for the way back."""
+    tokens, experts = logits.shape
+    parts = (tokens + length - 1) // length if "balance_loss=sequence" in settings else 1
+
+    def empty(dtype: torch.dtype, *shape: int) -> Tensor:
+        return logits.new_empty(shape, dtype=dtype)
+
+    return (
+        empty(torch.float32, tokens, top_k),
+        empty(torch.float32, 2),
+        empty(torch.int64, tokens, top_k),
+        empty(torch.int64, experts),
+        empty(torch.int64, 1),
+        empty(torch.int64, tokens, top_k),
+        empty(torch.float32, parts, experts),
+    )
+
+
+def _forward(
+    logits: Tensor,
+    settings: str,
+    top_k: int,
+    training: bool,
+    length: int,
+    seed: Tensor | None,
+    mask: Tensor | None,
+    bias: Tensor | None,
+    previous_counts: Tensor | None,
+) -> tuple[Tensor, ...]:
+    gate = checked_gate(settings, logits.shape[1], top_k, bias is not None, training)
+    results = _empty_results(logits, settings, top_k, training, length)
+    names = ("weights", "losses", "chosen", "counts", "dropped", "selected", "pressure")
+    tensors = {name: lend_output(result) for name, result in zip(names, results, strict=True)}
+    for name, tensor, dtype in [
+        ("logits", logits, torch.float32),
+        ("mask", mask, torch.int64),
+        ("bias", bias, torch.float32),
+        ("previous_counts", previous_counts, torch.int64),
+    ]:
+        if tensor is not None:
+            tensors[name] = lend_dense(tensor, dtype)
+    gate.forward(torch.get_num_threads(), tensors, length, _seed_value(seed))
+    return results
+
+
+def _empty_floats(like: Tensor, *_: object) -> Tensor:
+    return like.new_empty(like.shape, dtype=torch.float32)
+
+
+def _backward(
+    logits: Tensor,
+    settings: str,
+    top_k: int,
+    training: bool,
+    length: int,
+    seed: Tensor | None,
+    chosen: Tensor,
+    selected: Tensor,
+    pressure: Tensor,
+    d_weights: Tensor,
+    d_losses: Tensor,
+) -> Tensor:
+    d_logits = _empty_floats(logits)
+    tensors = {
+        "logits": lend_dense(logits, torch.float32),
+        "chosen": lend_dense(chosen, torch.int64),
+        "selected": lend_dense(selected, torch.int64),
+        "pressure": lend_dense(pressure, torch.float32),
+        "d_weights": lend_dense(d_weights, torch.float32),
+        "d_logits": lend_output(d_logits),
+    }
+    gate = _core.Gate(settings, logits.shape[1], top_k, False, training)
+    gate.backward(torch.get_num_threads(), tensors, length, _seed_value(seed), *d_losses.tolist())
+    return d_logits
+
+
+def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+    logits, *ctx.options, seed = inputs[:6]
+    _, _, chosen, *_, selected, pressure = output
+    ctx.save_for_backward(logits, seed, chosen, selected, pressure)
+    ctx.mark_non_differentiable(pressure)
+
+
+def _differentiate(
+    ctx: Any, d_weights: Tensor, d_losses: Tensor, *_: Tensor
+) -> tuple[Tensor | None, ...]:
+    logits, *saved = ctx.saved_tensors
+    d_logits = _gate_backward(logits, *ctx.options, *saved, d_weights, d_losses)
+    return d_logits, *[None] * (len(ctx.needs_input_grad) - 1)
+
+
+gate_forward = torch.library.custom_op(
+    "turnout::route",
+    _forward,
+    mutates_args=(),
+    schema=f"(Tensor logits, {_OPTIONS}, Tensor? mask, Tensor? bias, Tensor? previous_counts)"
+    " -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
+)
+gate_forward.register_fake(_empty_results)
+gate_forward.register_autograd(_differentiate, setup_context=_save)
+
+_gate_backward = torch.library.custom_op(
+    "turnout::route_backward",
+    _backward,
+    mutates_args=(),
+    schema=f"(Tensor logits, {_OPTIONS}, Tensor chosen, Tensor selected, Tensor pressure,"
+    " Tensor d_weights, Tensor d_losses) -> Tensor",
+)
+_gate_backward.register_fake(_empty_floats)
+
+
+def _jitter(x: Tensor, spread: float, seed: Tensor) -> Tensor:
+    out = _empty_floats(x)
+    rows = lend_dense(x, torch.float32)
+    _core.jitter(torch.get_num_threads(), rows, spread, _seed_value(seed), lend_output(out))
+    return out
+
+
+def _save_jitter(ctx: Any, inputs: tuple[Tensor, float, Tensor], output: Tensor) -> None:
+    _, ctx.spread, seed = inputs
+    ctx.save_for_backward(seed)
+
+
+def _differentiate_jitter(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+    return jitter(d_out, ctx.spread, *ctx.saved_tensors), None, None
+
+
+jitter = torch.library.custom_op("turnout::jitter", _jitter, mutates_args=())
+jitter.register_fake(_empty_floats)
+jitter.register_autograd(_differentiate_jitter, setup_context=_save_jitter)

@@ -1,0 +1,76 @@
+"""A module that holds some experts' matrices."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from turnout.torch._arguments import as_rows, under_autocast
+from turnout.torch._composed import composed_experts
+from turnout.torch._experts import experts
+from turnout.torch._layer import FUNCTIONS, Projection, activation_of
+
+Activation = str | Callable[[Tensor], Tensor]
+
+
+class ExpertStack(nn.Module):  # type: ignore[misc]
+    """Its parameters have transformers' names and layouts."""
+
+    def __init__(
+        self,
+        sizes: tuple[int, int, int],
+        activation: Activation,
+        gated: bool,
+        has_bias: bool,
+        save_factor: float,
+        factory: dict[str, Any],
+    ) -> None:
+        super().__init__()
+        count, hidden, width = sizes
+        self.activation, self.gated, self.save_factor = activation, gated, save_factor
+
+        def empty(*shape: int) -> nn.Parameter:
+            return nn.Parameter(torch.empty(count, *shape, **factory))
+
+        columns = 2 * width if gated else width
+        self.gate_up_proj, self.down_proj = empty(columns, hidden), empty(hidden, width)
+        self.register_parameter("gate_up_proj_bias", empty(columns) if has_bias else None)
+        self.register_parameter("down_proj_bias", empty(hidden) if has_bias else None)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """As nn.Linear does."""
+        for weight, _, bias in self._projections():
+            bound = weight.shape[2] ** -0.5
+            for parameter in (weight,) if bias is None else (weight, bias):
+                nn.init.uniform_(parameter, -bound, bound)
+
+    def forward(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+        gate_up, down = self._projections()
+        if isinstance(self.activation, str) and down.bias is None:
+            return experts(
+                x,
+                chosen,
+                weights,
+                gate_up.weight,
+                down.weight,
+                activation=self.activation,
+                gated=self.gated,
+                save_factor=self.save_factor,
+            )
+        function = (
+            FUNCTIONS[self.activation] if isinstance(self.activation, str) else self.activation
+        )
+        rows = (as_rows(tensor) for tensor in (under_autocast(x), chosen, weights))
+        out = composed_experts(*rows, gate_up, down, activation_of(function, self.gated))
+        return out.view(x.shape)
+
+    def extra_repr(self) -> str:
+        return "count={}, hidden={}, width={}".format(*self.down_proj.shape)
+
+    def _projections(self) -> tuple[Projection, Projection]:
+        return (
+            Projection(self.gate_up_proj, None, self.gate_up_proj_bias),
+            Projection(self.down_proj, None, self.down_proj_bias),
+        )

@@ -1,0 +1,96 @@
+// The gate. Its tensors come under the names in python/turnout/torch/_gate.py.
+
+#include "kernels/routing.h"
+
+#include <nanobind/stl/string.h>
+
+#include <sstream>
+
+#include "bindings/kernel_call.h"
+#include "moe/router_options.h"
+
+namespace turnout::bindings {
+namespace {
+
+// An operator's argument can be text but not a dictionary, so each line is name=value.
+RouterSettings settings_in(const std::string& lines) {
+  RouterSettings settings;
+  std::istringstream stream(lines);
+  for (std::string line; std::getline(stream, line);) {
+    const std::size_t equals = line.find('=');
+    add_router_setting(settings, line.substr(0, equals), line.substr(equals + 1), "");
+  }
+  return settings;
+}
+
+struct GateCall : KernelCall {
+  const nb::dict& named;
+  GateInputs inputs;
+  Routing routing;
+
+  GateCall(const nb::dict& tensors, Index length, std::uint64_t seed)
+      : named(tensors),
+        inputs{take("logits"), length, take("mask"), take("bias"), take("previous_counts"), {seed}},
+        routing{take("chosen"), take("weights"), take("selected"), take("pressure")} {}
+
+  Tensor take(const char* name) { return named.contains(name) ? borrow(named[name]) : Tensor(); }
+};
+
+class PythonGate {
+ public:
+  PythonGate(const std::string& settings, Index experts, Index top_k, bool has_bias, bool training)
+      : router_(RouterOptions::resolve(settings_in(settings), {experts, top_k, has_bias}, "")),
+        options_(training ? router_.training : router_.evaluation) {}
+
+  bool has_constant_weights() const { return router_.has_constant_weights(); }
+
+  void forward(int threads, const nb::dict& tensors, Index length, std::uint64_t seed) const {
+    GateCall call(tensors, length, seed);
+    const GateReport report{call.take("losses"), call.take("counts"), call.take("dropped")};
+    KernelCall::run(threads, [&](Context& context) {
+      route_forward(context, options_, call.inputs, call.routing, report);
+    });
+  }
+
+  void backward(int threads, const nb::dict& tensors, Index length, std::uint64_t seed,
+                float d_balance_loss, float d_z_loss) const {
+    GateCall call(tensors, length, seed);
+    const RoutingGradients gradients{call.take("d_weights"), d_balance_loss, d_z_loss};
+    const Tensor d_logits = call.take("d_logits");
+    KernelCall::run(threads, [&](Context& context) {
+      route_backward(context, options_, call.inputs, call.routing, gradients, d_logits);
+    });
+  }
+
+ private:
+  RouterOptions router_;
+  GateOptions options_;
+};
+
+void jitter_rows(int threads, nb::handle x, float spread, std::uint64_t seed, nb::handle result) {
+  KernelCall call;
+  const Tensor input = call.borrow(x);
+  const Tensor out = call.borrow_output(result);
+  KernelCall::run(threads, [&](Context& context) { jitter(context, input, spread, {seed}, out); });
+}
+
+void update_bias(nb::handle step_counts, float rate, nb::handle balancing_bias) {
+  KernelCall call;
+  const Tensor counts = call.borrow(step_counts);
+  const Tensor bias = call.borrow(balancing_bias);
+  KernelCall::run(1, [&](Context& context) { update_router_bias(context, counts, rate, bias); });
+}
+
+}  // namespace
+
+void bind_routing(nb::module_& module) {
+  nb::class_<PythonGate>(module, "Gate")
+      .def(nb::init<const std::string&, Index, Index, bool, bool>())
+      .def_prop_ro("has_constant_weights", &PythonGate::has_constant_weights)
+      .def("forward", &PythonGate::forward)
+      .def("backward", &PythonGate::backward);
+  module.def("jitter", jitter_rows);
+  module.def("update_router_bias", update_bias);
+}
+
+}  // namespace turnout::bindings

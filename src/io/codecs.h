@@ -1,0 +1,38 @@
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "core/dtype.h"
+
+// How each kind of setting is read from text and shown as text.
+
+namespace turnout {
+
+struct Codec {
+  /// Returns what the value should have been, or nothing if it was good.
+  std::function<std::string(const std::string&)> read;
+  std::function<std::string()> show;
+  bool repeats = false;
+};
+
+namespace codec {
+
+Codec whole(Index& target, Index lowest, Index highest = Index{1} << 40);
+/// From `lowest`, and below `limit`.
+Codec real(double& target, double lowest, double limit = 1e30);
+Codec positive(double& target);
+Codec real_or_infinite(double& target);
+Codec flag(bool& target);
+Codec path(std::string& target);
+Codec paths(std::vector<std::string>& target);
+Codec choice(std::string& target, const std::vector<std::string>& choices);
+Codec float_type(DType& target);
+/// Seconds, as 90, 90s, 3m, 2h, 1d or 1:30:00.
+Codec duration(double& target);
+/// Bytes, as 1000, 500MB or 8GiB.
+Codec size(Index& target);
+
+}  // namespace codec
+}  // namespace turnout

@@ -1,0 +1,70 @@
+#include "model/router_config.h"
+
+#include "io/format_version.h"
+
+namespace turnout {
+namespace {
+
+constexpr int kRouterVersion = 1;
+
+}  // namespace
+
+RouterConfig RouterConfig::read(const Json& stored, RouterSite site, const Path& origin) {
+  RouterSettings settings;
+  const std::string prefix = fmt::format("{}: {}.settings.", origin.string(), kKey);
+  if (!stored.is_null()) {
+    const auto check = [&](bool holds) {
+      require(holds, "{}: its {} is damaged; restore it", origin.string(), kKey);
+    };
+    check(stored.is_object());
+    check_format_version(stored, kRouterVersion, origin);
+    const Json texts = stored.value("settings", Json());
+    check(stored.size() == 3 && texts.is_object() && stored.value("has_bias", Json()).is_boolean());
+    for (const auto& [name, text] : texts.items()) {
+      check(text.is_string());
+      add_router_setting(settings, name, text, prefix);
+    }
+    site.has_bias = stored["has_bias"];
+  }
+  if (site.experts == 0) return {settings, site, {}};
+  return {settings, site, RouterOptions::resolve(settings, site, prefix)};
+}
+
+void RouterConfig::override_with(const RouterSettings& given, bool needs_bias) {
+  if (site.experts == 0) {
+    require(given.empty() && !needs_bias, "router.{} is set, but the model has no MoE layer",
+            given.empty() ? "bias_rate" : given.begin()->first);
+    return;
+  }
+  for (const auto& [name, value] : given) settings[name] = value;
+  site.has_bias = site.has_bias || needs_bias;
+  options = RouterOptions::resolve(settings, site, "router.");
+}
+
+std::vector<std::string> RouterConfig::foreign_settings() const {
+  const GateOptions& gate = options.evaluation;
+  std::vector<std::string> names;
+  for (const auto& [is_foreign, name] :
+       {std::pair(gate.score != GateOptions::Score::softmax, "score"),
+        {gate.scale != 1, "scale"},
+        {gate.top_groups < gate.groups, "groups"},
+        {!std::isinf(gate.capacity_factor),
+         settings.contains("eval_capacity_factor") ? "eval_capacity_factor" : "capacity_factor"},
+        {gate.force != GateOptions::Force::none, "force"},
+        {options.has_bias, "bias_rate"},
+        {options.shared_width > 0, "shared_width"}}) {
+    if (is_foreign) names.push_back(std::string("router.") + name);
+  }
+  return names;
+}
+
+Json RouterConfig::to_json() const {
+  RouterSettings kept = settings;
+  for (const RouterSetting& setting : router_settings_of(kept)) {
+    if (setting.is_for_training) kept.erase(setting.name);
+  }
+  kept["normalize"] = options.evaluation.normalize ? "true" : "false";
+  return {{kFormatVersionKey, kRouterVersion}, {"settings", kept}, {"has_bias", options.has_bias}};
+}
+
+}  // namespace turnout

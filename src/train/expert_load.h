@@ -1,0 +1,42 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "model/model.h"
+
+// How a step's tokens were spread over the experts.
+
+namespace turnout {
+
+/// One MoE layer's routes in one step.
+struct LayerLoad {
+  Index layer = 0;
+  std::vector<Index> counts;  // For each expert, before any were dropped.
+  Index dropped = 0, recomputed_rows = 0;
+
+  Index routes() const;
+  double worst_over_mean() const;
+  Index dead_experts() const;
+  /// Of the counts as a distribution, over that of an even one.
+  double entropy() const;
+};
+
+/// Adds a finished micro-batch. `loads` starts empty.
+void add_loads(const PassState& state, std::vector<LayerLoad>& loads);
+
+/// Gives each of its warnings once.
+class LoadWatch {
+ public:
+  explicit LoadWatch(Index top_k) : top_k_(top_k) {}
+
+  std::optional<std::string> warning_after(Index step, const std::vector<LayerLoad>& loads);
+
+ private:
+  Index top_k_;
+  std::vector<Index> bad_steps_;  // In a row, for each layer.
+  bool warned_of_collapse_ = false, warned_of_drops_ = false;
+};
+
+}  // namespace turnout
