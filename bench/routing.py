@@ -66,8 +66,8 @@ def main() -> None:
             for times in (1, 3, 10)
         )
         print(
-            f"{name:26} {1e3 * once:8.1f} ms, {once / layer:.2%} of the layer; {thrice / once:.1f}x "
-            f"at 3 times the tokens, and {tenfold / once:.1f}x at 10"
+            f"{name:26} {1e3 * once:8.1f} ms, {once / layer:.2%} of the layer; "
+            f"{thrice / once:.1f}x at 3 times the tokens, and {tenfold / once:.1f}x at 10"
         )
 
 

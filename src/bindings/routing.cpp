@@ -56,7 +56,7 @@ class PythonGate {
                 float d_balance_loss, float d_z_loss) const {
     GateCall call(tensors, length, seed);
     const RoutingGradients gradients{call.take("d_weights"), d_balance_loss, d_z_loss};
-    const Tensor d_logits = call.take("d_logits");
+    const Tensor d_logits = call.borrow_output(tensors["d_logits"]);
     KernelCall::run(threads, [&](Context& context) {
       route_backward(context, options_, call.inputs, call.routing, gradients, d_logits);
     });

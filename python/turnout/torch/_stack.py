@@ -62,8 +62,10 @@ class ExpertStack(nn.Module):  # type: ignore[misc]
         function = (
             FUNCTIONS[self.activation] if isinstance(self.activation, str) else self.activation
         )
-        rows = (as_rows(tensor) for tensor in (under_autocast(x), chosen, weights))
-        out = composed_experts(*rows, gate_up, down, activation_of(function, self.gated))
+        rows, chosen, weights = (as_rows(t) for t in (under_autocast(x), chosen, weights))
+        out = composed_experts(
+            rows, chosen, weights, gate_up, down, activation_of(function, self.gated)
+        )
         return out.view(x.shape)
 
     def extra_repr(self) -> str:
