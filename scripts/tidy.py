@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -35,7 +36,9 @@ def flags_of(command: str) -> list[str]:
 
 def main() -> int:
     commands = json.loads((Path(sys.argv[1]) / "compile_commands.json").read_text())
-    jobs = {c["file"]: flags_of(c["command"]) for c in commands}
+    # The build also compiles nanobind, and whatever it had to fetch.
+    ours = [c for c in commands if re.match(OURS, c["file"]) or "/Unity/" in c["file"]]
+    jobs = {c["file"]: flags_of(c["command"]) for c in ours}
     for example in ROOT.glob("examples/**/*.cpp"):
         jobs[str(example)] = ["-std=c++20", f"-I{ROOT}/include"]
     includes = system_includes(shlex.split(commands[0]["command"])[0])

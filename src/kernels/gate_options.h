@@ -15,8 +15,8 @@ struct GateOptions {
   enum class BalanceLoss : std::uint8_t { all_choices, first_choice, sequence, batch };
   enum class Noise : std::uint8_t { none, gumbel_first, gumbel_second, gaussian };
   enum class Force : std::uint8_t { none, balance, collapse };
-  /// Each system rounds a capacity in its own way.
-  enum class Rounding : std::uint8_t { exact, deepspeed, tutel, megatron };
+  /// The gate needs it only because each system rounds a capacity in its own way.
+  enum class Preset : std::uint8_t { none, deepspeed, tutel, megatron };
 
   Index top_k = 1;
   Score score = Score::softmax;
@@ -29,7 +29,7 @@ struct GateOptions {
 
   double capacity_factor = INFINITY;
   Index min_capacity = 0;
-  Rounding rounding = Rounding::exact;
+  Preset preset = Preset::none;
   DropPolicy drop_policy = DropPolicy::choice;
 
   bool normalize = false, normalize_after_drop = false;

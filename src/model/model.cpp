@@ -21,7 +21,10 @@ Index new_transient_users(const Action& action, const Remat& remat) {
   const bool attends = action.node == Node::attention;
   if (action.phase == Phase::forward) return 0;
   if (action.phase == Phase::recompute) return attends ? 1 : 0;
-  if (action.phase == Phase::backward_weights) return attends && remat.layers ? -2 : -1;
+  if (action.phase == Phase::backward_weights) {
+    const bool ends_recomputed_block = attends && remat.layers;
+    return -1 - (ends_recomputed_block ? 1 : 0);
+  }
   return defers_weight_gradient(action.node) ? 1 : 0;
 }
 

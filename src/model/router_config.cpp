@@ -19,12 +19,14 @@ RouterConfig RouterConfig::read(const Json& stored, RouterSite site, const Path&
     check(stored.is_object());
     check_format_version(stored, kRouterVersion, origin);
     const Json texts = stored.value("settings", Json());
-    check(stored.size() == 3 && texts.is_object() && stored.value("has_bias", Json()).is_boolean());
+    check(stored.size() == 4 && texts.is_object());
+    for (const char* key : {"has_bias", "normalize"}) check(stored.value(key, Json()).is_boolean());
     for (const auto& [name, text] : texts.items()) {
       check(text.is_string());
       add_router_setting(settings, name, text, prefix);
     }
     site.has_bias = stored["has_bias"];
+    site.normalize = stored["normalize"].get<bool>();
   }
   if (site.experts == 0) return {settings, site, {}};
   return {settings, site, RouterOptions::resolve(settings, site, prefix)};
@@ -35,6 +37,11 @@ void RouterConfig::override_with(const RouterSettings& given, bool needs_bias) {
     require(given.empty() && !needs_bias, "router.{} is set, but the model has no MoE layer",
             given.empty() ? "bias_rate" : given.begin()->first);
     return;
+  }
+  for (const auto& [name, dependent] : {std::pair("capacity_factor", "eval_capacity_factor"),
+                                        {"groups", "top_groups"},
+                                        {"groups", "group_best"}}) {
+    if (given.contains(name)) settings.erase(dependent);
   }
   for (const auto& [name, value] : given) settings[name] = value;
   site.has_bias = site.has_bias || needs_bias;
@@ -63,8 +70,10 @@ Json RouterConfig::to_json() const {
   for (const RouterSetting& setting : router_settings_of(kept)) {
     if (setting.is_for_training) kept.erase(setting.name);
   }
-  kept["normalize"] = options.evaluation.normalize ? "true" : "false";
-  return {{kFormatVersionKey, kRouterVersion}, {"settings", kept}, {"has_bias", options.has_bias}};
+  return {{kFormatVersionKey, kRouterVersion},
+          {"settings", kept},
+          {"has_bias", options.has_bias},
+          {"normalize", options.evaluation.normalize}};
 }
 
 }  // namespace turnout

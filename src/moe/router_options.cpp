@@ -10,7 +10,7 @@
 namespace turnout {
 namespace {
 
-using Rounding = GateOptions::Rounding;
+using Preset = GateOptions::Preset;
 
 // In the order of GateOptions' enumerations.
 const std::vector<std::string>& choices_of(std::string_view name) {
@@ -25,20 +25,20 @@ const std::vector<std::string>& choices_of(std::string_view name) {
 }
 
 // A preset is a row of defaults.
-GateOptions preset_row(Rounding system, Index top_k) {
+GateOptions preset_row(Preset preset, Index top_k) {
   using enum GateOptions::DropPolicy;
   using enum GateOptions::BalanceLoss;
-  GateOptions row{.top_k = top_k, .rounding = system, .normalize = top_k > 1};
-  if (system == Rounding::deepspeed) {
+  GateOptions row{.top_k = top_k, .preset = preset, .normalize = top_k > 1};
+  if (preset == Preset::deepspeed) {
     row.min_capacity = 4;
     row.drop_policy = top_k <= 2 ? choice : probs;
     row.normalize_after_drop = true;
     row.least_divisor = FLT_EPSILON;
     row.balance_loss = top_k <= 2 ? first_choice : all_choices;
-  } else if (system == Rounding::tutel) {
+  } else if (preset == Preset::tutel) {
     row.least_divisor = FLT_EPSILON;
     row.balance_loss = first_choice;
-  } else if (system == Rounding::megatron) {
+  } else if (preset == Preset::megatron) {
     row.drop_policy = probs;
     row.balances_plain_top_k = true;
   }
@@ -85,8 +85,9 @@ void resolve_groups(const GivenSettings& given, Index experts, GateOptions& gate
   given.check(
       gate.top_groups * size >= gate.top_k, "top_groups",
       fmt::format("so many groups of {} cannot hold a token's {} experts", size, gate.top_k));
-  const bool is_megatron = gate.rounding == Rounding::megatron;
+  const bool is_megatron = gate.preset == Preset::megatron;
   gate.group_best = std::clamp<Index>(is_megatron ? gate.top_k / gate.top_groups : 2, 1, size);
+  given.check(!given.has("group_best") || given.has("groups"), "group_best", "it needs groups");
   given.read("group_best", gate.group_best);
   given.check(gate.group_best <= size, "group_best", fmt::format("a group has {} experts", size));
   gate.groups_score_logits =
@@ -98,8 +99,8 @@ void resolve_capacity(const GivenSettings& given, const char* name, GateOptions&
   given.read(name, gate.capacity_factor);
   const double factor = gate.capacity_factor;
   if (factor > 0) return;
-  const bool is_tutel = gate.rounding == Rounding::tutel;
-  given.check(is_tutel || (gate.rounding == Rounding::megatron && factor < 0), name,
+  const bool is_tutel = gate.preset == Preset::tutel;
+  given.check(is_tutel || (gate.preset == Preset::megatron && factor < 0), name,
               "it must be positive, or inf to drop nothing; 0 and less are for the tutel preset");
   gate.capacity_factor = is_tutel && factor < 0 ? -factor : INFINITY;
 }
@@ -183,8 +184,8 @@ void add_router_setting(RouterSettings& settings, const std::string& name, const
   const std::vector<RouterSetting> table = router_settings_of(settings);
   const auto setting = std::ranges::find(table, name, &RouterSetting::name);
   if (setting == table.end()) {
-    std::vector<std::string_view> names;
-    for (const RouterSetting& known : table) names.emplace_back(known.name);
+    std::vector<std::string_view> names(table.size());
+    std::ranges::transform(table, names.begin(), &RouterSetting::name);
     const auto near = nearest_word(name, names);
     refuse("{}{} is not an option of the router{}", prefix, name,
            near ? fmt::format("; did you mean {}?", *near) : "");
@@ -198,12 +199,12 @@ RouterOptions RouterOptions::resolve(const RouterSettings& settings, const Route
   require(site.top_k >= 1 && site.top_k <= site.experts,
           "top_k is {}; it must be from 1 to the {} experts", site.top_k, site.experts);
   const GivenSettings given{settings, prefix};
-  Rounding system = Rounding::exact;
-  given.read("preset", system);
-  GateOptions gate = preset_row(system, site.top_k);
-  if (system == Rounding::exact) gate.normalize = site.normalize.value_or(gate.normalize);
+  Preset preset = Preset::none;
+  given.read("preset", preset);
+  GateOptions gate = preset_row(preset, site.top_k);
+  if (preset == Preset::none) gate.normalize = site.normalize.value_or(gate.normalize);
   given.read("normalize", gate.normalize);
-  if (system == Rounding::tutel && site.top_k == 1) gate.normalize = false;
+  if (preset == Preset::tutel && site.top_k == 1) gate.normalize = false;
   given.read("normalize_after_drop", gate.normalize_after_drop);
   given.read("score", gate.score);
   given.read("scale", gate.scale);

@@ -34,13 +34,18 @@ Path path_to_score(const Settings& settings, Options options) {
   return record && record->values[key] == named ? options.out : named;
 }
 
-// The seq_len of the run that left this folder, if one did.
-Index trained_seq_len(const Path& folder) {
+// From the run that left this folder, if one did. A capacity makes the loss depend on both.
+void take_sizes_of_run(const Path& folder, Options& options) {
   const Path exact = std::filesystem::canonical(folder);
   auto record = record_in(exact);
   if (!record && exact.filename() == "model") record = record_in(exact.parent_path());
-  if (!record) return kUnset;
-  return parse_options({{"seq_len", record->values["seq_len"]}}, folder.string() + ": ").seq_len;
+  if (!record) return;
+  const Options run = parse_options(
+      {{"seq_len", record->values["seq_len"]}, {"microbatch", record->values["microbatch"]}},
+      folder.string() + ": ");
+  if (options.seq_len == kUnset) options.seq_len = run.seq_len;
+  if (options.microbatch == kUnset && options.seq_len == run.seq_len)
+    options.microbatch = run.microbatch;
 }
 
 }  // namespace
@@ -52,7 +57,7 @@ Evaluation evaluate(const Settings& settings) {
   const Path folder = trained_model_folder(path_to_score(settings, options));
   ModelSource source = ModelSource::open_folder(folder);
   source.set_router(options.router, false);
-  if (options.seq_len == kUnset) options.seq_len = trained_seq_len(folder);
+  take_sizes_of_run(folder, options);
   default_sizes(options, source.config);
 
   const auto score_range = [&](const SequenceRange& range) {

@@ -86,8 +86,10 @@ std::optional<std::string> LoadWatch::warning_after(Index step,
       return fmt::format(
           "warning: step {}: the router of layer {} has collapsed: {} of its {} experts take "
           "{:.0f}% "
-          "of the routes, and {} take none; raise router.aux_weight, or set router.bias_rate",
-          step, load.layer, top_k_, experts, 100 * share, load.dead_experts());
+          "of the routes, and {} take none; {}",
+          step, load.layer, top_k_, experts, 100 * share, load.dead_experts(),
+          is_forced_ ? "router.force asks for that"
+                     : "raise router.aux_weight, or set router.bias_rate");
     }
   }
   return std::nullopt;

@@ -29,12 +29,14 @@ void add_loads(const PassState& state, std::vector<LayerLoad>& loads);
 /// Gives each of its warnings once.
 class LoadWatch {
  public:
-  explicit LoadWatch(Index top_k) : top_k_(top_k) {}
+  explicit LoadWatch(const GateOptions& gate)
+      : top_k_(gate.top_k), is_forced_(gate.force != GateOptions::Force::none) {}
 
   std::optional<std::string> warning_after(Index step, const std::vector<LayerLoad>& loads);
 
  private:
   Index top_k_;
+  bool is_forced_;
   std::vector<Index> bad_steps_;  // In a row, for each layer.
   bool warned_of_collapse_ = false, warned_of_drops_ = false;
 };

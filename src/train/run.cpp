@@ -54,8 +54,9 @@ Origin reopen_origin(const Options& options, const RunRecord& earlier, const Che
 }
 
 // Makes the saved model describe how it was trained.
-void adapt_source(ModelSource& source, const Options& options, const Dataset& data) {
+void adapt_source(ModelSource& source, Options& options, const Dataset& data) {
   source.set_router(options.router, options.bias_rate > 0);
+  options.router = source.config.router.settings;  // What is inherited is recorded as a default.
   Index& positions = source.config.max_positions;
   positions = source.is_preset ? options.seq_len : std::max(positions, options.seq_len);
   if (source.tokenizer.kind() == TokenizerFiles::Kind::none && data.corpus().first_text_file()) {
@@ -86,6 +87,12 @@ void announce(const Run& run, const MemoryUse& plan, const Notify& notify) {
   notify(fmt::format("model: {:.4g}M parameters, {} layers, top-{} of {} experts, {} in memory",
                      1e-6 * static_cast<double>(run.engine->parameters().count()), config.layers,
                      config.top_k, config.experts, format_bytes(plan.total())));
+  if (!options.router.empty() || config.router.options.has_bias) {
+    std::string line = "router:";
+    for (const auto& [name, value] : options.router) line += fmt::format(" {}={}", name, value);
+    if (config.router.options.has_bias) line += fmt::format(" bias_rate={}", options.bias_rate);
+    notify(line);
+  }
   notify(fmt::format("data: {} tokens; {} steps of {} x {} are {:.3g} epochs",
                      run.data.corpus().tokens(), options.steps, options.batch, options.seq_len,
                      static_cast<double>(options.steps) * static_cast<double>(options.batch) /
@@ -105,7 +112,10 @@ void warn_of_router(const Run& run, const Notify& notify) {
   const bool drops_later = !std::isinf(router.options.evaluation.capacity_factor);
   for (const char* name : {"drop_policy", "min_capacity", "normalize_after_drop"}) {
     if (drops || drops_later || !run.options.router.contains(name)) continue;
-    notify(fmt::format("warning: router.{} does nothing without router.capacity_factor", name));
+    notify(fmt::format("warning: router.{} does nothing, because no route is ever dropped", name));
+  }
+  if (run.options.router.contains("normalize_after_drop") && !router.options.training.normalize) {
+    notify("warning: router.normalize_after_drop does nothing without router.normalize");
   }
   const std::vector<std::string> foreign = router.foreign_settings();
   if (foreign.empty()) return;

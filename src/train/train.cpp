@@ -25,7 +25,7 @@ class Trainer {
         options_(run_.options),
         schedule_(training_schedule(run_.engine->layers(), options_.batch / options_.microbatch,
                                     options_.remat)),
-        load_watch_(run_.source.config.top_k),
+        load_watch_(run_.source.config.router.options.training),
         saved_step_(run_.position.step) {}
 
   TrainResult train() {

@@ -190,17 +190,16 @@ TEST_P(Gates, TheResidualMixMatchesFiniteDifferences) {
 TURNOUT_ON_EVERY_KERNEL(Gates);
 
 TEST(Capacity, EachSystemRoundsAsItDoesItself) {
-  using enum GateOptions::Rounding;
-  const auto capacity = [](GateOptions::Rounding rounding, Index tokens, Index top_k,
-                           double factor) {
-    return cpu::capacity_of({.top_k = top_k, .capacity_factor = factor, .rounding = rounding},
-                            tokens, 4);
+  using enum GateOptions::Preset;
+  const auto capacity = [](GateOptions::Preset preset, Index tokens, Index top_k, double factor) {
+    return cpu::capacity_of({.top_k = top_k, .capacity_factor = factor, .preset = preset}, tokens,
+                            4);
   };
-  EXPECT_EQ(capacity(exact, 50, 1, 1.2), 15);
+  EXPECT_EQ(capacity(none, 50, 1, 1.2), 15);
   EXPECT_EQ(capacity(deepspeed, 50, 1, 1.2), 16);
-  EXPECT_EQ(capacity(exact, 100, 2, 1.1), 55);
+  EXPECT_EQ(capacity(none, 100, 2, 1.1), 55);
   EXPECT_EQ(capacity(megatron, 100, 2, 1.1), 56);
-  EXPECT_EQ(capacity(exact, 360, 1, 0.7), 63);
+  EXPECT_EQ(capacity(none, 360, 1, 0.7), 63);
   EXPECT_EQ(capacity(tutel, 360, 1, 0.7), 62);
   EXPECT_EQ(capacity(deepspeed, 9, 2, 1e300), 9);
 }

@@ -247,6 +247,33 @@ def test_impossible_routers_are_refused_by_name(settings, changes, words):
     assert not settings["out"].exists()
 
 
+def test_inherited_settings_survive_a_resume_and_yield_to_given_ones(settings, tmp_path):
+    limits = {"capacity_factor": 0.5, "eval_capacity_factor": 0.5, "groups": 5, "top_groups": 3}
+    settings |= {"optimizer.schedule": "constant", "val_fraction": 0.1, "steps": 2}
+    first = {f"router.{name}": value for name, value in limits.items()} | {"microbatch": 1}
+    logged = train(settings | first | {"save_dtype": "f32"})[-1]["val_loss"]
+
+    def score(**router):
+        given = {name: settings[name] for name in ("data", "out", "val_fraction")}
+        given |= {f"router.{name}": value for name, value in router.items()}
+        return json.loads(turnout("eval", given, "--json").stdout)["loss"]
+
+    assert score() == logged != score(capacity_factor="inf") == score(eval_capacity_factor="inf")
+    assert score(groups=1) == score(top_groups=5)
+
+    # This run's checkpoints are ordinary Qwen3-MoE folders, which hold none of the settings.
+    del settings["model"]
+    settings |= {
+        "from": settings["out"],
+        "router.eval_capacity_factor": "inf",
+        "router.top_groups": 5,
+    }
+    train(settings | {"out": tmp_path / "unbroken", "steps": 4})
+    train(settings | {"out": tmp_path / "resumed"})
+    assert train(settings | {"out": tmp_path / "resumed", "steps": 4})[-1]["dropped_routes"] > 0
+    assert results(tmp_path / "resumed") == results(tmp_path / "unbroken")
+
+
 def test_a_resume_refuses_another_router(settings):
     train(settings)
     assert "its router.noise is none" in refusal("train", settings | {"router.noise": "gaussian"})

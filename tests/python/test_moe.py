@@ -1,8 +1,10 @@
 """turnout.torch.MoE against a dense one-hot layer."""
 
 import copy
+import multiprocessing
 import random
 
+import peft
 import pytest
 import torch
 from dense_gate import dense_layer, random_options
@@ -157,6 +159,43 @@ def test_autocast_leaves_the_router_in_float32():
         out, _, routing = layer(x)
     assert out.dtype == torch.bfloat16
     assert_same(routing, layer(x)[2])
+
+
+@pytest.mark.parametrize("assign", [False, True])
+def test_a_layer_made_on_the_meta_device_trains_as_its_source_does(assign):
+    options = {"bias_rate": 0.25, "balance_loss": "batch"}
+    source, layer = MoE(8, 6, 4, **options), MoE(8, 6, 4, device="meta", **options)
+    state = copy.deepcopy(source.state_dict()) | {"balance.bias": torch.zeros(4).bfloat16()}
+    (layer if assign else layer.to_empty(device="cpu")).load_state_dict(state, assign=assign)
+    assert_same(one_step(layer, flat(layer)), one_step(source, flat(source)))
+
+
+def test_adapters_reach_the_gate():
+    model = torch.nn.Sequential(MoE(8, 6, 4, shared_width=3, residual=True))
+    config = peft.LoraConfig(r=2, target_modules=["gate", "coefficient"], init_lora_weights=False)
+    peft.inject_adapter_in_model(config, model)(torch.randn(9, 8))[0].square().sum().backward()
+    assert [p.grad.any() for p in model.parameters() if p.requires_grad] == [True] * 4
+
+
+def balance_after_a_step(rank=None, store=None):
+    """Of four micro-batches, a rank takes every other one."""
+    torch.manual_seed(0)
+    model = layer = MoE(8, 6, 4, bias_rate=0.25, balance_loss="batch")
+    batches = torch.randn(4, 30, 8)
+    if rank is not None:
+        torch.distributed.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
+        model, batches = torch.nn.parallel.DistributedDataParallel(layer), batches[rank::2]
+    for x in batches:
+        model(x)[0].sum().backward()
+    layer.end_step()
+    return layer.balance.bias.tolist(), layer.balance.previous_counts.tolist()
+
+
+def test_two_processes_balance_as_one_does(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    with multiprocessing.get_context("spawn").Pool(2) as pool:
+        ranks = pool.starmap_async(balance_after_a_step, [(r, tmp_path / "store") for r in (0, 1)])
+        assert ranks.get(timeout=300) == [balance_after_a_step()] * 2
 
 
 def test_a_forgotten_end_step_is_warned_of(monkeypatch):

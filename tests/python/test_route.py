@@ -136,8 +136,14 @@ def test_evaluation_has_no_noise_and_its_own_capacity(noise):
 
 
 def test_tutels_capacity_may_be_zero():
-    routing = route(torch.randn(8, 4), 2, preset="tutel", capacity_factor=0.4)
+    with pytest.warns(UserWarning, match="every route was dropped"):
+        routing = route(torch.randn(8, 4), 2, preset="tutel", capacity_factor=0.4)
     assert (routing.dropped, routing.weights.abs().sum()) == (16, 0)
+
+
+def test_scores_that_round_alike_are_still_ordered_by_their_logits():
+    assert route(torch.tensor([-math.inf, -math.inf, 0, -120]), 2).experts.tolist() == [2, 3]
+    assert route(torch.tensor([30.0, 40, 50]), 2, score="sigmoid").experts.tolist() == [2, 1]
 
 
 def test_logits_of_any_type_and_layout_are_scored_in_float32():
@@ -162,6 +168,7 @@ def test_constant_weights_are_warned_of():
         ({"top_groups": 2}, "top_groups is 2; it cannot exceed"),
         ({"groups": 6, "top_groups": 1}, "top_groups is 1; .* cannot hold"),
         ({"groups": 2, "top_groups": 1, "group_best": 4}, "group_best is 4"),
+        ({"group_best": 1}, "group_best is 1; it needs groups"),
         ({"min_capacity": -1}, "min_capacity is '-1'"),
         ({"capacity_factor": 0}, "capacity_factor is 0; .* tutel"),
         ({"capacity_factor": math.nan}, "capacity_factor is 'nan'"),

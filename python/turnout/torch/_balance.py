@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, distributed, nn
 
 from turnout import _core
 from turnout.torch._handoff import lend_dense, lend_output
@@ -22,11 +22,13 @@ class Balance(nn.Module):  # type: ignore[misc]
         super().__init__()
         self.bias_rate = bias_rate
         bias = torch.zeros(experts, dtype=torch.float32, device=device)
-        counts = torch.zeros(experts + 1, dtype=torch.int64, device=device)
+        counts = torch.zeros(experts, dtype=torch.int64, device=device)
         self.register_buffer("bias", None if bias_rate is None else bias)
-        self.register_buffer("previous_counts", counts[:-1].clone() if keeps_counts else None)
-        # This step's counts so far, and then the number of passes that they are from.
-        self.register_buffer("tally", counts if bias_rate or keeps_counts else None, False)
+        self.register_buffer("previous_counts", counts if keeps_counts else None)
+        self.is_counting = bool(bias_rate) or keeps_counts
+        # The step so far. Not buffers, which DistributedDataParallel would overwrite.
+        self.counts = torch.zeros(experts, dtype=torch.int64, device="cpu")
+        self.passes = torch.zeros((), dtype=torch.int64, device="cpu")
 
     def reset_parameters(self) -> None:
         for buffer in self.buffers():
@@ -34,20 +36,27 @@ class Balance(nn.Module):  # type: ignore[misc]
 
     def count_on_backward(self, out: Tensor, counts: Tensor) -> Tensor:
         """A backward pass runs once for each micro-batch, however often the forward one does."""
-        if self.tally is None or not self.training or not out.requires_grad:
+        if not (self.is_counting and self.training and out.requires_grad):
             return out
-        return _CountOnBackward.apply(out, counts, self.tally)
+        return _CountOnBackward.apply(out, counts, self.counts, self.passes)
 
-    def end_step(self) -> None:
-        if self.tally is None or self.tally[-1] == 0:
+    def end_step(self, group: Any) -> None:
+        if not self.is_counting:
             return
-        counts = self.tally[:-1]
+        if distributed.is_available() and distributed.is_initialized():
+            distributed.all_reduce(self.counts, group=group)
         if self.bias_rate:
-            lent = lend_dense(counts, torch.int64)
-            _core.update_router_bias(lent, self.bias_rate, lend_output(self.bias))
-        if self.previous_counts is not None:
-            self.previous_counts.copy_(counts)
-        self.tally.zero_()
+            counts = lend_dense(self.counts, torch.int64)
+            _core.update_router_bias(counts, self.bias_rate, lend_output(self.bias))
+        if self.previous_counts is not None and self.counts.any():
+            self.previous_counts.copy_(self.counts)
+        self.counts.zero_()
+        self.passes.zero_()
+
+    def _load_from_state_dict(self, *arguments: Any, **keywords: Any) -> None:
+        super()._load_from_state_dict(*arguments, **keywords)
+        if (bias := self._buffers["bias"]) is not None:  # With `assign`, it has the file's type.
+            self._buffers["bias"] = bias.float()
 
     # In bfloat16 a bias of 7 could not move by 0.001.
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
@@ -58,25 +67,28 @@ class Balance(nn.Module):  # type: ignore[misc]
         return super()._apply(keeping_type, recurse)
 
 
-def _add_counts(tally: Tensor, counts: Tensor) -> None:
-    tally[:-1] += counts
-    tally[-1] += 1
-    if tally[-1] == _MOST_PASSES_IN_A_STEP:
+def _add_counts(counts: Tensor, totals: Tensor, passes: Tensor) -> None:
+    totals += counts
+    passes += 1
+    if passes == _MOST_PASSES_IN_A_STEP:
         warnings.warn(
             "MoE.end_step is not being called, so nothing balances the load", stacklevel=1
         )
 
 
-_count = torch.library.custom_op("turnout::add_counts", _add_counts, mutates_args=["tally"])
+_count = torch.library.custom_op(
+    "turnout::add_counts", _add_counts, mutates_args=["totals", "passes"]
+)
 
 
 class _CountOnBackward(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
-    def forward(ctx: Any, out: Tensor, counts: Tensor, tally: Tensor) -> Tensor:
-        ctx.counts, ctx.tally = counts, tally  # Other passes change the tally meanwhile.
+    def forward(ctx: Any, out: Tensor, counts: Tensor, totals: Tensor, passes: Tensor) -> Tensor:
+        # Not as saved tensors: other passes change the last two meanwhile.
+        ctx.counts, ctx.totals, ctx.passes = counts, totals, passes
         return out.clone()
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        _count(ctx.tally, ctx.counts)
-        return d_out, None, None
+        _count(ctx.counts, ctx.totals, ctx.passes)
+        return d_out, None, None, None

@@ -50,7 +50,7 @@ def _empty_results(
 ) -> tuple[Tensor, ...]:
     """weights, losses, chosen, counts, dropped; then selected and pressure, for the way back."""
     tokens, experts = logits.shape
-    parts = (tokens + length - 1) // length if "balance_loss=sequence" in settings else 1
+    parts = torch.sym_max((tokens + length - 1) // length, 1)
 
     def empty(dtype: torch.dtype, *shape: int) -> Tensor:
         return logits.new_empty(shape, dtype=dtype)
@@ -90,6 +90,11 @@ def _forward(
         if tensor is not None:
             tensors[name] = lend_dense(tensor, dtype)
     gate.forward(torch.get_num_threads(), tensors, length, _seed_value(seed))
+    _, _, _, counts, dropped, *_ = results
+    if 0 < dropped == counts.sum():
+        warnings.warn(
+            "every route was dropped; raise capacity_factor or min_capacity", stacklevel=1
+        )
     return results
 
 

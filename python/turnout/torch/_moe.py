@@ -78,12 +78,12 @@ class MoE(nn.Module):  # type: ignore[misc]
         self.top_k, self.jitter, self.options = top_k, jitter, options
         factory: dict[str, Any] = {"device": device, "dtype": dtype}
         kind = activation, gated, expert_bias, save_factor, factory
-        self.gate = nn.Linear(hidden, experts, bias=False, **factory)
+        self.gate = _Float32Linear(hidden, experts, bias=False, **factory)
         self.experts = ExpertStack((experts, hidden, width), *kind)
         self.shared_experts = (
             ExpertStack((1, hidden, shared_width), *kind) if shared_width else None
         )
-        self.coefficient = nn.Linear(hidden, 2, **factory) if residual else None
+        self.coefficient = _Float32Linear(hidden, 2, **factory) if residual else None
         self.balance = Balance(experts, bias_rate, options.get("balance_loss") == "batch", device)
 
     def forward(
@@ -119,9 +119,12 @@ class MoE(nn.Module):  # type: ignore[misc]
         out = self._through_experts(x, mask, routing)
         return self.balance.count_on_backward(out, routing.counts), routing.aux_loss, routing
 
-    def end_step(self) -> None:
-        """Call after each optimiser step, with `bias_rate` or `balance_loss="batch"`."""
-        self.balance.end_step()
+    def end_step(self, group: "torch.distributed.ProcessGroup | None" = None) -> None:
+        """Call after each optimiser step, with `bias_rate` or `balance_loss="batch"`.
+
+        Under torch.distributed, every process of `group` must: it adds up their counts.
+        """
+        self.balance.end_step(group)
 
     def extra_repr(self) -> str:
         return ", ".join(f"{k}={v!r}" for k, v in {"top_k": self.top_k, **self.options}.items())
@@ -130,14 +133,14 @@ class MoE(nn.Module):  # type: ignore[misc]
         rows = as_rows(x).float()
         if self.jitter and self.training:
             rows = _gate.jitter(rows, self.jitter, new_seed(x))
-        return _linear_in_float32(self.gate, rows.view(x.shape))
+        return self.gate(rows.view(x.shape))
 
     def _through_experts(self, x: Tensor, mask: Tensor | None, routing: Routing) -> Tensor:
         if self.shared_experts is None:
             return self.experts(x, routing.experts, routing.weights)
         shares = routing.weights.new_ones(*x.shape[:-1], 2)
         if self.coefficient is not None:
-            shares = _linear_in_float32(self.coefficient, x).softmax(-1)
+            shares = self.coefficient(x).softmax(-1)
         only = torch.zeros_like(routing.experts[..., :1])
         if mask is not None:
             only = only.where(mask.unsqueeze(-1) != 0, -1)
@@ -145,7 +148,8 @@ class MoE(nn.Module):  # type: ignore[misc]
         return routed + self.shared_experts(x, only, shares[..., 1:])
 
 
-def _linear_in_float32(layer: nn.Linear, x: Tensor) -> Tensor:
-    with torch.autocast("cpu", enabled=False):
-        bias = None if layer.bias is None else layer.bias.float()
-        return functional.linear(x.float(), layer.weight.float(), bias)
+class _Float32Linear(nn.Linear):  # type: ignore[misc]
+    def forward(self, x: Tensor) -> Tensor:
+        with torch.autocast("cpu", enabled=False):
+            bias = None if self.bias is None else self.bias.float()
+            return functional.linear(x.float(), self.weight.float(), bias)

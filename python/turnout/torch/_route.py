@@ -79,12 +79,15 @@ def route(
         drawn = torch.tensor(seed, device=logits.device)
     else:
         drawn = new_seed(logits) if is_random and training else None
+    rows = as_rows(logits)
+    by_sequence = options.get("balance_loss") == "sequence" and logits.dim() > 1
+    length = logits.shape[-2] if by_sequence else len(rows)
     weights, losses, chosen, counts, dropped, *_ = gate_forward(
-        as_rows(logits),
+        rows,
         settings_text(options),
         top_k,
         training,
-        max(logits.shape[-2], 1) if logits.dim() > 1 else 1,
+        max(length, 1),
         drawn,
         None if mask is None else mask.flatten() != 0,
         None if bias is None else bias.detach(),

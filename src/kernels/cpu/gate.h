@@ -8,16 +8,21 @@
 
 namespace turnout::cpu {
 
-/// Picks a token's experts from its scores.
+/// One token's row of each. The logits include any noise.
+struct TokenScores {
+  float *logits, *scores;
+};
+
+/// Picks a token's experts.
 class Selector {
  public:
   /// Takes its scratch from the workspace.
   Selector(Context& context, const GateOptions& options, const GateInputs& inputs);
 
   /// Writes top_k distinct experts, whatever the scores are.
-  void select(Index token, const float* scores, int worker, Index* selected) const;
+  void select(Index token, const TokenScores& row, int worker, Index* selected) const;
   /// The top_k scores, with no bias, groups or sampling.
-  void select_plainly(const float* scores, int worker, Index* selected) const;
+  void select_plainly(const TokenScores& row, int worker, Index* selected) const;
 
  private:
   Index list_candidates(const float* keys, int worker) const;

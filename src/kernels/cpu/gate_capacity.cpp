@@ -45,18 +45,18 @@ Index capacity_of(const GateOptions& options, Index tokens, Index experts) {
   const auto count = static_cast<double>(tokens);
   const double even_share = count * top_k / static_cast<double>(experts);
   double slots = 0;
-  switch (options.rounding) {
-    case GateOptions::Rounding::exact:
+  switch (options.preset) {
+    case GateOptions::Preset::none:
       slots = std::ceil(even_share * factor * (1 - 1e-14));
       break;
-    case GateOptions::Rounding::deepspeed:
+    case GateOptions::Preset::deepspeed:
       slots = std::ceil(static_cast<float>(count / static_cast<double>(experts)) *
                         static_cast<float>(factor * top_k));
       break;
-    case GateOptions::Rounding::tutel:
+    case GateOptions::Preset::tutel:
       slots = top_k * std::floor(factor * static_cast<double>(ceil_div(tokens, experts)));
       break;
-    case GateOptions::Rounding::megatron:
+    case GateOptions::Preset::megatron:
       slots = std::ceil(even_share * factor);
   }
   return std::max(options.min_capacity, static_cast<Index>(std::min(slots, count)));

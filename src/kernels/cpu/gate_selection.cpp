@@ -44,12 +44,12 @@ Selector::Selector(Context& context, const GateOptions& options, const GateInput
       candidates_(worker_ids(context, experts_)),
       best_ids_(worker_ids(context, experts_)) {}
 
-void Selector::select_plainly(const float* scores, int worker, Index* selected) const {
-  select_best(scores, experts_, std::identity(), options_.top_k, selected,
+void Selector::select_plainly(const TokenScores& row, int worker, Index* selected) const {
+  select_best(row.logits, experts_, std::identity(), options_.top_k, selected,
               best_.row<float>(worker));
 }
 
-void Selector::select(Index token, const float* scores, int worker, Index* selected) const {
+void Selector::select(Index token, const TokenScores& row, int worker, Index* selected) const {
   const Index top_k = options_.top_k;
   if (options_.force != GateOptions::Force::none) {
     const bool spreads = options_.force == GateOptions::Force::balance;
@@ -57,19 +57,20 @@ void Selector::select(Index token, const float* scores, int worker, Index* selec
     for (Index choice = 0; choice < top_k; ++choice) selected[choice] = (first + choice) % experts_;
     return;
   }
-  const float* keys = scores;
+  // Logits are in the order of the scores, and differ even where those round to 0 or 1.
+  const float* keys = row.logits;
   if (inputs_.bias) {
     auto* biased = keys_.row<float>(worker);
-    for (Index e = 0; e < experts_; ++e) biased[e] = scores[e] + inputs_.bias.data<float>()[e];
+    for (Index e = 0; e < experts_; ++e) biased[e] = row.scores[e] + inputs_.bias.data<float>()[e];
     keys = biased;
   }
-  const bool by_logits = options_.groups_score_logits && !inputs_.bias;
-  const Index count = list_candidates(by_logits ? inputs_.logits.row<float>(token) : keys, worker);
+  const bool groups_use_keys = options_.groups_score_logits || inputs_.bias;
+  const Index count = list_candidates(groups_use_keys ? keys : row.scores, worker);
   const auto* candidates = candidates_.row<Index>(worker);
   select_best(
       keys, count, [&](Index i) { return candidates[i]; }, top_k, selected,
       best_.row<float>(worker));
-  sample(token, scores, {candidates, candidates + count}, selected);
+  sample(token, row.scores, {candidates, candidates + count}, selected);
 }
 
 // The experts of the best groups, in order.

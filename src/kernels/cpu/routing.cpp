@@ -18,8 +18,8 @@ namespace {
 
 Shape pressure_shape(const GateOptions& options, const GateInputs& inputs) {
   const bool by_sequence = options.balance_loss == GateOptions::BalanceLoss::sequence;
-  return {by_sequence ? ceil_div(inputs.logits.size(0), inputs.sequence_length) : 1,
-          inputs.logits.size(1)};
+  const Index sequences = ceil_div(inputs.logits.size(0), inputs.sequence_length);
+  return {by_sequence ? std::max<Index>(sequences, 1) : 1, inputs.logits.size(1)};
 }
 
 // One call of a gate, checked, and what its two passes compute for each token.
@@ -54,19 +54,25 @@ class Gate {
     return largest + std::log(sum);
   }
 
-  // Writes the token's scores and the softmax of its logits, and returns their log-sum-exp.
-  float score(Index token, float* scores, float* plain) const {
-    auto* logits = inputs_.logits.row<float>(token);
-    const float log_sum_exp = softmax(logits, plain);
-    if (has_noise()) logits = add_noise(token, scores);
+  struct Scored : TokenScores {
+    float* plain;  // The softmax of the logits before noise.
+    float log_sum_exp;
+  };
+
+  // `scratch` holds twice as many floats as there are experts.
+  Scored score(Index token, float* scores, float* scratch) const {
+    auto* clean = inputs_.logits.row<float>(token);
+    const Scored row{{has_noise() ? add_noise(token, scratch + experts) : clean, scores},
+                     scratch,
+                     softmax(clean, scratch)};
     if (is_sigmoid()) {
-      simd_.sigmoid(logits, scores, experts);
+      simd_.sigmoid(row.logits, scores, experts);
     } else if (has_noise()) {
-      softmax(logits, scores);
+      softmax(row.logits, scores);
     } else {
-      std::copy_n(plain, experts, scores);
+      std::copy_n(row.plain, experts, scores);
     }
-    return log_sum_exp;
+    return row;
   }
 
   // The balance loss takes the scores as probabilities, which is to say over this.
@@ -172,7 +178,7 @@ void route_forward(Context& context, const GateOptions& options, const GateInput
   const Arena::Scope scope(workspace);
   const Tensor all_scores = workspace.allocate("router.scores", DType::f32, inputs.logits.shape());
   const Tensor terms = workspace.allocate("router.terms", DType::f32, {gate.tokens, kRouterLosses});
-  const Tensor plain = worker_scratch(context, "router.softmax", gate.experts);
+  const Tensor scratch = worker_scratch(context, "router.softmax", 2 * gate.experts);
   const Tensor counted =
       options.balances_plain_top_k
           ? workspace.allocate("router.counted", DType::i64, routing.chosen.shape())
@@ -188,10 +194,11 @@ void route_forward(Context& context, const GateOptions& options, const GateInput
       std::fill_n(selected, gate.top_k, -1);
       std::fill_n(counted.row<Index>(token), gate.top_k, -1);
     } else {
-      terms.row<float>(token)[kZLoss] = gate.score(token, scores, plain.row<float>(worker));
-      selector.select(token, scores, worker, selected);
+      const Gate::Scored row = gate.score(token, scores, scratch.row<float>(worker));
+      terms.row<float>(token)[kZLoss] = row.log_sum_exp;
+      selector.select(token, row, worker, selected);
       if (options.balances_plain_top_k) {
-        selector.select_plainly(scores, worker, counted.row<Index>(token));
+        selector.select_plainly(row, worker, counted.row<Index>(token));
       }
     }
     for (Index i = 0; i < gate.top_k; ++i) {
@@ -238,7 +245,7 @@ void route_backward(Context& context, const GateOptions& options, const GateInpu
   }
   const Index experts = gate.experts;
   const Arena::Scope scope(context.workspace());
-  const Tensor scratch = worker_scratch(context, "router.scores", 2 * experts);
+  const Tensor scratch = worker_scratch(context, "router.scores", 3 * experts);
   if (context.device() == Device::none) return;
   const auto real_tokens = static_cast<float>(count_real_tokens(routing.selected));
 
@@ -246,8 +253,7 @@ void route_backward(Context& context, const GateOptions& options, const GateInpu
     auto* out = d_logits.row<float>(token);
     if (*routing.selected.row<Index>(token) < 0) return clear(out, experts);
     auto* scores = scratch.row<float>(worker);
-    float* plain = scores + experts;
-    const float log_sum_exp = gate.score(token, scores, plain);
+    const Gate::Scored row = gate.score(token, scores, scores + experts);
 
     float* pressure = gate.pressure_on(token);
     const float total = gate.total(scores);
@@ -279,8 +285,8 @@ void route_backward(Context& context, const GateOptions& options, const GateInpu
       context.simd().scale(scores, -along_weights, out, experts, true);
     }
     if (gradients.z_loss == 0) return;
-    context.simd().scale(plain, 2 * gradients.z_loss * log_sum_exp / real_tokens, out, experts,
-                         true);
+    context.simd().scale(row.plain, 2 * gradients.z_loss * row.log_sum_exp / real_tokens, out,
+                         experts, true);
   });
 }
 
