@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.25)
 project(turnout VERSION 0.1.0 LANGUAGES NONE)
 include(cmake/Compiler.cmake)
 
+set(TURNOUT_MPI AUTO CACHE STRING "Run on several ranks: ON, OFF, or AUTO if MPI is found")
 option(TURNOUT_BUILD_PYTHON "Build the Python package's module" OFF)
 option(TURNOUT_BUILD_TESTS "Build the tests" OFF)
 option(TURNOUT_BUILD_BENCHMARKS "Build the benchmarks, which need oneDNN" OFF)

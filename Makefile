@@ -29,7 +29,8 @@ test: dev
 wheel:
 	@scripts/setup dev
 	@rm -rf build/unrepaired dist
-	$(RUN) python -m pip wheel . --quiet --no-deps --wheel-dir build/unrepaired -C build-dir=build/wheel
+	$(RUN) python -m pip wheel . --quiet --no-deps --wheel-dir build/unrepaired \
+		-C build-dir=build/wheel -C cmake.define.TURNOUT_MPI=OFF
 	$(RUN) auditwheel repair --wheel-dir dist build/unrepaired/*.whl
 
 test-wheel: wheel

@@ -4,7 +4,6 @@ channels:
 dependencies:
   - gtest=1.17
   - onednn=3.13
-  - openmpi=5
   - clang-tools=22.1
   - clang-22=22.1 # For the built-in headers that clang-tidy needs.
   - python=3.11

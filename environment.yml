@@ -6,6 +6,7 @@ dependencies:
   - sysroot_linux-64=2.28 # Old enough for a portable wheel. On Arm, sysroot_linux-aarch64.
   - cmake=4.4
   - ninja=1.13
+  - openmpi=5
   - libhwy=1.4
   - fmt=12.1
   - cli11=2.6

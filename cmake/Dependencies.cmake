@@ -61,6 +61,16 @@ if(NOT XXHASH_INCLUDE_DIR)
   FetchContent_GetProperties(xxhash SOURCE_DIR XXHASH_INCLUDE_DIR)
 endif()
 
+find_package(Threads REQUIRED)
+# MPI belongs to the cluster, so it is never fetched.
+if(NOT TURNOUT_MPI STREQUAL "OFF")
+  set(MPI_CXX_SKIP_MPICXX ON)
+  find_package(MPI 3 COMPONENTS CXX)
+  if(NOT MPI_FOUND AND NOT TURNOUT_MPI STREQUAL "AUTO")
+    turnout_needs("MPI 3 or later, because TURNOUT_MPI is ${TURNOUT_MPI}" libopenmpi-dev)
+  endif()
+endif()
+
 if(TURNOUT_BUILD_TESTS)
   turnout_dependency(GTest 1.12 libgtest-dev google/googletest/archive/refs/tags/v1.17.0
     65fab701d9829d38cb77c14acdc431d2108bfdbf8979e40eb8ae567edf10b27c INSTALL_GTEST)

@@ -9,12 +9,20 @@ target_link_libraries(turnout_kernels
 set_source_files_properties(kernels/cpu/simd/targets.cpp PROPERTIES
   COMPILE_OPTIONS "-fno-math-errno;$<$<CONFIG:Sanitize>:-O1>")
 
-file(GLOB engine_sources CONFIGURE_DEPENDS plan/*.cpp io/*.cpp moe/*.cpp model/*.cpp train/*.cpp)
+file(GLOB engine_sources CONFIGURE_DEPENDS plan/*.cpp comm/*.cpp io/*.cpp moe/*.cpp model/*.cpp
+  train/*.cpp train/*/*.cpp)
 add_library(turnout_engine STATIC ${engine_sources})
 turnout_compile_by_folder(turnout_engine)
 target_include_directories(turnout_engine SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
 target_link_libraries(turnout_engine
-  PUBLIC turnout_kernels nlohmann_json::nlohmann_json PRIVATE hwy::hwy tomlplusplus::tomlplusplus)
+  PUBLIC turnout_kernels nlohmann_json::nlohmann_json Threads::Threads
+  PRIVATE hwy::hwy tomlplusplus::tomlplusplus)
+if(MPI_FOUND)
+  target_sources(turnout_engine PRIVATE comm/mpi/transport.cpp)
+  target_link_libraries(turnout_engine PRIVATE MPI::MPI_CXX)
+else()
+  target_sources(turnout_engine PRIVATE comm/mpi/absent.cpp)
+endif()
 # A step spends its time in the kernels. Optimising this further would only double the build time.
 target_compile_options(turnout_engine PRIVATE $<$<CONFIG:Release>:-O1 -ftree-vectorize>)
 set_source_files_properties(version.cpp PROPERTIES

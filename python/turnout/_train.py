@@ -1,5 +1,6 @@
 """The C++ trainer."""
 
+import json
 import math
 import numbers
 import os
@@ -80,6 +81,8 @@ def _flatten(prefix: str, settings: Mapping[str, object]) -> Iterator[tuple[byte
         name = "from" if key == "from_" else f"{prefix}{key}"
         if isinstance(value, Mapping):
             yield from _flatten(f"{name}.", value)
+        elif value is not None and prefix.startswith("sharding."):
+            yield os.fsencode(name), _encode(name, json.dumps(value))
         elif value is not None:
             values = value if isinstance(value, list | tuple) else [value]
             if not values:

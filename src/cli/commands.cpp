@@ -2,12 +2,18 @@
 
 #include <fmt/ranges.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cmath>
 #include <csignal>
 #include <cstdio>
+#include <thread>
 
 #include "cli/progress.h"
+#include "comm/launcher.h"
+#include "comm/mpi.h"
+#include "comm/world.h"
+#include "core/error.h"
 #include "core/system.h"
 #include "io/json.h"
 #include "io/text.h"
@@ -27,6 +33,11 @@ void stop_on_signals() {
   for (const int signal : {SIGPIPE, SIGXFSZ}) std::signal(signal, SIG_IGN);
 }
 
+Index launched_rank() {
+  const auto launch = find_launch();
+  return launch ? launch->rank : 0;
+}
+
 ExitStatus flush_result() {
   if (std::fflush(stdout) != 0 || std::ferror(stdout) != 0) {
     throw std::runtime_error("cannot write to standard output");
@@ -43,6 +54,7 @@ ExitStatus run_train(const Settings& settings) {
       train(settings, {.on_step = [&](const StepReport& report) { progress.show(report); },
                        .on_message = [&](std::string_view message) { progress.say(message); },
                        .should_stop = [] { return stop_requested.load(); }});
+  if (launched_rank() > 0) return result.finished ? kDone : kStoppedEarly;
   progress.say(
       result.finished
           ? fmt::format("done: the model is in {}", result.model.string())
@@ -50,8 +62,18 @@ ExitStatus run_train(const Settings& settings) {
   return result.finished ? kDone : kStoppedEarly;
 }
 
+ExitStatus run_plan(const Settings& settings, const PlanRequest& request) {
+  if (launched_rank() > 0) return kDone;
+  const PlanReport report = report_plan(settings, request);
+  fmt::print("{}", report.text);
+  const ExitStatus status = flush_result();
+  for (const std::string& warning : report.warnings) fmt::print(stderr, "{}\n", warning);
+  return status;
+}
+
 ExitStatus run_eval(const Settings& settings, bool as_json) {
   const Evaluation result = evaluate(settings);
+  if (launched_rank() > 0) return kDone;
   const double perplexity = std::exp(result.loss);
   if (as_json) {
     fmt::print("{}", format_json({{"loss", result.loss},
@@ -66,6 +88,9 @@ ExitStatus run_eval(const Settings& settings, bool as_json) {
 }
 
 ExitStatus run_generate(const GenerateOptions& options) {
+  const auto launch = find_launch();
+  require(!launch || launch->is_batch_script,
+          "generate runs in one process; start it without a launcher");
   const bool as_text = options.prompt_ids.empty();
   // Held back until the first token, so that an error is not preceded by half a line.
   std::string pending =
@@ -87,8 +112,26 @@ ExitStatus run_info() {
              fmt::join(runnable_instruction_sets(), ", "));
   fmt::print("threads    {}\n", context.threads());
   fmt::print("memory     {}\n", format_bytes(usable_memory_bytes()));
-  fmt::print("back ends  cpu (OpenMP, one process); no MPI, no CUDA\n");
+  const std::string mpi = mpi_library();
+  fmt::print("back ends  cpu (OpenMP); {}; no CUDA\n", mpi.empty() ? "no MPI" : mpi);
   return flush_result();
+}
+
+// Ranks that are in step have the same error, and the first tells it. Otherwise there is no knowing
+// who else has failed, so each waits its turn: the first to tell also ends the rest.
+ExitStatus fail(const std::exception& error, ExitStatus status) {
+  std::string line = error.what();
+  if (const Index rank = launched_rank(); rank > 0) {
+    if (is_world_in_step()) return status;
+    std::signal(SIGTERM, SIG_DFL);
+    std::this_thread::sleep_for(std::chrono::seconds(2 * std::min<Index>(rank, 4)));
+    line = fmt::format("rank {}: {}", rank, line);
+  }
+  // A name from a file could hold a line break, or a terminal's control codes.
+  std::ranges::replace_if(line, [](unsigned char letter) { return letter < ' '; }, '?');
+  std::fprintf(stderr, "turnout: %s\n", line.c_str());
+  abort_if_abandoned(status);
+  return status;
 }
 
 }  // namespace turnout::cli

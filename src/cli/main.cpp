@@ -1,11 +1,11 @@
 #include <fmt/format.h>
 
 #include <CLI/CLI.hpp>
-#include <algorithm>
-#include <cstdio>
 
 #include "cli/commands.h"
 #include "cli/setting_arguments.h"
+#include "core/error.h"
+#include "io/codecs.h"
 #include "io/text.h"
 
 namespace turnout::cli {
@@ -14,6 +14,23 @@ namespace {
 // Settings are parsed from their own table, which the run file and the library share.
 CLI::App* add_verb_with_settings(CLI::App& app, const char* name, const char* description) {
   return app.add_subcommand(name, description)->allow_extras();
+}
+
+CLI::App* add_plan(CLI::App& app, PlanRequest& request) {
+  CLI::App* verb = add_verb_with_settings(app, "plan", "Show a run's sharding, memory and traffic");
+  const auto add = [verb](const std::string& name, const Codec& codec, const std::string& help) {
+    const auto read = [=](const std::string& text) {
+      const std::string expected = codec.read(text);
+      require(expected.empty(), "{} is '{:.80}'; it must be {}", name, text, expected);
+    };
+    verb->add_option_function<std::string>(name, read, help);
+  };
+  add("--ranks", codec::whole(request.ranks, 1, 1 << 20), "By default, the fewest for the mesh");
+  add("--link", codec::speed(request.speeds.link_bytes), "What a rank sends a second [100Gbit]");
+  add("--gflops", codec::positive(request.speeds.gflops), "What a rank computes a second [1000]");
+  add("--svg", codec::path(request.drawing), "Draw the schedule in this file");
+  verb->add_flag("--json", request.as_json, "Print the plan as JSON");
+  return verb;
 }
 
 CLI::App* add_generate(CLI::App& app, GenerateOptions& options) {
@@ -52,6 +69,8 @@ int run(int argc, char** argv) {
   app.set_version_flag("--version", std::string(version()));
   app.require_subcommand(0, 1);
   const CLI::App* train = add_verb_with_settings(app, "train", "Train a model, or resume a run");
+  PlanRequest plan_request;
+  const CLI::App* plan = add_plan(app, plan_request);
   CLI::App* eval = add_verb_with_settings(app, "eval", "Score a trained model on data");
   bool as_json = false;
   eval->add_flag("--json", as_json, "Print the result as JSON");
@@ -63,25 +82,18 @@ int run(int argc, char** argv) {
     app.parse(argc, argv);
   } catch (const CLI::Success& request) {
     app.exit(request);
-    if (*train || *eval) fmt::print("\n{}", describe_settings());
+    if (*train || *plan || *eval) fmt::print("\n{}", describe_settings());
     return kDone;
   } catch (const CLI::ParseError& error) {
     const bool has_extras = !app.remaining(true).empty();
     throw InputError(has_extras ? explain_extras(app) : error.what() + std::string("; see --help"));
   }
   if (*train) return run_train(settings_from(train->remaining()));
+  if (*plan) return run_plan(settings_from(plan->remaining()), plan_request);
   if (*eval) return run_eval(settings_from(with_folder_as_model(eval->remaining())), as_json);
   if (*generate) return run_generate(generate_options);
   if (*info) return run_info();
-  throw InputError("give a command: train, eval, generate or info; see --help");
-}
-
-// A name from a file could hold a line break, or a terminal's control codes.
-int fail(const std::exception& error, ExitStatus status) {
-  std::string line = error.what();
-  std::ranges::replace_if(line, [](unsigned char letter) { return letter < ' '; }, '?');
-  std::fprintf(stderr, "turnout: %s\n", line.c_str());
-  return status;
+  throw InputError("give a command: train, plan, eval, generate or info; see --help");
 }
 
 }  // namespace

@@ -6,6 +6,7 @@
 #include <cmath>
 #include <cstdio>
 
+#include "comm/launcher.h"
 #include "core/clock.h"
 
 namespace turnout::cli {
@@ -25,7 +26,8 @@ std::string format_duration(double seconds) {
 
 }  // namespace
 
-Progress::Progress() : on_terminal_(isatty(STDOUT_FILENO) == 1) {}
+// mpirun gives its ranks a terminal even when its own output is a log.
+Progress::Progress() : on_terminal_(isatty(STDOUT_FILENO) == 1 && !find_launch()) {}
 
 void Progress::show(const StepReport& report) {
   loss_sum_ += report.loss;

@@ -54,10 +54,9 @@ std::string describe_settings() {
   Options defaults;
   std::string text = "Settings, as --key=value or in RUN.toml (flags win):\n";
   for (const Setting& setting : settings_of(defaults)) {
-    const std::string value = setting.codec.show();
-    const bool is_plain = !value.empty() && value != std::to_string(kUnset);
+    const auto value = setting.value();
     text += fmt::format("  --{:25} {}{}\n", setting.name, setting.help,
-                        is_plain ? " [" + value + "]" : "");
+                        value ? " [" + *value + "]" : "");
   }
   return text;
 }

@@ -34,13 +34,23 @@ Tensor Arena::allocate(std::string_view name, DType dtype, const Shape& shape) {
   if (device_ == Device::cpu) {
     data = place(name, footprint(bytes));
     fence(data, bytes);
-    if (poisoned_) std::memset(data, 0xff, bytes);
+    if (poisoned_) {
+      std::memset(data, 0xff, bytes);
+      to_poison_.emplace_back(used_, std::span(data, bytes));
+    }
   }
   if (__builtin_add_overflow(used_, footprint(bytes), &used_)) {
     refuse("{} does not fit in any machine's memory; check the sizes that it comes from", name);
   }
   peak_ = std::max(peak_, used_);
   return {data, dtype, shape, device_};
+}
+
+void Arena::release_from(Index mark) {
+  for (; !to_poison_.empty() && to_poison_.back().first >= mark; to_poison_.pop_back()) {
+    std::ranges::fill(to_poison_.back().second, std::byte{0xff});
+  }
+  used_ = mark;
 }
 
 void Arena::reserve(Index bytes) {

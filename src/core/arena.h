@@ -18,7 +18,7 @@ class Arena {
   class Scope {
    public:
     explicit Scope(Arena& arena) : arena_(arena), mark_(arena.used_) {}
-    ~Scope() { arena_.used_ = mark_; }
+    ~Scope() { arena_.release_from(mark_); }
     Scope(const Scope&) = delete;
     Scope& operator=(const Scope&) = delete;
 
@@ -30,11 +30,12 @@ class Arena {
   explicit Arena(Device device = Device::cpu) : device_(device) {}
 
   Tensor allocate(std::string_view name, DType dtype, const Shape& shape);
-  void clear() { used_ = 0; }
+  void clear() { release_from(0); }
   /// Takes address space for `bytes` in one piece. Pages cost nothing until they are written.
   void reserve(Index bytes);
   Index peak_bytes() const { return peak_; }
-  /// For tests: fills each later buffer with NaN, so that reading before writing shows.
+  /// For tests: fills each later buffer with NaN when it is handed out and when it is freed, so
+  /// that reading it too early or too late shows.
   void poison() { poisoned_ = true; }
 
  private:
@@ -44,12 +45,14 @@ class Arena {
   };
 
   std::byte* place(std::string_view name, Index bytes);
+  void release_from(Index mark);
 
   Device device_;
   std::vector<Block> blocks_;
   Index used_ = 0;
   Index peak_ = 0;
   bool poisoned_ = false;
+  std::vector<std::pair<Index, std::span<std::byte>>> to_poison_;  // With their positions.
 };
 
 }  // namespace turnout

@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <fstream>
 #include <stdexcept>
 #include <string>
@@ -31,6 +32,14 @@ std::vector<std::filesystem::path> cgroup_folders() {
     }
   }
   return folders;
+}
+
+std::string status_field(std::string_view key) {
+  std::ifstream status("/proc/self/status");
+  for (std::string line; std::getline(status, line);) {
+    if (line.starts_with(key)) return line.substr(key.size());
+  }
+  return "";
 }
 
 }  // namespace
@@ -88,13 +97,15 @@ Index usable_memory_bytes() {
 }
 
 // getrusage would report the parent's peak if that was higher when it started this program.
-Index peak_resident_bytes() {
-  std::ifstream status("/proc/self/status");
-  for (std::string line; std::getline(status, line);) {
-    if (line.starts_with("VmHWM:")) return std::stoll(line.substr(6)) * 1024;
-  }
-  return 0;
+Index peak_resident_bytes() { return std::atoll(status_field("VmHWM:").c_str()) * 1024; }
+
+std::string host_name() {
+  std::array<char, 256> name{};
+  gethostname(name.data(), name.size() - 1);
+  return name.data();
 }
+
+std::string allowed_cores() { return status_field("Cpus_allowed:"); }
 
 bool exchange_paths(const std::filesystem::path& first, const std::filesystem::path& second) {
   constexpr unsigned kRenameExchange = 2;

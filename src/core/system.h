@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <filesystem>
 #include <memory>
+#include <string>
 #include <string_view>
 
 #include "core/integers.h"
@@ -39,6 +40,10 @@ int within_core_quota(int cores);
 /// The machine's memory, or the cgroup's limit if that is lower.
 Index usable_memory_bytes();
 Index peak_resident_bytes();
+
+std::string host_name();
+/// The affinity mask, as text that is equal for processes that share their cores.
+std::string allowed_cores();
 
 /// Swaps two paths in one step. Returns false, having done nothing, if the file system cannot.
 bool exchange_paths(const std::filesystem::path& first, const std::filesystem::path& second);

@@ -24,6 +24,12 @@ Index Shape::elements() const {
   return product;
 }
 
+Shape Shape::with(int axis, Index size) const {
+  Shape changed = *this;
+  changed.sizes_[axis] = size;
+  return changed;
+}
+
 std::string Shape::to_string() const { return fmt::format("[{}]", fmt::join(*this, ", ")); }
 
 Tensor::Tensor(void* data, DType dtype, const Shape& shape, Device device)

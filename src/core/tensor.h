@@ -24,6 +24,8 @@ class Shape {
   int rank() const { return rank_; }
   Index operator[](int axis) const { return sizes_[axis]; }
   Index elements() const;
+  /// This shape with another size on one axis.
+  Shape with(int axis, Index size) const;
   const Index* begin() const { return sizes_.data(); }
   const Index* end() const { return sizes_.data() + rank_; }
   std::string to_string() const;

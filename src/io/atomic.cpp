@@ -23,24 +23,30 @@ void replace_file(const Path& path, std::string_view bytes) {
   sync_folder(path.parent_path());
 }
 
-void replace_folder(const Path& path, FunctionRef<void(const Path&)> fill) {
+void replace_folder(Communicator& comm, const Path& path, FunctionRef<void(const Path&)> fill) {
   const Path staging = partial_path(path);
-  fs::remove_all(staging);
-  fs::create_directories(staging);
+  on_leader(comm, "saving", [&] {
+    fs::remove_all(staging);
+    if (fs::create_directories(path.parent_path())) sync_folder(path.parent_path().parent_path());
+    fs::create_directory(staging);
+  });
   try {
     fill(staging);
-    sync_folder(staging);
+    on_leader(comm, "saving", [&] { sync_folder(staging); });
   } catch (...) {
     std::error_code ignored;
-    fs::remove_all(staging, ignored);  // If the disk is full, give the space back.
+    if (comm.leads())
+      fs::remove_all(staging, ignored);  // If the disk is full, give the space back.
     throw;
   }
-  if (!fs::exists(path) || !exchange_paths(staging, path)) {
-    remove_folder(path);
-    fs::rename(staging, path);
-  }
-  sync_folder(path.parent_path());
-  fs::remove_all(staging);
+  on_leader(comm, "saving", [&] {
+    if (!fs::exists(path) || !exchange_paths(staging, path)) {
+      remove_folder(path);
+      fs::rename(staging, path);
+    }
+    sync_folder(path.parent_path());
+    fs::remove_all(staging);
+  });
 }
 
 void remove_folder(const Path& path) {

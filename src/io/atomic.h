@@ -1,6 +1,6 @@
 #pragma once
 
-#include "core/function_ref.h"
+#include "comm/collectives.h"
 #include "io/files.h"
 
 // Replacing files and folders so that a crash leaves the old one or the new one, never a mixture.
@@ -10,8 +10,9 @@ namespace turnout {
 
 void replace_file(const Path& path, std::string_view bytes);
 
-/// `fill` writes and syncs the files, in the folder that it is given.
-void replace_folder(const Path& path, FunctionRef<void(const Path&)> fill);
+/// Collective. `fill` runs on every rank, and writes and syncs files in the folder that it is
+/// given.
+void replace_folder(Communicator& comm, const Path& path, FunctionRef<void(const Path&)> fill);
 
 void remove_folder(const Path& path);
 

@@ -48,6 +48,11 @@ std::optional<double> clock_time(std::string_view text) {
   return seconds > 0 ? std::optional(seconds) : std::nullopt;
 }
 
+std::optional<bool> truth(const std::string& text) {
+  const std::string word = lowercase(text);
+  return word == "true" || word == "false" ? std::optional(word == "true") : std::nullopt;
+}
+
 // `parse` gives a value or nothing.
 template <class Value, class Parse>
 Codec make(Value& target, std::string expected, const Parse& parse) {
@@ -93,10 +98,41 @@ Codec real_or_infinite(double& target) {
 }
 
 Codec flag(bool& target) {
-  return make(target, "true or false", [](const std::string& text) {
-    const std::string word = lowercase(text);
-    return word == "true" || word == "false" ? std::optional(word == "true") : std::nullopt;
-  });
+  Codec codec = make(target, "true or false", truth);
+  codec.is_flag = true;
+  return codec;
+}
+
+Codec flag_or_auto(std::optional<bool>& target) {
+  return {[&target](const std::string& text) {
+            target = truth(text);
+            return target || text == "auto" ? "" : "true, false or auto";
+          },
+          [&target] { return target ? fmt::format("{}", *target) : "auto"; }, false, true};
+}
+
+Codec flag_or_path(std::string& target, const std::string& extension, const std::string& usual) {
+  return {[=, &target](const std::string& text) -> std::string {
+            if (const auto is_on = truth(text)) {
+              target = *is_on ? usual : "";
+              return "";
+            }
+            return text.ends_with(extension) ? path(target).read(text)
+                                             : "true, false or a path that ends in " + extension;
+          },
+          [&target] { return target; }, false, true};
+}
+
+Codec wholes(std::vector<Index>& target) {
+  return {[&target](const std::string& text) {
+            for (std::string_view rest = text;; rest.remove_prefix(1)) {
+              const auto value = take<unsigned>(rest);
+              if (!value || !(rest.empty() || rest[0] == ',')) return "whole numbers, as in 3,3,2";
+              target.push_back(*value);
+              if (rest.empty()) return "";
+            }
+          },
+          [&target] { return fmt::format("{}", fmt::join(target, ",")); }, true};
 }
 
 Codec path(std::string& target) {
@@ -147,6 +183,18 @@ Codec size(Index& target) {
                                         {"gib", 0x1p30},
                                         {"tib", 0x1p40}});
     return bytes && *bytes < 0x1p62 ? std::optional(static_cast<Index>(*bytes)) : std::nullopt;
+  });
+}
+
+Codec speed(double& target) {
+  return make(target, "a speed such as 100Gbit or 12GB, a second", [](const std::string& text) {
+    return with_unit(text, {{"kbit", 1e3 / 8},
+                            {"mbit", 1e6 / 8},
+                            {"gbit", 1e9 / 8},
+                            {"mb", 1e6},
+                            {"gb", 1e9},
+                            {"mib", 0x1p20},
+                            {"gib", 0x1p30}});
   });
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -15,6 +16,7 @@ struct Codec {
   std::function<std::string(const std::string&)> read;
   std::function<std::string()> show;
   bool repeats = false;
+  bool is_flag = false;  // Its name alone means true.
 };
 
 namespace codec {
@@ -25,6 +27,12 @@ Codec real(double& target, double lowest, double limit = 1e30);
 Codec positive(double& target);
 Codec real_or_infinite(double& target);
 Codec flag(bool& target);
+/// true, false, or auto for neither.
+Codec flag_or_auto(std::optional<bool>& target);
+/// A path with this extension, true for `usual`, or false for none.
+Codec flag_or_path(std::string& target, const std::string& extension, const std::string& usual);
+/// As 3,3,2, or one at a time.
+Codec wholes(std::vector<Index>& target);
 Codec path(std::string& target);
 Codec paths(std::vector<std::string>& target);
 Codec choice(std::string& target, const std::vector<std::string>& choices);
@@ -33,6 +41,8 @@ Codec float_type(DType& target);
 Codec duration(double& target);
 /// Bytes, as 1000, 500MB or 8GiB.
 Codec size(Index& target);
+/// Bytes a second, as 100Gbit or 12GB.
+Codec speed(double& target);
 
 }  // namespace codec
 }  // namespace turnout

@@ -18,7 +18,6 @@ static_assert(std::endian::native == std::endian::little, "the file formats are 
 
 constexpr Index kLengthBytes = 8;
 constexpr Index kLargestHeader = 100'000'000;  // The format's own limit.
-constexpr Index kPieceElements = Index{1} << 16;
 
 bool is_list_of_counts(const Json& value) {
   return value.is_array() && std::ranges::all_of(value, [](const Json& item) {
@@ -80,85 +79,74 @@ SafetensorsReader::SafetensorsReader(const Path& path) : file_(path) {
   check_coverage(file_, std::move(ranges), kLengthBytes + length);
 }
 
-void SafetensorsReader::read(const std::string& name, const Tensor& target) const {
+void SafetensorsReader::check(const std::string& name, const Shape& shape) const {
   const std::string path = file_.path().string();
   require(entries_.contains(name), "{}: the tensor {} is missing; copy the file again", path, name);
   const Entry& entry = entries_.at(name);
-  require(std::ranges::equal(entry.shape, target.shape()),
+  require(std::ranges::equal(entry.shape, shape),
           "{}: {} has shape [{}], but config.json calls for {}; use the config it was saved with",
-          path, name, fmt::join(entry.shape, ", "), target.shape().to_string());
+          path, name, fmt::join(entry.shape, ", "), shape.to_string());
   const bool is_f32 = entry.dtype == "F32";
-  const bool is_f16 = entry.dtype == "F16";
-  require(is_f32 || is_f16 || entry.dtype == "BF16",
+  require(is_f32 || entry.dtype == "F16" || entry.dtype == "BF16",
           "{}: {} is stored as {}; use weights in F32, BF16 or F16", path, name, entry.dtype);
-  require(entry.bytes == target.elements() * (is_f32 ? 4 : 2),
+  require(entry.bytes == shape.elements() * (is_f32 ? 4 : 2),
           "{}: the size of {} does not match its shape; save the file again", path, name);
-  expect(target.is_contiguous());
-
-  std::vector<float> values;
-  std::vector<std::uint16_t> halves;
-  for (Index first = 0; first < target.elements(); first += kPieceElements) {
-    const Index count = std::min(kPieceElements, target.elements() - first);
-    values.resize(count);
-    if (is_f32) {
-      file_.read(entry.offset + 4 * first, 4 * count, values.data());
-    } else {
-      halves.resize(count);
-      file_.read(entry.offset + 2 * first, 2 * count, halves.data());
-      std::ranges::transform(halves, values.begin(), [&](std::uint16_t bits) {
-        return is_f16 ? hwy::F32FromF16(hwy::BitCastScalar<hwy::float16_t>(bits))
-                      : Bf16{bits}.widen();
-      });
-    }
-    require(all_finite(values), "{}: {} holds NaN or infinity; use an undamaged copy", path, name);
-    if (target.dtype() == DType::f32) {
-      std::ranges::copy(values, target.data<float>() + first);
-    } else {
-      std::ranges::transform(values, target.data<Bf16>() + first, Bf16::round);
-    }
-  }
 }
 
-void write_safetensors(const Path& path, std::span<const NamedTensor> tensors, DType dtype) {
+void SafetensorsReader::read(const std::string& name, Index first, std::span<float> values) const {
+  const Entry& entry = entries_.at(name);
+  const Index count = std::ssize(values);
+  if (entry.dtype == "F32") {
+    file_.read(entry.offset + 4 * first, 4 * count, values.data());
+  } else {
+    const bool is_f16 = entry.dtype == "F16";
+    std::vector<std::uint16_t> halves(count);
+    file_.read(entry.offset + 2 * first, 2 * count, halves.data());
+    std::ranges::transform(halves, values.begin(), [&](std::uint16_t bits) {
+      return is_f16 ? hwy::F32FromF16(hwy::BitCastScalar<hwy::float16_t>(bits))
+                    : Bf16{bits}.widen();
+    });
+  }
+  require(all_finite(values), "{}: {} holds NaN or infinity; use an undamaged copy",
+          file_.path().native(), name);
+}
+
+SafetensorsWriter::SafetensorsWriter(const Path& path, const std::vector<Entry>& entries)
+    : file_(path) {
   Json header = {{"__metadata__", {{"format", "pt"}}}};
-  Index offset = 0;
-  for (const auto& [name, tensor, stays_f32] : tensors) {
-    expect(tensor.dtype() == DType::f32 && tensor.is_contiguous());
-    const DType stored = stays_f32 ? DType::f32 : dtype;
-    const Index end = offset + tensor.elements() * size_of(stored);
-    header[name] = {{"dtype", stored == DType::f32 ? "F32" : "BF16"},
-                    {"shape", std::vector(tensor.shape().begin(), tensor.shape().end())},
-                    {"data_offsets", {offset, end}}};
-    offset = end;
+  for (const Entry& entry : entries) {
+    header[entry.name] = {{"dtype", entry.dtype == DType::f32 ? "F32" : "BF16"},
+                          {"shape", std::vector(entry.shape.begin(), entry.shape.end())},
+                          {"data_offsets", {bytes_left_, bytes_left_ + entry.bytes()}}};
+    bytes_left_ += entry.bytes();
   }
   std::string text = header.dump();
   const Index length = round_up(std::ssize(text), 8);
   text.resize(length, ' ');
-
-  OutputFile file(path);
-  const auto write = [&](const void* data, Index bytes) {
-    file.write({static_cast<const char*>(data), static_cast<std::size_t>(bytes)});
-  };
   write(&length, kLengthBytes);
-  file.write(text);
-  std::vector<Bf16> halves(kPieceElements);
-  for (const auto& [name, tensor, stays_f32] : tensors) {
-    for (Index first = 0; first < tensor.elements(); first += kPieceElements) {
-      const Index count = std::min(kPieceElements, tensor.elements() - first);
-      const std::span<const float> values(tensor.data<float>() + first, count);
-      if (!all_finite(values)) {
-        throw std::runtime_error(name + " is no longer finite, so it was not saved; earlier " +
-                                 "checkpoints are intact. Lower optimizer.lr and run again");
-      }
-      if (stays_f32 || dtype == DType::f32) {
-        write(values.data(), 4 * count);
-      } else {
-        std::ranges::transform(values, halves.begin(), Bf16::round);
-        write(halves.data(), 2 * count);
-      }
-    }
+  file_.write(text);
+}
+
+void SafetensorsWriter::write(const void* data, Index bytes) {
+  file_.write({static_cast<const char*>(data), static_cast<std::size_t>(bytes)});
+}
+
+void SafetensorsWriter::append(const Entry& entry, std::span<const float> values) {
+  if (!all_finite(values)) {
+    throw std::runtime_error(entry.name + " is no longer finite, so it was not saved; earlier " +
+                             "checkpoints are intact. Lower optimizer.lr and run again");
   }
-  file.sync();
+  const Index bytes = std::ssize(values) * size_of(entry.dtype);
+  bytes_left_ -= bytes;
+  if (entry.dtype == DType::f32) return write(values.data(), bytes);
+  halves_.resize(values.size());
+  std::ranges::transform(values, halves_.begin(), Bf16::round);
+  write(halves_.data(), bytes);
+}
+
+void SafetensorsWriter::finish() {
+  expect(bytes_left_ == 0);
+  file_.sync();
 }
 
 }  // namespace turnout

@@ -23,22 +23,40 @@ class SafetensorsReader {
   const InputFile& file() const { return file_; }
   const std::map<std::string, Entry>& entries() const { return entries_; }
 
-  /// Converts F32, BF16 or F16 into the contiguous `target`. Refuses a missing tensor, another
-  /// shape, and values that are not finite.
-  void read(const std::string& name, const Tensor& target) const;
+  /// Refuses a missing tensor, another shape, and any type but F32, BF16 and F16.
+  void check(const std::string& name, const Shape& shape) const;
+  /// Elements from `first` on, of a tensor that has been checked. Refuses any that is not finite.
+  void read(const std::string& name, Index first, std::span<float> values) const;
 
  private:
   InputFile file_;
   std::map<std::string, Entry> entries_;
 };
 
-struct NamedTensor {
-  std::string name;
-  Tensor tensor;  // Contiguous f32.
-  bool stays_f32 = false;
-};
+/// Writes a safetensors file from front to back.
+class SafetensorsWriter {
+ public:
+  struct Entry {
+    std::string name;
+    Shape shape;
+    DType dtype;  // f32 or bf16
 
-/// Writes and syncs, converting a piece at a time. Throws rather than write a non-finite value.
-void write_safetensors(const Path& path, std::span<const NamedTensor> tensors, DType dtype);
+    Index bytes() const { return shape.elements() * size_of(dtype); }
+  };
+
+  SafetensorsWriter(const Path& path, const std::vector<Entry>& entries);
+
+  /// The next values, which belong to `entry`. Throws rather than write one that is not finite.
+  void append(const Entry& entry, std::span<const float> values);
+  /// Syncs.
+  void finish();
+
+ private:
+  void write(const void* data, Index bytes);
+
+  OutputFile file_;
+  Index bytes_left_ = 0;
+  std::vector<Bf16> halves_;
+};
 
 }  // namespace turnout

@@ -31,6 +31,8 @@ Context::Context(int threads, Device device, std::string_view instruction_set)
 
 std::string_view Context::instruction_set() const { return simd_->name; }
 
+int default_thread_count() { return cpu::default_threads(); }
+
 std::vector<std::string_view> runnable_instruction_sets() {
   std::vector<std::string_view> names;
   for (const cpu::Simd* simd : cpu::runnable_simd()) names.emplace_back(simd->name);

@@ -42,6 +42,9 @@ class Context {
   const cpu::Simd* simd_;
 };
 
+/// Every usable core.
+int default_thread_count();
+
 /// The instruction sets that this build has and this processor can run, best first.
 std::vector<std::string_view> runnable_instruction_sets();
 

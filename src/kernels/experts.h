@@ -1,5 +1,7 @@
 #pragma once
 
+#include <optional>
+
 #include "kernels/activation.h"
 #include "kernels/context.h"
 
@@ -9,15 +11,18 @@
 
 namespace turnout {
 
-/// Routes sorted by expert, then by token, with those that go nowhere last. Each becomes a row of
-/// the grouped products. A route's number is token · top_k + choice. All are i64.
+/// Routes sorted by expert, then by token; those that go nowhere take any rows that are left. Each
+/// becomes a row of the grouped products. A route's number is token · top_k + choice. All are i64.
 struct RoutePlan {
   Tensor offsets;    // [experts + 1]
-  Tensor row_token;  // [tokens · top_k]
-  Tensor row_route;  // [tokens · top_k]
+  Tensor row_token;  // [rows]
+  Tensor row_route;  // [rows]
   Tensor route_row;  // [tokens, top_k]; -1 where there is no route
 
-  static RoutePlan allocate(Arena& arena, Index tokens, Index top_k, Index experts);
+  /// `rows` bounds the routes that go somewhere; by default all may.
+  static RoutePlan allocate(Arena& arena, Index tokens, Index top_k, Index experts,
+                            std::optional<Index> rows = {});
+  Index rows() const { return row_token.size(0); }
 };
 
 /// `chosen` is i64 [tokens, top_k]: an expert, or for none -1 or the number of experts. If it is
@@ -49,7 +54,7 @@ struct ExpertBatch {
   Tensor route_weights;  // f32 [tokens, top_k]; absent means all ones
   RoutePlan plan;
   Activation activation;
-  /// [at most tokens · top_k, sides · width]. The backward pass recomputes the rows that do not
+  /// [at most rows, sides · width]. The backward pass recomputes the rows that do not
   /// fit, to the same bits.
   Tensor preactivations;
   AdapterRows low_rank{};
@@ -58,8 +63,8 @@ struct ExpertBatch {
 /// What the input gradient leaves for the weight gradient.
 struct ExpertDeltas {
   Tensor d_out;             // [tokens, hidden], given
-  Tensor d_preactivations;  // [tokens · top_k, sides · width]
-  Tensor activations;       // [tokens · top_k, width], times the route's weight
+  Tensor d_preactivations;  // [rows, sides · width]
+  Tensor activations;       // [rows, width], times the route's weight
   AdapterRows d_low_rank{};
 
   /// Which gradients will be asked for. What only the others need is left absent.

@@ -67,7 +67,9 @@ void jitter(Context& context, const Tensor& input, float spread, const GateDraws
             const Tensor& out, Write write = Write::overwrite);
 
 /// Lowers by `rate` the f32 bias of each expert whose count is above the mean, and raises those
-/// below it (Wang et al., Auxiliary-Loss-Free Load Balancing).
-void update_router_bias(Context& context, const Tensor& counts, float rate, const Tensor& bias);
+/// below it (Wang et al., Auxiliary-Loss-Free Load Balancing). `bias` is that of the experts from
+/// `first` on.
+void update_router_bias(Context& context, const Tensor& counts, float rate, const Tensor& bias,
+                        Index first = 0);
 
 }  // namespace turnout

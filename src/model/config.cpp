@@ -14,6 +14,7 @@ namespace {
 
 constexpr const char* kFamily = "qwen3_moe";
 constexpr const char* kArchitecture = "Qwen3MoeForCausalLM";
+constexpr const char* kMtpKey = "num_nextn_predict_layers";
 // For a model with a router of its own.
 constexpr const char* kOwnFamily = "turnout_qwen3_moe";
 constexpr const char* kOwnArchitecture = "TurnoutQwen3MoeForCausalLM";
@@ -209,6 +210,7 @@ ModelConfig ModelConfig::parse(const std::string& json, const Path& origin) {
   config.tied_embeddings = keys.flag("tie_word_embeddings");
   config.padding_token = keys.count("pad_token_id", -1, 0, config.vocabulary - 1);
   config.end_tokens = keys.counts("eos_token_id", Index{1} << 31);
+  keys.count(kMtpKey, 0, 0);
   read_attention(keys, config);
   read_experts(keys, config);
   keys.refuse_leftovers();
@@ -219,6 +221,13 @@ ModelConfig ModelConfig::parse(const std::string& json, const Path& origin) {
   config.source = object.dump();
   return config;
 }
+
+Index ModelConfig::depth_of(Site site) const {
+  if (site.node == Node::merge || site.node == Node::head) return site.layer;
+  return std::max<Index>(site.layer - layers + 1, 0);
+}
+
+std::string block_name(Index block) { return fmt::format("model.layers.{}.", block); }
 
 std::string ModelConfig::to_json(std::string_view torch_dtype) const {
   Json object = Json::parse(source);
@@ -233,6 +242,7 @@ std::string ModelConfig::to_json(std::string_view torch_dtype) const {
     object["norm_topk_prob"] = !normalize_top_k;
   }
   object["max_position_embeddings"] = max_positions;
+  if (mtp_depth > 0 || object.contains(kMtpKey)) object[kMtpKey] = mtp_depth;
   object["dtype"] = torch_dtype;
   if (object.contains("torch_dtype")) object["torch_dtype"] = torch_dtype;
   return format_json(object);

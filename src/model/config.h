@@ -1,10 +1,12 @@
 #pragma once
 
+#include <algorithm>
 #include <string>
 #include <vector>
 
 #include "io/files.h"
 #include "model/router_config.h"
+#include "plan/action.h"
 
 namespace turnout {
 
@@ -21,8 +23,17 @@ struct ModelConfig {
   RouterConfig router;
   double rope_theta = 0, norm_epsilon = 0, initializer_range = 0, aux_loss_coefficient = 0;
 
+  /// Layers of multi-token prediction. A run sets it, whatever config.json says.
+  Index mtp_depth = 0;
+
   /// The JSON that this was read from. Keys that do not affect training are carried along.
   std::string source;
+
+  /// The layers, and then one for each depth of prediction, of the last layer's kind.
+  Index blocks() const { return layers + mtp_depth; }
+  bool has_router(Index block) const { return is_sparse[std::min(block, layers - 1)]; }
+  /// 0 for the model proper.
+  Index depth_of(Site site) const;
 
   /// Keys left out take transformers' defaults. What is not implemented is refused by name.
   static ModelConfig parse(const std::string& json, const Path& origin);
@@ -30,8 +41,11 @@ struct ModelConfig {
   /// The config.json to go with weights of the named PyTorch type. If transformers would route
   /// differently, it is one that transformers refuses.
   std::string to_json(std::string_view torch_dtype) const;
-  /// Equal for two configs exactly when all the members but `source` are.
+  /// Equal for two configs exactly when all the members but `source` and `mtp_depth` are.
   std::string signature() const;
 };
+
+/// What the names of a block's parameters start with.
+std::string block_name(Index block);
 
 }  // namespace turnout

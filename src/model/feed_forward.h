@@ -2,9 +2,8 @@
 
 #include <optional>
 
-#include "model/expert_stack.h"
 #include "model/routing_node.h"
-#include "plan/schedule.h"
+#include "model/spread_experts.h"
 
 namespace turnout {
 
@@ -15,8 +14,9 @@ class FeedForward {
   struct State {
     BranchNorm::Saved input;
     RoutingNode::State routing;
-    ExpertStack::State experts, shared;
-    Tensor out, shared_out, d_out;
+    SpreadExperts::State experts;
+    ExpertStack::State shared;
+    Tensor shared_out, d_out;
   };
 
   FeedForward(Parameters& parameters, const std::string& block, const ModelConfig& config,
@@ -31,7 +31,7 @@ class FeedForward {
  private:
   BranchNorm norm_;
   std::optional<RoutingNode> router_;
-  ExpertStack experts_;
+  SpreadExperts experts_;
   std::optional<ExpertStack> shared_;
 };
 

@@ -5,15 +5,18 @@
 
 namespace turnout {
 
-BranchNorm::BranchNorm(Parameters& parameters, std::string name, const ModelConfig& config)
-    : gain_(parameters.declare(std::move(name), {config.hidden}, ParameterKind::gain)),
+BranchNorm::BranchNorm(Parameters& parameters, Site site, std::string name,
+                       const ModelConfig& config)
+    : gain_(parameters.declare(site, std::move(name), {config.hidden}, ParameterKind::gain)),
       epsilon_(static_cast<float>(config.norm_epsilon)) {}
 
+NormSaved allocate_norm(const Pass& pass) {
+  return {pass.rows(pass.saved, "norm.normalized", pass.stream.size(1)),
+          pass.saved.allocate("norm.inverse_rms", DType::f32, {pass.batch.size()})};
+}
+
 BranchNorm::Saved BranchNorm::forward(const Pass& pass) const {
-  const Index hidden = pass.stream.size(1);
-  const Saved saved{{pass.rows(pass.saved, "norm.normalized", hidden),
-                     pass.saved.allocate("norm.inverse_rms", DType::f32, {pass.batch.size()})},
-                    pass.rows(pass.saved, "norm.out", hidden)};
+  const Saved saved{allocate_norm(pass), pass.rows(pass.saved, "norm.out", pass.stream.size(1))};
   rms_norm_forward(pass.context, pass.stream, pass.parameters.value(gain_), epsilon_, saved.norm,
                    saved.out);
   return saved;

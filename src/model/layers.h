@@ -16,7 +16,7 @@ class BranchNorm {
     Tensor out;
   };
 
-  BranchNorm(Parameters& parameters, std::string name, const ModelConfig& config);
+  BranchNorm(Parameters& parameters, Site site, std::string name, const ModelConfig& config);
 
   /// Reads the stream.
   Saved forward(const Pass& pass) const;
@@ -27,6 +27,9 @@ class BranchNorm {
   WeightId gain_;
   float epsilon_;
 };
+
+/// Room for what a norm of the stream's shape saves.
+NormSaved allocate_norm(const Pass& pass);
 
 /// A copy of the stream's gradient in the pass's precision. It stays as it is while the stream
 /// moves on, so a weight gradient can be taken from it later.

@@ -9,52 +9,86 @@ namespace {
 
 // Whether the action starts a residual branch, so that no earlier transient is needed by it.
 bool starts_branch(const Action& action) {
+  const Node node = action.site.node;
   if (action.phase == Phase::backward_weights) return false;
-  if (action.phase == Phase::recompute) return action.node == Node::attention;
+  if (action.phase == Phase::recompute) return node == Node::attention;
   const Node first_of_four = action.phase == Phase::forward ? Node::route : Node::combine;
-  return action.node == Node::attention || action.node == Node::head ||
-         action.node == first_of_four;
+  return node == Node::attention || node == Node::head || node == Node::merge ||
+         node == first_of_four;
 }
 
 // How the action changes PassState::transient_users.
 Index new_transient_users(const Action& action, const Remat& remat) {
-  const bool attends = action.node == Node::attention;
+  const bool attends = action.site.node == Node::attention;
   if (action.phase == Phase::forward) return 0;
   if (action.phase == Phase::recompute) return attends ? 1 : 0;
   if (action.phase == Phase::backward_weights) {
     const bool ends_recomputed_block = attends && remat.layers;
     return -1 - (ends_recomputed_block ? 1 : 0);
   }
-  return defers_weight_gradient(action.node) ? 1 : 0;
+  return defers_weight_gradient(action.site.node) ? 1 : 0;
 }
 
 }  // namespace
 
 Model::Model(Parameters& parameters, const ModelConfig& config)
-    : padding_token_(config.padding_token),
+    : hidden_(config.hidden),
+      padding_token_(config.padding_token),
       experts_(config.experts),
-      embedding_(
-          parameters.declare("model.embed_tokens.weight", {config.vocabulary, config.hidden})),
-      final_norm_(parameters, "model.norm.weight", config),
-      head_(config.tied_embeddings
-                ? parameters.declare_second_use(embedding_)
-                : parameters.declare("lm_head.weight", {config.vocabulary, config.hidden})) {
-  for (Index layer = 0; layer < config.layers; ++layer) {
-    const std::string name = "model.layers." + std::to_string(layer) + ".";
-    blocks_.push_back({SelfAttention(parameters, name, config, layer),
-                       FeedForward(parameters, name, config, layer)});
+      embedding_(parameters.declare({Node::embed}, "model.embed_tokens.weight",
+                                    {config.vocabulary, config.hidden})),
+      final_norms_{BranchNorm(parameters, {Node::head}, "model.norm.weight", config)},
+      head_(config.tied_embeddings ? parameters.declare_second_use({Node::head}, embedding_)
+                                   : parameters.declare({Node::head}, "lm_head.weight",
+                                                        {config.vocabulary, config.hidden})) {
+  if (config.tied_embeddings) parameters.add_alias(embedding_, {"lm_head.weight", false});
+  for (Index layer = 0; layer < config.layers; ++layer) add_block(parameters, config);
+  if (config.mtp_depth > 0) add_prediction_layers(parameters, config);
+}
+
+void Model::add_block(Parameters& parameters, const ModelConfig& config) {
+  const Index layer = std::ssize(blocks_);
+  blocks_.push_back({SelfAttention(parameters, block_name(layer), config, layer),
+                     FeedForward(parameters, block_name(layer), config, layer)});
+}
+
+// They are all in the last chunk, where every schedule takes them in the same order. So they can
+// share the head's gradient, and one more for the embedding.
+void Model::add_prediction_layers(Parameters& parameters, const ModelConfig& config) {
+  const WeightId embedding = parameters.declare_second_use({Node::merge, 1}, embedding_);
+  for (Index depth = 1; depth <= config.mtp_depth; ++depth) {
+    const std::string name = block_name(std::ssize(blocks_));
+    if (depth > 1) parameters.use_again({Node::merge, depth}, embedding);
+    parameters.use_again({Node::head, depth}, head_);
+    parameters.add_alias(embedding_, {name + "embed_tokens.weight", true});
+    parameters.add_alias(head_, {name + "shared_head.head.weight", true});
+    merges_.emplace_back(parameters, name, config, depth, embedding);
+    add_block(parameters, config);
+    final_norms_.emplace_back(parameters, Site{Node::head, depth}, name + "shared_head.norm.weight",
+                              config);
   }
 }
 
 void Model::run(const Action& action, PassState& state) const {
-  if (starts_branch(action) && state.transient_users == 0) state.pass.transient.clear();
-  state.transient_users += new_transient_users(action, state.pass.remat);
-  if (action.node == Node::embed) {
-    run_embedding(action.phase, state);
-  } else if (action.node == Node::head) {
-    run_head(action.phase, state);
-  } else {
-    run_block(action, state);
+  Pass& pass = state.pass;
+  if (starts_branch(action) && state.transient_users == 0) pass.transient.clear();
+  state.transient_users += new_transient_users(action, pass.remat);
+  if (!pass.stream) {
+    pass.stream =
+        state.lasting.allocate("residual stream", DType::f32, {pass.batch.size(), hidden_});
+  }
+  switch (action.site.node) {
+    case Node::enter:
+    case Node::leave:
+      return;
+    case Node::embed:
+      return run_embedding(action.phase, pass);
+    case Node::merge:
+      return run_merge(action, state);
+    case Node::head:
+      return run_head(action, state);
+    default:
+      return run_block(action, state);
   }
 }
 
@@ -66,22 +100,9 @@ void Model::update_router_biases(Context& context, const Parameters& parameters,
   }
 }
 
-void Model::run_embedding(Phase phase, PassState& state) const {
-  Pass& pass = state.pass;
+void Model::run_embedding(Phase phase, const Pass& pass) const {
   if (phase == Phase::forward) {
-    const Tensor& table = pass.parameters.value(embedding_);
-    const Index tokens = pass.batch.size();
-    state.blocks.assign(blocks_.size(), {});
-    state.token_losses = state.lasting.allocate("token losses", DType::f32, {tokens});
-    for (std::size_t layer = 0; layer < blocks_.size(); ++layer) {
-      if (!blocks_[layer].feed_forward.router()) continue;
-      state.blocks[layer].feed_forward.routing.report = {
-          state.lasting.allocate("router losses", DType::f32, {kRouterLosses}),
-          state.lasting.allocate("router counts", DType::i64, {experts_}),
-          state.lasting.allocate("dropped routes", DType::i64, {1})};
-    }
-    pass.stream = state.lasting.allocate("residual stream", DType::f32, {tokens, table.size(1)});
-    embed_forward(pass.context, table, pass.batch.tokens, pass.stream);
+    embed_forward(pass.context, pass.parameters.value(embedding_), pass.batch.tokens, pass.stream);
   } else if (phase == Phase::backward_weights) {
     const auto [d_table, write] = pass.parameters.gradient(embedding_);
     if (!d_table) return;
@@ -91,13 +112,20 @@ void Model::run_embedding(Phase phase, PassState& state) const {
 
 void Model::run_block(const Action& action, PassState& state) const {
   const Pass& pass = state.pass;
-  const SelfAttention& attention = blocks_[action.layer].attention;
-  const FeedForward& feed_forward = blocks_[action.layer].feed_forward;
-  PassState::Block& block = state.blocks[action.layer];
-  const bool attends = action.node == Node::attention;
+  const Node node = action.site.node;
+  const SelfAttention& attention = blocks_[action.site.layer].attention;
+  const FeedForward& feed_forward = blocks_[action.site.layer].feed_forward;
+  PassState::Block& block = state.blocks[action.site.layer];
+  if (action.is(Phase::forward, Node::route) && feed_forward.router()) {
+    block.feed_forward.routing.report = {
+        state.lasting.allocate("router losses", DType::f32, {kRouterLosses}),
+        state.lasting.allocate("router counts", DType::i64, {experts_}),
+        state.lasting.allocate("dropped routes", DType::i64, {1})};
+  }
+  const bool attends = node == Node::attention;
   const auto forward = [&](const Pass& on) {
     attends ? attention.forward(on, block.attention)
-            : feed_forward.forward(action.node, on, block.feed_forward);
+            : feed_forward.forward(node, on, block.feed_forward);
   };
   switch (action.phase) {
     case Phase::forward:
@@ -111,30 +139,48 @@ void Model::run_block(const Action& action, PassState& state) const {
       return forward(pass.without_saving(block.input));
     case Phase::backward_input:
       return attends ? attention.backward_input(pass, block.attention)
-                     : feed_forward.backward_input(action.node, pass, block.feed_forward);
-    case Phase::backward_weights:
+                     : feed_forward.backward_input(node, pass, block.feed_forward);
+    default:
       return attends ? attention.backward_weights(pass, block.attention)
-                     : feed_forward.backward_weights(action.node, pass, block.feed_forward);
+                     : feed_forward.backward_weights(node, pass, block.feed_forward);
   }
 }
 
-void Model::run_head(Phase phase, PassState& state) const {
+void Model::run_merge(const Action& action, PassState& state) const {
+  const Index depth = action.site.layer;
+  const MergeNode& merge = merges_[depth - 1];
+  MergeNode::State& saved = state.heads[depth].merge;
+  if (action.phase == Phase::forward) {
+    merge.forward(state.pass, state.heads[depth - 1].input.out, saved);
+  } else if (action.phase == Phase::backward_input) {
+    merge.backward_input(state.pass, saved);
+  } else {
+    merge.backward_weights(state.pass, saved);
+  }
+}
+
+void Model::run_head(const Action& action, PassState& state) const {
   const Pass& pass = state.pass;
+  const Index depth = action.site.layer;
+  PassState::Head& head = state.heads[depth];
   const Tensor& weight = pass.parameters.value(head_);
-  const Tensor& input = state.head_input.out;
-  if (phase == Phase::backward_input) {
-    const Tensor d_input = pass.rows(pass.transient, "head.d_input", weight.size(1));
+  const Tensor& input = head.input.out;
+  const Tensor& targets = depth == 0 ? pass.batch.targets : pass.batch.ahead[depth - 1].targets;
+  if (action.phase == Phase::backward_input) {
+    const Tensor d_input = pass.rows(pass.transient, "head.d_input", hidden_);
     const auto [d_weight, write] = pass.parameters.gradient(head_);
-    head_cross_entropy(pass.context, input, weight, pass.batch.targets, state.token_losses,
-                       {pass.loss_weights.token, d_input, d_weight, write});
+    head_cross_entropy(pass.context, input, weight, targets, head.token_losses,
+                       {pass.loss_weights.token[depth], d_input, d_weight, write});
+    if (depth < std::ssize(merges_)) copy(pass.context, pass.stream, d_input, Write::accumulate);
     fill(pass.context, pass.stream, 0);
-    final_norm_.backward(pass, state.head_input, d_input);
+    final_norms_[depth].backward(pass, head.input, d_input);
     return;
   }
-  state.head_input = final_norm_.forward(pass);
-  if (state.purpose == Purpose::score) {
-    head_cross_entropy(pass.context, input, weight, pass.batch.targets, state.token_losses);
-  } else if (state.purpose == Purpose::generate) {
+  head.token_losses = state.lasting.allocate("token losses", DType::f32, {pass.batch.size()});
+  head.input = final_norms_[depth].forward(pass);
+  if (pass.purpose == Purpose::score) {
+    head_cross_entropy(pass.context, input, weight, targets, head.token_losses);
+  } else if (pass.purpose == Purpose::generate) {
     state.last_logits = state.lasting.allocate("last logits", DType::f32, {1, weight.size(0)});
     matmul(pass.context, input.slice(0, input.size(0) - 1, 1), weight.transposed(),
            state.last_logits);

@@ -1,13 +1,12 @@
 #pragma once
 
 #include "model/feed_forward.h"
+#include "model/merge_node.h"
 #include "model/self_attention.h"
 
 namespace turnout {
 
-enum class Purpose : std::uint8_t { train, score, generate };
-
-/// All that belongs to one micro-batch in flight. The caller owns it, and may have several.
+/// All that belongs to one pass in flight. The caller owns it, and may have several.
 struct PassState {
   struct Block {
     SelfAttention::State attention;
@@ -15,18 +14,22 @@ struct PassState {
     Tensor input;  // A copy of the stream, if the block will be recomputed.
   };
 
+  struct Head {
+    MergeNode::State merge;  // That led to it.
+    BranchNorm::Saved input;
+    Tensor token_losses;  // f32 [tokens]. When training, the backward action writes them.
+  };
+
   /// With no backward pass to come, `pass.saved` may be the transient arena.
   Pass pass;
-  Purpose purpose;
   Arena& lasting;  // For the stream and the results.
 
-  // Results, with each MoE block's GateReport.
-  Tensor token_losses{};  // f32 [tokens]. When training, the head's backward action writes them.
-
+  // Those that this pass has reached: blocks by layer, and heads by depth. Each MoE block has a
+  // GateReport.
+  std::map<Index, Block> blocks{};
+  std::map<Index, Head> heads{};
   Tensor last_logits{};  // f32 [1, vocabulary], when generating
 
-  std::vector<Block> blocks{};
-  BranchNorm::Saved head_input{};
   /// Late weight gradients and recomputed blocks that still need the transient arena.
   Index transient_users = 0;
 };
@@ -36,8 +39,9 @@ class Model {
  public:
   Model(Parameters& parameters, const ModelConfig& config);
 
+  /// For `enter` and `leave`, the caller moves the stream.
   void run(const Action& action, PassState& state) const;
-  /// `counts` is i64 [layers, experts]: a whole step's routes.
+  /// `counts` is i64 [blocks, experts]: a whole step's routes.
   void update_router_biases(Context& context, const Parameters& parameters, const Tensor& counts,
                             float rate) const;
 
@@ -47,15 +51,19 @@ class Model {
     FeedForward feed_forward;
   };
 
-  void run_embedding(Phase phase, PassState& state) const;
+  void add_block(Parameters& parameters, const ModelConfig& config);
+  void add_prediction_layers(Parameters& parameters, const ModelConfig& config);
+
+  void run_embedding(Phase phase, const Pass& pass) const;
   void run_block(const Action& action, PassState& state) const;
+  void run_merge(const Action& action, PassState& state) const;
+  void run_head(const Action& action, PassState& state) const;
 
-  void run_head(Phase phase, PassState& state) const;
-
-  Index padding_token_, experts_;
+  Index hidden_, padding_token_, experts_;
   WeightId embedding_;
   std::vector<Block> blocks_;
-  BranchNorm final_norm_;
+  std::vector<BranchNorm> final_norms_;  // By depth.
+  std::vector<MergeNode> merges_;        // From depth 1.
   WeightId head_;
 };
 

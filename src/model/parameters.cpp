@@ -1,79 +1,115 @@
 #include "model/parameters.h"
 
+#include <algorithm>
 #include <utility>
-
-#include "core/error.h"
-#include "kernels/elementwise.h"
 
 namespace turnout {
 
-WeightId Parameters::add(const Weight& weight) {
-  weights_.push_back(weight);
-  return static_cast<WeightId>(weights_.size() - 1);
+Phase Weight::gradient_phase() const {
+  const Parameter& first = *parts.front();
+  const bool is_deferred = first.shape.rank() > 1 && defers_weight_gradient(first.site.node);
+  return is_deferred ? Phase::backward_weights : Phase::backward_input;
 }
 
-WeightId Parameters::declare(std::string name, const Shape& shape, ParameterKind kind) {
-  parameters_.push_back({std::move(name), shape, kind});
-  return add({shape, std::ssize(parameters_) - 1, 1});
+WeightId Parameters::add(Site site, std::vector<Parameter*> parts) {
+  weights_.push_back({std::move(parts)});
+  return by_site_[site].emplace_back(static_cast<WeightId>(weights_.size() - 1));
+}
+
+WeightId Parameters::declare(Site site, std::string name, const Shape& shape, ParameterKind kind) {
+  return add(site, {&parameters_.emplace_back(Parameter{std::move(name), shape, kind, site})});
 }
 
 WeightId Parameters::declare_stacked(
-    const std::vector<std::pair<std::string, Index>>& names_and_rows, Index columns) {
-  const Index first = std::ssize(parameters_);
-  Index all_rows = 0;
+    Site site, const std::vector<std::pair<std::string, Index>>& names_and_rows, Index columns) {
+  std::vector<Parameter*> parts;
+  parts.reserve(names_and_rows.size());
   for (const auto& [name, rows] : names_and_rows) {
-    parameters_.push_back({name, {rows, columns}});
-    all_rows += rows;
+    parts.push_back(
+        &parameters_.emplace_back(Parameter{name, {rows, columns}, ParameterKind::matrix, site}));
   }
-  return add({{all_rows, columns}, first, std::ssize(names_and_rows)});
+  return add(site, std::move(parts));
 }
 
-WeightId Parameters::declare_second_use(WeightId first) {
-  Weight weight = weights_[static_cast<Index>(first)];
-  weight.first_use = static_cast<Index>(first);
-  return add(weight);
+WeightId Parameters::declare_second_use(Site site, WeightId first) {
+  Parameter* original = weight(first).parts.front();
+  return add(site, {&second_uses_.emplace_back(Parameter{
+                       original->name, original->shape, original->kind, site, {}, original})});
+}
+
+void Parameters::use_again(Site site, WeightId id) { by_site_[site].push_back(id); }
+
+void Parameters::add_alias(WeightId id, const Alias& alias) {
+  Parameter* parameter = weight(id).parts.front();
+  (parameter->original != nullptr ? parameter->original : parameter)->aliases.push_back(alias);
+}
+
+// Tokens travel if both of a layer's stacks give each rank the same whole experts.
+void Parameters::find_travelling_layers(const Mesh& mesh) {
+  for (const Parameter& stack : parameters_) {
+    if (stack.shape.rank() < 3) continue;
+    const Index each = turnout::experts_per_rank(mesh, stack.shape[0], stack.sharding.spec);
+    Index& agreed = experts_per_rank_.emplace(stack.site.layer, each).first->second;
+    if (agreed != each) agreed = 0;
+  }
+}
+
+void Parameters::place(const Layout& layout, Index rank) {
+  rank_ = rank;
+  std::vector<NamedShape> shapes;
+  shapes.reserve(parameters_.size());
+  for (const Parameter& parameter : parameters_)
+    shapes.push_back({parameter.name, parameter.shape});
+  std::vector<Sharding> shardings = plan_sharding(shapes, layout.sharding, layout.mesh);
+  for (std::size_t i = 0; i < shardings.size(); ++i) {
+    parameters_[i].sharding = std::move(shardings[i]);
+  }
+  find_travelling_layers(layout.mesh);
+
+  std::map<std::pair<const Parameter*, Index>, const Parameter*> first_on_stage;
+  for (Weight& each : weights_) {
+    Index rows = 0;
+    for (Parameter* part : each.parts) {
+      const Parameter* source = part->original != nullptr ? part->original : part;
+      const Index stage = layout.pipeline.stage_of(part->site);
+      const bool travels = part->shape.rank() == 3 && experts_per_rank(part->site.layer) > 0;
+      part->placement = {layout.mesh, part->shape, source->sharding.spec, stage, travels};
+      part->owned = part->placement.owned(rank);
+      const auto [first, is_first] = first_on_stage.emplace(std::pair(source, stage), part);
+      if (!is_first) part->lender = first->second;
+      rows += part->placement.used(rank).range(0).count;
+      each.is_gathered |= part->placement.sharers() > 1;
+    }
+    each.shape = each.parts.front()->shape.with(0, rows);
+  }
 }
 
 void Parameters::allocate(Arena& arena, DType precision, bool for_training) {
-  for (Weight& weight : weights_) {
-    const Parameter& first = parameters_[weight.first_parameter];
-    const bool is_trained = for_training && first.kind != ParameterKind::balancing_bias;
-    if (is_trained) weight.gradient = arena.allocate(first.name, DType::f32, weight.shape);
-    if (weight.first_use >= 0) {
-      weight.value = weights_[weight.first_use].value;
-      continue;
-    }
-    const DType dtype = first.kind == ParameterKind::matrix ? precision : DType::f32;
-    weight.value = arena.allocate(first.name, dtype, weight.shape);
-    const bool has_copy = for_training && dtype != DType::f32;
-    const Tensor master =
-        has_copy ? arena.allocate(first.name, DType::f32, weight.shape) : weight.value;
-
-    for (Index i = 0, row = 0; i < weight.parameter_count; ++i) {
-      Parameter& parameter = parameters_[weight.first_parameter + i];
-      const Index rows = parameter.shape[0];
-      parameter.master = master.slice(0, row, rows);
-      if (has_copy) parameter.rounded = weight.value.slice(0, row, rows);
-      if (is_trained) parameter.gradient = weight.gradient.slice(0, row, rows);
-      row += rows;
-    }
-  }
+  for (Weight& each : weights_) allocate(arena, each, precision, for_training);
 }
 
-void Parameters::initialize(Context& context, std::uint64_t seed, float deviation) const {
-  for (const Parameter& parameter : parameters_) {
-    if (parameter.kind == ParameterKind::matrix || parameter.kind == ParameterKind::router) {
-      fill_normal(context, parameter.master, RandomStream(seed, 0, parameter.name), deviation);
-    } else {
-      fill(context, parameter.master, parameter.kind == ParameterKind::gain ? 1 : 0);
-    }
+void Parameters::allocate(Arena& arena, Weight& weight, DType precision, bool for_training) const {
+  const Parameter& first = *weight.parts.front();
+  const DType dtype = first.dtype(precision);
+  Index elements = 0;
+  for (const Parameter* part : weight.parts) elements += part->placement.stored(rank_).elements();
+  const Tensor values = first.lender != nullptr ? first.lender->value.flattened()
+                                                : arena.allocate(first.name, dtype, {elements});
+  const Tensor gradients = for_training && first.is_trained()
+                               ? arena.allocate(first.name, DType::f32, {elements})
+                               : Tensor();
+  for (Index at = 0; Parameter* part : weight.parts) {
+    const Shape shape = part->placement.stored(rank_).shape();
+    part->value = values.slice(0, at, shape.elements()).reshaped(shape);
+    if (gradients) part->gradient = gradients.slice(0, at, shape.elements()).reshaped(shape);
+    const bool has_copy = for_training && dtype != DType::f32 && part->original == nullptr;
+    part->master = has_copy ? arena.allocate(part->name, DType::f32, {part->owned.count})
+                            : part->owned_part(part->value);
+    at += shape.elements();
   }
-}
-
-void Parameters::round_masters(Context& context) const {
-  for (const Parameter& parameter : parameters_) {
-    if (parameter.rounded) copy(context, parameter.master, parameter.rounded);
-  }
+  if (weight.is_gathered) return;
+  weight.value = values.reshaped(weight.shape);
+  if (gradients) weight.gradient = gradients.reshaped(weight.shape);
 }
 
 Index Parameters::count() const {
@@ -82,18 +118,45 @@ Index Parameters::count() const {
   return total;
 }
 
-GradientTarget Parameters::gradient(WeightId id) {
-  Weight& weight = weights_[static_cast<Index>(id)];
-  const bool written = std::exchange(weight.gradient_written, true);
-  return {weight.gradient, written ? Write::accumulate : Write::overwrite};
+Index Parameters::stored_count() const {
+  Index total = 0;
+  for (const Weight& each : weights_) {
+    for (const Parameter* part : each.parts) {
+      if (part->lender == nullptr) total += part->placement.stored(rank_).elements();
+    }
+  }
+  return total;
 }
 
-void Parameters::finish_gradients(Context& context) {
-  for (Weight& weight : weights_) {
-    expect(std::exchange(weight.gradient_written, false) || !weight.gradient);
-    if (weight.first_use < 0) continue;
-    copy(context, weight.gradient, weights_[weight.first_use].gradient, Write::accumulate);
+Index Parameters::experts_per_rank(Index layer) const {
+  const auto found = experts_per_rank_.find(layer);
+  return found == experts_per_rank_.end() ? 0 : found->second;
+}
+
+void Parameters::describe(Outline& outline) const {
+  for (const auto& [layer, each] : experts_per_rank_) {
+    if (each > 0) outline.travelling.insert(layer);
   }
+  for (const auto& [site, ids] : by_site_) {
+    for (const WeightId id : ids) {
+      if (weight(id).is_gathered) outline.gathered.insert(site);
+      for (const Parameter* part : weight(id).parts) {
+        if (part->is_trained() && part->placement.replicas() > 1)
+          outline.reduced.insert(part->site);
+      }
+    }
+  }
+}
+
+const std::vector<WeightId>& Parameters::at(Site site) const {
+  static const std::vector<WeightId> none;
+  const auto found = by_site_.find(site);
+  return found == by_site_.end() ? none : found->second;
+}
+
+GradientTarget Parameters::gradient(WeightId id) {
+  const bool written = std::exchange(weight(id).gradient_written, true);
+  return {weight(id).gradient, written ? Write::accumulate : Write::overwrite};
 }
 
 }  // namespace turnout

@@ -1,77 +1,89 @@
 #pragma once
 
-#include <string>
-#include <vector>
+#include <deque>
+#include <map>
 
 #include "kernels/context.h"
+#include "model/parameter.h"
+#include "plan/layout.h"
+#include "plan/outline.h"
 
 namespace turnout {
-
-enum class ParameterKind : std::uint8_t {
-  matrix,          // Random at first; multiplied in the run's precision.
-  router,          // Random at first; always f32.
-  gain,            // Ones at first; always f32.
-  bias,            // Zeros at first; always f32.
-  balancing_bias,  // Likewise, also on disk. It has no gradient.
-};
-
-/// One of the model's tensors, with transformers' name and layout.
-struct Parameter {
-  std::string name;
-  Shape shape;
-  ParameterKind kind = ParameterKind::matrix;
-  Tensor master{};    // f32 when training, and else the one copy, in the type that is multiplied.
-  Tensor rounded{};   // The bf16 copy of an f32 master, if there is one.
-  Tensor gradient{};  // Absent when not training.
-};
 
 /// A layer's claim on one or more parameters. Layers hold only this, and borrow the tensors afresh
 /// for each action.
 enum class WeightId : std::uint32_t {};
 
-/// Where a weight's gradient goes. The first write of a step overwrites, so nothing is cleared.
+/// Where a weight's gradient goes. The first write overwrites, so nothing is cleared.
 struct GradientTarget {
   Tensor tensor;
   Write write;
 };
 
-/// Layers declare their parameters here; memory is given to them afterwards.
+/// What a WeightId stands for: parameters that lie end to end.
+struct Weight {
+  std::vector<Parameter*> parts;
+  Shape shape{};  // Of the part that this rank computes with.
+  /// If so, `value` and `gradient` are lent for an action at a time. Else they are the stored ones.
+  bool is_gathered = false;
+  Tensor value{}, gradient{};
+  bool gradient_written = false;
+
+  /// The phase that writes its gradient.
+  Phase gradient_phase() const;
+};
+
+/// Layers declare their parameters here. Then they are placed on the mesh, and given memory.
 class Parameters {
  public:
-  WeightId declare(std::string name, const Shape& shape,
+  Parameters() = default;
+  Parameters(const Parameters&) = delete;
+  Parameters& operator=(const Parameters&) = delete;
+
+  WeightId declare(Site site, std::string name, const Shape& shape,
                    ParameterKind kind = ParameterKind::matrix);
   /// Matrices that read the same input lie end to end, so that one product serves them all.
-  WeightId declare_stacked(const std::vector<std::pair<std::string, Index>>& names_and_rows,
+  WeightId declare_stacked(Site site,
+                           const std::vector<std::pair<std::string, Index>>& names_and_rows,
                            Index columns);
-  /// The same values with a gradient of its own, so that the uses can run in any order.
-  WeightId declare_second_use(WeightId first);
+  WeightId declare_second_use(Site site, WeightId first);
+  /// Lets a later site of the same chunk add to the same gradient.
+  void use_again(Site site, WeightId id);
+  void add_alias(WeightId id, const Alias& alias);
 
+  void place(const Layout& layout, Index rank);
   void allocate(Arena& arena, DType precision, bool for_training);
-  void initialize(Context& context, std::uint64_t seed, float deviation) const;
-  /// Call after changing the masters.
-  void round_masters(Context& context) const;
 
-  const std::vector<Parameter>& all() const { return parameters_; }
+  Index rank() const { return rank_; }
+  /// On every rank, all of the model's, without second uses.
+  const std::deque<Parameter>& all() const { return parameters_; }
+  const std::deque<Parameter>& second_uses() const { return second_uses_; }
+  /// Elements of the whole model, and those that this rank stores.
   Index count() const;
+  Index stored_count() const;
+  /// 0 unless the layer's tokens travel to their experts.
+  Index experts_per_rank(Index layer) const;
+  /// Fills in what follows from the placement.
+  void describe(Outline& outline) const;
 
-  const Tensor& value(WeightId id) const { return weights_[static_cast<Index>(id)].value; }
+  std::vector<Weight>& weights() { return weights_; }
+  const Weight& weight(WeightId id) const { return weights_[static_cast<Index>(id)]; }
+  Weight& weight(WeightId id) { return weights_[static_cast<Index>(id)]; }
+  const std::vector<WeightId>& at(Site site) const;
+
+  const Tensor& value(WeightId id) const { return weight(id).value; }
   GradientTarget gradient(WeightId id);
-  /// Ends a step's accumulation: adds second uses to their first.
-  void finish_gradients(Context& context);
 
  private:
-  struct Weight {
-    Shape shape;
-    Index first_parameter, parameter_count;
-    Index first_use = -1;
-    Tensor value{}, gradient{};
-    bool gradient_written = false;
-  };
+  WeightId add(Site site, std::vector<Parameter*> parts);
+  void find_travelling_layers(const Mesh& mesh);
+  void allocate(Arena& arena, Weight& weight, DType precision, bool for_training) const;
 
-  WeightId add(const Weight& weight);
-
-  std::vector<Parameter> parameters_;
+  Index rank_ = 0;
+  std::deque<Parameter> parameters_, second_uses_;
   std::vector<Weight> weights_;
+  std::map<Site, std::vector<WeightId>> by_site_;
+  std::map<Index, Index> experts_per_rank_;  // By layer.
 };
 
 }  // namespace turnout

@@ -5,9 +5,15 @@
 #include "kernels/attention.h"
 #include "model/parameters.h"
 #include "moe/router.h"
-#include "plan/schedule.h"
+#include "moe/token_exchange.h"
 
 namespace turnout {
+
+/// What one depth of multi-token prediction reads and predicts. All are i64 [tokens].
+struct Lookahead {
+  Tensor tokens, targets;
+  Tensor mask;  // 0 where the document has ended.
+};
 
 /// Tokens from one or more documents, end to end. All are i64 [tokens].
 struct MicroBatch {
@@ -15,13 +21,15 @@ struct MicroBatch {
   Tensor targets;    // kNoTarget masks the loss.
   Tensor positions;  // Within the document.
   Documents documents;
+  std::vector<Lookahead> ahead{};  // From depth 1.
 
   Index size() const { return tokens.size(0); }
 };
 
 /// The gradient of the step's objective with respect to each kind of loss.
 struct LossWeights {
-  float token = 0, balance = 0, z = 0;
+  std::vector<float> token{};  // By depth.
+  float balance = 0, z = 0;
 };
 
 /// The keys and values of one document's earlier tokens, for generating.
@@ -32,23 +40,25 @@ struct KeyValueCache {
 
 /// What all the routers of a pass share.
 struct PassRouting {
-  Router::Mode mode;
   GateDraws draws;
   Index sequence_length;
-  Tensor previous_counts;  // i64 [layers, experts], of the step before.
+  Tensor previous_counts;  // i64 [blocks, experts], of the step before.
 };
 
 /// What every node of one micro-batch's trip through the model works with.
 struct Pass {
   Context& context;
   Parameters& parameters;
+  Purpose purpose;
   DType precision;
-  MicroBatch batch;
-  LossWeights loss_weights;
+  const MicroBatch& batch;
+  const LossWeights& loss_weights;
   const KeyValueCache* cache;
   Tensor rotary_table;
   PassRouting routing;
   Remat remat;
+  const ExpertGroup& expert_group;
+  Exchange& outgoing;  // Messages for the executor to start when the action ends.
 
   Arena& saved;      // From a node's forward action to its backward ones.
   Arena& transient;  // From one action to the next few.
@@ -60,8 +70,9 @@ struct Pass {
   bool saves() const { return &saved != &transient; }
   /// The same pass on another stream, saving into the transient arena.
   Pass without_saving(const Tensor& other_stream) const {
-    return {context,      parameters, precision, batch,     loss_weights, cache,
-            rotary_table, routing,    remat,     transient, transient,    other_stream};
+    return {context,      parameters, purpose,      precision, batch,
+            loss_weights, cache,      rotary_table, routing,   remat,
+            expert_group, outgoing,   transient,    transient, other_stream};
   }
 
   /// [tokens, columns], in the pass's precision.

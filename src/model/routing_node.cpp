@@ -8,29 +8,32 @@ namespace turnout {
 RoutingNode::RoutingNode(Parameters& parameters, const std::string& mlp, const ModelConfig& config,
                          Index layer)
     : layer_(layer),
+      depth_(config.depth_of({Node::route, layer})),
       router_(config.router.options),
-      weight_(parameters.declare(mlp + "gate.weight", {config.experts, config.hidden},
-                                 ParameterKind::router)) {
+      weight_(parameters.declare({Node::route, layer}, mlp + "gate.weight",
+                                 {config.experts, config.hidden}, ParameterKind::router)) {
   if (config.router.options.has_bias) {
-    bias_ = parameters.declare(mlp + "gate.e_score_correction_bias", {config.experts},
-                               ParameterKind::balancing_bias);
+    bias_ = parameters.declare({Node::route, layer}, mlp + "gate.e_score_correction_bias",
+                               {config.experts}, ParameterKind::balancing_bias);
   }
   if (config.router.options.residual) {
-    coefficient_ = {
-        parameters.declare(mlp + "coefficient.weight", {2, config.hidden}, ParameterKind::router),
-        parameters.declare(mlp + "coefficient.bias", {2}, ParameterKind::bias)};
+    coefficient_ = {parameters.declare({Node::route, layer}, mlp + "coefficient.weight",
+                                       {2, config.hidden}, ParameterKind::router),
+                    parameters.declare({Node::route, layer}, mlp + "coefficient.bias", {2},
+                                       ParameterKind::bias)};
   }
 }
 
 void RoutingNode::forward(const Pass& pass, const Tensor& input, State& state) const {
   GateInputs gate{.logits = {},
                   .sequence_length = pass.routing.sequence_length,
+                  .mask = depth_ > 0 ? pass.batch.ahead[depth_ - 1].mask : Tensor(),
                   .bias = bias_ ? pass.parameters.value(*bias_) : Tensor(),
                   .previous_counts = pass.routing.previous_counts[layer_],
                   .draws = pass.routing.draws};
   gate.draws.layer = layer_;
   state.input = input;
-  state.router = router_.forward(pass.context, pass.saved, pass.routing.mode,
+  state.router = router_.forward(pass.context, pass.saved, pass.purpose,
                                  pass.parameters.value(weight_), input, gate, state.report);
   state.routed = {state.router.routing.chosen, state.router.routing.weights};
   if (!coefficient_) return;
@@ -72,7 +75,10 @@ void RoutingNode::backward_weights(const Pass& pass, const State& state) const {
 
 void RoutingNode::update_bias(Context& context, const Parameters& parameters, const Tensor& counts,
                               float rate) const {
-  if (bias_) update_router_bias(context, counts, rate, parameters.value(*bias_));
+  if (!bias_) return;
+  const Parameter& bias = *parameters.weight(*bias_).parts.front();
+  update_router_bias(context, counts, rate, bias.value,
+                     bias.placement.stored(parameters.rank()).range(0).first);
 }
 
 }  // namespace turnout

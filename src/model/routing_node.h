@@ -40,7 +40,7 @@ class RoutingNode {
     WeightId weight, bias;
   };
 
-  Index layer_;
+  Index layer_, depth_;
   Router router_;
   WeightId weight_;
   std::optional<WeightId> bias_;

@@ -12,17 +12,18 @@ SelfAttention::SelfAttention(Parameters& parameters, const std::string& block,
       kv_heads_(config.kv_heads),
       head_dim_(config.head_dim),
       epsilon_(static_cast<float>(config.norm_epsilon)),
-      norm_(parameters, block + "input_layernorm.weight", config),
+      norm_(parameters, {Node::attention, layer}, block + "input_layernorm.weight", config),
       projection_(
-          parameters.declare_stacked({{block + "self_attn.q_proj.weight", heads_ * head_dim_},
+          parameters.declare_stacked({Node::attention, layer},
+                                     {{block + "self_attn.q_proj.weight", heads_ * head_dim_},
                                       {block + "self_attn.k_proj.weight", kv_heads_ * head_dim_},
                                       {block + "self_attn.v_proj.weight", kv_heads_ * head_dim_}},
                                      config.hidden)),
-      query_gain_(
-          parameters.declare(block + "self_attn.q_norm.weight", {head_dim_}, ParameterKind::gain)),
-      key_gain_(
-          parameters.declare(block + "self_attn.k_norm.weight", {head_dim_}, ParameterKind::gain)),
-      output_(parameters.declare(block + "self_attn.o_proj.weight",
+      query_gain_(parameters.declare({Node::attention, layer}, block + "self_attn.q_norm.weight",
+                                     {head_dim_}, ParameterKind::gain)),
+      key_gain_(parameters.declare({Node::attention, layer}, block + "self_attn.k_norm.weight",
+                                   {head_dim_}, ParameterKind::gain)),
+      output_(parameters.declare({Node::attention, layer}, block + "self_attn.o_proj.weight",
                                  {config.hidden, heads_ * head_dim_})) {}
 
 SelfAttention::Heads SelfAttention::split(const Tensor& projected) const {

@@ -3,8 +3,10 @@
 #include <algorithm>
 #include <array>
 
+#include "comm/collectives.h"
 #include "core/error.h"
 #include "io/checksum.h"
+#include "model/initialization.h"
 
 namespace turnout {
 namespace {
@@ -72,6 +74,13 @@ ModelSource ModelSource::open_folder(const Path& folder) {
           false};
 }
 
+ModelSource ModelSource::open_config(const std::string& name) {
+  std::error_code unreadable;
+  const bool is_folder =
+      !turnout::is_preset(name) && std::filesystem::is_directory(name, unreadable);
+  return is_folder ? ModelSource{read_config(Path(name) / "config.json"), {}, {}} : open(name);
+}
+
 void ModelSource::set_router(const RouterSettings& given, bool needs_bias) {
   const RouterOptions before = config.router.options;
   config.router.override_with(given, needs_bias);
@@ -82,19 +91,43 @@ void ModelSource::set_router(const RouterSettings& given, bool needs_bias) {
           now.shared_width == before.shared_width ? "residual" : "shared_width");
 }
 
-void ModelSource::load_weights(const Parameters& parameters) const {
-  weights.value().load(parameters, !adds_bias);
+Index ModelSource::stored_mtp_depth() const {
+  Index depth = 0;
+  while (weights && weights->has(block_name(config.layers + depth) + "eh_proj.weight")) ++depth;
+  return depth;
+}
+
+void ModelSource::fill_masters(Context& context, const Parameters& parameters,
+                               std::uint64_t seed) const {
+  const Index stored_depth = stored_mtp_depth();
+  const auto is_stored = [&](const Parameter& parameter) {
+    return weights && config.depth_of(parameter.site) <= stored_depth &&
+           !(adds_bias && parameter.kind == ParameterKind::balancing_bias);
+  };
+  for (const Parameter& parameter : parameters.all()) {
+    if (is_stored(parameter)) continue;
+    initialize(context, parameter, parameters.rank(), seed,
+               static_cast<float>(config.initializer_range));
+  }
+  std::vector<std::string> unused_blocks;
+  for (Index block = config.blocks(); block < config.layers + stored_depth; ++block) {
+    unused_blocks.push_back(block_name(block));
+  }
+  if (weights) weights->load(parameters, is_stored, unused_blocks);
 }
 
 std::string ModelSource::fingerprint() const {
   return Checksum().add(config.signature()).add(weights ? weights->fingerprint() : "").hex();
 }
 
-void ModelSource::write(const Path& folder, const Parameters& parameters, DType dtype,
-                        ExpertLayout layout) const {
-  write_weights(folder, parameters, dtype, layout);
-  write_file(folder / "config.json", config.to_json(dtype == DType::f32 ? "float32" : "bfloat16"));
-  tokenizer.write(folder);
+Writers ModelSource::write(Communicator& comm, const Path& folder, const Parameters& parameters,
+                           DType dtype, WeightForm form) const {
+  on_leader(comm, "saving", [&] {
+    write_file(folder / "config.json",
+               config.to_json(dtype == DType::f32 ? "float32" : "bfloat16"));
+    tokenizer.write(folder);
+  });
+  return write_tensor_files(comm, folder, kWeightsStem, stored_weights(parameters, form), dtype);
 }
 
 }  // namespace turnout

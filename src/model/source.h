@@ -18,16 +18,22 @@ struct ModelSource {
 
   static ModelSource open(const std::string& name);
   static ModelSource open_folder(const Path& folder);
+  /// As `open`, but of a folder it takes only config.json.
+  static ModelSource open_config(const std::string& name);
 
   /// Lays a run's settings over the model's own router.
   void set_router(const RouterSettings& given, bool needs_bias);
-  void load_weights(const Parameters& parameters) const;
+  /// The layers of multi-token prediction that the weights have.
+  Index stored_mtp_depth() const;
+  /// Fills this rank's masters from the weights, and what they lack as at a random start.
+  void fill_masters(Context& context, const Parameters& parameters, std::uint64_t seed) const;
 
   /// Changes when the architecture or the weights do.
   std::string fingerprint() const;
-  /// Fills `folder` so that transformers loads it, unless it would route differently.
-  void write(const Path& folder, const Parameters& parameters, DType dtype,
-             ExpertLayout layout) const;
+  /// Collective. Fills `folder` so that transformers loads it, unless it would route differently.
+  /// The leading rank writes the files that the result does not list.
+  Writers write(Communicator& comm, const Path& folder, const Parameters& parameters, DType dtype,
+                WeightForm form) const;
 };
 
 bool is_preset(std::string_view name);

@@ -1,151 +1,109 @@
 #include "model/weights_io.h"
 
 #include <algorithm>
-#include <cstring>
-#include <set>
 
 #include "core/error.h"
 #include "io/checksum.h"
-#include "io/json.h"
 
 namespace turnout {
 namespace {
 
-constexpr const char* kSingleFile = "model.safetensors";
-constexpr const char* kIndexFile = "model.safetensors.index.json";
-constexpr const char* kHead = "lm_head.weight";
-
-// The tensors that a parameter is on disk.
-std::vector<NamedTensor> stored_as(const Parameter& parameter, ExpertLayout layout) {
-  const Tensor& master = parameter.master;
-  if (parameter.kind == ParameterKind::balancing_bias) return {{parameter.name, master, true}};
-  if (master.rank() < 3 || layout == ExpertLayout::fused) return {{parameter.name, master}};
+void add_stored(const Parameter& parameter, bool one_by_one, std::vector<StoredTensor>& tensors) {
+  const Shape& shape = parameter.shape;
+  if (shape.rank() < 3 || !one_by_one) {
+    return tensors.push_back({parameter.name, shape, &parameter, parameter.master});
+  }
   const std::string stem = parameter.name.substr(0, parameter.name.rfind('.'));
-  std::vector<NamedTensor> pieces;
-  for (Index expert = 0; expert < master.size(0); ++expert) {
-    const auto add = [&](std::string_view part, const Tensor& tensor) {
-      pieces.push_back({fmt::format("{}.{}.{}.weight", stem, expert, part), tensor});
-    };
-    if (parameter.name.ends_with("gate_up_proj")) {
-      const Index width = master.size(1) / 2;
-      add("gate_proj", master[expert].slice(0, 0, width));
-      add("up_proj", master[expert].slice(0, width, width));
-    } else {
-      add("down_proj", master[expert]);
+  const std::vector<std::string_view> parts =
+      parameter.name.ends_with("gate_up_proj")
+          ? std::vector<std::string_view>{"gate_proj", "up_proj"}
+          : std::vector<std::string_view>{"down_proj"};
+  const Shape each{shape[1] / std::ssize(parts), shape[2]};
+  for (Index expert = 0, offset = 0; expert < shape[0]; ++expert) {
+    for (const std::string_view part : parts) {
+      tensors.push_back({fmt::format("{}.{}.{}.weight", stem, expert, part), each, &parameter,
+                         parameter.master, offset});
+      offset += each.elements();
     }
   }
-  return pieces;
 }
 
-std::set<std::string> shards_in_index(const Path& index) {
-  const Json map = read_json_object(index).value("weight_map", Json());
-  require(map.is_object(), "{}: it has no weight_map; download it again", index.string());
-  std::set<std::string> shards;
-  for (const Json& shard : map) {
-    if (!shard.is_string() || Path(shard.get<std::string>()).has_parent_path()) {
-      refuse("{}: {} is not the name of a file in the same folder; download the index again",
-             index.string(), excerpt(shard));
-    }
-    shards.insert(shard.get<std::string>());
-  }
-  return shards;
+const Path& with_weights(const Path& folder) {
+  require(StoredWeights::exist(folder),
+          "{}: it has no model.safetensors or model.safetensors.index.json; save the weights as "
+          "safetensors, or give its config.json to start from random weights",
+          folder.string());
+  return folder;
 }
 
 }  // namespace
 
-StoredWeights::StoredWeights(const Path& folder) : folder_(folder) {
-  if (std::filesystem::exists(folder / kSingleFile)) {
-    add_file(folder / kSingleFile);
-    return;
-  }
-  require(std::filesystem::exists(folder / kIndexFile),
-          "{}: it has no {} or {}; save the weights as safetensors, or give its config.json to "
-          "start from random weights",
-          folder.string(), kSingleFile, kIndexFile);
-  for (const std::string& shard : shards_in_index(folder / kIndexFile)) add_file(folder / shard);
-}
+bool StoredWeights::exist(const Path& folder) { return TensorFiles::exist(folder, kWeightsStem); }
 
-void StoredWeights::add_file(const Path& path) {
-  files_.emplace_back(path);
-  for (const auto& [name, entry] : files_.back().entries()) {
-    require(file_of_.emplace(name, std::ssize(files_) - 1).second,
-            "{}: {} is also in another shard; download the model again", path.string(), name);
-  }
-}
+StoredWeights::StoredWeights(const Path& folder)
+    : folder_(folder), files_(with_weights(folder), kWeightsStem) {}
 
-void StoredWeights::load(const Parameters& parameters, bool has_balancing_bias) const {
-  std::vector<NamedTensor> wanted;
-  std::map<std::string, Index> unused = file_of_;
+void StoredWeights::load(const Parameters& parameters, FunctionRef<bool(const Parameter&)> wanted,
+                         const std::vector<std::string>& unused_prefixes) const {
+  std::vector<StoredTensor> tensors;
+  auto unused = files_.names();
   for (const Parameter& parameter : parameters.all()) {
-    if (parameter.kind == ParameterKind::balancing_bias && !has_balancing_bias) {
-      std::fill_n(parameter.master.data<float>(), parameter.master.elements(), 0.0F);
-      continue;
-    }
-    const bool fused = file_of_.contains(parameter.name);
-    for (NamedTensor& piece :
-         stored_as(parameter, fused ? ExpertLayout::fused : ExpertLayout::one_by_one)) {
-      require(unused.erase(piece.name) == 1,
-              "{}: the tensor {} is missing; check that config.json belongs to these weights",
-              folder_.string(), piece.name);
-      wanted.push_back(std::move(piece));
+    if (wanted(parameter)) add_stored(parameter, !has(parameter.name), tensors);
+    for (const Alias& alias : parameter.aliases) unused.erase(alias.name);
+  }
+  for (const StoredTensor& tensor : tensors) {
+    require(unused.erase(tensor.name) == 1,
+            "{}: the tensor {} is missing; check that config.json belongs to these weights",
+            folder_.string(), tensor.name);
+  }
+  for (const auto& entry : unused) {
+    const auto starts_it = [&](const std::string& prefix) {
+      return entry.first.starts_with(prefix);
+    };
+    require(std::ranges::any_of(unused_prefixes, starts_it),
+            "{}: the model has no place for the tensor {}; check that config.json belongs to it",
+            entry.second->file().path().string(), entry.first);
+  }
+  for (const StoredTensor& tensor : tensors) files_.read(tensor, parameters.rank());
+  for (const Parameter& parameter : parameters.all()) {
+    for (const Alias& alias : parameter.aliases) {
+      if (has(alias.name)) check_repeat(parameter, alias, parameters.rank());
     }
   }
-  const bool repeats_tied_head = unused.erase(kHead) == 1;
-  if (!unused.empty()) {
-    refuse("{}: the model has no place for the tensor {}; check that config.json belongs to it",
-           files_[unused.begin()->second].file().path().string(), unused.begin()->first);
-  }
-  for (const NamedTensor& each : wanted)
-    files_[file_of_.at(each.name)].read(each.name, each.tensor);
-  if (repeats_tied_head) check_tied_head(parameters.all().front());
 }
 
-void StoredWeights::check_tied_head(const Parameter& embedding) const {
+void StoredWeights::check_repeat(const Parameter& parameter, const Alias& alias, Index rank) const {
   Arena arena;
-  const Tensor head = arena.allocate(kHead, embedding.master.dtype(), embedding.shape);
-  files_[file_of_.at(kHead)].read(kHead, head);
-  require(std::memcmp(head.data(), embedding.master.data(), head.bytes()) == 0,
-          "{}: {} differs from {}, which config.json ties it to; set tie_word_embeddings to false",
-          folder_.string(), kHead, embedding.name);
+  const Tensor& master = parameter.master;
+  const Tensor repeat = arena.allocate(alias.name, master.dtype(), master.shape());
+  files_.read({alias.name, parameter.shape, &parameter, repeat}, rank);
+  require(std::equal(master.data(), master.data() + master.bytes(), repeat.data()),
+          "{}: {} differs from {}, which {}", folder_.string(), alias.name, parameter.name,
+          alias.is_exported ? "a prediction layer shares; train with mtp.depth=0"
+                            : "config.json ties it to; set tie_word_embeddings to false");
 }
 
 std::string StoredWeights::fingerprint() const {
   constexpr Index kSampleBytes = 4096;
   Checksum checksum;
-  for (const auto& [name, file] : file_of_) {
-    const auto& entry = files_[file].entries().at(name);
+  for (const auto& [name, reader] : files_.names()) {
+    const auto& entry = reader->entries().at(name);
     checksum.add(name).add(entry.bytes);
-    checksum.add(files_[file].file().read_up_to(entry.offset, std::min(entry.bytes, kSampleBytes)));
+    checksum.add(reader->file().read_up_to(entry.offset, std::min(entry.bytes, kSampleBytes)));
   }
   return checksum.hex();
 }
 
-void write_weights(const Path& folder, const Parameters& parameters, DType dtype,
-                   ExpertLayout layout, Index shard_bytes) {
-  std::vector<std::vector<NamedTensor>> shards(1);
-  Index total = 0;
-  Index in_shard = 0;
+std::vector<StoredTensor> stored_weights(const Parameters& parameters, WeightForm form) {
+  std::vector<StoredTensor> tensors;
   for (const Parameter& parameter : parameters.all()) {
-    for (NamedTensor& piece : stored_as(parameter, layout)) {
-      const Index bytes = piece.tensor.elements() * size_of(piece.stays_f32 ? DType::f32 : dtype);
-      if (in_shard > 0 && in_shard + bytes > shard_bytes) {
-        shards.emplace_back();
-        in_shard = 0;
-      }
-      shards.back().push_back(std::move(piece));
-      in_shard += bytes;
-      total += bytes;
+    add_stored(parameter, form == WeightForm::exported, tensors);
+    for (const Alias& alias : parameter.aliases) {
+      if (form != WeightForm::exported || !alias.is_exported) continue;
+      tensors.push_back({alias.name, parameter.shape, &parameter, parameter.master});
     }
   }
-  if (shards.size() == 1) return write_safetensors(folder / kSingleFile, shards[0], dtype);
-
-  Json index = {{"metadata", {{"total_size", total}}}};
-  for (std::size_t i = 0; i < shards.size(); ++i) {
-    const std::string name = fmt::format("model-{:05}-of-{:05}.safetensors", i + 1, shards.size());
-    write_safetensors(folder / name, shards[i], dtype);
-    for (const NamedTensor& piece : shards[i]) index["weight_map"][piece.name] = name;
-  }
-  write_file(folder / kIndexFile, format_json(index));
+  return tensors;
 }
 
 }  // namespace turnout

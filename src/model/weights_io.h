@@ -1,38 +1,40 @@
 #pragma once
 
-#include "io/safetensors.h"
 #include "model/parameters.h"
+#include "model/tensor_files.h"
 
 // A model's weights in a Hugging Face folder.
 
 namespace turnout {
 
-/// model.safetensors, or the shards that model.safetensors.index.json lists.
 class StoredWeights {
  public:
+  static bool exist(const Path& folder);
   explicit StoredWeights(const Path& folder);
 
-  /// Fills every master. Experts may be stored fused or one by one. A tensor that is missing, or
-  /// that the model has no place for, is refused. Balancing biases that the folder is not meant to
-  /// have start at zero.
-  void load(const Parameters& parameters, bool has_balancing_bias = false) const;
+  bool has(const std::string& name) const { return files_.names().contains(name); }
+
+  /// Fills the masters of the parameters that are `wanted`. Experts may be stored fused or one by
+  /// one. A tensor that is missing is refused, and so is one that the model has no place for,
+  /// unless its name starts with one of `unused_prefixes`.
+  void load(const Parameters& parameters, FunctionRef<bool(const Parameter&)> wanted,
+            const std::vector<std::string>& unused_prefixes = {}) const;
 
   /// From names, shapes and the start of each tensor: enough to tell two trained models apart.
   std::string fingerprint() const;
 
  private:
-  void add_file(const Path& path);
-  void check_tied_head(const Parameter& embedding) const;
+  void check_repeat(const Parameter& parameter, const Alias& alias, Index rank) const;
 
   Path folder_;
-  std::vector<SafetensorsReader> files_;
-  std::map<std::string, Index> file_of_;
+  TensorFiles files_;
 };
 
-enum class ExpertLayout : std::uint8_t { fused, one_by_one };
+/// A checkpoint has the tensors as they are in memory. An export has what `save_pretrained` and
+/// DeepSeek write: a tensor for each expert, and each prediction layer's copy of what it shares.
+enum class WeightForm : std::uint8_t { checkpoint, exported };
 
-/// Writes the masters, in shards of about `shard_bytes` if they exceed it.
-void write_weights(const Path& folder, const Parameters& parameters, DType dtype,
-                   ExpertLayout layout, Index shard_bytes = 5'000'000'000);
+std::vector<StoredTensor> stored_weights(const Parameters& parameters, WeightForm form);
+constexpr std::string_view kWeightsStem = "model";
 
 }  // namespace turnout

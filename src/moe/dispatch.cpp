@@ -4,17 +4,21 @@
 
 namespace turnout {
 
-ExpertBatch dispatch(Context& context, Arena& saved, const Tensor& input, const Routes& routes,
-                     Index experts, Index width, double save_factor) {
-  const Index tokens = input.size(0);
+Arrivals Arrivals::local(const Tensor& input, const Routes& routes) {
+  const Index rows = routes.chosen ? routes.chosen.elements() : input.size(0);
+  return {input, routes, rows, rows};
+}
+
+ExpertBatch sort_by_expert(Context& context, Arena& saved, const Arrivals& arrivals, Index experts,
+                           Index width, double save_factor) {
+  const auto& [input, routes, rows, balanced_rows] = arrivals;
   const Index top_k = routes.chosen ? routes.chosen.size(1) : 1;
-  const RoutePlan plan = RoutePlan::allocate(saved, tokens, top_k, experts);
+  const RoutePlan plan = RoutePlan::allocate(saved, input.size(0), top_k, experts, rows);
   plan_routes(context, routes.chosen, plan);
-  // One rank has all the experts, so its balanced share is every route.
-  const auto rows =
-      static_cast<Index>(std::min(save_factor, 1.0) * static_cast<double>(tokens * top_k));
+  const auto kept = static_cast<Index>(
+      std::min(save_factor * static_cast<double>(balanced_rows), static_cast<double>(rows)));
   return {input, routes.weights, plan, Activation{},
-          saved.allocate("experts.preactivations", input.dtype(), {rows, 2 * width})};
+          saved.allocate("experts.preactivations", input.dtype(), {kept, 2 * width})};
 }
 
 }  // namespace turnout

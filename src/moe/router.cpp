@@ -4,14 +4,14 @@
 
 namespace turnout {
 
-Router::Saved Router::forward(Context& context, Arena& saved, Mode mode, const Tensor& weight,
+Router::Saved Router::forward(Context& context, Arena& saved, Purpose purpose, const Tensor& weight,
                               const Tensor& input, const GateInputs& gate,
                               const GateReport& report) const {
-  GateOptions options = mode == Mode::train ? options_.training : options_.evaluation;
+  GateOptions options = purpose == Purpose::train ? options_.training : options_.evaluation;
   // A capacity would make a token's routes depend on which others were read with it.
-  if (mode == Mode::generate) options.capacity_factor = INFINITY;
+  if (purpose == Purpose::generate) options.capacity_factor = INFINITY;
   Saved result{input, gate};
-  if (mode == Mode::train && options_.jitter > 0) {
+  if (purpose == Purpose::train && options_.jitter > 0) {
     result.input = saved.allocate("router.jittered", DType::f32, input.shape());
     jitter(context, input, options_.jitter, gate.draws, result.input);
   }

@@ -5,12 +5,12 @@
 
 namespace turnout {
 
+enum class Purpose : std::uint8_t { train, score, generate };
+
 /// A linear map to expert logits, and the gate on them. `weight` is [experts, hidden]; logits and
 /// their gradients stay f32 in every precision.
 class Router {
  public:
-  enum class Mode : std::uint8_t { train, evaluate, generate };
-
   struct Saved {
     Tensor input;  // As the map saw it, so after any jitter.
     GateInputs gate{};
@@ -20,7 +20,7 @@ class Router {
   explicit Router(const RouterOptions& options) : options_(options) {}
 
   /// `gate` has all but the logits. The result lives in `saved`.
-  Saved forward(Context& context, Arena& saved, Mode mode, const Tensor& weight,
+  Saved forward(Context& context, Arena& saved, Purpose purpose, const Tensor& weight,
                 const Tensor& input, const GateInputs& gate, const GateReport& report) const;
 
   /// After a forward pass in training. Adds to `d_input`, and returns the logits' gradient, which

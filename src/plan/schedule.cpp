@@ -1,55 +1,143 @@
 #include "plan/schedule.h"
 
+#include <algorithm>
+
+#include "plan/weight_actions.h"
+
 namespace turnout {
 namespace {
 
-Schedule forward_pass(Index layers, Index microbatch) {
-  Schedule actions{{Phase::forward, Node::embed, 0, microbatch}};
-  for (Index layer = 0; layer < layers; ++layer) {
-    for (const Node node :
-         {Node::attention, Node::route, Node::dispatch, Node::experts, Node::combine}) {
-      actions.push_back({Phase::forward, node, layer, microbatch});
+// Micro-batches go through one chunk in groups. A last group that is short must still fill the
+// pipeline, so where that fails for the smallest size, a larger one is taken.
+Index group_size(const Pipeline& pipeline, Index microbatches) {
+  Index size = std::min(pipeline.stages, microbatches);
+  while (microbatches % size != 0 && microbatches % size < pipeline.stages) ++size;
+  return size;
+}
+
+struct Turn {
+  Index microbatch, chunk;
+};
+
+// By group, then chunk, then micro-batch.
+std::vector<Turn> forward_order(Index chunks, Index microbatches, Index group) {
+  std::vector<Turn> order;
+  for (Index first = 0; first < microbatches; first += group) {
+    for (Index chunk = 0; chunk < chunks; ++chunk) {
+      for (Index i = first; i < std::min(first + group, microbatches); ++i) {
+        order.push_back({i, chunk});
+      }
     }
   }
-  actions.push_back({Phase::forward, Node::head, 0, microbatch});
-  return actions;
+  return order;
+}
+
+void append(Schedule& schedule, std::span<const Action> actions, Index microbatch) {
+  for (const Action& action : actions) schedule.emplace_back(action).microbatch = microbatch;
+}
+
+// A chunk's actions, in the pieces that a schedule places.
+struct ChunkActions {
+  Schedule forward, backward, late{};
+
+  ChunkActions(const Outline& outline, Index part)
+      : forward(outline.forward_actions(part)), backward(outline.backward_actions(part)) {
+    const auto is_weights = [](const Action& a) { return a.phase == Phase::backward_weights; };
+    if (outline.pipeline.zero_bubble) {
+      std::ranges::copy_if(backward, std::back_inserter(late), is_weights);
+      std::erase_if(backward, is_weights);
+    }
+    for (std::size_t i = 1; outline.pipeline.delay_wgrad && i < backward.size(); ++i) {
+      if (is_weights(backward[i - 1]) && outline.starts_transfer(backward[i])) {
+        std::swap(backward[i - 1], backward[i]);
+      }
+    }
+  }
+};
+
+// Takes actions up to the start of an exchange of tokens, and any weight gradients after it.
+std::span<const Action> take_until_exchange(const Outline& outline, std::span<const Action>& rest) {
+  const auto starts_exchange = [&](const Action& action) {
+    // The counts, and recomputed rows, are followed at once by another exchange.
+    return outline.starts_transfer(action) && action.phase != Phase::recompute &&
+           action.site.node != Node::route;
+  };
+  auto end = std::ranges::find_if(rest, starts_exchange);
+  if (end != rest.end()) ++end;
+  while (end != rest.end() && end->phase == Phase::backward_weights) ++end;
+  const std::span<const Action> taken(rest.begin(), end);
+  rest = {end, rest.end()};
+  return taken;
+}
+
+// Each pass works while the other's tokens travel. For a layer of each, that is Megatron-LM's
+// order: combine back, attention and dispatch, experts back, experts, attention back, combine.
+void append_pair(Schedule& schedule, const Outline& outline, std::span<const Action> forward,
+                 Index forward_microbatch, std::span<const Action> backward,
+                 Index backward_microbatch) {
+  while (!forward.empty() || !backward.empty()) {
+    append(schedule, take_until_exchange(outline, backward), backward_microbatch);
+    append(schedule, take_until_exchange(outline, forward), forward_microbatch);
+  }
 }
 
 }  // namespace
 
-bool defers_weight_gradient(Node node) {
-  return node != Node::dispatch && node != Node::combine && node != Node::head;
+// A pair ends only when both its passes do, so each stage must run further ahead of the next, and
+// one more so that the last does not pair a pass with itself.
+Index warm_up_passes(const Pipeline& pipeline, Index stage, Index microbatches) {
+  const Index later_stages = pipeline.stages - stage - 1;
+  if (pipeline.chunks == 1 && !pipeline.overlap) return std::min(microbatches, later_stages);
+  const Index earlier_chunks = (pipeline.chunks - 1) * group_size(pipeline, microbatches);
+  return std::min(microbatches * pipeline.chunks,
+                  2 * later_stages + earlier_chunks + (pipeline.overlap ? 1 : 0));
 }
 
-Schedule forward_schedule(Index layers, Index microbatches) {
+Schedule forward_schedule(const Outline& outline, Index stage, Index microbatches) {
+  Outline trunk = outline;
+  trunk.mtp_depth = 0;
+  const Pipeline& pipeline = outline.pipeline;
   Schedule schedule;
-  for (Index microbatch = 0; microbatch < microbatches; ++microbatch) {
-    const Schedule pass = forward_pass(layers, microbatch);
-    schedule.insert(schedule.end(), pass.begin(), pass.end());
+  for (const Turn turn : forward_order(pipeline.chunks, microbatches, pipeline.stages)) {
+    append(schedule, trunk.forward_actions(turn.chunk * pipeline.stages + stage), turn.microbatch);
   }
-  return schedule;
+  return with_weight_actions(schedule, outline);
 }
 
-Schedule training_schedule(Index layers, Index microbatches, const Remat& remat) {
+Schedule training_schedule(const Outline& outline, Index stage, Index microbatches) {
+  const Pipeline& pipeline = outline.pipeline;
+  std::vector<ChunkActions> chunks;
+  chunks.reserve(pipeline.chunks);
+  for (Index chunk = 0; chunk < pipeline.chunks; ++chunk) {
+    chunks.emplace_back(outline, chunk * pipeline.stages + stage);
+  }
+  const std::vector<Turn> order =
+      forward_order(pipeline.chunks, microbatches, group_size(pipeline, microbatches));
+  const Index passes = std::ssize(order);
+  const Index warm_up = warm_up_passes(pipeline, stage, microbatches);
+
   Schedule schedule;
-  for (Index microbatch = 0; microbatch < microbatches; ++microbatch) {
-    const Schedule pass = forward_pass(layers, microbatch);
-    schedule.insert(schedule.end(), pass.begin(), pass.end());
-    for (Index i = std::ssize(pass) - 1; i >= 0; --i) {
-      const Action& done = pass[i];
-      // The experts' own backward action recomputes their pre-activations, and needs no more.
-      if (remat.layers && done.node == Node::combine) {
-        for (const Node node : {Node::attention, Node::route, Node::dispatch}) {
-          schedule.push_back({Phase::recompute, node, done.layer, microbatch});
-        }
-      }
-      schedule.push_back({Phase::backward_input, done.node, done.layer, microbatch});
-      if (defers_weight_gradient(done.node)) {
-        schedule.push_back({Phase::backward_weights, done.node, done.layer, microbatch});
-      }
+  for (Index i = 0; i < warm_up; ++i) {
+    append(schedule, chunks[order[i].chunk].forward, order[i].microbatch);
+  }
+  for (Index i = 0; i < passes; ++i) {
+    const Schedule& backward = chunks[pipeline.chunks - 1 - order[i].chunk].backward;
+    if (i + warm_up >= passes) {
+      append(schedule, backward, order[i].microbatch);
+    } else if (const Turn next = order[i + warm_up]; pipeline.overlap) {
+      append_pair(schedule, outline, chunks[next.chunk].forward, next.microbatch, backward,
+                  order[i].microbatch);
+    } else {
+      append(schedule, chunks[next.chunk].forward, next.microbatch);
+      append(schedule, backward, order[i].microbatch);
     }
+    // ZB-H1: a stage keeps as many weight gradients in hand as there are stages before it.
+    if (i >= stage) append(schedule, chunks[0].late, i - stage);
   }
-  return schedule;
+  for (Index i = std::max<Index>(passes - stage, 0); i < passes; ++i) {
+    append(schedule, chunks[0].late, i);
+  }
+  return with_weight_actions(schedule, outline);
 }
 
 }  // namespace turnout

@@ -1,40 +1,20 @@
 #pragma once
 
-#include <cstdint>
-#include <vector>
+#include "plan/outline.h"
 
-#include "core/integers.h"
+// The schedules of one stage. All of its ranks run the same one, which is what makes their
+// exchanges match.
 
 namespace turnout {
 
-/// A model is `embed`, then each block's five nodes, then `head`.
-enum class Node : std::uint8_t { embed, attention, route, dispatch, experts, combine, head };
+/// Without multi-token prediction, which only training uses.
+Schedule forward_schedule(const Outline& outline, Index stage, Index microbatches);
 
-/// `recompute` repeats a forward action for what it saves, just before the backward ones need it.
-enum class Phase : std::uint8_t { forward, recompute, backward_input, backward_weights };
+/// 1F1B, interleaved if there are several chunks, or ZB-H1. With several chunks, stages agree only
+/// if there are at least as many micro-batches as stages.
+Schedule training_schedule(const Outline& outline, Index stage, Index microbatches);
 
-/// What is computed again in place of being saved. Neither choice changes a bit of the results.
-struct Remat {
-  double save_factor = 2;
-  bool layers = false;
-};
-
-struct Action {
-  Phase phase;
-  Node node;
-  Index layer;  // 0 for embed and head.
-  Index microbatch;
-};
-
-/// The order in which one rank works. A micro-batch is in flight from its first action to its last.
-using Schedule = std::vector<Action>;
-
-/// Whether the node leaves its weight gradient to an action of its own. The head does not: it
-/// would have to keep the logits.
-bool defers_weight_gradient(Node node);
-
-Schedule forward_schedule(Index layers, Index microbatches);
-/// Each micro-batch goes forward and then backward, with every weight gradient taken at once.
-Schedule training_schedule(Index layers, Index microbatches, const Remat& remat);
+/// The forward passes that a stage runs before it alternates.
+Index warm_up_passes(const Pipeline& pipeline, Index stage, Index microbatches);
 
 }  // namespace turnout

@@ -16,7 +16,7 @@ namespace fs = std::filesystem;
 
 constexpr int kCheckpointVersion = 1;
 constexpr const char* kStateFile = "state.json";
-constexpr const char* kMomentsFile = "optimizer.safetensors";
+constexpr std::string_view kMomentsStem = "optimizer";
 constexpr const char* kCountsKey = "route_counts";
 constexpr std::string_view kPrefix = "step-";
 
@@ -26,7 +26,7 @@ std::string checksum_of(Json state) {
   return Checksum().add(state.dump()).hex();
 }
 
-Checkpoint verified(const Path& folder) {
+Checkpoint verified_share(const Path& folder, const Communicator& comm) {
   const Json state = read_json_object(folder / kStateFile);
   check_format_version(state, kCheckpointVersion, folder / kStateFile);
   const auto check = [&](bool intact, const std::string& name) {
@@ -34,7 +34,8 @@ Checkpoint verified(const Path& folder) {
             (folder / name).string());
   };
   check(state.value("checksum", Json()) == checksum_of(state), kStateFile);
-  for (const auto& [name, checksum] : state.at("files").items()) {
+  for (Index i = 0; const auto& [name, checksum] : state.at("files").items()) {
+    if (i++ % comm.ranks() != comm.rank()) continue;
     check(checksum == Checksum().add_file(folder / name).hex(), name);
   }
   return {folder,
@@ -42,21 +43,49 @@ Checkpoint verified(const Path& folder) {
           state.value(kCountsKey, std::vector<Index>())};
 }
 
+Checkpoint verified(const Path& folder, Communicator& comm) {
+  return made_together(comm, "checking a checkpoint", [&] { return verified_share(folder, comm); });
+}
+
+// Each rank sums the files that it wrote, which its machine may still have in memory. Only the
+// leading rank gets the result.
+Json checksums_of(const Path& folder, const Writers& writers, Communicator& comm) {
+  Json own = Json::object();
+  together(comm, "saving", [&] {
+    for (const auto& entry : fs::directory_iterator(folder)) {
+      const std::string name = entry.path().filename();
+      if ((writers.contains(name) ? writers.at(name) : 0) != comm.rank()) continue;
+      own[name] = Checksum().add_file(entry).hex();
+    }
+  });
+  Json all;
+  for (const std::string& text : collect(comm, own.dump(), "saving")) all.update(Json::parse(text));
+  return all;
+}
+
 }  // namespace
 
-Checkpoint Checkpoint::find(const Path& path, const Notify& notify) {
-  if (fs::exists(path / kStateFile)) return verified(path);
-  const Path folder = fs::exists(path / "checkpoints") ? path / "checkpoints" : path;
-  if (const auto found = Checkpoints(folder).latest(notify)) return *found;
-  refuse(
+Path Checkpoint::locate(const Path& path) {
+  if (fs::exists(path / kStateFile)) return path;
+  const Checkpoints all(fs::exists(path / "checkpoints") ? path / "checkpoints" : path);
+  require(
+      all.last_step() > 0,
       "from: {} holds no checkpoint; give a run's folder, or use model for a Hugging Face folder",
       path.string());
+  return all.folder_of(all.last_step());
+}
+
+Checkpoint Checkpoint::find(const Path& path, const Notify& notify, Communicator& comm) {
+  const Path first = made_together(comm, "finding a checkpoint", [&] { return locate(path); });
+  return first == path ? verified(path, comm)
+                       : Checkpoints(first.parent_path()).latest(notify, comm).value();
 }
 
 void Checkpoint::load_into(const Engine& engine) const {
-  const SafetensorsReader file(folder / kMomentsFile);
-  for (const NamedTensor& moment : engine.optimizer().moments())
-    file.read(moment.name, moment.tensor);
+  const TensorFiles files(folder, kMomentsStem);
+  for (const StoredTensor& moment : engine.optimizer().moments()) {
+    files.read(moment, engine.comm().rank());
+  }
   require(route_counts.empty() || std::ssize(route_counts) == engine.route_counts().elements(),
           "{}: its {} do not fit the model; restore it", (folder / kStateFile).string(),
           kCountsKey);
@@ -86,11 +115,11 @@ Path Checkpoints::folder_of(Index step) const {
   return folder_ / fmt::format("{}{:08}", kPrefix, step);
 }
 
-std::optional<Checkpoint> Checkpoints::latest(const Notify& notify) const {
+std::optional<Checkpoint> Checkpoints::latest(const Notify& notify, Communicator& comm) const {
   std::vector<std::string> damage;
   for (auto all = list(); !all.empty(); all.erase(std::prev(all.end()))) {
     try {
-      Checkpoint checkpoint = verified(all.rbegin()->second);
+      Checkpoint checkpoint = verified(all.rbegin()->second, comm);
       for (const std::string& cause : damage) {
         notify(fmt::format("warning: going back to step {}, past a damaged checkpoint: {}",
                            checkpoint.position.step, cause));
@@ -102,7 +131,9 @@ std::optional<Checkpoint> Checkpoints::latest(const Notify& notify) const {
       damage.emplace_back(error.what());
     }
   }
-  if (!damage.empty()) refuse("no checkpoint is intact: {}", damage.front());
+  together(comm, "finding a checkpoint", [&] {
+    if (!damage.empty()) refuse("no checkpoint is intact: {}", damage.front());
+  });
   return std::nullopt;
 }
 
@@ -117,27 +148,32 @@ void Checkpoints::set_aside_after(Index step) const {
 
 void Checkpoints::save(const RunRecord& record, const RunPosition& position,
                        const ModelSource& source, Engine& engine, Index keep) const {
-  if (fs::create_directories(folder_)) sync_folder(folder_.parent_path());
-  replace_folder(folder_of(position.step), [&](const Path& folder) {
-    source.write(folder, engine.parameters(), DType::f32, ExpertLayout::fused);
-    write_safetensors(folder / kMomentsFile, engine.optimizer().moments(), DType::f32);
-    record.write(folder / RunRecord::kFile);
+  Communicator& comm = engine.comm();
+  replace_folder(comm, folder_of(position.step), [&](const Path& folder) {
+    Writers writers =
+        source.write(comm, folder, engine.parameters(), DType::f32, WeightForm::checkpoint);
+    writers.merge(
+        write_tensor_files(comm, folder, kMomentsStem, engine.optimizer().moments(), DType::f32));
+    on_leader(comm, "saving", [&] { record.write(folder / RunRecord::kFile); });
     Json state = {{kFormatVersionKey, kCheckpointVersion},
                   {"step", position.step},
-                  {"lr_decay", position.decay}};
+                  {"lr_decay", position.decay},
+                  {"files", checksums_of(folder, writers, comm)}};
     if (source.config.router.options.training.balance_loss == GateOptions::BalanceLoss::batch) {
       const auto* counts = engine.route_counts().data<Index>();
       state[kCountsKey] = std::vector(counts, counts + engine.route_counts().elements());
     }
-    for (const auto& entry : fs::directory_iterator(folder)) {
-      state["files"][entry.path().filename()] = Checksum().add_file(entry).hex();
-    }
-    state["checksum"] = checksum_of(state);
-    write_file(folder / kStateFile, format_json(state));
+    on_leader(comm, "saving", [&] {
+      for (const auto& [name, writer] : writers) expect(state["files"].contains(name));
+      state["checksum"] = checksum_of(state);
+      write_file(folder / kStateFile, format_json(state));
+    });
   });
-  for (auto all = list(); std::ssize(all) > keep; all.erase(all.begin())) {
-    remove_folder(all.begin()->second);
-  }
+  on_leader(comm, "removing old checkpoints", [&] {
+    for (auto all = list(); std::ssize(all) > keep; all.erase(all.begin())) {
+      remove_folder(all.begin()->second);
+    }
+  });
 }
 
 }  // namespace turnout

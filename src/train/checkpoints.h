@@ -4,7 +4,7 @@
 #include <optional>
 
 #include "model/source.h"
-#include "train/engine.h"
+#include "train/engine/engine.h"
 #include "train/run_record.h"
 
 // docs/formats.md describes what is stored.
@@ -25,8 +25,10 @@ struct Checkpoint {
   RunPosition position;
   std::vector<Index> route_counts;  // Empty unless the balance loss needs them.
 
-  /// `path` is a run's folder, its checkpoints folder, or one checkpoint.
-  static Checkpoint find(const Path& path, const Notify& notify);
+  /// Collective. `path` is a run's folder, its checkpoints folder, or one checkpoint.
+  static Checkpoint find(const Path& path, const Notify& notify, Communicator& comm);
+  /// The folder that `find` would try first. Nothing is read.
+  static Path locate(const Path& path);
   RunRecord record() const { return RunRecord::read(folder / RunRecord::kFile); }
   /// All but the weights.
   void load_into(const Engine& engine) const;
@@ -40,11 +42,13 @@ class Checkpoints {
   /// Whether intact or not; 0 if there is none.
   Index last_step() const;
   Path folder_of(Index step) const;
-  /// The latest that is intact; damaged ones are reported. Refuses if there are only damaged ones.
-  std::optional<Checkpoint> latest(const Notify& notify) const;
+  /// Collective. The latest that is intact; damaged ones are reported. Refuses if there are only
+  /// damaged ones.
+  std::optional<Checkpoint> latest(const Notify& notify, Communicator& comm) const;
   /// Renames those past `step`, which are damaged, so that they are neither used nor lost.
   void set_aside_after(Index step) const;
-  /// Atomic. Older ones are removed, down to `keep`, only once the new one is on the disk.
+  /// Collective and atomic. Older ones are removed, down to `keep`, only once the new one is on the
+  /// disk.
   void save(const RunRecord& record, const RunPosition& position, const ModelSource& source,
             Engine& engine, Index keep) const;
 

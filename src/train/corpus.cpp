@@ -14,29 +14,28 @@ Index entry_holding(const std::vector<Index>& starts, Index value) {
   return std::ranges::upper_bound(starts, value) - starts.begin() - 1;
 }
 
+// Whether a file is kept in memory after those that already are.
+bool hold(Index bytes, Index& held) {
+  constexpr Index kMostHeld = Index{64} << 20;
+  const bool fits = held + bytes <= kMostHeld;
+  if (fits) held += bytes;
+  return fits;
+}
+
 }  // namespace
 
-void TokenBatch::add_document(std::span<const Index> ids, Index follower, Index first_position) {
-  const Index length = std::ssize(ids);
-  expect(length > 0);
-  tokens.insert(tokens.end(), ids.begin(), ids.end());
-  targets.insert(targets.end(), ids.begin() + 1, ids.end());
-  targets.push_back(follower);
-  for (Index i = 0; i < length; ++i) positions.push_back(first_position + i);
-  document_offsets.push_back(std::ssize(tokens));
-  longest_document = std::max(longest_document, length);
-  target_count += follower == kNoTarget ? length - 1 : length;
+Index Corpus::bytes_held_of(const std::vector<Path>& files) {
+  Index held = 0;
+  for (const Path& path : files) hold(static_cast<Index>(std::filesystem::file_size(path)), held);
+  return held;
 }
 
 Corpus::Corpus(const std::vector<Path>& files, Index vocabulary, Index seq_len, bool keep_tails)
     : seq_len_(seq_len) {
-  Index spare_bytes = Index{64} << 20;
   for (const Path& path : files) {
     TokenFile& file = files_.emplace_back(path, vocabulary);
     first_token_.push_back(tokens() + file.size());
-    if (file.file_bytes() > spare_bytes) continue;
-    file.keep_in_memory();
-    spare_bytes -= file.file_bytes();
+    if (hold(file.file_bytes(), bytes_held_)) file.keep_in_memory();
   }
   for (Index i = 0; i < std::ssize(files_); ++i) {
     if (i + 1 < std::ssize(files_) && files_[i].is_text() && files_[i + 1].is_text()) continue;

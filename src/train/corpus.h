@@ -1,23 +1,11 @@
 #pragma once
 
-#include <span>
 #include <vector>
 
 #include "io/token_file.h"
+#include "train/engine/token_batch.h"
 
 namespace turnout {
-
-/// Sequences end to end, on the host. MicroBatch describes the members.
-struct TokenBatch {
-  std::vector<Index> tokens, targets, positions;
-  std::vector<Index> document_offsets{0};
-  Index longest_document = 0;
-  Index target_count = 0;
-
-  /// Adds tokens that attend only to each other. Each predicts the next, and the last `follower`,
-  /// which may be kNoTarget.
-  void add_document(std::span<const Index> ids, Index follower, Index first_position = 0);
-};
 
 /// Files cut into sequences. Sequence i of a shard is its tokens i · seq_len to (i + 1) · seq_len,
 /// inclusive. Neighbouring text files are joined and cut the same way, but no token attends to, or
@@ -26,6 +14,10 @@ class Corpus {
  public:
   /// With `keep_tails`, what is left after the last whole sequence is a shorter one.
   Corpus(const std::vector<Path>& files, Index vocabulary, Index seq_len, bool keep_tails);
+
+  /// Small files are kept in memory. This is how much that is, and would be for other files.
+  Index bytes_held() const { return bytes_held_; }
+  static Index bytes_held_of(const std::vector<Path>& files);
 
   Index sequences() const { return first_sequence_.back(); }
   Index tokens() const { return first_token_.back(); }
@@ -39,7 +31,7 @@ class Corpus {
   void append(Index sequence, TokenBatch& batch) const;
 
  private:
-  Index seq_len_;
+  Index seq_len_, bytes_held_ = 0;
   std::vector<TokenFile> files_;
   std::vector<Index> first_token_{0};     // For each file, counting over all files.
   std::vector<Index> stream_start_{0};    // For each shard or run of text files, in those tokens.

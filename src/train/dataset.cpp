@@ -31,6 +31,7 @@ Dataset::Dataset(const Options& options, const ModelSource& source)
     : corpus_(open_corpus(options.data, "data", source, options.seq_len, false)),
       batch_(options.batch),
       seed_(options.seed),
+      mtp_depth_(options.mtp_depth),
       shuffle_(options.shuffle) {
   if (!options.val_data.empty()) {
     validation_corpus_ = open_corpus(options.val_data, "val_data", source, options.seq_len, true);
@@ -50,14 +51,21 @@ SequenceRange Dataset::validation() const {
   return {&corpus_, training_sequences(), held_out_};
 }
 
-std::vector<TokenBatch> Dataset::step_batches(Index step, Index microbatch) const {
+Index Dataset::bytes_held() const {
+  return corpus_.bytes_held() + (validation_corpus_ ? validation_corpus_->bytes_held() : 0);
+}
+
+std::vector<TokenBatch> Dataset::step_batches(Index step, Index microbatch, const Layout& layout,
+                                              Index rank) const {
   const Index count = training_sequences();
-  std::vector<TokenBatch> batches(batch_ / microbatch);
-  for (Index i = 0; i < batch_; ++i) {
-    const Index drawn = (step - 1) * batch_ + i;
-    const RandomStream epoch_order(seed_, drawn / count, "shuffle");
-    corpus_.append(shuffle_ ? epoch_order.permuted(drawn % count, count) : drawn % count,
-                   batches[i / microbatch]);
+  std::vector<TokenBatch> batches(batch_ / microbatch / layout.batch_shares());
+  for (Index nth = 0; TokenBatch& batch : batches) {
+    const Index first = (step - 1) * batch_ + layout.microbatch_of(rank, nth++) * microbatch;
+    for (Index drawn = first; drawn < first + microbatch; ++drawn) {
+      const RandomStream epoch_order(seed_, drawn / count, "shuffle");
+      corpus_.append(shuffle_ ? epoch_order.permuted(drawn % count, count) : drawn % count, batch);
+    }
+    batch.look_ahead(mtp_depth_);
   }
   return batches;
 }

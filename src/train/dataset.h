@@ -30,14 +30,17 @@ class Dataset {
   /// Empty if the run does not validate.
   SequenceRange validation() const;
 
-  /// The micro-batches of a step, counted from 1.
-  std::vector<TokenBatch> step_batches(Index step, Index microbatch) const;
+  Index bytes_held() const;
+
+  /// A rank's micro-batches of a step, counted from 1. No layout changes what a micro-batch holds.
+  std::vector<TokenBatch> step_batches(Index step, Index microbatch, const Layout& layout = {},
+                                       Index rank = 0) const;
 
  private:
   Corpus corpus_;
   std::optional<Corpus> validation_corpus_;
   Index held_out_ = 0;
-  Index batch_, seed_;
+  Index batch_, seed_, mtp_depth_;
   bool shuffle_;
 };
 

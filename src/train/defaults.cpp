@@ -13,13 +13,13 @@ void unless_given(Number& option, std::type_identity_t<Number> value) {
   if (option == kUnset) option = value;
 }
 
+}  // namespace
+
 Index largest_divisor(Index number, Index at_most) {
   Index divisor = std::clamp<Index>(at_most, 1, number);
   while (number % divisor != 0) --divisor;
   return divisor;
 }
-
-}  // namespace
 
 void default_out(Options& options) {
   require(!options.data.empty(), "data is not set; name what to train on, as in --data some.txt");
@@ -61,12 +61,6 @@ void default_training(Options& options, const ModelConfig& config, bool is_train
   const auto sparse_layers = std::max<Index>(std::ranges::count(config.is_sparse, true), 1);
   unless_given(options.aux_weight, config.aux_loss_coefficient * static_cast<double>(config.top_k) /
                                        static_cast<double>(sparse_layers));
-}
-
-void require_whole_microbatches(const Options& options) {
-  require(options.batch % options.microbatch == 0,
-          "microbatch is {}, which does not divide the batch of {}; try {}", options.microbatch,
-          options.batch, largest_divisor(options.batch, options.microbatch));
 }
 
 }  // namespace turnout

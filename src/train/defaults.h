@@ -15,6 +15,6 @@ void default_sizes(Options& options, const ModelConfig& config);
 void default_training(Options& options, const ModelConfig& config, bool is_trained,
                       Index training_sequences);
 
-void require_whole_microbatches(const Options& options);
+Index largest_divisor(Index number, Index at_most);
 
 }  // namespace turnout

@@ -1,10 +1,12 @@
 #include <cmath>
 
+#include "comm/world.h"
 #include "core/error.h"
+#include "io/text.h"
 #include "train/defaults.h"
 #include "train/inference.h"
 #include "train/objective.h"
-#include "train/run_record.h"
+#include "train/run.h"
 
 namespace turnout {
 namespace {
@@ -48,39 +50,77 @@ void take_sizes_of_run(const Path& folder, Options& options) {
     options.microbatch = run.microbatch;
 }
 
-}  // namespace
-
-Evaluation evaluate(const Settings& settings) {
+// One process has no use for a training command's layout, and prediction layers are not scored.
+Options scoring_options(const Settings& settings, Index ranks) {
   Options options = parse_options(settings);
   require(!options.data.empty() || !options.val_data.empty(),
           "data is not set; name what to score, as in --data some.txt");
-  const Path folder = trained_model_folder(path_to_score(settings, options));
-  ModelSource source = ModelSource::open_folder(folder);
-  source.set_router(options.router, false);
-  take_sizes_of_run(folder, options);
-  default_sizes(options, source.config);
+  options.mtp_depth = 0;
+  if (ranks > 1) return options;
+  options.mesh = {};
+  options.sharding.clear();
+  options.pipeline_chunks = 1;
+  options.pipeline_layers.clear();
+  return options;
+}
 
-  const auto score_range = [&](const SequenceRange& range) {
-    const EngineOptions shape{Purpose::score, options.precision, static_cast<int>(options.threads),
-                              options.seq_len};
-    const auto engine = load_engine(source, shape, options.microbatch, options.memory_limit);
-    const Losses losses = score(*engine, range, options.microbatch, [] { return false; }).value();
-    if (!std::isfinite(losses.cross_entropy)) {
+// The data that is scored.
+class Scored {
+ public:
+  Scored(Options options, const ModelSource& source) {
+    if (options.val_fraction > 0) {
+      options.batch = 0;  // Nothing is trained, so nothing need be left to train on.
+      split_.emplace(options, source);
+      return;
+    }
+    const bool has_validation = !options.val_data.empty();
+    whole_ = open_corpus(has_validation ? options.val_data : options.data,
+                         has_validation ? "val_data" : "data", source, options.seq_len, true);
+  }
+
+  SequenceRange range() const {
+    return split_ ? split_->validation() : SequenceRange{&*whole_, 0, whole_->sequences()};
+  }
+
+ private:
+  std::optional<Dataset> split_;
+  std::optional<Corpus> whole_;
+};
+
+}  // namespace
+
+Evaluation evaluate(const Settings& settings, Communicator& comm) {
+  Options options;
+  const Path named = made_together(comm, "reading settings", [&] {
+    options = scoring_options(settings, comm.ranks());
+    return path_to_score(settings, options);
+  });
+  const Path folder = trained_model_folder(named, comm);
+  const ModelSource source = made_together(comm, "reading the model", [&] {
+    ModelSource opened = ModelSource::open_folder(folder);
+    opened.set_router(options.router, false);
+    take_sizes_of_run(folder, options);
+    default_sizes(options, opened.config);
+    return opened;
+  });
+  const Scored data = made_together(comm, "reading data", [&] { return Scored(options, source); });
+  const auto engine = load_engine(source, options, Purpose::score, comm);
+  const auto losses = score(*engine, data.range(), options.microbatch, [] { return false; });
+  const Index needed = engine->refused_bytes();
+  return made_together(comm, "scoring", [&] {
+    require(needed == 0,
+            "routing needs at least {} on a rank; raise memory_limit, or lower microbatch",
+            format_bytes(needed));
+    if (!std::isfinite(losses->cross_entropy)) {
       throw std::runtime_error(folder.string() + ": the loss is not finite; its weights overflow");
     }
-    require(losses.targets > 0, "the data has no token to predict; give longer files");
-    return Evaluation{losses.cross_entropy, losses.targets, folder};
-  };
-  if (options.val_fraction > 0) {
-    options.batch = 0;  // Nothing is trained, so nothing need be left to train on.
-    const Dataset data(options, source);
-    return score_range(data.validation());
-  }
-  const bool has_validation = !options.val_data.empty();
-  const Corpus corpus =
-      open_corpus(has_validation ? options.val_data : options.data,
-                  has_validation ? "val_data" : "data", source, options.seq_len, true);
-  return score_range({&corpus, 0, corpus.sequences()});
+    require(losses->targets > 0, "the data has no token to predict; give longer files");
+    return Evaluation{losses->cross_entropy, losses->targets, folder};
+  });
+}
+
+Evaluation evaluate(const Settings& settings) {
+  return on_ranks(join_world(), [&](Communicator& comm) { return evaluate(settings, comm); });
 }
 
 }  // namespace turnout

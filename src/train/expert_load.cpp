@@ -43,32 +43,13 @@ double LayerLoad::entropy() const {
   return nats / std::log(static_cast<double>(counts.size()));
 }
 
-void add_loads(const PassState& state, std::vector<LayerLoad>& loads) {
-  for (std::size_t layer = 0, sparse = 0; layer < state.blocks.size(); ++layer) {
-    const FeedForward::State& block = state.blocks[layer].feed_forward;
-    if (!block.routing.routed.chosen) continue;
-    const GateReport& report = block.routing.report;
-    if (sparse == loads.size()) {
-      loads.push_back({static_cast<Index>(layer), std::vector<Index>(report.counts.size(0))});
-    }
-    LayerLoad& load = loads[sparse++];
-    const Index dropped = *report.dropped.data<Index>();
-    Index rows = -dropped;
-    for (Index expert = 0; expert < report.counts.size(0); ++expert) {
-      load.counts[expert] += report.counts.data<Index>()[expert];
-      rows += report.counts.data<Index>()[expert];
-    }
-    load.dropped += dropped;
-    load.recomputed_rows += std::max<Index>(rows - block.experts.batch.preactivations.size(0), 0);
-  }
-}
-
 std::optional<std::string> LoadWatch::warning_after(Index step,
                                                     const std::vector<LayerLoad>& loads) {
   bad_steps_.resize(loads.size());
   for (std::size_t i = 0; i < loads.size(); ++i) {
     const LayerLoad& load = loads[i];
-    if (load.dropped == load.routes() && !std::exchange(warned_of_drops_, true)) {
+    if (load.dropped > 0 && load.dropped == load.routes() &&
+        !std::exchange(warned_of_drops_, true)) {
       return fmt::format(
           "warning: step {}: every route of layer {} was dropped, so its experts and router get no "
           "gradient; raise router.capacity_factor or router.min_capacity",

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "model/model.h"
+#include "kernels/gate_options.h"
 
 // How a step's tokens were spread over the experts.
 
@@ -22,9 +22,6 @@ struct LayerLoad {
   /// Of the counts as a distribution, over that of an even one.
   double entropy() const;
 };
-
-/// Adds a finished micro-batch. `loads` starts empty.
-void add_loads(const PassState& state, std::vector<LayerLoad>& loads);
 
 /// Gives each of its warnings once.
 class LoadWatch {

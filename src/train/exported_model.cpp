@@ -30,22 +30,27 @@ void carry_over(const Path& folder, const Path& staging) {
 
 }  // namespace
 
-void export_model(const Path& folder, const ModelSource& source, const Parameters& parameters,
-                  Index step, DType dtype) {
+void export_model(Communicator& comm, const Path& folder, const ModelSource& source,
+                  const Parameters& parameters, Index step, DType dtype) {
   // The step is not enough, because going back to an earlier checkpoint repeats step numbers.
   Checksum weights;
   for (const Parameter& parameter : parameters.all()) {
     weights.add(
         {parameter.master.data<char>(), static_cast<std::size_t>(parameter.master.bytes())});
   }
-  const Json note = {{"step", step}, {"dtype", name_of(dtype)}, {"weights", weights.hex()}};
-  const bool has_weights = fs::exists(folder / "model.safetensors") ||
-                           fs::exists(folder / "model.safetensors.index.json");
-  if (has_weights && note_in(folder) == note) return;
-  replace_folder(folder, [&](const Path& staging) {
-    source.write(staging, parameters, dtype, ExpertLayout::one_by_one);
-    write_file(staging / kNoteFile, format_json(note));
-    carry_over(folder, staging);
+  Checksum all;
+  for (const std::string& part : from_every_rank(comm, weights.hex(), "exporting")) all.add(part);
+  const Json note = {{"step", step}, {"dtype", name_of(dtype)}, {"weights", all.hex()}};
+  const bool is_there = made_together(comm, "exporting", [&] {
+    return comm.leads() && StoredWeights::exist(folder) && note_in(folder) == note;
+  });
+  if (on_any_rank(comm, is_there, "exporting")) return;
+  replace_folder(comm, folder, [&](const Path& staging) {
+    source.write(comm, staging, parameters, dtype, WeightForm::exported);
+    on_leader(comm, "exporting", [&] {
+      write_file(staging / kNoteFile, format_json(note));
+      carry_over(folder, staging);
+    });
   });
 }
 

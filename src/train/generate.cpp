@@ -57,9 +57,10 @@ std::vector<Index> generate(const GenerateOptions& options,
   require(options.temperature >= 0 && std::isfinite(options.temperature),
           "temperature must be 0 or more");
   require(options.top_k >= 0, "top_k must be 0 or more");
-  const Options common = parse_options(
+  Communicator alone;
+  Options common = parse_options(
       {{"precision", options.precision}, {"threads", std::to_string(options.threads)}});
-  const ModelSource source = ModelSource::open_folder(trained_model_folder(options.model));
+  const ModelSource source = ModelSource::open_folder(trained_model_folder(options.model, alone));
   const ModelConfig& config = source.config;
   std::vector<Index> text = prompt_tokens(options, source);
   const Index prompt_length = std::ssize(text);
@@ -67,13 +68,14 @@ std::vector<Index> generate(const GenerateOptions& options,
           "prompt: it has {} tokens, but the model's max_position_embeddings is {}; shorten it",
           prompt_length, config.max_positions);
   const Index window = std::min(config.max_positions, prompt_length + options.tokens);
-  const auto engine =
-      load_engine(source, {Purpose::generate, common.precision, options.threads, window}, 1);
+  common.seq_len = window;
+  common.microbatch = 1;
+  const auto engine = load_engine(source, common, Purpose::generate, alone);
   // A model may have rows past its 256 bytes; they stand for no text.
   const Index choices =
       options.prompt_ids.empty() ? std::min<Index>(256, config.vocabulary) : config.vocabulary;
 
-  const Schedule schedule = forward_schedule(config.layers, 1);
+  const Schedule schedule = engine->schedule(Purpose::generate, 1);
   Index& cached = engine->cache().length;
   for (Index made = 0, unread = prompt_length; made < options.tokens; ++made, unread = 1) {
     if (cached + unread > window) {  // Full: go on from the latest half.

@@ -3,16 +3,17 @@
 #include <memory>
 
 #include "model/source.h"
-#include "train/engine.h"
+#include "train/planning/fit.h"
 
-// Opening a trained model to run it forward.
+// Opening a trained model to run it forward. Both functions are collective.
 
 namespace turnout {
 
 /// A Hugging Face folder, or the latest weights in a run's folder.
-Path trained_model_folder(const Path& path);
+Path trained_model_folder(const Path& path, Communicator& comm);
 
-std::unique_ptr<Engine> load_engine(const ModelSource& source, const EngineOptions& options,
-                                    Index sequences, Index memory_limit = kUnset);
+/// For passes of `microbatch` sequences of `seq_len`.
+std::unique_ptr<Engine> load_engine(const ModelSource& source, const Options& options,
+                                    Purpose purpose, Communicator& comm);
 
 }  // namespace turnout

@@ -4,8 +4,7 @@
 
 #include <charconv>
 #include <fstream>
-
-#include "core/system.h"
+#include <numeric>
 
 namespace turnout {
 namespace {
@@ -41,6 +40,13 @@ std::string routing_fields(Index step, std::span<const LayerLoad> loads) {
       has_counts ? R"(, "expert_load": )" + list_of(loads, &LayerLoad::counts) : "");
 }
 
+std::string prediction_fields(std::span<const double> losses) {
+  if (losses.empty()) return "";
+  const double sum = std::accumulate(losses.begin(), losses.end(), 0.0);
+  return fmt::format(R"("mtp_loss": {}, "mtp_losses": {}, )",
+                     sum / static_cast<double>(losses.size()), losses);
+}
+
 // 0 for a line that is not ours.
 Index step_of(std::string_view line) {
   constexpr std::string_view kKey = "\"step\":";
@@ -72,12 +78,13 @@ bool MetricsLog::keep_up_to(Index step) {
 
 void MetricsLog::append(const StepReport& report, const StepDetails& details) {
   file_.write(fmt::format(
-      R"({{"step": {}, "loss": {}, "aux_loss": {}, "z_loss": {}, "grad_norm": {}, "lr": {}, )"
+      R"({{"step": {}, "loss": {}, {}"aux_loss": {}, "z_loss": {}, "grad_norm": {}, "lr": {}, )"
       R"("step_s": {}, "tokens_per_s": {}, "peak_rss_bytes": {}, {}, )"
-      R"("rank_params": [{}], "rank_bytes_sent": [0]{})",
-      report.step, report.loss, report.aux_loss, details.z_loss, report.grad_norm, report.lr,
-      details.seconds, report.tokens_per_s, peak_resident_bytes(),
-      routing_fields(report.step, details.loads), details.parameters, line_end(report.val_loss)));
+      R"("rank_params": {}, "rank_bytes_sent": {}{})",
+      report.step, report.loss, prediction_fields(details.mtp_losses), report.aux_loss,
+      details.z_loss, report.grad_norm, report.lr, details.seconds, report.tokens_per_s,
+      details.peak_bytes, routing_fields(report.step, details.loads), details.rank_parameters,
+      details.rank_bytes_sent, line_end(report.val_loss)));
 }
 
 void MetricsLog::add_validation(double loss) {

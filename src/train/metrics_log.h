@@ -11,8 +11,10 @@ namespace turnout {
 /// What is logged beyond a step's report.
 struct StepDetails {
   double z_loss = 0, seconds = 0;
-  Index parameters = 0;
+  std::span<const double> mtp_losses;
   std::span<const LayerLoad> loads;
+  Index peak_bytes = 0;
+  std::vector<Index> rank_parameters, rank_bytes_sent;
 };
 
 /// metrics.jsonl: one line for each step, with floats that read back exactly.

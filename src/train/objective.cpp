@@ -1,40 +1,139 @@
 #include "train/objective.h"
 
 #include <algorithm>
+#include <cmath>
 #include <numeric>
+
+#include "comm/collectives.h"
+#include "kernels/vocabulary.h"
 
 namespace turnout {
 namespace {
 
-double summed_loss(const PassState& state) {
-  const float* losses = state.token_losses.data<float>();
-  return std::accumulate(losses, losses + state.token_losses.size(0), 0.0);
+double summed_loss(const PassState::Head& head) {
+  const float* losses = head.token_losses.data<float>();
+  return std::accumulate(losses, losses + head.token_losses.size(0), 0.0);
 }
 
-double share_of(Index count) { return 1 / static_cast<double>(std::max<Index>(count, 1)); }
+double share_of(double count) { return 1 / std::max(count, 1.0); }
+
+// Every stage reads the same micro-batches, so only the first counts them.
+bool counts_targets(const Engine& engine) {
+  return engine.layout().stage_of(engine.comm().rank()) == 0;
+}
+
+// By depth.
+std::vector<double> count_targets(const Engine& engine, std::span<const TokenBatch> batches) {
+  std::vector<double> counts(engine.config().mtp_depth + 1);
+  for (const TokenBatch& batch : batches.first(counts_targets(engine) ? batches.size() : 0)) {
+    counts[0] += static_cast<double>(batch.target_count);
+    for (std::size_t depth = 1; depth < counts.size(); ++depth) {
+      counts[depth] += static_cast<double>(batch.ahead[depth - 1].target_count);
+    }
+  }
+  sum_over_ranks(engine.comm(), counts, "counting targets");
+  return counts;
+}
+
+// All that a step adds up, in one array, so that one collective sums it. Each entry is added to in
+// the order of the micro-batches, whatever the schedule.
+class StepTotals {
+ public:
+  explicit StepTotals(const ModelConfig& config)
+      : config_(config), values_(block_start(config.blocks())) {}
+
+  void add(const PassState& state) {
+    for (const auto& [depth, head] : state.heads) values_[kHeads + depth] += summed_loss(head);
+    for (const auto& [layer, block] : state.blocks) {
+      if (config_.has_router(layer)) add(block.feed_forward, &values_[block_start(layer)]);
+    }
+  }
+
+  void finish(Engine& engine) {
+    values_[kGradientSquares] = engine.optimizer().gradient_squares(engine.context());
+    sum_over_ranks(engine.comm(), values_, "summing the losses");
+  }
+
+  Losses losses(const std::vector<double>& targets, double per_batch) const {
+    Losses losses{.cross_entropy = values_[kHeads] * share_of(targets[0]),
+                  .gradient_norm = std::sqrt(values_[kGradientSquares]),
+                  .targets = static_cast<Index>(targets[0])};
+    for (std::size_t depth = 1; depth < targets.size(); ++depth) {
+      losses.mtp.push_back(values_[kHeads + depth] * share_of(targets[depth]));
+    }
+    for (Index layer = 0; layer < config_.blocks(); ++layer) {
+      if (!config_.has_router(layer)) continue;
+      const double* totals = &values_[block_start(layer)];
+      losses.balance += per_batch * totals[kBalance];
+      losses.z += per_batch * totals[kZ];
+      losses.loads.push_back({layer,
+                              {totals + kCounts, totals + kCounts + config_.experts},
+                              static_cast<Index>(totals[kDropped]),
+                              static_cast<Index>(totals[kRecomputed])});
+    }
+    return losses;
+  }
+
+ private:
+  enum Start : std::uint8_t { kGradientSquares, kHeads };
+  enum InBlock : std::uint8_t { kBalance, kZ, kDropped, kRecomputed, kCounts };
+
+  Index block_start(Index block) const {
+    return kHeads + config_.mtp_depth + 1 + block * (kCounts + config_.experts);
+  }
+
+  static void add(const FeedForward::State& block, double* totals) {
+    const GateReport& report = block.routing.report;
+    const std::span counts(report.counts.data<Index>(), report.counts.size(0));
+    std::transform(counts.begin(), counts.end(), totals + kCounts, totals + kCounts, std::plus{});
+    const Index dropped = *report.dropped.data<Index>();
+    const Index rows = block.experts.exchange
+                           ? block.experts.arrivals.rows
+                           : std::accumulate(counts.begin(), counts.end(), -dropped);
+    totals[kBalance] += report.losses.data<float>()[kBalanceLoss];
+    totals[kZ] += report.losses.data<float>()[kZLoss];
+    totals[kDropped] += static_cast<double>(dropped);
+    totals[kRecomputed] += static_cast<double>(
+        std::max<Index>(rows - block.experts.stack.batch.preactivations.size(0), 0));
+  }
+
+  const ModelConfig& config_;
+  std::vector<double> values_;
+};
+
+// A rank that is left with no sequences still has its part in the exchanges, so it gets one token
+// that predicts nothing.
+TokenBatch scoring_batch(const SequenceRange& sequences, Index microbatch, Index number) {
+  TokenBatch batch;
+  for (Index i = number * microbatch; i < std::min((number + 1) * microbatch, sequences.count);
+       ++i) {
+    sequences.corpus->append(sequences.first + i, batch);
+  }
+  if (batch.tokens.empty()) batch.add_document(std::vector<Index>(1), kNoTarget);
+  return batch;
+}
 
 }  // namespace
 
 Losses compute_gradients(Engine& engine, const Schedule& schedule,
                          std::span<const TokenBatch> batches, const Options& options, Index step) {
-  Losses losses;
-  for (const TokenBatch& batch : batches) losses.targets += batch.target_count;
-  const double per_target = share_of(losses.targets);
-  const double per_batch = share_of(std::ssize(batches));
-  const LossWeights weights{static_cast<float>(per_target),
-                            static_cast<float>(options.aux_weight * per_batch),
-                            static_cast<float>(options.z_weight * per_batch)};
-  const StepInputs inputs{weights, static_cast<std::uint64_t>(options.seed), step};
-  engine.execute(schedule, batches, Purpose::train, inputs, [&](const PassState& state) {
-    losses.cross_entropy += per_target * summed_loss(state);
-    add_loads(state, losses.loads);
-    for (const LayerLoad& load : losses.loads) {
-      const Tensor& of_layer = state.blocks[load.layer].feed_forward.routing.report.losses;
-      losses.balance += per_batch * of_layer.data<float>()[kBalanceLoss];
-      losses.z += per_batch * of_layer.data<float>()[kZLoss];
-    }
-  });
-  return losses;
+  const std::vector<double> targets = count_targets(engine, batches);
+  const double per_batch =
+      share_of(static_cast<double>(std::ssize(batches) * engine.layout().batch_shares()));
+  StepInputs inputs{{{static_cast<float>(share_of(targets[0]))},
+                     static_cast<float>(options.aux_weight * per_batch),
+                     static_cast<float>(options.z_weight * per_batch)},
+                    static_cast<std::uint64_t>(options.seed),
+                    step};
+  for (const double count : std::span(targets).subspan(1)) {
+    const double each = options.mtp_weight / static_cast<double>(engine.config().mtp_depth);
+    inputs.weights.token.push_back(static_cast<float>(each * share_of(count)));
+  }
+  StepTotals totals(engine.config());
+  engine.execute(schedule, batches, Purpose::train, inputs,
+                 [&](const PassState& state) { totals.add(state); });
+  totals.finish(engine);
+  return totals.losses(targets, per_batch);
 }
 
 void rebalance_routers(Engine& engine, const std::vector<LayerLoad>& loads, double bias_rate) {
@@ -46,20 +145,31 @@ void rebalance_routers(Engine& engine, const std::vector<LayerLoad>& loads, doub
 
 std::optional<Losses> score(Engine& engine, const SequenceRange& sequences, Index microbatch,
                             FunctionRef<bool()> give_up) {
-  const Schedule schedule = forward_schedule(engine.layers(), 1);
-  Losses losses;
-  for (Index done = 0; done < sequences.count; done += microbatch) {
+  const Layout& layout = engine.layout();
+  const Index rounds = ceil_div(ceil_div(sequences.count, microbatch), layout.batch_shares());
+  const Index at_once = layout.pipeline.stages > 1 ? 4 * layout.pipeline.stages : 1;
+  double loss = 0, targets = 0;
+  for (Index done = 0; done < rounds; done += at_once) {
     if (done > 0 && give_up()) return std::nullopt;
-    TokenBatch batch;
-    for (Index i = done; i < std::min(done + microbatch, sequences.count); ++i) {
-      sequences.corpus->append(sequences.first + i, batch);
-    }
-    losses.targets += batch.target_count;
-    engine.execute(schedule, {&batch, 1}, Purpose::score, {},
-                   [&](const PassState& state) { losses.cross_entropy += summed_loss(state); });
+    std::vector<TokenBatch> batches;
+    together(engine.comm(), "reading validation data", [&] {
+      for (Index round = done; round < std::min(done + at_once, rounds); ++round) {
+        const Index number = layout.microbatch_of(engine.comm().rank(), round);
+        const Index count =
+            batches.emplace_back(scoring_batch(sequences, microbatch, number)).target_count;
+        if (counts_targets(engine)) targets += static_cast<double>(count);
+      }
+    });
+    engine.execute(engine.schedule(Purpose::score, std::ssize(batches)), batches, Purpose::score,
+                   {}, [&](const PassState& state) {
+                     if (!state.heads.empty()) loss += summed_loss(state.heads.at(0));
+                   });
+    if (engine.refused_bytes() > 0) return std::nullopt;
   }
-  losses.cross_entropy *= share_of(losses.targets);
-  return losses;
+  std::array sums{loss, targets};
+  sum_over_ranks(engine.comm(), sums, "summing the validation loss");
+  return Losses{.cross_entropy = sums[0] * share_of(sums[1]),
+                .targets = static_cast<Index>(sums[1])};
 }
 
 }  // namespace turnout

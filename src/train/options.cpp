@@ -1,5 +1,7 @@
 #include "train/options.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <limits>
 #include <set>
@@ -20,7 +22,67 @@ namespace {
          near ? fmt::format("did you mean '{}'?", *near) : "'turnout train --help' lists them");
 }
 
+// Entries are read by parse_options. This shows them all, for a run's record.
+Codec sharding_table(const std::map<std::string, Spec>& patterns) {
+  return {[](const std::string&) { return "a table, as in --sharding.'*.q_proj.weight'='[fsdp]'"; },
+          [&patterns] {
+            std::vector<std::string> entries;
+            entries.reserve(patterns.size());
+            for (const auto& [pattern, spec] : patterns)
+              entries.push_back(pattern + " = " + format_spec(spec));
+            return fmt::format("{}", fmt::join(entries, "; "));
+          }};
+}
+
+std::vector<Setting> layout_settings_of(Options& o) {
+  using namespace codec;
+  using enum OnResume;
+  const auto size = [&](Axis axis) {
+    return whole(o.mesh.sizes[static_cast<int>(axis)], 1, 1 << 20);
+  };
+  return {
+      {"mesh.stage", log_afresh, size(Axis::stage), "Stages of the pipeline"},
+      {"mesh.data", log_afresh, size(Axis::data),
+       "Copies of the model; by default, the ranks left"},
+      {"mesh.fsdp", log_afresh, size(Axis::fsdp), "Ranks that split each matrix"},
+      {"mesh.expert", log_afresh, size(Axis::expert), "Ranks that share out the experts"},
+      {"sharding", log_afresh, sharding_table(o.sharding),
+       "sharding.PATTERN: the axes that split each dimension of those parameters"},
+      {"sharding_fill", log_afresh, choice(o.sharding_fill, {"replicate", "default"}),
+       "What [sharding] leaves out: replicate, or default"},
+      {"dispatcher", log_afresh, choice(o.dispatcher, {"all_to_all", "all_gather"}),
+       "How tokens reach experts: all_to_all or all_gather"},
+      {"pipeline.schedule", log_afresh, choice(o.pipeline_schedule, {"1f1b", "zero_bubble"}),
+       "1f1b or zero_bubble"},
+      {"pipeline.chunks", log_afresh, whole(o.pipeline_chunks, 1, 4096),
+       "Parts of the model on each stage; above 1 they interleave"},
+      {"pipeline.layers", log_afresh, wholes(o.pipeline_layers),
+       "Layers in each part, as in 3,3,2; by default, balanced by cost"},
+      {"overlap", ignore, flag_or_auto(o.overlap),
+       "Hide each pass's exchanges behind another pass"},
+      {"delay_wgrad", ignore, flag_or_auto(o.delay_wgrad),
+       "Hide transfers behind weight gradients"},
+      {"comm.timeout", ignore, duration(o.comm_timeout), "Give up on other ranks after this long"},
+      {"trace", ignore, flag_or_path(o.trace, ".json", kTraceInOut),
+       "Write a timeline of the last steps to out/trace.json, or to this file"},
+  };
+}
+
+void add_sharding(Options& options, const std::string& name, const std::string& value,
+                  const std::string& origin) {
+  const bool is_new =
+      options.sharding
+          .emplace(name.substr(kShardingPrefix.size()), parse_spec(value, origin + name))
+          .second;
+  require(is_new, "{}{} is given more than one value; keep one", origin, name);
+}
+
 }  // namespace
+
+std::optional<std::string> Setting::value() const {
+  const std::string text = codec.show();
+  return text.empty() || text == std::to_string(kUnset) ? std::nullopt : std::optional(text);
+}
 
 std::vector<Setting> settings_of(Options& o) {
   using namespace codec;
@@ -73,6 +135,9 @@ std::vector<Setting> settings_of(Options& o) {
   table.push_back({"remat.save_factor", ignore, real(o.remat.save_factor, 0),
                    "Keep pre-activations for this multiple of the routes; recompute the rest"});
   table.push_back({"remat.layers", ignore, flag(o.remat.layers), "Recompute whole blocks"});
+  table.push_back({"mtp.depth", refuse, whole(o.mtp_depth, 0, 64), "Further tokens to predict"});
+  table.push_back({"mtp.weight", refuse, real(o.mtp_weight, 0), "Multiplies their mean loss"});
+  std::ranges::move(layout_settings_of(o), std::back_inserter(table));
   return table;
 }
 
@@ -80,11 +145,11 @@ bool is_flag(const std::string& name) {
   Options unused;
   const std::vector<Setting> table = settings_of(unused);
   const auto setting = std::ranges::find(table, name, &Setting::name);
-  return setting != table.end() && setting->codec.read("") == "true or false";
+  return setting != table.end() && setting->codec.is_flag;
 }
 
 std::string canonical_name(std::string name) {
-  std::ranges::replace(name, '-', '_');
+  if (!name.starts_with(kShardingPrefix)) std::ranges::replace(name, '-', '_');
   return name;
 }
 
@@ -94,6 +159,10 @@ Options parse_options(const Settings& settings, const std::string& origin) {
   std::set<std::string> seen;
   for (const auto& [given_name, value] : settings) {
     const std::string name = canonical_name(given_name);
+    if (name.starts_with(kShardingPrefix)) {
+      add_sharding(options, name, value, origin);
+      continue;
+    }
     const auto setting = std::ranges::find(table, name, &Setting::name);
     if (setting == table.end()) refuse_unknown(name, table, origin);
     require(seen.insert(name).second || setting->codec.repeats,

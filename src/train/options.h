@@ -6,7 +6,8 @@
 #include <vector>
 
 #include "moe/router_options.h"
-#include "plan/schedule.h"
+#include "plan/layout.h"
+#include "plan/outline.h"
 #include "turnout/turnout.h"
 
 namespace turnout {
@@ -40,12 +41,27 @@ struct Options {
   double aux_weight = kUnset, z_weight = 0, bias_rate = 0;
   RouterSettings router;
   Remat remat;
+  Index mtp_depth = 0;
+  double mtp_weight = 0.1;
+
+  Mesh mesh{{1, kUnset, 1, 1}};
+  std::map<std::string, Spec> sharding;
+  std::string sharding_fill = "replicate", dispatcher = "all_to_all", pipeline_schedule = "1f1b";
+  Index pipeline_chunks = 1;
+  std::vector<Index> pipeline_layers;
+  std::optional<bool> overlap, delay_wgrad;
+  double comm_timeout = 1800;
+  std::string trace;
 };
+
+/// The value of `trace` that stands for trace.json in `out`.
+constexpr const char* kTraceInOut = "true";
 
 /// What a resume does when a setting differs from the run's.
 enum class OnResume : std::uint8_t {
   refuse,
   log,
+  log_afresh,       // Its default is not kept from the start either.
   ignore,           // It belongs to the process, not to the run.
   compare_content,  // A path may move; what it holds may not change.
 };
@@ -56,6 +72,9 @@ struct Setting {
   OnResume on_resume;
   Codec codec;
   std::string_view help;
+
+  /// As text, unless it is not set.
+  std::optional<std::string> value() const;
 };
 
 std::vector<Setting> settings_of(Options& options);
@@ -69,7 +88,10 @@ Options parse_options(const Settings& settings, const std::string& origin = "");
 /// The run file's settings, if one is named, with `given` in place of those that it repeats.
 Settings settings_over_file(const std::filesystem::path& run_file, Settings given);
 
-/// The name with dashes as underscores.
+/// Each entry of [sharding] is a setting of its own, whose name is this and then its pattern.
+constexpr std::string_view kShardingPrefix = "sharding.";
+
+/// The name with dashes as underscores, except in a pattern.
 std::string canonical_name(std::string name);
 
 }  // namespace turnout

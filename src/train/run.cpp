@@ -1,14 +1,13 @@
 #include "train/run.h"
 
-#include <fmt/ranges.h>
-
 #include <algorithm>
 
+#include "comm/collectives.h"
 #include "core/error.h"
-#include "io/text.h"
+#include "train/announce.h"
 #include "train/defaults.h"
 #include "train/exported_model.h"
-#include "train/memory_plan.h"
+#include "train/planning/forecast.h"
 
 namespace turnout {
 namespace {
@@ -24,11 +23,11 @@ std::string location_of(const std::string& path) {
       .lexically_normal();
 }
 
-Origin open_origin(const Options& options, const Notify& notify) {
-  if (!options.from.empty()) {
-    const Path folder = Checkpoint::find(options.from, notify).folder;
-    notify(fmt::format("starting from {}", folder.string()));
-    return {ModelSource::open_folder(folder), true, {{"from", location_of(options.from)}}};
+Origin open_origin(const Options& options, const std::optional<Checkpoint>& start,
+                   const Notify& notify) {
+  if (start) {
+    notify(fmt::format("starting from {}", start->folder.string()));
+    return {ModelSource::open_folder(start->folder), true, {{"from", location_of(options.from)}}};
   }
   ModelSource source = ModelSource::open(options.model);
   const bool is_trained = source.weights.has_value();
@@ -57,6 +56,7 @@ Origin reopen_origin(const Options& options, const RunRecord& earlier, const Che
 void adapt_source(ModelSource& source, Options& options, const Dataset& data) {
   source.set_router(options.router, options.bias_rate > 0);
   options.router = source.config.router.settings;  // What is inherited is recorded as a default.
+  source.config.mtp_depth = options.mtp_depth;
   Index& positions = source.config.max_positions;
   positions = source.is_preset ? options.seq_len : std::max(positions, options.seq_len);
   if (source.tokenizer.kind() == TokenizerFiles::Kind::none && data.corpus().first_text_file()) {
@@ -64,112 +64,12 @@ void adapt_source(ModelSource& source, Options& options, const Dataset& data) {
   }
 }
 
-void load_state(const Run& run, const std::optional<Checkpoint>& resumed) {
-  Engine& engine = *run.engine;
-  if (run.source.weights) {
-    run.source.load_weights(engine.parameters());
-  } else {
-    engine.parameters().initialize(engine.context(), run.options.seed,
-                                   static_cast<float>(run.source.config.initializer_range));
-  }
-  engine.parameters().round_masters(engine.context());
-  if (resumed) {
-    resumed->load_into(engine);
-  } else {
-    engine.optimizer().reset(engine.context());
-  }
-}
-
-void announce(const Run& run, const MemoryUse& plan, const Notify& notify) {
-  const ModelConfig& config = run.source.config;
-  const Options& options = run.options;
-  const Context& context = run.engine->context();
-  notify(fmt::format("model: {:.4g}M parameters, {} layers, top-{} of {} experts, {} in memory",
-                     1e-6 * static_cast<double>(run.engine->parameters().count()), config.layers,
-                     config.top_k, config.experts, format_bytes(plan.total())));
-  if (!options.router.empty() || config.router.options.has_bias) {
-    std::string line = "router:";
-    for (const auto& [name, value] : options.router) line += fmt::format(" {}={}", name, value);
-    if (config.router.options.has_bias) line += fmt::format(" bias_rate={}", options.bias_rate);
-    notify(line);
-  }
-  notify(fmt::format("data: {} tokens; {} steps of {} x {} are {:.3g} epochs",
-                     run.data.corpus().tokens(), options.steps, options.batch, options.seq_len,
-                     static_cast<double>(options.steps) * static_cast<double>(options.batch) /
-                         static_cast<double>(run.data.training_sequences())));
-  notify(fmt::format("out: {}; {} on {} with {} threads", options.out, name_of(options.precision),
-                     context.instruction_set(), context.threads()));
-}
-
-void warn_of_router(const Run& run, const Notify& notify) {
-  const RouterConfig& router = run.source.config.router;
-  if (router.options.has_constant_weights()) {
-    notify(
-        "warning: with one expert a token and norm_topk_prob, every route weight is 1, so the "
-        "language loss cannot train the router; set router.normalize to false");
-  }
-  const bool drops = !std::isinf(router.options.training.capacity_factor);
-  const bool drops_later = !std::isinf(router.options.evaluation.capacity_factor);
-  for (const char* name : {"drop_policy", "min_capacity", "normalize_after_drop"}) {
-    if (drops || drops_later || !run.options.router.contains(name)) continue;
-    notify(fmt::format("warning: router.{} does nothing, because no route is ever dropped", name));
-  }
-  if (run.options.router.contains("normalize_after_drop") && !router.options.training.normalize) {
-    notify("warning: router.normalize_after_drop does nothing without router.normalize");
-  }
-  const std::vector<std::string> foreign = router.foreign_settings();
-  if (foreign.empty()) return;
-  notify(fmt::format(
-      "warning: Qwen3-MoE in transformers cannot express {}, so only turnout will load the saved "
-      "model{}",
-      fmt::join(foreign, ", "),
-      foreign.size() == 1 && drops_later
-          ? "; with router.eval_capacity_factor=inf, routes are dropped only in training and "
-            "transformers loads it"
-          : ""));
-}
-
-void warn_of_oddities(const Run& run, const Notify& notify) {
-  if (const auto& validation = run.data.validation_corpus()) {
-    if (const TokenFile* both = run.data.corpus().first_file_shared_with(*validation)) {
-      notify(fmt::format("warning: {} is in both data and val_data", both->path().string()));
-    }
-  }
-  if (run.options.optimizer.warmup > run.options.steps) {
-    notify("warning: optimizer.warmup is longer than the run, which never reaches optimizer.lr");
-  }
-  warn_of_router(run, notify);
-}
-
-void report_changes(const std::vector<RunRecord::Change>& changes, const Run& run,
-                    const Notify& notify) {
-  notify(fmt::format("resuming after step {}", run.position.step));
-  for (const RunRecord::Change& change : changes) {
-    notify(fmt::format("{} changes from {} to {}", change.setting, change.from, change.to));
-  }
-  if (!changes.empty() && run.position.decay < 1) {
-    notify(
-        fmt::format("the learning rate has decayed to {:.3g} of optimizer.lr and will not rise; "
-                    "to warm up again, start a new run with 'from'",
-                    run.position.decay));
-  }
-}
-
-}  // namespace
-
-Run Run::open(const Settings& settings, const Notify& notify) {
-  Options options = parse_options(settings);
-  default_out(options);
-  auto folder = std::make_unique<RunFolder>(options.out, notify);
-  const std::optional<RunRecord> earlier = folder->record();
-  const std::optional<Checkpoint> resumed = folder->resumed();
-  if (earlier) {
-    options = parse_options(earlier->with_its_defaults(settings));
-    default_out(options);
-  }
-
-  Origin origin = earlier && resumed ? reopen_origin(options, *earlier, *resumed)
-                                     : open_origin(options, notify);
+// Reads and checks all the input. `start` is the checkpoint that `from` names, if that is needed.
+Run prepare(const Settings& settings, Options options, const RunFolder& folder,
+            const std::optional<Checkpoint>& start, const Notify& notify) {
+  const auto& resumed = folder.resumed();
+  Origin origin = resumed ? reopen_origin(options, *folder.record(), *resumed)
+                          : open_origin(options, start, notify);
   default_sizes(options, origin.source.config);
   Dataset data(options, origin.source);
   default_training(options, origin.source.config, origin.is_trained, data.training_sequences());
@@ -182,39 +82,123 @@ Run Run::open(const Settings& settings, const Notify& notify) {
   if (const auto& corpus = data.validation_corpus()) {
     record.fingerprints["val_data"] = corpus->fingerprint();
   }
-  const RunPosition position = resumed ? resumed->position : RunPosition{};
+  if (!options.trace.empty()) {
+    options.trace = options.trace == kTraceInOut ? folder.path() / "trace.json"
+                                                 : std::filesystem::absolute(options.trace);
+    require(std::filesystem::is_directory(Path(options.trace).parent_path()),
+            "trace: the folder of {} does not exist", options.trace);
+  }
+  return {nullptr,
+          options,
+          record,
+          std::move(origin.source),
+          std::move(data),
+          resumed ? resumed->position : RunPosition{},
+          {}};
+}
+
+// Ranks that were started with other settings, or that see other files, would compute nonsense.
+void require_one_run(Communicator& comm, const std::map<std::string, std::string>& facts) {
+  if (comm.ranks() == 1) return;
+  std::string text;
+  for (const auto& [name, value] : facts) text += fmt::format("\n{}={}\n", name, value);
+  const std::string leaders =
+      from_every_rank(comm, comm.leads() ? text : "", "comparing settings")[0];
+  together(comm, "comparing settings", [&] {
+    for (const auto& [name, value] : facts) {
+      require(
+          leaders.find(fmt::format("\n{}={}\n", name, value)) != std::string::npos,
+          "{} is not the same as on rank 0; start all ranks with one command, on the same files",
+          name);
+    }
+  });
+}
+
+std::map<std::string, std::string> settings_as_text(Options options) {
+  std::map<std::string, std::string> texts;
+  for (const Setting& setting : settings_of(options)) {
+    const bool may_differ = setting.name == "threads" || setting.name == "time_limit" ||
+                            setting.on_resume == OnResume::compare_content;
+    if (!may_differ) texts[setting.name] = setting.codec.show();
+  }
+  texts["from"] = options.from;
+  return texts;
+}
+
+void load_state(const Run& run, const std::optional<Checkpoint>& resumed) {
+  Engine& engine = *run.engine;
+  run.source.fill_masters(engine.context(), engine.parameters(), run.options.seed);
+  if (resumed) {
+    resumed->load_into(engine);
+  } else {
+    engine.optimizer().reset(engine.context());
+  }
+}
+
+}  // namespace
+
+Run Run::open(const Settings& settings, const Notify& notify, Communicator& comm) {
+  const auto parse = [&](const Settings& all) {
+    return made_together(comm, "reading settings", [&] {
+      Options options = parse_options(all);
+      default_out(options);
+      return options;
+    });
+  };
+  Options options = parse(settings);
+  Resources resources = Resources::of(options, comm);
+  require_one_run(comm, settings_as_text(options));
+  auto folder = std::make_unique<RunFolder>(options.out, notify, comm);
+  const std::optional<RunRecord> earlier = folder->record();
+  options = parse(earlier ? earlier->with_its_defaults(settings) : settings);
+  std::optional<Checkpoint> start;
+  if (!folder->resumed() && !options.from.empty())
+    start = Checkpoint::find(options.from, notify, comm);
+
+  Run run = made_together(comm, "reading the input",
+                          [&] { return prepare(settings, options, *folder, start, notify); });
+  run.folder = std::move(folder);
+  require_one_run(comm, run.record.fingerprints);
+  resources.data_bytes = run.data.bytes_held();
+  run.resources = resources;
+
   std::vector<RunRecord::Change> changes;
-  if (earlier) changes = record.continue_from(*earlier, position.step, folder->path());
-  require(options.steps >= position.step,
-          "steps is {}, but the run in {} has taken {}; raise steps, or choose another out",
-          options.steps, options.out, position.step);
-  require_whole_microbatches(options);
+  const auto plan = made_together(comm, "planning", [&] {
+    auto chosen = plan_run(run.options, run.source.config, Purpose::train, resources);
+    run.record.values["mesh.data"] = std::to_string(chosen->layout().mesh.size(Axis::data));
+    if (earlier)
+      changes = run.record.continue_from(*earlier, run.position.step, run.folder->path());
+    require(run.options.steps >= run.position.step,
+            "steps is {}, but the run in {} has taken {}; raise steps, or choose another out",
+            run.options.steps, run.options.out, run.position.step);
+    const std::string misfit = explain_misfit(*chosen, run.options, resources);
+    require(misfit.empty(), "{}", misfit);
+    forecast(*chosen);  // It checks the schedules.
+    return chosen;
+  });
+  together(comm, "loading", [&] {
+    run.engine = RunPlan::make_engine(plan, comm, resources.memory_limit);
+    load_state(run, run.folder->resumed());
+  });
+  run.engine->adopt_masters();
 
-  const EngineOptions shape{Purpose::train, options.precision, static_cast<int>(options.threads),
-                            options.seq_len, options.remat};
-  const MemoryUse plan = plan_memory(origin.source.config, shape, options.microbatch);
-  require_fit(plan, options.memory_limit);
-  auto engine = std::make_unique<Engine>(origin.source.config, shape, Device::cpu, plan);
-  Run run{std::move(folder), options,  record,           std::move(origin.source),
-          std::move(data),   position, std::move(engine)};
-  load_state(run, resumed);
+  on_leader(comm, "starting", [&] {
+    run.folder->begin(run.record, run.position.step);
+    announce(run, *plan, notify);
+    if (earlier) announce_resume(run, changes, notify);
+  });
   run.source.weights.reset();  // Closes files that may be in a checkpoint that is later removed.
-
-  run.folder->begin(record, position.step);
-  announce(run, plan, notify);
-  warn_of_oddities(run, notify);
-  if (earlier) report_changes(changes, run, notify);
   return run;
 }
 
 void Run::save_checkpoint() const {
-  folder->metrics().sync();
+  on_leader(engine->comm(), "saving", [&] { folder->metrics().sync(); });
   folder->checkpoints().save(record, position, source, *engine, options.keep_checkpoints);
 }
 
 void Run::export_model() const {
-  turnout::export_model(folder->model(), source, engine->parameters(), position.step,
-                        options.save_dtype);
+  turnout::export_model(engine->comm(), folder->model(), source, engine->parameters(),
+                        position.step, options.save_dtype);
 }
 
 }  // namespace turnout

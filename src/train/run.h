@@ -1,12 +1,12 @@
 #pragma once
 
 #include "train/dataset.h"
-#include "train/engine.h"
+#include "train/planning/fit.h"
 #include "train/run_folder.h"
 
 namespace turnout {
 
-/// A run that is ready for its next step.
+/// A rank's part of a run that is ready for its next step. Its functions are collective.
 struct Run {
   std::unique_ptr<RunFolder> folder;
   Options options;
@@ -14,14 +14,19 @@ struct Run {
   ModelSource source;
   Dataset data;
   RunPosition position;
-  std::unique_ptr<Engine> engine;
+  Resources resources;
+  std::unique_ptr<Engine> engine{};
 
   /// Checks all the input, and only then starts or resumes what is in `out`.
-  static Run open(const Settings& settings, const Notify& notify);
+  static Run open(const Settings& settings, const Notify& notify, Communicator& comm);
 
   /// With the metrics up to it.
   void save_checkpoint() const;
   void export_model() const;
 };
+
+/// `turnout::train`, on these ranks.
+TrainResult train(const Settings& settings, const TrainCallbacks& callbacks, Communicator& comm);
+Evaluation evaluate(const Settings& settings, Communicator& comm);
 
 }  // namespace turnout

@@ -1,5 +1,6 @@
 // Reading settings from TOML.
 
+#include <fmt/ranges.h>
 #include <toml++/toml.h>
 
 #include "core/error.h"
@@ -23,17 +24,28 @@ std::string text_of(const toml::node& node, const std::string& name, const std::
          name);
 }
 
+std::string nested_text_of(const toml::node& node, const std::string& name,
+                           const std::string& origin) {
+  const auto* list = node.as_array();
+  if (list == nullptr) return fmt::format("\"{}\"", text_of(node, name, origin));
+  std::vector<std::string> items;
+  for (const toml::node& item : *list) items.push_back(nested_text_of(item, name, origin));
+  return fmt::format("[{}]", fmt::join(items, ", "));
+}
+
 void flatten(const toml::table& table, const std::string& prefix, const Path& file,
              Settings& settings) {
   for (const auto& [key, node] : table) {
-    const std::string name = prefix + canonical_name(std::string(key.str()));
+    const std::string name = canonical_name(prefix + std::string(key.str()));
     if (node.is_table()) {
       flatten(*node.as_table(), name + ".", file, settings);
       continue;
     }
     const std::string origin = fmt::format("{}:{}: ", file.string(), node.source().begin.line);
     Settings values;
-    if (const auto* list = node.as_array()) {
+    if (name.starts_with(kShardingPrefix)) {
+      values.emplace(name, nested_text_of(node, name, origin));
+    } else if (const auto* list = node.as_array()) {
       require(!list->empty(), "{}{} is an empty list; remove it", origin, name);
       for (const toml::node& item : *list) values.emplace(name, text_of(item, name, origin));
     } else {

@@ -17,17 +17,35 @@ bool has_content(const Path& path) { return fs::exists(path) && !fs::is_empty(pa
 }  // namespace
 
 // A callback or another thread may change the current folder during the run.
-RunFolder::RunFolder(const Path& path, Notify notify)
+RunFolder::RunFolder(const Path& path, Notify notify, Communicator& comm)
     : path_(fs::absolute(path)), notify_(std::move(notify)), checkpoints_(path_ / kCheckpoints) {
-  try {
-    refuse_foreign_entries();
-    create_and_lock();
-  } catch (const std::system_error& error) {
-    refuse("out: cannot use {} ({}); choose a folder that you can write to", path_.string(),
-           error.code().message());
-  }
+  on_leader(comm, "opening out", [&] {
+    try {
+      refuse_foreign_entries();
+      create_and_lock();
+    } catch (const std::system_error& error) {
+      refuse("out: cannot use {} ({}); choose a folder that you can write to", path_.string(),
+             error.code().message());
+    }
+  });
+  const std::string view = made_together(comm, "opening out", [&] {
+    return fmt::format("{} {} {}", fs::weakly_canonical(path_).string(),
+                       fs::exists(path_ / kMetricsFile), checkpoints_.last_step());
+  });
+  const std::string leaders_view = from_every_rank(comm, view, "opening out").front();
+  together(comm, "opening out", [&] {
+    require(
+        view == leaders_view,
+        "out: {} is not the folder that rank 0 sees; choose one on a file system that all ranks "
+        "share, under the same path",
+        path_.string());
+  });
+  resumed_ = checkpoints_.latest(notify_, comm);
+  together(comm, "opening out", [&] { read_record(); });
+}
+
+void RunFolder::read_record() {
   if (fs::exists(path_ / kRecordFile)) record_ = RunRecord::read(path_ / kRecordFile);
-  resumed_ = checkpoints_.latest(notify_);
   if (resumed_) {
     record_ = resumed_->record();
     return;

@@ -11,21 +11,23 @@ namespace turnout {
 /// folder that was created for a run that never began is removed again.
 class RunFolder {
  public:
-  /// Refuses a folder that is in use, or where a run would overwrite what is not its own.
-  RunFolder(const Path& path, Notify notify);
+  /// Collective. Refuses a folder that is in use, that not all ranks see, or where a run would
+  /// overwrite what is not its own.
+  RunFolder(const Path& path, Notify notify, Communicator& comm);
   RunFolder(const RunFolder&) = delete;
   RunFolder& operator=(const RunFolder&) = delete;
 
   const Path& path() const { return path_; }
   Path model() const { return path_ / "model"; }
   const Checkpoints& checkpoints() const { return checkpoints_; }
+  /// Only the leading rank has it, and the lock.
   MetricsLog& metrics() { return *metrics_; }
   /// The latest intact checkpoint.
   const std::optional<Checkpoint>& resumed() const { return resumed_; }
   /// Of the run that is here, if it took a step.
   const std::optional<RunRecord>& record() const { return record_; }
 
-  /// Stores the record, and drops whatever came after `step`.
+  /// For the leading rank. Stores the record, and drops whatever came after `step`.
   void begin(const RunRecord& record, Index step);
 
  private:
@@ -36,6 +38,7 @@ class RunFolder {
 
   void refuse_foreign_entries() const;
   void create_and_lock();
+  void read_record();
 
   Path path_;
   Notify notify_;

@@ -10,8 +10,9 @@ namespace {
 
 constexpr int kRecordVersion = 1;
 
-std::string value_or_none(const std::map<std::string, std::string>& map, const std::string& key) {
-  return map.contains(key) ? map.at(key) : "none";
+std::string value_or(const std::map<std::string, std::string>& map, const std::string& key,
+                     const std::string& fallback = "none") {
+  return map.contains(key) ? map.at(key) : fallback;
 }
 
 std::set<std::string> names_in(const Settings& settings) {
@@ -27,9 +28,8 @@ RunRecord RunRecord::describe(const Settings& given, Options resolved) {
   record.given = names_in(given);
   const std::vector<Setting> table = settings_of(resolved);
   for (const Setting& setting : table) {
-    const std::string value = setting.codec.show();
-    const bool is_set = !value.empty() && value != std::to_string(kUnset);
-    if (is_set && setting.on_resume != OnResume::ignore) record.values.emplace(setting.name, value);
+    const auto value = setting.value();
+    if (value && setting.on_resume != OnResume::ignore) record.values.emplace(setting.name, *value);
   }
   if (!resolved.from.empty()) record.values.erase("model");
   return record;
@@ -72,6 +72,10 @@ Settings RunRecord::with_its_defaults(Settings settings) const {
   std::set<std::string> decided = names_in(settings);
   if (decided.contains("epochs") || given.contains("epochs")) decided.insert("steps");
   if (decided.contains("from")) decided.insert("model");
+  Options unused;
+  for (const Setting& setting : settings_of(unused)) {
+    if (setting.on_resume == OnResume::log_afresh) decided.insert(setting.name);
+  }
   for (const auto& [name, value] : values) {
     if (!given.contains(name) && !decided.contains(name)) settings.emplace(name, value);
   }
@@ -81,16 +85,19 @@ Settings RunRecord::with_its_defaults(Settings settings) const {
 std::vector<RunRecord::Change> RunRecord::continue_from(const RunRecord& earlier, Index step,
                                                         const Path& out) {
   std::vector<Change> fresh;
-  Options unused;
-  for (const Setting& setting : settings_of(unused)) {
+  // A run from before a setting existed was as that setting's default is.
+  Options defaults;
+  defaults.mesh = {};
+  for (const Setting& setting : settings_of(defaults)) {
     const std::string name(setting.name);
-    const std::string before = value_or_none(earlier.values, name);
-    const std::string now = value_or_none(values, name);
+    const std::string usual = setting.value().value_or("none");
+    const std::string before = value_or(earlier.values, name, name == "model" ? "none" : usual);
+    const std::string now = value_or(values, name);
     const bool is_content = setting.on_resume == OnResume::compare_content;
-    const bool differs =
-        is_content ? value_or_none(earlier.fingerprints, name) != value_or_none(fingerprints, name)
-                   : before != now;
-    if (differs && setting.on_resume != OnResume::log) {
+    const bool differs = is_content
+                             ? value_or(earlier.fingerprints, name) != value_or(fingerprints, name)
+                             : before != now;
+    if (differs && (is_content || setting.on_resume == OnResume::refuse)) {
       refuse("out: {} holds a different run: {}; restore that to resume, or choose another out",
              out.string(),
              before == now ? fmt::format("what {} ({}) holds has changed", name, now)

@@ -1,13 +1,19 @@
-// The training loop.
+// The training loop. Every rank runs it, and every decision in it is taken by all of them together.
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
+#include "comm/world.h"
 #include "core/clock.h"
 #include "core/error.h"
+#include "core/system.h"
+#include "io/atomic.h"
+#include "io/text.h"
 #include "train/learning_rate.h"
 #include "train/objective.h"
 #include "train/run.h"
+#include "train/trace.h"
 
 namespace turnout {
 namespace {
@@ -16,50 +22,62 @@ constexpr double kSecondsBetweenSaves = 600;
 
 class Trainer {
  public:
-  Trainer(const Settings& settings, const TrainCallbacks& callbacks)
+  Trainer(const Settings& settings, const TrainCallbacks& callbacks, Communicator& comm)
       : callbacks_(callbacks),
-        run_(Run::open(settings,
-                       [&callbacks](std::string_view message) {
-                         if (callbacks.on_message) callbacks.on_message(message);
-                       })),
+        comm_(comm),
+        run_(Run::open(
+            settings, [this](std::string_view message) { say(message); }, comm)),
         options_(run_.options),
-        schedule_(training_schedule(run_.engine->layers(), options_.batch / options_.microbatch,
-                                    options_.remat)),
+        engine_(*run_.engine),
+        schedule_(engine_.schedule(Purpose::train, options_.batch / options_.microbatch /
+                                                       engine_.layout().batch_shares())),
         load_watch_(run_.source.config.router.options.training),
-        saved_step_(run_.position.step) {}
+        first_step_(run_.position.step),
+        saved_step_(first_step_) {
+    if (!options_.trace.empty()) trace_.emplace(comm);
+  }
 
   TrainResult train() {
     finish_interrupted_validation();
     while (run_.position.step < options_.steps && !stopping_) {
-      const StepReport report = take_step();
-      if (is_time_to_save()) save();
-      saving_on_failure([&] {
-        if (callbacks_.on_step) callbacks_.on_step(report);
-        stopping_ = is_asked_to_stop() || is_out_of_time(step_seconds_);
+      const std::optional<StepReport> report = take_step();
+      if (!report) break;
+      if (on_any_rank(comm_, is_time_to_save(), "deciding to save")) save();
+      stopping_ = saving_on_failure([&] {
+        return all_stop([&] {
+          if (callbacks_.on_step && comm_.leads()) callbacks_.on_step(*report);
+          return is_asked_to_stop() || is_out_of_time(step_seconds_);
+        });
       });
     }
     save();
+    explain_stop_for_memory();
     run_.export_model();
+    if (trace_) trace_->write(options_.trace);
     return {run_.position.step == options_.steps && !owes_validation_, run_.position.step,
             run_.folder->model()};
   }
 
  private:
-  StepReport take_step() {
+  void say(std::string_view message) const {
+    if (callbacks_.on_message && comm_.leads()) callbacks_.on_message(message);
+  }
+
+  // Nothing if a rank had no room for its tokens.
+  std::optional<StepReport> take_step() {
     const double start = now();
-    Engine& engine = *run_.engine;
+    const Index sent_before = comm_.bytes_sent();
+    if (trace_) trace_->begin_step();
     const Index step = run_.position.step + 1;
-    const auto batches =
-        saving_on_failure([&] { return run_.data.step_batches(step, options_.microbatch); });
-    const Losses losses = compute_gradients(engine, schedule_, batches, options_, step);
-    const double norm = engine.optimizer().gradient_norm(engine.context());
-    require_finite(losses.cross_entropy + losses.balance + losses.z, "loss", step);
-    require_finite(norm, "gradient", step);
-    const double rate =
-        learning_rate(options_.optimizer, step, options_.steps, run_.position.decay);
-    engine.optimizer().update(engine.context(), options_.optimizer, step, rate, norm);
-    rebalance_routers(engine, losses.loads, options_.bias_rate);
-    run_.position.step = step;
+    const auto batches = saving_on_failure([&] {
+      return made_together(comm_, "reading data", [&] {
+        return run_.data.step_batches(step, options_.microbatch, engine_.layout(), comm_.rank());
+      });
+    });
+    const Losses losses = compute_gradients(engine_, schedule_, batches, options_, step);
+    if (engine_.refused_bytes() > 0) return std::nullopt;
+    const double rate = update(step, losses);
+    if (trace_) trace_->end_step();
 
     const double seconds = now() - start;
     step_seconds_ = step_seconds_ == 0 ? seconds : 0.9 * step_seconds_ + 0.1 * seconds;
@@ -68,40 +86,85 @@ class Trainer {
         .steps = options_.steps,
         .loss = losses.cross_entropy,
         .aux_loss = losses.balance,
-        .grad_norm = norm,
+        .grad_norm = losses.gradient_norm,
         .lr = rate,
         .tokens_per_s = static_cast<double>(options_.batch * options_.seq_len) / seconds};
-    const auto log = [&] {
-      run_.folder->metrics().append(report,
-                                    {losses.z, seconds, engine.parameters().count(), losses.loads});
-    };
+    const Index sent = comm_.bytes_sent() - sent_before;
     try {
-      const auto warning = load_watch_.warning_after(step, losses.loads);
-      if (warning && callbacks_.on_message) callbacks_.on_message(*warning);
+      on_leader(comm_, "watching the load", [&] {
+        if (const auto warning = load_watch_.warning_after(step, losses.loads)) say(*warning);
+      });
       report.val_loss = validate([&] { return is_asked_to_stop() || is_out_of_time(0); });
     } catch (...) {
-      log();
+      if (!is_shared_failure(comm_)) throw;
+      log(report, losses, seconds, sent);
       save();
       throw;
     }
     require_finite(report.val_loss.value_or(0), "validation loss", step);
     report.seconds_left = seconds_left();
-    log();
+    log(report, losses, seconds, sent);
     return report;
+  }
+
+  // Returns the learning rate.
+  double update(Index step, const Losses& losses) {
+    const double all = losses.cross_entropy + losses.balance + losses.z;
+    require_finite(std::accumulate(losses.mtp.begin(), losses.mtp.end(), all), "loss", step);
+    require_finite(losses.gradient_norm, "gradient", step);
+    const OptimizerOptions& adam = options_.optimizer;
+    const double rate = learning_rate(adam, step, options_.steps, run_.position.decay);
+    const double clipped = std::min(1.0, adam.clip / (losses.gradient_norm + 1e-6));
+    engine_.update({step, rate, adam.beta1, adam.beta2, adam.eps, adam.weight_decay,
+                    adam.clip > 0 ? clipped : 1});
+    rebalance_routers(engine_, losses.loads, options_.bias_rate);
+    run_.position.step = step;
+    return rate;
+  }
+
+  void log(const StepReport& report, const Losses& losses, double seconds, Index bytes_sent) {
+    const auto of_ranks = [&](Index own) {
+      const auto all = from_every_rank(comm_, static_cast<double>(own), "collecting metrics");
+      return std::vector<Index>(all.begin(), all.end());
+    };
+    if (rank_parameters_.empty()) rank_parameters_ = of_ranks(engine_.parameters().stored_count());
+    const StepDetails details{losses.z,
+                              seconds,
+                              losses.mtp,
+                              losses.loads,
+                              std::ranges::max(of_ranks(peak_resident_bytes())),
+                              rank_parameters_,
+                              of_ranks(bytes_sent)};
+    on_leader(comm_, "logging", [&] { run_.folder->metrics().append(report, details); });
   }
 
   // The weights that gave this are not saved: a resume from them would only fail again.
   void require_finite(double value, std::string_view what, Index step) const {
     if (std::isfinite(value)) return;
     const bool checkpoint_is_at_fault = saved_step_ > 0 && saved_step_ == run_.position.step;
-    throw std::runtime_error(fmt::format(
+    const std::string message = fmt::format(
         "step {}: the {} is not finite, so the run stops without saving; {}", step, what,
         checkpoint_is_at_fault
             ? fmt::format("move {} away, because its weights give this, then lower optimizer.lr "
                           "and run again",
                           run_.folder->checkpoints().folder_of(saved_step_).string())
             : fmt::format("lower optimizer.lr and run again, to go on from step {}",
-                          saved_step_ + 1)));
+                          saved_step_ + 1));
+    together(comm_, "stopping", [&] { throw std::runtime_error(message); });
+  }
+
+  // With no step taken, it is an error: a script that requeues early stops would never end.
+  void explain_stop_for_memory() {
+    const Index needed = engine_.refused_bytes();
+    if (needed == 0) return;
+    together(comm_, "stopping", [&] {
+      const std::string message = fmt::format(
+          "after step {}, routing needs at least {} on a rank, above the limit of {}, so the run "
+          "stops and loses nothing; raise memory_limit, lower microbatch, or set remat.layers",
+          run_.position.step, format_bytes(needed), format_bytes(run_.resources.memory_limit));
+      if (run_.position.step == first_step_) throw InputError(message);
+      say("warning: " + message);
+    });
   }
 
   bool validates_at(Index step) const {
@@ -113,7 +176,8 @@ class Trainer {
   std::optional<double> validate(FunctionRef<bool()> give_up) {
     if (!validates_at(run_.position.step)) return std::nullopt;
     const double start = now();
-    const auto losses = score(*run_.engine, run_.data.validation(), options_.microbatch, give_up);
+    const auto losses = score(engine_, run_.data.validation(), options_.microbatch,
+                              [&] { return all_stop(give_up); });
     if (!losses) {
       stopping_ = owes_validation_ = true;
       return std::nullopt;
@@ -124,16 +188,22 @@ class Trainer {
 
   // time_limit does not interrupt this one, or a long validation could hold a run up for ever.
   void finish_interrupted_validation() {
-    MetricsLog& metrics = run_.folder->metrics();
-    if (!metrics.lacks_validation()) return;
+    const bool lacks = comm_.leads() && run_.folder->metrics().lacks_validation();
+    if (!on_any_rank(comm_, lacks, "resuming")) return;
     if (const auto loss = validate([&] { return is_asked_to_stop(); })) {
       require_finite(*loss, "validation loss", run_.position.step);
-      metrics.add_validation(*loss);
+      on_leader(comm_, "logging", [&] { run_.folder->metrics().add_validation(*loss); });
     }
   }
 
   bool is_asked_to_stop() const {
     return stopping_ || (callbacks_.should_stop && callbacks_.should_stop());
+  }
+
+  // Whether any rank wants to. Asking may call the user's code, and so may throw.
+  bool all_stop(FunctionRef<bool()> wants_to) {
+    return on_any_rank(comm_, made_together(comm_, "deciding to stop", wants_to),
+                       "deciding to stop");
   }
 
   // For what can throw between steps, while the state is whole.
@@ -142,7 +212,7 @@ class Trainer {
     try {
       return work();
     } catch (...) {
-      save();
+      if (is_shared_failure(comm_)) save();
       throw;
     }
   }
@@ -180,18 +250,26 @@ class Trainer {
   bool is_out_of_time(double work_seconds) const {
     if (options_.time_limit == 0) return false;
     constexpr double kSlowDiskBytesPerSecond = 100e6;
-    const double bytes = 12 * static_cast<double>(run_.engine->parameters().count());
-    const double saving = save_seconds_ > 0 ? save_seconds_ : bytes / kSlowDiskBytesPerSecond;
+    const double bytes = 12 * static_cast<double>(engine_.parameters().count());
+    const double on_each_rank = std::max(bytes / static_cast<double>(comm_.ranks()),
+                                         std::min(bytes, static_cast<double>(2 * kShardBytes)));
+    const double saving =
+        save_seconds_ > 0 ? save_seconds_ : on_each_rank / kSlowDiskBytesPerSecond;
     const double needed = 1.5 * (work_seconds + saving) + 0.1;
     return now() - started_at_ + needed > options_.time_limit;
   }
 
   const double started_at_ = now();
   const TrainCallbacks& callbacks_;
+  Communicator& comm_;
   Run run_;
   const Options& options_;
+  Engine& engine_;
   const Schedule schedule_;
   LoadWatch load_watch_;
+  std::optional<Trace> trace_;
+  std::vector<Index> rank_parameters_;
+  const Index first_step_;
   Index saved_step_;
   bool stopping_ = false, owes_validation_ = false;
   double saved_at_ = now();
@@ -200,8 +278,13 @@ class Trainer {
 
 }  // namespace
 
+TrainResult train(const Settings& settings, const TrainCallbacks& callbacks, Communicator& comm) {
+  return Trainer(settings, callbacks, comm).train();
+}
+
 TrainResult train(const Settings& settings, const TrainCallbacks& callbacks) {
-  return Trainer(settings, callbacks).train();
+  return on_ranks(join_world(),
+                  [&](Communicator& comm) { return train(settings, callbacks, comm); });
 }
 
 }  // namespace turnout

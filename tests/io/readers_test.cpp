@@ -20,8 +20,19 @@ class Readers : public ScratchTest {
                  std::string(reinterpret_cast<const char*>(&length), 8) + header + data);
   }
 
+  void read_pair(const SafetensorsReader& file, const std::string& name) {
+    file.check(name, {2});
+    file.read(name, 0, values);
+  }
+
+  void write_pair(const Path& path) const {
+    const SafetensorsWriter::Entry entry{"a", {2}, DType::f32};
+    SafetensorsWriter file(path, {entry});
+    file.append(entry, values);
+    file.finish();
+  }
+
   std::vector<float> values{0, 0};
-  const Tensor pair{values.data(), DType::f32, {2}};
 };
 
 TEST_F(Readers, SafetensorsConvertsHalfPrecision) {
@@ -29,14 +40,14 @@ TEST_F(Readers, SafetensorsConvertsHalfPrecision) {
       safetensors(R"({"h": {"dtype": "F16", "shape": [2], "data_offsets": [4, 8]},
                       "b": {"dtype": "BF16", "shape": [2], "data_offsets": [0, 4]}})",
                   "\xc0\x3f\x00\xc0\x00\x3e\x01\x80"s));
-  file.read("b", pair);
+  read_pair(file, "b");
   EXPECT_EQ(values, (std::vector<float>{1.5, -2}));
-  file.read("h", pair);
+  read_pair(file, "h");
   EXPECT_EQ(values, (std::vector<float>{1.5, -0x1p-24}));
 }
 
 TEST_F(Readers, SafetensorsIsRefusedWhereverItIsCut) {
-  write_safetensors(folder / "whole", std::vector<NamedTensor>{{"a", pair}}, DType::f32);
+  write_pair(folder / "whole");
   const std::string whole = read(folder / "whole");
   for (std::size_t size = 0; size < whole.size(); ++size) {
     EXPECT_TRUE(refuses([&] { SafetensorsReader(write("cut", whole.substr(0, size))); }, "cut: "));
@@ -45,7 +56,7 @@ TEST_F(Readers, SafetensorsIsRefusedWhereverItIsCut) {
 
 TEST_F(Readers, SafetensorsFaultsAreNamed) {
   const auto reading = [&](const std::string& entry, const std::string& data) {
-    return [=, this] { SafetensorsReader(safetensors("{" + entry + "}", data)).read("a", pair); };
+    return [=, this] { read_pair(SafetensorsReader(safetensors("{" + entry + "}", data)), "a"); };
   };
   const auto entry = [](const char* dtype, const char* shape, const char* range) {
     return R"("a": {"dtype": ")"s + dtype + R"(", "shape": )" + shape + R"(, "data_offsets": )" +
@@ -69,12 +80,12 @@ TEST_F(Readers, SafetensorsFaultsAreNamed) {
 TEST_F(Readers, AFailedReplacementLeavesTheOldFolder) {
   write("target/file", "old");
   values[1] = INFINITY;
-  const auto fill = [&](const Path& staging) {
-    write_safetensors(staging / "file", std::vector<NamedTensor>{{"a", pair}}, DType::f32);
-  };
-  EXPECT_THROW(replace_folder(folder / "target", fill), std::runtime_error);
+  const auto fill = [&](const Path& staging) { write_pair(staging / "file"); };
+  Communicator alone;
+  EXPECT_THROW(replace_folder(alone, folder / "target", fill), std::runtime_error);
   EXPECT_EQ(read(folder / "target/file"), "old");
-  replace_folder(folder / "target", [](const Path& staging) { write_file(staging / "new", "1"); });
+  replace_folder(alone, folder / "target",
+                 [](const Path& staging) { write_file(staging / "new", "1"); });
   EXPECT_EQ(find_files({folder}, ""), std::vector<Path>{folder / "target/new"});
   EXPECT_EQ(std::distance(std::filesystem::directory_iterator(folder), {}), 1);
 }

@@ -1,7 +1,9 @@
+#include "model/initialization.h"
 #include "model/model.h"
 #include "model/source.h"
 #include "support/reference.h"
 #include "support/scratch.h"
+#include "support/thread_ranks.h"
 
 namespace turnout::testing {
 namespace {
@@ -48,10 +50,23 @@ TEST(Config, WhatIsNotImplementedIsRefusedByName) {
 }
 
 struct Weights {
-  Weights(const std::string& json, int seed) : model(parameters, ModelConfig::parse(json, "")) {
+  Weights(const std::string& json, int seed, const Layout& layout = {}, Index rank = 0)
+      : model(parameters, ModelConfig::parse(json, "")) {
     Context context(1);
+    parameters.place(layout, rank);
     parameters.allocate(arena, DType::f32, false);
-    parameters.initialize(context, seed, 1);
+    for (const Parameter& parameter : parameters.all())
+      initialize(context, parameter, rank, seed, 1);
+  }
+
+  void write(Communicator& comm, const Path& folder, DType dtype, WeightForm form,
+             Index shard_bytes = kShardBytes) const {
+    write_tensor_files(comm, folder, kWeightsStem, stored_weights(parameters, form), dtype,
+                       shard_bytes);
+  }
+
+  void load(const Path& folder) const {
+    StoredWeights(folder).load(parameters, [](const Parameter&) { return true; });
   }
 
   Arena arena;
@@ -61,18 +76,25 @@ struct Weights {
 
 using WeightFiles = ScratchTest;
 
-TEST_F(WeightFiles, EveryLayoutLoadsTheSame) {
-  const Weights saved(small_config(), 1);
-  for (const auto layout : {ExpertLayout::fused, ExpertLayout::one_by_one}) {
-    for (const Index shard_bytes : {2000, 1 << 30}) {
+TEST_F(WeightFiles, WhatAnyRanksWriteInAnyFormOthersLoad) {
+  const Layout writing{.mesh = {{2, 1, 1, 2}}, .pipeline = {2, 1, {1}}};
+  const Layout reading{{{1, 2, 3, 1}}, {{{"*proj", parse_spec("[data, [], fsdp]", "")}}, true}};
+  for (const auto form : {WeightForm::checkpoint, WeightForm::exported}) {
+    for (const Index shard_bytes : {500, 1 << 30}) {
       std::filesystem::remove_all(folder);
       std::filesystem::create_directories(folder);
-      write_weights(folder, saved.parameters, DType::f32, layout, shard_bytes);
-      EXPECT_EQ(std::filesystem::exists(folder / "model.safetensors"), shard_bytes > 2000);
-      const Weights loaded(small_config(), 2);
-      StoredWeights(folder).load(loaded.parameters);
-      for (std::size_t i = 0; i < saved.parameters.all().size(); ++i) {
-        EXPECT_TRUE(close(loaded.parameters.all()[i].master, saved.parameters.all()[i].master, 0));
+      on_thread_ranks(4, [&](Communicator& comm) {
+        Weights(small_config(), 1, writing, comm.rank())
+            .write(comm, folder, DType::f32, form, shard_bytes);
+      });
+      EXPECT_EQ(std::filesystem::exists(folder / "model.safetensors"), shard_bytes > 500);
+      for (Index rank = 0; rank < 6; ++rank) {
+        const Weights want(small_config(), 1, reading, rank), got(small_config(), 2, reading, rank);
+        got.load(folder);
+        for (std::size_t i = 0; i < want.parameters.all().size(); ++i) {
+          EXPECT_EQ(Array(got.parameters.all()[i].master).values(),
+                    Array(want.parameters.all()[i].master).values());
+        }
       }
     }
   }
@@ -85,8 +107,9 @@ TEST_F(WeightFiles, WeightsOfAnotherModelAreRefused) {
   };
   const auto loading = [&](const std::string& stored, const std::string& wanted) {
     return [=, this] {
-      write_weights(folder, Weights(stored, 1).parameters, DType::bf16, ExpertLayout::one_by_one);
-      StoredWeights(folder).load(Weights(wanted, 1).parameters);
+      Communicator alone;
+      Weights(stored, 1).write(alone, folder, DType::bf16, WeightForm::exported);
+      Weights(wanted, 1).load(folder);
     };
   };
   const std::string untied = changed("true", "false");

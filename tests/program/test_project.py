@@ -5,7 +5,19 @@ import subprocess
 
 from support import ROOT
 
-LAYERS = ["turnout", "core", "kernels", "plan", "io", "moe", "model", "train", "cli", "bindings"]
+LAYERS = [
+    "turnout",
+    "core",
+    "kernels",
+    "plan",
+    "comm",
+    "io",
+    "moe",
+    "model",
+    "train",
+    "cli",
+    "bindings",
+]
 
 
 def test_the_example_builds_against_an_installed_turnout(tmp_path):

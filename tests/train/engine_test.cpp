@@ -1,13 +1,14 @@
-#include "train/engine.h"
+#include "train/engine/engine.h"
 
 #include <algorithm>
 
 #include "core/random.h"
 #include "kernels/vocabulary.h"
+#include "model/source.h"
 #include "support/reference.h"
 #include "support/scratch.h"
-#include "train/memory_plan.h"
 #include "train/objective.h"
+#include "train/planning/run_plan.h"
 
 namespace turnout::testing {
 namespace {
@@ -29,11 +30,11 @@ class EngineTest : public ::testing::TestWithParam<DType> {
                                 true);
   }
 
-  std::unique_ptr<Engine> make(Purpose purpose, int threads = 2, const Remat& remat = {}) const {
+  std::unique_ptr<Engine> make(Purpose purpose, int threads = 2, const Remat& remat = {}) {
     auto engine = std::make_unique<Engine>(
-        config, EngineOptions{purpose, GetParam(), threads, kLength, remat});
-    engine->parameters().initialize(engine->context(), 1, 0.3F);
-    engine->parameters().round_masters(engine->context());
+        config, EngineOptions{purpose, GetParam(), threads, kLength, remat}, alone);
+    ModelSource{config, {}, {}}.fill_masters(engine->context(), engine->parameters(), 1);
+    engine->adopt_masters();
     return engine;
   }
 
@@ -65,7 +66,8 @@ class EngineTest : public ::testing::TestWithParam<DType> {
 
   ModelConfig config = ModelConfig::parse(small_config(), "");
   const std::vector<TokenBatch> batches{batch_of(1, 2), batch_of(3, 4), batch_of(5, 6)};
-  const Schedule plain = training_schedule(config.layers, 3, {});
+  const Schedule plain = training_schedule({config.layers}, 0, 3);
+  Communicator alone;
 };
 
 TEST_P(EngineTest, NeitherThreadsNorStaleMemoryChangeTheGradients) {
@@ -89,8 +91,8 @@ TEST_P(EngineTest, RecomputationChangesNoBitInAnyOrder) {
   use_elaborate_router();
   const std::string want = gradient_bytes(*make(Purpose::train, 1), plain);
   for (const Remat remat : {Remat{0}, Remat{0.5}, Remat{2, true}}) {
-    Schedule schedule = training_schedule(config.layers, 3, remat);
     const auto engine = make(Purpose::train, 3, remat);
+    Schedule schedule = engine->schedule(Purpose::train, 3);
     engine->poison();
     EXPECT_TRUE(gradient_bytes(*engine, schedule) == want);
     std::ranges::stable_sort(schedule, {}, &Action::phase);
@@ -99,37 +101,37 @@ TEST_P(EngineTest, RecomputationChangesNoBitInAnyOrder) {
 }
 
 TEST_P(EngineTest, RecomputationSavesMemory) {
-  const auto saved = [&](const Remat& remat) {
-    return plan_memory(config, {Purpose::train, GetParam(), 2, 1000, remat}, 2).saved;
+  const auto activations = [&](const Remat& remat) {
+    return RunPlan(config, {{Purpose::train, GetParam(), 2, 1000, remat}, 2}).fullest().activations;
   };
-  EXPECT_EQ(saved({2}), saved({1}));
-  EXPECT_EQ(saved({1}) - saved({0}), 2000 * 2 * 10 * size_of(GetParam()));
-  EXPECT_LT(saved({2, true}), saved({0}) / 3);
+  EXPECT_EQ(activations({2}), activations({1}));
+  EXPECT_EQ(activations({1}) - activations({0}), 2000 * 2 * 10 * size_of(GetParam()));
+  config.layers = 16;
+  config.is_sparse.resize(16, true);
+  EXPECT_LT(activations({2, true}), activations({0}) / 3);
 }
 
 TEST_P(EngineTest, ThePlanIsWhatARunUses) {
   use_elaborate_router();
-  const EngineOptions options{
-      Purpose::train, GetParam(), 2, kLength, {0.5, GetParam() == DType::f32}};
-  const MemoryUse plan = plan_memory(config, options, 2);
-  Engine engine(config, options, Device::cpu, plan);
-  engine.parameters().initialize(engine.context(), 1, 0.3F);
-  engine.parameters().round_masters(engine.context());
-  gradient_bytes(engine, training_schedule(config.layers, 3, options.remat));
-  engine.execute(forward_schedule(config.layers, 3), batches, Purpose::score, {},
-                 [](const PassState&) {});
-  const MemoryUse used = engine.memory_use();
-  EXPECT_EQ(std::tie(used.state, used.saved, used.transient, used.workspace),
-            std::tie(plan.state, plan.saved, plan.transient, plan.workspace));
+  const Remat remat{0.5, GetParam() == DType::f32};
+  const RankMemory plan =
+      RunPlan(config, {{Purpose::train, GetParam(), 2, kLength, remat}, 2, 3}).fullest();
+  const auto engine = make(Purpose::train, 2, remat);
+  gradient_bytes(*engine, engine->schedule(Purpose::train, 3));
+  engine->execute(engine->schedule(Purpose::score, 3), batches, Purpose::score, {},
+                  [](const PassState&) {});
+  const ArenaSizes used = engine->arena_sizes();
+  EXPECT_EQ(used.saved + used.transient, plan.activations);
+  EXPECT_EQ(used.state + used.workspace, plan.peak() - plan.activations - plan.process);
 }
 
 TEST_P(EngineTest, PackedDocumentsDoNotSeeEachOther) {
   std::vector<Array> losses;
   const std::vector packed{batch_of(1, 2), batch_of(9, 2)};
   make(Purpose::score)
-      ->execute(forward_schedule(config.layers, 2), packed, Purpose::score, {},
+      ->execute(forward_schedule({config.layers}, 0, 2), packed, Purpose::score, {},
                 [&](const PassState& state) {
-                  losses.emplace_back(state.token_losses.slice(0, kLength, kLength));
+                  losses.emplace_back(state.heads.at(0).token_losses.slice(0, kLength, kLength));
                 });
   EXPECT_GT(losses[0](0), 0);
   EXPECT_TRUE(close(losses[1], losses[0], 0));
@@ -144,7 +146,7 @@ TEST_P(EngineTest, TheCacheGivesTheLogitsOfAWholePass) {
       TokenBatch batch;
       Index& cached = engine->cache().length;
       batch.add_document(std::span(ids).subspan(cached, size), kNoTarget, cached);
-      engine->execute(forward_schedule(config.layers, 1), {&batch, 1}, Purpose::generate, {},
+      engine->execute(forward_schedule({config.layers}, 0, 1), {&batch, 1}, Purpose::generate, {},
                       [&](const PassState& state) { logits = state.last_logits; });
       cached += size;
     }

@@ -96,7 +96,7 @@ class RunTest : public ScratchTest {
   Settings base;
 };
 
-TEST_F(RunTest, EachSequenceIsTakenOnceAnEpoch) {
+TEST_F(RunTest, EachSequenceIsTakenOnceAnEpochByAnyRanks) {
   std::vector<std::uint16_t> tokens(2 * 20 + 1);
   std::iota(tokens.begin(), tokens.end(), 0);
   Options options;
@@ -106,7 +106,9 @@ TEST_F(RunTest, EachSequenceIsTakenOnceAnEpoch) {
   const Dataset data(options, ModelSource::open("tiny"));
   std::vector<Index> drawn;
   for (Index step = 1; step <= 5; ++step) {
-    for (const TokenBatch& batch : data.step_batches(step, 1)) {
+    const Layout layout{{{1, step <= 2 ? 4 : 2, 1, 1}}};
+    for (Index i = 0, ranks = layout.mesh.ranks(); i < options.batch; ++i) {
+      const TokenBatch batch = data.step_batches(step, 1, layout, i % ranks).at(i / ranks);
       drawn.push_back(batch.tokens[0] / 2);
       EXPECT_EQ(batch.targets, (std::vector{batch.tokens[0] + 1, batch.tokens[0] + 2}));
     }
@@ -128,6 +130,10 @@ TEST_F(RunTest, NoTokenSeesOrPredictsAnotherFile) {
   EXPECT_EQ(batch.positions, (std::vector<Index>{0, 1, 2, 0, 1, 0}));
   EXPECT_EQ(batch.document_offsets, (std::vector<Index>{0, 3, 5, 6}));
   EXPECT_EQ(batch.target_count, 5);
+  batch.look_ahead(2);
+  EXPECT_EQ(batch.ahead[0].tokens, (std::vector<Index>{'b', 'c', 0, 'e', 0, 0}));
+  EXPECT_EQ(batch.ahead[0].targets, (std::vector<Index>{'c', -1, -1, 'f', -1, -1}));
+  EXPECT_EQ(batch.ahead[1].target_count, 0);
 }
 
 TEST_F(RunTest, StoppingAtEveryStepChangesNoBit) {

@@ -12,6 +12,7 @@ from turnout.torch._arguments import as_rows, check_floats, check_mask, check_sh
 from turnout.torch._balance import Balance
 from turnout.torch._experts import check_expert_options
 from turnout.torch._route import RouteOptions, Routing, new_seed, route
+from turnout.torch._spread import Spread
 from turnout.torch._stack import Activation, ExpertStack
 
 
@@ -33,6 +34,8 @@ class MoE(nn.Module):  # type: ignore[misc]
         jitter: In training, multiply the router's input by noise within 1 plus or minus this.
         bias_rate: Keep a balancing bias, which `end_step` moves by this much.
         save_factor: As in `experts`.
+        group: Share the experts out over these processes. All must call the layer together, and
+            an expert's gradient is that of the sum of their losses.
         options: As in `route`.
     """
 
@@ -51,6 +54,7 @@ class MoE(nn.Module):  # type: ignore[misc]
         jitter: float = 0.0,
         bias_rate: float | None = None,
         save_factor: float = 2.0,
+        group: "torch.distributed.ProcessGroup | None" = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
         **options: Unpack[RouteOptions],
@@ -79,12 +83,18 @@ class MoE(nn.Module):  # type: ignore[misc]
         factory: dict[str, Any] = {"device": device, "dtype": dtype}
         kind = activation, gated, expert_bias, save_factor, factory
         self.gate = _Float32Linear(hidden, experts, bias=False, **factory)
-        self.experts = ExpertStack((experts, hidden, width), *kind)
+        spread = None if group is None else Spread(experts, group)
+        self.experts = ExpertStack((experts, hidden, width), *kind, spread)
         self.shared_experts = (
             ExpertStack((1, hidden, shared_width), *kind) if shared_width else None
         )
         self.coefficient = _Float32Linear(hidden, 2, **factory) if residual else None
         self.balance = Balance(experts, bias_rate, options.get("balance_loss") == "batch", device)
+
+    @property
+    def own_experts(self) -> range:
+        """Those that this process has."""
+        return self.experts.own
 
     def forward(
         self,

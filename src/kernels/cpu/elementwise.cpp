@@ -28,13 +28,15 @@ void fill(Context& context, const Tensor& out, float value) {
   });
 }
 
-void fill_normal(Context& context, const Tensor& out, const RandomStream& random, float deviation) {
+void fill_normal(Context& context, const Tensor& out, const RandomStream& random, float deviation,
+                 Index first) {
+  const Index odd = first % 2;
   Pieces(out).for_each(context, [&](const Piece& piece) {
-    float values[Pieces::kElements];
-    for (Index i = 0; i < piece.count; i += 2) {
-      std::tie(values[i], values[i + 1]) = random.normal_pair((piece.first + i) / 2);
+    float values[Pieces::kElements + 2];
+    for (Index i = 0; i < piece.count + odd; i += 2) {
+      std::tie(values[i], values[i + 1]) = random.normal_pair((first + piece.first + i) / 2);
     }
-    context.simd().scale(values, deviation, piece.of(out), piece.count, false);
+    context.simd().scale(values + odd, deviation, piece.of(out), piece.count, false);
   });
 }
 

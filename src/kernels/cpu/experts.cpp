@@ -3,6 +3,7 @@
 #include "kernels/cpu/parallel.h"
 #include "kernels/cpu/projection.h"
 #include "kernels/cpu/views.h"
+#include "kernels/travel.h"
 
 namespace turnout {
 
@@ -20,7 +21,7 @@ class Layer {
  public:
   Layer(Context& context, const ExpertWeights& weights, const ExpertBatch& batch)
       : tokens(batch.plan.route_row.size(0)),
-        rows(batch.plan.route_row.elements()),
+        rows(batch.plan.rows()),
         saved_rows(std::min(rows, batch.preactivations.size(0))),
         hidden(weights.down.weight.size(1)),
         width(weights.down.weight.size(2)),
@@ -97,21 +98,10 @@ class Layer {
 
   // out = for each token, the sum of its routes' projected rows, in order of choice.
   void combine(const GroupedProjection& projection, const Tensor& out) const {
-    const Tensor& route_row = batch_.plan.route_row;
     const Tensor projected = context_.workspace().allocate(
         "experts.projected", batch_.preactivations.dtype(), {rows, hidden});
     projection.run_into(projected);
-
-    const Tensor scratch = worker_scratch(context_, "experts.sum", hidden);
-    parallel_rows(context_, {tokens, hidden}, [&](Index token, Index, int worker) {
-      auto* sum = scratch.row<float>(worker);
-      clear(sum, hidden);
-      for (Index choice = 0; choice < route_row.size(1); ++choice) {
-        const Index row = route_row.row<Index>(token)[choice];
-        if (row >= 0) context_.simd().scale(row_of(projected, row), 1, sum, hidden, true);
-      }
-      context_.simd().scale(sum, 1, row_of(out, token), hidden, false);
-    });
+    sum_rows(context_, projected, batch_.plan.route_row, out);
   }
 
   const Index tokens, rows, saved_rows, hidden, width, sides;
@@ -142,7 +132,7 @@ void gather_route_gradients(const Context& context, const Tensor& partial_sums,
 ExpertDeltas ExpertDeltas::allocate(Arena& arena, const ExpertBatch& batch, const Tensor& d_out,
                                     Uses uses) {
   const auto rows_of = [&](bool wanted, std::string_view name, Index columns) {
-    const Shape shape{batch.plan.route_row.elements(), columns};
+    const Shape shape{batch.plan.rows(), columns};
     return wanted ? arena.allocate(name, batch.preactivations.dtype(), shape) : Tensor();
   };
   const Index columns = batch.preactivations.size(1);

@@ -66,15 +66,16 @@ void fill_pressure(const GateOptions& options, const GateInputs& inputs, const T
 
 }  // namespace cpu
 
-void update_router_bias(Context& context, const Tensor& counts, float rate, const Tensor& bias) {
-  const Index experts = bias.size(0);
-  check_dense("bias", bias, DType::f32, {experts});
+void update_router_bias(Context& context, const Tensor& counts, float rate, const Tensor& bias,
+                        Index first) {
+  const Index experts = counts.size(0);
+  check_dense("bias", bias, DType::f32, {std::min(bias.size(0), experts - first)});
   check_dense("counts", counts, DType::i64, {experts});
   if (context.device() == Device::none) return;
   const auto* loads = counts.data<Index>();
   const Index total = std::accumulate(loads, loads + experts, Index{0});
-  for (Index expert = 0; expert < experts; ++expert) {
-    const Index excess = loads[expert] * experts - total;
+  for (Index expert = 0; expert < bias.size(0); ++expert) {
+    const Index excess = loads[first + expert] * experts - total;
     if (excess != 0) bias.data<float>()[expert] += excess > 0 ? -rate : rate;
   }
 }

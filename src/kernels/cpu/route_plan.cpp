@@ -8,10 +8,12 @@
 
 namespace turnout {
 
-RoutePlan RoutePlan::allocate(Arena& arena, Index tokens, Index top_k, Index experts) {
+RoutePlan RoutePlan::allocate(Arena& arena, Index tokens, Index top_k, Index experts,
+                              std::optional<Index> rows) {
+  const Shape by_row{rows.value_or(tokens * top_k)};
   return {.offsets = arena.allocate("plan.offsets", DType::i64, {experts + 1}),
-          .row_token = arena.allocate("plan.row_token", DType::i64, {tokens * top_k}),
-          .row_route = arena.allocate("plan.row_route", DType::i64, {tokens * top_k}),
+          .row_token = arena.allocate("plan.row_token", DType::i64, by_row),
+          .row_route = arena.allocate("plan.row_route", DType::i64, by_row),
           .route_row = arena.allocate("plan.route_row", DType::i64, {tokens, top_k})};
 }
 
@@ -36,6 +38,7 @@ void plan_routes(Context& context, const Tensor& chosen, const RoutePlan& plan) 
     ++next_row[route_row[route] + 1];
   }
   std::partial_sum(next_row.begin(), next_row.end(), next_row.begin());
+  expect(next_row[experts] <= plan.rows());
   std::copy_n(next_row.begin(), experts + 1, plan.offsets.data<Index>());
 
   for (Index token = 0, route = 0; route < routes; ++token) {
@@ -43,6 +46,7 @@ void plan_routes(Context& context, const Tensor& chosen, const RoutePlan& plan) 
       const Index expert = route_row[route];
       const Index row = next_row[expert]++;
       route_row[route] = expert == experts ? -1 : row;
+      if (row >= plan.rows()) continue;
       plan.row_token.data<Index>()[row] = token;
       plan.row_route.data<Index>()[row] = route;
     }

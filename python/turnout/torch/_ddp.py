@@ -1,0 +1,34 @@
+"""Expert parallelism under DistributedDataParallel, which takes every parameter for a copy."""
+
+from torch import Tensor, distributed, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from turnout.torch._stack import ExpertStack
+
+
+def keep_experts_from_ddp(model: nn.Module) -> None:
+    """Call on the whole model, before wrapping it in DistributedDataParallel.
+
+    DDP then leaves the experts of each `MoE` with a `group` alone, and their gradients are
+    averaged over the processes as DDP's are.
+    """
+    ignored = set(getattr(model, "_ddp_params_and_buffers_to_ignore", ()))
+    for prefix, stack in model.named_modules():
+        if not isinstance(stack, ExpertStack) or stack.spread is None:
+            continue
+        ranks = distributed.get_world_size()
+        if stack.spread.ranks != ranks:
+            raise ValueError(
+                f"{prefix} is spread over {stack.spread.ranks} of {ranks} processes, so its experts "
+                "have copies, which DDP cannot keep equal; reduce the gradients yourself"
+            )
+        for name, parameter in stack.named_parameters(prefix):
+            if name not in ignored and parameter.requires_grad:
+                parameter.register_hook(_averaged)
+            ignored.add(name)
+        stack.is_kept_from_ddp = True
+    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, sorted(ignored))
+
+
+def _averaged(gradient: Tensor) -> Tensor:
+    return gradient / distributed.get_world_size()

@@ -1,0 +1,70 @@
+"""Experts that are shared out over a process group."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, distributed
+
+from turnout.torch._arguments import as_rows, under_autocast
+
+
+class Spread:
+    """Each process has a run of the experts, and tokens travel to them."""
+
+    def __init__(self, experts: int, group: Any) -> None:
+        if not isinstance(group, distributed.ProcessGroup):
+            raise TypeError(f"group must be a ProcessGroup that this process is in, not {group!r}")
+        self.group, self.ranks = group, group.size()
+        self.per_rank = -(-experts // self.ranks)
+        if self.per_rank * (self.ranks - 1) >= experts:
+            raise ValueError(
+                f"{experts} experts in runs of {self.per_rank} leave some of the group's "
+                f"{self.ranks} processes with none; use a group whose size divides {experts}"
+            )
+        first = group.rank() * self.per_rank
+        self.own = range(first, min(first + self.per_rank, experts))
+
+    def through(
+        self, own_experts: Callable[..., Tensor], x: Tensor, chosen: Tensor, weights: Tensor
+    ) -> Tensor:
+        """A token goes to a process once, and comes back as the weighted sum of its experts there."""
+        rows, chosen, weights = (as_rows(t) for t in (under_autocast(x), chosen, weights))
+        # Row 0 takes the routes that go nowhere.
+        visits = chosen.new_zeros(self.ranks + 1, len(rows), dtype=torch.bool)
+        visits = visits.scatter_(0, chosen.T // self.per_rank + 1, True)[1:]
+        tokens, sending = visits.nonzero()[:, 1], visits.sum(1)
+        arriving = torch.empty_like(sending)
+        distributed.all_to_all_single(arriving, sending, group=self.group)
+        sizes = sending.tolist(), arriving.tolist()
+
+        local = _all_to_all(chosen[tokens], self.group, *sizes) - self.own.start
+        local = local.where((local >= 0) & (local < len(self.own)), -1)
+        packed = (each.index_select(0, tokens) for each in (rows, weights))
+        arrived, arrived_weights = _Exchange.apply(self.group, *sizes, *packed)
+        out = own_experts(arrived, local, arrived_weights)
+        [returned] = _Exchange.apply(self.group, *reversed(sizes), out)
+        wide = torch.promote_types(out.dtype, torch.float32)
+        total = rows.new_zeros(rows.shape, dtype=wide).index_add(0, tokens, returned.to(wide))
+        return total.to(out.dtype).view(x.shape)
+
+
+def _all_to_all(rows: Tensor, group: Any, sending: list[int], arriving: list[int]) -> Tensor:
+    arrived = rows.new_empty(sum(arriving), rows.shape[1])
+    distributed.all_to_all_single(arrived, rows.contiguous(), arriving, sending, group=group)
+    return arrived
+
+
+class _Exchange(torch.autograd.Function):  # type: ignore[misc]
+    """One node for all the tensors, so that every process sends their gradients in one order."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, group: Any, sending: list[int], arriving: list[int], *tensors: Tensor
+    ) -> tuple[Tensor, ...]:
+        ctx.way_back = group, arriving, sending
+        return tuple(_all_to_all(rows, group, sending, arriving) for rows in tensors)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, None, *_Exchange.apply(*ctx.way_back, *gradients)

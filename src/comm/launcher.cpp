@@ -1,0 +1,40 @@
+#include "comm/launcher.h"
+
+#include <array>
+#include <charconv>
+#include <cstdlib>
+
+namespace turnout {
+namespace {
+
+// Innermost first: within a SLURM job, mpirun's tasks also inherit SLURM's variables.
+constexpr std::array<std::pair<const char*, const char*>, 6> kCountAndRank{
+    {{"OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK"},
+     {"MV2_COMM_WORLD_SIZE", "MV2_COMM_WORLD_RANK"},
+     {"PMI_SIZE", "PMI_RANK"},
+     {"WORLD_SIZE", "RANK"},  // torchrun.
+     {"SLURM_STEP_NUM_TASKS", "SLURM_PROCID"},
+     {"SLURM_NTASKS", "SLURM_PROCID"}}};
+
+std::optional<Index> number_in(const char* variable) {
+  const char* value = std::getenv(variable);
+  const std::string_view text = value != nullptr ? value : "";
+  Index number = 0;
+  const auto parsed = std::from_chars(text.data(), text.data() + text.size(), number);
+  return parsed.ec == std::errc() ? std::optional(number) : std::nullopt;
+}
+
+}  // namespace
+
+std::optional<Launch> find_launch() {
+  for (const auto& [count_name, rank_name] : kCountAndRank) {
+    const auto tasks = number_in(count_name);
+    const auto rank = number_in(rank_name);
+    if (!tasks || !rank) continue;
+    if (*tasks <= 1) break;
+    return Launch{count_name, *tasks, *rank, count_name == kCountAndRank.back().first && rank == 0};
+  }
+  return std::nullopt;
+}
+
+}  // namespace turnout

@@ -1,0 +1,20 @@
+#pragma once
+
+#include <optional>
+#include <string_view>
+
+#include "core/integers.h"
+
+namespace turnout {
+
+/// What the program that started this process says of it, in the environment.
+struct Launch {
+  std::string_view variable;  // That gave the count.
+  Index tasks, rank;
+  bool is_batch_script = false;  // SLURM has allotted tasks, but not started them.
+};
+
+/// Nothing if the process was started alone.
+std::optional<Launch> find_launch();
+
+}  // namespace turnout

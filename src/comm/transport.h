@@ -1,0 +1,38 @@
+#pragma once
+
+#include <memory>
+
+#include "core/tensor.h"
+
+namespace turnout {
+
+/// A message on its way.
+class Transfer {
+ public:
+  virtual ~Transfer() = default;
+  /// Also moves messages along. It is not asked again after a yes.
+  virtual bool is_done() = 0;
+};
+
+/// Carries messages of less than 2 GiB to other ranks, in order for each peer and tag. One thread
+/// calls it at a time, and data moves only during calls.
+class Transport {
+ public:
+  virtual ~Transport() = default;
+
+  virtual Index rank() const = 0;
+  virtual Index ranks() const = 0;
+  virtual std::unique_ptr<Transfer> send(Index peer, int tag, const Tensor& data) = 0;
+  virtual std::unique_ptr<Transfer> receive(Index peer, int tag, const Tensor& data) = 0;
+  /// Moves along what was reported as sent but is still queued.
+  virtual void progress() = 0;
+
+  /// Set once a rank has failed alone. Transfers may then point at freed memory, so no more calls
+  /// are allowed.
+  bool is_abandoned = false;
+};
+
+/// Between views of one shape and type, as a message to oneself.
+void copy_message(const Tensor& from, const Tensor& to);
+
+}  // namespace turnout

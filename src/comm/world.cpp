@@ -1,0 +1,50 @@
+#include "comm/world.h"
+
+#include <algorithm>
+#include <cstdlib>
+
+#include "comm/launcher.h"
+#include "comm/mpi.h"
+#include "core/error.h"
+#include "core/system.h"
+
+namespace turnout {
+namespace {
+
+Transport* joined = nullptr;
+
+Index ranks_alike(Communicator& comm, const std::string& trait) {
+  return std::ranges::count(from_every_rank(comm, trait, "comparing hosts"), trait);
+}
+
+}  // namespace
+
+Transport* join_world() {
+  const std::optional<Launch> launch = find_launch();
+  if (!launch) return nullptr;
+  const std::string started =
+      fmt::format("{} says that {} processes were asked for", launch->variable, launch->tasks);
+  Transport* transport = open_mpi();
+  require(transport != nullptr,
+          "{}, but this turnout was built without MPI, so each would work alone; start one "
+          "process, or build turnout from source where MPI is installed",
+          started);
+  require(transport->ranks() == launch->tasks,
+          "{}, but MPI finds {}, so each would work alone; start turnout with the mpirun of {}, "
+          "or with 'srun --mpi=pmix' ('srun -n 1' for one process)",
+          started, transport->ranks(), mpi_library());
+  return joined = transport;
+}
+
+bool is_world_in_step() { return joined != nullptr && !joined->is_abandoned; }
+
+HostShare share_of_host(Communicator& comm, int threads) {
+  const Index neighbours = ranks_alike(comm, host_name());
+  const Index on_same_cores = ranks_alike(comm, host_name() + " " + allowed_cores());
+  const auto memory = static_cast<double>(Index{usable_memory_bytes() / neighbours});
+  const bool is_told = std::getenv("OMP_NUM_THREADS") != nullptr;
+  return {is_told ? threads : static_cast<int>(std::max<Index>(threads / on_same_cores, 1)),
+          static_cast<Index>(std::ranges::min(from_every_rank(comm, memory, "comparing hosts")))};
+}
+
+}  // namespace turnout

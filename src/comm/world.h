@@ -1,0 +1,38 @@
+#pragma once
+
+#include "comm/collectives.h"
+
+// The processes that were started together with this one.
+
+namespace turnout {
+
+/// Null for a process that was started alone, which never starts MPI. Refuses if a launcher
+/// started several that cannot reach each other.
+Transport* join_world();
+
+/// Returns work(comm). An error that not all ranks are known to share abandons the transport.
+template <class Work>
+auto on_ranks(Transport* transport, const Work& work) {
+  Communicator comm(transport);
+  try {
+    return work(comm);
+  } catch (...) {
+    if (!is_shared_failure(comm)) comm.abandon();
+    throw;
+  }
+}
+
+/// Whether the ranks have joined and are in step, so that an error in hand is also the others'.
+bool is_world_in_step();
+
+/// A rank's part of the machine that it shares with others.
+struct HostShare {
+  int threads;
+  Index memory_bytes;
+};
+
+/// `threads` is what one process would take. The memory is the least of any rank's, so that all
+/// come to the same decisions.
+HostShare share_of_host(Communicator& comm, int threads);
+
+}  // namespace turnout

@@ -1,0 +1,79 @@
+#include "kernels/travel.h"
+
+#include <algorithm>
+#include <numeric>
+#include <vector>
+
+#include "kernels/cpu/ids.h"
+#include "kernels/cpu/parallel.h"
+#include "kernels/cpu/views.h"
+
+namespace turnout {
+
+using namespace cpu;
+
+void find_destinations(Context& context, const Tensor& chosen, Index experts_per_rank, bool to_all,
+                       const Tensor& destinations, const Tensor& counts) {
+  const Index most = destinations.size(1);
+  check_ids(context, "chosen", chosen.flattened(), chosen.elements(), -1,
+            experts_per_rank * counts.size(0));
+  check_dense("destinations", destinations, DType::i64, {chosen.size(0), most});
+  check_dense("counts", counts, DType::i64, {counts.size(0), 2});
+  if (context.device() == Device::none) return;
+  std::fill_n(counts.data<Index>(), counts.elements(), 0);
+  std::vector<Index> ranks;
+  for (Index token = 0; token < chosen.size(0); ++token) {
+    ranks.clear();
+    for (const Index expert : std::span(chosen.row<Index>(token), chosen.size(1))) {
+      if (expert >= 0) ++counts.row<Index>(ranks.emplace_back(expert / experts_per_rank))[1];
+    }
+    if (to_all) {
+      ranks.resize(most);
+      std::iota(ranks.begin(), ranks.end(), 0);
+    }
+    std::ranges::sort(ranks);
+    ranks.erase(std::ranges::unique(ranks).begin(), ranks.end());
+    expect(std::ssize(ranks) <= most);
+    for (const Index rank : ranks) ++counts.row<Index>(rank)[0];
+    ranks.resize(most, -1);
+    std::ranges::copy(ranks, destinations.row<Index>(token));
+  }
+}
+
+void keep_own_routes(Context& context, const Tensor& chosen, Index first, Index count) {
+  check_dense("chosen", chosen, DType::i64, chosen.shape());
+  if (context.device() == Device::none) return;
+  for (Index& expert : std::span(chosen.data<Index>(), chosen.elements())) {
+    expert = expert >= first && expert < first + count ? expert - first : -1;
+  }
+}
+
+void gather_rows(Context& context, const Tensor& input, const Tensor& picks, const Tensor& out) {
+  check_dense("out", out, input.dtype(), {out.size(0), input.size(1)});
+  check_dense("input", input, out.dtype(), input.shape());
+  check_ids(context, "picks", picks, out.size(0), 0, input.size(0));
+  parallel_rows(context, {out.size(0), out.size(1)}, [&](Index row, Index, int) {
+    std::memcpy(out.row(row), input.row(picks.data<Index>()[row]),
+                out.size(1) * size_of(out.dtype()));
+  });
+}
+
+void sum_rows(Context& context, const Tensor& rows, const Tensor& picks, const Tensor& out,
+              Write write) {
+  const Index width = rows.size(1);
+  check_rows("rows", rows, rows.shape());
+  check_rows("out", out, {picks.size(0), width});
+  check_ids(context, "picks", picks.flattened(), picks.elements(), -1, rows.size(0));
+  const Arena::Scope scope(context.workspace());
+  const Tensor scratch = worker_scratch(context, "row sums", width);
+  parallel_rows(context, {out.size(0), width}, [&](Index at, Index, int worker) {
+    auto* sum = scratch.row<float>(worker);
+    clear(sum, width);
+    for (const Index row : std::span(picks.row<Index>(at), picks.size(1))) {
+      if (row >= 0) context.simd().scale(row_of(rows, row), 1, sum, width, true);
+    }
+    context.simd().scale(sum, 1, row_of(out, at), width, write == Write::accumulate);
+  });
+}
+
+}  // namespace turnout

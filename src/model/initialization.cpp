@@ -1,0 +1,19 @@
+#include "model/initialization.h"
+
+#include "kernels/elementwise.h"
+
+namespace turnout {
+
+void initialize(Context& context, const Parameter& parameter, Index rank, std::uint64_t seed,
+                float deviation) {
+  if (parameter.kind != ParameterKind::matrix && parameter.kind != ParameterKind::router) {
+    return fill(context, parameter.master, parameter.kind == ParameterKind::gain ? 1 : 0);
+  }
+  const RandomStream random(seed, 0, parameter.name);
+  parameter.placement.stored(rank).for_each_run(parameter.owned, [&](Range run, Index offset) {
+    fill_normal(context, parameter.master.slice(0, run.first - parameter.owned.first, run.count),
+                random, deviation, offset);
+  });
+}
+
+}  // namespace turnout

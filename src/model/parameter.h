@@ -1,0 +1,55 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "plan/action.h"
+#include "plan/placement.h"
+
+namespace turnout {
+
+enum class ParameterKind : std::uint8_t {
+  matrix,          // Random at first; multiplied in the run's precision.
+  router,          // Random at first; always f32.
+  gain,            // Ones at first; always f32.
+  bias,            // Zeros at first; always f32.
+  balancing_bias,  // Likewise, also on disk. It has no gradient.
+};
+
+/// Another name under which a file may repeat a tensor.
+struct Alias {
+  std::string name;
+  bool is_exported;
+};
+
+/// One of the model's tensors, with transformers' name and layout, and this rank's part of it.
+struct Parameter {
+  std::string name;
+  Shape shape;
+  ParameterKind kind = ParameterKind::matrix;
+  Site site{};
+  std::vector<Alias> aliases{};
+  /// Set in a second use: the same values with a gradient of their own, so that the uses can run in
+  /// any order and on different stages.
+  Parameter* original = nullptr;
+
+  Sharding sharding{};
+  Placement placement{};
+  const Parameter* lender = nullptr;  // An earlier use on the same stage, whose values it shares.
+
+  // The stored part. `value` has the type that is multiplied; `gradient` is f32, or absent.
+  Tensor value{}, gradient{};
+  Range owned{};
+  /// The owned part, flat. It is f32 when training, and else a view of `value`.
+  Tensor master{};
+
+  bool is_trained() const { return kind != ParameterKind::balancing_bias; }
+  DType dtype(DType precision) const {
+    return kind == ParameterKind::matrix ? precision : DType::f32;
+  }
+  Tensor owned_part(const Tensor& stored) const {
+    return stored.flattened().slice(0, owned.first, owned.count);
+  }
+};
+
+}  // namespace turnout

@@ -1,0 +1,12 @@
+#pragma once
+
+#include "model/config.h"
+
+namespace turnout {
+
+/// The floating-point operations of an action for one token, in sequences of `seq_len`. Only
+/// products count. `saved_share` is the part of the experts' pre-activations that was kept.
+double operations_of(const Action& action, const ModelConfig& config, Index seq_len,
+                     double saved_share = 1);
+
+}  // namespace turnout

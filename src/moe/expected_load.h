@@ -1,0 +1,18 @@
+#pragma once
+
+#include "kernels/gate_options.h"
+#include "moe/token_exchange.h"
+
+// What a layer's exchange will bring the rank at `position` of `ranks`, if each has `tokens`.
+
+namespace turnout {
+
+/// With every expert equally likely.
+TokenLoad balanced_load(const ExpertSplit& split, const GateOptions& gate, Dispatcher dispatcher,
+                        Index ranks, Index position, Index tokens);
+
+/// No routing exceeds any of its three counts.
+TokenLoad worst_load(const ExpertSplit& split, const GateOptions& gate, Dispatcher dispatcher,
+                     Index ranks, Index position, Index tokens);
+
+}  // namespace turnout

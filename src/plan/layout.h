@@ -1,0 +1,27 @@
+#pragma once
+
+#include "plan/pipeline.h"
+#include "plan/sharding.h"
+
+namespace turnout {
+
+/// How tokens reach other ranks' experts: only where they are needed, or everywhere.
+enum class Dispatcher : std::uint8_t { all_to_all, all_gather };
+
+/// How work is spread over ranks. The default is one process.
+struct Layout {
+  Mesh mesh{};
+  ShardingRules sharding{};
+  Dispatcher dispatcher = Dispatcher::all_to_all;
+  Pipeline pipeline{};
+
+  /// The ranks of a stage, each of which has its own micro-batches.
+  Index batch_shares() const { return mesh.size(batch_axes()); }
+  Index stage_of(Index rank) const { return mesh.index(rank, Axis::stage); }
+  /// Which of a step's micro-batches a rank's `nth` is. They are dealt out in turn.
+  Index microbatch_of(Index rank, Index nth) const {
+    return nth * batch_shares() + mesh.index(rank, batch_axes());
+  }
+};
+
+}  // namespace turnout

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "core/integers.h"
+
+namespace turnout {
+
+enum class Axis : std::uint8_t { stage, data, fsdp, expert };
+constexpr std::array<std::string_view, 4> kAxisNames{"stage", "data", "fsdp", "expert"};
+
+/// From major to minor.
+using Axes = std::vector<Axis>;
+
+/// Those that the batch is split over, which are also those that can split a tensor.
+Axes batch_axes();
+
+/// Ranks on a grid, row-major.
+struct Mesh {
+  std::array<Index, kAxisNames.size()> sizes{1, 1, 1, 1};
+
+  Index size(Axis axis) const { return sizes[static_cast<int>(axis)]; }
+  Index size(const Axes& axes) const;
+  Index ranks() const { return size(Axis::stage) * stride(Axis::stage); }
+
+  Index index(Index rank, Axis axis) const { return rank / stride(axis) % size(axis); }
+  /// Row-major over these axes.
+  Index index(Index rank, const Axes& axes) const;
+  /// The rank that differs from `rank` only in being at `position` on the axis.
+  Index moved(Index rank, Axis axis, Index position) const;
+  /// Those that differ from `rank` only along these axes, by index.
+  std::vector<Index> group(Index rank, const Axes& axes) const;
+
+  /// For example "data=2 expert=4", leaving out axes of one rank.
+  std::string to_string() const;
+  bool operator==(const Mesh&) const = default;
+
+ private:
+  Index stride(Axis axis) const;
+};
+
+}  // namespace turnout

@@ -1,0 +1,110 @@
+#include "train/announce.h"
+
+#include <fmt/ranges.h>
+
+#include "io/text.h"
+#include "train/planning/report_forms.h"
+
+namespace turnout {
+namespace {
+
+void describe_run(const Run& run, const RunPlan& plan, const Notify& notify) {
+  const ModelConfig& config = run.source.config;
+  const Options& options = run.options;
+  const Context& context = run.engine->context();
+  notify(fmt::format("model: {:.4g}M parameters, {} layers, top-{} of {} experts, {} in memory{}",
+                     1e-6 * static_cast<double>(run.engine->parameters().count()), config.layers,
+                     config.top_k, config.experts, format_bytes(plan.fullest().peak()),
+                     run.resources.ranks > 1 ? " on a rank" : ""));
+  if (run.resources.ranks > 1) notify(describe_layout(plan));
+  if (!options.router.empty() || config.router.options.has_bias) {
+    std::string line = "router:";
+    for (const auto& [name, value] : options.router) line += fmt::format(" {}={}", name, value);
+    if (config.router.options.has_bias) line += fmt::format(" bias_rate={}", options.bias_rate);
+    notify(line);
+  }
+  notify(fmt::format("data: {} tokens; {} steps of {} x {} are {:.3g} epochs",
+                     run.data.corpus().tokens(), options.steps, options.batch, options.seq_len,
+                     static_cast<double>(options.steps) * static_cast<double>(options.batch) /
+                         static_cast<double>(run.data.training_sequences())));
+  notify(fmt::format("out: {}; {} on {} with {} threads", options.out, name_of(options.precision),
+                     context.instruction_set(), context.threads()));
+}
+
+void warn_of_router(const Run& run, const Notify& notify) {
+  const RouterConfig& router = run.source.config.router;
+  if (router.options.has_constant_weights()) {
+    notify(
+        "warning: with one expert a token and norm_topk_prob, every route weight is 1, so the "
+        "language loss cannot train the router; set router.normalize to false");
+  }
+  const bool drops = !std::isinf(router.options.training.capacity_factor);
+  const bool drops_later = !std::isinf(router.options.evaluation.capacity_factor);
+  for (const char* name : {"drop_policy", "min_capacity", "normalize_after_drop"}) {
+    if (drops || drops_later || !run.options.router.contains(name)) continue;
+    notify(fmt::format("warning: router.{} does nothing, because no route is ever dropped", name));
+  }
+  if (run.options.router.contains("normalize_after_drop") && !router.options.training.normalize) {
+    notify("warning: router.normalize_after_drop does nothing without router.normalize");
+  }
+  const std::vector<std::string> foreign = router.foreign_settings();
+  if (foreign.empty()) return;
+  notify(fmt::format(
+      "warning: Qwen3-MoE in transformers cannot express {}, so only turnout will load the saved "
+      "model{}",
+      fmt::join(foreign, ", "),
+      foreign.size() == 1 && drops_later
+          ? "; with router.eval_capacity_factor=inf, routes are dropped only in training and "
+            "transformers loads it"
+          : ""));
+}
+
+void warn_of_oddities(const Run& run, const Notify& notify) {
+  if (const auto& validation = run.data.validation_corpus()) {
+    if (const TokenFile* both = run.data.corpus().first_file_shared_with(*validation)) {
+      notify(fmt::format("warning: {} is in both data and val_data", both->path().string()));
+    }
+  }
+  if (run.options.optimizer.warmup > run.options.steps) {
+    notify("warning: optimizer.warmup is longer than the run, which never reaches optimizer.lr");
+  }
+  const Index stored = run.source.stored_mtp_depth();
+  if (stored > run.options.mtp_depth) {
+    notify(
+        fmt::format("warning: the model has {0} layers of multi-token prediction, and those past "
+                    "mtp.depth={1} are neither trained nor saved; set mtp.depth={0} to keep them",
+                    stored, run.options.mtp_depth));
+  } else if (run.source.weights && stored < run.options.mtp_depth) {
+    notify(
+        fmt::format("multi-token prediction starts from random weights at depth {}", stored + 1));
+  }
+  if (run.record.given.contains("mtp.weight") && run.options.mtp_depth == 0) {
+    notify("warning: mtp.weight does nothing without mtp.depth");
+  }
+}
+
+}  // namespace
+
+void announce(const Run& run, const RunPlan& plan, const Notify& notify) {
+  describe_run(run, plan, notify);
+  warn_of_oddities(run, notify);
+  warn_of_router(run, notify);
+  for (const std::string& warning : warnings_about(plan, run.options, run.resources))
+    notify(warning);
+}
+
+void announce_resume(const Run& run, const std::vector<RunRecord::Change>& changes,
+                     const Notify& notify) {
+  notify(fmt::format("resuming after step {}", run.position.step));
+  for (const RunRecord::Change& change : changes) {
+    notify(fmt::format("{} changes from {} to {}", change.setting, change.from, change.to));
+  }
+  if (!changes.empty() && run.position.decay < 1) {
+    notify(
+        fmt::format("the learning rate has decayed to {:.3g} of optimizer.lr and will not rise; "
+                    "to warm up again, start a new run with 'from'",
+                    run.position.decay));
+  }
+}
+
+}  // namespace turnout

@@ -1,0 +1,116 @@
+// An engine's memory and state. execute.cpp runs its schedules.
+
+#include "train/engine/engine.h"
+
+#include <algorithm>
+
+#include "comm/collectives.h"
+#include "kernels/elementwise.h"
+
+namespace turnout {
+namespace {
+
+const Parameters& allocated(Parameters& parameters, Arena& arena, Index reserved_bytes,
+                            const EngineOptions& options, Index rank) {
+  arena.reserve(reserved_bytes);
+  parameters.place(options.layout, rank);
+  parameters.allocate(arena, options.precision, options.purpose == Purpose::train);
+  return parameters;
+}
+
+}  // namespace
+
+Outline outline_of(const ModelConfig& config, const EngineOptions& options,
+                   const Parameters& placed) {
+  Outline outline{config.layers, config.mtp_depth, options.layout.pipeline, options.remat};
+  placed.describe(outline);
+  return outline;
+}
+
+Engine::Engine(const ModelConfig& config, const EngineOptions& options, Communicator& comm,
+               const ArenaSizes& reserved)
+    : Engine(config, options, &comm, comm.rank(), reserved) {}
+
+Engine::Engine(const ModelConfig& config, const EngineOptions& options, Index rank)
+    : Engine(config, options, nullptr, rank, {}) {}
+
+Engine::Engine(const ModelConfig& config, const EngineOptions& options, Communicator* comm,
+               Index rank, const ArenaSizes& reserved)
+    : config_(config),
+      options_(options),
+      reserved_(reserved),
+      comm_(comm != nullptr ? *comm : alone_),
+      context_(options.threads, comm != nullptr ? Device::cpu : Device::none),
+      state_(context_.device()),
+      model_(parameters_, config),
+      optimizer_(state_, allocated(parameters_, state_, reserved.state, options, rank)),
+      outline_(outline_of(config, options, parameters_)),
+      group_{layout().mesh.group(rank, {Axis::expert}), layout().mesh.index(rank, Axis::expert),
+             layout().dispatcher},
+      rotary_table_(
+          state_.allocate("rotary table", DType::f32, {options.positions, config.head_dim})),
+      route_counts_(state_.allocate("route counts", DType::i64, {config.blocks(), config.experts})),
+      weight_traffic_(context_, comm_, parameters_, layout().mesh, reserved.weight_traffic),
+      stage_link_(context_, comm_, layout(), rank, config.hidden) {
+  if (comm != nullptr) std::fill_n(route_counts_.data<Index>(), route_counts_.elements(), 0);
+  context_.workspace().reserve(reserved.workspace);
+  fill_rotary_table(context_, config.rope_theta, rotary_table_);
+  if (options.purpose != Purpose::generate) return;
+  const Shape shape{options.positions, config.kv_heads, config.head_dim};
+  for (Index layer = 0; layer < config.layers; ++layer) {
+    cache_.keys.push_back(state_.allocate("cached keys", options.precision, shape));
+    cache_.values.push_back(state_.allocate("cached values", options.precision, shape));
+  }
+}
+
+Schedule Engine::schedule(Purpose purpose, Index microbatches) const {
+  const Index stage = layout().stage_of(parameters_.rank());
+  return purpose == Purpose::train ? training_schedule(outline_, stage, microbatches)
+                                   : forward_schedule(outline_, stage, microbatches);
+}
+
+void Engine::adopt_masters() {
+  for (const Parameter& parameter : parameters_.all()) {
+    if (parameter.master.dtype() == parameter.value.dtype()) continue;
+    copy(context_, parameter.master, parameter.owned_part(parameter.value));
+  }
+  weight_traffic_.publish();
+}
+
+void Engine::update(const AdamWStep& step) {
+  const double start = now();
+  optimizer_.update(context_, step);
+  if (Timeline* timeline = comm_.timeline()) timeline->add("compute", "update", start);
+  weight_traffic_.publish();
+}
+
+void Engine::update_router_biases(double rate) {
+  model_.update_router_biases(context_, parameters_, route_counts_, static_cast<float>(rate));
+}
+
+Index Engine::refused_bytes() {
+  if (!guard_) return 0;
+  return static_cast<Index>(std::ranges::max(
+      from_every_rank(comm_, static_cast<double>(guard_->needed()), "comparing memory")));
+}
+
+ArenaSizes Engine::arena_sizes() {
+  ArenaSizes sizes{.state = state_.peak_bytes(),
+                   .workspace = context_.workspace().peak_bytes(),
+                   .weight_traffic = weight_traffic_.peak_bytes(),
+                   .stage_link = stage_link_.peak_bytes()};
+  for (const Slot& slot : slots_) sizes.saved = std::max(sizes.saved, slot.saved.peak_bytes());
+  for (const Arena& arena : idle_transients_) {
+    sizes.transient = std::max(sizes.transient, arena.peak_bytes());
+  }
+  return sizes;
+}
+
+void Engine::poison() {
+  poisoned_ = true;
+  context_.workspace().poison();
+  weight_traffic_.poison();
+  stage_link_.poison();
+}
+
+}  // namespace turnout

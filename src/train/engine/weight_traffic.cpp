@@ -1,0 +1,227 @@
+#include "train/engine/weight_traffic.h"
+
+#include <utility>
+
+#include "core/error.h"
+#include "kernels/elementwise.h"
+
+namespace turnout {
+namespace {
+
+// Gives each of a weight's parameters with its rows of `whole`.
+template <class Visit>
+void for_each_part(const Weight& weight, const Tensor& whole, Index rank, const Visit& visit) {
+  for (Index row = 0; const Parameter* part : weight.parts) {
+    const Index rows = part->placement.used(rank).range(0).count;
+    visit(*part, whole.slice(0, row, rows));
+    row += rows;
+  }
+}
+
+Tensor stored_by(Index peer, const Parameter& parameter, const Tensor& used) {
+  return parameter.placement.stored(peer).view(used, parameter.placement.used(peer));
+}
+
+Tensor owned_by(Index peer, const Parameter& parameter, const Tensor& stored) {
+  const Range owned = parameter.placement.owned(peer);
+  return stored.flattened().slice(0, owned.first, owned.count);
+}
+
+}  // namespace
+
+WeightTraffic::WeightTraffic(Context& context, Communicator& comm, Parameters& parameters,
+                             const Mesh& mesh, Index reserved_bytes)
+    : context_(context),
+      comm_(comm),
+      parameters_(parameters),
+      mesh_(mesh),
+      rank_(parameters.rank()) {
+  for (int i = 0; i < kLanes * kUses; ++i) {
+    lanes_.emplace_back(Lane{Arena(context.device())}).arena.reserve(reserved_bytes);
+  }
+}
+
+std::vector<Index> WeightTraffic::sharers_of(const Parameter& parameter) const {
+  if (context_.device() == Device::none) return {};
+  return parameter.placement.sharers_of(rank_);
+}
+
+std::vector<Index> WeightTraffic::other_replicas_of(const Parameter& parameter) const {
+  if (context_.device() == Device::none) return {};
+  std::vector<Index> replicas = parameter.placement.replicas_of(rank_);
+  std::erase(replicas, rank_);
+  return replicas;
+}
+
+Index WeightTraffic::counterpart(const Parameter& on_other_stage) const {
+  return mesh_.moved(rank_, Axis::stage, on_other_stage.placement.stage());
+}
+
+void WeightTraffic::settle(Lane& lane) {
+  lane.pending.wait();
+  for (const auto& [target, terms, first_write] : std::exchange(lane.sums, {})) {
+    for (Index i = 0; i < terms.size(0) && context_.device() != Device::none; ++i) {
+      copy(context_, terms[i], target.flattened(), i == 0 ? first_write : Write::accumulate);
+    }
+  }
+  lane.arena.clear();
+}
+
+void WeightTraffic::gather(Site site) {
+  Lane& values = lane(site.node, kValues);
+  settle(values);
+  Exchange exchange{name_of(Action{Phase::gather, site}), Channel::weights};
+  for (const WeightId id : parameters_.at(site)) {
+    Weight& weight = parameters_.weight(id);
+    if (!weight.is_gathered) continue;
+    const Parameter& first = *weight.parts.front();
+    weight.value = values.arena.allocate(first.name, first.value.dtype(), weight.shape);
+    for_each_part(weight, weight.value, rank_, [&](const Parameter& part, const Tensor& used) {
+      for (const Index peer : sharers_of(part)) {
+        exchange.sends.push_back({peer, part.value});
+        exchange.receives.push_back({peer, stored_by(peer, part, used)});
+      }
+    });
+  }
+  values.pending = comm_.start(exchange);
+}
+
+WeightTraffic::Lane& WeightTraffic::gradient_lane(const Action& action) {
+  return lane(action.site.node,
+              action.phase == Phase::backward_weights ? kLateGradients : kEarlyGradients);
+}
+
+std::vector<Weight*> WeightTraffic::split_gradients_of(const Action& action) {
+  std::vector<Weight*> written;
+  for (const WeightId id : parameters_.at(action.site)) {
+    Weight& weight = parameters_.weight(id);
+    if (weight.is_gathered && weight.parts[0]->gradient &&
+        weight.gradient_phase() == action.phase) {
+      written.push_back(&weight);
+    }
+  }
+  return written;
+}
+
+void WeightTraffic::lend(const Action& action) {
+  if (reads_weights(action)) lane(action.site.node, kValues).pending.wait();
+  const std::vector<Weight*> written = split_gradients_of(action);
+  if (!written.empty()) settle(gradient_lane(action));
+  for (Weight* weight : written) {
+    weight->gradient =
+        gradient_lane(action).arena.allocate(weight->parts[0]->name, DType::f32, weight->shape);
+    weight->gradient_written = false;
+  }
+}
+
+void WeightTraffic::scatter(const Action& action) {
+  const std::vector<Weight*> written = split_gradients_of(action);
+  if (written.empty()) return;
+  Lane& gradients = gradient_lane(action);
+  Exchange exchange{"scatter after " + name_of(action), Channel::gradients};
+  for (const Weight* weight : written) {
+    expect(weight->gradient_written);
+    for_each_part(*weight, weight->gradient, rank_, [&](const Parameter& part, const Tensor& used) {
+      const Tensor terms = gradients.arena.allocate(
+          part.name, DType::f32, {part.placement.sharers(), part.gradient.elements()});
+      for (Index i = 0; const Index peer : sharers_of(part)) {
+        exchange.sends.push_back({peer, stored_by(peer, part, used)});
+        exchange.receives.push_back({peer, terms[i++].reshaped(part.gradient.shape())});
+      }
+      const bool is_first = scattered_.insert(&part).second;
+      gradients.sums.push_back(
+          {part.gradient, terms, is_first ? Write::overwrite : Write::accumulate});
+    });
+  }
+  gradients.pending = comm_.start(exchange);
+}
+
+void WeightTraffic::reduce(Site site) {
+  for (const Use use : {kEarlyGradients, kLateGradients, kReductions}) settle(lane(site.node, use));
+  Lane& reductions = lane(site.node, kReductions);
+  Exchange exchange{name_of(Action{Phase::reduce, site}), Channel::gradients};
+  for (const WeightId id : parameters_.at(site)) {
+    for (const Parameter* part : parameters_.weight(id).parts) {
+      if (!part->gradient || part->site != site) continue;
+      const Tensor terms = reductions.arena.allocate(
+          part->name, DType::f32, {part->placement.replicas() - 1, part->owned.count});
+      for (Index i = 0; const Index peer : other_replicas_of(*part)) {
+        exchange.sends.push_back({peer, owned_by(peer, *part, part->gradient)});
+        exchange.receives.push_back({peer, terms[i++]});
+      }
+      reductions.sums.push_back({part->owned_part(part->gradient), terms, Write::accumulate});
+    }
+  }
+  reductions.pending = comm_.start(exchange);
+}
+
+void WeightTraffic::finish_gradients() {
+  for (Lane& each : lanes_) settle(each);
+  for (Weight& weight : parameters_.weights()) {
+    const Parameter& first = *weight.parts.front();
+    expect(std::exchange(weight.gradient_written, false) || !first.gradient ||
+           !first.placement.is_on(rank_));
+  }
+  scattered_.clear();
+  add_second_uses();
+}
+
+// All uses of a parameter are split alike, so a rank owns the same part as its counterpart.
+void WeightTraffic::add_second_uses() {
+  for (const Parameter& use : parameters_.second_uses()) {
+    const Parameter& original = *use.original;
+    const Tensor own_term = use.owned_part(use.gradient);
+    Lane& reductions = lane(Node::embed, kReductions);
+    Exchange exchange{"summing the uses of " + use.name, Channel::gradients};
+    if (original.placement.is_on(rank_)) {
+      const Shape shape{1, original.owned.count};
+      const bool is_here = use.placement.is_on(rank_);
+      const Tensor term = is_here ? own_term.reshaped(shape)
+                                  : reductions.arena.allocate(use.name, DType::f32, shape);
+      if (!is_here) exchange.receives.push_back({counterpart(use), term[0]});
+      reductions.sums.push_back({original.owned_part(original.gradient), term, Write::accumulate});
+    } else if (use.placement.is_on(rank_)) {
+      exchange.sends.push_back({counterpart(original), own_term});
+    }
+    if (context_.device() != Device::none) comm_.run(exchange);
+    settle(reductions);
+  }
+}
+
+void WeightTraffic::publish() {
+  Exchange between_stages{"sharing tied weights", Channel::weights};
+  for (const Parameter& use : parameters_.second_uses()) {
+    const Parameter& original = *use.original;
+    if (use.lender != nullptr) continue;
+    if (original.placement.is_on(rank_)) {
+      between_stages.sends.push_back({counterpart(use), original.owned_part(original.value)});
+    } else if (use.placement.is_on(rank_)) {
+      between_stages.receives.push_back({counterpart(original), use.owned_part(use.value)});
+    }
+  }
+  comm_.run(between_stages);
+
+  Exchange exchange{"sharing updated weights", Channel::weights};
+  for (const Weight& weight : parameters_.weights()) {
+    for (const Parameter* part : weight.parts) {
+      if (part->lender != nullptr || !part->placement.is_on(rank_)) continue;
+      for (const Index peer : other_replicas_of(*part)) {
+        exchange.sends.push_back({peer, part->owned_part(part->value)});
+        exchange.receives.push_back({peer, owned_by(peer, *part, part->value)});
+      }
+    }
+  }
+  comm_.run(exchange);
+}
+
+Index WeightTraffic::peak_bytes() const {
+  Index bytes = 0;
+  for (const Lane& each : lanes_) bytes += each.arena.peak_bytes();
+  return bytes;
+}
+
+void WeightTraffic::poison() {
+  for (Lane& each : lanes_) each.arena.poison();
+}
+
+}  // namespace turnout

@@ -1,0 +1,71 @@
+#pragma once
+
+#include <array>
+#include <set>
+
+#include "comm/communicator.h"
+#include "model/parameters.h"
+
+namespace turnout {
+
+/// Moves weights and gradients between the three parts of a Placement.
+///
+///   gather   stored → used    before each use of a split weight
+///   scatter  used → stored    after each write of its gradient, summing over its sharers
+///   reduce   stored → owned   once a step, summing over the replicas
+///   publish  owned → stored   after the update
+class WeightTraffic {
+ public:
+  WeightTraffic(Context& context, Communicator& comm, Parameters& parameters, const Mesh& mesh,
+                Index reserved_bytes);
+
+  void gather(Site site);
+  /// Before an action: waits for its weights, and lends it room for split ones' gradients.
+  void lend(const Action& action);
+  /// After it.
+  void scatter(const Action& action);
+  void reduce(Site site);
+  /// After a step's last action. The owned gradients are then whole.
+  void finish_gradients();
+  void publish();
+
+  Index peak_bytes() const;
+  void poison();
+
+ private:
+  struct Sum {
+    Tensor target;
+    Tensor terms;  // [count, elements]
+    Write first_write;
+  };
+
+  // A buffer with one exchange in flight, and the sums that wait for it.
+  struct Lane {
+    Arena arena;
+    std::vector<Sum> sums{};
+    Pending pending{};
+  };
+
+  enum Use : std::uint8_t { kValues, kEarlyGradients, kLateGradients, kReductions, kUses };
+
+  Lane& lane(Node node, Use use) { return lanes_[lane_of(node) * kUses + use]; }
+  Lane& gradient_lane(const Action& action);
+  std::vector<Weight*> split_gradients_of(const Action& action);
+  /// Waits, adds up, and frees the buffer.
+  void settle(Lane& lane);
+  void add_second_uses();
+  /// Nobody, where there are only shapes.
+  std::vector<Index> sharers_of(const Parameter& parameter) const;
+  std::vector<Index> other_replicas_of(const Parameter& parameter) const;
+  Index counterpart(const Parameter& on_other_stage) const;
+
+  Context& context_;
+  Communicator& comm_;
+  Parameters& parameters_;
+  Mesh mesh_;
+  Index rank_;
+  std::vector<Lane> lanes_;
+  std::set<const Parameter*> scattered_;  // In this step.
+};
+
+}  // namespace turnout

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <limits>
+
+#include "train/options.h"
+#include "train/planning/run_plan.h"
+
+// Choosing a plan for the machines at hand, and saying what is wrong with one.
+
+namespace turnout {
+
+constexpr Index kNoLimit = std::numeric_limits<Index>::max();
+
+/// What the settings leave to the surroundings.
+struct Resources {
+  Index ranks = 1;
+  int threads = 1;
+  Index memory_limit = kNoLimit;  // For each rank.
+  Index data_bytes = 0;
+
+  /// Collective. `threads` and `memory_limit` are the settings', or else this rank's share.
+  static Resources of(const Options& options, Communicator& comm);
+};
+
+/// Unless told, it overlaps where tokens travel and the memory allows.
+std::shared_ptr<const RunPlan> plan_run(const Options& options, const ModelConfig& config,
+                                        Purpose purpose, const Resources& resources);
+
+/// Empty if the plan fits under balanced routing. Else its largest parts, and settings that fit.
+std::string explain_misfit(const RunPlan& plan, const Options& options, const Resources& resources);
+
+/// Each starts with "warning: ".
+std::vector<std::string> warnings_about(const RunPlan& plan, const Options& options,
+                                        const Resources& resources);
+
+}  // namespace turnout

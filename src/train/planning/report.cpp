@@ -1,0 +1,57 @@
+#include "train/planning/report.h"
+
+#include "io/atomic.h"
+#include "io/find_files.h"
+#include "model/source.h"
+#include "plan/drawing.h"
+#include "train/checkpoints.h"
+#include "train/corpus.h"
+#include "train/defaults.h"
+#include "train/planning/arrange.h"
+#include "train/planning/fit.h"
+#include "train/planning/report_forms.h"
+
+namespace turnout {
+namespace {
+
+// The data may be on another machine, and then counts for nothing.
+Index bytes_held_of(const std::vector<std::string>& patterns) {
+  try {
+    return patterns.empty() ? 0 : Corpus::bytes_held_of(find_files(patterns, "data"));
+  } catch (const std::exception&) {
+    return 0;
+  }
+}
+
+}  // namespace
+
+PlanReport report_plan(const Settings& settings, const PlanRequest& request) {
+  Options options = parse_options(settings);
+  ModelSource source = ModelSource::open_config(
+      options.from.empty() ? options.model : Checkpoint::locate(options.from).string());
+  source.set_router(options.router, options.bias_rate > 0);
+  source.config.mtp_depth = options.mtp_depth;
+  default_sizes(options, source.config);
+
+  const Index ranks = request.ranks > 0 ? request.ranks : fewest_ranks(options);
+  const Index threads =
+      options.threads > 0 ? options.threads : std::max<Index>(default_thread_count() / ranks, 1);
+  const Resources resources{ranks, static_cast<int>(threads),
+                            options.memory_limit != kUnset ? options.memory_limit : kNoLimit,
+                            bytes_held_of(options.data) + bytes_held_of(options.val_data)};
+  const auto plan = plan_run(options, source.config, Purpose::train, resources);
+  const Forecast expected = forecast(*plan, request.speeds);
+  std::vector<std::string> warnings = warnings_about(*plan, options, resources);
+  if (const std::string misfit = explain_misfit(*plan, options, resources); !misfit.empty()) {
+    warnings.push_back("warning: " + misfit);
+  }
+  if (!request.drawing.empty()) {
+    replace_file(std::filesystem::absolute(request.drawing),
+                 draw_schedules(plan->schedules(), expected.simulation));
+  }
+  return {request.as_json ? plan_as_json(*plan, expected, warnings)
+                          : plan_as_text(*plan, expected, request.speeds),
+          warnings};
+}
+
+}  // namespace turnout

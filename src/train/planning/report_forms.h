@@ -1,0 +1,16 @@
+#pragma once
+
+#include "train/planning/forecast.h"
+
+namespace turnout {
+
+std::string plan_as_text(const RunPlan& plan, const Forecast& forecast, const Speeds& speeds);
+std::string plan_as_json(const RunPlan& plan, const Forecast& forecast,
+                         const std::vector<std::string>& warnings);
+
+/// How many layers each part of the pipeline has.
+std::vector<Index> layers_by_part(const RunPlan& plan);
+/// One line: the mesh, and how it is scheduled.
+std::string describe_layout(const RunPlan& plan);
+
+}  // namespace turnout

@@ -1,0 +1,178 @@
+#include "plan/schedule.h"
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <numeric>
+
+#include "core/random.h"
+#include "plan/simulator.h"
+
+namespace turnout::testing {
+namespace {
+
+Outline outline_with(Pipeline pipeline, Index layers_in_part = 1) {
+  for (Index part = 1; part < pipeline.parts(); ++part)
+    pipeline.cuts.push_back(part * layers_in_part);
+  Outline outline{pipeline.parts() * layers_in_part, 0, pipeline};
+  for (Index layer = 0; layer < outline.layers; ++layer) outline.travelling.insert(layer);
+  return outline;
+}
+
+std::vector<Schedule> schedules_of(const Outline& outline, Index microbatches) {
+  std::vector<Schedule> all(outline.pipeline.stages);
+  for (Index stage = 0; stage < std::ssize(all); ++stage) {
+    all[stage] = training_schedule(outline, stage, microbatches);
+  }
+  return all;
+}
+
+// A layer's forward pass, input gradient and weight gradient take 1 each, and transfers are free.
+ActionCost unit_cost(Index /*stage*/, const Action& action) {
+  return {action.site.node == Node::attention && action.belongs_to_pass() ? 1.0 : 0.0};
+}
+
+double idle_time(const Pipeline& pipeline, Index microbatches) {
+  const Outline outline = outline_with(pipeline);
+  return simulate(outline, schedules_of(outline, microbatches), microbatches, &unit_cost)
+      .idle_seconds();
+}
+
+Index live_on_first_stage(const Pipeline& pipeline, Index microbatches) {
+  return count_live(training_schedule(outline_with(pipeline), 0, microbatches), pipeline.chunks)
+      .in_flight;
+}
+
+TEST(Schedules, BubblesAndLivePassesAreThePublishedOnes) {
+  for (const Index p : {1, 2, 3, 4, 8, 16}) {
+    const Index m = 4 * p;
+    EXPECT_EQ(idle_time({.stages = p}, m), (p - 1) * 3);
+    EXPECT_EQ(live_on_first_stage({.stages = p}, m), p);
+    EXPECT_EQ(idle_time({.stages = p, .zero_bubble = true}, m), p - 1);
+    EXPECT_EQ(live_on_first_stage({.stages = p, .zero_bubble = true}, m), p);
+    EXPECT_EQ(idle_time({.stages = p, .overlap = true}, m), (p - 1) * 3);
+    EXPECT_EQ(live_on_first_stage({.stages = p, .overlap = true}, m), 2 * p);
+    for (Index v = 2; v <= (p == 1 ? 0 : p == 4 ? 4 : 2); ++v) {  // Times and passes are a chunk's.
+      for (const bool overlap : {false, true}) {
+        const Pipeline interleaved{.stages = p, .chunks = v, .overlap = overlap};
+        EXPECT_EQ(idle_time(interleaved, 2 * p), (p - 1) * 3);
+        EXPECT_EQ(live_on_first_stage(interleaved, m), v * p + p - 1 + overlap);
+      }
+    }
+  }
+}
+
+TEST(Schedules, WarmUpsAreMegatrons) {
+  for (const Index stage : {0, 1, 2, 3}) {
+    EXPECT_EQ(warm_up_passes({.stages = 4, .chunks = 2, .overlap = true}, stage, 8),
+              11 - 2 * stage);
+  }
+}
+
+TEST(Schedules, APairTakesTurnsAtEachExchangeAndTokensGoBeforeGradients) {
+  Outline outline = outline_with({.overlap = true, .delay_wgrad = true}, 3);
+
+  outline.reduced = {{Node::attention, 1}, {Node::experts, 1}};
+  std::string text;
+  for (const Action& action : training_schedule(outline, 0, 2)) text += name_of(action) + ", ";
+  EXPECT_NE(text.find("backward combine 1, weight gradient attention 2, forward combine 0, "
+                      "forward attention 1, forward route 1, forward dispatch 1, "
+                      "backward experts 1, backward dispatch 1, weight gradient experts 1, "
+                      "forward experts 1, backward route 1, weight gradient route 1, "
+                      "backward attention 1, backward combine 0,"),
+            std::string::npos);
+  EXPECT_NE(
+      text.find(
+          "backward dispatch 1, weight gradient experts 1, reduce experts 1, backward route 1"),
+      std::string::npos);
+  EXPECT_NE(text.find("backward combine 0, weight gradient attention 1, reduce attention 1"),
+            std::string::npos);
+}
+
+TEST(Schedules, NoneStallsOrMissesAnAction) {
+  for (int seed = 0; seed < 60; ++seed) {
+    const RandomStream random(seed, 0, "");
+    Index draws = 0;
+    const auto below = [&](Index limit) {
+      return static_cast<Index>(random.bits(draws++) % limit);
+    };
+    const bool is_largest = seed == 0;
+    const Index stages = is_largest ? 16 : 1 + below(seed % 6 == 0 ? 16 : 5);
+    const Index chunks = is_largest ? 4 : stages == 1 ? 1 : 1 + below(4);
+    const Index fewest = chunks > 1 ? stages : 1;
+    const Index microbatches = is_largest ? 64 : fewest + below(seed % 10 == 0 ? 65 - fewest : 9);
+    const bool zero_bubble = chunks == 1 && below(2) == 0;
+    Outline outline = outline_with(
+        {stages, chunks, {}, zero_bubble, !zero_bubble && below(2) == 0, below(2) == 0});
+    outline.mtp_depth = below(3);
+    outline.remat.layers = below(3) == 0;
+    for (Index layer = 0; layer < outline.layers; ++layer) {
+      if (below(3) == 0) outline.travelling.erase(layer);
+      if (below(2) > 0) outline.gathered.insert({Node::experts, layer});
+      outline.reduced.insert({Node::experts, layer});
+    }
+    const auto schedules = schedules_of(outline, microbatches);
+    const Simulation simulation = simulate(
+        outline, schedules, microbatches,
+        [&](Index, const Action&) { return ActionCost{random.uniform(draws++), 0.5, 0.1}; });
+    EXPECT_GT(simulation.seconds, 0) << seed;
+    for (Index stage = 0; stage < stages; ++stage) {
+      const Index most =
+          zero_bubble ? stages : warm_up_passes(outline.pipeline, stage, microbatches) + 1;
+      EXPECT_LE(count_live(schedules[stage], chunks).in_flight, most) << seed;
+      EXPECT_EQ(std::ranges::count(schedules[stage], Phase::reduce, &Action::phase), chunks);
+    }
+  }
+}
+
+TEST(Simulator, RejectsWhatCannotRun) {
+  const Outline outline = outline_with({.stages = 2});
+  const auto fault_after =
+      [&](const std::function<void(std::vector<Schedule>&)>& change) -> std::string {
+    auto schedules = schedules_of(outline, 3);
+    change(schedules);
+    try {
+      simulate(outline, schedules, 3, &unit_cost);
+    } catch (const std::logic_error& error) {
+      return error.what();
+    }
+    return "";
+  };
+  EXPECT_EQ(fault_after([](auto&) {}), "");
+  for (const auto& [fault, words] : std::vector<std::pair<std::string, const char*>>{
+           {fault_after([](auto& all) { all[0].pop_back(); }), "lacks 'weight gradient embed'"},
+           {fault_after([](auto& all) { all[0].push_back(all[0][1]); }),
+            "repeats 'forward attention 0'"},
+           {fault_after([](auto& all) { std::swap(all[0].end()[-1], all[0].end()[-2]); }),
+            "misplaces"},
+           {fault_after([](auto& all) { std::ranges::stable_sort(all[1], {}, &Action::phase); }),
+            "waits for ever"}}) {
+    EXPECT_NE(fault.find(words), std::string::npos) << fault;
+  }
+}
+
+TEST(Pipeline, NoOtherCutsHaveACheaperCostliestPart) {
+  for (int seed = 0; seed < 50; ++seed) {
+    const RandomStream random(seed, 0, "");
+    std::vector<double> costs(3 + seed % 6);
+    for (Index i = 0; i < std::ssize(costs); ++i)
+      costs[i] = static_cast<double>(1 + random.bits(i) % 9);
+    const double head = seed % 20;
+    const auto costliest = [&](Index first, Index second) {
+      const auto at = costs.begin();
+      return std::max({std::accumulate(at, at + first, 2.0),
+                       std::accumulate(at + first, at + second, 0.0),
+                       std::accumulate(at + second, costs.end(), head)});
+    };
+    const std::vector<Index> cuts = balanced_cuts(costs, 2, head, 3);
+    for (Index first = 1; first < std::ssize(costs); ++first) {
+      for (Index second = first + 1; second <= std::ssize(costs); ++second) {
+        EXPECT_LE(costliest(cuts[0], cuts[1]), costliest(first, second));
+      }
+    }
+  }
+  EXPECT_EQ(balanced_cuts(std::vector<double>(8, 1), 0, 0, 4), (std::vector<Index>{2, 4, 6}));
+}
+
+}  // namespace
+}  // namespace turnout::testing
