@@ -3,7 +3,7 @@ RUN := scripts/env
 CXX_FILES = $(shell find bench examples include src tests -name '*.h' -o -name '*.cpp')
 DEMO := build/demo
 
-.PHONY: all demo dev test wheel test-wheel bench format lint sanitize clean
+.PHONY: all demo dev test test-slow wheel test-wheel bench format lint sanitize races clean
 .NOTPARALLEL:
 
 all:
@@ -26,6 +26,11 @@ test: dev
 	$(RUN) turnout_tests --gtest_brief=1
 	$(RUN) pytest -q
 
+test-slow: dev races
+	$(RUN) pytest -q tests/slow
+	@$(RUN) cmake --build --preset races --target turnout_tests
+	$(RUN) build/races/bin/turnout_tests --gtest_brief=1 --gtest_filter='Ranks.*'
+
 wheel:
 	@scripts/setup dev
 	@rm -rf build/unrepaired dist
@@ -41,6 +46,7 @@ bench: dev
 	$(RUN) python bench/experts.py
 	$(RUN) python bench/routing.py
 	$(RUN) python bench/training.py
+	$(RUN) python bench/scaling.py
 
 format:
 	@scripts/setup dev
@@ -59,6 +65,12 @@ sanitize:
 	@$(RUN) cmake --preset sanitize --log-level=WARNING
 	@$(RUN) cmake --build --preset sanitize
 	$(RUN) build/sanitize/bin/turnout_tests --gtest_brief=1
+
+races:
+	@scripts/setup dev
+	@$(RUN) cmake --preset races --log-level=WARNING
+	@$(RUN) cmake --build --preset races
+	$(RUN) build/races/bin/turnout_comm_tests --gtest_brief=1
 
 clean:
 	rm -rf build dist python/turnout/*.so

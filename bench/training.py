@@ -1,30 +1,14 @@
 """Times whole training steps in turnout and in transformers, each in a process of its own."""
 
 import argparse
-import array
-import json
-import random
 import resource
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
-from pathlib import Path
 
-VOCABULARY = 8192
-CONFIG = {
-    "vocab_size": VOCABULARY,
-    "hidden_size": 512,
-    "num_hidden_layers": 4,
-    "num_attention_heads": 8,
-    "num_key_value_heads": 4,
-    "head_dim": 64,
-    "moe_intermediate_size": 256,
-    "num_experts": 32,
-    "num_experts_per_tok": 4,
-    "norm_topk_prob": True,
-}
+from runs import CONFIG, VOCABULARY, run_turnout
+
 BATCH, SEQ_LEN, STEPS, WARM_STEPS = 8, 512, 6, 2
 RECIPES = ["f32", "f32-compiled", "autocast", "bf16", "bf16-compiled"]
 
@@ -34,17 +18,7 @@ def tokens_per_second(step_seconds: list[float]) -> float:
 
 
 def time_turnout(setting: str) -> tuple[float, int]:
-    count = STEPS * BATCH * SEQ_LEN + 1
-    header = array.array("i", [20240520, 1, count] + [0] * 253)
-    tokens = array.array("H", random.Random(0).choices(range(VOCABULARY), k=count))
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch)
-        (folder / "config.json").write_text(json.dumps({"model_type": "qwen3_moe", **CONFIG}))
-        (folder / "tokens.bin").write_bytes(header.tobytes() + tokens.tobytes())
-        flags = f"--steps={STEPS} --batch={BATCH} --seq_len={SEQ_LEN} --{setting}"
-        flags += " --model=config.json --data=tokens.bin --out=run --optimizer.lr=1e-4"
-        subprocess.check_output(["turnout", "train", *flags.split()], cwd=folder)
-        lines = [*map(json.loads, (folder / "run" / "metrics.jsonl").read_text().splitlines())]
+    lines = run_turnout(f"train --steps={STEPS} --batch={BATCH} --seq_len={SEQ_LEN} --{setting}")
     return tokens_per_second([line["step_s"] for line in lines]), lines[-1]["peak_rss_bytes"]
 
 

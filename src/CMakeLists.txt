@@ -17,16 +17,19 @@ target_include_directories(turnout_engine SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
 target_link_libraries(turnout_engine
   PUBLIC turnout_kernels nlohmann_json::nlohmann_json Threads::Threads
   PRIVATE hwy::hwy tomlplusplus::tomlplusplus)
-if(MPI_FOUND)
-  target_sources(turnout_engine PRIVATE comm/mpi/transport.cpp)
-  target_link_libraries(turnout_engine PRIVATE MPI::MPI_CXX)
-else()
-  target_sources(turnout_engine PRIVATE comm/mpi/absent.cpp)
-endif()
 # A step spends its time in the kernels. Optimising this further would only double the build time.
 target_compile_options(turnout_engine PRIVATE $<$<CONFIG:Release>:-O1 -ftree-vectorize>)
 set_source_files_properties(version.cpp PROPERTIES
   COMPILE_DEFINITIONS TURNOUT_VERSION="${PROJECT_VERSION}")
+
+if(MPI_FOUND)
+  add_library(turnout_mpi MODULE comm/mpi/calls.cpp)
+  target_include_directories(turnout_mpi PRIVATE .)
+  target_link_libraries(turnout_mpi PRIVATE MPI::MPI_CXX)
+  set_target_properties(turnout_mpi PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON
+    LIBRARY_OUTPUT_DIRECTORY ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
+  add_dependencies(turnout_engine turnout_mpi)
+endif()
 
 file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.cpp)
 add_executable(turnout_cli ${cli_sources} ${CMAKE_CURRENT_SOURCE_DIR}/version.cpp)
@@ -41,6 +44,10 @@ if(TURNOUT_BUILD_PYTHON)
 endif()
 if(SKBUILD)  # A wheel holds the module and the program, and not the C++ library.
   install(TARGETS turnout_cli DESTINATION ${SKBUILD_SCRIPTS_DIR})
+  if(MPI_FOUND)
+    install(TARGETS turnout_mpi DESTINATION turnout)
+    install(TARGETS turnout_mpi DESTINATION ${SKBUILD_DATA_DIR}/lib)
+  endif()
   return()
 endif()
 
@@ -59,6 +66,9 @@ set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/turnout)
 include(CMakePackageConfigHelpers)
 write_basic_package_version_file(turnoutConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
 install(TARGETS turnout_cli)
+if(MPI_FOUND)
+  install(TARGETS turnout_mpi DESTINATION ${CMAKE_INSTALL_LIBDIR})
+endif()
 install(TARGETS turnout EXPORT turnout FILE_SET HEADERS)
 install(EXPORT turnout NAMESPACE turnout:: FILE turnoutConfig.cmake DESTINATION ${package_folder})
 install(FILES ${CMAKE_CURRENT_BINARY_DIR}/turnoutConfigVersion.cmake DESTINATION ${package_folder})

@@ -7,3 +7,12 @@ target_compile_definitions(turnout_tests PRIVATE TURNOUT_FIXTURES="${CMAKE_CURRE
 target_link_libraries(turnout_tests PRIVATE turnout_engine GTest::gtest_main)
 turnout_compile_by_folder(turnout_tests)
 add_test(NAME turnout_tests COMMAND turnout_tests --gtest_brief=1)
+
+# The progress thread and its tests alone, which build in a fraction of the time.
+if(TURNOUT_SANITIZE STREQUAL "thread")
+  file(GLOB comm_sources CONFIGURE_DEPENDS ../src/core/*.cpp ../src/comm/*.cpp comm/*.cpp)
+  add_executable(turnout_comm_tests ${comm_sources} support/thread_ranks.cpp)
+  target_include_directories(turnout_comm_tests PRIVATE . ../src ../include)
+  target_link_libraries(turnout_comm_tests PRIVATE fmt::fmt GTest::gtest_main ${CMAKE_DL_LIBS})
+  turnout_compile_by_folder(turnout_comm_tests)
+endif()

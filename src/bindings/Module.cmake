@@ -21,4 +21,8 @@ else()
   # Beside the package's sources, which are then importable from the clone.
   set_target_properties(_core PROPERTIES
     LIBRARY_OUTPUT_DIRECTORY ${PROJECT_SOURCE_DIR}/python/turnout)
+  if(MPI_FOUND)
+    file(CREATE_LINK ${CMAKE_RUNTIME_OUTPUT_DIRECTORY}/libturnout_mpi.so
+      ${PROJECT_SOURCE_DIR}/python/turnout/libturnout_mpi.so SYMBOLIC)
+  endif()
 endif()

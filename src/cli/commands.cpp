@@ -11,7 +11,7 @@
 
 #include "cli/progress.h"
 #include "comm/launcher.h"
-#include "comm/mpi.h"
+#include "comm/mpi_transport.h"
 #include "comm/world.h"
 #include "core/error.h"
 #include "core/system.h"

@@ -4,7 +4,7 @@
 #include <cstdlib>
 
 #include "comm/launcher.h"
-#include "comm/mpi.h"
+#include "comm/mpi_transport.h"
 #include "core/error.h"
 #include "core/system.h"
 

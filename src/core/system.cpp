@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <fmt/format.h>
+#include <link.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -73,6 +74,23 @@ void prefer_huge_pages(void* data, Index bytes) {
 void* find_loaded_symbol(const char* library, const char* name) {
   void* handle = dlopen(library, RTLD_LAZY | RTLD_NOLOAD);
   return handle == nullptr ? nullptr : dlsym(handle, name);
+}
+
+void* load_symbol(const std::filesystem::path& library, const char* name) {
+  void* handle = dlopen(library.c_str(), RTLD_NOW | RTLD_GLOBAL);
+  void* symbol = handle == nullptr ? nullptr : dlsym(handle, name);
+  if (symbol != nullptr) return symbol;
+  throw std::runtime_error(fmt::format("cannot load {}: {}", library.string(), dlerror()));
+}
+
+std::filesystem::path own_folder() {
+  Dl_info symbol{};
+  link_map* object = nullptr;
+  dladdr1(reinterpret_cast<void*>(&own_folder), &symbol, reinterpret_cast<void**>(&object),
+          RTLD_DL_LINKMAP);
+  const bool is_program = object == nullptr || *object->l_name == '\0';
+  return std::filesystem::weakly_canonical(is_program ? "/proc/self/exe" : object->l_name)
+      .parent_path();
 }
 
 int within_core_quota(int cores) {

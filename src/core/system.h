@@ -35,6 +35,11 @@ void prefer_huge_pages(void* data, Index bytes);
 /// A symbol of a library that this process has loaded, or of one that it needs; else null.
 void* find_loaded_symbol(const char* library, const char* name);
 
+/// Loads a library for good, and lets later ones see its symbols. Throws if that fails.
+void* load_symbol(const std::filesystem::path& library, const char* name);
+/// Of the program or library that this code is linked into.
+std::filesystem::path own_folder();
+
 /// `cores`, or the cgroup's quota if that is lower.
 int within_core_quota(int cores);
 /// The machine's memory, or the cgroup's limit if that is lower.

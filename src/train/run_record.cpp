@@ -89,6 +89,7 @@ std::vector<RunRecord::Change> RunRecord::continue_from(const RunRecord& earlier
   Options defaults;
   defaults.mesh = {};
   for (const Setting& setting : settings_of(defaults)) {
+    if (setting.on_resume == OnResume::ignore) continue;
     const std::string name(setting.name);
     const std::string usual = setting.value().value_or("none");
     const std::string before = value_or(earlier.values, name, name == "model" ? "none" : usual);

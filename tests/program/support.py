@@ -1,6 +1,7 @@
 """Running the `turnout` on PATH, and writing its inputs."""
 
 import json
+import os
 import subprocess
 import time
 from pathlib import Path
@@ -25,13 +26,27 @@ CONFIG = {
 }
 
 
+# Naming the transports spares Open MPI a second of looking for others.
+MPI_ENVIRONMENT = {
+    "OMPI_ALLOW_RUN_AS_ROOT": "1",
+    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+    "OMPI_MCA_pml": "ob1",
+    "OMPI_MCA_btl": "sm,self",
+}
+
+
+def launcher(ranks):
+    return ["mpirun", "--oversubscribe", "-np", str(ranks)] if ranks > 1 else []
+
+
 def command(verb, settings, *words):
     return ["turnout", verb, *map(str, words), *(f"--{k}={v}" for k, v in settings.items())]
 
 
-def turnout(verb, settings, *words, status=0, **options):
+def turnout(verb, settings, *words, status=0, ranks=1, **options):
+    options.setdefault("env", os.environ | MPI_ENVIRONMENT)
     done = subprocess.run(
-        command(verb, settings, *words),
+        launcher(ranks) + command(verb, settings, *words),
         capture_output=True,
         encoding="utf-8",
         errors="replace",
@@ -52,8 +67,8 @@ def metrics(out):
     return [json.loads(line) for line in (Path(out) / "metrics.jsonl").read_text().splitlines()]
 
 
-def train(settings):
-    turnout("train", settings)
+def train(settings, ranks=1):
+    turnout("train", settings, ranks=ranks)
     return metrics(settings["out"])
 
 
@@ -66,9 +81,14 @@ def results(out):
     return lines, [file.read_bytes() for file in files]
 
 
-def start(settings, until_step):
+def start(settings, until_step, ranks=1, **options):
     """Starts training, and returns the process once it has logged that step."""
-    process = subprocess.Popen(command("train", settings), stdout=subprocess.DEVNULL)
+    process = subprocess.Popen(
+        launcher(ranks) + command("train", settings),
+        stdout=subprocess.DEVNULL,
+        env=os.environ | MPI_ENVIRONMENT,
+        **options,
+    )
     log = Path(settings["out"]) / "metrics.jsonl"
     while not log.exists() or log.read_bytes().count(b"\n") < until_step:
         assert process.poll() is None

@@ -32,7 +32,7 @@ def test_flags_win_over_the_run_file(settings, tmp_path):
         (["--seed"], "seed is ''"),
         (["--steps=9"], "more than one value"),
         (["--epochs=1"], "steps and epochs"),
-        (["--microbatch=3"], "try 2"),
+        (["--microbatch=3"], "try microbatch=2 or batch=6"),
         (["--seq_len=9000"], "too little to train on"),
         (["--memory_limit=1MB"], "memory_limit is"),
         (["--val_data=nowhere.txt"], "val_data: no file is found at nowhere.txt"),
@@ -166,6 +166,7 @@ def test_default_threads_follow_the_mask_and_openmp():
 
 def test_the_manual_has_every_setting():
     names = re.findall(r"^  --(\S+)", turnout("train", {}, "--help").stdout, re.MULTILINE)
-    manual = "".join((ROOT / "docs" / page).read_text() for page in ("settings.md", "routing.md"))
+    pages = "settings.md", "routing.md", "parallelism.md"
+    manual = "".join((ROOT / "docs" / page).read_text() for page in pages)
     assert "optimizer.lr" in names
     assert [name for name in names if f"{name.removeprefix('router.')}`" not in manual] == []

@@ -30,7 +30,7 @@ def test_the_example_builds_against_an_installed_turnout(tmp_path):
         subprocess.run(["cmake", *arguments], check=True)
     example = [build / "train_and_sample", ROOT / "LICENSE", tmp_path / "run", "2"]
     assert b"step 2: loss" in subprocess.check_output(example)
-    assert b"kernel" in subprocess.check_output([prefix / "bin" / "turnout", "info"])
+    assert b"Open MPI" in subprocess.check_output([prefix / "bin" / "turnout", "info"])
 
 
 def test_each_folder_includes_only_those_before_it():

@@ -51,6 +51,11 @@ def test_the_program_and_train_need_nothing_else(run):
     assert "step 3/3" in run("python", "-c", resume)
 
 
+def test_without_mpi_it_refuses_to_be_one_of_several(run):
+    launched = "OMPI_COMM_WORLD_SIZE=2 OMPI_COMM_WORLD_RANK=0"
+    assert "built without MPI" in run("sh", "-c", f"! {launched} turnout train --data=x 2>&1")
+
+
 @pytest.mark.parametrize("first", ["torch", "turnout"])
 def test_the_plugin_runs_on_pytorchs_threads_and_not_on_the_bundled_runtimes(run, first):
     borrowed = [*site.getsitepackages(), str(ROOT / "tests" / "python")]

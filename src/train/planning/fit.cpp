@@ -3,6 +3,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <numeric>
 
 #include "comm/world.h"
 #include "core/error.h"
@@ -16,6 +17,10 @@ namespace {
 // 2 if any routing fits, 1 if balanced routing does, else 0.
 int fit_of(const RunPlan& plan, Index limit) {
   return plan.worst_case_bytes() <= limit ? 2 : plan.fullest().peak() <= limit ? 1 : 0;
+}
+
+std::string setting_of(Axis axis) {
+  return fmt::format("mesh.{}", kAxisNames[static_cast<int>(axis)]);
 }
 
 // Tries ever larger changes, each on top of those before.
@@ -58,16 +63,30 @@ class RemedySearch {
     return false;
   }
 
+  // Whole experts cost less than slices, which must be gathered, until the worst routing gets
+  // worse.
+  bool can_spread_experts() {
+    return 2 * mesh_size(Axis::expert) * plan_.config().top_k <= plan_.config().experts;
+  }
+
+  bool move_from_data(Axis axis, Index factor) {
+    const Index data = mesh_size(Axis::data) / factor, size = mesh_size(axis) * factor;
+    return attempt({{"mesh.data", std::to_string(data)}, {setting_of(axis), std::to_string(size)}},
+                   [&] {
+                     mesh_size(Axis::data) = data;
+                     mesh_size(axis) = size;
+                   });
+  }
+
   bool change_sharding() {
-    const Index all = mesh_size(Axis::data) * mesh_size(Axis::fsdp);
-    const auto split_over_data = [&] {
-      mesh_size(Axis::fsdp) = all;
-      mesh_size(Axis::data) = 1;
-    };
-    return (!options_.sharding.empty() &&
-            attempt({{"sharding_fill", "default"}}, [&] { options_.sharding_fill = "default"; })) ||
-           (mesh_size(Axis::data) > 1 &&
-            attempt({{"mesh.data", "1"}, {"mesh.fsdp", std::to_string(all)}}, split_over_data));
+    if (!options_.sharding.empty() &&
+        attempt({{"sharding_fill", "default"}}, [&] { options_.sharding_fill = "default"; })) {
+      return true;
+    }
+    const Index spare = plan_.config().experts / plan_.config().top_k / mesh_size(Axis::expert);
+    const Index factor = std::gcd(mesh_size(Axis::data), std::max<Index>(spare, 1));
+    return (factor > 1 && move_from_data(Axis::expert, factor)) ||
+           (mesh_size(Axis::data) > 1 && move_from_data(Axis::fsdp, mesh_size(Axis::data)));
   }
 
   bool shrink_passes() {
@@ -88,14 +107,11 @@ class RemedySearch {
   bool add_ranks() {
     constexpr int kMostDoublings = 12;
     for (int i = 0; i < kMostDoublings; ++i) {
-      // Whole experts cost less than slices, which must be gathered.
-      const bool has_spare =
-          2 * mesh_size(Axis::expert) * plan_.config().top_k <= plan_.config().experts;
-      const Axis axis = has_spare ? Axis::expert : Axis::fsdp;
+      const Axis axis = can_spread_experts() ? Axis::expert : Axis::fsdp;
       const Index unit = 2 * options_.mesh.size(batch_axes()) * options_.microbatch;
       const Index batch = round_up(options_.batch, unit);
       std::map<std::string, std::string> changes{
-          {has_spare ? "mesh.expert" : "mesh.fsdp", std::to_string(2 * mesh_size(axis))}};
+          {setting_of(axis), std::to_string(2 * mesh_size(axis))}};
       if (batch != options_.batch) changes["batch"] = std::to_string(batch);
       const Index before = bytes_;
       const auto apply = [&] {

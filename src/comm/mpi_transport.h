@@ -4,7 +4,7 @@
 
 #include "comm/transport.h"
 
-// The build chooses mpi/transport.cpp or mpi/absent.cpp.
+// A build with MPI has the module of mpi/calls.h, beside the program or in its ../lib.
 
 namespace turnout {
 

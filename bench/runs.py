@@ -1,0 +1,51 @@
+"""Running turnout on the benchmarks' model, with random tokens."""
+
+import array
+import json
+import os
+import random
+import statistics
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+VOCABULARY = 8192
+CONFIG = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 512,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "head_dim": 64,
+    "moe_intermediate_size": 256,
+    "num_experts": 32,
+    "num_experts_per_tok": 4,
+    "norm_topk_prob": True,
+}
+_AS_ROOT = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
+
+
+def run_turnout(
+    words: str, launcher: Sequence[str] = (), vocabulary: int = VOCABULARY
+) -> list[dict[str, Any]]:
+    """`words` is a command. Returns the lines of a run's metrics, or a plan."""
+    count = 1 << 18
+    header = array.array("i", [20240520, 1, count] + [0] * 253)
+    tokens = array.array("H", random.Random(0).choices(range(vocabulary), k=count))
+    config = {"model_type": "qwen3_moe", **CONFIG, "vocab_size": vocabulary}
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        (folder / "config.json").write_text(json.dumps(config))
+        (folder / "tokens.bin").write_bytes(header.tobytes() + tokens.tobytes())
+        words += " --model=config.json --data=tokens.bin --out=run --optimizer.lr=1e-4"
+        command = [*launcher, "turnout", *words.split()]
+        printed = subprocess.check_output(command, cwd=folder, env=os.environ | _AS_ROOT)
+        if words.startswith("plan"):
+            return [json.loads(printed)]
+        return [*map(json.loads, (folder / "run" / "metrics.jsonl").read_text().splitlines())]
+
+
+def step_seconds(lines: list[dict[str, Any]], warm_steps: int) -> float:
+    return statistics.median(float(line["step_s"]) for line in lines[warm_steps:])

@@ -1,0 +1,134 @@
+"""`turnout plan`, and what it and `train` refuse."""
+
+import json
+import re
+import xml.etree.ElementTree as ET
+
+import pytest
+from support import refusal, train, turnout, write_config
+
+GIANT = {
+    "vocab_size": 129280,
+    "hidden_size": 7168,
+    "num_hidden_layers": 61,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 16,
+    "head_dim": 128,
+    "num_experts": 256,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 2048,
+    "intermediate_size": 18432,
+    "mlp_only_layers": [0, 1, 2],
+    "max_position_embeddings": 4096,
+}
+
+
+def plan(settings, *words):
+    return json.loads(turnout("plan", settings, "--json", *words).stdout)
+
+
+def test_a_partial_table_is_kept_and_what_it_leaves_is_costed(tmp_path):
+    write_config(tmp_path / "config.json")
+    (tmp_path / "run.toml").write_text(
+        '[mesh]\nfsdp = 2\nexpert = 2\n[sharding]\n"*.experts.gate_up_proj" = ["expert", [], "fsdp"]'
+    )
+    settings = {"model": tmp_path, "microbatch": 1, "data": "not-here/*.bin"}
+    for fill, left_out in {
+        "replicate": ([[], [], []], "filled"),
+        "default": ([["expert"], ["fsdp"], []], "default"),
+    }.items():
+        got = plan(settings | {"sharding_fill": fill}, tmp_path / "run.toml")
+        tensors = {t["name"]: (t["spec"], t["origin"]) for t in got["tensors"]}
+        experts = "model.layers.1.mlp.experts."
+        assert tensors[experts + "gate_up_proj"] == ([["expert"], [], ["fsdp"]], "given")
+        assert tensors[experts + "down_proj"] == left_out
+        assert len(got["ranks"]) == 4
+        assert any("lm_head.weight (54.0 KiB)" in w for w in got["warnings"]) == (fill != "default")
+    text = turnout("plan", settings, tmp_path / "run.toml").stdout
+    assert re.search(
+        r"\{0-1\}.mlp.experts.gate_up_proj +\[5, 40, 36\] +\[expert, \[\], fsdp\] +given", text
+    )
+
+
+def test_a_giant_is_planned_on_two_thousand_ranks(tmp_path):
+    settings = {"model": write_config(tmp_path / "config.json", **GIANT), "batch": 8192}
+    settings |= {"mesh.stage": 16, "mesh.expert": 64, "microbatch": 1, "seq_len": 4096}
+    got = plan(settings, "--ranks=2048")
+    assert 6.5e11 < got["parameters"] < 6.8e11
+    assert sum(got["layers"]) == 61
+    # Between them, the ranks have each master weight and its two moments once.
+    routers_and_norms = sum(
+        t["shape"][0] * t["shape"][-1] ** (len(t["shape"]) - 1)
+        for t in got["tensors"]
+        if "norm" in t["name"] or "gate.weight" in t["name"]
+    )
+    optimizer = sum(rank["optimizer_bytes"] for rank in got["ranks"])
+    assert optimizer == 12 * got["parameters"] - 4 * routers_and_norms
+    assert got["ranks"][1000]["peak_bytes"] < got["ranks"][1000]["worst_case_bytes"]
+    slower = plan(settings, "--ranks=2048", "--link=10Mbit")
+    assert slower["step_s"] > slower["stages"][1]["sent_bytes"] * 8 / 10e6 > got["step_s"]
+
+
+def test_overlap_is_on_where_it_helps_and_fits():
+    settings = {"model": "small", "mesh.expert": 2, "microbatch": 1}
+    paired, plain = plan(settings), plan(settings | {"overlap": "false"})
+    assert paired["overlap"]
+    assert paired["step_s"] < plain["step_s"]
+    assert not plan(settings | {"memory_limit": plain["ranks"][0]["worst_case_bytes"]})["overlap"]
+    assert not plan(settings | {"microbatch": 4})["overlap"]
+    assert not plan({"mesh.data": 2, "microbatch": 1})["overlap"]
+
+
+def test_the_schedule_is_drawn(tmp_path):
+    turnout("plan", {"mesh.stage": 4, "microbatch": 1, "svg": tmp_path / "a.svg"})
+    labels = {text.text for text in ET.parse(tmp_path / "a.svg").findall("{*}text")}
+    assert {"stage 3", "7", "weight gradient"} <= labels
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("ranks=6 mesh.expert=4", "'mpirun -np 4', or use the mesh data=2 expert=3"),
+        ("mesh.stage=6", "only 4 layers; try mesh.stage=3"),
+        ("mesh.stage=2 pipeline.chunks=3", "try pipeline.chunks=2"),
+        ("pipeline.chunks=2", "only one stage"),
+        ("mesh.stage=2 pipeline.layers=3,2", "add up to the model's 4 layers"),
+        ("mesh.stage=2 pipeline.layers=3;1", "whole numbers"),
+        ("ranks=2", "try microbatch=4 or batch=16"),
+        ("ranks=3 microbatch=1", "try batch=9"),
+        ("mesh.stage=2 pipeline.chunks=2", "at least 2 micro-batches, but batch=8"),
+        ("overlap=true", "try microbatch=4 or batch=16"),
+        ("overlap=true pipeline.schedule=zero_bubble", "does not go with overlap"),
+        ("sharding.lm_head=[fsdp]", "matches no parameter"),
+        ("sharding=fsdp", "a table"),
+        ("mtp.depth=4 seq_len=4", "below seq_len"),
+        ("mesh.data=100000 mesh.fsdp=100000", "above the limit"),
+        ("trace=run.toml", "ends in .json"),
+        ("link=5", "100Gbit"),
+    ],
+)
+def test_what_cannot_work_is_refused_with_what_can(flags, words):
+    assert words in refusal("plan", dict(flag.split("=") for flag in flags.split()))
+
+
+def test_the_setting_that_is_said_to_fit_does(settings):
+    settings |= {
+        "model": "tiny",
+        "batch": 64,
+        "microbatch": 64,
+        "steps": 1,
+        "memory_limit": "40MiB",
+    }
+    message = refusal("train", settings)
+    assert "for activations" in message
+    assert not settings["out"].exists()
+    remedy = dict(word.split("=") for word in message.split("would fit with ")[1].split())
+    assert len(train(settings | remedy)) == 1
+
+
+def test_more_ranks_are_suggested_when_nothing_else_fits(tmp_path):
+    settings = {"model": write_config(tmp_path / "config.json", **GIANT), "memory_limit": "200GiB"}
+    [warning] = plan(settings)["warnings"]
+    *words, _, ranks, _ = warning.split("would fit with ")[1].split()
+    got = plan(settings | dict(word.split("=") for word in words), "--ranks", ranks)
+    assert max(rank["peak_bytes"] for rank in got["ranks"]) <= 200 << 30
