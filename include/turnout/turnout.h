@@ -37,7 +37,8 @@ struct StepReport {
   std::optional<double> val_loss{};
 };
 
-/// All are optional, and are called on the thread that called `train`.
+/// All are optional, and are called on the thread that called `train`. Under a launcher such as
+/// mpirun, only rank 0 calls the first two, and a stop on any rank stops all.
 struct TrainCallbacks {
   std::function<void(const StepReport&)> on_step{};
   /// Notices and warnings, a line at a time.

@@ -100,17 +100,21 @@ Pending Communicator::start(const Exchange& exchange) {
   return pending;
 }
 
-// The pieces follow from the shape alone, so both ends cut alike.
+// The pieces follow from the shape alone, so both ends cut alike. Large matrices of a stack go one
+// by one: they are often contiguous where the stack is not, and then MPI need not pack them.
 void Communicator::post(Flight& flight, const Message& message, int tag, bool is_send) {
   const auto& [peer, data] = message;
   if (peer == rank_ || data.elements() == 0) return;
-  if (data.bytes() <= largest_message_) {
+  constexpr Index kLargeMatrix = Index{1} << 16;
+  const Index row_bytes = data.bytes() / data.size(0);
+  const bool goes_singly = data.rank() == 3 && row_bytes >= kLargeMatrix;
+  if (data.bytes() <= largest_message_ && !goes_singly) {
     flight.transfers.emplace_back(
         peer, is_send ? transport_->send(peer, tag, data) : transport_->receive(peer, tag, data));
     if (is_send) bytes_sent_ += data.bytes();
     return;
   }
-  const Index rows = largest_message_ / (data.bytes() / data.size(0));
+  const Index rows = goes_singly ? 0 : largest_message_ / row_bytes;
   for (Index row = 0; row < data.size(0); row += std::max<Index>(rows, 1)) {
     post(flight,
          {peer, rows == 0 ? data[row] : data.slice(0, row, std::min(rows, data.size(0) - row))},

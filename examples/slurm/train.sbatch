@@ -1,0 +1,18 @@
+#!/usr/bin/env bash
+#SBATCH --nodes=4
+#SBATCH --ntasks-per-node=2
+#SBATCH --cpus-per-task=32
+#SBATCH --time=4:00:00
+#SBATCH --signal=USR1@600
+#SBATCH --requeue
+#SBATCH --open-mode=append
+
+# sbatch train.sbatch run.toml
+# Ten minutes before the limit, SLURM signals the ranks. They save and exit with 75, and the job
+# goes back in the queue, where the same command resumes it.
+srun --mpi=pmix --cpus-per-task="$SLURM_CPUS_PER_TASK" --kill-on-bad-exit turnout train "$@"
+status=$?
+if [[ $status -eq 75 ]]; then
+  scontrol requeue "$SLURM_JOB_ID"
+fi
+exit "$status"
