@@ -12,9 +12,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("layouts", nargs="*", default=LAYOUTS, help="settings, joined by commas")
     alone = run_turnout(RUN)
-    print(
-        f"{'one rank':48} {step_seconds(alone, 1):6.2f} s {alone[-1]['peak_rss_bytes'] >> 20:12} MiB"
-    )
+    mib = alone[-1]["peak_rss_bytes"] >> 20
+    print(f"{'one rank':48} {step_seconds(alone, 1):6.2f} s {mib:12} MiB")
     for layout in parser.parse_args().layouts:
         flags = "".join(f" --{setting}" for setting in layout.split(","))
         lines = run_turnout(RUN + flags, ["mpirun", "-np", "2"])

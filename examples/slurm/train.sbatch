@@ -10,7 +10,7 @@
 # sbatch train.sbatch run.toml
 # Ten minutes before the limit, SLURM signals the ranks. They save and exit with 75, and the job
 # goes back in the queue, where the same command resumes it.
-srun --mpi=pmix --cpus-per-task="$SLURM_CPUS_PER_TASK" --kill-on-bad-exit turnout train "$@"
+srun --mpi=pmix --cpus-per-task="$SLURM_CPUS_PER_TASK" --wait=120 turnout train "$@"
 status=$?
 if [[ $status -eq 75 ]]; then
   scontrol requeue "$SLURM_JOB_ID"

@@ -63,7 +63,8 @@ ExitStatus run_train(const Settings& settings) {
 }
 
 ExitStatus run_plan(const Settings& settings, const PlanRequest& request) {
-  if (launched_rank() > 0) return kDone;
+  const auto launch = find_launch();
+  if (launch && launch->rank > 0 && launch->variable != kTorchCount) return kDone;
   const PlanReport report = report_plan(settings, request);
   fmt::print("{}", report.text);
   const ExitStatus status = flush_result();

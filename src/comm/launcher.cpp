@@ -12,7 +12,7 @@ constexpr std::array<std::pair<const char*, const char*>, 6> kCountAndRank{
     {{"OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK"},
      {"MV2_COMM_WORLD_SIZE", "MV2_COMM_WORLD_RANK"},
      {"PMI_SIZE", "PMI_RANK"},
-     {"WORLD_SIZE", "RANK"},  // torchrun.
+     {kTorchCount.data(), "RANK"},
      {"SLURM_STEP_NUM_TASKS", "SLURM_PROCID"},
      {"SLURM_NTASKS", "SLURM_PROCID"}}};
 
@@ -31,6 +31,8 @@ std::optional<Launch> find_launch() {
     const auto tasks = number_in(count_name);
     const auto rank = number_in(rank_name);
     if (!tasks || !rank) continue;
+    // Containers often export a WORLD_SIZE of 1, which says nothing of the launcher.
+    if (*tasks <= 1 && count_name == kTorchCount) continue;
     if (*tasks <= 1) break;
     return Launch{count_name, *tasks, *rank, count_name == kCountAndRank.back().first && rank == 0};
   }

@@ -7,6 +7,8 @@
 
 namespace turnout {
 
+constexpr std::string_view kTorchCount = "WORLD_SIZE";
+
 /// What the program that started this process says of it, in the environment.
 struct Launch {
   std::string_view variable;  // That gave the count.

@@ -1,5 +1,6 @@
 #include "comm/mpi_transport.h"
 
+#include <cmath>
 #include <csignal>
 #include <cstdlib>
 
@@ -98,10 +99,11 @@ class MpiTransport final : public Transport {
 
 MpiTransport* opened = nullptr;  // Never destroyed, so that it is still there at exit.
 
-// Closing waits for all ranks, which is only safe if they are still in step.
-void close_mpi() {
-  abort_if_abandoned(EXIT_FAILURE);
-  load_mpi()->close();
+// Closing waits for all ranks. One that is leaving with an error of its own must not wait for ever.
+void close_mpi(int status, void* /*unused*/) {
+  constexpr double kSecondsAfterFailure = 5;
+  abort_if_abandoned(status != 0 ? status : EXIT_FAILURE);
+  if (!load_mpi()->close(status == 0 ? INFINITY : kSecondsAfterFailure)) load_mpi()->abort(status);
 }
 
 }  // namespace
@@ -115,7 +117,7 @@ std::string mpi_library() {
 Transport* open_mpi() {
   if (opened == nullptr && load_mpi() != nullptr) {
     opened = new MpiTransport;
-    std::atexit(close_mpi);
+    call_at_exit(close_mpi);
   }
   return opened;
 }

@@ -93,6 +93,8 @@ std::filesystem::path own_folder() {
       .parent_path();
 }
 
+void call_at_exit(void (*handler)(int status, void* unused)) { on_exit(handler, nullptr); }
+
 int within_core_quota(int cores) {
   for (const auto& folder : cgroup_folders()) {
     Index quota = 0;
@@ -115,7 +117,9 @@ Index usable_memory_bytes() {
 }
 
 // getrusage would report the parent's peak if that was higher when it started this program.
-Index peak_resident_bytes() { return std::atoll(status_field("VmHWM:").c_str()) * 1024; }
+Index peak_resident_bytes() {
+  return std::strtoll(status_field("VmHWM:").c_str(), nullptr, 10) * 1024;
+}
 
 std::string host_name() {
   std::array<char, 256> name{};

@@ -40,6 +40,9 @@ void* load_symbol(const std::filesystem::path& library, const char* name);
 /// Of the program or library that this code is linked into.
 std::filesystem::path own_folder();
 
+/// As std::atexit, with the exit status.
+void call_at_exit(void (*handler)(int status, void* unused));
+
 /// `cores`, or the cgroup's quota if that is lower.
 int within_core_quota(int cores);
 /// The machine's memory, or the cgroup's limit if that is lower.

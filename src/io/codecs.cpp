@@ -125,9 +125,11 @@ Codec flag_or_path(std::string& target, const std::string& extension, const std:
 
 Codec wholes(std::vector<Index>& target) {
   return {[&target](const std::string& text) {
+            if (text == "auto" && target.empty()) return "";
             for (std::string_view rest = text;; rest.remove_prefix(1)) {
               const auto value = take<unsigned>(rest);
-              if (!value || !(rest.empty() || rest[0] == ',')) return "whole numbers, as in 3,3,2";
+              if (!value || !(rest.empty() || rest[0] == ','))
+                return "whole numbers, as in 3,3,2, or auto";
               target.push_back(*value);
               if (rest.empty()) return "";
             }

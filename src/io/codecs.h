@@ -31,7 +31,7 @@ Codec flag(bool& target);
 Codec flag_or_auto(std::optional<bool>& target);
 /// A path with this extension, true for `usual`, or false for none.
 Codec flag_or_path(std::string& target, const std::string& extension, const std::string& usual);
-/// As 3,3,2, or one at a time.
+/// As 3,3,2, or one at a time; auto is none.
 Codec wholes(std::vector<Index>& target);
 Codec path(std::string& target);
 Codec paths(std::vector<std::string>& target);

@@ -109,6 +109,12 @@ Lock try_lock(const Descriptor& descriptor) {
   return errno == EWOULDBLOCK ? Lock::held_by_another : Lock::unsupported;
 }
 
+bool can_be_written(const Path& path) {
+  std::error_code unknown;
+  return !std::filesystem::is_directory(path, unknown) &&
+         access((path.parent_path() / ".").c_str(), W_OK) == 0;
+}
+
 void write_file(const Path& path, std::string_view bytes) {
   OutputFile file(path);
   file.write(bytes);

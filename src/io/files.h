@@ -71,6 +71,8 @@ enum class Lock : std::uint8_t { taken, held_by_another, unsupported };
 /// The system drops the lock when the descriptor closes, however the process ends.
 Lock try_lock(const Descriptor& descriptor);
 
+/// Whether a file of this absolute path could be made or replaced.
+bool can_be_written(const Path& path);
 /// Writes and syncs.
 void write_file(const Path& path, std::string_view bytes);
 /// Makes the folder's own list of names durable.

@@ -28,7 +28,7 @@ void add_stored(const Parameter& parameter, bool one_by_one, std::vector<StoredT
   }
 }
 
-const Path& with_weights(const Path& folder) {
+Path with_weights(const Path& folder) {
   require(StoredWeights::exist(folder),
           "{}: it has no model.safetensors or model.safetensors.index.json; save the weights as "
           "safetensors, or give its config.json to start from random weights",

@@ -24,6 +24,7 @@ struct Mesh {
   std::array<Index, kAxisNames.size()> sizes{1, 1, 1, 1};
 
   Index size(Axis axis) const { return sizes[static_cast<int>(axis)]; }
+  Index& size(Axis axis) { return sizes[static_cast<int>(axis)]; }
   Index size(const Axes& axes) const;
   Index ranks() const { return size(Axis::stage) * stride(Axis::stage); }
 

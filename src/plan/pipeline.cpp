@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <tuple>
+#include <utility>
 
 namespace turnout {
 
@@ -44,10 +46,47 @@ std::vector<Index> best_cuts(Index layers, Index parts, const Cost& cost, const 
   return cuts;
 }
 
+// `cost` is that of a part under these cuts.
+template <class Cost>
+void relieve_busiest_stage(std::vector<Index>& cuts, Index layers, Index stages, const Cost& cost) {
+  const Index parts = std::ssize(cuts) + 1;
+  std::vector<double> totals(stages);
+  // The busiest stage's cost, and then how uneven the stages and the parts are.
+  const auto badness = [&](const std::vector<Index>& tried) {
+    std::ranges::fill(totals, 0);
+    double part_squares = 0;
+    for (Index part = 0; part < parts; ++part) {
+      totals[part % stages] += cost(tried, part);
+      part_squares += cost(tried, part) * cost(tried, part);
+    }
+    return std::tuple(std::ranges::max(totals),
+                      std::inner_product(totals.begin(), totals.end(), totals.begin(), 0.0),
+                      part_squares);
+  };
+  for (Index moves = 0; moves < layers; ++moves) {
+    auto least = badness(cuts);
+    std::vector<Index> best = cuts;
+    for (Index from = std::ranges::max_element(totals) - totals.begin(); from < parts;
+         from += stages) {
+      const Index first = from == 0 ? 0 : cuts[from - 1];
+      if (from == parts - 1 ? first == layers : cuts[from] - first == 1) continue;
+      for (Index to = 0; to < parts; ++to) {
+        std::vector<Index> tried = cuts;
+        for (Index cut = std::min(from, to); cut < std::max(from, to); ++cut)
+          tried[cut] += to < from ? 1 : -1;
+        if (const auto value = badness(tried); value < least)
+          std::tie(least, best) = std::tie(value, tried);
+      }
+    }
+    if (std::exchange(cuts, best) == best) return;
+  }
+}
+
 }  // namespace
 
 std::vector<Index> balanced_cuts(std::span<const double> layer_costs, double first_part_cost,
-                                 double last_part_cost, Index parts) {
+                                 double last_part_cost, Index stages, Index chunks) {
+  const Index parts = stages * chunks;
   const Index layers = std::ssize(layer_costs);
   std::vector<double> before(layers + 1);
   std::partial_sum(layer_costs.begin(), layer_costs.end(), before.begin() + 1);
@@ -57,14 +96,16 @@ std::vector<Index> balanced_cuts(std::span<const double> layer_costs, double fir
   };
   const std::vector<Index> cheapest =
       best_cuts(layers, parts, cost, [](double rest, double own) { return std::max(rest, own); });
+  const auto cost_under = [&](const std::vector<Index>& cuts, Index part) {
+    return cost(part, part == 0 ? 0 : cuts[part - 1], part == parts - 1 ? layers : cuts[part]);
+  };
   double limit = 0;
-  for (Index part = 0; part < parts; ++part) {
-    limit = std::max(limit, cost(part, part == 0 ? 0 : cheapest[part - 1],
-                                 part == parts - 1 ? layers : cheapest[part]));
-  }
-  return best_cuts(layers, parts, cost, [&](double rest, double own) -> double {
+  for (Index part = 0; part < parts; ++part) limit = std::max(limit, cost_under(cheapest, part));
+  std::vector<Index> cuts = best_cuts(layers, parts, cost, [&](double rest, double own) -> double {
     return own > limit ? INFINITY : rest + own * own;
   });
+  if (chunks > 1) relieve_busiest_stage(cuts, layers, stages, cost_under);
+  return cuts;
 }
 
 }  // namespace turnout

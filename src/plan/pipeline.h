@@ -21,9 +21,9 @@ struct Pipeline {
   Index stage_of(Site site) const { return part_of(site) % stages; }
 };
 
-/// The cuts that make the costliest part cheapest, and then the parts most even. Each part but the
-/// last gets a layer.
+/// The cuts that make the costliest part cheapest and the parts most even; with several chunks,
+/// layers then move while that relieves the busiest stage. Each part but the last gets a layer.
 std::vector<Index> balanced_cuts(std::span<const double> layer_costs, double first_part_cost,
-                                 double last_part_cost, Index parts);
+                                 double last_part_cost, Index stages, Index chunks = 1);
 
 }  // namespace turnout

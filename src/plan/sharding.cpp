@@ -135,7 +135,7 @@ std::vector<Sharding> plan_sharding(const std::vector<NamedShape>& tensors,
     }
     require(matches,
             "sharding: '{}' matches no parameter; a pattern must match a whole name, such as {}, "
-            "and 'turnout plan' lists them",
+            "with * for any text. 'turnout plan --json' lists them",
             pattern, tensors.back().name);
   }
   return plan;

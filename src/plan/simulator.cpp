@@ -166,7 +166,9 @@ class Simulator {
 }  // namespace
 
 double Simulation::idle_seconds() const {
-  return seconds - std::ranges::max_element(stages, {}, &Stage::busy)->busy;
+  double busy = 0;
+  for (const Stage& stage : stages) busy += stage.busy;
+  return seconds - busy / static_cast<double>(stages.size());
 }
 
 Simulation simulate(const Outline& outline, const std::vector<Schedule>& schedules,

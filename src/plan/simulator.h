@@ -29,7 +29,7 @@ struct Simulation {
   double seconds = 0;
   std::vector<Stage> stages;
 
-  /// The time that the busiest stage does not compute.
+  /// The time that a stage does not compute, on average.
   double idle_seconds() const;
 };
 

@@ -3,6 +3,7 @@
 #include "comm/world.h"
 #include "core/error.h"
 #include "io/text.h"
+#include "train/agreement.h"
 #include "train/defaults.h"
 #include "train/inference.h"
 #include "train/objective.h"
@@ -50,12 +51,13 @@ void take_sizes_of_run(const Path& folder, Options& options) {
     options.microbatch = run.microbatch;
 }
 
-// One process has no use for a training command's layout, and prediction layers are not scored.
+// One process has no use for a training command's layout. Prediction layers are not scored, and are
+// loaded only for a [sharding] table that may name them.
 Options scoring_options(const Settings& settings, Index ranks) {
   Options options = parse_options(settings);
   require(!options.data.empty() || !options.val_data.empty(),
           "data is not set; name what to score, as in --data some.txt");
-  options.mtp_depth = 0;
+  if (ranks == 1 || options.sharding.empty()) options.mtp_depth = 0;
   if (ranks > 1) return options;
   options.mesh = {};
   options.sharding.clear();
@@ -93,17 +95,22 @@ Evaluation evaluate(const Settings& settings, Communicator& comm) {
   Options options;
   const Path named = made_together(comm, "reading settings", [&] {
     options = scoring_options(settings, comm.ranks());
+    comm.set_timeout(options.comm_timeout);
     return path_to_score(settings, options);
   });
+  require_same_settings(comm, options);
   const Path folder = trained_model_folder(named, comm);
   const ModelSource source = made_together(comm, "reading the model", [&] {
     ModelSource opened = ModelSource::open_folder(folder);
     opened.set_router(options.router, false);
+    opened.config.mtp_depth = options.mtp_depth;
     take_sizes_of_run(folder, options);
     default_sizes(options, opened.config);
     return opened;
   });
   const Scored data = made_together(comm, "reading data", [&] { return Scored(options, source); });
+  require_same_facts(
+      comm, {{"model", source.fingerprint()}, {"data", data.range().corpus->fingerprint()}});
   const auto engine = load_engine(source, options, Purpose::score, comm);
   const auto losses = score(*engine, data.range(), options.microbatch, [] { return false; });
   const Index needed = engine->refused_bytes();

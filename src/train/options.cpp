@@ -37,9 +37,7 @@ Codec sharding_table(const std::map<std::string, Spec>& patterns) {
 std::vector<Setting> layout_settings_of(Options& o) {
   using namespace codec;
   using enum OnResume;
-  const auto size = [&](Axis axis) {
-    return whole(o.mesh.sizes[static_cast<int>(axis)], 1, 1 << 20);
-  };
+  const auto size = [&](Axis axis) { return whole(o.mesh.size(axis), 1, 1 << 20); };
   return {
       {"mesh.stage", log_afresh, size(Axis::stage), "Stages of the pipeline"},
       {"mesh.data", log_afresh, size(Axis::data),

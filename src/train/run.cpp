@@ -4,10 +4,12 @@
 
 #include "comm/collectives.h"
 #include "core/error.h"
+#include "train/agreement.h"
 #include "train/announce.h"
 #include "train/defaults.h"
 #include "train/exported_model.h"
 #include "train/planning/forecast.h"
+#include "train/trace.h"
 
 namespace turnout {
 namespace {
@@ -82,12 +84,7 @@ Run prepare(const Settings& settings, Options options, const RunFolder& folder,
   if (const auto& corpus = data.validation_corpus()) {
     record.fingerprints["val_data"] = corpus->fingerprint();
   }
-  if (!options.trace.empty()) {
-    options.trace = options.trace == kTraceInOut ? folder.path() / "trace.json"
-                                                 : std::filesystem::absolute(options.trace);
-    require(std::filesystem::is_directory(Path(options.trace).parent_path()),
-            "trace: the folder of {} does not exist", options.trace);
-  }
+  if (!options.trace.empty()) options.trace = Trace::file_for(options.trace, folder.path());
   return {nullptr,
           options,
           record,
@@ -95,34 +92,6 @@ Run prepare(const Settings& settings, Options options, const RunFolder& folder,
           std::move(data),
           resumed ? resumed->position : RunPosition{},
           {}};
-}
-
-// Ranks that were started with other settings, or that see other files, would compute nonsense.
-void require_one_run(Communicator& comm, const std::map<std::string, std::string>& facts) {
-  if (comm.ranks() == 1) return;
-  std::string text;
-  for (const auto& [name, value] : facts) text += fmt::format("\n{}={}\n", name, value);
-  const std::string leaders =
-      from_every_rank(comm, comm.leads() ? text : "", "comparing settings")[0];
-  together(comm, "comparing settings", [&] {
-    for (const auto& [name, value] : facts) {
-      require(
-          leaders.find(fmt::format("\n{}={}\n", name, value)) != std::string::npos,
-          "{} is not the same as on rank 0; start all ranks with one command, on the same files",
-          name);
-    }
-  });
-}
-
-std::map<std::string, std::string> settings_as_text(Options options) {
-  std::map<std::string, std::string> texts;
-  for (const Setting& setting : settings_of(options)) {
-    const bool may_differ = setting.name == "threads" || setting.name == "time_limit" ||
-                            setting.on_resume == OnResume::compare_content;
-    if (!may_differ) texts[setting.name] = setting.codec.show();
-  }
-  texts["from"] = options.from;
-  return texts;
 }
 
 void load_state(const Run& run, const std::optional<Checkpoint>& resumed) {
@@ -141,13 +110,14 @@ Run Run::open(const Settings& settings, const Notify& notify, Communicator& comm
   const auto parse = [&](const Settings& all) {
     return made_together(comm, "reading settings", [&] {
       Options options = parse_options(all);
+      comm.set_timeout(options.comm_timeout);
       default_out(options);
       return options;
     });
   };
   Options options = parse(settings);
   Resources resources = Resources::of(options, comm);
-  require_one_run(comm, settings_as_text(options));
+  require_same_settings(comm, options);
   auto folder = std::make_unique<RunFolder>(options.out, notify, comm);
   const std::optional<RunRecord> earlier = folder->record();
   options = parse(earlier ? earlier->with_its_defaults(settings) : settings);
@@ -158,7 +128,7 @@ Run Run::open(const Settings& settings, const Notify& notify, Communicator& comm
   Run run = made_together(comm, "reading the input",
                           [&] { return prepare(settings, options, *folder, start, notify); });
   run.folder = std::move(folder);
-  require_one_run(comm, run.record.fingerprints);
+  require_same_facts(comm, run.record.fingerprints);
   resources.data_bytes = run.data.bytes_held();
   run.resources = resources;
 
@@ -181,6 +151,7 @@ Run Run::open(const Settings& settings, const Notify& notify, Communicator& comm
     load_state(run, run.folder->resumed());
   });
   run.engine->adopt_masters();
+  run.worst_case_bytes = plan->worst_case_bytes();
 
   on_leader(comm, "starting", [&] {
     run.folder->begin(run.record, run.position.step);

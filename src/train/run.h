@@ -15,6 +15,7 @@ struct Run {
   Dataset data;
   RunPosition position;
   Resources resources;
+  Index worst_case_bytes = 0;
   std::unique_ptr<Engine> engine{};
 
   /// Checks all the input, and only then starts or resumes what is in `out`.

@@ -5,12 +5,15 @@
 #include <algorithm>
 #include <map>
 
+#include "core/error.h"
 #include "io/atomic.h"
+#include "train/run_record.h"
 
 namespace turnout {
 namespace {
 
 constexpr std::size_t kTracedSteps = 3;
+constexpr std::string_view kOpening = "{\"traceEvents\": [";
 
 double common_instant(Communicator& comm) {
   on_any_rank(comm, false, "aligning clocks");
@@ -38,6 +41,21 @@ class TraceRows {
 };
 
 }  // namespace
+
+Path Trace::file_for(const std::string& setting, const Path& out) {
+  namespace fs = std::filesystem;
+  Path file =
+      fs::weakly_canonical(setting == kTraceInOut ? out / "trace.json" : fs::absolute(setting));
+  require(can_be_written(file),
+          "trace: {} cannot be written; name a file in a folder that you can write to",
+          file.string());
+  const bool is_other = fs::exists(file)
+                            ? InputFile(file).read_up_to(0, std::ssize(kOpening)) != kOpening
+                            : file == fs::weakly_canonical(out / RunRecord::kFile);
+  require(!is_other, "trace: {} is not a trace, and would be lost; choose another name",
+          file.string());
+  return file;
+}
 
 Trace::Trace(Communicator& comm) : comm_(comm), origin_(common_instant(comm)) {
   comm.begin_timeline();
@@ -74,10 +92,9 @@ std::string Trace::own_events() const {
 }
 
 void Trace::write(const Path& file) const {
-  if (steps_.empty()) return;
   const std::vector<std::string> events = collect(comm_, own_events(), "collecting the trace");
   on_leader(comm_, "writing the trace", [&] {
-    replace_file(file, fmt::format("{{\"traceEvents\": [\n{}\n]}}\n", fmt::join(events, ",\n")));
+    replace_file(file, fmt::format("{}\n{}\n]}}\n", kOpening, fmt::join(events, ",\n")));
   });
 }
 

@@ -53,7 +53,10 @@ class Trainer {
     save();
     explain_stop_for_memory();
     run_.export_model();
-    if (trace_) trace_->write(options_.trace);
+    if (trace_) {
+      trace_->is_empty() ? say("warning: no step was taken, so there is no trace")
+                         : trace_->write(options_.trace);
+    }
     return {run_.position.step == options_.steps && !owes_validation_, run_.position.step,
             run_.folder->model()};
   }
@@ -159,9 +162,10 @@ class Trainer {
     if (needed == 0) return;
     together(comm_, "stopping", [&] {
       const std::string message = fmt::format(
-          "after step {}, routing needs at least {} on a rank, above the limit of {}, so the run "
-          "stops and loses nothing; raise memory_limit, lower microbatch, or set remat.layers",
-          run_.position.step, format_bytes(needed), format_bytes(run_.resources.memory_limit));
+          "after step {}, routing needs at least {} on a rank, but {}; the run stops and loses "
+          "nothing. Any routing fits in memory_limit={}MiB, or less with a lower microbatch",
+          run_.position.step, format_bytes(needed), limit_of(options_, run_.resources),
+          ceil_div(run_.worst_case_bytes, 1 << 20));
       if (run_.position.step == first_step_) throw InputError(message);
       say("warning: " + message);
     });

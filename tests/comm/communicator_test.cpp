@@ -26,10 +26,10 @@ void exchange_strided_blocks(Communicator& comm) {
   comm.run(exchange);
   EXPECT_EQ(comm.bytes_sent() - before, (comm.ranks() - 1) * 3 * 45 * 37 * 4);
   for (Index peer = 0; peer < comm.ranks(); ++peer) {
-    std::vector<float> want;
-    for (Index i = 0; i < 3 * 45 * 37; ++i) {
-      want.push_back(static_cast<float>(10000 * peer + i / (45 * 37) * 2000 +
-                                        (i / 37 % 45 + 2) * 40 + i % 37 + 1));
+    std::vector<float> want(got[peer].size());
+    for (Index i = 0; i < std::ssize(want); ++i) {
+      const Index offset = i / (45 * 37) * 2000 + (i / 37 % 45 + 2) * 40 + i % 37 + 1;
+      want[i] = static_cast<float>(10000 * peer + offset);
     }
     EXPECT_TRUE(got[peer] == want);
   }

@@ -28,13 +28,13 @@ std::vector<Schedule> schedules_of(const Outline& outline, Index microbatches) {
 }
 
 // A layer's forward pass, input gradient and weight gradient take 1 each, and transfers are free.
-ActionCost unit_cost(Index /*stage*/, const Action& action) {
-  return {action.site.node == Node::attention && action.belongs_to_pass() ? 1.0 : 0.0};
-}
+const auto unit_cost = [](Index /*stage*/, const Action& action) {
+  return ActionCost{action.site.node == Node::attention && action.belongs_to_pass() ? 1.0 : 0.0};
+};
 
 double idle_time(const Pipeline& pipeline, Index microbatches) {
   const Outline outline = outline_with(pipeline);
-  return simulate(outline, schedules_of(outline, microbatches), microbatches, &unit_cost)
+  return simulate(outline, schedules_of(outline, microbatches), microbatches, unit_cost)
       .idle_seconds();
 }
 
@@ -89,38 +89,46 @@ TEST(Schedules, APairTakesTurnsAtEachExchangeAndTokensGoBeforeGradients) {
             std::string::npos);
 }
 
+// With its micro-batches. The first is the largest.
+std::pair<Outline, Index> random_case(int seed) {
+  const RandomStream random(seed, 0, "");
+  Index draws = 0;
+  const auto below = [&](Index limit) { return static_cast<Index>(random.bits(draws++) % limit); };
+  const bool is_largest = seed == 0;
+  const Index stages = is_largest ? 16 : 1 + below(seed % 6 == 0 ? 16 : 5);
+  const Index chunks = is_largest ? 4 : stages == 1 ? 1 : 1 + below(4);
+  const Index fewest = chunks > 1 ? stages : 1;
+  const Index microbatches = is_largest ? 64 : fewest + below(seed % 10 == 0 ? 65 - fewest : 9);
+  const bool zero_bubble = chunks == 1 && below(2) == 0;
+  Outline outline =
+      outline_with({stages, chunks, {}, zero_bubble, !zero_bubble && below(2) == 0, below(2) == 0});
+  outline.mtp_depth = below(3);
+  outline.remat.layers = below(3) == 0;
+  for (Index layer = 0; layer < outline.layers; ++layer) {
+    if (below(3) == 0) outline.travelling.erase(layer);
+    if (below(2) > 0) outline.gathered.insert({Node::experts, layer});
+    outline.reduced.insert({Node::experts, layer});
+  }
+  return {outline, microbatches};
+}
+
 TEST(Schedules, NoneStallsOrMissesAnAction) {
   for (int seed = 0; seed < 60; ++seed) {
-    const RandomStream random(seed, 0, "");
+    const auto [outline, microbatches] = random_case(seed);
+    const Pipeline& pipeline = outline.pipeline;
+    const RandomStream random(seed, 0, "costs");
     Index draws = 0;
-    const auto below = [&](Index limit) {
-      return static_cast<Index>(random.bits(draws++) % limit);
-    };
-    const bool is_largest = seed == 0;
-    const Index stages = is_largest ? 16 : 1 + below(seed % 6 == 0 ? 16 : 5);
-    const Index chunks = is_largest ? 4 : stages == 1 ? 1 : 1 + below(4);
-    const Index fewest = chunks > 1 ? stages : 1;
-    const Index microbatches = is_largest ? 64 : fewest + below(seed % 10 == 0 ? 65 - fewest : 9);
-    const bool zero_bubble = chunks == 1 && below(2) == 0;
-    Outline outline = outline_with(
-        {stages, chunks, {}, zero_bubble, !zero_bubble && below(2) == 0, below(2) == 0});
-    outline.mtp_depth = below(3);
-    outline.remat.layers = below(3) == 0;
-    for (Index layer = 0; layer < outline.layers; ++layer) {
-      if (below(3) == 0) outline.travelling.erase(layer);
-      if (below(2) > 0) outline.gathered.insert({Node::experts, layer});
-      outline.reduced.insert({Node::experts, layer});
-    }
     const auto schedules = schedules_of(outline, microbatches);
     const Simulation simulation = simulate(
         outline, schedules, microbatches,
         [&](Index, const Action&) { return ActionCost{random.uniform(draws++), 0.5, 0.1}; });
     EXPECT_GT(simulation.seconds, 0) << seed;
-    for (Index stage = 0; stage < stages; ++stage) {
-      const Index most =
-          zero_bubble ? stages : warm_up_passes(outline.pipeline, stage, microbatches) + 1;
-      EXPECT_LE(count_live(schedules[stage], chunks).in_flight, most) << seed;
-      EXPECT_EQ(std::ranges::count(schedules[stage], Phase::reduce, &Action::phase), chunks);
+    for (Index stage = 0; stage < pipeline.stages; ++stage) {
+      const Index most = pipeline.zero_bubble ? pipeline.stages
+                                              : warm_up_passes(pipeline, stage, microbatches) + 1;
+      EXPECT_LE(count_live(schedules[stage], pipeline.chunks).in_flight, most) << seed;
+      EXPECT_EQ(std::ranges::count(schedules[stage], Phase::reduce, &Action::phase),
+                pipeline.chunks);
     }
   }
 }
@@ -132,7 +140,7 @@ TEST(Simulator, RejectsWhatCannotRun) {
     auto schedules = schedules_of(outline, 3);
     change(schedules);
     try {
-      simulate(outline, schedules, 3, &unit_cost);
+      simulate(outline, schedules, 3, unit_cost);
     } catch (const std::logic_error& error) {
       return error.what();
     }
@@ -172,6 +180,9 @@ TEST(Pipeline, NoOtherCutsHaveACheaperCostliestPart) {
     }
   }
   EXPECT_EQ(balanced_cuts(std::vector<double>(8, 1), 0, 0, 4), (std::vector<Index>{2, 4, 6}));
+  // A head that costs 6 layers leaves its stage only 2 of the 10.
+  const std::vector<Index> cuts = balanced_cuts(std::vector<double>(10, 1), 0, 6, 2, 2);
+  EXPECT_EQ(cuts[1] - cuts[0] + 10 - cuts[2], 2);
 }
 
 }  // namespace

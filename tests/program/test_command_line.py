@@ -32,7 +32,7 @@ def test_flags_win_over_the_run_file(settings, tmp_path):
         (["--seed"], "seed is ''"),
         (["--steps=9"], "more than one value"),
         (["--epochs=1"], "steps and epochs"),
-        (["--microbatch=3"], "try microbatch=2 or batch=6"),
+        (["--microbatch=3"], "try microbatch=2, or batch=6"),
         (["--seq_len=9000"], "too little to train on"),
         (["--memory_limit=1MB"], "memory_limit is"),
         (["--val_data=nowhere.txt"], "val_data: no file is found at nowhere.txt"),

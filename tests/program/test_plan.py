@@ -23,6 +23,10 @@ GIANT = {
 }
 
 
+def settings_in(flags):
+    return dict(flag.split("=") for flag in flags.split())
+
+
 def plan(settings, *words):
     return json.loads(turnout("plan", settings, "--json", *words).stdout)
 
@@ -30,7 +34,8 @@ def plan(settings, *words):
 def test_a_partial_table_is_kept_and_what_it_leaves_is_costed(tmp_path):
     write_config(tmp_path / "config.json")
     (tmp_path / "run.toml").write_text(
-        '[mesh]\nfsdp = 2\nexpert = 2\n[sharding]\n"*.experts.gate_up_proj" = ["expert", [], "fsdp"]'
+        "[mesh]\nfsdp = 2\nexpert = 2\n[sharding]\n"
+        '"*.experts.gate_up_proj" = ["expert", [], "fsdp"]'
     )
     settings = {"model": tmp_path, "microbatch": 1, "data": "not-here/*.bin"}
     for fill, left_out in {
@@ -88,27 +93,70 @@ def test_the_schedule_is_drawn(tmp_path):
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
-        ("ranks=6 mesh.expert=4", "'mpirun -np 4', or use the mesh data=2 expert=3"),
-        ("mesh.stage=6", "only 4 layers; try mesh.stage=3"),
-        ("mesh.stage=2 pipeline.chunks=3", "try pipeline.chunks=2"),
-        ("pipeline.chunks=2", "only one stage"),
-        ("mesh.stage=2 pipeline.layers=3,2", "add up to the model's 4 layers"),
-        ("mesh.stage=2 pipeline.layers=3;1", "whole numbers"),
-        ("ranks=2", "try microbatch=4 or batch=16"),
-        ("ranks=3 microbatch=1", "try batch=9"),
-        ("mesh.stage=2 pipeline.chunks=2", "at least 2 micro-batches, but batch=8"),
-        ("overlap=true", "try microbatch=4 or batch=16"),
-        ("overlap=true pipeline.schedule=zero_bubble", "does not go with overlap"),
         ("sharding.lm_head=[fsdp]", "matches no parameter"),
         ("sharding=fsdp", "a table"),
         ("mtp.depth=4 seq_len=4", "below seq_len"),
         ("mesh.data=100000 mesh.fsdp=100000", "above the limit"),
         ("trace=run.toml", "ends in .json"),
         ("link=5", "100Gbit"),
+        ("svg=run.toml", "ends in .svg"),
+        ("mesh.stage=2 pipeline.layers=3;1", "whole numbers"),
     ],
 )
-def test_what_cannot_work_is_refused_with_what_can(flags, words):
-    assert words in refusal("plan", dict(flag.split("=") for flag in flags.split()))
+def test_bad_values_are_refused(flags, words):
+    assert words in refusal("plan", settings_in(flags))
+
+
+@pytest.mark.parametrize(
+    ("flags", "nearest"),
+    [
+        (
+            "ranks=6 mesh.expert=4 microbatch=1",
+            "under 'mpirun -np 4', or batch=12 microbatch=1 mesh.expert=3",
+        ),
+        ("mesh.stage=5", "mesh.stage=4 under 'mpirun -np 4', or batch=40 microbatch=8"),
+        ("ranks=3 mesh.stage=2 pipeline.chunks=2", "microbatch=4 under 'mpirun -np 2', or "),
+        ("mesh.stage=2 pipeline.chunks=3 microbatch=1", "pipeline.chunks=2"),
+        ("pipeline.chunks=2", "pipeline.chunks=1"),
+        ("mesh.stage=2 pipeline.layers=3,2", "pipeline.layers=auto"),
+        ("ranks=2", "microbatch=4, or batch=16"),
+        ("ranks=3 microbatch=1", "batch=9"),
+        ("mesh.stage=2 pipeline.chunks=2", "microbatch=4, or batch=16"),
+        ("overlap=true", "microbatch=4, or batch=16"),
+        ("overlap=true pipeline.schedule=zero_bubble", "overlap=false"),
+    ],
+)
+def test_a_layout_that_cannot_work_is_refused_with_ones_that_do(flags, nearest):
+    suggested = refusal("plan", settings_in(flags)).split("; try ")[1]
+    assert suggested.startswith(nearest)
+    for changes in re.sub(r"under 'mpirun -np (\d+)'", r"ranks=\1", suggested).split(", or "):
+        assert plan(settings_in(f"{flags} {changes}"))["step_s"] > 0
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("ranks=2 sharding.*=[fsdp]", "set mesh.fsdp"),
+        ("mesh.stage=2 overlap=true", "no tokens to hide"),
+        ("pipeline.schedule=zero_bubble", "without mesh.stage"),
+        ("mesh.expert=5 batch=5", "leave 1 of those ranks with none"),
+    ],
+)
+def test_a_setting_that_does_nothing_is_warned_of(flags, words):
+    [warning] = plan(settings_in(flags + " microbatch=1"))["warnings"]
+    assert words in warning
+
+
+def test_the_bubble_counts_uneven_stages():
+    assert plan({"mesh.stage": 3, "pipeline.layers": "4,0,0"})["bubble"] == pytest.approx(2 / 3)
+
+
+def test_a_trace_replaces_only_a_trace(settings, tmp_path):
+    (tmp_path / "folder.json").mkdir()
+    for file in (settings["model"], settings["out"] / "run.json", tmp_path / "folder.json"):
+        assert refusal("train", settings | {"trace": file}).startswith("turnout: trace: ")
+    for steps in (1, 2):
+        train(settings | {"trace": tmp_path / "trace.json", "steps": steps})
 
 
 def test_the_setting_that_is_said_to_fit_does(settings):
@@ -122,7 +170,7 @@ def test_the_setting_that_is_said_to_fit_does(settings):
     message = refusal("train", settings)
     assert "for activations" in message
     assert not settings["out"].exists()
-    remedy = dict(word.split("=") for word in message.split("would fit with ")[1].split())
+    remedy = settings_in(message.split("would fit with ")[1])
     assert len(train(settings | remedy)) == 1
 
 
@@ -130,5 +178,5 @@ def test_more_ranks_are_suggested_when_nothing_else_fits(tmp_path):
     settings = {"model": write_config(tmp_path / "config.json", **GIANT), "memory_limit": "200GiB"}
     [warning] = plan(settings)["warnings"]
     *words, _, ranks, _ = warning.split("would fit with ")[1].split()
-    got = plan(settings | dict(word.split("=") for word in words), "--ranks", ranks)
+    got = plan(settings | settings_in(" ".join(words)), "--ranks", ranks)
     assert max(rank["peak_bytes"] for rank in got["ranks"]) <= 200 << 30

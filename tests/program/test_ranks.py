@@ -95,7 +95,7 @@ def test_mpi_carries_strided_messages_in_pieces():
     ("changes", "words"),
     [
         ({"stpes": 1}, "did you mean 'steps'?"),
-        ({"mesh.expert": 3}, "or use the mesh expert=2"),
+        ({"mesh.expert": 3}, "or mesh.expert=2"),
         ({"data": "nowhere.txt"}, "no file is found"),
     ],
 )
@@ -107,6 +107,7 @@ def test_bad_input_is_refused_once(settings, changes, words):
 
 def test_lone_copies_are_refused(settings):
     environment = os.environ | {"SLURM_STEP_NUM_TASKS": "2", "SLURM_PROCID": "0"} | MPI_ENVIRONMENT
+    environment |= {"WORLD_SIZE": "1", "RANK": "0"}
     [line] = our_lines(turnout("train", settings, status=2, env=environment).stderr)
     assert "2 processes were asked for, but MPI finds 1" in line
     assert "mpirun -np 2" in refusal("train", settings | {"mesh.expert": 2})
@@ -172,13 +173,18 @@ def test_the_trace_shows_exchanges_behind_other_passes(settings):
         assert computed[dispatch + 1] == "backward experts 1, micro-batch 0"
 
 
-def test_python_trains_under_mpirun(settings, tmp_path):
+def test_python_trains_under_mpirun_and_a_rank_that_leaves_ends_all(settings, tmp_path):
     arguments = {key: str(value) for key, value in settings.items()}
     arguments |= {"mesh": {"fsdp": 2}, "sharding": {"*.down_proj": [[], [], "fsdp"]}}
-    code = f"import turnout; turnout.train(**{arguments})"
-    subprocess.check_call(
+    code = f"""import os, turnout
+turnout.train(**{arguments})
+if os.environ["OMPI_COMM_WORLD_RANK"] == "1":
+    raise SystemExit(7)
+turnout.train(**{arguments})"""
+    done = subprocess.run(
         [*launcher(2), sys.executable, "-c", code], env=os.environ | MPI_ENVIRONMENT, timeout=120
     )
+    assert done.returncode == 7
     assert_same_losses(metrics(settings["out"]), train(settings | {"out": tmp_path / "one"}))
 
 

@@ -1,12 +1,12 @@
 """`MoE` over a Gloo group, beside one layer that has all the experts."""
 
+import copy
 import multiprocessing
 
 import pytest
 import torch
 from torch import distributed
 from torch.nn.parallel import DistributedDataParallel
-
 from turnout.torch import MoE, keep_experts_from_ddp
 
 RANKS = 3
@@ -58,13 +58,17 @@ def ddp_averages_all_gradients_alike(rank):
     whole, spread = layers()
     inputs = torch.randn(RANKS, 5, 8)
     (sum(loss_of(whole, x) for x in inputs) / RANKS).backward()
+    keep_experts_from_ddp(spread.requires_grad_(False))
     keep_experts_from_ddp(spread)
-    keep_experts_from_ddp(spread)
+    spread = copy.deepcopy(spread).requires_grad_(True)
+    spread.load_state_dict(whole.state_dict(), assign=True)
     wrapped = DistributedDataParallel(spread)
     loss_of(wrapped, inputs[rank]).backward()
     assert_same_gradients(spread, whole, spread.own_experts)
+    inner = MoE(8, 6, 6, group=distributed.group.WORLD)
+    keep_experts_from_ddp(inner)
     with pytest.raises(RuntimeError, match="keep_experts_from_ddp"):
-        DistributedDataParallel(MoE(8, 6, 6, group=distributed.group.WORLD))(inputs[rank])
+        DistributedDataParallel(torch.nn.Sequential(inner))(inputs[rank])
 
 
 def a_whole_state_loads(rank):
@@ -73,6 +77,12 @@ def a_whole_state_loads(rank):
     spread.load_state_dict(whole.state_dict())
     assert torch.equal(spread.experts.down_proj, whole.experts.down_proj[3 * rank : 3 * rank + 3])
     spread.load_state_dict(spread.state_dict())
+    states = [None] * RANKS
+    distributed.all_gather_object(states, spread.state_dict())
+    with pytest.raises(RuntimeError, match="not this process's experts"):
+        spread.load_state_dict(states[rank - 1])
+    x = torch.randn(4, 8)
+    torch.testing.assert_close(torch.compile(spread, backend="eager")(x)[0], whole(x)[0])
 
 
 def work(rank, store):

@@ -265,6 +265,14 @@ TEST_F(Ranks, RanksThatDisagreeAreRefused) {
                         change.substr(0, change.find('=')) + " is not the same"));
   }
   EXPECT_FALSE(std::filesystem::exists(folder / "run"));
+  const std::string run = "mtp.depth=1 sharding.*.eh_proj.*=[data] ";
+  train_on(2, "run", run);
+  on_thread_ranks(2, [&](Communicator& comm) {
+    EXPECT_EQ(evaluate(with("run", run), comm).tokens, 12);
+    EXPECT_TRUE(
+        refuses([&] { evaluate(with("run", comm.leads() ? "" : "val_data=" + other), comm); },
+                "data is not the same"));
+  });
 }
 
 }  // namespace

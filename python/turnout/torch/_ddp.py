@@ -19,16 +19,9 @@ def keep_experts_from_ddp(model: nn.Module) -> None:
         ranks = distributed.get_world_size()
         if stack.spread.ranks != ranks:
             raise ValueError(
-                f"{prefix} is spread over {stack.spread.ranks} of {ranks} processes, so its experts "
-                "have copies, which DDP cannot keep equal; reduce the gradients yourself"
+                f"{prefix} is spread over {stack.spread.ranks} of {ranks} processes, so its "
+                "experts have copies, which DDP cannot keep equal; reduce the gradients yourself"
             )
-        for name, parameter in stack.named_parameters(prefix):
-            if name not in ignored and parameter.requires_grad:
-                parameter.register_hook(_averaged)
-            ignored.add(name)
-        stack.is_kept_from_ddp = True
+        ignored |= {name for name, _ in stack.named_parameters(prefix)}
+        stack.gradient_scale = 1 / ranks
     DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, sorted(ignored))
-
-
-def _averaged(gradient: Tensor) -> Tensor:
-    return gradient / distributed.get_world_size()

@@ -25,10 +25,14 @@ class Spread:
         first = group.rank() * self.per_rank
         self.own = range(first, min(first + self.per_rank, experts))
 
+    def __deepcopy__(self, _memo: object) -> "Spread":
+        return self  # A copy of a model stays in its group.
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def through(
         self, own_experts: Callable[..., Tensor], x: Tensor, chosen: Tensor, weights: Tensor
     ) -> Tensor:
-        """A token goes to a process once, and comes back as the weighted sum of its experts there."""
+        """A token goes to a process once, and returns as the weighted sum of its experts there."""
         rows, chosen, weights = (as_rows(t) for t in (under_autocast(x), chosen, weights))
         # Row 0 takes the routes that go nowhere.
         visits = chosen.new_zeros(self.ranks + 1, len(rows), dtype=torch.bool)

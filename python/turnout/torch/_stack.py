@@ -14,6 +14,7 @@ from turnout.torch._layer import FUNCTIONS, Projection, activation_of
 from turnout.torch._spread import Spread
 
 Activation = str | Callable[[Tensor], Tensor]
+_OWN_KEY = "own_experts"
 
 
 class ExpertStack(nn.Module):  # type: ignore[misc]
@@ -31,7 +32,7 @@ class ExpertStack(nn.Module):  # type: ignore[misc]
     ) -> None:
         super().__init__()
         self.total, hidden, width = sizes
-        self.spread, self.is_kept_from_ddp = spread, False
+        self.spread, self.gradient_scale = spread, 1.0
         self.own = range(self.total) if spread is None else spread.own
         self.activation, self.gated, self.save_factor = activation, gated, save_factor
 
@@ -56,25 +57,48 @@ class ExpertStack(nn.Module):  # type: ignore[misc]
     def forward(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         if self.spread is None:
             return self._through_own(x, chosen, weights)
-        ddp = getattr(DistributedDataParallel, "_active_ddp_module", None)
-        if ddp is not None and not self.is_kept_from_ddp:
-            raise RuntimeError(
-                "DistributedDataParallel has replaced this process's experts by those of the first; "
-                "build the model again, and call turnout.torch.keep_experts_from_ddp before DDP"
-            )
+        self._refuse_to_be_replicated()
         return self.spread.through(self._through_own, x, chosen, weights)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _refuse_to_be_replicated(self) -> None:
+        ddp = getattr(DistributedDataParallel, "_active_ddp_module", None)
+        if any(each is self.down_proj for each in getattr(ddp, "_module_parameters", ())):
+            raise RuntimeError(
+                "DistributedDataParallel has given every process the first one's experts; build "
+                "the model again, and call keep_experts_from_ddp on the very module that DDP wraps"
+            )
+
+    def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(state, prefix, keep_vars)
+        if self.spread:
+            state[prefix + _OWN_KEY] = torch.tensor([self.own.start, self.own.stop])
 
     def _load_from_state_dict(
         self, state: dict[str, Any], prefix: str, *arguments: Any, **keywords: Any
     ) -> None:
-        for name, _ in self.named_parameters(prefix.rstrip(".")):
-            stored = state.get(name)
-            if self.spread and isinstance(stored, Tensor) and stored.shape[:1] == (self.total,):
-                state[name] = stored[self.own.start : self.own.stop]
+        if self.spread:
+            self._keep_own(state, prefix)
         super()._load_from_state_dict(state, prefix, *arguments, **keywords)
+
+    def _keep_own(self, state: dict[str, Any], prefix: str) -> None:
+        ends = state.pop(prefix + _OWN_KEY, None)
+        held = range(self.total) if ends is None else range(*ends.tolist())
+        for name, _ in self.named_parameters(prefix.rstrip(".")):
+            if name not in state:
+                continue
+            if len(state[name]) != len(held) or held not in (self.own, range(self.total)):
+                raise RuntimeError(
+                    f"{name} is not this process's experts, {self.own}, or all {self.total}; "
+                    "save a state_dict on each process, and load each on the same rank"
+                )
+            if held != self.own:
+                state[name] = state[name][self.own.start : self.own.stop].clone()
 
     def _through_own(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         gate_up, down = self._projections()
+        if self.gradient_scale != 1:
+            gate_up, down = (self._scaling_gradients(each) for each in (gate_up, down))
         if isinstance(self.activation, str) and down.bias is None:
             return experts(
                 x,
@@ -94,6 +118,16 @@ class ExpertStack(nn.Module):  # type: ignore[misc]
             rows, chosen, weights, gate_up, down, activation_of(function, self.gated)
         )
         return out.view(x.shape)
+
+    def _scaling_gradients(self, projection: Projection) -> Projection:
+        def scaling(parameter: Tensor) -> Tensor:
+            view = parameter.view_as(parameter)
+            if view.requires_grad and view.grad_fn is not None:
+                view.register_hook(lambda gradient: gradient * self.gradient_scale)
+            return view
+
+        weight, _, bias = projection
+        return Projection(scaling(weight), None, None if bias is None else scaling(bias))
 
     def extra_repr(self) -> str:
         return "count={}, hidden={}, width={}".format(*self.down_proj.shape)

@@ -3,6 +3,7 @@
 #include <mpi.h>
 
 #include <cstring>
+#include <thread>
 
 namespace turnout {
 namespace {
@@ -47,10 +48,19 @@ int open_world(int& rank, int& ranks) {
   return MPI_Comm_size(world, &ranks);
 }
 
-void close_world() {
+bool close_world(double seconds) {
   int is_finished = 0;
   MPI_Finalized(&is_finished);
-  if (started_here && is_finished == 0) MPI_Finalize();
+  if (!started_here || is_finished != 0) return true;
+  MPI_Request barrier{};
+  MPI_Ibarrier(world, &barrier);
+  const double start = MPI_Wtime();
+  for (int is_done = 0; MPI_Test(&barrier, &is_done, MPI_STATUS_IGNORE) == 0 && is_done == 0;) {
+    if (MPI_Wtime() - start > seconds) return false;
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
+  MPI_Finalize();
+  return true;
 }
 
 void abort_world(int status) { MPI_Abort(MPI_COMM_WORLD, status); }

@@ -25,8 +25,8 @@ struct MpiCalls {
   void (*describe_error)(int code, Text& text);
   /// Starts MPI unless the program has.
   int (*open)(int& rank, int& ranks);
-  /// Ends it, if `open` started it.
-  void (*close)();
+  /// Ends it, if `open` started it. Returns false if the other ranks do not follow in time.
+  bool (*close)(double seconds);
   void (*abort)(int status);
   int (*begin)(bool is_send, const WireView& view, int peer, int tag, void*& request);
   /// Sets `request` to null when it is done.

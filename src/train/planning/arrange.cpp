@@ -1,5 +1,7 @@
 #include "train/planning/arrange.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <numeric>
 
@@ -10,24 +12,132 @@
 namespace turnout {
 namespace {
 
-Mesh mesh_of(const Options& options, Index ranks) {
-  const Index fewest = fewest_ranks(options);
-  const bool takes_rest = options.mesh.size(Axis::data) == kUnset;
-  Mesh mesh = options.mesh;
-  if (takes_rest) mesh.sizes[static_cast<int>(Axis::data)] = std::max<Index>(ranks / fewest, 1);
-  if (mesh.ranks() == ranks) return mesh;
+// Settings and a number of ranks, which may not go together.
+struct Request {
+  Options options;
+  Index ranks, layers;
+  bool trains;
 
-  Mesh nearest = mesh;
-  Index left = ranks;
-  for (const Axis axis : {Axis::expert, Axis::stage, Axis::fsdp}) {
-    Index& size = nearest.sizes[static_cast<int>(axis)];
-    size = largest_divisor(left, size);
-    left /= size;
+  Index stages() const { return options.mesh.size(Axis::stage); }
+  Index parts() const { return stages() * options.pipeline_chunks; }
+  Index shares() const { return ranks / stages(); }
+  bool zero_bubble() const { return options.pipeline_schedule == "zero_bubble"; }
+  bool data_takes_rest() const { return options.mesh.size(Axis::data) == kUnset; }
+
+  Index fewest_microbatches() const {
+    return options.pipeline_chunks > 1 ? stages() : options.overlap == true ? 2 : 1;
   }
-  nearest.sizes[static_cast<int>(Axis::data)] = left;
-  refuse("mesh: {} needs {}{} ranks, not {}; start it with 'mpirun -np {}', or {}",
-         options.mesh.to_string(), takes_rest ? "a multiple of " : "", fewest, ranks, mesh.ranks(),
-         ranks == 1 ? "leave the mesh unset" : "use the mesh " + nearest.to_string());
+
+  Mesh mesh() const {
+    Mesh whole = options.mesh;
+    if (data_takes_rest())
+      whole.size(Axis::data) = std::max<Index>(ranks / fewest_ranks(options), 1);
+    return whole;
+  }
+
+  bool layers_add_up() const {
+    const std::vector<Index>& counts = options.pipeline_layers;
+    return counts.empty() || (std::ssize(counts) == parts() &&
+                              std::accumulate(counts.begin(), counts.end(), Index{0}) == layers);
+  }
+
+  // Empty if it works.
+  std::string pipeline_fault() const {
+    const Index chunks = options.pipeline_chunks;
+    if (stages() > layers) {
+      return fmt::format("mesh.stage is {}, but the model has only {} layers", stages(), layers);
+    }
+    if (mesh().ranks() != ranks) {
+      return fmt::format("the mesh {} needs {}{} ranks, not {}", options.mesh.to_string(),
+                         data_takes_rest() ? "a multiple of " : "", fewest_ranks(options), ranks);
+    }
+    if (stages() == 1 && chunks > 1) return "pipeline.chunks needs a mesh.stage above 1";
+    if (parts() > layers) {
+      return fmt::format("pipeline.chunks is {}, which makes {} parts of only {} layers", chunks,
+                         parts(), layers);
+    }
+    if (zero_bubble() && (chunks > 1 || options.overlap == true)) {
+      return fmt::format("pipeline.schedule=zero_bubble does not go with {}",
+                         chunks > 1 ? "pipeline.chunks" : "overlap");
+    }
+    return layers_add_up() ? ""
+                           : fmt::format(
+                                 "pipeline.layers needs {} numbers, one for each chunk of each "
+                                 "stage, that add up to the "
+                                 "model's {} layers",
+                                 parts(), layers);
+  }
+
+  std::string batch_fault() const {
+    const Index unit = shares() * options.microbatch;
+    const std::string on_ranks = shares() > 1 ? fmt::format(" on each of {} ranks", shares()) : "";
+    if (!trains) return "";
+    if (options.batch % unit != 0) {
+      return fmt::format("microbatch is {}{}, which does not divide the batch of {}",
+                         options.microbatch, on_ranks, options.batch);
+    }
+    if (options.batch / unit >= fewest_microbatches()) return "";
+    return fmt::format(
+        "{} needs at least {} micro-batches{}, but batch={} and microbatch={} give {}",
+        options.pipeline_chunks > 1 ? "pipeline.chunks" : "overlap", fewest_microbatches(),
+        on_ranks, options.batch, options.microbatch, options.batch / unit);
+  }
+
+  void mend_pipeline(bool keeps_ranks) {
+    options.mesh.size(Axis::stage) = std::min(stages(), layers);
+    if (keeps_ranks) {
+      Index left = ranks;
+      for (const Axis axis : {Axis::expert, Axis::stage, Axis::fsdp}) {
+        left /= options.mesh.size(axis) = largest_divisor(left, options.mesh.size(axis));
+      }
+      if (!data_takes_rest()) options.mesh.size(Axis::data) = left;
+    }
+    ranks = mesh().ranks();
+    options.pipeline_chunks =
+        stages() == 1 || zero_bubble() ? 1 : std::min(options.pipeline_chunks, layers / stages());
+    if (zero_bubble() && options.overlap == true) options.overlap = false;
+    if (!layers_add_up()) options.pipeline_layers.clear();
+  }
+
+  void mend_batch(bool keeps_batch) {
+    if (batch_fault().empty()) return;
+    const Index each = options.batch / shares();
+    const Index unit = shares() * options.microbatch;
+    if (keeps_batch && options.batch % shares() == 0 && each >= fewest_microbatches()) {
+      options.microbatch =
+          largest_divisor(each, std::min(options.microbatch, each / fewest_microbatches()));
+    } else {
+      options.batch = std::max(round_up(options.batch, unit), fewest_microbatches() * unit);
+    }
+  }
+};
+
+// The changes that make a request work.
+std::string mended(Request given, bool keeps_ranks, bool keeps_batch) {
+  Request near = given;
+  near.mend_pipeline(keeps_ranks);
+  near.mend_batch(keeps_batch);
+  expect(near.pipeline_fault().empty() && near.batch_fault().empty());
+  const std::vector<Setting> before = settings_of(given.options), after = settings_of(near.options);
+  std::vector<std::string> words;
+  for (std::size_t i = 0; i < after.size(); ++i) {
+    // The default microbatch would follow a new batch.
+    const bool is_pinned =
+        after[i].name == "microbatch" && near.options.batch != given.options.batch;
+    if (after[i].value() == before[i].value() && !is_pinned) continue;
+    words.push_back(fmt::format("{}={}", after[i].name, after[i].value().value_or("auto")));
+  }
+  if (near.ranks != given.ranks) words.push_back(fmt::format("under 'mpirun -np {}'", near.ranks));
+  return fmt::format("{}", fmt::join(words, " "));
+}
+
+void require_workable(const Request& request) {
+  const std::string of_pipeline = request.pipeline_fault();
+  const std::string fault = of_pipeline.empty() ? request.batch_fault() : of_pipeline;
+  if (fault.empty()) return;
+  const std::string first = mended(request, false, true);
+  const std::string second = mended(request, true, !of_pipeline.empty());
+  refuse("{}; try {}{}", fault, first, second == first ? "" : ", or " + second);
 }
 
 double whole_step_cost(const ModelConfig& config, Index seq_len, Site site) {
@@ -38,7 +148,8 @@ double whole_step_cost(const ModelConfig& config, Index seq_len, Site site) {
   return operations;
 }
 
-std::vector<Index> cuts_by_cost(const ModelConfig& config, Index seq_len, Index parts) {
+std::vector<Index> cuts_by_cost(const ModelConfig& config, Index seq_len,
+                                const Pipeline& pipeline) {
   std::vector<double> costs(config.blocks());
   for (Index block = 0; block < config.blocks(); ++block) {
     for (const Node node : {Node::attention, Node::route, Node::experts}) {
@@ -50,46 +161,8 @@ std::vector<Index> cuts_by_cost(const ModelConfig& config, Index seq_len, Index 
                               depth * whole_step_cost(config, seq_len, {Node::merge}) +
                               (depth + 1) * whole_step_cost(config, seq_len, {Node::head});
   const auto embedding = static_cast<double>(2 * config.hidden);  // A copy, and a sum.
-  return balanced_cuts(std::span(costs).first(config.layers), embedding, after_layers, parts);
-}
-
-std::vector<Index> cuts_by_hand(const std::vector<Index>& counts, Index layers, Index parts) {
-  const Index total = std::accumulate(counts.begin(), counts.end(), Index{0});
-  require(std::ssize(counts) == parts && total == layers,
-          "pipeline.layers has {} numbers that add up to {}; it needs {}, one for each chunk of "
-          "each stage, that add up to the model's {} layers",
-          counts.size(), total, parts, layers);
-  std::vector<Index> cuts(parts - 1);
-  std::partial_sum(counts.begin(), counts.end() - 1, cuts.begin());
-  return cuts;
-}
-
-Pipeline pipeline_of(const Options& options, const ModelConfig& config, Index stages) {
-  const Index chunks = options.pipeline_chunks;
-  Pipeline pipeline{.stages = stages,
-                    .chunks = chunks,
-                    .zero_bubble = options.pipeline_schedule == "zero_bubble",
-                    .delay_wgrad = options.delay_wgrad.value_or(options.overlap != false)};
-  require(stages <= config.layers,
-          "mesh.stage is {}, but the model has only {} layers; try mesh.stage={}", stages,
-          config.layers, largest_divisor(stages, config.layers));
-  require(
-      stages > 1 || chunks == 1,
-      "pipeline.chunks is {}, but there is only one stage; set mesh.stage, or pipeline.chunks=1",
-      chunks);
-  require(pipeline.parts() <= config.layers,
-          "pipeline.chunks is {}, which with {} stages makes {} parts of only {} layers; try "
-          "pipeline.chunks={}",
-          chunks, stages, pipeline.parts(), config.layers, config.layers / stages);
-  require(!pipeline.zero_bubble || (chunks == 1 && options.overlap != true),
-          "pipeline.schedule=zero_bubble does not go with {}; drop that, or use 1f1b",
-          chunks > 1 ? "pipeline.chunks" : "overlap");
-  if (!options.pipeline_layers.empty()) {
-    pipeline.cuts = cuts_by_hand(options.pipeline_layers, config.layers, pipeline.parts());
-  } else if (stages > 1) {
-    pipeline.cuts = cuts_by_cost(config, options.seq_len, pipeline.parts());
-  }
-  return pipeline;
+  return balanced_cuts(std::span(costs).first(config.layers), embedding, after_layers,
+                       pipeline.stages, pipeline.chunks);
 }
 
 }  // namespace
@@ -103,40 +176,25 @@ Index fewest_ranks(const Options& options) {
   return static_cast<Index>(product);
 }
 
-Layout arrange(const Options& options, const ModelConfig& config, Index ranks) {
+Layout arrange(const Options& options, const ModelConfig& config, Index ranks, bool trains) {
   require(options.mtp_depth < options.seq_len,
           "mtp.depth is {}, which looks past the end of every sequence; keep it below seq_len",
           options.mtp_depth);
-  const Mesh mesh = mesh_of(options, ranks);
-  return {mesh,
+  const Request request{options, ranks, config.layers, trains};
+  require_workable(request);
+  Pipeline pipeline{.stages = request.stages(),
+                    .chunks = options.pipeline_chunks,
+                    .zero_bubble = request.zero_bubble(),
+                    .delay_wgrad = options.delay_wgrad.value_or(options.overlap != false)};
+  if (const std::vector<Index>& counts = options.pipeline_layers; !counts.empty()) {
+    std::partial_sum(counts.begin(), counts.end() - 1, std::back_inserter(pipeline.cuts));
+  } else if (pipeline.stages > 1) {
+    pipeline.cuts = cuts_by_cost(config, options.seq_len, pipeline);
+  }
+  return {request.mesh(),
           {options.sharding, options.sharding_fill == "default"},
           options.dispatcher == "all_gather" ? Dispatcher::all_gather : Dispatcher::all_to_all,
-          pipeline_of(options, config, mesh.size(Axis::stage))};
-}
-
-Index count_microbatches(const Options& options, const Layout& layout) {
-  const Index shares = layout.batch_shares();
-  const Pipeline& pipeline = layout.pipeline;
-  const Index fewest = pipeline.chunks > 1 ? pipeline.stages : options.overlap == true ? 2 : 1;
-  const Index unit = shares * options.microbatch;
-  if (options.batch % unit == 0 && options.batch / unit >= fewest) return options.batch / unit;
-
-  const Index each = options.batch / shares;
-  const std::string smaller =
-      options.batch % shares == 0 && each >= fewest
-          ? fmt::format("microbatch={} or ",
-                        largest_divisor(each, std::min(options.microbatch, each / fewest)))
-          : "";
-  const Index larger = std::max(round_up(options.batch, unit), fewest * unit);
-  const std::string on_ranks = shares > 1 ? fmt::format(" on each of {} ranks", shares) : "";
-  require(options.batch % unit == 0,
-          "microbatch is {}{}, which does not divide the batch of {}; try {}batch={}",
-          options.microbatch, on_ranks, options.batch, smaller, larger);
-  refuse(
-      "{} needs at least {} micro-batches{}, but batch={} and microbatch={} give {}; try "
-      "{}batch={}",
-      pipeline.chunks > 1 ? "pipeline.chunks" : "overlap", fewest, on_ranks, options.batch,
-      options.microbatch, options.batch / unit, smaller, larger);
+          pipeline};
 }
 
 }  // namespace turnout

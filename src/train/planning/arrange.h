@@ -3,17 +3,15 @@
 #include "model/config.h"
 #include "train/options.h"
 
-// From settings to a layout. What cannot work is refused, with the nearest values that can.
+// From settings to a layout.
 
 namespace turnout {
 
 /// The ranks that the settings need at least.
 Index fewest_ranks(const Options& options);
 
-/// With `overlap` off.
-Layout arrange(const Options& options, const ModelConfig& config, Index ranks);
-
-/// How many each rank takes in a training step.
-Index count_microbatches(const Options& options, const Layout& layout);
+/// With `overlap` off. What cannot work is refused, with the nearest settings that can. Only
+/// training has a batch to divide.
+Layout arrange(const Options& options, const ModelConfig& config, Index ranks, bool trains);
 
 }  // namespace turnout

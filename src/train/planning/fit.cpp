@@ -10,6 +10,7 @@
 #include "io/text.h"
 #include "train/defaults.h"
 #include "train/planning/arrange.h"
+#include "train/planning/forecast.h"
 
 namespace turnout {
 namespace {
@@ -32,10 +33,12 @@ class RemedySearch {
   }
 
   std::string find() {
-    const bool found = change_sharding() || shrink_passes() || add_ranks();
+    const bool found = change_sharding() || change_schedule() || shrink_passes() || add_ranks();
     if (!found) return "use a smaller model or seq_len, or more memory";
     std::vector<std::string> words;
-    for (const auto& [name, value] : changes_) words.push_back(name + "=" + value);
+    words.reserve(changes_.size());
+    for (const auto& [name, value] : changes_)
+      words.push_back(value.empty() ? name : fmt::format("{}={}", name, value));
     return fmt::format("it would fit with {}{}", fmt::join(words, " "),
                        resources_.ranks > plan_.layout().mesh.ranks()
                            ? fmt::format(" on {} ranks", resources_.ranks)
@@ -43,7 +46,7 @@ class RemedySearch {
   }
 
  private:
-  Index& mesh_size(Axis axis) { return options_.mesh.sizes[static_cast<int>(axis)]; }
+  Index& mesh_size(Axis axis) { return options_.mesh.size(axis); }
 
   // Keeps a change only if it helps. Returns whether the run now fits.
   bool attempt(const std::map<std::string, std::string>& changes, FunctionRef<void()> apply) {
@@ -80,7 +83,8 @@ class RemedySearch {
 
   bool change_sharding() {
     if (!options_.sharding.empty() &&
-        attempt({{"sharding_fill", "default"}}, [&] { options_.sharding_fill = "default"; })) {
+        (attempt({{"sharding_fill", "default"}}, [&] { options_.sharding_fill = "default"; }) ||
+         attempt({{"no [sharding] table", ""}}, [&] { options_.sharding.clear(); }))) {
       return true;
     }
     const Index spare = plan_.config().experts / plan_.config().top_k / mesh_size(Axis::expert);
@@ -89,11 +93,17 @@ class RemedySearch {
            (mesh_size(Axis::data) > 1 && move_from_data(Axis::fsdp, mesh_size(Axis::data)));
   }
 
+  bool change_schedule() {
+    return (options_.overlap == true &&
+            attempt({{"overlap", "false"}}, [&] { options_.overlap = false; })) ||
+           (options_.pipeline_schedule != "1f1b" &&
+            attempt({{"pipeline.schedule", "1f1b"}},
+                    [&] { options_.pipeline_schedule = "1f1b"; })) ||
+           (options_.pipeline_chunks > 1 &&
+            attempt({{"pipeline.chunks", "1"}}, [&] { options_.pipeline_chunks = 1; }));
+  }
+
   bool shrink_passes() {
-    if (options_.overlap == true &&
-        attempt({{"overlap", "false"}}, [&] { options_.overlap = false; })) {
-      return true;
-    }
     const Index each = options_.microbatch * plan_.shape().microbatches;
     for (Index size = options_.microbatch; size > 1;) {
       size = largest_divisor(each, size / 2);
@@ -112,7 +122,10 @@ class RemedySearch {
       const Index batch = round_up(options_.batch, unit);
       std::map<std::string, std::string> changes{
           {setting_of(axis), std::to_string(2 * mesh_size(axis))}};
-      if (batch != options_.batch) changes["batch"] = std::to_string(batch);
+      if (batch != options_.batch) {
+        changes["batch"] = std::to_string(batch);
+        changes["microbatch"] = std::to_string(options_.microbatch);
+      }
       const Index before = bytes_;
       const auto apply = [&] {
         mesh_size(axis) *= 2;
@@ -132,6 +145,8 @@ class RemedySearch {
   std::map<std::string, std::string> changes_;
 };
 
+}  // namespace
+
 std::string limit_of(const Options& options, const Resources& resources) {
   return fmt::format("{} {}",
                      options.memory_limit != kUnset ? "memory_limit is"
@@ -141,53 +156,7 @@ std::string limit_of(const Options& options, const Resources& resources) {
                      format_bytes(resources.memory_limit));
 }
 
-std::optional<std::string> warning_of_replicas(const RunPlan& plan) {
-  constexpr Index kAlwaysLarge = Index{1} << 24;
-  constexpr std::size_t kMostNamed = 3;
-  const Index large = std::min(plan.parameters().count() / 100, kAlwaysLarge);
-  std::vector<const Parameter*> left;
-  std::vector<Index> bytes_on_stage(plan.layout().pipeline.stages);
-  const EngineOptions& options = plan.shape().engine;
-  const auto bytes_of = [&](const Parameter& parameter) {
-    const Index gradient = options.purpose == Purpose::train ? 4 : 0;
-    return parameter.shape.elements() * (size_of(parameter.dtype(options.precision)) + gradient);
-  };
-  for (const Parameter& parameter : plan.parameters().all()) {
-    if (parameter.sharding.origin != Sharding::Origin::filled ||
-        parameter.placement.replicas() == 1 || parameter.shape.elements() < large) {
-      continue;
-    }
-    left.push_back(&parameter);
-    bytes_on_stage[parameter.placement.stage()] += bytes_of(parameter);
-  }
-  if (left.empty()) return std::nullopt;
-  std::ranges::stable_sort(left, std::greater{}, [&](const auto* each) { return bytes_of(*each); });
-  std::vector<std::string> named;
-  for (std::size_t i = 0; i < std::min(left.size(), kMostNamed); ++i) {
-    named.push_back(fmt::format("{} ({})", left[i]->name, format_bytes(bytes_of(*left[i]))));
-  }
-  if (left.size() > kMostNamed)
-    named.push_back(fmt::format("and {} more", left.size() - kMostNamed));
-  return fmt::format(
-      "warning: [sharding] leaves large tensors replicated, which costs a rank up to {}: {}; name "
-      "them, or set sharding_fill=default",
-      format_bytes(std::ranges::max(bytes_on_stage)), fmt::join(named, ", "));
-}
-
-Index ranks_without_experts(const RunPlan& plan) {
-  Index most = 0;
-  for (const Index layer : plan.outline().travelling) {
-    const ExpertSplit split{layer, plan.config().experts,
-                            plan.parameters().experts_per_rank(layer)};
-    most = std::max(most, plan.layout().mesh.size(Axis::expert) - split.holders());
-  }
-  return most;
-}
-
-}  // namespace
-
 Resources Resources::of(const Options& options, Communicator& comm) {
-  comm.set_timeout(options.comm_timeout);
   const HostShare share = share_of_host(comm, default_thread_count());
   return {comm.ranks(), options.threads > 0 ? static_cast<int>(options.threads) : share.threads,
           options.memory_limit != kUnset ? options.memory_limit : share.memory_bytes};
@@ -195,17 +164,18 @@ Resources Resources::of(const Options& options, Communicator& comm) {
 
 std::shared_ptr<const RunPlan> plan_run(const Options& options, const ModelConfig& config,
                                         Purpose purpose, const Resources& resources) {
-  RunShape shape{.engine = {purpose, options.precision, resources.threads, options.seq_len,
-                            options.remat, arrange(options, config, resources.ranks)},
-                 .microbatch = options.microbatch,
-                 .data_bytes = resources.data_bytes};
+  RunShape shape{
+      .engine = {purpose, options.precision, resources.threads, options.seq_len, options.remat,
+                 arrange(options, config, resources.ranks, purpose == Purpose::train)},
+      .microbatch = options.microbatch,
+      .data_bytes = resources.data_bytes};
   Layout& layout = shape.engine.layout;
   const auto plan_with = [&](bool overlap) {
     layout.pipeline.overlap = overlap;
     return std::make_shared<const RunPlan>(config, shape);
   };
   if (purpose != Purpose::train) return plan_with(false);
-  shape.microbatches = count_microbatches(options, layout);
+  shape.microbatches = options.batch / options.microbatch / layout.batch_shares();
   if (options.overlap) return plan_with(*options.overlap);
   if (layout.mesh.size(Axis::expert) == 1 || shape.microbatches == 1 ||
       layout.pipeline.zero_bubble) {
@@ -213,10 +183,14 @@ std::shared_ptr<const RunPlan> plan_run(const Options& options, const ModelConfi
   }
   auto paired = plan_with(true);
   const int fit = fit_of(*paired, resources.memory_limit);
-  const bool helps = !paired->outline().travelling.empty();
-  if (helps && fit == 2) return paired;
+  const bool hides = !paired->outline().travelling.empty();
+  if (hides && fit == 2 && layout.pipeline.stages == 1) return paired;
   auto plain = plan_with(false);
-  return helps && fit == 1 && fit_of(*plain, resources.memory_limit) == 1 ? paired : plain;
+  if (!hides || fit == 0 || fit < fit_of(*plain, resources.memory_limit)) return plain;
+  // Between uneven stages, pairs can wait longer than they save. The link is unknown, and there is
+  // more to lose on a slow one, so it is judged on 10 Gbit/s.
+  const Speeds modest{.link_bytes = 10e9 / 8};
+  return forecast(*paired, modest).seconds <= forecast(*plain, modest).seconds ? paired : plain;
 }
 
 std::string explain_misfit(const RunPlan& plan, const Options& options,
@@ -235,25 +209,6 @@ std::string explain_misfit(const RunPlan& plan, const Options& options,
   return fmt::format("this needs {}{} ({}), but {}; {}", format_bytes(memory.peak()),
                      resources.ranks > 1 ? " on a rank" : "", fmt::join(largest, ", "),
                      limit_of(options, resources), RemedySearch(plan, options, resources).find());
-}
-
-std::vector<std::string> warnings_about(const RunPlan& plan, const Options& options,
-                                        const Resources& resources) {
-  std::vector<std::string> warnings;
-  if (const auto warning = warning_of_replicas(plan)) warnings.push_back(*warning);
-  if (const Index idle = ranks_without_experts(plan); idle > 0) {
-    warnings.push_back(fmt::format(
-        "warning: {} experts over mesh.expert={} leave {} of those ranks with none; a divisor of "
-        "{} would share them evenly",
-        plan.config().experts, plan.layout().mesh.size(Axis::expert), idle, plan.config().experts));
-  }
-  if (fit_of(plan, resources.memory_limit) == 1) {
-    warnings.push_back(fmt::format(
-        "warning: the worst routing would need {} on a rank, but {}; if routing comes to need more "
-        "than that, the run saves and stops",
-        format_bytes(plan.worst_case_bytes()), limit_of(options, resources)));
-  }
-  return warnings;
 }
 
 }  // namespace turnout

@@ -22,6 +22,9 @@ struct Resources {
   static Resources of(const Options& options, Communicator& comm);
 };
 
+/// For example "memory_limit is 8.0 GiB".
+std::string limit_of(const Options& options, const Resources& resources);
+
 /// Unless told, it overlaps where tokens travel and the memory allows.
 std::shared_ptr<const RunPlan> plan_run(const Options& options, const ModelConfig& config,
                                         Purpose purpose, const Resources& resources);

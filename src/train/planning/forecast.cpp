@@ -127,23 +127,21 @@ Forecast forecast(const RunPlan& plan, const Speeds& speeds) {
              sum.pipeline + sent.pipeline};
     }
   }
-  const auto run = [&](bool is_link_free) {
-    return simulate(plan.outline(), plan.schedules(), plan.shape().microbatches,
-                    [&](Index stage, const Action& action) -> ActionCost {
-                      const auto& [operations, sent] = stages[stage].of(action);
-                      if (is_link_free) return {operations / speeds.gflops / 1e9};
-                      return {operations / speeds.gflops / 1e9,
-                              on_link(sent.tokens + sent.pipeline),
-                              on_link(sent.weights + sent.gradients)};
-                    });
-  };
-  result.simulation = run(false);
+  result.simulation =
+      simulate(plan.outline(), plan.schedules(), plan.shape().microbatches,
+               [&](Index stage, const Action& action) -> ActionCost {
+                 const auto& [operations, sent] = stages[stage].of(action);
+                 return {operations / speeds.gflops / 1e9, on_link(sent.tokens + sent.pipeline),
+                         on_link(sent.weights + sent.gradients)};
+               });
   result.seconds = result.simulation.seconds + closing_seconds;
-  if (stages.size() > 1) {
-    const Simulation unhindered = run(true);
-    result.bubble = unhindered.idle_seconds() / unhindered.seconds;
-  }
   return result;
+}
+
+double bubble_of(const RunPlan& plan) {
+  if (plan.layout().pipeline.stages == 1) return 0;
+  const Simulation unhindered = forecast(plan, {.link_bytes = INFINITY}).simulation;
+  return unhindered.idle_seconds() / unhindered.seconds;
 }
 
 }  // namespace turnout

@@ -21,10 +21,12 @@ struct Forecast {
   std::vector<Traffic> traffic;  // For the first rank of each stage.
   Simulation simulation;
   double seconds = 0;  // With the sharing of updated weights, which follows the schedule.
-  double bubble = 0;   // The part of a step that the busiest stage would idle with free transfers.
 };
 
 /// Simulates a training step, which also checks its schedules.
 Forecast forecast(const RunPlan& plan, const Speeds& speeds = {});
+
+/// The part of a step that a stage would idle, on average, if transfers were free.
+double bubble_of(const RunPlan& plan);
 
 }  // namespace turnout

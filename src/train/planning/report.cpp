@@ -1,5 +1,6 @@
 #include "train/planning/report.h"
 
+#include "core/error.h"
 #include "io/atomic.h"
 #include "io/find_files.h"
 #include "model/source.h"
@@ -27,6 +28,10 @@ Index bytes_held_of(const std::vector<std::string>& patterns) {
 
 PlanReport report_plan(const Settings& settings, const PlanRequest& request) {
   Options options = parse_options(settings);
+  const Path drawing = std::filesystem::absolute(request.drawing.empty() ? "." : request.drawing);
+  require(request.drawing.empty() || (drawing.extension() == ".svg" && can_be_written(drawing)),
+          "--svg is '{}'; it must be a file that ends in .svg, in a folder that you can write to",
+          request.drawing);
   ModelSource source = ModelSource::open_config(
       options.from.empty() ? options.model : Checkpoint::locate(options.from).string());
   source.set_router(options.router, options.bias_rate > 0);
@@ -46,8 +51,7 @@ PlanReport report_plan(const Settings& settings, const PlanRequest& request) {
     warnings.push_back("warning: " + misfit);
   }
   if (!request.drawing.empty()) {
-    replace_file(std::filesystem::absolute(request.drawing),
-                 draw_schedules(plan->schedules(), expected.simulation));
+    replace_file(drawing, draw_schedules(plan->schedules(), expected.simulation));
   }
   return {request.as_json ? plan_as_json(*plan, expected, warnings)
                           : plan_as_text(*plan, expected, request.speeds),

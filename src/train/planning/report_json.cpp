@@ -43,7 +43,7 @@ std::string plan_as_json(const RunPlan& plan, const Forecast& forecast,
               {"microbatches", plan.shape().microbatches},
               {"overlap", layout.pipeline.overlap},
               {"layers", layers_by_part(plan)},
-              {"bubble", forecast.bubble},
+              {"bubble", bubble_of(plan)},
               {"step_s", forecast.seconds},
               {"warnings", warnings}};
   for (std::size_t axis = 0; axis < kAxisNames.size(); ++axis) {

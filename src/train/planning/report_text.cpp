@@ -164,8 +164,8 @@ std::string plan_as_text(const RunPlan& plan, const Forecast& forecast, const Sp
   return text +
          fmt::format(
              "\nIf a rank computes {:g} GFLOP/s and sends {:g} Gbit/s, a step takes {:.3g} s. "
-             "The pipeline's bubble is {:.1f}%.\n",
-             speeds.gflops, speeds.link_bytes * 8 / 1e9, forecast.seconds, 100 * forecast.bubble);
+             "The bubble is {:.1f}%.\n",
+             speeds.gflops, speeds.link_bytes * 8 / 1e9, forecast.seconds, 100 * bubble_of(plan));
 }
 
 }  // namespace turnout
