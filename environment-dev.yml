@@ -19,3 +19,5 @@ dependencies:
       - peft==0.22.* # conda-forge's is too old.
       - accelerate==1.16.*
       - auditwheel==6.*
+      - pyarrow==27.*
+      - tensorboard==2.22.*

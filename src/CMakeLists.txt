@@ -10,7 +10,7 @@ set_source_files_properties(kernels/cpu/simd/targets.cpp PROPERTIES
   COMPILE_OPTIONS "-fno-math-errno;$<$<CONFIG:Sanitize>:-O1>")
 
 file(GLOB engine_sources CONFIGURE_DEPENDS plan/*.cpp comm/*.cpp io/*.cpp moe/*.cpp model/*.cpp
-  train/*.cpp train/*/*.cpp)
+  model/*/*.cpp train/*.cpp train/*/*.cpp)
 add_library(turnout_engine STATIC ${engine_sources})
 turnout_compile_by_folder(turnout_engine)
 target_include_directories(turnout_engine SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})

@@ -16,5 +16,11 @@ def settings(tmp_path):
 
 
 @pytest.fixture(autouse=True)
+def _private_and_offline(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("TURNOUT_CACHE", str(tmp_path_factory.mktemp("cache")))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+
+
+@pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)

@@ -18,8 +18,8 @@ namespace turnout {
 
 TURNOUT_API std::string_view version();
 
-/// Names and values as on the command line, such as {"optimizer.lr", "3e-4"}. Only `data` and
-/// `val_data` may repeat.
+/// Names and values as on the command line, such as {"optimizer.lr", "3e-4"}. Those that take a
+/// list, such as `data`, may repeat.
 using Settings = std::multimap<std::string, std::string>;
 
 /// Reads a TOML run file.
@@ -50,7 +50,7 @@ struct TrainCallbacks {
 struct TrainResult {
   bool finished = false;  // False if it stopped early; the same call again resumes it.
   std::int64_t step = 0;
-  std::filesystem::path model{};
+  std::filesystem::path model{};  // With LoRA, the adapter.
 };
 
 TURNOUT_API TrainResult train(const Settings& settings, const TrainCallbacks& callbacks = {});
@@ -62,22 +62,26 @@ struct Evaluation {
 };
 
 /// Scores `model` on the validation data, or else on `data`. Given a training call's settings, it
-/// scores what that call left.
-TURNOUT_API Evaluation evaluate(const Settings& settings);
+/// scores what that call left. `on_message` is told of records that are left out or cut.
+TURNOUT_API Evaluation evaluate(const Settings& settings,
+                                const std::function<void(std::string_view)>& on_message = {});
 
 struct GenerateOptions {
-  std::filesystem::path model{};  // A Hugging Face folder, or a run's folder.
-  std::string prompt{};           // For models that read bytes. A newline if there is no other.
-  std::vector<std::int64_t> prompt_ids{};  // For any model, in place of `prompt`.
+  std::filesystem::path model{};           // A Hugging Face folder or id, or a run's folder.
+  std::string prompt{};                    // A newline if there is no other.
+  std::vector<std::int64_t> prompt_ids{};  // In place of `prompt`.
   std::int64_t tokens = 256;
   double temperature = 0.8;  // 0 always takes the likeliest token.
   std::int64_t top_k = 40;   // 0 samples from all tokens.
   std::uint64_t seed = 0;
   std::string precision = "bf16";
-  int threads = 0;  // 0 uses every core.
+  int threads = 0;    // 0 uses every core.
+  bool chat = false;  // The prompt is a user's message, for the model's chat template.
+  /// After a `prompt`, sees the new text as it is made.
+  std::function<void(std::string_view)> on_text{};
 };
 
-/// Returns the new tokens, which after a `prompt` are bytes. It ends early after an end-of-text
+/// Returns the new tokens. It ends early after an end-of-text
 /// token. `on_token` sees each token as it is made.
 TURNOUT_API std::vector<std::int64_t> generate(
     const GenerateOptions& options, const std::function<void(std::int64_t)>& on_token = {});

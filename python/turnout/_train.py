@@ -31,7 +31,10 @@ class StepReport:
 
 @dataclass(frozen=True, kw_only=True)
 class TrainResult:
-    """If the run is not `finished`, the same call again resumes it. `model` is a folder."""
+    """If the run is not `finished`, the same call again resumes it. `model` is a folder.
+
+    With LoRA it is the adapter's.
+    """
 
     finished: bool
     step: int
@@ -66,6 +69,7 @@ def train(
     show_step = _ProgressLines() if on_step is None else on_step
     show_message = _print_message if on_message is None else on_message
     share_torch_threads()
+    _core.prefer_python(os.fsencode(sys.executable or ""), os.fsencode(Path(__file__).parents[1]))
     finished, step, model = _core.train(
         b"" if run_file is None else _encode("the run file", run_file),
         list(_flatten("", settings)),

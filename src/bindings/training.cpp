@@ -7,6 +7,7 @@
 #include <exception>
 
 #include "bindings/module.h"
+#include "io/python_helper.h"
 #include "train/options.h"
 
 namespace turnout::bindings {
@@ -84,6 +85,11 @@ nb::tuple run_training(const nb::bytes& run_file,
 
 }  // namespace
 
-void bind_training(nb::module_& module) { module.def("train", run_training); }
+void bind_training(nb::module_& module) {
+  module.def("train", run_training);
+  module.def("prefer_python", [](const nb::bytes& python, const nb::bytes& folder) {
+    PythonHelper::prefer(text_from(python), text_from(folder));
+  });
+}
 
 }  // namespace turnout::bindings

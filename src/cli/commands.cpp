@@ -1,6 +1,7 @@
 #include "cli/commands.h"
 
 #include <fmt/ranges.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <atomic>
@@ -15,9 +16,12 @@
 #include "comm/world.h"
 #include "core/error.h"
 #include "core/system.h"
+#include "io/atomic.h"
 #include "io/json.h"
 #include "io/text.h"
 #include "kernels/context.h"
+#include "train/inference.h"
+#include "train/watch/report_page.h"
 
 namespace turnout::cli {
 namespace {
@@ -36,6 +40,17 @@ void stop_on_signals() {
 Index launched_rank() {
   const auto launch = find_launch();
   return launch ? launch->rank : 0;
+}
+
+void require_one_process(std::string_view verb) {
+  const auto launch = find_launch();
+  require(!launch || launch->is_batch_script, "{} runs in one process; start it without a launcher",
+          verb);
+}
+
+void print_now(std::string_view text) {
+  std::fwrite(text.data(), 1, text.size(), stdout);
+  std::fflush(stdout);
 }
 
 ExitStatus flush_result() {
@@ -57,7 +72,8 @@ ExitStatus run_train(const Settings& settings) {
   if (launched_rank() > 0) return result.finished ? kDone : kStoppedEarly;
   progress.say(
       result.finished
-          ? fmt::format("done: the model is in {}", result.model.string())
+          ? fmt::format("done: the {} is in {}", result.model.filename().string(),
+                        result.model.string())
           : fmt::format("saved and stopped after step {}; the same command resumes", result.step));
   return result.finished ? kDone : kStoppedEarly;
 }
@@ -73,7 +89,8 @@ ExitStatus run_plan(const Settings& settings, const PlanRequest& request) {
 }
 
 ExitStatus run_eval(const Settings& settings, bool as_json) {
-  const Evaluation result = evaluate(settings);
+  const Evaluation result =
+      evaluate(settings, [](std::string_view message) { fmt::print(stderr, "{}\n", message); });
   if (launched_rank() > 0) return kDone;
   const double perplexity = std::exp(result.loss);
   if (as_json) {
@@ -88,21 +105,59 @@ ExitStatus run_eval(const Settings& settings, bool as_json) {
   return flush_result();
 }
 
-ExitStatus run_generate(const GenerateOptions& options) {
-  const auto launch = find_launch();
-  require(!launch || launch->is_batch_script,
-          "generate runs in one process; start it without a launcher");
-  const bool as_text = options.prompt_ids.empty();
+ExitStatus run_generate(GenerateOptions options) {
+  require_one_process("generate");
   // Held back until the first token, so that an error is not preceded by half a line.
   std::string pending =
-      as_text ? options.prompt : fmt::format("{}", fmt::join(options.prompt_ids, " "));
+      options.chat ? "" : options.prompt + fmt::format("{}", fmt::join(options.prompt_ids, " "));
+  options.on_text = [&](std::string_view text) {
+    print_now(std::exchange(pending, "").append(text));
+  };
   generate(options, [&](std::int64_t token) {
-    pending += as_text ? std::string(1, static_cast<char>(token)) : fmt::format(" {}", token);
-    std::fwrite(pending.data(), 1, pending.size(), stdout);
-    std::fflush(stdout);
-    pending.clear();
+    if (!options.prompt_ids.empty()) options.on_text(fmt::format(" {}", token));
   });
   fmt::print("{}\n", pending);
+  return flush_result();
+}
+
+ExitStatus run_prepare(const Settings& settings, PrepareRequest request) {
+  require_one_process("prepare");
+  Progress progress;
+  request.colours = isatty(STDOUT_FILENO) == 1 && std::getenv("NO_COLOR") == nullptr;
+  prepare_data(settings, request, [&](std::string_view message) { progress.say(message); });
+  return flush_result();
+}
+
+ExitStatus run_export(const std::string& model, Destination destination) {
+  require_one_process("export");
+  Communicator alone;
+  ModelSource source = open_trained(trained_model_folder(model, alone));
+  if (destination.folder.empty()) {
+    require(std::filesystem::exists(Path(model) / "metrics.jsonl"),
+            "out is not set; name a new folder, as in --out merged");
+    destination.folder = Path(model) / "merged";
+  }
+  write_merged(std::move(source), destination);
+  fmt::print("done: the model is in {}\n", destination.folder.string());
+  return flush_result();
+}
+
+ExitStatus run_upcycle(const std::string& model, const Upcycling& options,
+                       const Destination& destination) {
+  require_one_process("upcycle");
+  const std::string summary = write_upcycled(ModelSource::open(model), options, destination);
+  fmt::print("model: {}\ndone: the model is in {}\n", summary, destination.folder.string());
+  return flush_result();
+}
+
+ExitStatus run_report(const Path& run_folder, Path page) {
+  const std::string html = report_page(run_folder);
+  if (page.empty()) page = run_folder / "report.html";
+  require(page.extension() == ".html" && can_be_written(std::filesystem::absolute(page)),
+          "out is '{}'; it must be a file that ends in .html, in a folder that you can write to",
+          page.string());
+  replace_file(std::filesystem::absolute(page), html);
+  fmt::print("{}\n", page.string());
   return flush_result();
 }
 

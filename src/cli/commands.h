@@ -1,5 +1,7 @@
 #pragma once
 
+#include "model/files/conversions.h"
+#include "train/data/preview.h"
 #include "train/planning/report.h"
 #include "turnout/turnout.h"
 
@@ -12,7 +14,13 @@ enum ExitStatus : std::uint8_t { kDone = 0, kFailed = 1, kBadInput = 2, kStopped
 ExitStatus run_train(const Settings& settings);
 ExitStatus run_plan(const Settings& settings, const PlanRequest& request);
 ExitStatus run_eval(const Settings& settings, bool as_json);
-ExitStatus run_generate(const GenerateOptions& options);
+ExitStatus run_generate(GenerateOptions options);
+ExitStatus run_prepare(const Settings& settings, PrepareRequest request);
+/// With no `out`, a run's model goes to `merged` in its folder.
+ExitStatus run_export(const std::string& model, Destination destination);
+ExitStatus run_upcycle(const std::string& model, const Upcycling& options,
+                       const Destination& destination);
+ExitStatus run_report(const Path& run_folder, Path page);
 ExitStatus run_info();
 
 /// Prints the error, once however many ranks have it.

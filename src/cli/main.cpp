@@ -16,19 +16,26 @@ CLI::App* add_verb_with_settings(CLI::App& app, const char* name, const char* de
   return app.add_subcommand(name, description)->allow_extras();
 }
 
+// With the same rules and messages as a setting.
+CLI::Option* add_typed(CLI::App* verb, const std::string& names, const Codec& codec,
+                       const std::string& help) {
+  const auto read = [=](const std::string& text) {
+    const std::string expected = codec.read(text);
+    require(expected.empty(), "{} is '{:.80}'; it must be {}", names.substr(0, names.find(',')),
+            text, expected);
+  };
+  return verb->add_option_function<std::string>(names, read, help);
+}
+
 CLI::App* add_plan(CLI::App& app, PlanRequest& request) {
   CLI::App* verb = add_verb_with_settings(app, "plan", "Show a run's sharding, memory and traffic");
-  const auto add = [verb](const std::string& name, const Codec& codec, const std::string& help) {
-    const auto read = [=](const std::string& text) {
-      const std::string expected = codec.read(text);
-      require(expected.empty(), "{} is '{:.80}'; it must be {}", name, text, expected);
-    };
-    verb->add_option_function<std::string>(name, read, help);
-  };
-  add("--ranks", codec::whole(request.ranks, 1, 1 << 20), "By default, the fewest for the mesh");
-  add("--link", codec::speed(request.speeds.link_bytes), "What a rank sends a second [100Gbit]");
-  add("--gflops", codec::positive(request.speeds.gflops), "What a rank computes a second [1000]");
-  add("--svg", codec::path(request.drawing), "Draw the schedule in this file");
+  add_typed(verb, "--ranks", codec::whole(request.ranks, 1, 1 << 20),
+            "By default, the fewest for the mesh");
+  add_typed(verb, "--link", codec::speed(request.speeds.link_bytes),
+            "What a rank sends a second [100Gbit]");
+  add_typed(verb, "--gflops", codec::positive(request.speeds.gflops),
+            "What a rank computes a second [1000]");
+  add_typed(verb, "--svg", codec::path(request.drawing), "Draw the schedule in this file");
   verb->add_flag("--json", request.as_json, "Print the plan as JSON");
   return verb;
 }
@@ -36,8 +43,10 @@ CLI::App* add_plan(CLI::App& app, PlanRequest& request) {
 CLI::App* add_generate(CLI::App& app, GenerateOptions& options) {
   CLI::App* verb = app.add_subcommand("generate", "Continue a prompt");
   verb->option_defaults()->always_capture_default();
-  verb->add_option("model,--model", options.model, "A Hugging Face folder, or a run's")->required();
-  verb->add_option("--prompt", options.prompt, "Text, for a model that reads bytes");
+  verb->add_option("model,--model", options.model, "A Hugging Face folder or id, or a run's folder")
+      ->required();
+  verb->add_option("--prompt", options.prompt, "Text to continue");
+  verb->add_flag("--chat", options.chat, "Reply to the prompt, through the chat template");
   verb->add_option("--prompt_ids,--prompt-ids", options.prompt_ids, "Token ids, as 1,2,3")
       ->delimiter(',');
   verb->add_option("--tokens", options.tokens, "How many to make");
@@ -46,6 +55,45 @@ CLI::App* add_generate(CLI::App& app, GenerateOptions& options) {
   verb->add_option("--seed", options.seed, "Decides the sample");
   verb->add_option("--precision", options.precision, "bf16 or f32");
   verb->add_option("--threads", options.threads, "0: every usable core");
+  return verb;
+}
+
+CLI::App* add_prepare(CLI::App& app, PrepareRequest& request) {
+  CLI::App* verb = add_verb_with_settings(app, "prepare", "Tokenise a run's data, and show it");
+  add_typed(verb, "--show", codec::whole(request.samples, 0),
+            "Print so many samples, with what is trained marked");
+  add_typed(verb, "--to", codec::path(request.folder), "Also put the token files in this folder");
+  return verb;
+}
+
+struct ConversionArguments {
+  std::string model, out;
+  DType dtype = DType::bf16;
+
+  CLI::App* add_verb(CLI::App& app, const char* name, const char* description, const char* source) {
+    CLI::App* verb = app.add_subcommand(name, description);
+    add_typed(verb, "model,--model", codec::path(model), source)->required();
+    add_typed(verb, "--out", codec::path(out), "A new folder");
+    add_typed(verb, "--save_dtype,--save-dtype", codec::float_type(dtype),
+              "bf16 or f32; by default bf16 if the source is");
+    return verb;
+  }
+
+  Destination destination(const CLI::App& verb) const {
+    return {out, verb.count("--save_dtype") > 0 ? std::optional(dtype) : std::nullopt};
+  }
+};
+
+CLI::App* add_upcycle(CLI::App& app, ConversionArguments& arguments, Upcycling& options) {
+  CLI::App* verb =
+      arguments.add_verb(app, "upcycle", "Make a dense model an MoE with the same logits",
+                         "A Hugging Face folder or id");
+  verb->get_option("--out")->required();
+  add_typed(verb, "--experts", codec::whole(options.experts, 2, 1 << 16), "Copies of each MLP [8]");
+  add_typed(verb, "--top_k,--top-k", codec::whole(options.top_k, 1, 1 << 16),
+            "Experts for each token [2]");
+  add_typed(verb, "--every", codec::whole(options.every, 1), "Convert one layer in so many [1]");
+  add_typed(verb, "--seed", codec::whole(options.seed, 0), "Decides the routers' weights [0]");
   return verb;
 }
 
@@ -76,13 +124,24 @@ int run(int argc, char** argv) {
   eval->add_flag("--json", as_json, "Print the result as JSON");
   GenerateOptions generate_options;
   const CLI::App* generate = add_generate(app, generate_options);
+  PrepareRequest prepare_request;
+  const CLI::App* prepare = add_prepare(app, prepare_request);
+  ConversionArguments conversion;
+  const CLI::App* merge = conversion.add_verb(app, "export", "Merge an adapter into its base model",
+                                              "A run's folder, a checkpoint, or an adapter");
+  Upcycling upcycling;
+  const CLI::App* upcycle = add_upcycle(app, conversion, upcycling);
+  std::string run_folder, page;
+  CLI::App* report = app.add_subcommand("report", "Write a web page about a run");
+  add_typed(report, "run", codec::path(run_folder), "The run's folder")->required();
+  add_typed(report, "--out", codec::path(page), "By default, report.html in that folder");
   const CLI::App* info = app.add_subcommand("info", "Show the kernel, threads and back ends");
 
   try {
     app.parse(argc, argv);
   } catch (const CLI::Success& request) {
     app.exit(request);
-    if (*train || *plan || *eval) fmt::print("\n{}", describe_settings());
+    if (*train || *plan || *eval || *prepare) fmt::print("\n{}", describe_settings());
     return kDone;
   } catch (const CLI::ParseError& error) {
     const bool has_extras = !app.remaining(true).empty();
@@ -92,8 +151,14 @@ int run(int argc, char** argv) {
   if (*plan) return run_plan(settings_from(plan->remaining()), plan_request);
   if (*eval) return run_eval(settings_from(with_folder_as_model(eval->remaining())), as_json);
   if (*generate) return run_generate(generate_options);
+  if (*prepare) return run_prepare(settings_from(prepare->remaining()), prepare_request);
+  if (*merge) return run_export(conversion.model, conversion.destination(*merge));
+  if (*upcycle) return run_upcycle(conversion.model, upcycling, conversion.destination(*upcycle));
+  if (*report) return run_report(run_folder, page);
   if (*info) return run_info();
-  throw InputError("give a command: train, plan, eval, generate or info; see --help");
+  throw InputError(
+      "give a command: train, plan, eval, generate, prepare, export, upcycle, report or info; see "
+      "--help");
 }
 
 }  // namespace

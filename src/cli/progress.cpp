@@ -3,11 +3,11 @@
 #include <fmt/format.h>
 #include <unistd.h>
 
-#include <cmath>
 #include <cstdio>
 
 #include "comm/launcher.h"
 #include "core/clock.h"
+#include "io/text.h"
 
 namespace turnout::cli {
 namespace {
@@ -16,12 +16,6 @@ namespace {
 void write(std::FILE* stream, const std::string& text) {
   std::fputs(text.c_str(), stream);
   std::fflush(stream);
-}
-
-std::string format_duration(double seconds) {
-  const long long whole = std::llround(seconds);
-  if (whole < 3600) return fmt::format("{}:{:02}", whole / 60, whole % 60);
-  return fmt::format("{}:{:02}:{:02}", whole / 3600, whole / 60 % 60, whole % 60);
 }
 
 }  // namespace

@@ -29,7 +29,7 @@ Settings settings_from(const std::vector<std::string>& arguments) {
       name = canonical_name(argument.substr(2, equals - 2));
       needs_value = equals == std::string::npos;
       if (!needs_value) flags.emplace(name, argument.substr(equals + 1));
-    } else if (needs_value || (name.ends_with("data") && !is_run_file(argument))) {
+    } else if (needs_value || (is_list(name) && !is_run_file(argument))) {
       flags.emplace(name, argument);
       needs_value = false;
     } else {

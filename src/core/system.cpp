@@ -10,6 +10,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cstring>
 #include <fstream>
 #include <stdexcept>
 #include <string>
@@ -61,6 +62,28 @@ void PageBlock::Unmap::operator()(std::byte* data) const {
   ASAN_UNPOISON_MEMORY_REGION(data, bytes);
 #endif
   munmap(data, bytes);
+}
+
+FileMapping::FileMapping(int descriptor, Index bytes)
+    : data_(static_cast<std::byte*>(mmap(nullptr, bytes, PROT_READ, MAP_SHARED, descriptor, 0))),
+      bytes_(bytes) {}
+
+FileMapping::~FileMapping() {
+  if (data_ != MAP_FAILED) munmap(data_, bytes_);
+}
+
+bool FileMapping::copy(Index offset, Index bytes, void* target) const {
+  constexpr int kPopulateRead = 22;  // Since Linux 5.14, and not in older headers.
+  // The system maps a whole aligned run of pages when one is touched.
+  constexpr Index kRun = Index{2} << 20;
+  const Index into_page = offset % sysconf(_SC_PAGESIZE);
+  if (data_ == MAP_FAILED ||
+      madvise(data_ + offset - into_page, bytes + into_page, kPopulateRead) != 0)
+    return false;
+  std::memcpy(target, data_ + offset, bytes);
+  const Index first = std::max<Index>(offset / kRun - 1, 0) * kRun;
+  madvise(data_ + first, std::min(offset + bytes + kRun, bytes_) - first, MADV_DONTNEED);
+  return true;
 }
 
 void prefer_huge_pages(void* data, Index bytes) {

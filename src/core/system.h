@@ -29,6 +29,23 @@ class PageBlock {
   std::unique_ptr<std::byte, Unmap> pages_;
 };
 
+/// A whole file, mapped for reading.
+class FileMapping {
+ public:
+  FileMapping(int descriptor, Index bytes);
+  FileMapping(const FileMapping&) = delete;
+  FileMapping& operator=(const FileMapping&) = delete;
+  ~FileMapping();
+
+  /// False if it is not mapped, or the pages cannot be read; touching those would kill the
+  /// process. They do not stay resident.
+  bool copy(Index offset, Index bytes, void* target) const;
+
+ private:
+  std::byte* data_;
+  Index bytes_;
+};
+
 /// Asks for huge pages within memory that another allocator gave, before it is first written.
 void prefer_huge_pages(void* data, Index bytes);
 

@@ -23,6 +23,13 @@ void replace_file(const Path& path, std::string_view bytes) {
   sync_folder(path.parent_path());
 }
 
+void replace_file_by_copy(const Path& path, const Path& source) {
+  fs::copy_file(source, partial_path(path), fs::copy_options::overwrite_existing);
+  OutputFile(partial_path(path), OutputFile::Mode::append).sync();
+  fs::rename(partial_path(path), path);
+  sync_folder(path.parent_path());
+}
+
 void replace_folder(Communicator& comm, const Path& path, FunctionRef<void(const Path&)> fill) {
   const Path staging = partial_path(path);
   on_leader(comm, "saving", [&] {

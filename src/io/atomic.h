@@ -9,6 +9,7 @@
 namespace turnout {
 
 void replace_file(const Path& path, std::string_view bytes);
+void replace_file_by_copy(const Path& path, const Path& source);
 
 /// Collective. `fill` runs on every rank, and writes and syncs files in the folder that it is
 /// given.

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <charconv>
+#include <chrono>
 #include <cmath>
 #include <map>
 #include <optional>
@@ -70,6 +71,23 @@ Codec make(Value& target, std::string expected, const Parse& parse) {
           }};
 }
 
+template <class Value, class Parse>
+Codec list_of(std::vector<Value>& target, const char* expected, const Parse& parse) {
+  return {[&target, expected, parse](const std::string& text) {
+            for (std::size_t at = 0; at <= text.size();) {
+              const std::size_t end = std::min(text.find(',', at), text.size());
+              std::string_view word = std::string_view(text).substr(at, end - at);
+              while (word.starts_with(' ')) word.remove_prefix(1);
+              const std::optional<Value> value = parse(word);
+              if (!value) return expected;
+              target.push_back(*value);
+              at = end + 1;
+            }
+            return "";
+          },
+          [&target] { return fmt::format("{}", fmt::join(target, ",")); }, true};
+}
+
 }  // namespace
 
 Codec whole(Index& target, Index lowest, Index highest) {
@@ -124,17 +142,38 @@ Codec flag_or_path(std::string& target, const std::string& extension, const std:
 }
 
 Codec wholes(std::vector<Index>& target) {
-  return {[&target](const std::string& text) {
-            if (text == "auto" && target.empty()) return "";
-            for (std::string_view rest = text;; rest.remove_prefix(1)) {
-              const auto value = take<unsigned>(rest);
-              if (!value || !(rest.empty() || rest[0] == ','))
-                return "whole numbers, as in 3,3,2, or auto";
-              target.push_back(*value);
-              if (rest.empty()) return "";
-            }
-          },
-          [&target] { return fmt::format("{}", fmt::join(target, ",")); }, true};
+  Codec codec = list_of(target, "whole numbers, as in 3,3,2, or auto",
+                        [](std::string_view word) { return number<unsigned>(word); });
+  codec.read = [&target, read = codec.read](const std::string& text) {
+    return text == "auto" && target.empty() ? "" : read(text);
+  };
+  return codec;
+}
+
+Codec words(std::vector<std::string>& target) {
+  return list_of(target, "names, as in a,b", [](std::string_view word) {
+    return word.empty() ? std::nullopt : std::optional(std::string(word));
+  });
+}
+
+Codec positives(std::vector<double>& target) {
+  return list_of(target, "positive numbers, as in 3,1", [](std::string_view word) {
+    const auto value = number<double>(word);
+    return value > 1e-30 && value < 1e30 ? value : std::nullopt;
+  });
+}
+
+Codec date(std::string& target) {
+  return make(target, "a date, as in 2025-01-31",
+              [](const std::string& text) -> std::optional<std::string> {
+                if (text.size() != 10 || text[4] != '-' || text[7] != '-') return std::nullopt;
+                const auto part = [&](std::size_t at, std::size_t size) {
+                  return number<unsigned>(text.substr(at, size)).value_or(0);
+                };
+                const auto day = std::chrono::year(static_cast<int>(part(0, 4))) /
+                                 std::chrono::month(part(5, 2)) / std::chrono::day(part(8, 2));
+                return day.ok() && part(0, 4) > 0 ? std::optional(text) : std::nullopt;
+              });
 }
 
 Codec path(std::string& target) {

@@ -33,6 +33,11 @@ Codec flag_or_auto(std::optional<bool>& target);
 Codec flag_or_path(std::string& target, const std::string& extension, const std::string& usual);
 /// As 3,3,2, or one at a time; auto is none.
 Codec wholes(std::vector<Index>& target);
+/// As a,b or one at a time.
+Codec words(std::vector<std::string>& target);
+Codec positives(std::vector<double>& target);
+/// As 2025-01-31.
+Codec date(std::string& target);
 Codec path(std::string& target);
 Codec paths(std::vector<std::string>& target);
 Codec choice(std::string& target, const std::vector<std::string>& choices);

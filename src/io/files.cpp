@@ -109,6 +109,10 @@ Lock try_lock(const Descriptor& descriptor) {
   return errno == EWOULDBLOCK ? Lock::held_by_another : Lock::unsupported;
 }
 
+void wait_for_lock(const Descriptor& descriptor) {
+  while (flock(descriptor.number(), LOCK_EX) != 0 && errno == EINTR) continue;
+}
+
 bool can_be_written(const Path& path) {
   std::error_code unknown;
   return !std::filesystem::is_directory(path, unknown) &&

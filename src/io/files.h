@@ -32,6 +32,7 @@ class InputFile {
 
   const Path& path() const { return path_; }
   Index size() const { return size_; }
+  const Descriptor& descriptor() const { return descriptor_; }
   /// In nanoseconds.
   Index modified_at() const { return modified_at_; }
   void read(Index offset, Index bytes, void* target) const;
@@ -70,6 +71,8 @@ Descriptor open_folder(const Path& folder);
 enum class Lock : std::uint8_t { taken, held_by_another, unsupported };
 /// The system drops the lock when the descriptor closes, however the process ends.
 Lock try_lock(const Descriptor& descriptor);
+/// Returns at once where there are no locks.
+void wait_for_lock(const Descriptor& descriptor);
 
 /// Whether a file of this absolute path could be made or replaced.
 bool can_be_written(const Path& path);

@@ -15,6 +15,8 @@ namespace fs = std::filesystem;
 std::vector<Path> matches_of(const std::string& pattern) {
   std::error_code unreadable;
   if (fs::exists(pattern, unreadable)) return {pattern};
+  // Megatron's users give the prefix.
+  if (fs::exists(pattern + ".idx", unreadable)) return {pattern + ".idx"};
   glob_t found{};
   std::vector<Path> matches;
   if (glob(pattern.c_str(), GLOB_NOSORT | GLOB_TILDE, nullptr, &found) == 0) {
@@ -57,7 +59,11 @@ std::vector<Path> find_files(const std::vector<std::string>& patterns, std::stri
     for (const Path& match : matches_of(pattern)) collect(match, 0, files);
     require(std::ssize(files) > before, "{}: no file is found at {}; check the path", setting,
             pattern);
+    for (Path& file : std::span(files).subspan(before)) {
+      if (file.extension() == ".idx") file.replace_extension(".bin");
+    }
     std::sort(files.begin() + before, files.end());
+    files.erase(std::unique(files.begin() + before, files.end()), files.end());
   }
   return files;
 }

@@ -102,10 +102,14 @@ void SafetensorsReader::read(const std::string& name, Index first, std::span<flo
     const bool is_f16 = entry.dtype == "F16";
     std::vector<std::uint16_t> halves(count);
     file_.read(entry.offset + 2 * first, 2 * count, halves.data());
-    std::ranges::transform(halves, values.begin(), [&](std::uint16_t bits) {
-      return is_f16 ? hwy::F32FromF16(hwy::BitCastScalar<hwy::float16_t>(bits))
-                    : Bf16{bits}.widen();
-    });
+    if (is_f16) {
+      std::ranges::transform(halves, values.begin(), [](std::uint16_t bits) {
+        return hwy::F32FromF16(hwy::BitCastScalar<hwy::float16_t>(bits));
+      });
+    } else {
+      std::ranges::transform(halves, values.begin(),
+                             [](std::uint16_t bits) { return Bf16{bits}.widen(); });
+    }
   }
   require(all_finite(values), "{}: {} holds NaN or infinity; use an undamaged copy",
           file_.path().native(), name);
@@ -140,7 +144,7 @@ void SafetensorsWriter::append(const Entry& entry, std::span<const float> values
   bytes_left_ -= bytes;
   if (entry.dtype == DType::f32) return write(values.data(), bytes);
   halves_.resize(values.size());
-  std::ranges::transform(values, halves_.begin(), Bf16::round);
+  std::ranges::transform(values, halves_.begin(), [](float value) { return Bf16::round(value); });
   write(halves_.data(), bytes);
 }
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <numeric>
 #include <utility>
 #include <vector>
@@ -27,7 +28,7 @@ constexpr std::array<Signature, 11> kSignatures{{
     {"PK\x03\x04", "is a zip archive or an office document; extract its text"},
     {"%PDF-", "is a PDF; extract its text"},
     {"PAR1\x15", "is Parquet; extract its text"},
-    {"MMIDIDX\0"sv, "is a Megatron index, which is not supported; use text or llm.c shards"},
+    {"MMIDIDX\0"sv, "is a Megatron index; name it .idx, and put its .bin beside it"},
     {"version https://git-lfs", "is a Git LFS pointer; run 'git lfs pull'"},
 }};
 
@@ -92,6 +93,12 @@ std::string format_bytes(Index bytes) {
   std::size_t unit = 0;
   for (; amount >= 1024 && unit + 1 < kUnits.size(); ++unit) amount /= 1024;
   return fmt::format("{:.1f} {}", amount, kUnits[unit]);
+}
+
+std::string format_duration(double seconds) {
+  const long long whole = std::llround(seconds);
+  if (whole < 3600) return fmt::format("{}:{:02}", whole / 60, whole % 60);
+  return fmt::format("{}:{:02}:{:02}", whole / 3600, whole / 60 % 60, whole % 60);
 }
 
 }  // namespace turnout

@@ -22,4 +22,7 @@ std::optional<std::string_view> nearest_word(std::string_view word,
 /// For example "1.5 GiB".
 std::string format_bytes(Index bytes);
 
+/// For example "1:05" or "2:00:30".
+std::string format_duration(double seconds);
+
 }  // namespace turnout

@@ -1,44 +1,57 @@
 #pragma once
 
+#include <span>
 #include <string>
 
 #include "io/checksum.h"
-#include "io/files.h"
+#include "io/token_layout.h"
 
 namespace turnout {
 
-/// Text, whose tokens are its bytes, or an llm.c shard of 16- or 32-bit tokens.
-///
-/// It is read rather than mapped: a mapped file that someone shortens kills the process.
+/// Text, whose tokens are its bytes; an llm.c shard; Megatron's .bin; or a prepared file.
 class TokenFile {
  public:
   /// Checks all of a file up to 256 MiB, and an even sample of a larger one.
   TokenFile(const Path& path, Index vocabulary);
 
-  const Path& path() const { return path_; }
-  bool is_text() const { return token_bytes_ == 1; }
-  Index size() const { return (file_bytes_ - header_bytes_) / token_bytes_; }
-  Index file_bytes() const { return file_bytes_; }
+  /// For messages. It is the path, unless the file was made from another.
+  Path name;
+
+  const Path& path() const { return file_.path(); }
+  TokenKind kind() const { return layout_.kind; }
+  const std::string& note() const { return layout_.note; }
+  Index size() const { return layout_.tokens; }
+  Index file_bytes() const { return file_.size() + (layout_.index ? layout_.index->size() : 0); }
   /// Of the size and the checked part.
   std::string fingerprint() const { return checksum_.hex(); }
+  /// Whether it is text with a byte-order mark or CRLF line ends.
+  bool is_windows_text() const { return is_windows_text_; }
+
+  Index documents() const { return layout_.documents; }
+  Index document_start(Index document) const {
+    return document == 0 ? 0 : document_end(document - 1);
+  }
+  Index document_end(Index document) const;
+  Index document_holding(Index token) const;
 
   /// After this, changes to the file do not matter.
   void keep_in_memory();
-  /// Refuses a token outside the vocabulary, and a file that has changed.
-  void read(Index first, Index count, Index* target) const;
+  /// A token that is not to be predicted is given as its complement, so is negative. Refuses one
+  /// outside the vocabulary, and a file that has changed.
+  void read(Index first, std::span<Index> tokens) const;
+
+  void require_sound_index(bool is_sound) const;
 
  private:
-  void read_shard_header(std::string_view header);
-  void require_text_name() const;
-  void check_sample(const InputFile& file);
+  void check_sample();
+  void check_documents();
   void decode(std::string_view bytes, Index first, Index* target) const;
-  InputFile reopen() const;
 
-  Path path_, absolute_path_;
+  DataFile file_;
+  TokenLayout layout_;
   Index vocabulary_;
-  Index file_bytes_ = 0, modified_at_ = 0, header_bytes_ = 0, token_bytes_ = 1;
   Checksum checksum_;
-  std::string copy_;
+  bool is_windows_text_ = false;
 };
 
 }  // namespace turnout

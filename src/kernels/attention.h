@@ -12,21 +12,24 @@ struct Documents {
   Index longest = 0;  // No document has more tokens.
 };
 
+/// `cached` is 0 unless there is one document and no backward pass.
 struct Attention {
   Tensor queries;  // [tokens, heads, head_dim]
   Tensor keys;     // [cached + tokens, kv_heads, head_dim]
-  Tensor values;   // Likewise. `cached` is 0 unless there is one document and no backward pass.
+  Tensor values;   // [cached + tokens, kv_heads, value_dim]
   Documents documents;
-  Tensor out;          // [tokens, heads, head_dim], written by the forward pass
+  Tensor out;          // [tokens, heads, value_dim], written by the forward pass
   Tensor log_sum_exp;  // f32 [heads, tokens], likewise
+  float scale;         // Multiplies the scores.
+  Index window = 0;    // A query sees so many keys, its own included. 0 is no limit.
 };
 
-struct AttentionGradients {
+struct AttentionHeads {
   Tensor queries, keys, values;
 };
 
 void attention_forward(Context& context, const Attention& attention);
 void attention_backward(Context& context, const Attention& attention, const Tensor& d_out,
-                        const AttentionGradients& gradients);
+                        const AttentionHeads& gradients);
 
 }  // namespace turnout

@@ -5,12 +5,16 @@
 #include "core/random.h"
 #include "kernels/context.h"
 
-// Operations on whole contiguous tensors of f32 or bf16.
+// Operations on whole tensors of f32 or bf16, which are contiguous unless it says otherwise.
 
 namespace turnout {
 
 /// Copies or adds, rounding to the type of `out`.
 void copy(Context& context, const Tensor& input, const Tensor& out, Write write = Write::overwrite);
+/// For matrices or heads of which only the last axis need be contiguous. Between one head and
+/// several, the one is copied to each, or gets their sum.
+void copy_part(Context& context, const Tensor& input, const Tensor& out);
+void scale_in_place(Context& context, const Tensor& tensor, float factor);
 void fill(Context& context, const Tensor& out, float value);
 /// With the stream's numbers from `first` on, so that a tensor can be filled in any pieces.
 void fill_normal(Context& context, const Tensor& out, const RandomStream& random, float deviation,

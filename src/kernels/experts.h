@@ -3,7 +3,7 @@
 #include <optional>
 
 #include "kernels/activation.h"
-#include "kernels/context.h"
+#include "kernels/linear.h"
 
 // The fused, dropless expert layer. For each token x,
 //   out = Σ over its routes of  weight · down[e] · activation(gate_up[e] · x).
@@ -29,15 +29,6 @@ struct RoutePlan {
 /// absent, every route goes to expert 0.
 void plan_routes(Context& context, const Tensor& chosen, const RoutePlan& plan);
 
-/// A matrix for each expert, and optionally a low-rank adapter. It acts as
-/// weight + lora_scale · lora_b · lora_a, but that sum is never formed.
-struct Projection {
-  Tensor weight;    // [experts, out, in]
-  Tensor lora_a{};  // [experts, rank, in]
-  Tensor lora_b{};  // [experts, out, rank]
-  float lora_scale = 1;
-};
-
 struct ExpertWeights {
   Projection gate_up;  // From hidden to sides · width, gate first.
   Projection down;     // From width to hidden.
@@ -58,6 +49,8 @@ struct ExpertBatch {
   /// fit, to the same bits.
   Tensor preactivations;
   AdapterRows low_rank{};
+  /// No forward pass has run, so the input gradient fills `low_rank`. It then needs `activations`.
+  bool lacks_low_rank = false;
 };
 
 /// What the input gradient leaves for the weight gradient.

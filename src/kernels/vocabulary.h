@@ -23,9 +23,15 @@ struct HeadGradients {
   Write write = Write::overwrite;
 };
 
-/// Writes each token's cross-entropy to f32 `losses` [tokens], 0 for kNoTarget. The logits exist
-/// only for a block of tokens at a time, which is why the gradients are taken in the same call.
-void head_cross_entropy(Context& context, const Tensor& input, const Tensor& weight,
+struct Head {
+  Tensor weight;  // [vocabulary, hidden]
+  float logit_scale = 1;
+};
+
+/// Writes each token's cross-entropy to f32 `losses` [tokens]. A token with kNoTarget has 0, and
+/// costs nothing. The logits exist only for a block of tokens at a time, which is why the gradients
+/// are taken in the same call.
+void head_cross_entropy(Context& context, const Tensor& input, const Head& head,
                         const Tensor& targets, const Tensor& losses,
                         const HeadGradients& gradients = {});
 

@@ -5,26 +5,37 @@
 #include <vector>
 
 #include "io/files.h"
+#include "model/attention_config.h"
 #include "model/router_config.h"
+#include "model/tuning.h"
 #include "plan/action.h"
 
 namespace turnout {
 
-/// A Qwen3-MoE architecture, as a Hugging Face config.json describes it.
+/// An architecture, as a Hugging Face config.json describes it.
 struct ModelConfig {
+  /// Granite's factors.
+  struct Multipliers {
+    double embedding = 1, residual = 1, logits = 1;
+  };
+
+  const Family* family = nullptr;
   Index vocabulary = 0, hidden = 0, layers = 0;
-  Index heads = 0, kv_heads = 0, head_dim = 0;
   Index experts = 0, top_k = 0, expert_width = 0, dense_width = 0;
   Index max_positions = 0;
   Index padding_token = -1;  // Its embedding is not trained.
   std::vector<Index> end_tokens;
   std::vector<bool> is_sparse;  // For each layer.
   bool normalize_top_k = false, tied_embeddings = false;
+  bool gates_shared_expert = false;
+  AttentionConfig attention;
   RouterConfig router;
-  double rope_theta = 0, norm_epsilon = 0, initializer_range = 0, aux_loss_coefficient = 0;
+  Multipliers multipliers;
+  double norm_epsilon = 0, initializer_range = 0, aux_loss_coefficient = 0;
 
-  /// Layers of multi-token prediction. A run sets it, whatever config.json says.
-  Index mtp_depth = 0;
+  // A run sets these, whatever config.json says.
+  Index mtp_depth = 0;  // Layers of multi-token prediction.
+  Tuning tuning;
 
   /// The JSON that this was read from. Keys that do not affect training are carried along.
   std::string source;
@@ -32,6 +43,11 @@ struct ModelConfig {
   /// The layers, and then one for each depth of prediction, of the last layer's kind.
   Index blocks() const { return layers + mtp_depth; }
   bool has_router(Index block) const { return is_sparse[std::min(block, layers - 1)]; }
+  /// The stream is kept divided by the residual multiplier, so that branches add to it unscaled.
+  /// Its norms then give the same result with this epsilon.
+  float stream_epsilon() const {
+    return static_cast<float>(norm_epsilon / (multipliers.residual * multipliers.residual));
+  }
   /// 0 for the model proper.
   Index depth_of(Site site) const;
 
@@ -41,8 +57,10 @@ struct ModelConfig {
   /// The config.json to go with weights of the named PyTorch type. If transformers would route
   /// differently, it is one that transformers refuses.
   std::string to_json(std::string_view torch_dtype) const;
-  /// Equal for two configs exactly when all the members but `source` and `mtp_depth` are.
+  /// Equal for two configs exactly when all the members from config.json but `source` are.
   std::string signature() const;
+  /// In a few words, for the user.
+  std::string summary(Index parameters) const;
 };
 
 /// What the names of a block's parameters start with.

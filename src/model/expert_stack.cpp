@@ -1,37 +1,35 @@
 #include "model/expert_stack.h"
 
+#include "model/linear.h"
+
 namespace turnout {
-namespace {
-
-Projection as_stack(const Tensor& matrices) {
-  return {matrices.rank() == 2 ? matrices.reshaped({1, matrices.size(0), matrices.size(1)})
-                               : matrices};
-}
-
-}  // namespace
 
 ExpertStack ExpertStack::routed(Parameters& parameters, Index layer, const std::string& name,
-                                Index experts, Index width, Index hidden) {
-  const Site site{Node::experts, layer};
-  return {parameters.declare(site, name + "gate_up_proj", {experts, 2 * width, hidden}),
-          parameters.declare(site, name + "down_proj", {experts, hidden, width}), width};
+                                const ModelConfig& config) {
+  const Index width = config.expert_width;
+  const auto stack = [&](const char* which, Index rows, Index columns) {
+    return Matrix(
+        parameters,
+        parameters.declare({Node::experts, layer}, name + which, {config.experts, rows, columns}),
+        config.tuning);
+  };
+  return {stack("gate_up_proj", 2 * width, config.hidden), stack("down_proj", config.hidden, width),
+          width};
 }
 
 ExpertStack ExpertStack::single(Parameters& parameters, Index layer, const std::string& name,
-                                Index width, Index hidden) {
-  const Site site{Node::experts, layer};
-  return {parameters.declare_stacked(
-              site, {{name + "gate_proj.weight", width}, {name + "up_proj.weight", width}}, hidden),
-          parameters.declare(site, name + "down_proj.weight", {hidden, width}), width};
+                                Index width, const ModelConfig& config) {
+  const auto matrix = [&](const Linear::Layout& layout) {
+    return Matrix(parameters, declare_weights(parameters, {Node::experts, layer}, layout),
+                  config.tuning);
+  };
+  return {matrix({{{name + "gate_proj", width}, {name + "up_proj", width}}, config.hidden}),
+          matrix({{{name + "down_proj", config.hidden}}, width}), width};
 }
 
 Index ExpertStack::count(const Pass& pass) const {
-  const Shape& shape = pass.parameters.weight(down_).shape;
+  const Shape& shape = down_.shape(pass);
   return shape.rank() == 3 ? shape[0] : 1;
-}
-
-ExpertWeights ExpertStack::weights(const Pass& pass) const {
-  return {as_stack(pass.parameters.value(gate_up_)), as_stack(pass.parameters.value(down_))};
 }
 
 ExpertStack::State ExpertStack::sort(const Pass& pass, const Arrivals& arrivals) const {
@@ -41,36 +39,42 @@ ExpertStack::State ExpertStack::sort(const Pass& pass, const Arrivals& arrivals)
   State state;
   state.batch =
       sort_by_expert(pass.context, pass.saved, arrivals, count(pass), width_, save_factor);
+  state.batch.low_rank = {gate_up_.low_rank(pass.saved, pass.precision, arrivals.rows),
+                          down_.low_rank(pass.saved, pass.precision, arrivals.rows)};
+  state.batch.lacks_low_rank = true;
   return state;
 }
 
-Tensor ExpertStack::forward(const Pass& pass, const State& state) const {
+Tensor ExpertStack::forward(const Pass& pass, State& state) const {
   const Tensor out =
       pass.transient.allocate("experts.out", pass.precision, state.batch.input.shape());
-  experts_forward(pass.context, weights(pass), state.batch, out);
+  const Arena::Scope scope(pass.context.workspace());
+  experts_forward(pass.context, {gate_up_.value(pass), down_.value(pass)}, state.batch, out);
+  state.batch.lacks_low_rank = false;
   return out;
 }
 
 void ExpertStack::backward_input(const Pass& pass, State& state, const Tensor& d_out,
                                  DType d_input_type) const {
-  state.deltas = ExpertDeltas::allocate(pass.transient, state.batch, d_out, {});
+  state.deltas =
+      ExpertDeltas::allocate(pass.transient, state.batch, d_out, {.down = down_.is_trained(pass)});
   state.d_input = pass.transient.allocate("experts.d_input", d_input_type, d_out.shape());
   if (const Tensor& route_weights = state.batch.route_weights) {
     state.d_route_weights =
         pass.transient.allocate("router.d_weights", DType::f32, route_weights.shape());
   }
-  experts_backward_input(pass.context, weights(pass), state.batch, state.deltas, state.d_input,
-                         state.d_route_weights);
+  const Arena::Scope scope(pass.context.workspace());
+  experts_backward_input(pass.context, {gate_up_.value(pass), down_.value(pass)}, state.batch,
+                         state.deltas, state.d_input, state.d_route_weights);
 }
 
-// One at a time, because a split weight's gradient starts afresh while a whole one's accumulates.
 void ExpertStack::backward_weights(const Pass& pass, const State& state) const {
-  const GradientTarget down = pass.parameters.gradient(down_);
-  experts_backward_weights(pass.context, state.batch, state.deltas, {{}, as_stack(down.tensor)},
-                           down.write);
-  const GradientTarget gate_up = pass.parameters.gradient(gate_up_);
-  experts_backward_weights(pass.context, state.batch, state.deltas, {as_stack(gate_up.tensor), {}},
-                           gate_up.write);
+  down_.write_gradients(pass, [&](const Projection& gradient, Write write) {
+    experts_backward_weights(pass.context, state.batch, state.deltas, {{}, gradient}, write);
+  });
+  gate_up_.write_gradients(pass, [&](const Projection& gradient, Write write) {
+    experts_backward_weights(pass.context, state.batch, state.deltas, {gradient, {}}, write);
+  });
 }
 
 }  // namespace turnout

@@ -1,6 +1,7 @@
 #pragma once
 
-#include "model/pass.h"
+#include "model/config.h"
+#include "model/matrix.h"
 #include "moe/dispatch.h"
 
 namespace turnout {
@@ -15,27 +16,25 @@ class ExpertStack {
   };
 
   static ExpertStack routed(Parameters& parameters, Index layer, const std::string& name,
-                            Index experts, Index width, Index hidden);
+                            const ModelConfig& config);
   static ExpertStack single(Parameters& parameters, Index layer, const std::string& name,
-                            Index width, Index hidden);
+                            Index width, const ModelConfig& config);
 
   /// How many this rank computes with.
   Index count(const Pass& pass) const;
 
   State sort(const Pass& pass, const Arrivals& arrivals) const;
   /// The result is transient.
-  Tensor forward(const Pass& pass, const State& state) const;
+  Tensor forward(const Pass& pass, State& state) const;
   void backward_input(const Pass& pass, State& state, const Tensor& d_out,
                       DType d_input_type = DType::f32) const;
   void backward_weights(const Pass& pass, const State& state) const;
 
  private:
-  ExpertStack(WeightId gate_up, WeightId down, Index width)
-      : gate_up_(gate_up), down_(down), width_(width) {}
+  ExpertStack(Matrix gate_up, Matrix down, Index width)
+      : gate_up_(std::move(gate_up)), down_(std::move(down)), width_(width) {}
 
-  ExpertWeights weights(const Pass& pass) const;
-
-  WeightId gate_up_, down_;
+  Matrix gate_up_, down_;
   Index width_;
 };
 

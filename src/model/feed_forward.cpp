@@ -6,25 +6,24 @@ namespace turnout {
 
 FeedForward::FeedForward(Parameters& parameters, const std::string& block,
                          const ModelConfig& config, Index layer)
-    : norm_(parameters, {Node::route, layer}, block + "post_attention_layernorm.weight", config),
+    : name_(block + std::string(config.family->mlp)),
+      norm_(parameters, {Node::route, layer}, block + "post_attention_layernorm.weight", config),
       router_(config.has_router(layer)
-                  ? std::optional(RoutingNode(parameters, block + "mlp.", config, layer))
+                  ? std::optional(RoutingNode(parameters, name_, config, layer))
                   : std::nullopt),
-      experts_(router_ ? ExpertStack::routed(parameters, layer, block + "mlp.experts.",
-                                             config.experts, config.expert_width, config.hidden)
-                       : ExpertStack::single(parameters, layer, block + "mlp.", config.dense_width,
-                                             config.hidden),
+      experts_(router_ ? ExpertStack::routed(parameters, layer, name_ + "experts.", config)
+                       : ExpertStack::single(parameters, layer, name_, config.dense_width, config),
                layer, config.experts) {
   if (const Index width = config.router.options.shared_width; router_ && width > 0) {
-    shared_ =
-        ExpertStack::single(parameters, layer, block + "mlp.shared_experts.", width, config.hidden);
+    shared_ = ExpertStack::single(parameters, layer, name_ + std::string(config.family->shared),
+                                  width, config);
   }
 }
 
 void FeedForward::forward(Node node, const Pass& pass, State& state) const {
   const Tensor& input = state.input.out;
   if (node == Node::route) {
-    state.input = norm_.forward(pass);
+    state.input = norm_.forward(pass, pass.stream);
     if (router_) router_->forward(pass, input, state.routing);
     experts_.announce(pass, state.routing.routed, state.experts);
   } else if (node == Node::dispatch) {
@@ -55,7 +54,7 @@ void FeedForward::backward_input(Node node, const Pass& pass, State& state) cons
       router_->backward_input(pass, state.routing, {d_weights, state.shared.d_route_weights},
                               d_input);
     }
-    norm_.backward(pass, state.input, d_input);
+    norm_.backward(pass, state.input, d_input, pass.stream);
   }
 }
 

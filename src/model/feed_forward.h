@@ -12,7 +12,7 @@ namespace turnout {
 class FeedForward {
  public:
   struct State {
-    BranchNorm::Saved input;
+    RmsNorm::Saved input;
     RoutingNode::State routing;
     SpreadExperts::State experts;
     ExpertStack::State shared;
@@ -29,7 +29,8 @@ class FeedForward {
   const std::optional<RoutingNode>& router() const { return router_; }
 
  private:
-  BranchNorm norm_;
+  std::string name_;  // Of the module.
+  RmsNorm norm_;
   std::optional<RoutingNode> router_;
   SpreadExperts experts_;
   std::optional<ExpertStack> shared_;

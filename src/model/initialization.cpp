@@ -1,5 +1,7 @@
 #include "model/initialization.h"
 
+#include <cmath>
+
 #include "kernels/elementwise.h"
 
 namespace turnout {
@@ -8,6 +10,11 @@ void initialize(Context& context, const Parameter& parameter, Index rank, std::u
                 float deviation) {
   if (parameter.kind != ParameterKind::matrix && parameter.kind != ParameterKind::router) {
     return fill(context, parameter.master, parameter.kind == ParameterKind::gain ? 1 : 0);
+  }
+  if (parameter.adapts != nullptr) {
+    if (!parameter.is_lora_a()) return fill(context, parameter.master, 0);
+    // That of PEFT's uniform start.
+    deviation = 1 / std::sqrt(3 * static_cast<float>(parameter.shape[parameter.shape.rank() - 1]));
   }
   const RandomStream random(seed, 0, parameter.name);
   parameter.placement.stored(rank).for_each_run(parameter.owned, [&](Range run, Index offset) {

@@ -8,35 +8,31 @@
 
 namespace turnout {
 
-/// The RMSNorm at the start of a residual branch.
-class BranchNorm {
+class RmsNorm {
  public:
   struct Saved {
     NormSaved norm;
     Tensor out;
   };
 
-  BranchNorm(Parameters& parameters, Site site, std::string name, const ModelConfig& config);
+  RmsNorm(Parameters& parameters, Site site, std::string name, Index width, float epsilon);
+  /// The one at the start of a residual branch.
+  RmsNorm(Parameters& parameters, Site site, std::string name, const ModelConfig& config)
+      : RmsNorm(parameters, site, std::move(name), config.hidden, config.stream_epsilon()) {}
 
-  /// Reads the stream.
-  Saved forward(const Pass& pass) const;
-  /// Adds to the stream's gradient, and takes the gain's gradient on the way.
-  void backward(const Pass& pass, const Saved& saved, const Tensor& d_out) const;
+  /// Without `out`, into a new buffer among what the pass saves.
+  Saved forward(const Pass& pass, const Tensor& input, const Tensor& out = {}) const;
+  /// Adds to `d_input`, and takes the gain's gradient on the way.
+  void backward(const Pass& pass, const Saved& saved, const Tensor& d_out,
+                const Tensor& d_input) const;
 
  private:
   WeightId gain_;
   float epsilon_;
 };
 
-/// Room for what a norm of the stream's shape saves.
-NormSaved allocate_norm(const Pass& pass);
-
 /// A copy of the stream's gradient in the pass's precision. It stays as it is while the stream
 /// moves on, so a weight gradient can be taken from it later.
 Tensor branch_gradient(const Pass& pass);
-
-/// The gradient of the weight in out = input · weightᵀ.
-void linear_weight_gradient(const Pass& pass, WeightId weight, const Tensor& d_out,
-                            const Tensor& input);
 
 }  // namespace turnout

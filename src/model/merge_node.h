@@ -1,6 +1,7 @@
 #pragma once
 
 #include "model/layers.h"
+#include "model/linear.h"
 
 namespace turnout {
 
@@ -9,9 +10,9 @@ namespace turnout {
 class MergeNode {
  public:
   struct State {
-    NormSaved embedded, previous;
-    Tensor joined;             // [tokens, 2 · hidden]
-    Tensor d_out, d_embedded;  // Left for backward_weights.
+    RmsNorm::Saved embedded, previous;
+    Linear::State projection;
+    Tensor d_embedded;  // Left for backward_weights.
   };
 
   MergeNode(Parameters& parameters, const std::string& block, const ModelConfig& config,
@@ -24,8 +25,9 @@ class MergeNode {
 
  private:
   Index depth_, padding_token_;
-  float epsilon_;
-  WeightId embedding_, embedded_gain_, previous_gain_, projection_;
+  WeightId embedding_;
+  RmsNorm embedded_norm_, previous_norm_;
+  Linear projection_;
 };
 
 }  // namespace turnout

@@ -35,15 +35,19 @@ Model::Model(Parameters& parameters, const ModelConfig& config)
     : hidden_(config.hidden),
       padding_token_(config.padding_token),
       experts_(config.experts),
+      embedding_scale_(
+          static_cast<float>(config.multipliers.embedding / config.multipliers.residual)),
+      logit_scale_(static_cast<float>(config.multipliers.logits)),
       embedding_(parameters.declare({Node::embed}, "model.embed_tokens.weight",
                                     {config.vocabulary, config.hidden})),
-      final_norms_{BranchNorm(parameters, {Node::head}, "model.norm.weight", config)},
+      final_norms_{RmsNorm(parameters, {Node::head}, "model.norm.weight", config)},
       head_(config.tied_embeddings ? parameters.declare_second_use({Node::head}, embedding_)
                                    : parameters.declare({Node::head}, "lm_head.weight",
                                                         {config.vocabulary, config.hidden})) {
   if (config.tied_embeddings) parameters.add_alias(embedding_, {"lm_head.weight", false});
   for (Index layer = 0; layer < config.layers; ++layer) add_block(parameters, config);
   if (config.mtp_depth > 0) add_prediction_layers(parameters, config);
+  parameters.freeze(config.tuning);
 }
 
 void Model::add_block(Parameters& parameters, const ModelConfig& config) {
@@ -103,9 +107,11 @@ void Model::update_router_biases(Context& context, const Parameters& parameters,
 void Model::run_embedding(Phase phase, const Pass& pass) const {
   if (phase == Phase::forward) {
     embed_forward(pass.context, pass.parameters.value(embedding_), pass.batch.tokens, pass.stream);
+    scale_in_place(pass.context, pass.stream, embedding_scale_);
   } else if (phase == Phase::backward_weights) {
     const auto [d_table, write] = pass.parameters.gradient(embedding_);
     if (!d_table) return;
+    scale_in_place(pass.context, pass.stream, embedding_scale_);
     embed_backward(pass.context, pass.stream, pass.batch.tokens, padding_token_, d_table, write);
   }
 }
@@ -169,21 +175,22 @@ void Model::run_head(const Action& action, PassState& state) const {
   if (action.phase == Phase::backward_input) {
     const Tensor d_input = pass.rows(pass.transient, "head.d_input", hidden_);
     const auto [d_weight, write] = pass.parameters.gradient(head_);
-    head_cross_entropy(pass.context, input, weight, targets, head.token_losses,
+    head_cross_entropy(pass.context, input, {weight, logit_scale_}, targets, head.token_losses,
                        {pass.loss_weights.token[depth], d_input, d_weight, write});
     if (depth < std::ssize(merges_)) copy(pass.context, pass.stream, d_input, Write::accumulate);
     fill(pass.context, pass.stream, 0);
-    final_norms_[depth].backward(pass, head.input, d_input);
+    final_norms_[depth].backward(pass, head.input, d_input, pass.stream);
     return;
   }
   head.token_losses = state.lasting.allocate("token losses", DType::f32, {pass.batch.size()});
-  head.input = final_norms_[depth].forward(pass);
+  head.input = final_norms_[depth].forward(pass, pass.stream);
   if (pass.purpose == Purpose::score) {
-    head_cross_entropy(pass.context, input, weight, targets, head.token_losses);
+    head_cross_entropy(pass.context, input, {weight, logit_scale_}, targets, head.token_losses);
   } else if (pass.purpose == Purpose::generate) {
     state.last_logits = state.lasting.allocate("last logits", DType::f32, {1, weight.size(0)});
     matmul(pass.context, input.slice(0, input.size(0) - 1, 1), weight.transposed(),
            state.last_logits);
+    scale_in_place(pass.context, state.last_logits, logit_scale_);
   }
 }
 

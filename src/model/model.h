@@ -16,7 +16,7 @@ struct PassState {
 
   struct Head {
     MergeNode::State merge;  // That led to it.
-    BranchNorm::Saved input;
+    RmsNorm::Saved input;
     Tensor token_losses;  // f32 [tokens]. When training, the backward action writes them.
   };
 
@@ -60,10 +60,11 @@ class Model {
   void run_head(const Action& action, PassState& state) const;
 
   Index hidden_, padding_token_, experts_;
+  float embedding_scale_, logit_scale_;
   WeightId embedding_;
   std::vector<Block> blocks_;
-  std::vector<BranchNorm> final_norms_;  // By depth.
-  std::vector<MergeNode> merges_;        // From depth 1.
+  std::vector<RmsNorm> final_norms_;  // By depth.
+  std::vector<MergeNode> merges_;     // From depth 1.
   WeightId head_;
 };
 

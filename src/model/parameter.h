@@ -32,6 +32,9 @@ struct Parameter {
   /// Set in a second use: the same values with a gradient of their own, so that the uses can run in
   /// any order and on different stages.
   Parameter* original = nullptr;
+  /// Set in the two factors of an adapter: the matrix that it adapts. They are kept only in f32.
+  const Parameter* adapts = nullptr;
+  bool is_frozen = false;
 
   Sharding sharding{};
   Placement placement{};
@@ -40,12 +43,14 @@ struct Parameter {
   // The stored part. `value` has the type that is multiplied; `gradient` is f32, or absent.
   Tensor value{}, gradient{};
   Range owned{};
-  /// The owned part, flat. It is f32 when training, and else a view of `value`.
+  /// The owned part, flat. It is f32 if it is being trained, and else a view of `value`.
   Tensor master{};
 
-  bool is_trained() const { return kind != ParameterKind::balancing_bias; }
+  bool is_trained() const { return !is_frozen && kind != ParameterKind::balancing_bias; }
+  /// Whether it is the factor that the input meets.
+  bool is_lora_a() const { return adapts != nullptr && name.find(".lora_A") != std::string::npos; }
   DType dtype(DType precision) const {
-    return kind == ParameterKind::matrix ? precision : DType::f32;
+    return kind == ParameterKind::matrix && adapts == nullptr ? precision : DType::f32;
   }
   Tensor owned_part(const Tensor& stored) const {
     return stored.flattened().slice(0, owned.first, owned.count);

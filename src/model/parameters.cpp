@@ -11,6 +11,8 @@ Phase Weight::gradient_phase() const {
   return is_deferred ? Phase::backward_weights : Phase::backward_input;
 }
 
+bool Weight::is_trained() const { return std::ranges::any_of(parts, &Parameter::is_trained); }
+
 WeightId Parameters::add(Site site, std::vector<Parameter*> parts) {
   weights_.push_back({std::move(parts)});
   return by_site_[site].emplace_back(static_cast<WeightId>(weights_.size() - 1));
@@ -20,15 +22,13 @@ WeightId Parameters::declare(Site site, std::string name, const Shape& shape, Pa
   return add(site, {&parameters_.emplace_back(Parameter{std::move(name), shape, kind, site})});
 }
 
-WeightId Parameters::declare_stacked(
-    Site site, const std::vector<std::pair<std::string, Index>>& names_and_rows, Index columns) {
-  std::vector<Parameter*> parts;
-  parts.reserve(names_and_rows.size());
-  for (const auto& [name, rows] : names_and_rows) {
-    parts.push_back(
-        &parameters_.emplace_back(Parameter{name, {rows, columns}, ParameterKind::matrix, site}));
+WeightId Parameters::declare_stacked(Site site, std::vector<Parameter> parts) {
+  std::vector<Parameter*> declared;
+  for (Parameter& part : parts) {
+    part.site = site;
+    declared.push_back(&parameters_.emplace_back(std::move(part)));
   }
-  return add(site, std::move(parts));
+  return add(site, std::move(declared));
 }
 
 WeightId Parameters::declare_second_use(Site site, WeightId first) {
@@ -54,16 +54,32 @@ void Parameters::find_travelling_layers(const Mesh& mesh) {
   }
 }
 
+void Parameters::freeze(const Tuning& tuning) {
+  for (Parameter& parameter : parameters_) parameter.is_frozen = tuning.freezes(parameter);
+  for (Parameter& use : second_uses_) use.is_frozen = use.original->is_frozen;
+  tuning.check(parameters_);
+}
+
+// An adapter is split as its matrix is, but never along its rank.
+void Parameters::choose_shardings(const Layout& layout) {
+  std::vector<NamedShape> shapes;
+  for (const Parameter& parameter : parameters_) {
+    if (parameter.adapts == nullptr) shapes.push_back({parameter.name, parameter.shape});
+  }
+  std::vector<Sharding> shardings = plan_sharding(shapes, layout.sharding, layout.mesh);
+  for (auto next = shardings.begin(); Parameter& parameter : parameters_) {
+    if (parameter.adapts == nullptr) {
+      parameter.sharding = std::move(*next++);
+      continue;
+    }
+    parameter.sharding = parameter.adapts->sharding;
+    parameter.sharding.spec[parameter.shape.rank() - (parameter.is_lora_a() ? 2 : 1)].clear();
+  }
+}
+
 void Parameters::place(const Layout& layout, Index rank) {
   rank_ = rank;
-  std::vector<NamedShape> shapes;
-  shapes.reserve(parameters_.size());
-  for (const Parameter& parameter : parameters_)
-    shapes.push_back({parameter.name, parameter.shape});
-  std::vector<Sharding> shardings = plan_sharding(shapes, layout.sharding, layout.mesh);
-  for (std::size_t i = 0; i < shardings.size(); ++i) {
-    parameters_[i].sharding = std::move(shardings[i]);
-  }
+  choose_shardings(layout);
   find_travelling_layers(layout.mesh);
 
   std::map<std::pair<const Parameter*, Index>, const Parameter*> first_on_stage;
@@ -95,14 +111,15 @@ void Parameters::allocate(Arena& arena, Weight& weight, DType precision, bool fo
   for (const Parameter* part : weight.parts) elements += part->placement.stored(rank_).elements();
   const Tensor values = first.lender != nullptr ? first.lender->value.flattened()
                                                 : arena.allocate(first.name, dtype, {elements});
-  const Tensor gradients = for_training && first.is_trained()
+  const Tensor gradients = for_training && weight.is_trained()
                                ? arena.allocate(first.name, DType::f32, {elements})
                                : Tensor();
   for (Index at = 0; Parameter* part : weight.parts) {
     const Shape shape = part->placement.stored(rank_).shape();
     part->value = values.slice(0, at, shape.elements()).reshaped(shape);
-    if (gradients) part->gradient = gradients.slice(0, at, shape.elements()).reshaped(shape);
-    const bool has_copy = for_training && dtype != DType::f32 && part->original == nullptr;
+    if (gradients && part->is_trained())
+      part->gradient = gradients.slice(0, at, shape.elements()).reshaped(shape);
+    const bool has_copy = part->gradient && dtype != DType::f32 && part->original == nullptr;
     part->master = has_copy ? arena.allocate(part->name, DType::f32, {part->owned.count})
                             : part->owned_part(part->value);
     at += shape.elements();
@@ -114,7 +131,17 @@ void Parameters::allocate(Arena& arena, Weight& weight, DType precision, bool fo
 
 Index Parameters::count() const {
   Index total = 0;
-  for (const Parameter& parameter : parameters_) total += parameter.shape.elements();
+  for (const Parameter& parameter : parameters_) {
+    if (parameter.adapts == nullptr) total += parameter.shape.elements();
+  }
+  return total;
+}
+
+Index Parameters::trained_count() const {
+  Index total = 0;
+  for (const Parameter& parameter : parameters_) {
+    if (parameter.is_trained()) total += parameter.shape.elements();
+  }
   return total;
 }
 

@@ -4,7 +4,7 @@
 #include <map>
 
 #include "kernels/context.h"
-#include "model/parameter.h"
+#include "model/tuning.h"
 #include "plan/layout.h"
 #include "plan/outline.h"
 
@@ -31,6 +31,8 @@ struct Weight {
 
   /// The phase that writes its gradient.
   Phase gradient_phase() const;
+  /// If any part is. The gradient is then computed for all of them.
+  bool is_trained() const;
 };
 
 /// Layers declare their parameters here. Then they are placed on the mesh, and given memory.
@@ -43,14 +45,14 @@ class Parameters {
   WeightId declare(Site site, std::string name, const Shape& shape,
                    ParameterKind kind = ParameterKind::matrix);
   /// Matrices that read the same input lie end to end, so that one product serves them all.
-  WeightId declare_stacked(Site site,
-                           const std::vector<std::pair<std::string, Index>>& names_and_rows,
-                           Index columns);
+  WeightId declare_stacked(Site site, std::vector<Parameter> parts);
   WeightId declare_second_use(Site site, WeightId first);
   /// Lets a later site of the same chunk add to the same gradient.
   void use_again(Site site, WeightId id);
   void add_alias(WeightId id, const Alias& alias);
 
+  /// After the last declaration.
+  void freeze(const Tuning& tuning);
   void place(const Layout& layout, Index rank);
   void allocate(Arena& arena, DType precision, bool for_training);
 
@@ -58,8 +60,9 @@ class Parameters {
   /// On every rank, all of the model's, without second uses.
   const std::deque<Parameter>& all() const { return parameters_; }
   const std::deque<Parameter>& second_uses() const { return second_uses_; }
-  /// Elements of the whole model, and those that this rank stores.
+  /// Elements: of the whole model without adapters, that are trained, and that this rank stores.
   Index count() const;
+  Index trained_count() const;
   Index stored_count() const;
   /// 0 unless the layer's tokens travel to their experts.
   Index experts_per_rank(Index layer) const;
@@ -76,6 +79,7 @@ class Parameters {
 
  private:
   WeightId add(Site site, std::vector<Parameter*> parts);
+  void choose_shardings(const Layout& layout);
   void find_travelling_layers(const Mesh& mesh);
   void allocate(Arena& arena, Weight& weight, DType precision, bool for_training) const;
 

@@ -34,7 +34,7 @@ struct LossWeights {
 
 /// The keys and values of one document's earlier tokens, for generating.
 struct KeyValueCache {
-  std::vector<Tensor> keys, values;  // For each layer, [capacity, kv_heads, head_dim].
+  std::vector<Tensor> keys, values;  // For each layer, [capacity, kv_heads, width].
   Index length = 0;
 };
 

@@ -9,8 +9,10 @@ constexpr int kRouterVersion = 1;
 
 }  // namespace
 
-RouterConfig RouterConfig::read(const Json& stored, RouterSite site, const Path& origin) {
-  RouterSettings settings;
+RouterConfig RouterConfig::read(const Json& stored, const RouterSettings& of_family,
+                                RouterSite site, bool has_normalize_key, const Path& origin) {
+  const RouterSite usual = site;
+  RouterSettings settings = stored.is_null() ? of_family : RouterSettings();
   const std::string prefix = fmt::format("{}: {}.settings.", origin.string(), kKey);
   if (!stored.is_null()) {
     const auto check = [&](bool holds) {
@@ -28,8 +30,13 @@ RouterConfig RouterConfig::read(const Json& stored, RouterSite site, const Path&
     site.has_bias = stored["has_bias"];
     site.normalize = stored["normalize"].get<bool>();
   }
-  if (site.experts == 0) return {settings, site, {}};
-  return {settings, site, RouterOptions::resolve(settings, site, prefix)};
+  if (site.experts == 0) return {{}, site, {}};
+  return {settings,
+          site,
+          RouterOptions::resolve(settings, site, prefix),
+          of_family,
+          RouterOptions::resolve(of_family, usual, prefix),
+          has_normalize_key};
 }
 
 void RouterConfig::override_with(const RouterSettings& given, bool needs_bias) {
@@ -50,16 +57,23 @@ void RouterConfig::override_with(const RouterSettings& given, bool needs_bias) {
 
 std::vector<std::string> RouterConfig::foreign_settings() const {
   const GateOptions& gate = options.evaluation;
+  const GateOptions& usual = family_options.evaluation;
+  const auto grouping = [](const GateOptions& of) {
+    return of.top_groups < of.groups ? std::tuple(of.groups, of.top_groups, of.group_best)
+                                     : std::tuple<Index, Index, Index>();
+  };
   std::vector<std::string> names;
   for (const auto& [is_foreign, name] :
-       {std::pair(gate.score != GateOptions::Score::softmax, "score"),
-        {gate.scale != 1, "scale"},
-        {gate.top_groups < gate.groups, "groups"},
+       {std::pair(gate.score != usual.score, "score"),
+        {gate.scale != usual.scale, "scale"},
+        {grouping(gate) != grouping(usual), "groups"},
+        {!has_normalize_key && gate.normalize != usual.normalize, "normalize"},
         {!std::isinf(gate.capacity_factor),
          settings.contains("eval_capacity_factor") ? "eval_capacity_factor" : "capacity_factor"},
         {gate.force != GateOptions::Force::none, "force"},
-        {options.has_bias, "bias_rate"},
-        {options.shared_width > 0, "shared_width"}}) {
+        {options.has_bias != family_options.has_bias, "bias_rate"},
+        {options.shared_width != family_options.shared_width, "shared_width"},
+        {options.residual && family_options.shared_width > 0, "residual"}}) {
     if (is_foreign) names.push_back(std::string("router.") + name);
   }
   return names;

@@ -13,9 +13,14 @@ struct RouterConfig {
   RouterSettings settings;
   RouterSite site;
   RouterOptions options;
+  // What the family's own keys say.
+  RouterSettings of_family{};
+  RouterOptions family_options{};
+  bool has_normalize_key = true;
 
   /// `stored` is what kKey held, or null.
-  static RouterConfig read(const Json& stored, RouterSite site, const Path& origin);
+  static RouterConfig read(const Json& stored, const RouterSettings& of_family, RouterSite site,
+                           bool has_normalize_key, const Path& origin);
 
   /// Lays a run's settings over the model's own.
   void override_with(const RouterSettings& given, bool needs_bias);

@@ -1,6 +1,6 @@
 #include "model/routing_node.h"
 
-#include "kernels/gemm.h"
+#include "core/error.h"
 
 namespace turnout {
 
@@ -10,17 +10,30 @@ RoutingNode::RoutingNode(Parameters& parameters, const std::string& mlp, const M
     : layer_(layer),
       depth_(config.depth_of({Node::route, layer})),
       router_(config.router.options),
-      weight_(parameters.declare({Node::route, layer}, mlp + "gate.weight",
-                                 {config.experts, config.hidden}, ParameterKind::router)) {
-  if (config.router.options.has_bias) {
-    bias_ = parameters.declare({Node::route, layer}, mlp + "gate.e_score_correction_bias",
-                               {config.experts}, ParameterKind::balancing_bias);
+      map_(parameters, {Node::route, layer},
+           {{{mlp + std::string(config.family->router), config.experts}},
+            config.hidden,
+            false,
+            ParameterKind::router},
+           config.tuning) {
+  const Site site{Node::route, layer};
+  const RouterOptions& options = config.router.options;
+  if (options.has_bias) {
+    bias_ = parameters.declare(
+        site, fmt::format("{}{}.e_score_correction_bias", mlp, config.family->router),
+        {config.experts}, ParameterKind::balancing_bias);
   }
-  if (config.router.options.residual) {
-    coefficient_ = {parameters.declare({Node::route, layer}, mlp + "coefficient.weight",
-                                       {2, config.hidden}, ParameterKind::router),
-                    parameters.declare({Node::route, layer}, mlp + "coefficient.bias", {2},
-                                       ParameterKind::bias)};
+  const auto share_by = [&](const char* name, Index logits) {
+    shares_.emplace(
+        parameters, site,
+        Linear::Layout{{{mlp + name, logits}}, config.hidden, false, ParameterKind::router},
+        config.tuning);
+  };
+  if (options.residual) {
+    share_by("coefficient", 2);
+    residual_bias_ = parameters.declare(site, mlp + "coefficient.bias", {2}, ParameterKind::bias);
+  } else if (config.gates_shared_expert && options.shared_width > 0) {
+    share_by("shared_expert_gate", 1);
   }
 }
 
@@ -32,51 +45,62 @@ void RoutingNode::forward(const Pass& pass, const Tensor& input, State& state) c
                   .previous_counts = pass.routing.previous_counts[layer_],
                   .draws = pass.routing.draws};
   gate.draws.layer = layer_;
-  state.input = input;
-  state.router = router_.forward(pass.context, pass.saved, pass.purpose,
-                                 pass.parameters.value(weight_), input, gate, state.report);
+  const auto map = [&](const Tensor& from, const Tensor& to, Write write) {
+    map_.forward(pass, state.map, from, to, write);
+  };
+  state.router =
+      router_.forward(pass.context, pass.saved, pass.purpose, map, input, gate, state.report);
   state.routed = {state.router.routing.chosen, state.router.routing.weights};
-  if (!coefficient_) return;
+  if (!shares_) return;
 
   const Index tokens = input.size(0);
-  state.mix = {pass.saved.allocate("residual.logits", DType::f32, {tokens, 2}),
-               pass.parameters.value(coefficient_->bias), state.routed.weights};
-  matmul(pass.context, input, pass.parameters.value(coefficient_->weight).transposed(),
-         state.mix.logits);
+  const Tensor logits =
+      pass.saved.allocate("shares.logits", DType::f32, {tokens, shares_->output_width(pass)});
+  shares_->forward(pass, state.shares, input, logits);
+  if (!residual_bias_) {
+    state.shared.weights = logits;
+    return gate_shared_forward(pass.context, logits);
+  }
+  state.mix = {logits, pass.parameters.value(*residual_bias_), state.routed.weights};
   state.routed.weights =
-      pass.saved.allocate("residual.routed", DType::f32, state.routed.weights.shape());
-  state.shared.weights = pass.saved.allocate("residual.shared", DType::f32, {tokens, 1});
+      pass.saved.allocate("shares.routed", DType::f32, state.routed.weights.shape());
+  state.shared.weights = pass.saved.allocate("shares.shared", DType::f32, {tokens, 1});
   mix_residual_forward(pass.context, state.mix, {state.routed.weights, state.shared.weights});
 }
 
 void RoutingNode::backward_input(const Pass& pass, State& state, const MixedWeights& d_weights,
                                  const Tensor& d_input) const {
-  if (coefficient_) {
-    state.d_mix_logits =
-        pass.transient.allocate("residual.d_logits", DType::f32, state.mix.logits.shape());
-    state.mix.bias = pass.parameters.value(coefficient_->bias);
-    const auto [d_bias, write] = pass.parameters.gradient(coefficient_->bias);
+  Tensor d_share_logits = d_weights.shared;
+  if (residual_bias_) {
+    d_share_logits =
+        pass.transient.allocate("shares.d_logits", DType::f32, state.mix.logits.shape());
+    state.mix.bias = pass.parameters.value(*residual_bias_);
+    const auto [d_bias, write] = pass.parameters.gradient(*residual_bias_);
     mix_residual_backward(pass.context, state.mix, d_weights,
-                          {state.d_mix_logits, d_bias, d_weights.routed}, write);
-    matmul(pass.context, state.d_mix_logits, pass.parameters.value(coefficient_->weight), d_input,
-           Write::accumulate);
+                          {d_share_logits, d_bias, d_weights.routed}, write);
+  } else if (shares_) {
+    gate_shared_backward(pass.context, state.shared.weights, d_share_logits);
   }
-  state.d_logits = router_.backward_input(
-      pass.context, pass.transient, pass.parameters.value(weight_), state.router,
-      {d_weights.routed, pass.loss_weights.balance, pass.loss_weights.z}, d_input);
+  if (shares_)
+    shares_->backward_input(pass, state.shares, d_share_logits, d_input, Write::accumulate);
+  const auto map_back = [&](const Tensor& from, const Tensor& to, Write write) {
+    map_.backward_input(pass, state.map, from, to, write);
+  };
+  router_.backward_input(pass.context, pass.transient, map_back, state.router,
+                         {d_weights.routed, pass.loss_weights.balance, pass.loss_weights.z},
+                         d_input);
 }
 
 void RoutingNode::backward_weights(const Pass& pass, const State& state) const {
-  linear_weight_gradient(pass, weight_, state.d_logits, state.router.input);
-  if (coefficient_) {
-    linear_weight_gradient(pass, coefficient_->weight, state.d_mix_logits, state.input);
-  }
+  map_.backward_weights(pass, state.map);
+  if (shares_) shares_->backward_weights(pass, state.shares);
 }
 
 void RoutingNode::update_bias(Context& context, const Parameters& parameters, const Tensor& counts,
                               float rate) const {
   if (!bias_) return;
   const Parameter& bias = *parameters.weight(*bias_).parts.front();
+  if (bias.is_frozen) return;
   update_router_bias(context, counts, rate, bias.value,
                      bias.placement.stored(parameters.rank()).range(0).first);
 }

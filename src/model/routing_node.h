@@ -4,22 +4,22 @@
 
 #include "kernels/residual.h"
 #include "model/layers.h"
+#include "model/linear.h"
 #include "moe/dispatch.h"
 #include "moe/router.h"
 
 namespace turnout {
 
-/// A sparse layer's router with its parameters, and in a residual layer the weighing of the routed
-/// experts against the shared one.
+/// A sparse layer's router with its parameters, and any learned share of its shared
+/// expert.
 class RoutingNode {
  public:
   struct State {
     GateReport report;  // Given.
-    Tensor input;
+    Linear::State map, shares;
     Router::Saved router;
     ResidualMix mix;
     Routes routed, shared;
-    Tensor d_logits, d_mix_logits;
   };
 
   RoutingNode(Parameters& parameters, const std::string& mlp, const ModelConfig& config,
@@ -36,15 +36,13 @@ class RoutingNode {
                    float rate) const;
 
  private:
-  struct Coefficient {
-    WeightId weight, bias;
-  };
-
   Index layer_, depth_;
   Router router_;
-  WeightId weight_;
+  Linear map_;
   std::optional<WeightId> bias_;
-  std::optional<Coefficient> coefficient_;
+  /// To the logit of Qwen2-MoE's gate, or with `residual_bias_` to a residual layer's two.
+  std::optional<Linear> shares_;
+  std::optional<WeightId> residual_bias_;
 };
 
 }  // namespace turnout

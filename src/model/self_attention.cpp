@@ -1,106 +1,78 @@
 #include "model/self_attention.h"
 
 #include "kernels/elementwise.h"
-#include "kernels/gemm.h"
 
 namespace turnout {
 
 SelfAttention::SelfAttention(Parameters& parameters, const std::string& block,
                              const ModelConfig& config, Index layer)
-    : layer_(layer),
-      heads_(config.heads),
-      kv_heads_(config.kv_heads),
-      head_dim_(config.head_dim),
-      epsilon_(static_cast<float>(config.norm_epsilon)),
-      norm_(parameters, {Node::attention, layer}, block + "input_layernorm.weight", config),
-      projection_(
-          parameters.declare_stacked({Node::attention, layer},
-                                     {{block + "self_attn.q_proj.weight", heads_ * head_dim_},
-                                      {block + "self_attn.k_proj.weight", kv_heads_ * head_dim_},
-                                      {block + "self_attn.v_proj.weight", kv_heads_ * head_dim_}},
-                                     config.hidden)),
-      query_gain_(parameters.declare({Node::attention, layer}, block + "self_attn.q_norm.weight",
-                                     {head_dim_}, ParameterKind::gain)),
-      key_gain_(parameters.declare({Node::attention, layer}, block + "self_attn.k_norm.weight",
-                                   {head_dim_}, ParameterKind::gain)),
-      output_(parameters.declare({Node::attention, layer}, block + "self_attn.o_proj.weight",
-                                 {config.hidden, heads_ * head_dim_})) {}
-
-SelfAttention::Heads SelfAttention::split(const Tensor& projected) const {
-  const Tensor all = projected.reshaped({projected.size(0), heads_ + 2 * kv_heads_, head_dim_});
-  return {all.slice(1, 0, heads_), all.slice(1, heads_, kv_heads_),
-          all.slice(1, heads_ + kv_heads_, kv_heads_)};
-}
-
-HeadRotation SelfAttention::rotation(const Pass& pass, WeightId gain) const {
-  return {pass.parameters.value(gain), pass.rotary_table, pass.batch.positions, epsilon_};
-}
+    : site_{Node::attention, layer},
+      window_(config.attention.windows[std::min(layer, config.layers - 1)]),
+      score_scale_(static_cast<float>(config.attention.score_scale)),
+      norm_(parameters, site_, block + "input_layernorm.weight", config),
+      grouped_(config.attention.latent
+                   ? std::nullopt
+                   : std::optional(GroupedHeads(parameters, site_, block + "self_attn.", config))),
+      latent_(grouped_
+                  ? std::nullopt
+                  : std::optional(LatentHeads(parameters, site_, block + "self_attn.", config))),
+      output_(parameters, site_,
+              {{{block + "self_attn.o_proj", config.hidden}},
+               config.attention.heads * config.attention.value_dim,
+               config.attention.output_bias},
+              config.tuning) {}
 
 void SelfAttention::forward(const Pass& pass, State& state) const {
-  Context& context = pass.context;
-  const Index tokens = pass.batch.size();
-  const Tensor& projection = pass.parameters.value(projection_);
-  state.input = norm_.forward(pass);
-  state.projected = pass.rows(pass.saved, "attention.projected", projection.size(0));
-  matmul(context, state.input.out, projection.transposed(), state.projected);
-
-  const Heads raw = split(state.projected);
+  state.input = norm_.forward(pass, pass.stream);
+  const auto [queries, keys, values] = grouped_
+                                           ? grouped_->forward(pass, state.grouped, state.input.out)
+                                           : latent_->forward(pass, state.latent, state.input.out);
+  const Index tokens = queries.size(0), heads = queries.size(1);
+  const Tensor out = pass.rows(pass.saved, "attention.out", heads * values.size(2));
   state.attention = {
-      .queries = pass.saved.allocate("attention.queries", pass.precision, raw.queries.shape()),
-      .keys = pass.saved.allocate("attention.keys", pass.precision, raw.keys.shape()),
-      .values = raw.values,
+      .queries = queries,
+      .keys = keys,
+      .values = values,
       .documents = pass.batch.documents,
-      .out = pass.saved.allocate("attention.out", pass.precision, raw.queries.shape()),
-      .log_sum_exp = pass.saved.allocate("attention.log_sum_exp", DType::f32, {heads_, tokens})};
-  rotate_heads_forward(context, rotation(pass, query_gain_), raw.queries, state.attention.queries);
-  rotate_heads_forward(context, rotation(pass, key_gain_), raw.keys, state.attention.keys);
+      .out = out.reshaped({tokens, heads, values.size(2)}),
+      .log_sum_exp = pass.saved.allocate("attention.log_sum_exp", DType::f32, {heads, tokens}),
+      .scale = score_scale_,
+      .window = window_};
   if (pass.cache != nullptr) use_cache(pass, state.attention);
-  attention_forward(context, state.attention);
-  matmul(context, state.attention.out.reshaped({tokens, heads_ * head_dim_}),
-         pass.parameters.value(output_).transposed(), pass.stream, Write::accumulate);
+  attention_forward(pass.context, state.attention);
+  output_.forward(pass, state.output, out, pass.stream, Write::accumulate);
 }
 
 // Appends the new keys and values to the cache, and attends to all of it.
 void SelfAttention::use_cache(const Pass& pass, Attention& attention) const {
   const Index cached = pass.cache->length;
   const auto append = [&](const Tensor& fresh, const Tensor& store) {
-    for (Index token = 0; token < fresh.size(0); ++token) {
-      copy(pass.context, fresh[token], store[cached + token]);
-    }
+    copy_part(pass.context, fresh, store.slice(0, cached, fresh.size(0)));
     return store.slice(0, 0, cached + fresh.size(0));
   };
-  attention.keys = append(attention.keys, pass.cache->keys[layer_]);
-  attention.values = append(attention.values, pass.cache->values[layer_]);
+  attention.keys = append(attention.keys, pass.cache->keys[site_.layer]);
+  attention.values = append(attention.values, pass.cache->values[site_.layer]);
 }
 
 void SelfAttention::backward_input(const Pass& pass, State& state) const {
-  Context& context = pass.context;
-  state.d_out = branch_gradient(pass);
-  state.d_projected = pass.rows(pass.transient, "attention.d_projected", state.projected.size(1));
-  const Arena::Scope scope(context.workspace());
-  const Tensor d_heads = pass.rows(context.workspace(), "attention.d_heads", heads_ * head_dim_);
-  matmul(context, state.d_out, pass.parameters.value(output_), d_heads);
-
-  const Heads raw = split(state.projected);
-  const Heads d = split(state.d_projected);
-  attention_backward(context, state.attention, d_heads.reshaped(raw.queries.shape()),
-                     {d.queries, d.keys, d.values});
-  const auto unrotate = [&](WeightId gain, const Tensor& input, const Tensor& gradient) {
-    const auto [d_gain, write] = pass.parameters.gradient(gain);
-    rotate_heads_backward(context, rotation(pass, gain), input, gradient, gradient, d_gain, write);
+  Arena& workspace = pass.context.workspace();
+  const Arena::Scope scope(workspace);
+  const Tensor d_attended = pass.rows(workspace, "attention.d_out", state.output.input.size(1));
+  const Tensor d_input = pass.rows(workspace, "attention.d_input", pass.stream.size(1));
+  output_.backward_input(pass, state.output, branch_gradient(pass), d_attended);
+  const auto attend_back = [&](const AttentionHeads& gradients) {
+    attention_backward(pass.context, state.attention,
+                       d_attended.reshaped(state.attention.out.shape()), gradients);
   };
-  unrotate(query_gain_, raw.queries, d.queries);
-  unrotate(key_gain_, raw.keys, d.keys);
-
-  const Tensor d_input = pass.rows(context.workspace(), "attention.d_input", pass.stream.size(1));
-  matmul(context, state.d_projected, pass.parameters.value(projection_), d_input);
-  norm_.backward(pass, state.input, d_input);
+  grouped_ ? grouped_->backward_input(pass, state.grouped, attend_back, d_input)
+           : latent_->backward_input(pass, state.latent, attend_back, d_input);
+  norm_.backward(pass, state.input, d_input, pass.stream);
 }
 
 void SelfAttention::backward_weights(const Pass& pass, const State& state) const {
-  linear_weight_gradient(pass, output_, state.d_out,
-                         state.attention.out.reshaped({pass.batch.size(), heads_ * head_dim_}));
-  linear_weight_gradient(pass, projection_, state.d_projected, state.input.out);
+  output_.backward_weights(pass, state.output);
+  grouped_ ? grouped_->backward_weights(pass, state.grouped)
+           : latent_->backward_weights(pass, state.latent);
 }
 
 }  // namespace turnout

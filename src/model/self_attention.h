@@ -1,17 +1,19 @@
 #pragma once
 
-#include "model/layers.h"
+#include "model/grouped_heads.h"
+#include "model/latent_heads.h"
 
 namespace turnout {
 
-/// A block's attention node: norm, projections, query and key norm, RoPE, attention, residual.
+/// A block's attention node: norm, heads, attention, output projection, residual.
 class SelfAttention {
  public:
   struct State {
-    BranchNorm::Saved input;
-    Tensor projected;  // [tokens, (heads + 2 · kv_heads) · head_dim], before the rotation
+    RmsNorm::Saved input;
+    GroupedHeads::State grouped;
+    LatentHeads::State latent;
     Attention attention;
-    Tensor d_out, d_projected;  // Left for backward_weights.
+    Linear::State output;
   };
 
   SelfAttention(Parameters& parameters, const std::string& block, const ModelConfig& config,
@@ -22,18 +24,16 @@ class SelfAttention {
   void backward_weights(const Pass& pass, const State& state) const;
 
  private:
-  struct Heads {
-    Tensor queries, keys, values;
-  };
-
-  Heads split(const Tensor& projected) const;
-  HeadRotation rotation(const Pass& pass, WeightId gain) const;
   void use_cache(const Pass& pass, Attention& attention) const;
 
-  Index layer_, heads_, kv_heads_, head_dim_;
-  float epsilon_;
-  BranchNorm norm_;
-  WeightId projection_, query_gain_, key_gain_, output_;
+  Site site_;
+  Index window_;
+  float score_scale_;
+  RmsNorm norm_;
+  // It has one of these two.
+  std::optional<GroupedHeads> grouped_;
+  std::optional<LatentHeads> latent_;
+  Linear output_;
 };
 
 }  // namespace turnout

@@ -21,8 +21,8 @@ class SpreadExperts {
     Tensor input, route_weights;  // f32, for this rank's own tokens
   };
 
-  SpreadExperts(const ExpertStack& stack, Index layer, Index experts)
-      : stack_(stack), layer_(layer), experts_(experts) {}
+  SpreadExperts(ExpertStack stack, Index layer, Index experts)
+      : stack_(std::move(stack)), layer_(layer), experts_(experts) {}
 
   // In the order in which they run.
   void announce(const Pass& pass, const Routes& routes, State& state) const;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "core/function_ref.h"
 #include "kernels/routing.h"
 #include "moe/router_options.h"
 
@@ -7,12 +8,13 @@ namespace turnout {
 
 enum class Purpose : std::uint8_t { train, score, generate };
 
-/// A linear map to expert logits, and the gate on them. `weight` is [experts, hidden]; logits and
-/// their gradients stay f32 in every precision.
+/// The gate on a linear map to expert logits, which are f32 in every precision.
 class Router {
  public:
+  /// Applies the map, or its transpose.
+  using Map = FunctionRef<void(const Tensor& input, const Tensor& out, Write)>;
+
   struct Saved {
-    Tensor input;  // As the map saw it, so after any jitter.
     GateInputs gate{};
     Routing routing{};
   };
@@ -20,13 +22,12 @@ class Router {
   explicit Router(const RouterOptions& options) : options_(options) {}
 
   /// `gate` has all but the logits. The result lives in `saved`.
-  Saved forward(Context& context, Arena& saved, Purpose purpose, const Tensor& weight,
-                const Tensor& input, const GateInputs& gate, const GateReport& report) const;
+  Saved forward(Context& context, Arena& saved, Purpose purpose, Map map, const Tensor& input,
+                const GateInputs& gate, const GateReport& report) const;
 
-  /// After a forward pass in training. Adds to `d_input`, and returns the logits' gradient, which
-  /// lives in `deltas`.
-  Tensor backward_input(Context& context, Arena& deltas, const Tensor& weight, const Saved& saved,
-                        const RoutingGradients& gradients, const Tensor& d_input) const;
+  /// After a forward pass in training. Adds to `d_input`. The logits' gradient lives in `deltas`.
+  void backward_input(Context& context, Arena& deltas, Map map_back, const Saved& saved,
+                      const RoutingGradients& gradients, const Tensor& d_input) const;
 
  private:
   RouterOptions options_;

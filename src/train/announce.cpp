@@ -8,14 +8,58 @@
 namespace turnout {
 namespace {
 
+void describe_data(const Run& run, const Notify& notify) {
+  const Options& options = run.options;
+  const std::vector<Corpus>& sources = run.data.sources();
+  const auto epochs = [&](Index source) {
+    return run.data.share(source) * static_cast<double>(options.steps) *
+           static_cast<double>(options.batch) /
+           static_cast<double>(run.data.training_sequences(source));
+  };
+  const Index held_out = run.data.validation_corpus() ? 0 : run.data.validation().count();
+  const std::string steps =
+      fmt::format("{}{} steps of {} x {}",
+                  held_out > 0 ? fmt::format("{} of {} sequences held out; ", held_out,
+                                             held_out + run.data.training_sequences())
+                               : "",
+                  options.steps, options.batch, options.seq_len);
+  if (sources.size() == 1)
+    return notify(
+        fmt::format("data: {}; {} are {:.3g} epochs", sources[0].summary(), steps, epochs(0)));
+  notify("data: " + steps);
+  for (Index i = 0; i < std::ssize(sources); ++i) {
+    notify(fmt::format("  {:.3g}% from {}: {}; {:.3g} epochs", 100 * run.data.share(i),
+                       sources[i].name(), sources[i].summary(), epochs(i)));
+  }
+}
+
+// An old checkpoint is removed only once the new one is whole.
+void describe_disk(const Run& run, const Notify& notify) {
+  const auto [checkpoint, result] = run.disk_bytes(run.engine->parameters());
+  const Index most = (run.options.keep_checkpoints + 1) * checkpoint + result;
+  notify(fmt::format("disk: {} for the {} and {} for each checkpoint; at most {}",
+                     format_bytes(result), result_name(run.source.has_lora()),
+                     format_bytes(checkpoint), format_bytes(most)));
+  if (const Index free = run.folder->free_bytes(); run.position.step == 0 && most > free) {
+    notify(fmt::format("warning: only {} is free at {}; make room, or lower keep_checkpoints",
+                       format_bytes(free), run.options.out));
+  }
+}
+
 void describe_run(const Run& run, const RunPlan& plan, const Notify& notify) {
   const ModelConfig& config = run.source.config;
   const Options& options = run.options;
   const Context& context = run.engine->context();
-  notify(fmt::format("model: {:.4g}M parameters, {} layers, top-{} of {} experts, {} in memory{}",
-                     1e-6 * static_cast<double>(run.engine->parameters().count()), config.layers,
-                     config.top_k, config.experts, format_bytes(plan.fullest().peak()),
+  const Parameters& parameters = run.engine->parameters();
+  notify(fmt::format("model: {}, {} in memory{}", config.summary(parameters.count()),
+                     format_bytes(plan.fullest().peak()),
                      run.resources.ranks > 1 ? " on a rank" : ""));
+  if (run.source.has_lora() || !options.freeze.empty()) {
+    notify(fmt::format(
+        "training: {:.4g}M parameters{}; the rest is frozen",
+        1e-6 * static_cast<double>(parameters.trained_count()),
+        run.source.has_lora() ? fmt::format(" in adapters of rank {}", options.lora_rank) : ""));
+  }
   if (run.resources.ranks > 1) notify(describe_layout(plan));
   if (!options.router.empty() || config.router.options.has_bias) {
     std::string line = "router:";
@@ -23,12 +67,10 @@ void describe_run(const Run& run, const RunPlan& plan, const Notify& notify) {
     if (config.router.options.has_bias) line += fmt::format(" bias_rate={}", options.bias_rate);
     notify(line);
   }
-  notify(fmt::format("data: {} tokens; {} steps of {} x {} are {:.3g} epochs",
-                     run.data.corpus().tokens(), options.steps, options.batch, options.seq_len,
-                     static_cast<double>(options.steps) * static_cast<double>(options.batch) /
-                         static_cast<double>(run.data.training_sequences())));
+  describe_data(run, notify);
   notify(fmt::format("out: {}; {} on {} with {} threads", options.out, name_of(options.precision),
                      context.instruction_set(), context.threads()));
+  describe_disk(run, notify);
 }
 
 void warn_of_router(const Run& run, const Notify& notify) {
@@ -50,9 +92,9 @@ void warn_of_router(const Run& run, const Notify& notify) {
   const std::vector<std::string> foreign = router.foreign_settings();
   if (foreign.empty()) return;
   notify(fmt::format(
-      "warning: Qwen3-MoE in transformers cannot express {}, so only turnout will load the saved "
+      "warning: {} in transformers cannot express {}, so only turnout will load the saved "
       "model{}",
-      fmt::join(foreign, ", "),
+      run.source.config.family->name, fmt::join(foreign, ", "),
       foreign.size() == 1 && drops_later
           ? "; with router.eval_capacity_factor=inf, routes are dropped only in training and "
             "transformers loads it"
@@ -61,15 +103,28 @@ void warn_of_router(const Run& run, const Notify& notify) {
 
 void warn_of_oddities(const Run& run, const Notify& notify) {
   if (const auto& validation = run.data.validation_corpus()) {
-    if (const TokenFile* both = run.data.corpus().first_file_shared_with(*validation)) {
-      notify(fmt::format("warning: {} is in both data and val_data", both->path().string()));
+    std::set<std::string> validated;
+    for (const TokenFile& file : validation->files()) validated.insert(file.fingerprint());
+    for (const Corpus& source : run.data.sources()) {
+      const auto both = std::ranges::find_if(source.files(), [&](const TokenFile& file) {
+        return file.size() > 0 && validated.contains(file.fingerprint());
+      });
+      if (both != source.files().end())
+        notify(fmt::format("warning: {} is in both data and val_data", both->name.string()));
     }
+  }
+  const auto is_frozen_bias = [](const Parameter& each) {
+    return each.kind == ParameterKind::balancing_bias && each.is_frozen;
+  };
+  if (run.options.bias_rate > 0 &&
+      std::ranges::any_of(run.engine->parameters().all(), is_frozen_bias)) {
+    notify("warning: freeze names the balancing bias, so router.bias_rate does not move it");
   }
   if (run.options.optimizer.warmup > run.options.steps) {
     notify("warning: optimizer.warmup is longer than the run, which never reaches optimizer.lr");
   }
   const Index stored = run.source.stored_mtp_depth();
-  if (stored > run.options.mtp_depth) {
+  if (stored > run.options.mtp_depth && !run.source.has_lora()) {
     notify(
         fmt::format("warning: the model has {0} layers of multi-token prediction, and those past "
                     "mtp.depth={1} are neither trained nor saved; set mtp.depth={0} to keep them",

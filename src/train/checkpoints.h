@@ -3,15 +3,13 @@
 #include <functional>
 #include <optional>
 
-#include "model/source.h"
+#include "model/files/source.h"
 #include "train/engine/engine.h"
 #include "train/run_record.h"
 
 // docs/formats.md describes what is stored.
 
 namespace turnout {
-
-using Notify = std::function<void(std::string_view)>;
 
 /// Where a run stands, beyond its tensors.
 struct RunPosition {

@@ -13,6 +13,8 @@ void unless_given(Number& option, std::type_identity_t<Number> value) {
   if (option == kUnset) option = value;
 }
 
+double two_digits(double value) { return std::stod(fmt::format("{:.1e}", value)); }
+
 }  // namespace
 
 Index largest_divisor(Index number, Index at_most) {
@@ -31,28 +33,55 @@ void default_out(Options& options) {
   options.out = Path("runs") / (is_usable ? name.stem() : "run");
 }
 
-void default_sizes(Options& options, const ModelConfig& config) {
-  constexpr Index kTokensInAPass = 4096;
+void default_seq_len(Options& options, const ModelConfig& config) {
   unless_given(options.seq_len, std::min<Index>(config.max_positions, 1024));
+}
+
+// Enough to show a trend: a fiftieth, but from 4 to 32 sequences, and never above a tenth.
+void default_held_out(Options& options, Index sequences) {
+  const bool holds_out = options.lora_rank > 0 && options.val_data.empty() && sequences >= 4;
+  const double all = static_cast<double>(std::max<Index>(sequences, 1));
+  unless_given(options.val_fraction,
+               holds_out ? two_digits(std::min(std::clamp(all / 50, 4.0, 32.0) / all, 0.1)) : 0);
+}
+
+// A packed sequence holds many chats, so a small set would be over in a few steps.
+void default_batch(Options& options, Index chat_sequences) {
+  constexpr Index kEnoughSteps = 32;
+  Index batch = 8;
+  while (batch > 1 && chat_sequences > 0 && chat_sequences < batch * kEnoughSteps) batch /= 2;
+  unless_given(options.batch, batch);
+}
+
+void default_sizes(Options& options, const ModelConfig& config) {
+  default_seq_len(options, config);
+  default_batch(options, 0);
+  // With frozen weights, activations are most of what can be saved.
+  const Index tokens_in_a_pass = options.lora_rank > 0 ? 1024 : 4096;
   unless_given(options.microbatch,
-               largest_divisor(options.batch, kTokensInAPass / options.seq_len));
+               largest_divisor(options.batch, tokens_in_a_pass / options.seq_len));
 }
 
 void default_training(Options& options, const ModelConfig& config, bool is_trained,
-                      Index training_sequences) {
+                      Index training_sequences, Index validation_sequences) {
   const auto steps_for = [&](double epochs) {
     const double sequences = std::round(epochs * static_cast<double>(training_sequences));
     return ceil_div(static_cast<Index>(std::clamp(sequences, 1.0, 0x1p40)), options.batch);
   };
   if (options.epochs != kUnset) options.steps = steps_for(options.epochs);
   unless_given(options.steps, is_trained ? steps_for(1) : 3000);
-  unless_given(options.eval_every, ceil_div(options.steps, 10));
+  // Under LoRA a validation pass costs half a training pass; this keeps them to a tenth of the
+  // time.
+  const Index rarely =
+      options.lora_rank > 0 ? ceil_div(5 * validation_sequences, options.batch) : 1;
+  unless_given(options.eval_every, std::max(ceil_div(options.steps, 10), rarely));
   unless_given(options.optimizer.warmup, std::min<Index>(options.steps / 20, 2000));
 
   // Wider models need lower rates: 3e-3 at 128 and 3.75e-4 at 2,048, rounded to two digits.
   const double from_random = 3e-3 * std::pow(128 / static_cast<double>(config.hidden), 0.75);
-  unless_given(options.optimizer.lr,
-               is_trained ? 2e-5 : std::stod(fmt::format("{:.1e}", std::min(from_random, 1e-2))));
+  unless_given(options.optimizer.lr, options.lora_rank > 0 ? 2e-4
+                                     : is_trained ? 2e-5
+                                                  : two_digits(std::min(from_random, 1e-2)));
 
   // So small a model, on so small a batch, learns faster with less momentum.
   unless_given(options.optimizer.beta1, !is_trained && options.model == "tiny" ? 0.8 : 0.9);

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "model/source.h"
+#include "model/files/source.h"
 #include "train/options.h"
 
 // The defaults that depend on something else, in the order in which they become known. Each leaves
@@ -10,10 +10,15 @@ namespace turnout {
 
 /// Refuses options that name no data.
 void default_out(Options& options);
+void default_seq_len(Options& options, const ModelConfig& config);
+void default_held_out(Options& options, Index sequences);
+/// `chat_sequences` is 0 unless the data has chats.
+void default_batch(Options& options, Index chat_sequences);
+/// `seq_len`, `batch` and `microbatch`, for want of data.
 void default_sizes(Options& options, const ModelConfig& config);
 /// `is_trained` is false for a random start.
 void default_training(Options& options, const ModelConfig& config, bool is_trained,
-                      Index training_sequences);
+                      Index training_sequences, Index validation_sequences);
 
 Index largest_divisor(Index number, Index at_most);
 

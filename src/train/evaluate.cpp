@@ -22,7 +22,9 @@ Path path_to_score(const Settings& settings, Options options) {
   const std::string key = options.from.empty() ? "model" : "from";
   std::string named = options.from.empty() ? options.model : options.from;
   if (options.out.empty()) {
-    if (options.data.empty() || (settings.contains(key) && std::filesystem::is_directory(named))) {
+    if (options.data.empty() ||
+        (settings.contains(key) && (std::filesystem::is_directory(named) || is_hub_id(named)) &&
+         options.lora_rank == 0)) {
       return named;
     }
     default_out(options);
@@ -37,18 +39,23 @@ Path path_to_score(const Settings& settings, Options options) {
   return record && record->values[key] == named ? options.out : named;
 }
 
-// From the run that left this folder, if one did. A capacity makes the loss depend on both.
-void take_sizes_of_run(const Path& folder, Options& options) {
-  const Path exact = std::filesystem::canonical(folder);
+// From the run that left this folder, if one did. A capacity makes the loss depend on both sizes.
+void take_settings_of_run(const Path& folder, Options& options) {
+  const Path exact = std::filesystem::weakly_canonical(folder);
   auto record = record_in(exact);
-  if (!record && exact.filename() == "model") record = record_in(exact.parent_path());
+  const bool is_result =
+      exact.filename() == result_name(false) || exact.filename() == result_name(true);
+  if (!record && is_result) record = record_in(exact.parent_path());
   if (!record) return;
-  const Options run = parse_options(
-      {{"seq_len", record->values["seq_len"]}, {"microbatch", record->values["microbatch"]}},
-      folder.string() + ": ");
+  Settings taken;
+  for (const char* name : {"seq_len", "microbatch", "chat_date"}) {
+    if (record->values.contains(name)) taken.emplace(name, record->values.at(name));
+  }
+  const Options run = parse_options(taken, folder.string() + ": ");
   if (options.seq_len == kUnset) options.seq_len = run.seq_len;
   if (options.microbatch == kUnset && options.seq_len == run.seq_len)
     options.microbatch = run.microbatch;
+  if (options.chat_date.empty()) options.chat_date = run.chat_date;
 }
 
 // One process has no use for a training command's layout. Prediction layers are not scored, and are
@@ -69,20 +76,21 @@ Options scoring_options(const Settings& settings, Index ranks) {
 // The data that is scored.
 class Scored {
  public:
-  Scored(Options options, const ModelSource& source) {
-    if (options.val_fraction > 0) {
-      options.batch = 0;  // Nothing is trained, so nothing need be left to train on.
-      split_.emplace(options, source);
-      return;
-    }
+  Scored(Options options, ModelSource& source, const Notify& notify) {
     const bool has_validation = !options.val_data.empty();
-    whole_ = open_corpus(has_validation ? options.val_data : options.data,
-                         has_validation ? "val_data" : "data", source, options.seq_len, true);
+    if (!has_validation && (options.val_fraction > 0 || options.lora_rank > 0)) {
+      if (split_.emplace(options, source, notify).validation().count() > 0) return;
+      split_.reset();
+    }
+    Preparation preparation(source, options, notify);
+    whole_ = open_corpus(preparation, has_validation ? options.val_data : options.data,
+                         has_validation ? "val_data" : "data", options.seq_len, true, notify);
   }
 
-  SequenceRange range() const {
-    return split_ ? split_->validation() : SequenceRange{&*whole_, 0, whole_->sequences()};
+  Sequences sequences() const {
+    return split_ ? split_->validation() : Sequences{{{&*whole_, 0, whole_->sequences()}}};
   }
+  std::string fingerprint() const { return split_ ? split_->fingerprint() : whole_->fingerprint(); }
 
  private:
   std::optional<Dataset> split_;
@@ -91,7 +99,7 @@ class Scored {
 
 }  // namespace
 
-Evaluation evaluate(const Settings& settings, Communicator& comm) {
+Evaluation evaluate(const Settings& settings, const Notify& notify, Communicator& comm) {
   Options options;
   const Path named = made_together(comm, "reading settings", [&] {
     options = scoring_options(settings, comm.ranks());
@@ -100,19 +108,22 @@ Evaluation evaluate(const Settings& settings, Communicator& comm) {
   });
   require_same_settings(comm, options);
   const Path folder = trained_model_folder(named, comm);
-  const ModelSource source = made_together(comm, "reading the model", [&] {
-    ModelSource opened = ModelSource::open_folder(folder);
+  ModelSource source = made_together(comm, "reading the model", [&] {
+    ModelSource opened = open_trained(folder);
     opened.set_router(options.router, false);
     opened.config.mtp_depth = options.mtp_depth;
-    take_sizes_of_run(folder, options);
+    take_settings_of_run(folder, options);
     default_sizes(options, opened.config);
     return opened;
   });
-  const Scored data = made_together(comm, "reading data", [&] { return Scored(options, source); });
-  require_same_facts(
-      comm, {{"model", source.fingerprint()}, {"data", data.range().corpus->fingerprint()}});
+  const Notify say = [&](std::string_view message) {
+    if (notify && comm.leads()) notify(message);
+  };
+  const Scored data =
+      made_together(comm, "reading data", [&] { return Scored(options, source, say); });
+  require_same_facts(comm, {{"model", source.fingerprint()}, {"data", data.fingerprint()}});
   const auto engine = load_engine(source, options, Purpose::score, comm);
-  const auto losses = score(*engine, data.range(), options.microbatch, [] { return false; });
+  const auto losses = score(*engine, data.sequences(), options.microbatch, [] { return false; });
   const Index needed = engine->refused_bytes();
   return made_together(comm, "scoring", [&] {
     require(needed == 0,
@@ -126,8 +137,10 @@ Evaluation evaluate(const Settings& settings, Communicator& comm) {
   });
 }
 
-Evaluation evaluate(const Settings& settings) {
-  return on_ranks(join_world(), [&](Communicator& comm) { return evaluate(settings, comm); });
+Evaluation evaluate(const Settings& settings,
+                    const std::function<void(std::string_view)>& on_message) {
+  return on_ranks(join_world(),
+                  [&](Communicator& comm) { return evaluate(settings, on_message, comm); });
 }
 
 }  // namespace turnout

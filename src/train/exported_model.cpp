@@ -13,7 +13,7 @@ constexpr const char* kNoteFile = "turnout.json";
 
 Json note_in(const Path& folder) {
   if (!fs::exists(folder / kNoteFile)) return Json::object();
-  const Json note = Json::parse(InputFile(folder / kNoteFile).read_up_to(0, 1024), {}, false);
+  const Json note = Json::parse(InputFile(folder / kNoteFile).read_up_to(0, 8192), {}, false);
   return note.is_object() ? note : Json::object();
 }
 
@@ -21,8 +21,8 @@ void carry_over(const Path& folder, const Path& staging) {
   if (!fs::is_directory(folder)) return;
   for (const auto& entry : fs::directory_iterator(folder)) {
     const std::string name = entry.path().filename();
-    const bool is_weights =
-        name.starts_with("model") && name.find(".safetensors") != std::string::npos;
+    const bool is_weights = (name.starts_with("model") || name.starts_with("adapter_model")) &&
+                            name.find(".safetensors") != std::string::npos;
     if (is_weights || fs::exists(staging / name)) continue;
     fs::copy(entry, staging / name, fs::copy_options::recursive | fs::copy_options::copy_symlinks);
   }
@@ -35,14 +35,19 @@ void export_model(Communicator& comm, const Path& folder, const ModelSource& sou
   // The step is not enough, because going back to an earlier checkpoint repeats step numbers.
   Checksum weights;
   for (const Parameter& parameter : parameters.all()) {
+    if (parameter.is_frozen) continue;
     weights.add(
         {parameter.master.data<char>(), static_cast<std::size_t>(parameter.master.bytes())});
   }
   Checksum all;
   for (const std::string& part : from_every_rank(comm, weights.hex(), "exporting")) all.add(part);
-  const Json note = {{"step", step}, {"dtype", name_of(dtype)}, {"weights", all.hex()}};
+  const Json note = {{"step", step},
+                     {"dtype", name_of(dtype)},
+                     {"weights", all.hex()},
+                     {"base", source.has_lora() ? source.base.name : ""}};
   const bool is_there = made_together(comm, "exporting", [&] {
-    return comm.leads() && StoredWeights::exist(folder) && note_in(folder) == note;
+    return comm.leads() && (StoredWeights::exist(folder) || StoredAdapter::exists(folder)) &&
+           note_in(folder) == note;
   });
   if (on_any_rank(comm, is_there, "exporting")) return;
   replace_folder(comm, folder, [&](const Path& staging) {

@@ -1,8 +1,8 @@
 #pragma once
 
-#include "model/source.h"
+#include "model/files/source.h"
 
-// A run's `model` folder.
+// A run's `model` or `adapter` folder.
 
 namespace turnout {
 

@@ -5,29 +5,81 @@
 #include "core/error.h"
 #include "core/random.h"
 #include "kernels/vocabulary.h"
+#include "train/data/tokenizer.h"
 #include "train/inference.h"
 
 namespace turnout {
 namespace {
 
-std::vector<Index> prompt_tokens(const GenerateOptions& options, const ModelSource& source) {
-  if (options.prompt_ids.empty()) {
-    require(source.tokenizer.kind() == TokenizerFiles::Kind::bytes,
-            "prompt: {} does not read text as bytes; give the prompt as token ids, with prompt_ids",
-            options.model.string());
-    std::vector<Index> bytes;
-    for (const char byte : options.prompt.empty() ? "\n" : options.prompt) {
-      bytes.push_back(static_cast<unsigned char>(byte));
+// Turns the prompt into tokens, and tokens into text.
+class Transcript {
+ public:
+  Transcript(const GenerateOptions& options, const ModelSource& source)
+      : options_(options),
+        tokenizer_(source.tokenizer, ""),
+        reads_bytes_(source.tokenizer.kind() == TokenizerFiles::Kind::bytes),
+        ends_(source.config.end_tokens) {
+    std::ranges::copy(source.tokenizer.end_tokens(), std::back_inserter(ends_));
+    if (options.prompt_ids.empty()) {
+      require(source.tokenizer.kind() != TokenizerFiles::Kind::none,
+              "prompt: {} has no tokenizer; give the prompt as token ids, with prompt_ids",
+              options.model.string());
+      encode(options.prompt.empty() ? "\n" : options.prompt);
+    } else {
+      require(options.prompt.empty() && !options.chat, "{} and prompt_ids are both set; keep one",
+              options.chat ? "chat" : "prompt");
+      tokens = options.prompt_ids;
     }
-    return bytes;
+    for (const Index id : tokens) {
+      require(id >= 0 && id < source.config.vocabulary, "prompt_ids: {} is outside 0 to {}", id,
+              source.config.vocabulary - 1);
+    }
+    require(!tokens.empty(), "prompt: it has no tokens; give more");
+    shown_ = std::ssize(tokens);
   }
-  require(options.prompt.empty(), "prompt and prompt_ids are both set; keep one");
-  for (const Index id : options.prompt_ids) {
-    require(id >= 0 && id < source.config.vocabulary, "prompt_ids: {} is outside 0 to {}", id,
-            source.config.vocabulary - 1);
+
+  bool is_bytes() const { return reads_bytes_ && options_.prompt_ids.empty(); }
+
+  // Returns whether it ends the text.
+  bool add(Index token) {
+    tokens.push_back(token);
+    const bool ends = std::ranges::count(ends_, token) > 0;
+    if (options_.on_text && options_.prompt_ids.empty() && (!ends || reads_bytes_)) show_new_text();
+    return ends;
   }
-  return options.prompt_ids;
-}
+
+  std::vector<Index> tokens;
+
+ private:
+  void encode(const std::string& prompt) {
+    if (reads_bytes_ && !options_.chat) {
+      for (const char byte : prompt) tokens.push_back(static_cast<unsigned char>(byte));
+      return;
+    }
+    tokens = tokenizer_.encode(prompt, options_.chat);
+    std::ranges::copy(tokenizer_.end_tokens(), std::back_inserter(ends_));
+  }
+
+  // A token's text can depend on the one before, and a character can take several tokens.
+  void show_new_text() {
+    if (reads_bytes_) return options_.on_text(std::string(1, static_cast<char>(tokens.back())));
+    constexpr Index kContext = 4;
+    const auto recent = std::span(tokens).subspan(std::max<Index>(shown_ - kContext, 0));
+    const Index fresh = std::ssize(tokens) - shown_;
+    const std::string before = tokenizer_.decode(recent.first(recent.size() - fresh)),
+                      after = tokenizer_.decode(recent);
+    if (after.ends_with("\xef\xbf\xbd") && fresh < kContext) return;
+    options_.on_text(
+        std::string_view(after).substr(std::ranges::mismatch(before, after).in2 - after.begin()));
+    shown_ = std::ssize(tokens);
+  }
+
+  const GenerateOptions& options_;
+  Tokenizer tokenizer_;
+  bool reads_bytes_;
+  std::vector<Index> ends_;
+  Index shown_ = 0;
+};
 
 // `uniform` is in [0, 1).
 Index sample(std::span<const float> logits, const GenerateOptions& options, double uniform) {
@@ -60,9 +112,10 @@ std::vector<Index> generate(const GenerateOptions& options,
   Communicator alone;
   Options common = parse_options(
       {{"precision", options.precision}, {"threads", std::to_string(options.threads)}});
-  const ModelSource source = ModelSource::open_folder(trained_model_folder(options.model, alone));
+  const ModelSource source = open_trained(trained_model_folder(options.model, alone));
   const ModelConfig& config = source.config;
-  std::vector<Index> text = prompt_tokens(options, source);
+  Transcript transcript(options, source);
+  const std::vector<Index>& text = transcript.tokens;
   const Index prompt_length = std::ssize(text);
   require(prompt_length <= config.max_positions,
           "prompt: it has {} tokens, but the model's max_position_embeddings is {}; shorten it",
@@ -73,7 +126,7 @@ std::vector<Index> generate(const GenerateOptions& options,
   const auto engine = load_engine(source, common, Purpose::generate, alone);
   // A model may have rows past its 256 bytes; they stand for no text.
   const Index choices =
-      options.prompt_ids.empty() ? std::min<Index>(256, config.vocabulary) : config.vocabulary;
+      transcript.is_bytes() ? std::min<Index>(256, config.vocabulary) : config.vocabulary;
 
   const Schedule schedule = engine->schedule(Purpose::generate, 1);
   Index& cached = engine->cache().length;
@@ -84,14 +137,15 @@ std::vector<Index> generate(const GenerateOptions& options,
     }
     TokenBatch batch;
     batch.add_document(std::span(text).last(unread), kNoTarget, cached);
+    Index token = 0;
     engine->execute(schedule, {&batch, 1}, Purpose::generate, {}, [&](const PassState& state) {
       const float* logits = state.last_logits.data<float>();
-      text.push_back(sample({logits, logits + choices}, options,
-                            RandomStream(options.seed, 0, "sample").uniform(made)));
+      token = sample({logits, logits + choices}, options,
+                     RandomStream(options.seed, 0, "sample").uniform(made));
     });
     cached += unread;
-    if (on_token) on_token(text.back());
-    if (std::ranges::count(config.end_tokens, text.back()) > 0) break;
+    if (on_token) on_token(token);
+    if (transcript.add(token)) break;
   }
   return {text.begin() + prompt_length, text.end()};
 }

@@ -2,8 +2,8 @@
 
 #include "comm/collectives.h"
 #include "core/error.h"
-#include "train/checkpoints.h"
 #include "train/exported_model.h"
+#include "train/run_folder.h"
 
 namespace turnout {
 namespace {
@@ -11,15 +11,17 @@ namespace {
 // Nothing for a run that was killed, or is still going: its checkpoints are newer than its model.
 std::optional<Path> exported_folder(const Path& path) {
   namespace fs = std::filesystem;
+  if (is_hub_id(path)) return path;
   require(fs::is_directory(path),
-          "model: '{}' is not a folder of trained weights; give a Hugging Face folder or a run's",
+          "model: '{}' is not a folder of trained weights; give a Hugging Face folder or id, or a "
+          "run's folder",
           path.string());
   if (!fs::exists(path / RunRecord::kFile) || fs::exists(path / "state.json")) return path;
-  if (Checkpoints(path / "checkpoints").last_step() > exported_step(path / "model"))
-    return std::nullopt;
-  require(fs::exists(path / "model"), "{}: the run has saved nothing yet; wait for a checkpoint",
+  const Path result = path / result_name(fs::exists(path / result_name(true)));
+  if (Checkpoints(path / "checkpoints").last_step() > exported_step(result)) return std::nullopt;
+  require(fs::exists(result), "{}: the run has saved nothing yet; wait for a checkpoint",
           path.string());
-  return path / "model";
+  return result;
 }
 
 }  // namespace
@@ -28,6 +30,10 @@ Path trained_model_folder(const Path& path, Communicator& comm) {
   const auto folder =
       made_together(comm, "finding the model", [&] { return exported_folder(path); });
   return folder ? *folder : Checkpoint::find(path, [](std::string_view) {}, comm).folder;
+}
+
+ModelSource open_trained(const Path& folder) {
+  return is_hub_id(folder) ? ModelSource::open(folder) : ModelSource::open_folder(folder);
 }
 
 std::unique_ptr<Engine> load_engine(const ModelSource& source, const Options& options,

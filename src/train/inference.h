@@ -2,15 +2,16 @@
 
 #include <memory>
 
-#include "model/source.h"
+#include "model/files/source.h"
 #include "train/planning/fit.h"
 
-// Opening a trained model to run it forward. Both functions are collective.
+// Opening a trained model to run it forward.  Functions that take `comm` are collective.
 
 namespace turnout {
 
-/// A Hugging Face folder, or the latest weights in a run's folder.
+/// A Hugging Face folder or id, or the latest weights in a run's folder.
 Path trained_model_folder(const Path& path, Communicator& comm);
+ModelSource open_trained(const Path& folder);
 
 /// For passes of `microbatch` sequences of `seq_len`.
 std::unique_ptr<Engine> load_engine(const ModelSource& source, const Options& options,

@@ -43,6 +43,7 @@ class StepTotals {
       : config_(config), values_(block_start(config.blocks())) {}
 
   void add(const PassState& state) {
+    if (state.heads.contains(0)) values_[kTokens] += static_cast<double>(state.pass.batch.size());
     for (const auto& [depth, head] : state.heads) values_[kHeads + depth] += summed_loss(head);
     for (const auto& [layer, block] : state.blocks) {
       if (config_.has_router(layer)) add(block.feed_forward, &values_[block_start(layer)]);
@@ -57,7 +58,8 @@ class StepTotals {
   Losses losses(const std::vector<double>& targets, double per_batch) const {
     Losses losses{.cross_entropy = values_[kHeads] * share_of(targets[0]),
                   .gradient_norm = std::sqrt(values_[kGradientSquares]),
-                  .targets = static_cast<Index>(targets[0])};
+                  .targets = static_cast<Index>(targets[0]),
+                  .tokens = static_cast<Index>(values_[kTokens])};
     for (std::size_t depth = 1; depth < targets.size(); ++depth) {
       losses.mtp.push_back(values_[kHeads + depth] * share_of(targets[depth]));
     }
@@ -75,7 +77,7 @@ class StepTotals {
   }
 
  private:
-  enum Start : std::uint8_t { kGradientSquares, kHeads };
+  enum Start : std::uint8_t { kGradientSquares, kTokens, kHeads };
   enum InBlock : std::uint8_t { kBalance, kZ, kDropped, kRecomputed, kCounts };
 
   Index block_start(Index block) const {
@@ -103,11 +105,11 @@ class StepTotals {
 
 // A rank that is left with no sequences still has its part in the exchanges, so it gets one token
 // that predicts nothing.
-TokenBatch scoring_batch(const SequenceRange& sequences, Index microbatch, Index number) {
+TokenBatch scoring_batch(const Sequences& sequences, Index microbatch, Index number) {
   TokenBatch batch;
-  for (Index i = number * microbatch; i < std::min((number + 1) * microbatch, sequences.count);
+  for (Index i = number * microbatch; i < std::min((number + 1) * microbatch, sequences.count());
        ++i) {
-    sequences.corpus->append(sequences.first + i, batch);
+    sequences.append(i, batch);
   }
   if (batch.tokens.empty()) batch.add_document(std::vector<Index>(1), kNoTarget);
   return batch;
@@ -143,10 +145,10 @@ void rebalance_routers(Engine& engine, const std::vector<LayerLoad>& loads, doub
   if (bias_rate > 0) engine.update_router_biases(bias_rate);
 }
 
-std::optional<Losses> score(Engine& engine, const SequenceRange& sequences, Index microbatch,
+std::optional<Losses> score(Engine& engine, const Sequences& sequences, Index microbatch,
                             FunctionRef<bool()> give_up) {
   const Layout& layout = engine.layout();
-  const Index rounds = ceil_div(ceil_div(sequences.count, microbatch), layout.batch_shares());
+  const Index rounds = ceil_div(ceil_div(sequences.count(), microbatch), layout.batch_shares());
   const Index at_once = layout.pipeline.stages > 1 ? 4 * layout.pipeline.stages : 1;
   double loss = 0, targets = 0;
   for (Index done = 0; done < rounds; done += at_once) {

@@ -1,8 +1,8 @@
 #pragma once
 
-#include "train/dataset.h"
+#include "train/data/dataset.h"
 #include "train/engine/engine.h"
-#include "train/expert_load.h"
+#include "train/watch/expert_load.h"
 
 // The losses that a run minimises and reports. All of these are collective, and give every rank
 // the results for the whole batch.
@@ -14,7 +14,7 @@ struct Losses {
   std::vector<double> mtp{};  // Likewise, for each depth from 1.
   double balance = 0, z = 0;  // Summed over layers, averaged over micro-batches, with no weight.
   double gradient_norm = 0;
-  Index targets = 0;
+  Index targets = 0, tokens = 0;
   std::vector<LayerLoad> loads{};
 };
 
@@ -28,7 +28,7 @@ void rebalance_routers(Engine& engine, const std::vector<LayerLoad>& loads, doub
 
 /// Only the cross-entropy. `give_up` is asked between passes, and all ranks must answer alike;
 /// after a yes, or once the engine's guard has refused tokens, there is no result.
-std::optional<Losses> score(Engine& engine, const SequenceRange& sequences, Index microbatch,
+std::optional<Losses> score(Engine& engine, const Sequences& sequences, Index microbatch,
                             FunctionRef<bool()> give_up);
 
 }  // namespace turnout

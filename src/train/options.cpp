@@ -75,6 +75,13 @@ void add_sharding(Options& options, const std::string& name, const std::string& 
   require(is_new, "{}{} is given more than one value; keep one", origin, name);
 }
 
+bool codec_has(const std::string& name, bool Codec::* trait) {
+  Options unused;
+  const std::vector<Setting> table = settings_of(unused);
+  const auto setting = std::ranges::find(table, name, &Setting::name);
+  return setting != table.end() && setting->codec.*trait;
+}
+
 }  // namespace
 
 std::optional<std::string> Setting::value() const {
@@ -89,15 +96,23 @@ std::vector<Setting> settings_of(Options& o) {
   OptimizerOptions& adam = o.optimizer;
   std::vector<Setting> table{
       {"model", compare_content, path(o.model),
-       "A Hugging Face folder, a config.json (random start), or the preset tiny or small"},
-      {"data", compare_content, paths(o.data), "Text or llm.c shards: files, folders or globs"},
+       "A Hugging Face folder or id, a config.json (random start), or the preset tiny or small"},
+      {"data", compare_content, paths(o.data), "Text, chats or tokens: files, folders or globs"},
+      {"data_weights", refuse, positives(o.data_weights),
+       "Blend the entries of data in these proportions"},
+      {"columns", log, words(o.columns),
+       "Which fields to read, as in prompt=question,completion=answer"},
+      {"chat_template", log, path(o.chat_template), "A Jinja file, in place of the model's own"},
+      {"chat_date", refuse, date(o.chat_date),
+       "The date that a chat template sees; by default, the run's first day"},
       {"val_data", compare_content, paths(o.val_data), "Data to validate on"},
       {"out", ignore, path(o.out), "The run's folder; the same command again resumes it"},
       {"from", compare_content, path(o.from), "Start from another run's checkpoint"},
       {"steps", log, whole(o.steps, 1), "Optimiser steps in the whole run"},
       {"epochs", log, real(o.epochs, 1e-9, 1e6), "Passes over the data, in place of steps"},
       {"seq_len", refuse, whole(o.seq_len, 1, kMostSequences), "Tokens in a sequence"},
-      {"batch", refuse, whole(o.batch, 1, kMostSequences), "Sequences in a step"},
+      {"batch", refuse, whole(o.batch, 1, kMostSequences),
+       "Sequences in a step; by default 8, or fewer for few chats"},
       {"microbatch", log, whole(o.microbatch, 1, kMostSequences), "Sequences in a pass"},
       {"seed", refuse, whole(o.seed, 0, std::numeric_limits<Index>::max()),
        "Decides the random start and the order of the data"},
@@ -135,16 +150,20 @@ std::vector<Setting> settings_of(Options& o) {
   table.push_back({"remat.layers", ignore, flag(o.remat.layers), "Recompute whole blocks"});
   table.push_back({"mtp.depth", refuse, whole(o.mtp_depth, 0, 64), "Further tokens to predict"});
   table.push_back({"mtp.weight", refuse, real(o.mtp_weight, 0), "Multiplies their mean loss"});
+  table.push_back({"lora.rank", refuse, whole(o.lora_rank, 0, 4096),
+                   "Train only adapters of this rank; 0: none"});
+  table.push_back({"lora.alpha", refuse, real(o.lora_alpha, 1e-9, 1e9),
+                   "Adapters are scaled by alpha / rank; by default, twice the rank"});
+  table.push_back({"lora.targets", refuse, words(o.lora_targets),
+                   "What gets adapters, as in q_proj,experts; by default, attention and all MLPs"});
+  table.push_back(
+      {"freeze", refuse, words(o.freeze), "What is not trained, as in router,embed_tokens"});
   std::ranges::move(layout_settings_of(o), std::back_inserter(table));
   return table;
 }
 
-bool is_flag(const std::string& name) {
-  Options unused;
-  const std::vector<Setting> table = settings_of(unused);
-  const auto setting = std::ranges::find(table, name, &Setting::name);
-  return setting != table.end() && setting->codec.is_flag;
-}
+bool is_flag(const std::string& name) { return codec_has(name, &Codec::is_flag); }
+bool is_list(const std::string& name) { return codec_has(name, &Codec::repeats); }
 
 std::string canonical_name(std::string name) {
   if (!name.starts_with(kShardingPrefix)) std::ranges::replace(name, '-', '_');

@@ -26,13 +26,15 @@ struct OptimizerOptions {
 /// Every setting, typed. docs/settings.md describes them.
 struct Options {
   std::string model = "tiny", from, out;
-  std::vector<std::string> data, val_data;
+  std::vector<std::string> data, val_data, columns;
+  std::vector<double> data_weights;
+  std::string chat_template, chat_date;
   Index steps = kUnset;
   double epochs = kUnset;
-  Index seq_len = kUnset, batch = 8, microbatch = kUnset;
+  Index seq_len = kUnset, batch = kUnset, microbatch = kUnset;
   Index seed = 0;
   bool shuffle = true;
-  double val_fraction = 0;
+  double val_fraction = kUnset;
   Index eval_every = kUnset, save_every = 0, keep_checkpoints = 2;
   double time_limit = 0;
   Index threads = 0, memory_limit = kUnset;
@@ -43,6 +45,9 @@ struct Options {
   Remat remat;
   Index mtp_depth = 0;
   double mtp_weight = 0.1;
+  Index lora_rank = 0;
+  double lora_alpha = kUnset;
+  std::vector<std::string> lora_targets, freeze;
 
   Mesh mesh{{1, kUnset, 1, 1}};
   std::map<std::string, Spec> sharding;
@@ -81,6 +86,8 @@ std::vector<Setting> settings_of(Options& options);
 
 /// Whether it is a true-or-false setting.
 bool is_flag(const std::string& name);
+/// Whether it takes several values.
+bool is_list(const std::string& name);
 
 /// Refuses unknown names and bad values. `origin` goes before the messages.
 Options parse_options(const Settings& settings, const std::string& origin = "");

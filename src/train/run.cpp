@@ -4,12 +4,14 @@
 
 #include "comm/collectives.h"
 #include "core/error.h"
+#include "io/text.h"
 #include "train/agreement.h"
 #include "train/announce.h"
 #include "train/defaults.h"
 #include "train/exported_model.h"
+#include "train/model_settings.h"
 #include "train/planning/forecast.h"
-#include "train/trace.h"
+#include "train/watch/trace.h"
 
 namespace turnout {
 namespace {
@@ -29,40 +31,51 @@ Origin open_origin(const Options& options, const std::optional<Checkpoint>& star
                    const Notify& notify) {
   if (start) {
     notify(fmt::format("starting from {}", start->folder.string()));
+    require(options.lora_rank == 0 || StoredAdapter::exists(start->folder),
+            "from: an adapter needs a base that lasts, and checkpoints are removed; give that "
+            "run's model folder as model");
     return {ModelSource::open_folder(start->folder), true, {{"from", location_of(options.from)}}};
   }
   ModelSource source = ModelSource::open(options.model);
   const bool is_trained = source.weights.has_value();
+  require(is_trained || options.lora_rank == 0,
+          "lora.rank is set, but model ({}) has no weights to adapt; give a Hugging Face folder or "
+          "id as model",
+          options.model);
   const std::string fingerprint = source.is_preset ? options.model : source.fingerprint();
   return {std::move(source), is_trained, {{"model", fingerprint}}};
 }
 
-// The checkpoint holds the whole model, so what the run began with need not exist any more.
+// The checkpoint holds the whole model, so what the run began with need not exist any more. Under
+// LoRA it must, but it may have moved.
 Origin reopen_origin(const Options& options, const RunRecord& earlier, const Checkpoint& resumed) {
-  Origin origin{ModelSource::open_folder(resumed.folder), earlier.began_trained, {}};
   const std::string key = options.from.empty() ? "model" : "from";
   const std::string& name = options.from.empty() ? options.model : options.from;
   const bool is_named_alike = earlier.values.contains(key) && earlier.values.at(key) == name &&
                               earlier.fingerprints.contains(key);
-  if (is_named_alike && (key == "from" || !std::filesystem::exists(name))) {
-    origin.fingerprints[key] = earlier.fingerprints.at(key);
-  } else if (key == "from") {
-    origin.fingerprints[key] = location_of(name);
-  } else {
-    origin.fingerprints[key] = is_preset(name) ? name : ModelSource::open(name).fingerprint();
-  }
-  return origin;
+  const auto from_checkpoint = [&](const std::string& fingerprint) {
+    return Origin{
+        ModelSource::open_folder(resumed.folder), earlier.began_trained, {{key, fingerprint}}};
+  };
+  if (is_named_alike && (key == "from" || !std::filesystem::exists(name)))
+    return from_checkpoint(earlier.fingerprints.at(key));
+  if (key == "from") return from_checkpoint(location_of(name));
+  if (is_preset(name)) return from_checkpoint(name);
+  ModelSource source = ModelSource::open(name);
+  const std::string fingerprint = source.fingerprint();
+  const bool is_same =
+      earlier.fingerprints.contains(key) && earlier.fingerprints.at(key) == fingerprint;
+  if (!is_same || !StoredAdapter::exists(resumed.folder)) return from_checkpoint(fingerprint);
+  source.set_adapter(StoredAdapter(resumed.folder));
+  return {std::move(source), true, {{key, fingerprint}}};
 }
 
-// Makes the saved model describe how it was trained.
-void adapt_source(ModelSource& source, Options& options, const Dataset& data) {
-  source.set_router(options.router, options.bias_rate > 0);
-  options.router = source.config.router.settings;  // What is inherited is recorded as a default.
-  source.config.mtp_depth = options.mtp_depth;
-  Index& positions = source.config.max_positions;
-  positions = source.is_preset ? options.seq_len : std::max(positions, options.seq_len);
-  if (source.tokenizer.kind() == TokenizerFiles::Kind::none && data.corpus().first_text_file()) {
-    source.tokenizer.add_byte_tokenizer();
+// So that a changed setting is named, rather than what follows from it.
+void require_same_tuning(const Settings& settings, const Options& options,
+                         const RunFolder& folder) {
+  const RunRecord now = RunRecord::describe(settings, options);
+  for (const char* name : {"lora.rank", "lora.alpha", "lora.targets", "freeze"}) {
+    now.require_same(*folder.record(), name, folder.path());
   }
 }
 
@@ -70,17 +83,27 @@ void adapt_source(ModelSource& source, Options& options, const Dataset& data) {
 Run prepare(const Settings& settings, Options options, const RunFolder& folder,
             const std::optional<Checkpoint>& start, const Notify& notify) {
   const auto& resumed = folder.resumed();
+  if (resumed) require_same_tuning(settings, options, folder);
   Origin origin = resumed ? reopen_origin(options, *folder.record(), *resumed)
                           : open_origin(options, start, notify);
-  default_sizes(options, origin.source.config);
-  Dataset data(options, origin.source);
-  default_training(options, origin.source.config, origin.is_trained, data.training_sequences());
-  adapt_source(origin.source, options, data);
+  ModelSource& source = origin.source;
+  require(resumed || !source.adapter || options.lora_targets.empty(),
+          "lora.targets is set, but the adapter has its own; leave it out");
+  apply_model_settings(source, options);
+  default_seq_len(options, source.config);
+  Dataset data(options, source, notify);
+  data.require_enough(options);
+  default_sizes(options, source.config);
+  default_training(options, source.config, origin.is_trained, data.training_sequences(),
+                   data.validation().count());
+  // The saved model describes how it was trained.
+  Index& positions = source.config.max_positions;
+  positions = source.is_preset ? options.seq_len : std::max(positions, options.seq_len);
 
   RunRecord record = RunRecord::describe(settings, options);
   record.began_trained = origin.is_trained;
   record.fingerprints = origin.fingerprints;
-  record.fingerprints["data"] = data.corpus().fingerprint();
+  record.fingerprints["data"] = data.fingerprint();
   if (const auto& corpus = data.validation_corpus()) {
     record.fingerprints["val_data"] = corpus->fingerprint();
   }
@@ -92,6 +115,13 @@ Run prepare(const Settings& settings, Options options, const RunFolder& folder,
           std::move(data),
           resumed ? resumed->position : RunPosition{},
           {}};
+}
+
+void require_room_on_disk(const Run& run, const Parameters& parameters) {
+  const Index needed = run.disk_bytes(parameters).checkpoint, free = run.folder->free_bytes();
+  require(needed <= free || run.position.step == run.options.steps,
+          "out: a checkpoint takes {}, but only {} is free at {}; make room, or choose another out",
+          format_bytes(needed), format_bytes(free), run.options.out);
 }
 
 void load_state(const Run& run, const std::optional<Checkpoint>& resumed) {
@@ -143,6 +173,7 @@ Run Run::open(const Settings& settings, const Notify& notify, Communicator& comm
             run.options.steps, run.options.out, run.position.step);
     const std::string misfit = explain_misfit(*chosen, run.options, resources);
     require(misfit.empty(), "{}", misfit);
+    require_room_on_disk(run, chosen->parameters());
     forecast(*chosen);  // It checks the schedules.
     return chosen;
   });
@@ -158,8 +189,16 @@ Run Run::open(const Settings& settings, const Notify& notify, Communicator& comm
     announce(run, *plan, notify);
     if (earlier) announce_resume(run, changes, notify);
   });
-  run.source.weights.reset();  // Closes files that may be in a checkpoint that is later removed.
+  // These hold files open that may be in a checkpoint that is later removed.
+  run.source.weights.reset();
+  run.source.adapter.reset();
   return run;
+}
+
+Run::DiskBytes Run::disk_bytes(const Parameters& parameters) const {
+  const Index trained = parameters.trained_count(),
+              stored = source.has_lora() ? trained : parameters.count();
+  return {4 * stored + 8 * trained, size_of(options.save_dtype) * stored};
 }
 
 void Run::save_checkpoint() const {
@@ -168,8 +207,8 @@ void Run::save_checkpoint() const {
 }
 
 void Run::export_model() const {
-  turnout::export_model(engine->comm(), folder->model(), source, engine->parameters(),
-                        position.step, options.save_dtype);
+  turnout::export_model(engine->comm(), result(), source, engine->parameters(), position.step,
+                        options.save_dtype);
 }
 
 }  // namespace turnout

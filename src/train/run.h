@@ -1,6 +1,6 @@
 #pragma once
 
-#include "train/dataset.h"
+#include "train/data/dataset.h"
 #include "train/planning/fit.h"
 #include "train/run_folder.h"
 
@@ -21,6 +21,13 @@ struct Run {
   /// Checks all the input, and only then starts or resumes what is in `out`.
   static Run open(const Settings& settings, const Notify& notify, Communicator& comm);
 
+  struct DiskBytes {
+    Index checkpoint, result;
+  };
+  DiskBytes disk_bytes(const Parameters& parameters) const;
+  /// The folder of its model or adapter.
+  Path result() const { return folder->path() / result_name(source.has_lora()); }
+
   /// With the metrics up to it.
   void save_checkpoint() const;
   void export_model() const;
@@ -28,6 +35,6 @@ struct Run {
 
 /// `turnout::train`, on these ranks.
 TrainResult train(const Settings& settings, const TrainCallbacks& callbacks, Communicator& comm);
-Evaluation evaluate(const Settings& settings, Communicator& comm);
+Evaluation evaluate(const Settings& settings, const Notify& notify, Communicator& comm);
 
 }  // namespace turnout

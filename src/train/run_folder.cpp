@@ -1,5 +1,7 @@
 #include "train/run_folder.h"
 
+#include <limits>
+
 #include "core/error.h"
 #include "io/atomic.h"
 
@@ -50,10 +52,18 @@ void RunFolder::read_record() {
     record_ = resumed_->record();
     return;
   }
-  require(!has_content(model()),
+  require(!has_content(path_ / result_name(false)) && !has_content(path_ / result_name(true)),
           "out: {} holds a trained model but no checkpoint to resume from; choose another out",
           path_.string());
   if (!has_content(path_ / kMetricsFile)) record_.reset();
+}
+
+// Some network file systems report no size at all.
+Index RunFolder::free_bytes() const {
+  std::error_code unknown;
+  const fs::space_info space = fs::space(path_, unknown);
+  return unknown || space.capacity == 0 ? std::numeric_limits<Index>::max()
+                                        : static_cast<Index>(space.available);
 }
 
 RunFolder::CreatedPaths::~CreatedPaths() {
@@ -66,7 +76,8 @@ void RunFolder::refuse_foreign_entries() const {
           path_.string());
   if (fs::exists(path_ / kRecordFile)) return;
   if (fs::exists(checkpoints_.folder_of(checkpoints_.last_step()) / kRecordFile)) return;
-  for (const Path& entry : {model(), path_ / kCheckpoints, path_ / kMetricsFile}) {
+  for (const Path& entry : {path_ / result_name(false), path_ / result_name(true),
+                            path_ / kCheckpoints, path_ / kMetricsFile}) {
     require(!has_content(entry),
             "out: {} exists, and with no {} beside it is not part of a run; choose another out",
             entry.string(), kRecordFile);
@@ -102,6 +113,7 @@ void RunFolder::begin(const RunRecord& record, Index step) {
   remove_partial_entries(path_ / kCheckpoints);
   checkpoints_.set_aside_after(step);
   record.write(path_ / kRecordFile);
+  metrics_->mirror_to(path_ / "tensorboard", step);
   if (!metrics_->keep_up_to(step)) {
     notify_(fmt::format("warning: {} lacks steps up to {}", kMetricsFile, step));
   }

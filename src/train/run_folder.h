@@ -3,9 +3,12 @@
 #include <optional>
 
 #include "train/checkpoints.h"
-#include "train/metrics_log.h"
+#include "train/watch/metrics_log.h"
 
 namespace turnout {
+
+/// The folder within a run's that it leaves its weights in.
+constexpr const char* result_name(bool is_adapter) { return is_adapter ? "adapter" : "model"; }
 
 /// A run's `out`, locked for as long as this lives. Nothing in it changes before `begin`, and a
 /// folder that was created for a run that never began is removed again.
@@ -18,7 +21,7 @@ class RunFolder {
   RunFolder& operator=(const RunFolder&) = delete;
 
   const Path& path() const { return path_; }
-  Path model() const { return path_ / "model"; }
+  Index free_bytes() const;
   const Checkpoints& checkpoints() const { return checkpoints_; }
   /// Only the leading rank has it, and the lock.
   MetricsLog& metrics() { return *metrics_; }

@@ -21,6 +21,11 @@ std::set<std::string> names_in(const Settings& settings) {
   return names;
 }
 
+[[noreturn]] void refuse_other_run(const Path& out, const std::string& difference) {
+  refuse("out: {} holds a different run: {}; restore that to resume, or choose another out",
+         out.string(), difference);
+}
+
 }  // namespace
 
 RunRecord RunRecord::describe(const Settings& given, Options resolved) {
@@ -82,6 +87,14 @@ Settings RunRecord::with_its_defaults(Settings settings) const {
   return settings;
 }
 
+void RunRecord::require_same(const RunRecord& earlier, const std::string& name,
+                             const Path& out) const {
+  if (!given.contains(name) && !earlier.given.contains(name)) return;
+  const std::string now = value_or(values, name),
+                    before = value_or(earlier.values, name, now == "0" ? now : "none");
+  if (before != now) refuse_other_run(out, fmt::format("its {} is {}, not {}", name, before, now));
+}
+
 std::vector<RunRecord::Change> RunRecord::continue_from(const RunRecord& earlier, Index step,
                                                         const Path& out) {
   std::vector<Change> fresh;
@@ -99,10 +112,8 @@ std::vector<RunRecord::Change> RunRecord::continue_from(const RunRecord& earlier
                              ? value_or(earlier.fingerprints, name) != value_or(fingerprints, name)
                              : before != now;
     if (differs && (is_content || setting.on_resume == OnResume::refuse)) {
-      refuse("out: {} holds a different run: {}; restore that to resume, or choose another out",
-             out.string(),
-             before == now ? fmt::format("what {} ({}) holds has changed", name, now)
-                           : fmt::format("its {} is {}, not {}", name, before, now));
+      refuse_other_run(out, before == now ? fmt::format("what {} ({}) holds has changed", name, now)
+                                          : fmt::format("its {} is {}, not {}", name, before, now));
     }
     if (before != now) fresh.push_back({step, name, before, now});
   }

@@ -31,6 +31,8 @@ struct RunRecord {
   /// a default that depends on `steps`, or that differs in a later release.
   Settings with_its_defaults(Settings settings) const;
 
+  /// Refuses if either run was given that setting, and they differ in it.
+  void require_same(const RunRecord& earlier, const std::string& name, const Path& out) const;
   /// Refuses what may not differ from `earlier`. Takes over its history, and returns what is new.
   std::vector<Change> continue_from(const RunRecord& earlier, Index step, const Path& out);
 };

@@ -13,7 +13,7 @@
 #include "train/learning_rate.h"
 #include "train/objective.h"
 #include "train/run.h"
-#include "train/trace.h"
+#include "train/watch/trace.h"
 
 namespace turnout {
 namespace {
@@ -39,6 +39,7 @@ class Trainer {
 
   TrainResult train() {
     finish_interrupted_validation();
+    validate_start();
     while (run_.position.step < options_.steps && !stopping_) {
       const std::optional<StepReport> report = take_step();
       if (!report) break;
@@ -58,7 +59,7 @@ class Trainer {
                          : trace_->write(options_.trace);
     }
     return {run_.position.step == options_.steps && !owes_validation_, run_.position.step,
-            run_.folder->model()};
+            run_.result()};
   }
 
  private:
@@ -84,14 +85,13 @@ class Trainer {
 
     const double seconds = now() - start;
     step_seconds_ = step_seconds_ == 0 ? seconds : 0.9 * step_seconds_ + 0.1 * seconds;
-    StepReport report{
-        .step = step,
-        .steps = options_.steps,
-        .loss = losses.cross_entropy,
-        .aux_loss = losses.balance,
-        .grad_norm = losses.gradient_norm,
-        .lr = rate,
-        .tokens_per_s = static_cast<double>(options_.batch * options_.seq_len) / seconds};
+    StepReport report{.step = step,
+                      .steps = options_.steps,
+                      .loss = losses.cross_entropy,
+                      .aux_loss = losses.balance,
+                      .grad_norm = losses.gradient_norm,
+                      .lr = rate,
+                      .tokens_per_s = static_cast<double>(losses.tokens) / seconds};
     const Index sent = comm_.bytes_sent() - sent_before;
     try {
       on_leader(comm_, "watching the load", [&] {
@@ -137,7 +137,8 @@ class Trainer {
                               losses.loads,
                               std::ranges::max(of_ranks(peak_resident_bytes())),
                               rank_parameters_,
-                              of_ranks(bytes_sent)};
+                              of_ranks(bytes_sent),
+                              std::exchange(start_val_loss_, {})};
     on_leader(comm_, "logging", [&] { run_.folder->metrics().append(report, details); });
   }
 
@@ -173,7 +174,7 @@ class Trainer {
 
   bool validates_at(Index step) const {
     const bool is_due = options_.eval_every > 0 && step % options_.eval_every == 0;
-    return run_.data.validation().count > 0 && (is_due || step == options_.steps);
+    return run_.data.validation().count() > 0 && (is_due || step == options_.steps);
   }
 
   // If it is due. A stop does not wait for it: the resume does it again, and completes the log.
@@ -188,6 +189,19 @@ class Trainer {
     }
     validation_seconds_ = now() - start;
     return losses->cross_entropy;
+  }
+
+  // So that a fine-tune's gain shows. A stop skips it, and then takes effect after the first step.
+  void validate_start() {
+    if (first_step_ > 0 || !run_.record.began_trained || run_.data.validation().count() == 0)
+      return;
+    const auto losses = score(engine_, run_.data.validation(), options_.microbatch, [&] {
+      return all_stop([&] { return is_asked_to_stop() || is_out_of_time(0); });
+    });
+    if (!losses || !std::isfinite(losses->cross_entropy)) return;
+    start_val_loss_ = losses->cross_entropy;
+    on_leader(comm_, "validating",
+              [&] { say(fmt::format("before training: val_loss {:.4f}", *start_val_loss_)); });
   }
 
   // time_limit does not interrupt this one, or a long validation could hold a run up for ever.
@@ -244,7 +258,7 @@ class Trainer {
     const double each = validation_seconds_ > 0
                             ? validation_seconds_
                             : step_seconds_ / 2.5 *
-                                  static_cast<double>(run_.data.validation().count) /
+                                  static_cast<double>(run_.data.validation().count()) /
                                   static_cast<double>(options_.batch);
     return static_cast<double>(options_.steps - done) * step_seconds_ +
            static_cast<double>(validations) * each;
@@ -254,7 +268,7 @@ class Trainer {
   bool is_out_of_time(double work_seconds) const {
     if (options_.time_limit == 0) return false;
     constexpr double kSlowDiskBytesPerSecond = 100e6;
-    const double bytes = 12 * static_cast<double>(engine_.parameters().count());
+    const auto bytes = static_cast<double>(run_.disk_bytes(engine_.parameters()).checkpoint);
     const double on_each_rank = std::max(bytes / static_cast<double>(comm_.ranks()),
                                          std::min(bytes, static_cast<double>(2 * kShardBytes)));
     const double saving =
@@ -273,6 +287,7 @@ class Trainer {
   LoadWatch load_watch_;
   std::optional<Trace> trace_;
   std::vector<Index> rank_parameters_;
+  std::optional<double> start_val_loss_;
   const Index first_step_;
   Index saved_step_;
   bool stopping_ = false, owes_validation_ = false;

@@ -94,7 +94,7 @@ TEST_F(Readers, TokenFilesGiveTheirTokens) {
   const auto tokens_in = [&](const std::string& name, const std::string& bytes) {
     const TokenFile file(write(name, bytes), 200000);
     std::vector<Index> tokens(file.size());
-    file.read(0, file.size(), tokens.data());
+    file.read(0, tokens);
     return tokens;
   };
   EXPECT_EQ(tokens_in("a.txt", "a\r\n\xc3\xa9"), (std::vector<Index>{97, 13, 10, 195, 169}));
@@ -117,7 +117,7 @@ TEST_F(Readers, TokenFileFaultsAreNamed) {
   EXPECT_TRUE(refuses(opening("a.txt", "\xff\xfeh\0i\0"s), "UTF-16"));
   EXPECT_TRUE(refuses(opening("a.txt", "h\0i\0"s), "byte 1 is zero"));
   EXPECT_TRUE(refuses(opening("a.txt", "\x1f\x8b\x08"), "gzip"));
-  EXPECT_TRUE(refuses(opening("a.JSONL", "{}"), ".jsonl records"));
+  EXPECT_TRUE(refuses(opening("a.tokens", "text"), "did not write this"));
 }
 
 TEST_F(Readers, ATokenFileThatChangesIsRefusedUnlessItWasKept) {
@@ -126,9 +126,19 @@ TEST_F(Readers, ATokenFileThatChangesIsRefusedUnlessItWasKept) {
   kept.keep_in_memory();
   write("a.txt", "");
   Index token = 0;
-  EXPECT_TRUE(refuses([&] { on_disk.read(3, 1, &token); }, "a.txt: it changed"));
-  kept.read(3, 1, &token);
+  EXPECT_TRUE(refuses([&] { on_disk.read(3, {&token, 1}); }, "a.txt: it changed"));
+  kept.read(3, {&token, 1});
   EXPECT_EQ(token, 'd');
+}
+
+TEST_F(Readers, AMappingOfAShortenedFileFailsWithoutASignal) {
+  const Path path = write("long", std::string(100000, 'a') + "bc");
+  const FileMapping mapping(InputFile(path).descriptor().number(), 100002);
+  std::string end = "..";
+  if (!mapping.copy(100000, 2, end.data())) GTEST_SKIP() << "this kernel cannot check pages";
+  EXPECT_EQ(end, "bc");
+  std::filesystem::resize_file(path, 10);
+  EXPECT_FALSE(mapping.copy(100000, 2, end.data()));
 }
 
 TEST_F(Readers, FoldersAndPatternsAreSorted) {

@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "kernels/rotary.h"
 #include "support/kernel_test.h"
 
 namespace turnout::testing {
@@ -39,6 +40,14 @@ Array rotated(Array x, const Index* positions) {
   return x;
 }
 
+std::vector<float> frequencies(Index half) {
+  std::vector<float> all(half);
+  for (Index i = 0; i < half; ++i)
+    all[i] =
+        static_cast<float>(std::pow(kTheta, -static_cast<double>(i) / static_cast<double>(half)));
+  return all;
+}
+
 using Norm = KernelTest;
 
 TEST_P(Norm, RmsNormMatchesTheReference) {
@@ -69,7 +78,7 @@ TEST_P(Norm, HeadRotationMatchesTheReference) {
   for (const Shape& shape : {Shape{130, 1, 2}, Shape{3, 2, 32}, Shape{2, 3, 2 * between(3, 23)}}) {
     const HeadRotation rotation{random({shape[2]}, DType::f32), empty({20, shape[2]}, DType::f32),
                                 random_integers(shape[0], 0, 19), kEpsilon};
-    fill_rotary_table(context, kTheta, rotation.table);
+    fill_rotary_table(context, frequencies(shape[2] / 2), 1, rotation.table);
     const Tensor input = random(shape);
     const Tensor out = empty(shape);
     const Tensor gradient = random(shape);
@@ -88,6 +97,23 @@ TEST_P(Norm, HeadRotationMatchesTheReference) {
     EXPECT_TRUE(close(gradient, numeric_gradient(x, loss), tolerance(1)));
     EXPECT_TRUE(close(d_weight, numeric_gradient(w, loss), tolerance(0)));
   }
+}
+
+TEST_P(Norm, RotationWithoutANormMatchesTheReferenceAndTurnsBack) {
+  const Shape shape{5, 3, 2 * between(1, 23)};
+  const HeadRotation rotation{{}, empty({20, shape[2]}, DType::f32), random_integers(5, 0, 19)};
+  fill_rotary_table(context, frequencies(shape[2] / 2), 1, rotation.table);
+  const Tensor heads = random(shape),
+               ends = random(shape.with(2, shape[2] + 3)).slice(2, 3, shape[2]);
+  const Array heads_before = heads, ends_before = ends;
+  rotate_heads_forward(context, rotation, heads, heads);
+  rotate_in_place(context, rotation, Pairing::halves, Turn::forward, ends);
+  EXPECT_TRUE(close(heads, rotated(heads_before, rotation.positions.data<Index>()), tolerance(1)));
+  EXPECT_TRUE(close(ends, rotated(ends_before, rotation.positions.data<Index>()), tolerance(1)));
+  rotate_heads_backward(context, rotation, heads, heads, heads, {}, Write::overwrite);
+  rotate_in_place(context, rotation, Pairing::halves, Turn::back, ends);
+  EXPECT_TRUE(close(heads, heads_before, tolerance(2)));
+  EXPECT_TRUE(close(ends, ends_before, tolerance(2)));
 }
 
 TURNOUT_ON_EVERY_KERNEL(Norm);

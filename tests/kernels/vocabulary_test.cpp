@@ -10,7 +10,7 @@ namespace {
 using Vocabulary = KernelTest;
 
 TEST_P(Vocabulary, HeadMatchesTheReference) {
-  constexpr float kScale = 0.25;
+  constexpr float kScale = 0.25, kLogitScale = 0.7F;
   for (const auto& [tokens, words, hidden] :
        {std::array<Index, 3>{1030, 5, 7}, {6, 2100, 9}, {between(2, 30), between(2, 90), 33}}) {
     const Tensor input = random({tokens, hidden});
@@ -20,7 +20,7 @@ TEST_P(Vocabulary, HeadMatchesTheReference) {
     const HeadGradients d{kScale, empty(input.shape(), DType::f32),
                           empty(weight.shape(), DType::f32)};
     run_on_any_threads({losses, d.input, d.weight}, [&](Context& own) {
-      head_cross_entropy(own, input, weight, targets, losses, d);
+      head_cross_entropy(own, input, {weight, kLogitScale}, targets, losses, d);
     });
 
     Array x = input, w = weight, want(losses.shape()), dx(x.shape()), dw(w.shape());
@@ -30,12 +30,13 @@ TEST_P(Vocabulary, HeadMatchesTheReference) {
       std::vector<double> logits(words);
       double total = 0;
       for (Index v = 0; v < words; ++v) {
-        for (Index h = 0; h < hidden; ++h) logits[v] += x(t, h) * w(v, h);
+        for (Index h = 0; h < hidden; ++h) logits[v] += kLogitScale * x(t, h) * w(v, h);
         total += std::exp(logits[v]);
       }
       want(t) = std::log(total) - logits[target];
       for (Index v = 0; v < words; ++v) {
-        const double d_logit = kScale * (std::exp(logits[v]) / total - (v == target ? 1 : 0));
+        const double d_logit =
+            kScale * kLogitScale * (std::exp(logits[v]) / total - (v == target ? 1 : 0));
         for (Index h = 0; h < hidden; ++h) {
           dx(t, h) += d_logit * w(v, h);
           dw(v, h) += d_logit * x(t, h);
@@ -47,7 +48,7 @@ TEST_P(Vocabulary, HeadMatchesTheReference) {
     EXPECT_TRUE(close(d.weight, dw, tolerance(2)));
 
     const Tensor losses_alone = empty({tokens}, DType::f32);
-    head_cross_entropy(context, input, weight, targets, losses_alone);
+    head_cross_entropy(context, input, {weight, kLogitScale}, targets, losses_alone);
     EXPECT_TRUE(close(losses_alone, losses, 0));
   }
 }

@@ -1,6 +1,6 @@
+#include "model/files/source.h"
 #include "model/initialization.h"
 #include "model/model.h"
-#include "model/source.h"
 #include "support/reference.h"
 #include "support/scratch.h"
 #include "support/thread_ranks.h"
@@ -24,14 +24,17 @@ TEST(Config, BothGenerationsOfTransformersAgree) {
 
 TEST(Config, WhatIsNotImplementedIsRefusedByName) {
   for (const auto& [keys, words] : std::vector<std::pair<const char*, const char*>>{
-           {R"("attention_bias": true)", "attention_bias is true"},
+           {R"("qkv_bias": true)", "qkv_bias is true"},
            {R"("attention_dropout": 0.1)", "attention_dropout"},
-           {R"("use_sliding_window": true)", "use_sliding_window"},
+           {R"("clip_qkv": 8)", "clip_qkv"},
            {R"("layer_types": ["sliding_attention", "full_attention"])", "layer_types"},
            {R"("hidden_act": "gelu")", "hidden_act"},
            {R"("is_causal": false)", "is_causal"},
            {R"("use_rope": false)", "use_rope"},
-           {R"("rope_scaling": {"type": "yarn", "factor": 4})", "rope_scaling.type"},
+           {R"("rope_scaling": {"type": "dynamic", "factor": 4})", "rope_scaling.type"},
+           {R"("rope_scaling": {"type": "yarn"})", "rope_scaling.factor is missing"},
+           {R"("rope_scaling": {"type": "linear", "factor": 2}, "rope_parameters": {})",
+            "keep one"},
            {R"("rope_parameters": {"mrope_section": [1, 2]})", "rope_parameters.mrope_section"},
            {R"("partial_rotary_factor": 0.5)", "partial_rotary_factor"},
            {R"("quantization_config": {"bits": 4})", "quantization_config"},
@@ -49,6 +52,8 @@ TEST(Config, WhatIsNotImplementedIsRefusedByName) {
   EXPECT_TRUE(refuses([] { ModelConfig::parse(R"({"model_type": "gpt2"})", "c"); }, "gpt2"));
 }
 
+const Family& qwen() { return *Family::find("qwen3_moe"); }
+
 struct Weights {
   Weights(const std::string& json, int seed, const Layout& layout = {}, Index rank = 0)
       : model(parameters, ModelConfig::parse(json, "")) {
@@ -61,12 +66,13 @@ struct Weights {
 
   void write(Communicator& comm, const Path& folder, DType dtype, WeightForm form,
              Index shard_bytes = kShardBytes) const {
-    write_tensor_files(comm, folder, kWeightsStem, stored_weights(parameters, form), dtype,
-                       shard_bytes);
+    const FileStyle style{.is_fused = form == WeightForm::checkpoint};
+    write_tensor_files(comm, folder, kWeightsStem, exported_tensors(parameters, qwen(), style),
+                       dtype, shard_bytes);
   }
 
   void load(const Path& folder) const {
-    StoredWeights(folder).load(parameters, [](const Parameter&) { return true; });
+    StoredWeights(folder, qwen()).load(parameters, [](const Parameter&) { return true; });
   }
 
   Arena arena;
@@ -123,7 +129,7 @@ TEST_F(WeightFiles, WeightsOfAnotherModelAreRefused) {
 
 TEST_F(WeightFiles, AnIndexCannotLeaveItsFolder) {
   write("model.safetensors.index.json", R"({"weight_map": {"a": "../other.safetensors"}})");
-  EXPECT_TRUE(refuses([&] { StoredWeights{folder}; }, "same folder"));
+  EXPECT_TRUE(refuses([&] { StoredWeights{folder, qwen()}; }, "same folder"));
 }
 
 }  // namespace

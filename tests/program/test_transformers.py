@@ -165,13 +165,12 @@ def test_a_loosely_typed_config_is_saved_as_transformers_wants_it(settings):
     assert load(settings["out"] / "model").config.rms_norm_eps == 1
 
 
-def test_another_tokenizer_is_kept_and_never_bypassed(tmp_path):
+def test_another_tokenizer_is_used_and_kept(tmp_path):
     random_model().save_pretrained(tmp_path / "start")
     tokenizer = '{"model": {"type": "BPE", "vocab": {"the": 0}, "merges": []}}\r\n'
     (tmp_path / "start" / "tokenizer.json").write_bytes(tokenizer.encode())
     settings = {"model": tmp_path / "start", "out": tmp_path / "run"}
-    assert "tokenizer of its own" in refusal("train", settings | {"data": ROOT / "LICENSE"})
-    assert "token ids" in refusal("generate", {"prompt": "the"}, tmp_path / "start")
+    assert "too little" in refusal("train", settings | {"data": ROOT / "Makefile"})
 
     train(settings | {"data": write_shard(tmp_path / "tokens.bin", [1] * 300)})
     assert (tmp_path / "run" / "model" / "tokenizer.json").read_bytes() == tokenizer.encode()

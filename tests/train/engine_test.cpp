@@ -4,7 +4,7 @@
 
 #include "core/random.h"
 #include "kernels/vocabulary.h"
-#include "model/source.h"
+#include "model/files/source.h"
 #include "support/reference.h"
 #include "support/scratch.h"
 #include "train/objective.h"
@@ -108,6 +108,7 @@ TEST_P(EngineTest, RecomputationSavesMemory) {
   EXPECT_EQ(activations({1}) - activations({0}), 2000 * 2 * 10 * size_of(GetParam()));
   config.layers = 16;
   config.is_sparse.resize(16, true);
+  config.attention.windows.resize(16);
   EXPECT_LT(activations({2, true}), activations({0}) / 3);
 }
 

@@ -268,9 +268,9 @@ TEST_F(Ranks, RanksThatDisagreeAreRefused) {
   const std::string run = "mtp.depth=1 sharding.*.eh_proj.*=[data] ";
   train_on(2, "run", run);
   on_thread_ranks(2, [&](Communicator& comm) {
-    EXPECT_EQ(evaluate(with("run", run), comm).tokens, 12);
+    EXPECT_EQ(evaluate(with("run", run), {}, comm).tokens, 12);
     EXPECT_TRUE(
-        refuses([&] { evaluate(with("run", comm.leads() ? "" : "val_data=" + other), comm); },
+        refuses([&] { evaluate(with("run", comm.leads() ? "" : "val_data=" + other), {}, comm); },
                 "data is not the same"));
   });
 }

@@ -3,7 +3,7 @@
 
 #include "support/reference.h"
 #include "support/scratch.h"
-#include "train/dataset.h"
+#include "train/data/dataset.h"
 #include "train/learning_rate.h"
 
 namespace turnout::testing {
@@ -103,7 +103,8 @@ TEST_F(RunTest, EachSequenceIsTakenOnceAnEpochByAnyRanks) {
   options.data = {write("numbered.bin", shard_of(tokens))};
   options.seq_len = 2;
   options.batch = 8;
-  const Dataset data(options, ModelSource::open("tiny"));
+  ModelSource source = ModelSource::open("tiny");
+  const Dataset data(options, source, {});
   std::vector<Index> drawn;
   for (Index step = 1; step <= 5; ++step) {
     const Layout layout{{{1, step <= 2 ? 4 : 2, 1, 1}}};
@@ -120,8 +121,35 @@ TEST_F(RunTest, EachSequenceIsTakenOnceAnEpochByAnyRanks) {
   EXPECT_FALSE(std::ranges::equal(std::span(drawn).first(20), std::span(drawn).last(20)));
 }
 
+TEST_F(RunTest, EveryStretchOfDrawsIsBlendedAndEachSourceGoesThroughItsEpochs) {
+  Options options;
+  for (const int first : {0, 50, 100}) {
+    std::vector<std::uint16_t> tokens(8);
+    std::iota(tokens.begin(), tokens.end(), first);
+    options.data.push_back(write(std::to_string(first) + ".bin", shard_of(tokens)));
+  }
+  options.data_weights = {5, 0.3, 2.7};
+  options.seq_len = options.batch = 1;
+  ModelSource source = ModelSource::open("tiny");
+  const Dataset data(options, source, {});
+  std::array<std::vector<Index>, 3> drawn;
+  for (Index step = 1; step <= 400; ++step) {
+    const Index token = data.step_batches(step, 1)[0].tokens.at(0);
+    drawn.at(token / 50).push_back(token % 50);
+    for (std::size_t i = 0; i < 3; ++i)
+      EXPECT_NEAR(drawn[i].size(), step * options.data_weights[i] / 8, 1);
+  }
+  for (const std::vector<Index>& tokens : drawn) {
+    for (const Index first : {0, 7}) {
+      EXPECT_TRUE(std::ranges::is_permutation(std::span(tokens).subspan(first, 7),
+                                              std::array{0, 1, 2, 3, 4, 5, 6}));
+    }
+  }
+}
+
 TEST_F(RunTest, NoTokenSeesOrPredictsAnotherFile) {
-  const Corpus corpus({write("1", "abc"), write("2", ""), write("3", "defg")}, 256, 5, true);
+  const Corpus corpus({{write("1", "abc"), 256}, {write("2", ""), 256}, {write("3", "defg"), 256}},
+                      5, true);
   TokenBatch batch;
   ASSERT_EQ(corpus.sequences(), 2);
   for (const Index sequence : {0, 1}) corpus.append(sequence, batch);

@@ -1,6 +1,6 @@
 """Expert parallelism under DistributedDataParallel, which takes every parameter for a copy."""
 
-from torch import Tensor, distributed, nn
+from torch import distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from turnout.torch._stack import ExpertStack

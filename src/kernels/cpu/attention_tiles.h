@@ -22,13 +22,16 @@ class AttentionTiles {
         heads(attention.queries.size(1)),
         kv_heads(attention.keys.size(1)),
         head_dim(attention.queries.size(2)),
-        sum_stride(round_up(head_dim, kMostLanes)),
+        value_dim(attention.values.size(2)),
+        widest(std::max(head_dim, value_dim)),
+        sum_stride(round_up(widest, kMostLanes)),
+        window(attention.window > 0 ? attention.window : cached + tokens),
         // Short blocks waste less above the diagonal; long ones reload the keys' sums less often.
         query_block(attention.documents.longest > 256 ? 48 : 24),
         // Three packed blocks and two of sums stay in the second-level cache.
-        key_block(std::clamp<Index>(round_up(16384 / (head_dim + 1), 64), 64, 512)),
+        key_block(std::clamp<Index>(round_up(16384 / (widest + 1), 64), 64, 512)),
         score_stride(key_block + kMostLanes),
-        scale(1 / std::sqrt(static_cast<float>(head_dim))),
+        scale(attention.scale),
         documents(context, attention.documents.offsets, tokens) {
     check(context, attention);
   }
@@ -54,17 +57,19 @@ class AttentionTiles {
             tile.lines_run_along_depth ? 1 : tile.line_stride};
   }
 
-  /// Hides a row's scores from `visible` on, up to a whole number of vectors, which it returns.
-  static Index mask(float* scores, Index visible, Index keys) {
+  /// Hides a row's scores from `visible` on, up to a whole number of vectors, which it returns; and
+  /// those before the window.
+  Index mask(float* scores, Index visible, Index keys) const {
+    constexpr float kHidden = -std::numeric_limits<float>::infinity();
     const Index padded = round_up(keys, kMostLanes);
-    std::fill(scores + std::clamp<Index>(visible, 0, keys), scores + padded,
-              -std::numeric_limits<float>::infinity());
+    std::fill_n(scores, std::clamp<Index>(visible - window, 0, keys), kHidden);
+    std::fill(scores + std::clamp<Index>(visible, 0, keys), scores + padded, kHidden);
     return padded;
   }
 
   const Simd& simd;
   const MicroKernel& kernel;
-  const Index tokens, cached, heads, kv_heads, head_dim, sum_stride;
+  const Index tokens, cached, heads, kv_heads, head_dim, value_dim, widest, sum_stride, window;
   const Index query_block, key_block, score_stride;
   const float scale;
   const Groups documents;
@@ -73,8 +78,9 @@ class AttentionTiles {
   void check(const Context& context, const Attention& attention) const {
     check_rows("queries", attention.queries, {tokens, heads, head_dim});
     check_rows("keys", attention.keys, {cached + tokens, kv_heads, head_dim});
-    check_rows("values", attention.values, attention.keys.shape());
-    check_rows("out", attention.out, attention.queries.shape());
+    check_rows("values", attention.values, attention.keys.shape().with(2, value_dim));
+    check_rows("out", attention.out, {tokens, heads, value_dim});
+    require(scale > 0 && attention.window >= 0, "scale must be positive, and window not negative");
     check_dense("log_sum_exp", attention.log_sum_exp, DType::f32, {heads, tokens});
     const DType dtype = attention.queries.dtype();
     require(attention.keys.dtype() == dtype && attention.values.dtype() == dtype,

@@ -18,6 +18,37 @@ void copy(Context& context, const Tensor& input, const Tensor& out, Write write)
   });
 }
 
+void copy_part(Context& context, const Tensor& input, const Tensor& out) {
+  const Index width = out.size(out.rank() - 1);
+  const Index from = input.rank() == 3 ? input.size(1) : 1, to = out.rank() == 3 ? out.size(1) : 1;
+  check_rows("out", out, out.shape());
+  check_rows("input", input,
+             std::min(from, to) == 1 && out.rank() == 3 ? out.shape().with(1, from) : out.shape());
+  const Arena::Scope scope(context.workspace());
+  const Tensor scratch = worker_scratch(context, "summed heads", width);
+  parallel_rows(context, {out.size(0), std::max(from, to) * width},
+                [&](Index row, Index, int worker) {
+                  const auto head_of = [&](const Tensor& tensor, Index head) {
+                    return row_of(tensor, row) + head * tensor.stride(1);
+                  };
+                  auto* sum = scratch.row<float>(worker);
+                  for (Index head = 0; from > to && head < from; ++head) {
+                    context.simd().scale(head_of(input, head), 1, sum, width, head > 0);
+                  }
+                  for (Index head = 0; head < to; ++head) {
+                    context.simd().scale(from > to ? sum : head_of(input, head % from), 1,
+                                         head_of(out, head), width, false);
+                  }
+                });
+}
+
+void scale_in_place(Context& context, const Tensor& tensor, float factor) {
+  if (factor == 1) return;
+  Pieces(tensor).for_each(context, [&](const Piece& piece) {
+    context.simd().scale(piece.of(tensor), factor, piece.of(tensor), piece.count, false);
+  });
+}
+
 void fill(Context& context, const Tensor& out, float value) {
   Pieces(out).for_each(context, [&](const Piece& piece) {
     if (is_bf16(out)) {

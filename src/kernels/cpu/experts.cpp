@@ -50,6 +50,10 @@ class Layer {
             sides};
   }
 
+  GroupedProjection down(const Tensor& activations) const {
+    return {context_, groups, {activations}, weights_.down, batch_.low_rank.down};
+  }
+
   GatedRows gated(const Tensor& gate_then_up, Index row, Index column) const {
     const Row gate = row_of(gate_then_up, row) + column;
     return {gate, gate + (sides - 1) * width};
@@ -155,8 +159,7 @@ void experts_forward(Context& context, const ExpertWeights& weights, const Exper
 
   layer.gate_up().reduce_rank();
   layer.compute_activations(0, activations);
-  const GroupedProjection down(context, layer.groups, {activations}, weights.down,
-                               batch.low_rank.down);
+  const GroupedProjection down = layer.down(activations);
   down.reduce_rank();
   layer.combine(down, out);
 }
@@ -174,9 +177,11 @@ void experts_backward_input(Context& context, const ExpertWeights& weights,
   const GroupedProjection down(context, layer.groups, {deltas.d_out, batch.plan.row_token},
                                transposed(weights.down), deltas.d_low_rank.down);
   down.reduce_rank();
+  if (batch.lacks_low_rank) layer.gate_up().reduce_rank();
   const Tensor& d_preactivations = deltas.d_preactivations;
   if (!d_preactivations && !d_input && !d_route_weights) {
     if (deltas.activations) layer.restore_activations(deltas.activations);
+    if (batch.lacks_low_rank) layer.down(deltas.activations).reduce_rank();
     return;
   }
 
@@ -195,6 +200,7 @@ void experts_backward_input(Context& context, const ExpertWeights& weights,
             deltas.activations ? row_of(deltas.activations, row) + task.column : spare.values,
             task.columns);
   });
+  if (batch.lacks_low_rank) layer.down(deltas.activations).reduce_rank();
   if (d_route_weights) gather_route_gradients(context, partial_sums, batch.plan, d_route_weights);
 
   const GroupedProjection gate_up(context, layer.groups, {d_preactivations},

@@ -25,12 +25,6 @@ void check_projection(std::string_view name, const Projection& projection, const
   check_rows("low_rank", low_rank, {rows, rank});
 }
 
-Projection transposed(const Projection& projection) {
-  if (!projection.lora_a) return {projection.weight.transposed()};
-  return {projection.weight.transposed(), projection.lora_b.transposed(),
-          projection.lora_a.transposed(), projection.lora_scale};
-}
-
 GroupedProjection::GroupedProjection(Context& context, const Groups& groups, const RowSource& input,
                                      const Projection& projection, const Tensor& low_rank,
                                      Index sides)

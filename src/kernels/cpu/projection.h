@@ -11,9 +11,6 @@ namespace turnout::cpu {
 void check_projection(std::string_view name, const Projection& projection, const Shape& shape,
                       const Tensor& low_rank, Index rows);
 
-/// The projection that takes its output's gradient to its input's.
-Projection transposed(const Projection& projection);
-
 /// Each group's rows times its projection. The adapter adds its rank to the product's depth:
 ///   [input, low_rank] · [weight, lora_b]ᵀ, where low_rank = lora_scale · input · lora_aᵀ.
 class GroupedProjection {

@@ -72,4 +72,19 @@ void mix_residual_backward(Context& context, const ResidualMix& mix, const Mixed
   bias_sums.add_up(gradients.bias, write);
 }
 
+void gate_shared_forward(Context& context, const Tensor& logits) {
+  check_dense("logits", logits, DType::f32, {logits.size(0), 1});
+  if (context.device() == Device::none) return;
+  context.simd().sigmoid(logits.data<float>(), logits.data<float>(), logits.size(0));
+}
+
+void gate_shared_backward(Context& context, const Tensor& shares, const Tensor& gradient) {
+  check_dense("shares", shares, DType::f32, {shares.size(0), 1});
+  check_dense("gradient", gradient, DType::f32, shares.shape());
+  parallel_rows(context, {shares.size(0), 1}, [&](Index token, Index, int) {
+    const float share = *shares.row<float>(token);
+    *gradient.row<float>(token) *= share * (1 - share);
+  });
+}
+
 }  // namespace turnout

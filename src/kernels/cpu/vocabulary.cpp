@@ -6,7 +6,9 @@
 #include "kernels/cpu/ids.h"
 #include "kernels/cpu/parallel.h"
 #include "kernels/cpu/views.h"
+#include "kernels/elementwise.h"
 #include "kernels/gemm.h"
+#include "kernels/travel.h"
 
 namespace turnout {
 
@@ -21,26 +23,33 @@ Index tokens_per_block(Index tokens, Index vocabulary) {
 }
 
 // Returns the loss. If `d_logits` is set it gets the gradient, and it may be `logits` itself.
-float cross_entropy(const Simd& simd, float* logits, Index vocabulary, Index target, float scale,
-                    Row d_logits) {
-  if (target == kNoTarget) {
-    if (d_logits.data != nullptr) clear(d_logits, vocabulary);
-    return 0;
-  }
-  const float largest = simd.maximum(logits, vocabulary);
-  const float shortfall = largest - logits[target];
+float cross_entropy(const Simd& simd, float* logits, Index vocabulary, Index target,
+                    float logit_scale, float scale, Row d_logits) {
+  const float largest = logit_scale * simd.maximum(logits, vocabulary);
+  const float shortfall = std::fma(-logit_scale, logits[target], largest);
   // Summed in pieces: one running sum would drop the many tiny terms of a large vocabulary.
   constexpr Index kPiece = 1024;
   double sum = 0;
   for (Index at = 0; at < vocabulary; at += kPiece) {
-    sum +=
-        simd.exponentiate(logits + at, 1, largest, logits + at, std::min(kPiece, vocabulary - at));
+    sum += simd.exponentiate(logits + at, logit_scale, largest, logits + at,
+                             std::min(kPiece, vocabulary - at));
   }
   if (d_logits.data != nullptr) {
     logits[target] = static_cast<float>(logits[target] - sum);
-    simd.scale(logits, static_cast<float>(scale / sum), d_logits, vocabulary, false);
+    simd.scale(logits, static_cast<float>(logit_scale * scale / sum), d_logits, vocabulary, false);
   }
   return static_cast<float>(shortfall + std::log(sum));
+}
+
+// The tokens that have a target. On Device::none, all may.
+Tensor scored_tokens(Context& context, const Tensor& targets) {
+  const Tensor scored = context.workspace().allocate("head.scored", DType::i64, targets.shape());
+  if (context.device() == Device::none) return scored;
+  Index count = 0;
+  for (Index token = 0; token < targets.size(0); ++token) {
+    if (targets.data<Index>()[token] != kNoTarget) scored.data<Index>()[count++] = token;
+  }
+  return scored.slice(0, 0, count);
 }
 
 }  // namespace
@@ -75,36 +84,53 @@ void embed_backward(Context& context, const Tensor& d_out, const Tensor& ids, In
   });
 }
 
-void head_cross_entropy(Context& context, const Tensor& input, const Tensor& weight,
+void head_cross_entropy(Context& context, const Tensor& input, const Head& head,
                         const Tensor& targets, const Tensor& losses,
                         const HeadGradients& gradients) {
-  const Index tokens = input.size(0);
-  const Index vocabulary = weight.size(0);
+  const Index tokens = input.size(0), hidden = input.size(1), vocabulary = head.weight.size(0);
   require(tokens > 0 && vocabulary > 0, "the head needs at least one token and one word");
   check_ids(context, "targets", targets, tokens, kNoTarget, vocabulary);
   check_dense("losses", losses, DType::f32, {tokens});
+  if (gradients.input)
+    check_dense("d_input", gradients.input, gradients.input.dtype(), input.shape());
   Arena& workspace = context.workspace();
   const Arena::Scope scope(workspace);
-  const Index block = tokens_per_block(tokens, vocabulary);
-  const Tensor all_logits = workspace.allocate("head.logits", DType::f32, {block, vocabulary});
-  const Tensor all_d_logits =
-      gradients.input && is_bf16(input)
-          ? workspace.allocate("head.d_logits", DType::bf16, {block, vocabulary})
-          : all_logits;
+  const Tensor scored = scored_tokens(context, targets);
+  fill(context, losses, 0);
+  if (gradients.input && scored.size(0) < tokens) fill(context, gradients.input, 0);
+  if (gradients.weight && scored.size(0) == 0 && gradients.write == Write::overwrite)
+    fill(context, gradients.weight, 0);
 
-  for (Index first = 0; first < tokens; first += block) {
-    const Index count = std::min(block, tokens - first);
-    const Tensor rows = input.slice(0, first, count);
-    const Tensor logits = all_logits.slice(0, 0, count);
-    const Tensor d_logits = all_d_logits.slice(0, 0, count);
-    matmul(context, rows, weight.transposed(), logits);
+  const Index room = tokens_per_block(tokens, vocabulary),
+              block = even_piece(scored.size(0), room, 1);
+  for (Index first = 0; first < scored.size(0); first += block) {
+    const Arena::Scope block_scope(workspace);
+    const Index count = std::min(block, scored.size(0) - first);
+    const auto buffer = [&](std::string_view name, DType dtype, Index columns) {
+      return workspace.allocate(name, dtype, {room, columns}).slice(0, 0, count);
+    };
+    const Tensor picks = scored.slice(0, first, count);
+    const Tensor rows = buffer("head.rows", input.dtype(), hidden);
+    const Tensor logits = buffer("head.logits", DType::f32, vocabulary);
+    const Tensor d_logits = gradients.input && is_bf16(input)
+                                ? buffer("head.d_logits", DType::bf16, vocabulary)
+                                : logits;
+    gather_rows(context, input, picks, rows);
+    matmul(context, rows, head.weight.transposed(), logits);
     parallel_rows(context, {count, vocabulary}, [&](Index row, Index, int) {
-      losses.data<float>()[first + row] = cross_entropy(
-          context.simd(), logits.row<float>(row), vocabulary, targets.data<Index>()[first + row],
-          gradients.scale, gradients.input ? row_of(d_logits, row) : Row(nullptr));
+      const Index token = picks.data<Index>()[row];
+      losses.data<float>()[token] =
+          cross_entropy(context.simd(), logits.row<float>(row), vocabulary,
+                        targets.data<Index>()[token], head.logit_scale, gradients.scale,
+                        gradients.input ? row_of(d_logits, row) : Row(nullptr));
     });
     if (!gradients.input) continue;
-    matmul(context, d_logits, weight, gradients.input.slice(0, first, count));
+    const Tensor d_rows = buffer("head.d_rows", DType::f32, hidden);
+    matmul(context, d_logits, head.weight, d_rows);
+    parallel_rows(context, {count, hidden}, [&](Index row, Index, int) {
+      context.simd().scale(row_of(d_rows, row), 1,
+                           row_of(gradients.input, picks.data<Index>()[row]), hidden, false);
+    });
     if (!gradients.weight) continue;
     matmul(context, d_logits.transposed(), rows, gradients.weight,
            first == 0 ? gradients.write : Write::accumulate);

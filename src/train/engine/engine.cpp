@@ -47,19 +47,22 @@ Engine::Engine(const ModelConfig& config, const EngineOptions& options, Communic
       outline_(outline_of(config, options, parameters_)),
       group_{layout().mesh.group(rank, {Axis::expert}), layout().mesh.index(rank, Axis::expert),
              layout().dispatcher},
-      rotary_table_(
-          state_.allocate("rotary table", DType::f32, {options.positions, config.head_dim})),
+      rotary_table_(state_.allocate("rotary table", DType::f32,
+                                    {options.positions, config.attention.rope.width()})),
       route_counts_(state_.allocate("route counts", DType::i64, {config.blocks(), config.experts})),
       weight_traffic_(context_, comm_, parameters_, layout().mesh, reserved.weight_traffic),
       stage_link_(context_, comm_, layout(), rank, config.hidden) {
   if (comm != nullptr) std::fill_n(route_counts_.data<Index>(), route_counts_.elements(), 0);
   context_.workspace().reserve(reserved.workspace);
-  fill_rotary_table(context_, config.rope_theta, rotary_table_);
+  const AttentionConfig& attention = config.attention;
+  fill_rotary_table(context_, attention.rope.frequencies(),
+                    static_cast<float>(attention.rope.amplitude), rotary_table_);
   if (options.purpose != Purpose::generate) return;
-  const Shape shape{options.positions, config.kv_heads, config.head_dim};
+  const Shape shape{options.positions, attention.kv_heads, attention.head_dim};
   for (Index layer = 0; layer < config.layers; ++layer) {
     cache_.keys.push_back(state_.allocate("cached keys", options.precision, shape));
-    cache_.values.push_back(state_.allocate("cached values", options.precision, shape));
+    cache_.values.push_back(
+        state_.allocate("cached values", options.precision, shape.with(2, attention.value_dim)));
   }
 }
 
@@ -74,14 +77,14 @@ void Engine::adopt_masters() {
     if (parameter.master.dtype() == parameter.value.dtype()) continue;
     copy(context_, parameter.master, parameter.owned_part(parameter.value));
   }
-  weight_traffic_.publish();
+  weight_traffic_.publish(WeightTraffic::Which::all);
 }
 
 void Engine::update(const AdamWStep& step) {
   const double start = now();
   optimizer_.update(context_, step);
   if (Timeline* timeline = comm_.timeline()) timeline->add("compute", "update", start);
-  weight_traffic_.publish();
+  weight_traffic_.publish(WeightTraffic::Which::unfrozen);
 }
 
 void Engine::update_router_biases(double rate) {

@@ -45,11 +45,11 @@ Engine::Slot& Engine::begin_pass(const TokenBatch& batch, Index microbatch, Purp
                    ? *idle
                    : slots_.emplace_back(Slot{new_arena(reserved_.saved), Arena(Device::none)});
   slot.batch = view_of(batch, context_.device());
-  // A step's micro-batches are equally long, so this is the same under every layout.
-  const Index first_token =
-      purpose == Purpose::train
-          ? layout().microbatch_of(parameters_.rank(), microbatch) * slot.batch.size()
-          : cache_.length;
+  // A step's micro-batches have equal room, so this is the same under every layout.
+  const Index first_token = purpose == Purpose::train
+                                ? layout().microbatch_of(parameters_.rank(), microbatch) *
+                                      std::max(batch.room, slot.batch.size())
+                                : cache_.length;
   const Pass pass{
       .context = context_,
       .parameters = parameters_,

@@ -1,6 +1,7 @@
 #include "train/engine/token_batch.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "core/error.h"
 #include "kernels/vocabulary.h"
@@ -17,6 +18,10 @@ void TokenBatch::add_document(std::span<const Index> ids, Index follower, Index 
   document_offsets.push_back(std::ssize(tokens));
   longest_document = std::max(longest_document, length);
   target_count += follower == kNoTarget ? length - 1 : length;
+}
+
+void TokenBatch::mask(Index token) {
+  if (std::exchange(targets[token], kNoTarget) != kNoTarget) --target_count;
 }
 
 void TokenBatch::look_ahead(Index depth) {

@@ -95,8 +95,7 @@ std::vector<Weight*> WeightTraffic::split_gradients_of(const Action& action) {
   std::vector<Weight*> written;
   for (const WeightId id : parameters_.at(action.site)) {
     Weight& weight = parameters_.weight(id);
-    if (weight.is_gathered && weight.parts[0]->gradient &&
-        weight.gradient_phase() == action.phase) {
+    if (weight.is_gathered && weight.is_trained() && weight.gradient_phase() == action.phase) {
       written.push_back(&weight);
     }
   }
@@ -122,6 +121,7 @@ void WeightTraffic::scatter(const Action& action) {
   for (const Weight* weight : written) {
     expect(weight->gradient_written);
     for_each_part(*weight, weight->gradient, rank_, [&](const Parameter& part, const Tensor& used) {
+      if (!part.gradient) return;
       const Tensor terms = gradients.arena.allocate(
           part.name, DType::f32, {part.placement.sharers(), part.gradient.elements()});
       for (Index i = 0; const Index peer : sharers_of(part)) {
@@ -159,7 +159,7 @@ void WeightTraffic::finish_gradients() {
   for (Lane& each : lanes_) settle(each);
   for (Weight& weight : parameters_.weights()) {
     const Parameter& first = *weight.parts.front();
-    expect(std::exchange(weight.gradient_written, false) || !first.gradient ||
+    expect(std::exchange(weight.gradient_written, false) || !weight.is_trained() ||
            !first.placement.is_on(rank_));
   }
   scattered_.clear();
@@ -169,6 +169,7 @@ void WeightTraffic::finish_gradients() {
 // All uses of a parameter are split alike, so a rank owns the same part as its counterpart.
 void WeightTraffic::add_second_uses() {
   for (const Parameter& use : parameters_.second_uses()) {
+    if (use.is_frozen) continue;
     const Parameter& original = *use.original;
     const Tensor own_term = use.owned_part(use.gradient);
     Lane& reductions = lane(Node::embed, kReductions);
@@ -188,11 +189,14 @@ void WeightTraffic::add_second_uses() {
   }
 }
 
-void WeightTraffic::publish() {
+void WeightTraffic::publish(Which which) {
+  const auto skips = [which](const Parameter& each) {
+    return each.lender != nullptr || (each.is_frozen && which == Which::unfrozen);
+  };
   Exchange between_stages{"sharing tied weights", Channel::weights};
   for (const Parameter& use : parameters_.second_uses()) {
     const Parameter& original = *use.original;
-    if (use.lender != nullptr) continue;
+    if (skips(use)) continue;
     if (original.placement.is_on(rank_)) {
       between_stages.sends.push_back({counterpart(use), original.owned_part(original.value)});
     } else if (use.placement.is_on(rank_)) {
@@ -204,7 +208,7 @@ void WeightTraffic::publish() {
   Exchange exchange{"sharing updated weights", Channel::weights};
   for (const Weight& weight : parameters_.weights()) {
     for (const Parameter* part : weight.parts) {
-      if (part->lender != nullptr || !part->placement.is_on(rank_)) continue;
+      if (skips(*part) || !part->placement.is_on(rank_)) continue;
       for (const Index peer : other_replicas_of(*part)) {
         exchange.sends.push_back({peer, part->owned_part(part->value)});
         exchange.receives.push_back({peer, owned_by(peer, *part, part->value)});

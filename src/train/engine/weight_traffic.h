@@ -27,7 +27,8 @@ class WeightTraffic {
   void reduce(Site site);
   /// After a step's last action. The owned gradients are then whole.
   void finish_gradients();
-  void publish();
+  enum class Which : std::uint8_t { all, unfrozen };
+  void publish(Which which);
 
   Index peak_bytes() const;
   void poison();

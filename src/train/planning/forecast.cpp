@@ -33,10 +33,11 @@ class StageWork {
     Traffic sent;
     const Parameters& parameters = plan_.parameters();
     for (const Parameter& parameter : parameters.all()) {
+      if (parameter.is_frozen) continue;
       sent.weights += owned_bytes(parameter) * (parameter.placement.replicas() - 1);
     }
     for (const Parameter& use : parameters.second_uses()) {
-      if (use.placement.stage() == use.original->placement.stage()) continue;
+      if (use.is_frozen || use.placement.stage() == use.original->placement.stage()) continue;
       sent.gradients += 4 * use.placement.owned(rank_).count;
       if (use.lender != nullptr) continue;
       sent.weights +=

@@ -3,11 +3,12 @@
 #include "core/error.h"
 #include "io/atomic.h"
 #include "io/find_files.h"
-#include "model/source.h"
+#include "model/files/source.h"
 #include "plan/drawing.h"
 #include "train/checkpoints.h"
-#include "train/corpus.h"
+#include "train/data/corpus.h"
 #include "train/defaults.h"
+#include "train/model_settings.h"
 #include "train/planning/arrange.h"
 #include "train/planning/fit.h"
 #include "train/planning/report_forms.h"
@@ -32,10 +33,10 @@ PlanReport report_plan(const Settings& settings, const PlanRequest& request) {
   require(request.drawing.empty() || (drawing.extension() == ".svg" && can_be_written(drawing)),
           "--svg is '{}'; it must be a file that ends in .svg, in a folder that you can write to",
           request.drawing);
-  ModelSource source = ModelSource::open_config(
-      options.from.empty() ? options.model : Checkpoint::locate(options.from).string());
-  source.set_router(options.router, options.bias_rate > 0);
-  source.config.mtp_depth = options.mtp_depth;
+  ModelSource source = ModelSource::open(
+      options.from.empty() ? options.model : Checkpoint::locate(options.from).string(),
+      ModelPart::config);
+  apply_model_settings(source, options);
   default_sizes(options, source.config);
 
   const Index ranks = request.ranks > 0 ? request.ranks : fewest_ranks(options);

@@ -16,7 +16,8 @@ Json json_of(const Parameter& parameter) {
           {"spec", std::move(spec)},
           {"origin", name_of(parameter.sharding.origin)},
           {"pattern", pattern.empty() ? Json() : Json(pattern)},
-          {"stage", parameter.placement.stage()}};
+          {"stage", parameter.placement.stage()},
+          {"trained", parameter.is_trained()}};
 }
 
 Json json_of(const RankMemory& memory) {

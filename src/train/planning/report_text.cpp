@@ -154,12 +154,8 @@ std::string describe_layout(const RunPlan& plan) {
 }
 
 std::string plan_as_text(const RunPlan& plan, const Forecast& forecast, const Speeds& speeds) {
-  const ModelConfig& config = plan.config();
-  const auto count = static_cast<double>(plan.parameters().count());
-  std::string text =
-      fmt::format("model: {:.4g}{} parameters, {} layers, top-{} of {} experts\n{}\n",
-                  count / (count < 1e9 ? 1e6 : 1e9), count < 1e9 ? 'M' : 'B', config.layers,
-                  config.top_k, config.experts, describe_layout(plan));
+  std::string text = fmt::format(
+      "model: {}\n{}\n", plan.config().summary(plan.parameters().count()), describe_layout(plan));
   text += tensor_table(plan) + memory_table(plan) + stage_table(plan, forecast);
   return text +
          fmt::format(

@@ -17,7 +17,9 @@ Index buffer_bytes(const ArenaSizes& sizes) {
 }
 
 bool takes_the_same(const Parameter& a, const Parameter& b) {
-  return a.kind == b.kind && (a.original == nullptr) == (b.original == nullptr) &&
+  return a.kind == b.kind && a.is_frozen == b.is_frozen &&
+         (a.adapts == nullptr) == (b.adapts == nullptr) &&
+         (a.original == nullptr) == (b.original == nullptr) &&
          (a.lender == nullptr) == (b.lender == nullptr) && a.placement == b.placement;
 }
 

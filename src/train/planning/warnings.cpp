@@ -16,7 +16,7 @@ std::optional<std::string> warning_of_replicas(const RunPlan& plan) {
   std::vector<Index> bytes_on_stage(plan.layout().pipeline.stages);
   const EngineOptions& options = plan.shape().engine;
   const auto bytes_of = [&](const Parameter& parameter) {
-    const Index gradient = options.purpose == Purpose::train ? 4 : 0;
+    const Index gradient = options.purpose == Purpose::train && parameter.is_trained() ? 4 : 0;
     return parameter.shape.elements() * (size_of(parameter.dtype(options.precision)) + gradient);
   };
   for (const Parameter& parameter : plan.parameters().all()) {

@@ -44,10 +44,15 @@ void rotate_forward(const RotaryRow& rotary, Row input, Row out) {
   const Index n = rotary.head_dim;
   const Index half = n / 2;
   for (Index head = 0; head < rotary.heads; ++head, input = input + n, out = out + n) {
-    const Vector inverse_rms = splat(inverse_rms_of(input, n, rotary.epsilon));
+    const Vector inverse_rms =
+        splat(weight != nullptr ? inverse_rms_of(input, n, rotary.epsilon) : 1);
     for_each_vector(half, [&](auto at) HWY_ATTR {
-      const Vector x = hn::Mul(hn::Mul(at.load(input), inverse_rms), at.load(weight));
-      const Vector y = hn::Mul(hn::Mul(at.load(input + half), inverse_rms), at.load(weight + half));
+      Vector x = at.load(input);
+      Vector y = at.load(input + half);
+      if (weight != nullptr) {
+        x = hn::Mul(hn::Mul(x, inverse_rms), at.load(weight));
+        y = hn::Mul(hn::Mul(y, inverse_rms), at.load(weight + half));
+      }
       const Vector cosine = at.load(angles);
       const Vector sine = at.load(angles + half);
       at.store(out, hn::NegMulAdd(y, sine, hn::Mul(x, cosine)));
@@ -62,16 +67,18 @@ void rotate_backward(const RotaryRow& rotary, Row input, Row d_out, Row d_input,
   const Index n = rotary.head_dim;
   const Index half = n / 2;
   for (Index first = 0; first < rotary.heads * n; first += n) {
-    const float inverse_rms = inverse_rms_of(input + first, n, rotary.epsilon);
     const Row gradient = d_out + first;
+    const Row unrotated = rotary.weight != nullptr ? scratch : d_input + first;
     for_each_vector(half, [&](auto at) HWY_ATTR {
       const Vector x = at.load(gradient);
       const Vector y = at.load(gradient + half);
       const Vector cosine = at.load(angles);
       const Vector sine = at.load(angles + half);
-      at.store(scratch, hn::MulAdd(y, sine, hn::Mul(x, cosine)));
-      at.store(scratch + half, hn::NegMulAdd(x, sine, hn::Mul(y, cosine)));
+      at.store(unrotated, hn::MulAdd(y, sine, hn::Mul(x, cosine)));
+      at.store(unrotated + half, hn::NegMulAdd(x, sine, hn::Mul(y, cosine)));
     });
+    if (rotary.weight == nullptr) continue;
+    const float inverse_rms = inverse_rms_of(input + first, n, rotary.epsilon);
     norm_gradient(scratch, input + first, inverse_rms, rotary.weight, inverse_rms, d_input + first,
                   false, d_weight, n);
   }

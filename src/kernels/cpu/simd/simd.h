@@ -113,7 +113,7 @@ struct GatedRows {
 };
 
 struct RotaryRow {
-  float* weight;
+  float* weight;  // Null for no norm.
   float* cosines_then_sines;
   Index heads, head_dim;
   float epsilon;

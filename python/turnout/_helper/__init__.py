@@ -1,0 +1,91 @@
+"""What the engine asks of Hugging Face's libraries. src/io/python_helper.h is the other side."""
+
+import json
+import os
+import signal
+import socket
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from turnout._core import InputError
+
+if TYPE_CHECKING:
+    from turnout._helper.tokenizer import ModelTokenizer
+
+PROTOCOL = 1
+
+
+class _Requests:
+    """Each method imports what it needs, so that only that must be installed."""
+
+    tokenizer: "ModelTokenizer"
+
+    def __init__(self, say: Callable[[str], None]) -> None:
+        self._say = say
+
+    def fetch(self, id: str, part: str) -> list[int]:
+        from turnout._helper.hub import fetch
+
+        return list(os.fsencode(fetch(id, part)))
+
+    def open(self, files: dict[str, str], date: str) -> None:
+        from turnout._helper.tokenizer import ModelTokenizer
+
+        self.tokenizer = ModelTokenizer(files, date)
+
+    def prepare(
+        self, source: list[int], target: list[int], columns: list[str], vocabulary: str
+    ) -> None:
+        from turnout._helper.prepare import prepare
+
+        prepare(_path(source), _path(target), self.tokenizer, columns, vocabulary, self._say)
+
+    def encode(self, text: str, as_chat: bool) -> list[int]:
+        return self.tokenizer.encode_prompt(text, as_chat)
+
+    def decode(self, ids: list[int]) -> str:
+        return self.tokenizer.decode(ids)
+
+    def end_tokens(self) -> list[int]:
+        return self.tokenizer.end_tokens
+
+
+def _path(letters: list[int]) -> Path:
+    return Path(os.fsdecode(bytes(letters)))
+
+
+def _answer(requests: _Requests, request: dict[str, Any]) -> tuple[str, object]:
+    try:
+        return "result", getattr(requests, request.pop("do"))(**request)
+    except InputError as error:
+        return "refusal", str(error)
+    except ModuleNotFoundError as error:
+        return (
+            "refusal",
+            f"this needs the Python package {error.name}; run: {sys.executable} -m pip "
+            "install tokenizers jinja2 huggingface_hub pyarrow",
+        )
+    except Exception as error:
+        return "failure", f"{type(error).__name__}: {error}"
+
+
+def serve() -> None:
+    """Answers each line on standard input, which is a socket, until it closes."""
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: sys.exit(1))
+    with socket.socket(fileno=0) as engine, engine.makefile("rb") as lines:
+
+        def send(key: str, value: object) -> None:
+            try:
+                engine.sendall(
+                    json.dumps({key: value}, ensure_ascii=False).encode(errors="replace") + b"\n"
+                )
+            except OSError:
+                sys.exit(1)
+
+        send("protocol", PROTOCOL)
+        requests = _Requests(lambda message: send("message", message))
+        for line in lines:
+            send(*_answer(requests, json.loads(line)))

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <functional>
+
+#include "io/json.h"
+
+namespace turnout {
+
+using Notify = std::function<void(std::string_view)>;
+
+/// The Python package in a process of its own, for what needs Hugging Face's libraries. Requests
+/// and answers are lines of JSON; python/turnout/_helper is the other side.
+class PythonHelper {
+ public:
+  /// Refuses if the package is not found. `purpose` starts that message, as in "tokenising a.txt".
+  explicit PythonHelper(const std::string& purpose);
+  PythonHelper(const PythonHelper&) = delete;
+  PythonHelper& operator=(const PythonHelper&) = delete;
+  ~PythonHelper() { stop(); }
+
+  /// `notify` gets what it says on the way.
+  Json ask(const Json& request, const Notify& notify = {});
+
+  /// For a caller that is itself Python: its interpreter, and the folder that holds the package.
+  static void prefer(std::string python, std::string folder);
+
+  // A path need not be UTF-8, so it travels as a list of bytes.
+  static Json json_from(const Path& path);
+  static Path path_from(const Json& bytes);
+
+ private:
+  bool start(const std::string& python, const std::string& folder);
+  void stop();
+  /// Null once the other side has gone.
+  Json receive();
+
+  Descriptor socket_;
+  int process_ = 0;
+  std::string received_;
+};
+
+}  // namespace turnout

@@ -1,0 +1,30 @@
+#include "model/files/hub.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cctype>
+
+namespace turnout {
+
+bool is_hub_id(const std::string& name) {
+  const std::string id = name.substr(0, name.find('@'));
+  const auto is_allowed = [](unsigned char letter) {
+    return std::isalnum(letter) != 0 ||
+           std::string_view("/-_.").find(static_cast<char>(letter)) != std::string_view::npos;
+  };
+  std::error_code unreadable;
+  return std::ranges::count(id, '/') == 1 && std::ranges::all_of(id, is_allowed) &&
+         std::isalnum(id.front()) != 0 && id.back() != '/' && !id.ends_with(".json") &&
+         !std::filesystem::exists(id.substr(0, id.find('/')), unreadable);
+}
+
+Path fetch_from_hub(const std::string& id, ModelPart part) {
+  constexpr std::array kParts{"config", "tokenizer", "weights"};
+  PythonHelper helper(
+      fmt::format("model: '{}' is not a folder here, and fetching it from the hub", id));
+  return PythonHelper::path_from(
+      helper.ask({{"do", "fetch"}, {"id", id}, {"part", kParts[static_cast<int>(part)]}}));
+}
+
+}  // namespace turnout

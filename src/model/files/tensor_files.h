@@ -1,0 +1,79 @@
+#pragma once
+
+#include <functional>
+
+#include "comm/communicator.h"
+#include "io/safetensors.h"
+#include "model/parameter.h"
+
+// Tensors that are spread over ranks, in safetensors files that know nothing of ranks:
+// STEM.safetensors, or the shards that STEM.safetensors.index.json lists.
+
+namespace turnout {
+
+/// A tensor on disk: a run of the elements of a parameter, or of something laid out like one.
+struct StoredTensor {
+  std::string name;
+  Shape shape;
+  const Parameter* parameter;
+  Tensor owned;      // This rank's part of the whole parameter, as its master is.
+  Index offset = 0;  // Within the parameter.
+  /// If set, memory has matrices of this shape end to end, and the disk has each one transposed.
+  Shape transposed{};
+  /// For writing what no rank holds: fills values of the parameter from an offset on.
+  std::function<void(Index, std::span<float>)> produce{};
+};
+
+/// Transposes a matrix of this shape.
+void transpose(std::vector<float>& values, Index rows, Index columns);
+
+/// Reads a stored tensor in the order that it has in memory.
+class TensorValues {
+ public:
+  /// Checks the tensor's entry.
+  TensorValues(const SafetensorsReader& file, StoredTensor tensor);
+  void read(Index first, std::span<float> values);
+
+ private:
+  const SafetensorsReader* file_;
+  StoredTensor tensor_;
+  std::vector<float> matrix_;  // The last transposed one that was read.
+  Index matrix_number_ = -1;
+};
+
+class TensorFiles {
+ public:
+  static bool exist(const Path& folder, std::string_view stem);
+  TensorFiles(const Path& folder, std::string_view stem);
+
+  /// The file that has each tensor.
+  const std::map<std::string, const SafetensorsReader*>& names() const { return file_of_; }
+  /// Empty if there is no such tensor.
+  std::vector<Index> shape_of(const std::string& name) const;
+  TensorValues values(const StoredTensor& tensor) const;
+  /// Checks the whole tensor's entry, and reads only what the rank owns.
+  void read(const StoredTensor& tensor, Index rank) const;
+
+  /// From names, sizes and the start of each tensor: enough to tell two trained models apart.
+  std::string fingerprint() const;
+
+ private:
+  void add_file(const Path& path);
+
+  Path folder_;
+  std::vector<std::unique_ptr<SafetensorsReader>> files_;
+  std::map<std::string, const SafetensorsReader*> file_of_;
+};
+
+constexpr Index kShardBytes = 5'000'000'000;
+
+/// A file, and the rank that wrote it.
+using Writers = std::map<std::string, Index>;
+
+/// Collective. Shards of about `shard_bytes` are dealt out to the ranks, and each is sent its
+/// shard's values a few megabytes at a time.
+Writers write_tensor_files(Communicator& comm, const Path& folder, std::string_view stem,
+                           const std::vector<StoredTensor>& tensors, DType dtype,
+                           Index shard_bytes = kShardBytes);
+
+}  // namespace turnout

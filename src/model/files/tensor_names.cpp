@@ -1,0 +1,70 @@
+#include "model/files/tensor_names.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+namespace turnout {
+namespace {
+
+void replace_part(std::string& name, std::string_view from, std::string_view to) {
+  if (const std::size_t at = name.find(from); at != std::string::npos)
+    name.replace(at, from.size(), to);
+}
+
+}  // namespace
+
+StoredTensor as_in_memory(const Parameter& parameter) {
+  return {parameter.name, parameter.shape, &parameter, parameter.master};
+}
+
+std::vector<StoredTensor> as_published(const Parameter& parameter, const Family& family) {
+  StoredTensor whole = as_in_memory(parameter);
+  const bool is_mixtral = family.files == Family::Files::mixtral;
+  if (is_mixtral) replace_part(whole.name, ".mlp.", ".block_sparse_moe.");
+  if (family.files == Family::Files::granite) {
+    replace_part(whole.name, ".experts.gate_up_proj", ".input_linear.weight");
+    replace_part(whole.name, ".experts.down_proj", ".output_linear.weight");
+    replace_part(whole.name, ".router.weight", ".router.layer.weight");
+    return {whole};
+  }
+  if (whole.shape.rank() < 3) return {whole};
+
+  std::vector<const char*> parts{is_mixtral ? "w2" : "down_proj"};
+  if (whole.name.ends_with("gate_up_proj"))
+    parts = {is_mixtral ? "w1" : "gate_proj", is_mixtral ? "w3" : "up_proj"};
+  const std::string stem = whole.name.substr(0, whole.name.rfind('.'));
+  const Shape each{whole.shape[1] / std::ssize(parts), whole.shape[2]};
+  std::vector<StoredTensor> tensors;
+  for (Index expert = 0; expert < whole.shape[0]; ++expert) {
+    for (const char* part : parts) {
+      tensors.push_back({fmt::format("{}.{}.{}.weight", stem, expert, part), each, &parameter,
+                         parameter.master, std::ssize(tensors) * each.elements()});
+    }
+  }
+  return tensors;
+}
+
+std::vector<StoredTensor> checkpoint_tensors(const Parameters& parameters) {
+  std::vector<StoredTensor> tensors;
+  for (const Parameter& parameter : parameters.all()) {
+    if (parameter.adapts == nullptr) tensors.push_back(as_in_memory(parameter));
+  }
+  return tensors;
+}
+
+std::vector<StoredTensor> exported_tensors(const Parameters& parameters, const Family& family,
+                                           FileStyle style) {
+  std::vector<StoredTensor> tensors;
+  for (StoredTensor whole : checkpoint_tensors(parameters)) {
+    std::ranges::move(style.is_fused ? std::vector{whole} : as_published(*whole.parameter, family),
+                      std::back_inserter(tensors));
+    for (const Alias& alias : whole.parameter->aliases) {
+      whole.name = alias.name;
+      if (alias.is_exported || style.repeats_tied_head) tensors.push_back(whole);
+    }
+  }
+  return tensors;
+}
+
+}  // namespace turnout

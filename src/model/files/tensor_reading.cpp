@@ -1,0 +1,135 @@
+#include <algorithm>
+#include <set>
+
+#include "core/error.h"
+#include "io/checksum.h"
+#include "io/json.h"
+#include "model/files/tensor_files.h"
+
+namespace turnout {
+namespace {
+
+Path single_file(const Path& folder, std::string_view stem) {
+  return folder / fmt::format("{}.safetensors", stem);
+}
+
+Path index_file(const Path& folder, std::string_view stem) {
+  return single_file(folder, stem) += ".index.json";
+}
+
+std::set<std::string> shards_in_index(const Path& index) {
+  const Json map = read_json_object(index).value("weight_map", Json());
+  require(map.is_object(), "{}: it has no weight_map; download it again", index.string());
+  std::set<std::string> shards;
+  for (const Json& shard : map) {
+    if (!shard.is_string() || Path(shard.get<std::string>()).has_parent_path()) {
+      refuse("{}: {} is not the name of a file in the same folder; download the index again",
+             index.string(), excerpt(shard));
+    }
+    shards.insert(shard.get<std::string>());
+  }
+  return shards;
+}
+
+}  // namespace
+
+void transpose(std::vector<float>& values, Index rows, Index columns) {
+  const std::vector<float> before = values;
+  for (Index row = 0; row < rows; ++row) {
+    for (Index column = 0; column < columns; ++column)
+      values[column * rows + row] = before[row * columns + column];
+  }
+}
+
+TensorValues::TensorValues(const SafetensorsReader& file, StoredTensor tensor)
+    : file_(&file), tensor_(std::move(tensor)) {
+  file.check(tensor_.name, tensor_.shape);
+}
+
+void TensorValues::read(Index first, std::span<float> values) {
+  if (tensor_.transposed.rank() == 0) return file_->read(tensor_.name, first, values);
+  const Index size = tensor_.transposed.elements();
+  for (Index done = 0; done < std::ssize(values);) {
+    const Index number = (first + done) / size, at = (first + done) % size;
+    if (std::exchange(matrix_number_, number) != number) {
+      matrix_.resize(size);
+      file_->read(tensor_.name, number * size, matrix_);
+      transpose(matrix_, tensor_.transposed[1], tensor_.transposed[0]);
+    }
+    const Index count = std::min(size - at, std::ssize(values) - done);
+    std::copy_n(matrix_.begin() + at, count, values.begin() + done);
+    done += count;
+  }
+}
+
+bool TensorFiles::exist(const Path& folder, std::string_view stem) {
+  return std::filesystem::exists(single_file(folder, stem)) ||
+         std::filesystem::exists(index_file(folder, stem));
+}
+
+TensorFiles::TensorFiles(const Path& folder, std::string_view stem) : folder_(folder) {
+  if (std::filesystem::exists(single_file(folder, stem))) {
+    add_file(single_file(folder, stem));
+    return;
+  }
+  for (const std::string& shard : shards_in_index(index_file(folder, stem))) {
+    add_file(folder / shard);
+  }
+}
+
+void TensorFiles::add_file(const Path& path) {
+  files_.push_back(std::make_unique<SafetensorsReader>(path));
+  for (const auto& [name, entry] : files_.back()->entries()) {
+    require(file_of_.emplace(name, files_.back().get()).second,
+            "{}: {} is also in another shard; download the model again", path.string(), name);
+  }
+}
+
+std::vector<Index> TensorFiles::shape_of(const std::string& name) const {
+  return file_of_.contains(name) ? file_of_.at(name)->entries().at(name).shape
+                                 : std::vector<Index>();
+}
+
+TensorValues TensorFiles::values(const StoredTensor& tensor) const {
+  require(file_of_.contains(tensor.name), "{}: the tensor {} is missing; copy the files again",
+          folder_.string(), tensor.name);
+  return {*file_of_.at(tensor.name), tensor};
+}
+
+void TensorFiles::read(const StoredTensor& tensor, Index rank) const {
+  constexpr Index kReadElements = Index{1} << 16;
+  TensorValues reader = this->values(tensor);
+  const Parameter& parameter = *tensor.parameter;
+  const Box stored = parameter.placement.stored(rank);
+  std::vector<float> values;
+  for (Index at = 0; at < tensor.shape.elements(); at += kReadElements) {
+    const Range piece{tensor.offset + at, std::min(kReadElements, tensor.shape.elements() - at)};
+    const Range wanted = parameter.placement.owned_among(rank, piece);
+    if (wanted.count == 0) continue;
+    values.resize(piece.count);
+    reader.read(at, values);
+    stored.for_each_run(wanted, [&](Range run, Index offset) {
+      const auto from = std::span(values).subspan(offset - piece.first, run.count);
+      const Index position = run.first - parameter.owned.first;
+      if (tensor.owned.dtype() == DType::f32) {
+        std::ranges::copy(from, tensor.owned.data<float>() + position);
+      } else {
+        std::ranges::transform(from, tensor.owned.data<Bf16>() + position,
+                               [](float value) { return Bf16::round(value); });
+      }
+    });
+  }
+}
+
+std::string TensorFiles::fingerprint() const {
+  constexpr Index kSampleBytes = 4096;
+  Checksum checksum;
+  for (const auto& [name, reader] : file_of_) {
+    const auto& entry = reader->entries().at(name);
+    checksum.add(name).add(entry.bytes);
+    checksum.add(reader->file().read_up_to(entry.offset, std::min(entry.bytes, kSampleBytes)));
+  }
+  return checksum.hex();
+}
+
+}  // namespace turnout

@@ -1,0 +1,117 @@
+#include "model/matrix.h"
+
+#include "kernels/elementwise.h"
+
+namespace turnout {
+namespace {
+
+Tensor as_stack(const Tensor& matrices) {
+  return matrices.rank() == 2 ? matrices.reshaped({1, matrices.size(0), matrices.size(1)})
+                              : matrices;
+}
+
+// Named as PEFT names a linear layer's.
+Parameter factor_of(const Parameter& matrix, bool is_a, Index rank) {
+  constexpr std::string_view kSuffix = ".weight";
+  std::string name = matrix.name;
+  name.insert(name.size() - (name.ends_with(kSuffix) ? kSuffix.size() : 0),
+              is_a ? ".lora_A" : ".lora_B");
+  return {.name = name,
+          .shape = matrix.shape.with(matrix.shape.rank() - (is_a ? 2 : 1), rank),
+
+          .adapts = &matrix};
+}
+
+}  // namespace
+
+Matrix::Matrix(Parameters& parameters, WeightId weight, const Tuning& tuning) : weight_(weight) {
+  const std::vector<Parameter*> parts = parameters.weight(weight).parts;
+  std::vector<Parameter> a, b;
+  std::vector<Range> blocks;
+  for (Index row = 0; const Parameter* part : parts) {
+    if (tuning.adapts(*part)) {
+      a.push_back(factor_of(*part, true, tuning.lora_rank));
+      b.push_back(factor_of(*part, false, tuning.lora_rank));
+      blocks.push_back({row, part->shape[0]});
+    }
+    row += part->shape[0];
+  }
+  if (blocks.empty()) return;
+  const Site site = parts.front()->site;
+  adapter_ = {parameters.declare_stacked(site, a),
+              parameters.declare_stacked(site, b),
+              tuning.lora_rank,
+              tuning.lora_scale(),
+              blocks,
+              parts.size() == 1};
+}
+
+void Matrix::for_each_block(const Tensor& stored, const Tensor& padded,
+                            FunctionRef<void(const Tensor&, const Tensor&)> visit) const {
+  Index row = 0, column = 0;
+  for (const auto& [first, count] : adapter_->blocks) {
+    visit(stored.slice(0, row, count),
+          padded.slice(0, first, count).slice(1, column, adapter_->rank));
+    row += count;
+    column += adapter_->rank;
+  }
+}
+
+Tensor Matrix::padded_b(const Pass& pass, DType dtype) const {
+  return pass.context.workspace().allocate(
+      "lora.padded", dtype, {shape(pass)[0], adapter_->rank * std::ssize(adapter_->blocks)});
+}
+
+Projection Matrix::value(const Pass& pass) const {
+  const Tensor weight = as_stack(pass.parameters.value(weight_));
+  if (!adapter_) return {weight};
+  // Rounding the factors for each use costs less than keeping a second copy.
+  const auto rounded = [&](const Tensor& factor) {
+    if (weight.dtype() == DType::f32) return factor;
+    const Tensor out =
+        pass.context.workspace().allocate("lora.rounded", weight.dtype(), factor.shape());
+    copy(pass.context, factor, out);
+    return out;
+  };
+  const Tensor& stored = pass.parameters.value(adapter_->b);
+  const Tensor b = adapter_->is_whole ? rounded(stored) : padded_b(pass, weight.dtype());
+  if (!adapter_->is_whole) {
+    fill(pass.context, b, 0);
+    for_each_block(stored, b, [&](const Tensor& from, const Tensor& to) {
+      copy_part(pass.context, from, to);
+    });
+  }
+  return {weight, as_stack(rounded(pass.parameters.value(adapter_->a))), as_stack(b),
+          adapter_->scale};
+}
+
+Tensor Matrix::low_rank(Arena& arena, DType dtype, Index rows) const {
+  if (!adapter_) return {};
+  return arena.allocate("lora.rows", dtype, {rows, adapter_->rank * std::ssize(adapter_->blocks)});
+}
+
+bool Matrix::is_trained(const Pass& pass) const {
+  return adapter_ || pass.parameters.weight(weight_).is_trained();
+}
+
+void Matrix::write_gradients(const Pass& pass,
+                             FunctionRef<void(const Projection&, Write)> compute) const {
+  const GradientTarget weight = pass.parameters.gradient(weight_);
+  if (weight.tensor) compute({as_stack(weight.tensor)}, weight.write);
+  if (!adapter_) return;
+  const GradientTarget a = pass.parameters.gradient(adapter_->a),
+                       b = pass.parameters.gradient(adapter_->b);
+  if (!a.tensor) return;
+  compute({{}, as_stack(a.tensor)}, a.write);
+  if (adapter_->is_whole) return compute({{}, {}, as_stack(b.tensor)}, b.write);
+
+  const Arena::Scope scope(pass.context.workspace());
+  const Tensor padded = padded_b(pass, DType::f32);
+  const Tensor term = pass.context.workspace().allocate("lora.d_b", DType::f32, b.tensor.shape());
+  compute({{}, {}, as_stack(padded)}, Write::overwrite);
+  for_each_block(term, padded,
+                 [&](const Tensor& to, const Tensor& from) { copy_part(pass.context, from, to); });
+  copy(pass.context, term, b.tensor, b.write);
+}
+
+}  // namespace turnout

@@ -1,0 +1,74 @@
+#pragma once
+
+#include <vector>
+
+#include "io/token_file.h"
+#include "train/engine/token_batch.h"
+
+namespace turnout {
+
+/// Files cut into sequences of at most `seq_len` tokens, in which no token attends to, or predicts,
+/// another document. Sequence i of a stream is its tokens i · seq_len to (i + 1) · seq_len,
+/// inclusive; a shard is a stream, and so are neighbouring files of text or of documents. Chats are
+/// not split: a sequence takes the next ones for as long as they fit.
+class Corpus {
+ public:
+  /// What is lost to `seq_len`.
+  struct Losses {
+    Index tail_tokens = 0;
+    Index cut_chats = 0, emptied_chats = 0, cut_targets = 0, longest_chat = 0;
+  };
+
+  /// With `keep_tails`, what is left after the last whole sequence of bytes or of a shard is a
+  /// shorter one. For documents it always is.
+  Corpus(std::vector<TokenFile> files, Index seq_len, bool keep_tails);
+
+  /// Small files are kept in memory. This is how much that is, and would be for other files.
+  Index bytes_held() const { return bytes_held_; }
+  static Index bytes_held_of(const std::vector<Path>& files);
+
+  const std::vector<TokenFile>& files() const { return files_; }
+  Index sequences() const { return first_sequence_.back(); }
+  Index tokens() const { return first_token_.back(); }
+  Index chats() const;
+  /// For the user: its first file, and what it holds.
+  std::string name() const;
+  std::string summary() const;
+  const Losses& losses() const { return losses_; }
+  /// Of the tokens, and not of the paths.
+  std::string fingerprint() const;
+
+  void append(Index sequence, TokenBatch& batch) const;
+
+ private:
+  struct Stream {
+    Index first_file, end_file;
+    std::vector<Index> first_chats{};  // Of each sequence, and then their number.
+  };
+
+  Index pack_chats(Stream& stream);
+  /// Of a chat, what a sequence holds: nothing if that would have no target.
+  std::vector<Index> kept_of_chat(const TokenFile& file, Index chat) const;
+  void append_stretch(Index at, Index end, TokenBatch& batch) const;
+
+  Index seq_len_, bytes_held_ = 0;
+  std::vector<TokenFile> files_;
+  std::vector<Index> first_token_{0};  // For each file, counting over all files.
+  std::vector<Stream> streams_;
+  std::vector<Index> first_sequence_{0};  // For each stream.
+  Losses losses_;
+};
+
+/// Some runs of consecutive sequences.
+struct Sequences {
+  struct Part {
+    const Corpus* corpus;
+    Index first, count;
+  };
+  std::vector<Part> parts;
+
+  Index count() const;
+  void append(Index sequence, TokenBatch& batch) const;
+};
+
+}  // namespace turnout

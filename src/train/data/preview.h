@@ -1,0 +1,19 @@
+#pragma once
+
+#include "io/python_helper.h"
+#include "turnout/turnout.h"
+
+// What `turnout prepare` does.
+
+namespace turnout {
+
+struct PrepareRequest {
+  Index samples = 0;     // To show.
+  std::string folder{};  // For copies of the prepared files.
+  bool colours = false;
+};
+
+/// Takes a training command's settings. Tokenises its data, and says what a run would make of it.
+void prepare_data(const Settings& settings, const PrepareRequest& request, const Notify& notify);
+
+}  // namespace turnout

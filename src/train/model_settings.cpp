@@ -1,0 +1,55 @@
+#include "train/model_settings.h"
+
+#include "core/error.h"
+
+namespace turnout {
+namespace {
+
+void apply_lora(ModelSource& source, Options& options) {
+  Tuning& tuning = source.config.tuning;
+  if (source.adapter) {
+    if (options.lora_rank == 0) options.lora_rank = tuning.lora_rank;
+    if (options.lora_alpha == kUnset) options.lora_alpha = tuning.lora_alpha;
+    require(options.lora_rank == tuning.lora_rank && options.lora_alpha == tuning.lora_alpha,
+            "{}: its lora.rank is {} and its lora.alpha {}; keep those, or merge it with 'turnout "
+            "export' and start from that",
+            source.adapter->folder().string(), tuning.lora_rank, tuning.lora_alpha);
+  }
+  if (options.lora_rank == 0) {
+    require(options.lora_alpha == kUnset && options.lora_targets.empty(),
+            "lora.{} is set, but lora.rank is not; set that too, as in --lora.rank=16",
+            options.lora_targets.empty() ? "alpha" : "targets");
+    return;
+  }
+  if (options.lora_alpha == kUnset) options.lora_alpha = 2 * static_cast<double>(options.lora_rank);
+  tuning.lora_rank = options.lora_rank;
+  tuning.lora_alpha = options.lora_alpha;
+  tuning.lora_targets = options.lora_targets;
+  require(options.mtp_depth == 0,
+          "an adapter cannot hold prediction layers; leave out mtp.depth or lora.rank");
+  require(options.bias_rate == 0,
+          "an adapter cannot hold the balancing bias; leave out router.bias_rate or lora.rank");
+}
+
+// All of the router that outlasts training.
+auto lasting_part(const RouterConfig& router) {
+  const GateOptions& gate = router.options.evaluation;
+  return std::tuple(router.foreign_settings(), gate.normalize, gate.score, gate.scale, gate.groups,
+                    gate.top_groups, gate.group_best, gate.capacity_factor);
+}
+
+}  // namespace
+
+void apply_model_settings(ModelSource& source, Options& options) {
+  apply_lora(source, options);
+  const auto before = lasting_part(source.config.router);
+  source.set_router(options.router, options.bias_rate > 0);
+  require(!source.has_lora() || lasting_part(source.config.router) == before,
+          "an adapter cannot hold a change of router; leave out the router settings that act "
+          "outside training, or lora.rank");
+  options.router = source.config.router.settings;
+  source.config.mtp_depth = options.mtp_depth;
+  source.config.tuning.freeze = options.freeze;
+}
+
+}  // namespace turnout
