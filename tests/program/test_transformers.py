@@ -170,7 +170,8 @@ def test_another_tokenizer_is_used_and_kept(tmp_path):
     tokenizer = '{"model": {"type": "BPE", "vocab": {"the": 0}, "merges": []}}\r\n'
     (tmp_path / "start" / "tokenizer.json").write_bytes(tokenizer.encode())
     settings = {"model": tmp_path / "start", "out": tmp_path / "run"}
-    assert "too little" in refusal("train", settings | {"data": ROOT / "Makefile"})
+    (tmp_path / "a.txt").write_text("the words")
+    assert "0 tokens" in turnout("prepare", settings | {"data": tmp_path / "a.txt"}).stdout
 
     train(settings | {"data": write_shard(tmp_path / "tokens.bin", [1] * 300)})
     assert (tmp_path / "run" / "model" / "tokenizer.json").read_bytes() == tokenizer.encode()
