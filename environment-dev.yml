@@ -6,12 +6,13 @@ dependencies:
   - onednn=3.13
   - clang-tools=22.1
   - clang-22=22.1 # For the built-in headers that clang-tidy needs.
-  - python=3.11
+  - python=3.12 # From 3.12, one build of the module serves every later Python.
+  - cutlass=4.3
+  - ccache=4
   - pytorch-cpu=2.13
   - transformers=5.17
   - pytest=9
   - ruff=0.16
-  - mypy=2
   - nanobind=2.12
   - patchelf=0.17
   - pip
@@ -19,5 +20,6 @@ dependencies:
       - peft==0.22.* # conda-forge's is too old.
       - accelerate==1.16.*
       - auditwheel==6.*
+      - mypy==2.*
       - pyarrow==27.*
       - tensorboard==2.22.*
