@@ -87,7 +87,7 @@ def main() -> None:
     parser.add_argument(
         "--recipes",
         nargs="*",
-        default=["float32:grouped_mm", "float32:eager"],
+        default=["float32:grouped_mm"],
         help="PEFT's, as dtype:experts_implementation",
     )
     options = parser.parse_args()

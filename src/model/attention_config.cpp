@@ -99,7 +99,9 @@ AttentionConfig AttentionConfig::read(KeyReader& keys, const ModelConfig& model)
   for (const char* key :
        {"add_cross_attention", "is_encoder_decoder", "tie_encoder_decoder", "use_mrope"})
     keys.only(key, false);
-  keys.only("attention_dropout", 0);
+  const Json dropout = keys.take("attention_dropout");
+  keys.check(dropout.is_null() || dropout == 0, "attention_dropout",
+             "that is not implemented, so set it to 0, which the same weights work with");
   keys.only("clip_qkv", nullptr);
   return attention;
 }

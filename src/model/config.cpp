@@ -144,8 +144,10 @@ ModelConfig ModelConfig::parse(const std::string& json, const Path& origin) {
   config.norm_epsilon = keys.number("rms_norm_eps");
   config.initializer_range = keys.number("initializer_range");
   config.tied_embeddings = keys.flag("tie_word_embeddings");
-  if (!keys.is_none("pad_token_id"))
-    config.padding_token = keys.count("pad_token_id", 0, config.vocabulary - 1);
+  if (!keys.is_none("pad_token_id")) {
+    const Index token = keys.count("pad_token_id", -1, config.vocabulary - 1);
+    config.padding_token = token < 0 ? config.vocabulary - 1 : token;  // As PyTorch counts.
+  }
   config.end_tokens = keys.counts("eos_token_id", Index{1} << 31);
   for (const char* key : {kMtpKey, "num_mtp_layers"}) {
     if (!keys.is_none(key)) keys.count(key, 0);

@@ -1,5 +1,6 @@
 #include <cmath>
 
+#include <algorithm>
 #include "comm/world.h"
 #include "core/error.h"
 #include "io/text.h"
@@ -17,18 +18,43 @@ std::optional<RunRecord> record_in(const Path& folder) {
   return RunRecord::read(folder / RunRecord::kFile);
 }
 
-// With the settings of a training command, what that command left; otherwise the model named.
-Path path_to_score(const Settings& settings, Options options) {
+Options recorded(const RunRecord& record, std::initializer_list<const char*> names) {
+  Settings taken;
+  for (const char* name : names) {
+    if (record.values.contains(name)) taken.emplace(name, record.values.at(name));
+  }
+  return parse_options(taken, std::string(RunRecord::kFile) + ": ");
+}
+
+bool is_same_data(const RunRecord& record, const Options& options) {
+  return recorded(record, {"data"}).data == options.data;
+}
+
+bool is_training_command(const Settings& settings) {
+  return std::ranges::any_of(settings, [](const auto& setting) {
+    const std::string& key = setting.first;
+    return key.starts_with("optimizer.") || key.starts_with("lora.") || key == "steps" ||
+           key == "epochs" || key == "freeze";
+  });
+}
+
+bool is_same_model(const std::string& first, const std::string& second) {
+  std::error_code absent;
+  return first == second || std::filesystem::equivalent(first, second, absent);
+}
+
+// With the settings of a training command, what that command left, on what it held out; otherwise
+// the model named.
+Path path_to_score(const Settings& settings, Options& options, const Notify& notify) {
   const std::string key = options.from.empty() ? "model" : "from";
   std::string named = options.from.empty() ? options.model : options.from;
-  if (options.out.empty()) {
-    if (options.data.empty() ||
-        (settings.contains(key) && (std::filesystem::is_directory(named) || is_hub_id(named)) &&
-         options.lora_rank == 0)) {
-      return named;
-    }
-    default_out(options);
+  const bool names_weights =
+      settings.contains(key) && (std::filesystem::is_directory(named) || is_hub_id(named));
+  if (options.out.empty() &&
+      (options.data.empty() || (names_weights && !is_training_command(settings)))) {
+    return named;
   }
+  if (options.out.empty()) default_out(options);
   if (!settings.contains(key)) {
     require(std::filesystem::is_directory(options.out),
             "out: there is no run in {}; give a run's folder as out, or trained weights as model",
@@ -36,7 +62,14 @@ Path path_to_score(const Settings& settings, Options options) {
     return options.out;
   }
   auto record = record_in(options.out);
-  return record && record->values[key] == named ? options.out : named;
+  if (!record || !is_same_model(record->values[key], named)) {
+    notify(fmt::format("warning: {} has no run that began from {}, so that itself is scored",
+                       options.out, named));
+    return named;
+  }
+  if (options.val_fraction == kUnset && options.val_data.empty() && is_same_data(*record, options))
+    options.val_fraction = recorded(*record, {"val_fraction"}).val_fraction;
+  return options.out;
 }
 
 // From the run that left this folder, if one did. A capacity makes the loss depend on both sizes.
@@ -47,11 +80,8 @@ void take_settings_of_run(const Path& folder, Options& options) {
       exact.filename() == result_name(false) || exact.filename() == result_name(true);
   if (!record && is_result) record = record_in(exact.parent_path());
   if (!record) return;
-  Settings taken;
-  for (const char* name : {"seq_len", "microbatch", "chat_date"}) {
-    if (record->values.contains(name)) taken.emplace(name, record->values.at(name));
-  }
-  const Options run = parse_options(taken, folder.string() + ": ");
+  const Options run = recorded(*record, {"seq_len", "microbatch", "chat_date", "columns"});
+  if (options.columns.empty() && is_same_data(*record, options)) options.columns = run.columns;
   if (options.seq_len == kUnset) options.seq_len = run.seq_len;
   if (options.microbatch == kUnset && options.seq_len == run.seq_len)
     options.microbatch = run.microbatch;
@@ -100,11 +130,14 @@ class Scored {
 }  // namespace
 
 Evaluation evaluate(const Settings& settings, const Notify& notify, Communicator& comm) {
+  const Notify say = [&](std::string_view message) {
+    if (notify && comm.leads()) notify(message);
+  };
   Options options;
   const Path named = made_together(comm, "reading settings", [&] {
     options = scoring_options(settings, comm.ranks());
     comm.set_timeout(options.comm_timeout);
-    return path_to_score(settings, options);
+    return path_to_score(settings, options, say);
   });
   require_same_settings(comm, options);
   const Path folder = trained_model_folder(named, comm);
@@ -116,9 +149,6 @@ Evaluation evaluate(const Settings& settings, const Notify& notify, Communicator
     default_sizes(options, opened.config);
     return opened;
   });
-  const Notify say = [&](std::string_view message) {
-    if (notify && comm.leads()) notify(message);
-  };
   const Scored data =
       made_together(comm, "reading data", [&] { return Scored(options, source, say); });
   require_same_facts(comm, {{"model", source.fingerprint()}, {"data", data.fingerprint()}});

@@ -16,7 +16,7 @@ class Transcript {
  public:
   Transcript(const GenerateOptions& options, const ModelSource& source)
       : options_(options),
-        tokenizer_(source.tokenizer, ""),
+        tokenizer_(source, ""),
         reads_bytes_(source.tokenizer.kind() == TokenizerFiles::Kind::bytes),
         ends_(source.config.end_tokens) {
     std::ranges::copy(source.tokenizer.end_tokens(), std::back_inserter(ends_));
@@ -57,7 +57,7 @@ class Transcript {
       return;
     }
     tokens = tokenizer_.encode(prompt, options_.chat);
-    std::ranges::copy(tokenizer_.end_tokens(), std::back_inserter(ends_));
+    std::ranges::copy(tokenizer_.end_tokens(options_.chat), std::back_inserter(ends_));
   }
 
   // A token's text can depend on the one before, and a character can take several tokens.

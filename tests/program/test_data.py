@@ -410,3 +410,17 @@ def test_a_hub_id_is_fetched_and_stays_the_adapters_base(tmp_path, model):
         "the hub did not give it"
         in turnout("plan", {"model": "someone/else"}, status=2, **options).stderr
     )
+
+
+def test_what_looks_like_something_else_is_not_misread(tmp_path, model):
+    (tmp_path / "set").mkdir()
+    data = tmp_path / "set/a.jsonl"
+    data.write_text('{"messages": "[]", "prompt": "version", "completion": 1.10}\n')
+    assert trained_parts(model, data) == ["1.10<|end|>"]
+    (tmp_path / "set/README.md").write_text("About this set")
+    done = turnout("prepare", {"model": model, "data": tmp_path / "set"})
+    assert "README.md, which are read too" in done.stdout + done.stderr
+    data.write_text('["2+2?", "4"]\n["3+3?", "6"]\n')
+    assert "line 1: a record is a list of texts" in refusal(
+        "prepare", {"model": model, "data": data}
+    )

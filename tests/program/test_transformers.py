@@ -6,7 +6,7 @@ import json
 import pytest
 import torch
 import transformers
-from support import CONFIG, ROOT, refusal, train, turnout, write_config, write_shard
+from support import CONFIG, train, turnout, write_config, write_shard
 
 STEPS, BATCH, MICROBATCH, SEQ_LEN = 3, 4, 2, 29
 AUX, Z, CLIP = 0.05, 0.01, 0.5

@@ -299,3 +299,31 @@ def test_a_stored_lora_run_resumes(tmp_path):
     turnout("train", settings | optimizer, cwd=folder)
     want = json.loads((folder / "third_step.json").read_text())
     assert {key: metrics(folder / "run")[2][key] for key in want} == pytest.approx(want, rel=1e-4)
+
+
+def test_layers_may_adapt_different_expert_matrices(tmp_path, lora):
+    targets = "layers.0.mlp.experts,layers.1.mlp.experts.gate_up_proj"
+    train(lora | {"lora.targets": targets, "steps": 2})
+    turnout("export", {}, lora["out"])
+    model, _ = with_adapter(lora["model"], lora["out"] / "adapter")
+    ids = torch.randint(300, (1, 10))
+    merged = load_model(lora["out"] / "merged")
+    torch.testing.assert_close(merged(ids).logits, model(ids).logits, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["full", "continued", "respelled"])
+def test_eval_with_a_training_commands_flags_scores_its_result(tmp_path, lora, kind, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    settings = {key: lora[key] for key in ("model", "data", "seq_len", "optimizer.lr")}
+    settings |= {"steps": 2, "precision": "f32"} | (
+        {"val_fraction": 0.1} if kind == "full" else {"lora.rank": 2}
+    )
+    if kind == "continued":
+        train(settings | {"out": "first"})
+        settings["model"] = "first/adapter"
+        del settings["lora.rank"]
+    turnout("train", settings)
+    if kind == "respelled":
+        settings["model"] = "./base/"
+    result = json.loads(turnout("eval", settings, "--json").stdout)
+    assert result["loss"] == pytest.approx(metrics(tmp_path / "runs/a")[-1]["val_loss"], rel=1e-6)

@@ -1,11 +1,12 @@
 """What the engine asks of Hugging Face's libraries. src/io/python_helper.h is the other side."""
 
+import contextlib
 import json
 import os
 import signal
 import socket
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -30,17 +31,17 @@ class _Requests:
 
         return list(os.fsencode(fetch(id, part)))
 
-    def open(self, files: dict[str, str], date: str) -> None:
+    def open(self, files: dict[str, str], model_type: str, date: str) -> None:
         from turnout._helper.tokenizer import ModelTokenizer
 
-        self.tokenizer = ModelTokenizer(files, date)
+        self.tokenizer = ModelTokenizer(files, model_type, date)
 
     def prepare(
-        self, source: list[int], target: list[int], columns: list[str], vocabulary: str
+        self, source: list[int], target: list[int], columns: list[str], origin: dict[str, str]
     ) -> None:
         from turnout._helper.prepare import prepare
 
-        prepare(_path(source), _path(target), self.tokenizer, columns, vocabulary, self._say)
+        prepare(_path(source), _path(target), self.tokenizer, columns, origin, self._say)
 
     def encode(self, text: str, as_chat: bool) -> list[int]:
         return self.tokenizer.encode_prompt(text, as_chat)
@@ -48,8 +49,8 @@ class _Requests:
     def decode(self, ids: list[int]) -> str:
         return self.tokenizer.decode(ids)
 
-    def end_tokens(self) -> list[int]:
-        return self.tokenizer.end_tokens
+    def end_tokens(self, as_chat: bool) -> list[int]:
+        return self.tokenizer.end_tokens + (self.tokenizer.ends_of_turn() if as_chat else [])
 
 
 def _path(letters: list[int]) -> Path:
@@ -71,10 +72,22 @@ def _answer(requests: _Requests, request: dict[str, Any]) -> tuple[str, object]:
         return "failure", f"{type(error).__name__}: {error}"
 
 
+@contextlib.contextmanager
+def _signals_unwind() -> Iterator[None]:
+    """So that a partial file is removed. Later on, an exception would be printed."""
+    numbers = (signal.SIGINT, signal.SIGTERM)
+    try:
+        for number in numbers:
+            signal.signal(number, lambda *_: sys.exit(1))
+        yield
+    finally:
+        for number in numbers:
+            signal.signal(number, signal.SIG_DFL)
+
+
 def serve() -> None:
     """Answers each line on standard input, which is a socket, until it closes."""
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: sys.exit(1))
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
     with socket.socket(fileno=0) as engine, engine.makefile("rb") as lines:
 
         def send(key: str, value: object) -> None:
@@ -88,4 +101,6 @@ def serve() -> None:
         send("protocol", PROTOCOL)
         requests = _Requests(lambda message: send("message", message))
         for line in lines:
-            send(*_answer(requests, json.loads(line)))
+            with _signals_unwind():
+                answer = _answer(requests, json.loads(line))
+            send(*answer)

@@ -1,11 +1,13 @@
 """Rendering chats as transformers does, and finding the replies in the result."""
 
+import contextlib
+import dataclasses
 import datetime
 import json
 import re
 from collections.abc import Callable
 from os.path import commonprefix
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import jinja2
 from jinja2 import ext, nodes, parser, sandbox
@@ -17,6 +19,11 @@ Span = tuple[int, int]
 
 # Noncharacters, which Unicode keeps out of text.
 _STAND_IN, _MARK = "\ufdd0\ufdd1\ufdd0", "\ufdd1\ufdd2\ufdd1"
+
+
+class _Turn(NamedTuple):
+    is_opened: bool  # The template writes the start of a reply for the model.
+    closing: str
 
 
 class _GenerationTag(ext.Extension):
@@ -64,15 +71,70 @@ class ChatTemplate:
         self._added_token = re.compile(
             "|".join(re.escape(token) for token in added_tokens if token.strip()) or "$^"
         )
-        self._closing, self._opens_replies = "", False
-        question = [{"role": "user", "content": "?"}]
+        self._source = source
+        self._turn: _Turn | None = None
+        # If it needs more than one question, each chat's own messages serve.
+        with contextlib.suppress(InputError):
+            self._turn = self._turn_after([{"role": "user", "content": "?"}])
+
+    def _turn_after(self, earlier: list[Message], tools: Any = None) -> _Turn:
+        answered = self.render([*earlier, {"role": "assistant", "content": _STAND_IN}], tools)
+        opened = earlier and self.render(earlier, tools, True) != self.render(earlier, tools)
+        return _Turn(bool(opened), answered.partition(_STAND_IN)[2])
+
+    @property
+    def end_of_turn(self) -> str:
+        stop = self._added_token.search(self._turn.closing if self._turn else "")
+        return stop[0] if stop else ""
+
+    def unread_keys(self, chat: Chat) -> set[str]:
+        return {key for message in chat.messages for key in message if key not in self._source}
+
+    def roles_left_out(self, chat: Chat) -> set[str]:
+        marks = {
+            i: f"{_STAND_IN}{i}{_STAND_IN}"
+            for i, message in enumerate(chat.messages)
+            if message["role"] != "assistant" and message["content"].strip()
+        }
+        text = self.render(
+            [
+                message | {"content": message["content"] + marks[i]} if i in marks else message
+                for i, message in enumerate(chat.messages)
+            ],
+            chat.tools,
+        )
+        return {chat.messages[i]["role"] for i, mark in marks.items() if mark not in text}
+
+    def with_calls_shown(self, chat: Chat) -> Chat:
+        """Some templates write tool calls only if the content is null, and others fail on null."""
+        messages = list(chat.messages)
+        for i, message in enumerate(chat.messages):
+            if not message.get("tool_calls"):
+                continue
+            for content in [message["content"]] if message["content"] else ["", None]:
+                messages[i] = message | {"content": content}
+                if self._shows_calls(messages[: i + 1], chat.tools):
+                    break
+            else:
+                raise InputError(
+                    f"the chat template leaves out the tool calls of message {i + 1}; give one "
+                    "that writes them as chat_template"
+                )
+        return dataclasses.replace(chat, messages=messages)
+
+    def _shows_calls(self, messages: list[Message], tools: Any) -> bool:
+        """Whether the calls of the last message make any difference."""
+        *earlier, last = messages
+        renamed = json.loads(
+            json.dumps(last["tool_calls"], default=str).replace('"name": "', '"name": "x')
+        )
         try:
-            self._closing = self.render(
-                [*question, {"role": "assistant", "content": _STAND_IN}]
-            ).partition(_STAND_IN)[2]
-            self._opens_replies = self.render(question, opens_reply=True) != self.render(question)
+            text = self.render(messages, tools)
         except InputError:
-            pass  # It needs more than these messages, so only the replies' own text can be found.
+            if last["content"] is None:
+                return False
+            raise
+        return text != self.render([*earlier, last | {"tool_calls": renamed}], tools)
 
     def render(self, messages: list[Message], tools: Any = None, opens_reply: bool = False) -> str:
         return self._render_marked(messages, tools, opens_reply).replace(_MARK, "")
@@ -112,11 +174,12 @@ class ChatTemplate:
         start = _shared_length(before, text)
         end = max(len(text) - _shared_length(after[::-1], text[::-1]), start)
         # The model must also write whatever follows the opening that it is given.
-        if earlier and self._opens_replies:
+        turn = self._turn or self._turn_after(earlier, chat.tools)
+        if earlier and turn.is_opened:
             opening = self.render(earlier, chat.tools, opens_reply=True)
             start = len(opening) if text.startswith(opening) and len(opening) <= end else start
         # It stops at the token that ends its turn.
-        closing = text[end : end + _shared_length(self._closing, text[end:])]
+        closing = text[end : end + _shared_length(turn.closing, text[end:])]
         stop = self._added_token.search(closing)
         return start, end + (stop.end() if stop else len(closing))
 

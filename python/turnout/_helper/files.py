@@ -130,7 +130,17 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return fields
 
 
-_DECODER = json.JSONDecoder(object_pairs_hook=_without_repeats)
+class _WrittenNumber(float):
+    """As text it stays as it was written: 1.10 is not 1.1."""
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+
+    def __str__(self) -> str:
+        return self._text
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=_without_repeats, parse_float=_WrittenNumber)
 
 
 def _decode(text: str, at: int, line: int) -> tuple[Any, int]:
@@ -171,6 +181,12 @@ def _json_values(text: str, line: int) -> Iterator[Placed]:
     while at < len(text):
         value, end = _decode(text, at, line)
         if isinstance(value, list) and not (value and _is_message(value[0])):
+            if end < len(text) and any(isinstance(item, str) for item in value):
+                raise FaultAt(
+                    f"line {line}",
+                    'a record is a list of texts; name them, as in {"prompt": ..., '
+                    '"completion": ...}',
+                )
             item_at, item_line = at, line
             for item in value:
                 start = _after_spaces(text, item_at + 1)
@@ -213,8 +229,9 @@ def _table_rows(lines: Iterator[str]) -> Iterator[Placed]:
                 yield place, dict(zip(names, row, strict=True))
             place = f"line {skipped + rows.line_num + 1}"
     except csv.Error as error:
+        cause = str(error).replace("\t", "\\t")
         raise FaultAt(
-            place, f"its quotes do not match ({error}); within quotes, write a quote twice"
+            place, f"its quotes do not match ({cause}); within quotes, write a quote twice"
         ) from error
     except InputError as error:
         raise FaultAt(place, error) from error

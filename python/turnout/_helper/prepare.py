@@ -37,7 +37,7 @@ class _Preparation:
         self._tokenizer, self._reader, self._writer = tokenizer, reader, writer
         self.records = 0
         self.has_chats: bool | None = None
-        self._left_out: dict[str, tuple[int, list[str]]] = {}  # By reason: how many, and the first.
+        self._losses: dict[str, tuple[int, list[str]]] = {}  # How many, and the first.
         self._oddities: list[str] = []
 
     def batches(self, source: Path) -> Iterator[list[_Sample]]:
@@ -80,11 +80,7 @@ class _Preparation:
             prompt, completion = (message["content"] for message in content.messages)
             sample = _Sample(place, prompt + completion, [(len(prompt), len(prompt + completion))])
         else:
-            sample = _Sample(
-                place,
-                *self._tokenizer.template(bool(content.tools)).render_with_replies(content),
-                is_templated=True,
-            )
+            sample = self._templated(place, content)
         try:
             sample.text.encode()
         except UnicodeError as error:
@@ -92,6 +88,14 @@ class _Preparation:
                 "it has half of a surrogate pair, which is no character; mend its \\u escapes"
             ) from error
         return sample
+
+    def _templated(self, place: str, chat: Chat) -> _Sample:
+        template = self._tokenizer.template(bool(chat.tools))
+        chat = template.with_calls_shown(chat)
+        self._reader.unused |= template.unread_keys(chat)
+        for role in sorted(template.roles_left_out(chat)):
+            self._count(place, f"the chat template leaves out a {role} message in {{}} records")
+        return _Sample(place, *template.render_with_replies(chat), is_templated=True)
 
     def write(self, batch: list[_Sample]) -> None:
         for sample, encoding in zip(
@@ -111,19 +115,20 @@ class _Preparation:
             self._writer.add(tokens)
 
     def _leave_out(self, place: str, reason: str) -> None:
-        count, places = self._left_out.get(reason, (0, []))
-        self._left_out[reason] = count + 1, [*places, place][:_MOST_NAMED]
+        self._count(place, f"left out {{}} records, for having {reason}")
+
+    def _count(self, place: str, loss: str) -> None:
+        """`loss` has a {} for how many records it concerns."""
+        count, places = self._losses.get(loss, (0, []))
+        self._losses[loss] = count + 1, [*places, place][:_MOST_NAMED]
 
     def warnings(self) -> list[str]:
-        return (
-            self._oddities
-            + [
-                f"left out {count} of {self.records} records, for having {reason}: "
-                f"{', '.join(places)}{', ...' if count > len(places) else ''}"
-                for reason, (count, places) in self._left_out.items()
-            ]
-            + ([] if self.records else ["it is empty"])
-        )
+        counted = [
+            f"{loss.format(f'{count} of {self.records}')}: "
+            f"{', '.join(places)}{', ...' if count > len(places) else ''}"
+            for loss, (count, places) in self._losses.items()
+        ]
+        return [*self._oddities, *counted, *([] if self.records else ["it is empty"])]
 
 
 def _masked(encoding: Encoding, replies: list[Span]) -> list[int]:
@@ -142,10 +147,10 @@ def prepare(
     target: Path,
     tokenizer: ModelTokenizer,
     columns: list[str],
-    vocabulary: str,
+    origin: dict[str, str],
     say: Callable[[str], None],
 ) -> None:
-    """`target` appears whole, or not at all. `vocabulary` names the tokenizer in it."""
+    """`target` appears whole, or not at all. `origin` names the tokenizer and template in it."""
     reader = RecordReader(columns)
     partial = target.with_name(f".partial-{os.getpid()}-{target.name}")
     said_at = time.monotonic()
@@ -158,7 +163,7 @@ def prepare(
                 if time.monotonic() - said_at > _SECONDS_BETWEEN_MESSAGES:
                     said_at = time.monotonic()
                     say(f"tokenising {source}: {preparation.records} records so far")
-            note: dict[str, Any] = {"vocabulary": vocabulary, "warnings": preparation.warnings()}
+            note: dict[str, Any] = {**origin, "warnings": preparation.warnings()}
             if reader.unused:
                 note["unused"] = ", ".join(ascii(name[:40]) for name in sorted(reader.unused)[:20])
             writer.finish(bool(preparation.has_chats), note)

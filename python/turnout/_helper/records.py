@@ -92,7 +92,8 @@ class RecordReader:
             )
         # In a table, a row has every column, and those of other kinds are empty.
         return next(
-            (kind for kind in present if any(fields[name] for name in kind.values())), present[0]
+            (kind for kind in present if any(_parsed(fields[name]) for name in kind.values())),
+            present[0],
         )
 
 
@@ -128,10 +129,21 @@ def _parsed(value: Any) -> Any:
     return value
 
 
+def _calls(value: Any, name: str) -> list[Any]:
+    with contextlib.suppress(ValueError, TypeError, RecursionError):
+        calls = json.loads(value)
+        calls = calls if isinstance(calls, list) else [calls]
+        if all(isinstance(call, dict) and "name" in call for call in calls):
+            return [{"type": "function", "function": call} for call in calls]
+    raise InputError(f"the value of {name} must be the JSON of a call, with its name")
+
+
 def _message(value: Any, name: str) -> tuple[Message, bool]:
     """The message, and whether it is to be trained on."""
     fields = {key: item for key, item in _fields(value, name).items() if item is not None}
     given = fields.pop("role", None) or fields.pop("from", None)
+    if given == "function_call":  # ShareGPT's, whose value is the calls as JSON.
+        given, fields["tool_calls"] = "assistant", _calls(fields.pop("value", None), name)
     role = _ROLES.get(str(given).strip().lower())
     if role is None:
         raise InputError(

@@ -9,6 +9,9 @@ from tokenizers import AddedToken, Encoding, Tokenizer
 from turnout._core import InputError
 from turnout._helper.chat import ChatTemplate
 
+# In the order in which transformers gives ids to those that lack one.
+_NAMED_TOKENS = [f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
+
 
 def _content(token: Any) -> Any:
     return token.get("content") if isinstance(token, dict) else token
@@ -23,15 +26,33 @@ def _object_in(files: dict[str, str], name: str) -> dict[str, Any]:
         ) from error
 
 
+def _as_llama(definition: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]:
+    """For a Llama, transformers lets the config say where SentencePiece's first space goes."""
+    steps = json.dumps([definition.get("normalizer"), definition.get("pre_tokenizer")])
+    is_llama = str(config.get("tokenizer_class")).startswith("LlamaTokenizer")
+    if not is_llama or not ('"Prepend"' in steps or '"Metaspace"' in steps):
+        return {}
+    scheme = "always" if config.get("legacy") else "first"
+    return {
+        "normalizer": None,
+        "pre_tokenizer": {
+            "type": "Metaspace",
+            "replacement": "\u2581",
+            "prepend_scheme": scheme if config.get("add_prefix_space", True) else "never",
+            "split": False,
+        },
+    }
+
+
 class ModelTokenizer:
     """`opening` goes before a plain text, and `closing` after it."""
 
-    def __init__(self, files: dict[str, str], date: str) -> None:
+    def __init__(self, files: dict[str, str], model_type: str, date: str) -> None:
         self._files, self._date = files, date
         self._config = _object_in(files, "tokenizer_config.json")
         given = {key: value for key, value in self._config.items() if value is not None}
         named = {
-            key: _content(value)
+            key: _content(value) if key.endswith("_token") else value
             for key, value in (_object_in(files, "special_tokens_map.json") | given).items()
         }
         self._special = {
@@ -41,6 +62,13 @@ class ModelTokenizer:
         }
 
         definition = _object_in(files, "tokenizer.json") | {"truncation": None, "padding": None}
+        if model_type == "llama":
+            definition |= _as_llama(definition, given)
+        extra = named.get("extra_special_tokens") or named.get("additional_special_tokens") or []
+        self._unsplit = [
+            *(self._special[key] for key in _NAMED_TOKENS if key in self._special),
+            *map(_content, extra if isinstance(extra, list) else []),
+        ]
         probe = self._built(definition).encode("a")
         own = [i for i, sequence in enumerate(probe.sequence_ids) if sequence is not None]
         self.opening: list[int] = probe.ids[: own[0]] if own else []
@@ -64,6 +92,8 @@ class ModelTokenizer:
         tokenizer.add_tokens(
             [AddedToken(**token) for _, token in listed if token["content"] not in known]
         )
+        known.update(token["content"] for _, token in listed)
+        tokenizer.add_special_tokens([token for token in self._unsplit if token not in known])
         return tokenizer
 
     @functools.cached_property
@@ -98,6 +128,10 @@ class ModelTokenizer:
         return self._templates[
             "tool_use" if has_tools and "tool_use" in self._templates else "default"
         ]
+
+    def ends_of_turn(self) -> list[int]:
+        token = self._tokenizer.token_to_id(self.template().end_of_turn)
+        return [] if token is None else [token]
 
     def encode_all(self, texts: list[str]) -> list[Encoding]:
         return list(self._tokenizer.encode_batch(texts))

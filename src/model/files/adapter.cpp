@@ -91,8 +91,12 @@ StoredAdapter::StoredAdapter(const Path& folder)
 
 void StoredAdapter::find_adapted(const Json& config) {
   constexpr std::string_view kSuffix = ".lora_A.weight";
-  const bool adapts_down =
-      config.value("target_parameters", Json()).dump().find("down_proj") != std::string::npos;
+  const Json targets = config.value("target_parameters", Json());
+  const auto is_target = [&](const std::string& name) {
+    return std::ranges::any_of(targets, [&](const Json& target) {
+      return target.is_string() && ("." + name).ends_with("." + target.get<std::string>());
+    });
+  };
   for (const auto& [name, file] : files_.names()) {
     if (!name.starts_with(kPeftPrefix) || !name.ends_with(kSuffix)) continue;
     const std::string module =
@@ -100,7 +104,8 @@ void StoredAdapter::find_adapted(const Json& config) {
     if (module.ends_with(".experts.base_layer")) {
       tuning_.adapted.insert(without_last_part(module) + ".gate_up_proj");
     } else if (module.ends_with(".experts")) {
-      tuning_.adapted.insert(module + (adapts_down ? ".down_proj" : ".gate_up_proj"));
+      tuning_.adapted.insert(module +
+                             (is_target(module + ".down_proj") ? ".down_proj" : ".gate_up_proj"));
     } else {
       tuning_.adapted.insert(module + ".weight");
     }

@@ -14,13 +14,7 @@ namespace {
 namespace fs = std::filesystem;
 
 // Raise it when the same files would get other tokens, so that the cache is not used.
-constexpr Index kPreparationVersion = 1;
-
-// Read as bytes, these would train the model on their punctuation.
-bool needs_parsing(const Path& path) {
-  constexpr std::array kExtensions{".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".gz"};
-  return std::ranges::count(kExtensions, lowercase(path.extension().string())) > 0;
-}
+constexpr Index kPreparationVersion = 2;
 
 Path cache_folder() {
   for (const auto& [variable, below] : {std::pair("TURNOUT_CACHE", ""),
@@ -49,16 +43,31 @@ const std::string& with_template(ModelSource& source, Options& options) {
 
 }  // namespace
 
+bool needs_parsing(const Path& path) {
+  constexpr std::array kExtensions{".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".gz"};
+  return std::ranges::count(kExtensions, lowercase(path.extension().string())) > 0;
+}
+
 Preparation::Preparation(ModelSource& source, Options& options, Notify notify)
     : source_(source),
       columns_(options.columns),
       notify_(std::move(notify)),
-      tokenizer_(source.tokenizer, with_template(source, options)) {}
+      tokenizer_(source, with_template(source, options)) {}
 
 std::vector<TokenFile> Preparation::open(const std::vector<std::string>& patterns,
                                          std::string_view setting) {
   std::vector<TokenFile> files;
-  for (const Path& path : find_files(patterns, setting)) review(files.emplace_back(open(path)));
+  for (const std::string& pattern : patterns) {
+    const auto paths = find_files({pattern}, setting);
+    const auto text = std::ranges::find_if_not(paths, needs_parsing);
+    if (text != paths.end() && std::ranges::any_of(paths, needs_parsing)) {
+      notify_(
+          fmt::format("warning: {}: beside records, {} has files such as {}, which are read too; "
+                      "to leave them out, give a glob such as '*.jsonl'",
+                      setting, pattern, text->string()));
+    }
+    for (const Path& path : paths) review(files.emplace_back(open(path)));
+  }
   return files;
 }
 
@@ -133,6 +142,13 @@ void Preparation::review(const TokenFile& file) {
   require(own.empty() || note.value("vocabulary", Json()) == own,
           "{}: it was prepared with another model's tokenizer; prepare it again for this one",
           name);
+  if (file.kind() == TokenKind::chats && note.contains("template") &&
+      note["template"] != tokenizer_.template_fingerprint()) {
+    notify_(fmt::format(
+        "warning: {}: it was prepared with another chat template or tokenizer_config.json; "
+        "prepare it again, unless they write chats alike",
+        name));
+  }
   for (const Json& warning : note.value("warnings", Json::array())) {
     if (warning.is_string())
       notify_(fmt::format("warning: {}: {}", name, warning.get<std::string>()));

@@ -7,6 +7,9 @@
 
 namespace turnout {
 
+/// Read as bytes, such a file would train the model on its punctuation.
+bool needs_parsing(const Path& path);
+
 /// Opens a user's files as tokens for one model. Those that need tokenising go through a cache.
 class Preparation {
  public:

@@ -88,7 +88,7 @@ void prepare_data(const Settings& settings, const PrepareRequest& request, const
   }
   if (!request.folder.empty()) copy_prepared(files, request.folder, notify);
   if (request.samples > 0) notify("What is trained stands between ⟦ and ⟧.");
-  Tokenizer tokenizer(source.tokenizer, options.chat_date);
+  Tokenizer tokenizer(source, options.chat_date);
   for (Index left = request.samples; const TokenFile* file : files) {
     for (Index document = 0; document < file->documents() && left > 0; ++document, --left) {
       notify(sample_text(*file, document, tokenizer, request.colours));

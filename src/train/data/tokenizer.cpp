@@ -10,7 +10,15 @@ namespace turnout {
 std::string Tokenizer::fingerprint() const {
   Checksum checksum;
   for (const auto& [name, content] : files_.deciding_files()) checksum.add(name).add(content);
-  return checksum.add(date_).hex();
+  return checksum.add(model_type_).add(date_).hex();
+}
+
+std::string Tokenizer::template_fingerprint() const {
+  Checksum checksum;
+  for (const auto& [name, content] : files_.deciding_files()) {
+    if (name != "tokenizer.json") checksum.add(content);
+  }
+  return checksum.hex();
 }
 
 Json Tokenizer::ask(const Json& request, const std::string& purpose, const Notify& notify) {
@@ -21,6 +29,7 @@ Json Tokenizer::ask(const Json& request, const std::string& purpose, const Notif
             purpose);
     helper_.emplace(purpose).ask({{"do", "open"},
                                   {"files", files_.deciding_files()},
+                                  {"model_type", model_type_},
                                   {"date", date_.empty() ? today() : date_}});
   }
   return helper_->ask(request, notify);
@@ -32,7 +41,7 @@ void Tokenizer::prepare(const Path& source, const Path& target,
        {"source", PythonHelper::json_from(source)},
        {"target", PythonHelper::json_from(target)},
        {"columns", columns},
-       {"vocabulary", files_.fingerprint()}},
+       {"origin", {{"vocabulary", files_.fingerprint()}, {"template", template_fingerprint()}}}},
       source.string() + ": tokenising it", notify);
 }
 
@@ -45,8 +54,8 @@ std::string Tokenizer::decode(std::span<const Index> ids) {
              "showing tokens as text");
 }
 
-std::vector<Index> Tokenizer::end_tokens() {
-  return ask({{"do", "end_tokens"}}, "prompt: tokenising it");
+std::vector<Index> Tokenizer::end_tokens(bool as_chat) {
+  return ask({{"do", "end_tokens"}, {"as_chat", as_chat}}, "prompt: tokenising it");
 }
 
 std::string today() {

@@ -1,5 +1,7 @@
 #include "train/planning/report.h"
 
+#include <algorithm>
+
 #include "core/error.h"
 #include "io/atomic.h"
 #include "io/find_files.h"
@@ -7,6 +9,7 @@
 #include "plan/drawing.h"
 #include "train/checkpoints.h"
 #include "train/data/corpus.h"
+#include "train/data/preparation.h"
 #include "train/defaults.h"
 #include "train/model_settings.h"
 #include "train/planning/arrange.h"
@@ -23,6 +26,10 @@ Index bytes_held_of(const std::vector<std::string>& patterns) {
   } catch (const std::exception&) {
     return 0;
   }
+}
+
+bool may_be_chats(const std::vector<std::string>& patterns) {
+  return std::ranges::any_of(patterns, needs_parsing);
 }
 
 }  // namespace
@@ -48,6 +55,11 @@ PlanReport report_plan(const Settings& settings, const PlanRequest& request) {
   const auto plan = plan_run(options, source.config, Purpose::train, resources);
   const Forecast expected = forecast(*plan, request.speeds);
   std::vector<std::string> warnings = warnings_about(*plan, options, resources);
+  if (!settings.contains("batch") && may_be_chats(options.data)) {
+    warnings.emplace_back(
+        "warning: data is not read here, and train takes a smaller batch for a small set of chats; "
+        "set batch to plan exactly");
+  }
   if (const std::string misfit = explain_misfit(*plan, options, resources); !misfit.empty()) {
     warnings.push_back("warning: " + misfit);
   }
