@@ -4,6 +4,7 @@ include(cmake/Compiler.cmake)
 
 set(TURNOUT_MPI AUTO CACHE STRING "Run on several ranks: ON, OFF, or AUTO if MPI is found")
 option(TURNOUT_BUILD_PYTHON "Build the Python package's module" OFF)
+option(TURNOUT_CUDA "Build the Python package's GPU kernels, which need nvcc and CUTLASS" OFF)
 option(TURNOUT_BUILD_TESTS "Build the tests" OFF)
 option(TURNOUT_BUILD_BENCHMARKS "Build the benchmarks, which need oneDNN" OFF)
 set(TURNOUT_SANITIZE "" CACHE STRING "Sanitizers to build with, as in address,undefined")

@@ -1,9 +1,9 @@
 # Each target sets up what it needs, in .env and build. CMake alone works too: see docs/install.md.
 RUN := scripts/env
-CXX_FILES = $(shell find bench examples include src tests -name '*.h' -o -name '*.cpp')
+CXX_FILES = $(shell find bench examples include src tests -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 DEMO := build/demo
 
-.PHONY: all demo dev test test-slow wheel test-wheel bench format lint sanitize races clean
+.PHONY: all demo dev test test-slow wheel test-wheel cuda test-cuda gpu-bundle bench format lint sanitize races clean
 .NOTPARALLEL:
 
 all:
@@ -40,6 +40,25 @@ wheel:
 
 test-wheel: wheel
 	$(RUN) pytest -q tests/wheel
+
+# Builds some rows of src/kernels/cuda/instances.h, or all. ccache keeps each by its content.
+define build_cuda
+	@$(RUN) cmake -S src/kernels/cuda/device -B build/cuda -G Ninja --log-level=WARNING \
+		"-DTURNOUT_CUDA_INSTANCES=$(1)"
+	@$(RUN) cmake --build build/cuda --parallel $(shell nproc)
+endef
+
+cuda: dev
+	$(call build_cuda,)
+	cp build/cuda/libturnout_cuda.so python/turnout/
+
+# Each architecture's weight gradient. It needs nvcc, but no GPU.
+test-cuda: dev
+	$(call build_cuda,4;9;13)
+	$(RUN) pytest -q tests/cuda_build
+
+gpu-bundle: wheel cuda
+	$(RUN) python scripts/gpu_bundle.py
 
 bench: dev
 	$(RUN) grouped_gemm_bench

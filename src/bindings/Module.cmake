@@ -10,6 +10,11 @@ get_target_property(nanobind_library _core LINK_LIBRARIES)
 list(FILTER nanobind_library INCLUDE REGEX "^nanobind")
 target_compile_options(${nanobind_library} PRIVATE -w)
 
+if(TURNOUT_CUDA)
+  add_subdirectory(kernels/cuda/device)
+  install(TARGETS turnout_cuda DESTINATION turnout)
+endif()
+
 if(SKBUILD)
   # The compiler's C++ library may be newer than that of the system where the wheel is used.
   foreach(target _core turnout_cli)

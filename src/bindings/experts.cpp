@@ -4,8 +4,6 @@
 
 #include <nanobind/stl/string_view.h>
 
-#include <algorithm>
-
 #include "bindings/kernel_call.h"
 #include "core/error.h"
 #include "kernels/checks.h"
@@ -41,7 +39,7 @@ struct LayerCall : KernelCall {
   ExpertBatch batch;
   Tensor chosen;
 
-  LayerCall(const nb::dict& named, const nb::dict& options) {
+  LayerCall(nb::handle place, const nb::dict& named, const nb::dict& options) : KernelCall(place) {
     const LayerTensors layer(named, [&](nb::handle capsule) { return borrow(capsule); });
     weights = layer.weights;
     weights.gate_up.lora_scale = nb::cast<float>(options["gate_up_scale"]);
@@ -65,13 +63,14 @@ struct LayerCall : KernelCall {
   }
 };
 
-void forward(int threads, const nb::dict& named, const nb::dict& options, nb::handle result) {
-  LayerCall call(named, options);
+void forward(nb::handle place, const nb::dict& named, const nb::dict& options, nb::handle result) {
+  LayerCall call(place, named, options);
   const Tensor out = call.borrow_output(result);
-  KernelCall::run(threads, [&](Context& context) {
+  call.run_there([&](Context& context) {
     call.sort_routes(context);
     experts_forward(context, call.weights, call.batch, out);
-    // These are an operator's results, so they may hold nothing undefined.
+    // These are an operator's results, so they may hold nothing undefined. A GPU has cleared them.
+    if (call.is_on_gpu()) return;
     const Tensor& offsets = call.batch.plan.offsets;
     const Index routed = offsets.data<Index>()[offsets.size(0) - 1];
     const auto& [gate_up_low, down_low] = call.batch.low_rank;
@@ -85,12 +84,12 @@ bool has_any(const Projection& gradients) {
   return gradients.weight || gradients.lora_a || gradients.lora_b;
 }
 
-void backward(int threads, const nb::dict& named, const nb::dict& options, nb::handle gradient,
+void backward(nb::handle place, const nb::dict& named, const nb::dict& options, nb::handle gradient,
               const nb::dict& results) {
-  LayerCall call(named, options);
+  LayerCall call(place, named, options);
   const Tensor d_out = call.borrow(gradient);
   const LayerTensors d(results, [&](nb::handle capsule) { return call.borrow_output(capsule); });
-  KernelCall::run(threads, [&](Context& context) {
+  call.run_there([&](Context& context) {
     call.sort_routes(context);
     const auto deltas = ExpertDeltas::allocate(
         context.workspace(), call.batch, d_out,
@@ -101,20 +100,20 @@ void backward(int threads, const nb::dict& named, const nb::dict& options, nb::h
   });
 }
 
-void sort_routes(nb::handle chosen_experts, nb::handle sorted_routes, nb::handle group_ends) {
-  KernelCall call;
+void sort_routes(nb::handle place, nb::handle chosen_experts, nb::handle sorted_routes,
+                 nb::handle bounds) {
+  KernelCall call(place);
   const Tensor chosen = call.borrow(chosen_experts);
   const Tensor order = call.borrow(sorted_routes);
-  const Tensor ends = call.borrow(group_ends);
+  const Tensor offsets = call.borrow(bounds);
   check_rank("chosen", chosen, 2);
   check_dense("order", order, DType::i64, {chosen.elements()});
-  check_dense("offs", ends, DType::i64, {ends.size(0)});
-  KernelCall::run(1, [&](Context& context) {
-    auto plan =
-        RoutePlan::allocate(context.workspace(), chosen.size(0), chosen.size(1), ends.size(0));
+  const Index experts = check_offsets(offsets);
+  call.run_there([&](Context& context) {
+    auto plan = RoutePlan::allocate(context.workspace(), chosen.size(0), chosen.size(1), experts);
     plan.row_route = order;
+    plan.offsets = offsets;
     plan_routes(context, chosen, plan);
-    std::copy_n(plan.offsets.data<Index>() + 1, ends.size(0), ends.data<Index>());
   });
 }
 

@@ -1,53 +1,48 @@
 // PyTorch's grouped_mm in terms of the grouped products.
 
-#include <algorithm>
-
 #include "bindings/kernel_call.h"
+#include "core/error.h"
+#include "kernels/checks.h"
 #include "kernels/cpu/groups.h"
 #include "kernels/gemm.h"
 
 namespace turnout::bindings {
 namespace {
 
-// PyTorch gives only each group's end.
-Tensor offsets_from(Context& context, const Tensor& ends, Index rows) {
-  check_dense("offs", ends, DType::i64, {ends.size(0)});
-  const Tensor offsets = context.workspace().allocate("offsets", DType::i64, {ends.size(0) + 1});
-  *offsets.data<Index>() = 0;
-  std::copy_n(ends.data<Index>(), ends.size(0), offsets.data<Index>() + 1);
-  const cpu::Groups checked(context, offsets, rows, "offs");
-  return offsets;
+// Under the name that users know. On a GPU the kernels check them.
+void check_on_host(Context& context, const Tensor& offsets, Index rows) {
+  if (context.gpu() == nullptr) const cpu::Groups checked(context, offsets, rows, "offs");
 }
 
-void grouped_mm(int threads, nb::handle a, nb::handle b, nb::handle offs, nb::handle result) {
-  KernelCall call;
+void grouped_mm(nb::handle place, nb::handle a, nb::handle b, nb::handle bounds, nb::handle result,
+                bool accumulates) {
+  KernelCall call(place);
   const Tensor left = call.borrow(a);
   const Tensor right = call.borrow(b);
-  const Tensor ends = call.borrow(offs);
+  const Tensor offsets = call.borrow(bounds);
   const Tensor out = call.borrow_output(result);
   check_rank("a", left, 2);
-  KernelCall::run(threads, [&](Context& context) {
-    if (right.rank() == 3) {
-      grouped_forward(context, left, right.transposed(), offsets_from(context, ends, left.size(0)),
-                      out);
-    } else {
-      grouped_weight_gradient(context, {left.transposed()}, {right},
-                              offsets_from(context, ends, left.size(1)), out, Write::overwrite);
-    }
+  const bool cuts_rows = right.rank() == 3;
+  expect(!cuts_rows || !accumulates);
+  call.run_there([&](Context& context) {
+    check_on_host(context, offsets, left.size(cuts_rows ? 0 : 1));
+    cuts_rows ? grouped_forward(context, left, right.transposed(), offsets, out)
+              : grouped_weight_gradient(context, {left.transposed()}, {right}, offsets, out,
+                                        accumulates ? Write::accumulate : Write::overwrite);
   });
 }
 
-void check_offsets(nb::handle offs, Index rows) {
+void check_host_offsets(nb::handle bounds, Index rows) {
   KernelCall call;
-  const Tensor ends = call.borrow(offs);
-  KernelCall::run(1, [&](Context& context) { offsets_from(context, ends, rows); });
+  const Tensor offsets = call.borrow(bounds);
+  KernelCall::run(1, [&](Context& context) { check_on_host(context, offsets, rows); });
 }
 
 }  // namespace
 
 void bind_grouped_mm(nb::module_& module) {
   module.def("grouped_mm", grouped_mm);
-  module.def("check_offsets", check_offsets);
+  module.def("check_offsets", check_host_offsets);
 }
 
 }  // namespace turnout::bindings

@@ -1,6 +1,6 @@
 #include "bindings/kernel_call.h"
 
-#include <optional>
+#include <bit>
 
 #include "core/error.h"
 
@@ -20,21 +20,42 @@ DType dtype_of(const nb::ndarray<>& array) {
   return DType::i64;
 }
 
+cuda::Backend& backend_of(nb::handle place) {
+  const int emulated = nb::cast<int>(place.attr("emulates"));
+  return emulated > 0 ? cuda::emulator(emulated) : cuda::library();
+}
+
+void report_faults(nb::handle place) {
+  cuda::report_faults(backend_of(place), nb::cast<int>(place.attr("index")));
+}
+
 }  // namespace
+
+KernelCall::KernelCall(nb::handle place) : place_(place) {
+  if (nb::isinstance<nb::int_>(place)) return;
+  const auto number = [&](const char* name) { return nb::cast<int>(place.attr(name)); };
+  if (number("emulates") == 0) cuda_device_ = number("index");
+  gpu_.emplace(backend_of(place), number("index"),
+               std::bit_cast<void*>(nb::cast<std::uintptr_t>(place.attr("stream"))),
+               number("reserved_sms"), nb::cast<bool>(place.attr("portable")));
+}
 
 Tensor KernelCall::borrow(nb::handle capsule) {
   if (capsule.is_none()) return {};
   const auto& array = arrays_.emplace_back(nb::cast<nb::ndarray<>>(capsule, false));
   const std::size_t rank = array.ndim();
-  require(array.device_type() == nb::device::cpu::value, "a tensor is not on the CPU");
+  require(cuda_device_
+              ? array.device_type() == nb::device::cuda::value && array.device_id() == *cuda_device_
+              : array.device_type() == nb::device::cpu::value,
+          "a tensor is not on {}", cuda_device_ ? "this call's GPU" : "the CPU");
   require(rank >= 1 && rank <= Shape::kMaxRank, "a tensor has {} axes", rank);
   return Tensor::strided(array.data(), dtype_of(array), {array.shape_ptr(), rank},
-                         {array.stride_ptr(), rank});
+                         {array.stride_ptr(), rank}, is_on_gpu() ? Device::cuda : Device::cpu);
 }
 
 Tensor KernelCall::borrow_output(nb::handle capsule) {
   const Tensor tensor = borrow(capsule);
-  if (tensor) prefer_huge_pages(tensor.data(), tensor.bytes());
+  if (tensor && !is_on_gpu()) prefer_huge_pages(tensor.data(), tensor.bytes());
   return tensor;
 }
 
@@ -47,5 +68,16 @@ void KernelCall::run(int threads, FunctionRef<void(Context&)> work) {
   work(*context);
   if (context->workspace().peak_bytes() > kMostKeptWorkspace) context.reset();
 }
+
+void KernelCall::run_there(FunctionRef<void(Context&)> work) const {
+  if (!gpu_) return run(nb::cast<int>(place_), work);
+  gpu_->run(
+      [&](Index bytes) {
+        return std::bit_cast<void*>(nb::cast<std::uintptr_t>(place_.attr("allocate")(bytes)));
+      },
+      work);
+}
+
+void bind_devices(nb::module_& module) { module.def("report_faults", report_faults); }
 
 }  // namespace turnout::bindings

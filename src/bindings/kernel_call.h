@@ -2,17 +2,24 @@
 
 #include <nanobind/ndarray.h>
 
+#include <optional>
 #include <vector>
 
 #include "bindings/module.h"
 #include "core/function_ref.h"
-#include "kernels/context.h"
+#include "kernels/cuda/gpu.h"
 
 namespace turnout::bindings {
 
 /// One call from Python: it borrows tensors by DLPack, then runs kernels on them.
 class KernelCall {
  public:
+  /// For kernels that only the CPU has.
+  KernelCall() = default;
+  /// `place` is a number of threads, or python/turnout/torch/_device.py's GpuPlace.
+  explicit KernelCall(nb::handle place);
+
+  bool is_on_gpu() const { return gpu_.has_value(); }
   /// A view that lasts as long as this call. None gives an absent tensor.
   Tensor borrow(nb::handle capsule);
   /// Likewise, for a tensor that has just been allocated and that the kernels will fill.
@@ -21,8 +28,13 @@ class KernelCall {
   /// Runs without the GIL, on the calling thread's own context. What `work` takes from the
   /// workspace is freed afterwards.
   static void run(int threads, FunctionRef<void(Context&)> work);
+  /// Likewise at this call's place. For a GPU, `work` is called twice, and only starts kernels.
+  void run_there(FunctionRef<void(Context&)> work) const;
 
  private:
+  nb::handle place_;
+  std::optional<cuda::Gpu> gpu_;
+  std::optional<int> cuda_device_;  // Absent for host memory, which the emulator uses too.
   std::vector<nb::ndarray<>> arrays_;
 };
 

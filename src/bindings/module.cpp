@@ -43,6 +43,7 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   module.def("version", version);
   module.def("share_threads_with", cpu::share_threads_with);
   bindings::bind_errors(module);
+  bindings::bind_devices(module);
   bindings::bind_grouped_mm(module);
   bindings::bind_experts(module);
   bindings::bind_routing(module);

@@ -8,6 +8,7 @@ namespace turnout::bindings {
 
 namespace nb = nanobind;
 
+void bind_devices(nb::module_& module);
 void bind_grouped_mm(nb::module_& module);
 void bind_experts(nb::module_& module);
 void bind_routing(nb::module_& module);

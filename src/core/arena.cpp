@@ -31,7 +31,10 @@ void fence([[maybe_unused]] std::byte* data, [[maybe_unused]] Index bytes) {
 Tensor Arena::allocate(std::string_view name, DType dtype, const Shape& shape) {
   const Index bytes = shape.elements() * size_of(dtype);
   std::byte* data = nullptr;
-  if (device_ == Device::cpu) {
+  if (device_ == Device::cuda) {
+    expect(used_ + bytes <= std::ssize(borrowed_));
+    data = borrowed_.data() + used_;
+  } else if (device_ == Device::cpu) {
     data = place(name, footprint(bytes));
     fence(data, bytes);
     if (poisoned_) {

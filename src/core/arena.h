@@ -28,6 +28,11 @@ class Arena {
   };
 
   explicit Arena(Device device = Device::cpu) : device_(device) {}
+  /// In memory that the caller owns, which need not be the host's. It cannot grow.
+  Arena(Device device, void* data, Index bytes)
+      : device_(device), borrowed_(static_cast<std::byte*>(data), bytes) {}
+
+  Device device() const { return device_; }
 
   Tensor allocate(std::string_view name, DType dtype, const Shape& shape);
   void clear() { release_from(0); }
@@ -48,6 +53,7 @@ class Arena {
   void release_from(Index mark);
 
   Device device_;
+  std::span<std::byte> borrowed_;
   std::vector<Block> blocks_;
   Index used_ = 0;
   Index peak_ = 0;

@@ -42,9 +42,9 @@ Tensor::Tensor(void* data, DType dtype, const Shape& shape, Device device)
 }
 
 Tensor Tensor::strided(void* data, DType dtype, std::span<const Index> sizes,
-                       std::span<const Index> strides) {
+                       std::span<const Index> strides, Device device) {
   expect(sizes.size() <= Shape::kMaxRank && sizes.size() == strides.size());
-  Tensor view(data, dtype, {});
+  Tensor view(data, dtype, {}, device);
   view.shape_.rank_ = static_cast<int>(sizes.size());
   std::ranges::copy(sizes, view.shape_.sizes_.begin());
   std::ranges::copy(strides, view.strides_.begin());

@@ -12,7 +12,7 @@ namespace turnout {
 
 /// Where a tensor's elements live. On `none` there are only shapes: running a model there measures
 /// its memory without using any.
-enum class Device : std::uint8_t { cpu, none };
+enum class Device : std::uint8_t { cpu, cuda, none };
 
 class Shape {
  public:
@@ -47,7 +47,7 @@ class Tensor {
 
   /// A view with the given strides, one for each axis.
   static Tensor strided(void* data, DType dtype, std::span<const Index> sizes,
-                        std::span<const Index> strides);
+                        std::span<const Index> strides, Device device = Device::cpu);
 
   explicit operator bool() const { return shape_.rank() > 0; }
   DType dtype() const { return dtype_; }

@@ -45,4 +45,21 @@ void check_rank(std::string_view name, const Tensor& tensor, int rank) {
   require(tensor.rank() == rank, "{} has {} axes; it must have {}", name, tensor.rank(), rank);
 }
 
+void check_projection(std::string_view name, const Projection& projection, const Shape& shape,
+                      const Tensor& low_rank, Index rows) {
+  check_operand(name, projection.weight, shape);
+  if (!projection.lora_a && !projection.lora_b && !low_rank) return;
+  const Index rank = projection.lora_a.size(1);
+  check_operand(fmt::format("{}_lora.a", name), projection.lora_a, {shape[0], rank, shape[2]});
+  check_operand(fmt::format("{}_lora.b", name), projection.lora_b, {shape[0], shape[1], rank});
+  check_rows("low_rank", low_rank, {rows, rank});
+}
+
+Index check_offsets(const Tensor& offsets) {
+  require(offsets.rank() == 1 && offsets.size(0) > 0,
+          "offsets must be a vector with one more entry than there are groups");
+  check_dense("offsets", offsets, DType::i64, offsets.shape());
+  return offsets.size(0) - 1;
+}
+
 }  // namespace turnout

@@ -2,7 +2,7 @@
 
 #include <string_view>
 
-#include "core/tensor.h"
+#include "kernels/linear.h"
 
 // Argument checks shared by the kernels. Each throws an InputError that names the argument.
 
@@ -15,5 +15,11 @@ void check_operand(std::string_view name, const Tensor& tensor, const Shape& sha
 /// Contiguous, and of exactly this type.
 void check_dense(std::string_view name, const Tensor& tensor, DType dtype, const Shape& shape);
 void check_rank(std::string_view name, const Tensor& tensor, int rank);
+
+/// A projection from `in` to `out`, and the rows that pass through its adapter.
+void check_projection(std::string_view name, const Projection& projection, const Shape& shape,
+                      const Tensor& low_rank, Index rows);
+/// Not their values. Returns the number of groups.
+Index check_offsets(const Tensor& offsets);
 
 }  // namespace turnout

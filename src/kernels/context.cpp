@@ -29,6 +29,9 @@ Context::Context(int threads, Device device, std::string_view instruction_set)
       workspace_(device),
       simd_(find_kernels(instruction_set)) {}
 
+Context::Context(const cuda::Gpu& gpu, Arena workspace)
+    : threads_(1), device_(workspace.device()), workspace_(std::move(workspace)), gpu_(&gpu) {}
+
 std::string_view Context::instruction_set() const { return simd_->name; }
 
 int default_thread_count() { return cpu::default_threads(); }

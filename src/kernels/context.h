@@ -11,6 +11,9 @@ namespace turnout {
 namespace cpu {
 struct Simd;
 }
+namespace cuda {
+class Gpu;
+}
 
 /// What a kernel does with the values that its output already holds.
 enum class Write : std::uint8_t { overwrite, accumulate };
@@ -26,6 +29,11 @@ class Context {
   explicit Context(int threads = 0, Device device = Device::cpu,
                    std::string_view instruction_set = {});
 
+  /// For the kernels that say that they run on a GPU. cuda::Gpu::run makes these.
+  Context(const cuda::Gpu& gpu, Arena workspace);
+
+  /// Null on the CPU.
+  const cuda::Gpu* gpu() const { return gpu_; }
   int threads() const { return threads_; }
   void set_threads(int threads) { threads_ = threads; }
   Device device() const { return device_; }
@@ -39,7 +47,8 @@ class Context {
   int threads_;
   Device device_;
   Arena workspace_;
-  const cpu::Simd* simd_;
+  const cpu::Simd* simd_ = nullptr;
+  const cuda::Gpu* gpu_ = nullptr;
 };
 
 /// Every usable core.

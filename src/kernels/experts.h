@@ -7,7 +7,7 @@
 
 // The fused, dropless expert layer. For each token x,
 //   out = Σ over its routes of  weight · down[e] · activation(gate_up[e] · x).
-// Tokens are gathered while operands are packed, so no sorted copy of them is ever made.
+// All of it also runs on a GPU.
 
 namespace turnout {
 

@@ -6,6 +6,8 @@
 //
 // `offsets` is i64 [groups + 1], starts at 0 and never falls. Group g owns rows offsets[g] up to
 // offsets[g + 1]. Rows past the last group are never read.
+//
+// The grouped ones also run on a GPU, where operands are bf16 and widths are multiples of 8.
 
 namespace turnout {
 

@@ -116,10 +116,10 @@ class _RecomputeFirst(torch.autograd.Function):  # type: ignore[misc]
 
 def _projection(module: nn.Module, name: str, adapters: Mapping[str, LoRA]) -> Projection:
     weight = getattr(module, name)
-    if weight.device.type not in ("cpu", "meta"):
+    if weight.device.type not in ("cpu", "cuda", "meta"):
         raise ValueError(
-            f"{name} is on {weight.device}, but turnout's kernels run on the CPU. Load the model "
-            "with turnout.hf.load_offloaded, or choose another experts_implementation"
+            f"{name} is on {weight.device}, but turnout's kernels run on CPUs and CUDA. Load the "
+            "model with turnout.hf.load_offloaded, or choose another experts_implementation"
         )
     check_floats(name, weight)
     bias = getattr(module, f"{name}_bias") if module.has_bias else None

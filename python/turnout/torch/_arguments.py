@@ -71,9 +71,11 @@ def _check_tensor(name: str, tensor: Tensor, beside: Tensor | None) -> None:
         raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
     if tensor.layout != torch.strided or tensor.is_nested:
         raise TypeError(f"{name} is sparse or nested; it must be an ordinary dense tensor")
-    if tensor.device.type not in ("cpu", "meta"):
-        raise ValueError(f"{name} is on {tensor.device}, but turnout's kernels run on the CPU")
-    if beside is not None and tensor.device.type != beside.device.type:
+    if tensor.device.type not in ("cpu", "cuda", "meta"):
+        raise ValueError(
+            f"{name} is on {tensor.device}, but turnout's kernels run on CPUs and CUDA"
+        )
+    if beside is not None and tensor.device != beside.device:
         raise ValueError(
             f"{name} is on {tensor.device}, but the first argument is on {beside.device}"
         )

@@ -44,10 +44,13 @@ class Balance(nn.Module):  # type: ignore[misc]
         if not self.is_counting:
             return
         if distributed.is_available() and distributed.is_initialized():
-            distributed.all_reduce(self.counts, group=group)
+            counts = self.counts.to(next(self.buffers()).device)  # NCCL takes no CPU tensor.
+            distributed.all_reduce(counts, group=group)
+            self.counts.copy_(counts)
         if self.bias_rate:
-            counts = lend_dense(self.counts, torch.int64)
-            _core.update_router_bias(counts, self.bias_rate, lend_output(self.bias))
+            bias, totals = self.bias.cpu(), lend_dense(self.counts, torch.int64)
+            _core.update_router_bias(totals, self.bias_rate, lend_output(bias))
+            self.bias.copy_(bias)
         if self.previous_counts is not None and self.counts.any():
             self.previous_counts.copy_(self.counts)
         self.counts.zero_()
@@ -68,7 +71,7 @@ class Balance(nn.Module):  # type: ignore[misc]
 
 
 def _add_counts(counts: Tensor, totals: Tensor, passes: Tensor) -> None:
-    totals += counts
+    totals += counts.cpu()
     passes += 1
     if passes == _MOST_PASSES_IN_A_STEP:
         warnings.warn(

@@ -4,10 +4,12 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from turnout import _core
 from turnout.torch._arguments import is_transforming
+from turnout.torch._device import on_gpu, pick_rows, place_of
 from turnout.torch._grouped_mm import product
 from turnout.torch._handoff import lend_dense, lend_output
 from turnout.torch._layer import Projection
@@ -25,7 +27,7 @@ def composed_experts(
     """`normalize` takes the experts' outputs, before they are weighted, and each one's expert."""
     tokens, top_k = chosen.shape
     order, offs = _sort_routes(chosen, len(gate_up.weight))
-    rows = x.index_select(0, order // max(top_k, 1))
+    rows = pick_rows(x, order // max(top_k, 1))
     scales = weights.reshape(-1, 1).index_select(0, order)
     ones = torch.ones_like(scales)
     rows = _project(rows, gate_up, offs, ones)
@@ -61,7 +63,10 @@ def _project(rows: Tensor, projection: Projection, offs: Tensor, bias_scales: Te
     if lora is not None:
         out = out + times(times(rows, lora.a.mT) * lora.scale, lora.b.mT)
     if bias is not None:  # As a product of depth 1, its gradient is summed in f32.
-        out = out + times(bias_scales.to(rows.dtype), bias.unsqueeze(1))
+        left, right = bias_scales.to(rows.dtype), bias.unsqueeze(1)
+        if on_gpu(rows):  # Widths are multiples of 8 there.
+            left, right = functional.pad(left, (0, 7)), functional.pad(right, (0, 0, 0, 7))
+        out = out + times(left, right)
     return out
 
 
@@ -72,9 +77,11 @@ def _empty_order(chosen: Tensor, experts: int) -> tuple[Tensor, Tensor]:
 
 def _sort(chosen: Tensor, experts: int) -> tuple[Tensor, Tensor]:
     """Route numbers by expert, with those that go nowhere last, and the end of each expert's."""
-    order, offs = _empty_order(chosen, experts)
-    _core.sort_routes(lend_dense(chosen, torch.int64), lend_output(order), lend_output(offs))
-    return order, offs
+    order, offsets = _empty_order(chosen, experts + 1)
+    with place_of(chosen) as place:
+        ids = lend_dense(chosen, torch.int64)
+        _core.sort_routes(place, ids, lend_output(order), lend_output(offsets))
+    return order, offsets[1:].clone()
 
 
 _sort_routes = torch.library.custom_op("turnout::sort_routes", _sort, mutates_args=())

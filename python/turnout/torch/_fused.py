@@ -9,6 +9,7 @@ from torch import Tensor
 
 from turnout import _core
 from turnout.torch._composed import composed_experts
+from turnout.torch._device import place_of
 from turnout.torch._handoff import (
     is_transposed,
     kernel_dtype,
@@ -101,12 +102,9 @@ def _empty_results(*arguments: Any) -> tuple[Tensor, ...]:
 def _forward(*arguments: Any) -> tuple[Tensor, ...]:
     inputs, options, _ = _split(arguments)
     out, *saved = _empty_results(*arguments)
-    _core.experts_forward(
-        torch.get_num_threads(),
-        _lend_layer(inputs, Saved(*saved)),
-        options._asdict(),
-        lend_output(out),
-    )
+    with place_of(inputs.x) as place:
+        layer = _lend_layer(inputs, Saved(*saved))
+        _core.experts_forward(place, layer, options._asdict(), lend_output(out))
     return out, *saved
 
 
@@ -130,13 +128,14 @@ def _backward(*arguments: Any) -> tuple[Tensor, ...]:
     inputs, options, (*saved, d_out, needs) = _split(arguments)
     gradients = _empty_gradients(*arguments)
     wanted = zip(Inputs._fields, gradients, needs, strict=True)
-    _core.experts_backward(
-        torch.get_num_threads(),
-        _lend_layer(inputs, Saved(*(rows.contiguous() for rows in saved))),
-        options._asdict(),
-        lend_rows(d_out, saved[0].dtype),
-        {name: lend_output(out if is_needed else None) for name, out, is_needed in wanted},
-    )
+    with place_of(inputs.x) as place:
+        _core.experts_backward(
+            place,
+            _lend_layer(inputs, Saved(*(rows.contiguous() for rows in saved))),
+            options._asdict(),
+            lend_rows(d_out, saved[0].dtype),
+            {name: lend_output(out if is_needed else None) for name, out, is_needed in wanted},
+        )
     return gradients
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from turnout import _core
+from turnout.torch._device import via_host
 from turnout.torch._handoff import lend_dense, lend_output
 
 _OPTIONS = "str settings, SymInt top_k, bool training, SymInt length, Tensor? seed"
@@ -146,7 +147,7 @@ def _differentiate(
 
 gate_forward = torch.library.custom_op(
     "turnout::route",
-    _forward,
+    via_host(_forward),
     mutates_args=(),
     schema=f"(Tensor logits, {_OPTIONS}, Tensor? mask, Tensor? bias, Tensor? previous_counts)"
     " -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
@@ -156,7 +157,7 @@ gate_forward.register_autograd(_differentiate, setup_context=_save)
 
 _gate_backward = torch.library.custom_op(
     "turnout::route_backward",
-    _backward,
+    via_host(_backward),
     mutates_args=(),
     schema=f"(Tensor logits, {_OPTIONS}, Tensor chosen, Tensor selected, Tensor pressure,"
     " Tensor d_weights, Tensor d_losses) -> Tensor",
@@ -180,6 +181,11 @@ def _differentiate_jitter(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
     return jitter(d_out, ctx.spread, *ctx.saved_tensors), None, None
 
 
-jitter = torch.library.custom_op("turnout::jitter", _jitter, mutates_args=())
+jitter = torch.library.custom_op(
+    "turnout::jitter",
+    via_host(_jitter),
+    mutates_args=(),
+    schema="(Tensor x, float spread, Tensor seed) -> Tensor",
+)
 jitter.register_fake(_empty_floats)
 jitter.register_autograd(_differentiate_jitter, setup_context=_save_jitter)

@@ -14,10 +14,12 @@ from turnout.torch._arguments import (
     is_transforming,
     under_autocast,
 )
+from turnout.torch._device import on_gpu, place_of
 from turnout.torch._handoff import (
+    as_lines,
     is_transposed,
     kernel_dtype,
-    lend_dense,
+    lend_offsets,
     lend_operand,
     lend_output,
 )
@@ -61,20 +63,26 @@ def _empty_result(a: Tensor, b: Tensor, offs: Tensor, dtype: torch.dtype) -> Ten
 def _multiply(a: Tensor, b: Tensor, offs: Tensor, dtype: torch.dtype) -> Tensor:
     if a.dtype == torch.float64:
         return _multiply_doubles(a, b.double(), offs).to(dtype)
-    out = _empty_result(a, b, offs, kernel_dtype(dtype))
-    _core.grouped_mm(
-        torch.get_num_threads(),
-        lend_operand(a, kernel_dtype(a.dtype)),
-        lend_operand(b, kernel_dtype(a.dtype)),
-        lend_dense(offs, torch.int64),
-        lend_output(out),
-    )
+    is_bf16 = on_gpu(a) and b.dim() == 3  # There, only weight gradients come out in f32.
+    out = _empty_result(a, b, offs, torch.bfloat16 if is_bf16 else kernel_dtype(dtype))
+    multiply_into(out, a, b, offs)
     return out.to(dtype)
+
+
+def multiply_into(
+    out: Tensor, a: Tensor, b: Tensor, offs: Tensor, accumulate: bool = False
+) -> None:
+    dtype = kernel_dtype(a.dtype)
+    with place_of(a) as place:
+        if on_gpu(a):  # Groups may have any size only if they cut the outer axis in memory.
+            a, b = (as_lines(a), b) if b.dim() == 3 else (as_lines(a.T).T, as_lines(b))
+        operands = lend_operand(a, dtype), lend_operand(b, dtype)
+        _core.grouped_mm(place, *operands, lend_offsets(offs), lend_output(out), accumulate)
 
 
 def _multiply_doubles(a: Tensor, b: Tensor, offs: Tensor) -> Tensor:
     """The kernels have no float64. Whoever asks for it, as gradcheck does, needs its digits."""
-    _core.check_offsets(lend_dense(offs, torch.int64), a.shape[1 if b.dim() == 2 else 0])
+    _core.check_offsets(lend_offsets(offs.cpu()), a.shape[1 if b.dim() == 2 else 0])
     out = _empty_result(a, b, offs, a.dtype).zero_()
     for group, (start, end) in enumerate(pairwise([0, *offs.tolist()])):
         if b.dim() == 2:

@@ -4,6 +4,10 @@ import torch
 from torch import Tensor
 from torch.utils.dlpack import to_dlpack
 
+from turnout.torch._device import on_gpu
+
+_GPU_ALIGNMENT = 16
+
 
 def kernel_dtype(dtype: torch.dtype) -> torch.dtype:
     return dtype if dtype == torch.bfloat16 else torch.float32
@@ -13,13 +17,17 @@ def is_transposed(matrices: Tensor) -> bool:
     return bool(matrices.stride(-2) == 1 and matrices.stride(-1) != 1)
 
 
+def as_lines(tensor: Tensor) -> Tensor:
+    """With each row contiguous."""
+    return tensor if tensor.stride(-1) == 1 else _backed(tensor).contiguous()
+
+
 def lend_dense(tensor: Tensor, dtype: torch.dtype) -> object:
     return _lend(_backed(tensor).to(dtype).contiguous())
 
 
 def lend_rows(tensor: Tensor, dtype: torch.dtype) -> object:
-    tensor = _backed(tensor).to(dtype)
-    return _lend(tensor if tensor.stride(-1) == 1 else tensor.contiguous())
+    return _lend(as_lines(_backed(tensor).to(dtype)))
 
 
 def lend_operand(matrices: Tensor | None, dtype: torch.dtype) -> object:
@@ -30,6 +38,11 @@ def lend_operand(matrices: Tensor | None, dtype: torch.dtype) -> object:
         if _has_lines(matrices, dtype)
         else lend_dense(matrices, dtype)
     )
+
+
+def lend_offsets(ends: Tensor) -> object:
+    """PyTorch gives only each group's end."""
+    return lend_dense(torch.nn.functional.pad(_backed(ends).long(), (1, 0)), torch.int64)
 
 
 def lend_output(tensor: Tensor | None) -> object:
@@ -55,6 +68,24 @@ def _has_lines(matrices: Tensor, dtype: torch.dtype) -> bool:
     return 1 in matrices.stride()[-2:]
 
 
+def _suits_gpu(matrices: Tensor) -> bool:
+    *others, row_stride, column_stride = matrices.stride()
+    starts = (
+        matrices.data_ptr(),
+        *(each * matrices.element_size() for each in (*others, row_stride)),
+    )
+    return (
+        column_stride == 1
+        and row_stride >= matrices.shape[-1]
+        and not any(start % _GPU_ALIGNMENT for start in starts)
+    )
+
+
 def _lend(tensor: Tensor) -> object:
+    if on_gpu(tensor) and tensor.dtype == torch.bfloat16:
+        flips = is_transposed(tensor)
+        rows = tensor.mT if flips else tensor
+        rows = rows if _suits_gpu(rows) else rows.clone(memory_format=torch.contiguous_format)
+        return to_dlpack(rows.mT if flips else rows)
     is_aligned = tensor.data_ptr() % tensor.element_size() == 0
     return to_dlpack(tensor if is_aligned else tensor.clone(memory_format=torch.contiguous_format))

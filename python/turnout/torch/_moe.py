@@ -160,6 +160,6 @@ class MoE(nn.Module):  # type: ignore[misc]
 
 class _Float32Linear(nn.Linear):  # type: ignore[misc]
     def forward(self, x: Tensor) -> Tensor:
-        with torch.autocast("cpu", enabled=False):
+        with torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False):
             bias = None if self.bias is None else self.bias.float()
             return functional.linear(x.float(), self.weight.float(), bias)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, distributed
 
 from turnout.torch._arguments import as_rows, under_autocast
+from turnout.torch._device import add_rows, pick_rows
 
 
 class Spread:
@@ -44,12 +45,12 @@ class Spread:
 
         local = _all_to_all(chosen[tokens], self.group, *sizes) - self.own.start
         local = local.where((local >= 0) & (local < len(self.own)), -1)
-        packed = (each.index_select(0, tokens) for each in (rows, weights))
+        packed = (pick_rows(each, tokens) for each in (rows, weights))
         arrived, arrived_weights = _Exchange.apply(self.group, *sizes, *packed)
         out = own_experts(arrived, local, arrived_weights)
         [returned] = _Exchange.apply(self.group, *reversed(sizes), out)
         wide = torch.promote_types(out.dtype, torch.float32)
-        total = rows.new_zeros(rows.shape, dtype=wide).index_add(0, tokens, returned.to(wide))
+        total = add_rows(rows.new_zeros(rows.shape, dtype=wide), tokens, returned.to(wide))
         return total.to(out.dtype).view(x.shape)
 
 

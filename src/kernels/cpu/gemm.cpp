@@ -1,6 +1,7 @@
 #include "kernels/gemm.h"
 
 #include "kernels/cpu/groups.h"
+#include "kernels/cpu/kernels.h"
 #include "kernels/cpu/parallel.h"
 #include "kernels/cpu/tiles.h"
 #include "kernels/cpu/views.h"
@@ -10,17 +11,6 @@ namespace turnout {
 using namespace cpu;
 
 namespace {
-
-Index row_count(std::string_view name, const RowSource& source) {
-  check_rank(name, source.matrix, 2);
-  if (!source.picks) {
-    check_operand(name, source.matrix, source.matrix.shape());
-    return source.matrix.size(0);
-  }
-  check_rows(name, source.matrix, source.matrix.shape());
-  check_dense("picks", source.picks, DType::i64, {source.picks.size(0)});
-  return source.picks.size(0);
-}
 
 // Indexed by (column, row), from `first_row` on.
 Operand columns_of(const RowSource& source, Index first_row) {
@@ -44,13 +34,10 @@ void matmul(Context& context, const Tensor& left, const Tensor& right, const Ten
           });
 }
 
-void grouped_forward(Context& context, const Tensor& input, const Tensor& weights,
-                     const Tensor& offsets, const Tensor& out) {
-  const Index rows = row_count("input", {input});
+void cpu::grouped_forward(Context& context, const Tensor& input, const Tensor& weights,
+                          const Tensor& offsets, const Tensor& out) {
+  const Index rows = input.size(0);
   const Groups groups(context, offsets, rows);
-  check_operand("weights", weights, {groups.count(), weights.size(1), input.size(1)});
-  check_rows("out", out, {rows, weights.size(1)});
-
   TiledProduct(context, is_bf16(input) && is_bf16(weights), out.size(1))
       .run(
           groups.count(), [&](Index g) { return GroupExtent{groups.rows(g), input.size(1)}; },
@@ -65,25 +52,10 @@ void grouped_forward(Context& context, const Tensor& input, const Tensor& weight
   });
 }
 
-void grouped_input_gradient(Context& context, const Tensor& d_out, const Tensor& weights,
-                            const Tensor& offsets, const Tensor& d_input) {
-  check_rank("weights", weights, 3);
-  grouped_forward(context, d_out, weights.transposed(), offsets, d_input);
-}
-
-void grouped_weight_gradient(Context& context, const RowSource& d_out, const RowSource& input,
-                             const Tensor& offsets, const Tensor& d_weights, Write write) {
-  const Index rows = row_count("d_out", d_out);
-  const Index input_rows = row_count("input", input);
-  require(input_rows == rows, "input has {} rows, but d_out has {}", input_rows, rows);
-  const Groups groups(context, offsets, rows);
-  check_operand("d_weights", d_weights,
-                {groups.count(), d_out.matrix.size(1), input.matrix.size(1)});
+void cpu::grouped_weight_gradient(Context& context, const RowSource& d_out, const RowSource& input,
+                                  const Tensor& offsets, const Tensor& d_weights, Write write) {
+  const Groups groups(context, offsets, (input.picks ? input.picks : input.matrix).size(0));
   if (d_weights.elements() == 0) return;
-  if (d_weights.stride(2) != 1 && d_weights.size(2) > 1) {
-    return grouped_weight_gradient(context, input, d_out, offsets, d_weights.transposed(), write);
-  }
-
   TiledProduct(context, is_bf16(d_out.matrix) && is_bf16(input.matrix), d_weights.size(2))
       .run(
           groups.count(), [&](Index g) { return GroupExtent{d_weights.size(1), groups.rows(g)}; },

@@ -11,11 +11,7 @@ class Groups {
  public:
   Groups(const Context& context, const Tensor& offsets, Index rows,
          std::string_view name = "offsets")
-      : offsets_(offsets.data<Index>()) {
-    require(offsets.rank() == 1 && offsets.size(0) > 0,
-            "offsets must be a vector with one more entry than there are groups");
-    check_dense("offsets", offsets, DType::i64, offsets.shape());
-    count_ = offsets.size(0) - 1;
+      : offsets_(offsets.data<Index>()), count_(check_offsets(offsets)) {
     if (context.device() == Device::none) return;
     require(offsets_[0] == 0, "offsets must start at 0, not {}", offsets_[0]);
     for (Index group = 0; group < count_; ++group) {
@@ -33,7 +29,7 @@ class Groups {
 
  private:
   const Index* offsets_;
-  Index count_ = 0;
+  Index count_;
 };
 
 }  // namespace turnout::cpu

@@ -15,16 +15,6 @@ bool is_all_bf16(const Tensor& input, const Projection& projection, const Tensor
 
 }  // namespace
 
-void check_projection(std::string_view name, const Projection& projection, const Shape& shape,
-                      const Tensor& low_rank, Index rows) {
-  check_operand(name, projection.weight, shape);
-  if (!projection.lora_a && !projection.lora_b && !low_rank) return;
-  const Index rank = projection.lora_a.size(1);
-  check_operand(fmt::format("{}_lora.a", name), projection.lora_a, {shape[0], rank, shape[2]});
-  check_operand(fmt::format("{}_lora.b", name), projection.lora_b, {shape[0], shape[1], rank});
-  check_rows("low_rank", low_rank, {rows, rank});
-}
-
 GroupedProjection::GroupedProjection(Context& context, const Groups& groups, const RowSource& input,
                                      const Projection& projection, const Tensor& low_rank,
                                      Index sides)
@@ -67,17 +57,6 @@ void GroupedProjection::run_into(const Tensor& out, float factor) const {
   run(0, [&](const TileTask& task, Index row, float* sums) {
     context_.simd().scale(sums, factor, row_of(out, row) + task.column, task.columns, false);
   });
-}
-
-// Both low-rank sides already carry the adapter's scale.
-void projection_gradients(Context& context, const Tensor& offsets, const ProjectionSide& d_out,
-                          const ProjectionSide& input, const Projection& gradients, Write write) {
-  const auto gradient = [&](const RowSource& left, const RowSource& right, const Tensor& out) {
-    if (out) grouped_weight_gradient(context, left, right, offsets, out, write);
-  };
-  gradient(d_out.rows, input.rows, gradients.weight);
-  gradient({d_out.low_rank}, input.rows, gradients.lora_a);
-  gradient(d_out.rows, {input.low_rank}, gradients.lora_b);
 }
 
 }  // namespace turnout::cpu

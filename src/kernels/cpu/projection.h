@@ -7,10 +7,6 @@
 
 namespace turnout::cpu {
 
-/// Checks a projection from `in` to `out`, and the rows that pass through its adapter.
-void check_projection(std::string_view name, const Projection& projection, const Shape& shape,
-                      const Tensor& low_rank, Index rows);
-
 /// Each group's rows times its projection. The adapter adds its rank to the product's depth:
 ///   [input, low_rank] · [weight, lora_b]ᵀ, where low_rank = lora_scale · input · lora_aᵀ.
 class GroupedProjection {
@@ -37,15 +33,5 @@ class GroupedProjection {
   Tensor low_rank_;
   TiledProduct product_;
 };
-
-/// The rows on one side of a projection, and on that side of its adapter.
-struct ProjectionSide {
-  RowSource rows;
-  Tensor low_rank;
-};
-
-/// Writes each tensor of `gradients` that is present.
-void projection_gradients(Context& context, const Tensor& offsets, const ProjectionSide& d_out,
-                          const ProjectionSide& input, const Projection& gradients, Write write);
 
 }  // namespace turnout::cpu

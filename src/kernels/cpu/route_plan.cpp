@@ -3,23 +3,12 @@
 #include <vector>
 
 #include "core/error.h"
-#include "kernels/checks.h"
-#include "kernels/experts.h"
+#include "kernels/cpu/kernels.h"
 
-namespace turnout {
-
-RoutePlan RoutePlan::allocate(Arena& arena, Index tokens, Index top_k, Index experts,
-                              std::optional<Index> rows) {
-  const Shape by_row{rows.value_or(tokens * top_k)};
-  return {.offsets = arena.allocate("plan.offsets", DType::i64, {experts + 1}),
-          .row_token = arena.allocate("plan.row_token", DType::i64, by_row),
-          .row_route = arena.allocate("plan.row_route", DType::i64, by_row),
-          .route_row = arena.allocate("plan.route_row", DType::i64, {tokens, top_k})};
-}
+namespace turnout::cpu {
 
 // A counting sort. It costs a few cycles a route, against thousands for the route's products.
 void plan_routes(Context& context, const Tensor& chosen, const RoutePlan& plan) {
-  if (chosen) check_dense("chosen", chosen, DType::i64, plan.route_row.shape());
   if (context.device() == Device::none) return;
   const Index experts = plan.offsets.size(0) - 1;
   const Index top_k = plan.route_row.size(1);
@@ -53,4 +42,4 @@ void plan_routes(Context& context, const Tensor& chosen, const RoutePlan& plan) 
   }
 }
 
-}  // namespace turnout
+}  // namespace turnout::cpu

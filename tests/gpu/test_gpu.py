@@ -1,0 +1,46 @@
+"""checks.py on the emulator, and on a GPU if there is one."""
+
+import pytest
+import torch
+import transformers
+import turnout.hf
+from checks import BF16, CHECKS, NeedsGpu, refused, target
+from layers import TOLERANCE, assert_near
+from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
+
+REAL = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+TARGETS = [
+    *(pytest.param({"emulates": each}, id=f"emulated sm_{each}") for each in (86, 90, 100)),
+    pytest.param({}, id="GPU", marks=REAL),
+    pytest.param({"portable": True}, id="GPU, portable", marks=REAL),
+]
+
+
+@pytest.mark.parametrize("where", TARGETS)
+@pytest.mark.parametrize("name", CHECKS)
+def test_check(name, where):
+    try:
+        with target(**where) as device:
+            CHECKS[name](device)
+    except NeedsGpu:
+        pytest.skip("the emulator cannot do this")
+
+
+@pytest.mark.parametrize("where", TARGETS)
+def test_the_plugin(where):
+    config = transformers.Qwen3MoeConfig(hidden_size=16, moe_intermediate_size=24, num_experts=4)
+    module = Qwen3MoeExperts(config)
+    for parameter in module.parameters():
+        parameter.data = (0.2 * torch.randn(parameter.shape)).to(BF16).double()
+    x, chosen, weights = torch.randn(9, 16).to(BF16), torch.randint(4, (9, 2)), torch.rand(9, 2)
+    config._experts_implementation = "eager"
+    want = module(x.double(), chosen, weights.double())
+    config._experts_implementation = turnout.hf._plugin.NAME
+    with target(**where) as device:
+        got = module.to(device, BF16)(x.to(device), chosen.to(device), weights.to(device))
+    assert_near([got.cpu()], [want], TOLERANCE[BF16])
+
+
+def test_an_old_gpu_is_refused():
+    with target(75) as device, refused("compute capability 7.5"):
+        CHECKS["expert_layer"](device)
