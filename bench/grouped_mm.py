@@ -19,21 +19,28 @@ ROW_MULTIPLE = 16  # Some of PyTorch's versions need it.
 
 
 def random_ends(total: int, groups: int) -> list[int]:
+    """No group is empty, because some of PyTorch's versions hang on that."""
     shares = torch.rand(groups).cumsum(0)
-    steps = (shares / shares[-1] * total / ROW_MULTIPLE).round().long()
-    return [int(each) * ROW_MULTIPLE for each in steps]
+    steps = (shares / shares[-1] * (total // ROW_MULTIPLE - groups)).round().long()
+    return [(int(each) + least) * ROW_MULTIPLE for least, each in enumerate(steps, 1)]
 
 
 def seconds(work: Callable[[], object], device: torch.device) -> float:
-    """The median of five rounds. On a GPU, calls queue up as they would in a model."""
+    """The median of five rounds. On a GPU they replay a graph, so that Python is not timed."""
     calls, wait = (10, torch.cuda.synchronize) if device.type == "cuda" else (1, lambda: None)
     work()
+    if device.type == "cuda":
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            for _ in range(calls):
+                work()
+        work = graph.replay
+        work()
     rounds = []
     for _ in range(5):
         wait()
         start = time.perf_counter()
-        for _ in range(calls):
-            work()
+        work()
         wait()
         rounds.append((time.perf_counter() - start) / calls)
     return statistics.median(rounds)
@@ -56,12 +63,10 @@ def compare(label: str, a: Tensor, b: Tensor, ends: list[int]) -> None:
     operations = 2 * a.numel() * b.shape[-1]
     rates = {}
     for name, work in contenders(a, b, ends).items():
-        try:
-            rates[name] = operations / seconds(work, a.device) / 1e9
-        except RuntimeError:
-            if name != "grouped_mm":  # It lacks some devices.
-                raise
-            rates[name] = float("nan")
+        # On other GPUs PyTorch's is missing, or is a loop that waits and so cannot be captured.
+        is_missing = a.is_cuda and torch.cuda.get_device_capability(a.device)[0] not in (9, 10)
+        is_timed = name != "grouped_mm" or not is_missing
+        rates[name] = operations / seconds(work, a.device) / 1e9 if is_timed else float("nan")
     ratios = (rates["turnout"] / rates[name] for name in ("grouped_mm", "dense"))
     cells = [*(f"{rate:12.0f}" for rate in rates.values()), *(f"{each:12.2f}" for each in ratios)]
     print(f"{label:36}{''.join(cells)}", flush=True)
@@ -79,8 +84,10 @@ def main() -> None:
     options = parser.parse_args()
     device = torch.device(options.device)
     total = options.total_M or options.total_K or (16384 if device.type == "cuda" else 1024)
-    if total <= 0 or total % ROW_MULTIPLE:
-        parser.error(f"the total must be a positive multiple of {ROW_MULTIPLE}")
+    if total < ROW_MULTIPLE * options.groups or total % ROW_MULTIPLE:
+        parser.error(
+            f"the total must be a multiple of {ROW_MULTIPLE}, and that many for each group"
+        )
     dtype = getattr(torch, options.dtype or ("bfloat16" if device.type == "cuda" else "float32"))
     torch.manual_seed(0)
     print(f"{total} rows in {options.groups} random groups, {dtype} on {device}, in GFLOP/s")

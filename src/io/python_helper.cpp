@@ -27,14 +27,14 @@ if importlib.util.find_spec("turnout"):
 )";
 
 std::mutex preference_mutex;
-std::pair<std::string, std::string> preference;
+std::string preferred_python, preferred_folder;
 
 // Interpreters, each with a folder to add to its path.
 std::vector<std::pair<std::string, std::string>> interpreters() {
   if (const char* named = std::getenv("TURNOUT_PYTHON"); named != nullptr && *named != 0)
     return {{named, ""}};
   const std::scoped_lock lock(preference_mutex);
-  if (!preference.first.empty()) return {preference};
+  if (!preferred_python.empty()) return {{preferred_python, preferred_folder}};
   return {{own_folder() / "python3", ""}, {"python3", ""}, {"python", ""}};
 }
 
@@ -42,7 +42,8 @@ std::vector<std::pair<std::string, std::string>> interpreters() {
 
 void PythonHelper::prefer(std::string python, std::string folder) {
   const std::scoped_lock lock(preference_mutex);
-  preference = {std::move(python), std::move(folder)};
+  preferred_python = std::move(python);
+  preferred_folder = std::move(folder);
 }
 
 Json PythonHelper::json_from(const Path& path) {

@@ -46,6 +46,12 @@ std::vector<Index> best_cuts(Index layers, Index parts, const Cost& cost, const 
   return cuts;
 }
 
+std::vector<Index> with_layer_moved(std::vector<Index> cuts, Index from_part, Index to_part) {
+  for (Index cut = std::min(from_part, to_part); cut < std::max(from_part, to_part); ++cut)
+    cuts[cut] += to_part < from_part ? 1 : -1;
+  return cuts;
+}
+
 // `cost` is that of a part under these cuts.
 template <class Cost>
 void relieve_busiest_stage(std::vector<Index>& cuts, Index layers, Index stages, const Cost& cost) {
@@ -71,9 +77,7 @@ void relieve_busiest_stage(std::vector<Index>& cuts, Index layers, Index stages,
       const Index first = from == 0 ? 0 : cuts[from - 1];
       if (from == parts - 1 ? first == layers : cuts[from] - first == 1) continue;
       for (Index to = 0; to < parts; ++to) {
-        std::vector<Index> tried = cuts;
-        for (Index cut = std::min(from, to); cut < std::max(from, to); ++cut)
-          tried[cut] += to < from ? 1 : -1;
+        const std::vector<Index> tried = with_layer_moved(cuts, from, to);
         if (const auto value = badness(tried); value < least)
           std::tie(least, best) = std::tie(value, tried);
       }

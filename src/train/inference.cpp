@@ -17,7 +17,7 @@ std::optional<Path> exported_folder(const Path& path) {
           "run's folder",
           path.string());
   if (!fs::exists(path / RunRecord::kFile) || fs::exists(path / "state.json")) return path;
-  const Path result = path / result_name(fs::exists(path / result_name(true)));
+  Path result = path / result_name(fs::exists(path / result_name(true)));
   if (Checkpoints(path / "checkpoints").last_step() > exported_step(result)) return std::nullopt;
   require(fs::exists(result), "{}: the run has saved nothing yet; wait for a checkpoint",
           path.string());

@@ -125,6 +125,15 @@ def check_weight_gradient(device):
         assert torch.equal(out[empty].double(), want[empty])
 
 
+def check_blocks_that_go_from_group_to_group(device):
+    """With two SMs, each block takes many tiles."""
+    if device.type != "cuda":
+        raise NeedsGpu
+    turnout.torch.reserve_sms(torch.cuda.get_device_properties(device).multi_processor_count - 2)
+    check_forward_and_input_gradient(device)
+    check_weight_gradient(device)
+
+
 def check_any_layout_and_reserved_sms(device):
     offs, _ = cuts([9, 0, 300], device)
     a, b = normal(device, 309, 24), normal(device, 3, 24, 40)

@@ -58,7 +58,7 @@ def results(function, arguments):
     """The output and every gradient."""
     out = function(**arguments)
     probe = (torch.arange(out.numel()) * 7 % 13 - 6).reshape(out.shape) / 4
-    return [out, *torch.autograd.grad(out, trainable(arguments), probe.to(out.dtype))]
+    return [out, *torch.autograd.grad(out, trainable(arguments), probe.to(out))]
 
 
 def assert_near(got, want, tolerance):

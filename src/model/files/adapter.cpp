@@ -37,7 +37,7 @@ StoredTensor as_in_peft(const Parameter& factor, const std::set<std::string>& ad
   return tensor;
 }
 
-const Path& with_adapter_weights(const Path& folder) {
+Path with_adapter_weights(const Path& folder) {
   require(TensorFiles::exist(folder, kAdapterStem),
           "{}: it has no {}.safetensors; save the adapter as safetensors", folder.string(),
           kAdapterStem);
@@ -76,7 +76,7 @@ StoredAdapter::StoredAdapter(const Path& folder)
   tuning_.lora_alpha =
       keys.number("lora_alpha") * (keys.flag("use_rslora") ? std::sqrt(tuning_.lora_rank) : 1);
   const Json name = keys.take("base_model_name_or_path");
-  keys.check(name.is_string() && name != "", "base_model_name_or_path",
+  keys.check(name.is_string() && !name.get<std::string>().empty(), "base_model_name_or_path",
              "it must name the base model");
   base_.name = name;
   find_adapted(config);
@@ -104,8 +104,8 @@ void StoredAdapter::find_adapted(const Json& config) {
     if (module.ends_with(".experts.base_layer")) {
       tuning_.adapted.insert(without_last_part(module) + ".gate_up_proj");
     } else if (module.ends_with(".experts")) {
-      tuning_.adapted.insert(module +
-                             (is_target(module + ".down_proj") ? ".down_proj" : ".gate_up_proj"));
+      const std::string down = module + ".down_proj";
+      tuning_.adapted.insert(is_target(down) ? down : module + ".gate_up_proj");
     } else {
       tuning_.adapted.insert(module + ".weight");
     }

@@ -43,7 +43,7 @@ ModelConfig read_config(const Path& path) {
 constexpr const char* kStyleFile = "turnout_style.json";
 
 FileStyle style_of(const StoredWeights& weights) {
-  const Path folder = weights.folder();
+  const Path& folder = weights.folder();
   if (!std::filesystem::exists(folder / kStyleFile)) {
     return TensorFiles::exist(folder, "optimizer") ? FileStyle{} : weights.style();
   }
