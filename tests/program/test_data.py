@@ -420,6 +420,10 @@ def test_what_looks_like_something_else_is_not_misread(tmp_path, model):
     (tmp_path / "set/README.md").write_text("About this set")
     done = turnout("prepare", {"model": model, "data": tmp_path / "set"})
     assert "README.md, which are read too" in done.stdout + done.stderr
+    (tmp_path / "spaced.csv").write_text('prompt, completion\nq, "a, b"\n, c\n')
+    assert trained_parts(model, tmp_path / "spaced.csv") == ["a, b<|end|>", "c<|end|>"]
+    _, said = prepared(model, tmp_path / "out", tmp_path / "spaced.csv")
+    assert "a prompt is empty in 1 of 2 records: line 3" in said
     data.write_text('["2+2?", "4"]\n["3+3?", "6"]\n')
     assert "line 1: a record is a list of texts" in refusal(
         "prepare", {"model": model, "data": data}

@@ -212,7 +212,14 @@ def _table_rows(lines: Iterator[str]) -> Iterator[Placed]:
     else:
         return
     delimiter = declared or max(",;\t|", key=re.sub('"[^"]*"', "", header).count)
-    rows = csv.reader(itertools.chain([header], lines), delimiter=delimiter, strict=True)
+    # A text may start with a space, unless the header shows that all fields do.
+    is_spaced = header.count(f"{delimiter} ") == header.count(delimiter) > 0
+    rows = csv.reader(
+        itertools.chain([header], lines),
+        delimiter=delimiter,
+        strict=True,
+        skipinitialspace=is_spaced,
+    )
     names: list[str] = []
     place = f"line {skipped + 1}"
     try:

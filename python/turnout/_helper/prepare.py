@@ -74,6 +74,11 @@ class _Preparation:
                 "name it .jsonl"
             )
         self.has_chats = is_chat
+        if isinstance(content, Chat) and any(
+            message["role"] == "user" and not message["content"].strip()
+            for message in content.messages
+        ):
+            self._count(place, "a prompt is empty in {} records")
         if isinstance(content, str):
             sample = _Sample(place, content)
         elif content.is_pair and not self._tokenizer.has_template:
