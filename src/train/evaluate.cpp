@@ -63,8 +63,9 @@ Path path_to_score(const Settings& settings, Options& options, const Notify& not
   }
   auto record = record_in(options.out);
   if (!record || !is_same_model(record->values[key], named)) {
-    notify(fmt::format("warning: {} has no run that began from {}, so that itself is scored",
-                       options.out, named));
+    if (names_weights)
+      notify(fmt::format("warning: {} has no run that began from {}, so that itself is scored",
+                         options.out, named));
     return named;
   }
   if (options.val_fraction == kUnset && options.val_data.empty() && is_same_data(*record, options))

@@ -315,7 +315,7 @@ def test_layers_may_adapt_different_expert_matrices(tmp_path, lora):
 def test_eval_with_a_training_commands_flags_scores_its_result(tmp_path, lora, kind, monkeypatch):
     monkeypatch.chdir(tmp_path)
     settings = {key: lora[key] for key in ("model", "data", "seq_len", "optimizer.lr")}
-    settings |= {"steps": 2, "precision": "f32"} | (
+    settings |= {"steps": 2, "precision": "f32", "save_dtype": "f32"} | (
         {"val_fraction": 0.1} if kind == "full" else {"lora.rank": 2}
     )
     if kind == "continued":

@@ -88,9 +88,9 @@ def test_another_thread_runs_during_a_kernel():
     from turnout import _core
 
     out, to_dlpack = torch.full((2048, 512), torch.nan), torch.utils.dlpack.to_dlpack
-    given = torch.ones(2048, 2048), torch.ones(1, 2048, 512), torch.tensor([2048]), out
+    given = torch.ones(2048, 2048), torch.ones(1, 2048, 512), torch.tensor([0, 2048]), out
     corners = out.numpy()[::2047, 0]
-    worker = threading.Thread(target=_core.grouped_mm, args=(1, *map(to_dlpack, given)))
+    worker = threading.Thread(target=_core.grouped_mm, args=(1, *map(to_dlpack, given), False))
     worker.start()
     states = set()
     while worker.is_alive():
