@@ -1,6 +1,7 @@
 # Each target sets up what it needs, in .env and build. CMake alone works too: see docs/install.md.
 RUN := scripts/env
 CXX_FILES = $(shell find bench examples include src tests -name '*.h' -o -name '*.cpp' -o -name '*.cu')
+CORES := $(shell nproc)
 DEMO := build/demo
 
 .PHONY: all demo dev test test-slow wheel test-wheel cuda test-cuda gpu-bundle bench format lint sanitize races clean
@@ -45,7 +46,7 @@ test-wheel: wheel
 define build_cuda
 	@$(RUN) cmake -S src/kernels/cuda/device -B build/cuda -G Ninja --log-level=WARNING \
 		"-DTURNOUT_CUDA_INSTANCES=$(1)"
-	@$(RUN) cmake --build build/cuda --parallel $(shell nproc)
+	@$(RUN) cmake --build build/cuda --parallel $(CORES)
 endef
 
 cuda: dev
@@ -83,7 +84,8 @@ sanitize:
 	@scripts/setup dev
 	@$(RUN) cmake --preset sanitize --log-level=WARNING
 	@$(RUN) cmake --build --preset sanitize
-	$(RUN) build/sanitize/bin/turnout_tests --gtest_brief=1
+	seq 0 $$(($(CORES) - 1)) | OMP_WAIT_POLICY=passive GTEST_TOTAL_SHARDS=$(CORES) xargs -P 0 -I {} \
+		env GTEST_SHARD_INDEX={} $(RUN) build/sanitize/bin/turnout_tests --gtest_brief=1
 
 races:
 	@scripts/setup dev
