@@ -1,6 +1,6 @@
 """The library that `make test-cuda` left. It needs no GPU."""
 
-import ctypes.util
+import ctypes
 import re
 import shutil
 import subprocess
@@ -17,6 +17,13 @@ _core.report_faults(SimpleNamespace(emulates=0, index=0))
 """
 
 
+def has_driver():
+    try:
+        return bool(ctypes.CDLL("libcuda.so.1"))
+    except OSError:
+        return False
+
+
 @pytest.mark.parametrize(
     ("target", "instruction"),
     [(b"80", b"mma.sync.aligned"), (b"90a", b"wgmma.mma_async"), (b"100a", b"tcgen05.mma")],
@@ -26,7 +33,7 @@ def test_each_architectures_ptx_uses_its_tensor_cores(target, instruction):
     assert any(each.startswith(target) and instruction in each for each in modules)
 
 
-@pytest.mark.skipif(bool(ctypes.util.find_library("cuda")), reason="there is a driver")
+@pytest.mark.skipif(has_driver(), reason="there is a driver")
 def test_it_loads_and_agrees_on_layouts_and_then_misses_the_driver(tmp_path):
     shutil.copytree(ROOT / "python/turnout", tmp_path / "turnout", ignore=lambda *_: [LIBRARY.name])
 
