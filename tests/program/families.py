@@ -91,9 +91,9 @@ def make_model(family, folder=None, **changes):
     return model
 
 
-def load_model(folder):
+def load_model(folder, dtype=torch.float32):
     model, report = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, experts_implementation="eager", output_loading_info=True
+        folder, dtype=dtype, experts_implementation="eager", output_loading_info=True
     )
     assert not any(report.values()), report
     return model

@@ -6,6 +6,7 @@ import json
 import pytest
 import torch
 import transformers
+from families import load_model
 from support import CONFIG, train, turnout, write_config, write_shard
 
 STEPS, BATCH, MICROBATCH, SEQ_LEN = 3, 4, 2, 29
@@ -26,11 +27,7 @@ def random_model(**changes):
 
 
 def load(folder):
-    model, report = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float64, experts_implementation="eager", output_loading_info=True
-    )
-    assert not any(report.values()), report
-    return model
+    return load_model(folder, torch.float64)
 
 
 def losses_of(model, sequences):

@@ -42,7 +42,7 @@ def lend_operand(matrices: Tensor | None, dtype: torch.dtype) -> object:
 
 def lend_offsets(ends: Tensor) -> object:
     """PyTorch gives only each group's end."""
-    return lend_dense(torch.nn.functional.pad(_backed(ends).long(), (1, 0)), torch.int64)
+    return _lend(torch.nn.functional.pad(_backed(ends).long(), (1, 0)))
 
 
 def lend_output(tensor: Tensor | None) -> object:
