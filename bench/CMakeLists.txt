@@ -1,6 +1,6 @@
 find_package(dnnl CONFIG REQUIRED)
 
-add_executable(grouped_gemm_bench grouped_gemm.cpp ceiling.cpp onednn.cpp)
+add_executable(grouped_gemm_bench grouped_gemm.cpp onednn.cpp)
 target_link_libraries(grouped_gemm_bench PRIVATE turnout_kernels DNNL::dnnl OpenMP::OpenMP_CXX
   CLI11::CLI11)
 # The driver is not timed, and CLI11 takes long to optimise.

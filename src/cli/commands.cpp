@@ -161,6 +161,12 @@ ExitStatus run_report(const Path& run_folder, Path page) {
   return flush_result();
 }
 
+ExitStatus run_bench(const BenchRequest& request) {
+  require_one_process("bench");
+  bench_experts(request);
+  return flush_result();
+}
+
 ExitStatus run_info() {
   const Context context;
   fmt::print("version    {}\n", version());

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "cli/bench.h"
 #include "model/files/conversions.h"
 #include "train/data/preview.h"
 #include "train/planning/report.h"
@@ -21,6 +22,7 @@ ExitStatus run_export(const std::string& model, Destination destination);
 ExitStatus run_upcycle(const std::string& model, const Upcycling& options,
                        const Destination& destination);
 ExitStatus run_report(const Path& run_folder, Path page);
+ExitStatus run_bench(const BenchRequest& request);
 ExitStatus run_info();
 
 /// Prints the error, once however many ranks have it.

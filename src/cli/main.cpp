@@ -97,6 +97,18 @@ CLI::App* add_upcycle(CLI::App& app, ConversionArguments& arguments, Upcycling& 
   return verb;
 }
 
+CLI::App* add_bench(CLI::App& app, BenchRequest& request) {
+  CLI::App* verb =
+      app.add_subcommand("bench", "Time the expert layer beside this machine's ceiling");
+  verb->add_option("shapes", request.shapes,
+                   "Each a name, or tokens,hidden,width,experts,top_k [five of them]");
+  add_typed(verb, "--load", codec::choice(request.load, {"even", "skewed", "hot"}),
+            "even, skewed, or hot: one expert gets every token [skewed]");
+  add_typed(verb, "--precision", codec::float_type(request.precision), "bf16 or f32 [bf16]");
+  add_typed(verb, "--threads", codec::whole(request.threads, 0, 4096), "0: every usable core [0]");
+  return verb;
+}
+
 // Names the nearest verb or option for the first word that was not expected.
 std::string explain_extras(const CLI::App& app) {
   const bool has_verb = !app.get_subcommands().empty();
@@ -135,6 +147,8 @@ int run(int argc, char** argv) {
   CLI::App* report = app.add_subcommand("report", "Write a web page about a run");
   add_typed(report, "run", codec::path(run_folder), "The run's folder")->required();
   add_typed(report, "--out", codec::path(page), "By default, report.html in that folder");
+  BenchRequest bench_request;
+  const CLI::App* bench = add_bench(app, bench_request);
   const CLI::App* info = app.add_subcommand("info", "Show the kernel, threads and back ends");
 
   try {
@@ -155,10 +169,11 @@ int run(int argc, char** argv) {
   if (*merge) return run_export(conversion.model, conversion.destination(*merge));
   if (*upcycle) return run_upcycle(conversion.model, upcycling, conversion.destination(*upcycle));
   if (*report) return run_report(run_folder, page);
+  if (*bench) return run_bench(bench_request);
   if (*info) return run_info();
   throw InputError(
-      "give a command: train, plan, eval, generate, prepare, export, upcycle, report or info; see "
-      "--help");
+      "give a command: train, plan, eval, generate, prepare, export, upcycle, report, bench or "
+      "info; see --help");
 }
 
 }  // namespace

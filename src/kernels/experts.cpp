@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/error.h"
 #include "kernels/checks.h"
 #include "kernels/cpu/kernels.h"
 #include "kernels/cuda/kernels.h"
@@ -131,6 +132,9 @@ void experts_backward_input(Context& context, const ExpertWeights& weights,
   if (d_input) check_rows("d_input", d_input, {layer.tokens, layer.hidden});
   if (d_route_weights)
     check_dense("d_route_weights", d_route_weights, DType::f32, batch.plan.route_row.shape());
+  for (const Tensor& rows : {deltas.d_preactivations, deltas.activations}) {
+    expect(!rows || rows.dtype() == batch.preactivations.dtype());
+  }
   const Arena::Scope scope(context.workspace());
   layer.reduce_rank({deltas.d_out, batch.plan.row_token}, transposed(weights.down),
                     deltas.d_low_rank.down);

@@ -248,7 +248,8 @@ TEST_P(Experts, ActivationsAreAccurateAtEveryScale) {
     const Activation activation{static_cast<Function>(function), false};
     for (float x : {-1e6F, -90.F, -9.F, -3.F, -0.7F, -1e-3F, 0.F, 1e-3F, 0.4F, 2.F, 90.F, 1e6F}) {
       float one = 1, value = 0, slope = 0;
-      context.simd().activate_backward(activation, &one, {&x, &x}, 1, {&slope, &slope}, &value, 1);
+      context.simd().activate_backward(activation, &one, {false, 1, &x, &x, &value, &slope, &slope},
+                                       1);
       const double want = value_of(activation.function, x);
       EXPECT_NEAR(value, want, 5e-7 * (std::abs(want) + std::min(1.F, std::abs(x)))) << x;
       if (std::abs(x) < 100) {

@@ -13,7 +13,12 @@ class BackwardPass {
  public:
   BackwardPass(Context& context, const Attention& attention, const Tensor& d_out,
                const AttentionHeads& gradients)
-      : attention_(attention), d_out_(d_out), gradients_(gradients), t_(context, attention) {
+      : attention_(attention),
+        d_out_(d_out),
+        gradients_(gradients),
+        t_(context, attention),
+        packed_words_(std::max(t_.kernel.right_words(kTileQueries, t_.widest),
+                               t_.kernel.right_words(t_.widest, kTileQueries))) {
     require(t_.cached == 0, "attention over cached keys has no backward pass");
     check_rows("d_out", d_out, attention.out.shape());
     require(d_out.dtype() == attention.queries.dtype(), "d_out must have the type of queries");
@@ -22,21 +27,18 @@ class BackwardPass {
     check_rows("d_values", gradients.values, attention.values.shape());
 
     const MicroKernel& kernel = t_.kernel;
-    const Index longest = attention.documents.longest;
     const Shape per_head{t_.heads, t_.tokens, t_.sum_stride};
     d_keys_ = context.workspace().allocate("attention.d_keys", DType::f32, per_head);
     d_values_ = context.workspace().allocate("attention.d_values", DType::f32, per_head);
-    d_queries_ = worker_scratch(context, "d_queries", longest * t_.sum_stride);
-    offsets_ = worker_scratch(context, "offsets", longest);
-    keys_ = worker_scratch(context, "keys", kernel.right_words(t_.key_block, t_.head_dim));
-    values_ = worker_scratch(context, "values", kernel.right_words(t_.key_block, t_.value_dim));
-    key_rows_ = worker_scratch(context, "key rows", kernel.right_words(t_.head_dim, t_.key_block));
-    right_ = worker_scratch(context, "right", kernel.right_words(t_.widest, t_.query_block));
-    left_ = worker_scratch(
-        context, "left",
-        std::max(kernel.left_words(t_.key_block, t_.query_block),
-                 kernel.left_words(t_.query_block, std::max(t_.key_block, t_.widest))));
-    tiles_ = worker_scratch(context, "tiles", 4 * t_.query_block * t_.score_stride);
+    for (Index i = 0; i < t_.heads / t_.kv_heads; ++i) sharers_.push_back(i);
+    const Index tiles = ceil_div(attention.documents.longest, kTileQueries);
+    packed_ = worker_scratch(context, "queries", tiles * 4 * packed_words_);
+    d_queries_ = worker_scratch(context, "d_queries", tiles * t_.head_dim * kTileStride);
+    keys_ = worker_scratch(context, "keys", kernel.left_words(kBlockKeys, t_.head_dim));
+    values_ = worker_scratch(context, "values", kernel.left_words(kBlockKeys, t_.value_dim));
+    key_columns_ =
+        worker_scratch(context, "key columns", kernel.left_words(t_.head_dim, kBlockKeys));
+    scores_ = worker_scratch(context, "scores", 3 * kBlockKeys * kTileStride);
   }
 
   void run(const Context& context) const {
@@ -61,101 +63,121 @@ class BackwardPass {
     }
   };
 
+  // Queries and d_out, each packed for a product along its width and for one along the queries.
+  struct QueryTile {
+    Index first;
+    PackedRight queries, d_out, query_rows, d_out_rows;
+    Tile d_queries;
+    std::array<float, kTileQueries> offsets;
+  };
+
   struct KeyBlock {
     Index first, count;
-    PackedRight keys, values, key_rows;
+    PackedLeft keys, values, key_columns;
   };
 
   void differentiate(const Task& task) const {
-    for (Index query = 0; query < task.length; ++query) {
-      offsets_.row<float>(task.worker)[query] =
-          t_.simd.dot(task.queries_of(d_out_, query).start,
-                      task.queries_of(attention_.out, query).start, t_.value_dim);
-    }
-    clear(d_queries_.row<float>(task.worker), task.length * t_.sum_stride);
-    for (Index key = 0; key < task.length; key += t_.key_block) {
-      const KeyBlock block = pack(task, key);
+    std::vector<QueryTile> tiles;
+    tiles.reserve(ceil_div(task.length, kTileQueries));
+    for (Index query = 0; query < task.length; query += kTileQueries)
+      tiles.push_back(pack_queries(task, query));
+    for (Index key = 0; key < task.length; key += kBlockKeys) {
+      const KeyBlock block = pack_keys(task, key);
       for (const Tensor* sums : {&d_keys_, &d_values_}) {
         clear(key_sums(*sums, task, key), block.count * t_.sum_stride);
       }
-      const Index end = std::min(task.length, key + block.count - 1 + t_.window);
-      for (Index query = key; query < end; query += t_.query_block) {
-        add_tile(task, block, query);
-      }
+      for (const QueryTile& tile : tiles) add_tile(task, block, tile);
     }
-    for (Index query = 0; query < task.length; ++query) {
-      t_.simd.scale(d_queries_.row<float>(task.worker) + query * t_.sum_stride, 1,
-                    task.queries_of(gradients_.queries, query).start, t_.head_dim, false);
+    for (const QueryTile& tile : tiles) {
+      const Operand out = task.queries_of(gradients_.queries, tile.first);
+      AttentionTiles::prefetch_head(out, tile.d_queries.columns, t_.head_dim);
+      t_.simd.write_columns(tile.d_queries, nullptr, out);
     }
   }
 
-  KeyBlock pack(const Task& task, Index key) const {
-    const Index count = std::min(t_.key_block, task.length - key);
+  QueryTile pack_queries(const Task& task, Index first) const {
+    const Index number = first / kTileQueries, count = std::min(kTileQueries, task.length - first);
+    const Operand queries = task.queries_of(attention_.queries, first),
+                  d_out = task.queries_of(d_out_, first);
+    const Operand out = task.queries_of(attention_.out, first);
+    AttentionTiles::prefetch_head(queries, count, t_.head_dim);
+    for (const Operand& rows : {d_out, out})
+      AttentionTiles::prefetch_head(rows, count, t_.value_dim);
+    const auto pack = [&](int which, const Operand& source, Index columns, Index depth) {
+      return t_.kernel.pack_right(
+          source, columns, depth,
+          packed_.row<Word>(task.worker) + (4 * number + which) * packed_words_);
+    };
+    QueryTile tile{
+        .first = first,
+        .queries = {},
+        .d_out = {},
+        .query_rows = pack(0, queries.transposed(), t_.head_dim, count),
+        .d_out_rows = pack(1, d_out.transposed(), t_.value_dim, count),
+        .d_queries = {d_queries_.row<float>(task.worker) + number * t_.head_dim * kTileStride,
+                      kTileStride, t_.head_dim, count},
+        .offsets = {}};
+    tile.queries = pack(2, queries, count, t_.head_dim);
+    tile.d_out = pack(3, d_out, count, t_.value_dim);
+    clear(tile.d_queries.data, t_.head_dim * kTileStride);
+
+    for (Index i = 0; i < count; ++i)
+      tile.offsets[i] = t_.simd.dot(d_out.line(i), out.line(i), t_.value_dim);
+    return tile;
+  }
+
+  KeyBlock pack_keys(const Task& task, Index key) const {
+    const Index count = std::min(kBlockKeys, task.length - key);
     const Index head = t_.kv_head(task.head);
     const Operand keys = AttentionTiles::head_of(attention_.keys, task.start + key, head);
     const Operand values = AttentionTiles::head_of(attention_.values, task.start + key, head);
-    const auto pack_right = t_.kernel.pack_right;
-    return {key, count, pack_right(keys, count, t_.head_dim, keys_.row<Word>(task.worker)),
-            pack_right(values, count, t_.value_dim, values_.row<Word>(task.worker)),
-            pack_right(keys.transposed(), t_.head_dim, count, key_rows_.row<Word>(task.worker))};
+    AttentionTiles::prefetch_head(values, count, t_.value_dim);
+    const auto pack_left = t_.kernel.pack_left;
+    return {key, count, pack_left(keys, count, t_.head_dim, keys_.row<Word>(task.worker)),
+            pack_left(values, count, t_.value_dim, values_.row<Word>(task.worker)),
+            pack_left(keys.transposed(), t_.head_dim, count, key_columns_.row<Word>(task.worker))};
   }
 
   float* key_sums(const Tensor& per_head, const Task& task, Index key) const {
     return per_head.row<float>(task.head) + (task.start + key) * t_.sum_stride;
   }
 
-  void add_tile(const Task& task, const KeyBlock& block, Index query) const {
+  void add_tile(const Task& task, const KeyBlock& block, const QueryTile& tile) const {
     const MicroKernel& kernel = t_.kernel;
-    const Index rows = std::min(t_.query_block, task.length - query);
-    const Index visible = query - block.first + 1;
-    const Index keys = std::min(block.count, visible + rows - 1);
-    const Operand queries = task.queries_of(attention_.queries, query);
-    const Operand d_out = task.queries_of(d_out_, query);
-    auto* left = left_.row<Word>(task.worker);
-    const Tile scores{tiles_.row<float>(task.worker), t_.score_stride, rows, keys};
-    const Tile d_probabilities{scores.row(t_.query_block), t_.score_stride, rows, keys};
-    // In f32 these overwrite what they are made from, which keeps the tile in a smaller cache.
-    const Index apart = kernel.depth_per_word == 2 ? 2 * t_.query_block : 0;
-    const Operand probabilities = t_.probability_tile(scores.row(apart));
-    const Operand d_scores = t_.probability_tile(d_probabilities.row(apart));
+    auto* probabilities = scores_.row<float>(task.worker);
+    float* d_scores = probabilities + kBlockKeys * kTileStride;
+    // In f32 one layout serves both sides of a product.
+    Word* d_scores_by_query =
+        kernel.depth_per_word == 2 ? d_scores + kBlockKeys * kTileStride : d_scores;
+    const ScoreTile scores =
+        t_.tile(probabilities, tile.first, tile.d_queries.columns, block.first, block.count);
+    if (!t_.is_seen(scores)) return;
+    const Index keys = scores.keys, queries = scores.queries;
 
-    kernel.multiply(kernel.pack_left(queries, rows, t_.head_dim, left), block.keys,
-                    kernel.words(t_.head_dim), scores, false);
-    kernel.multiply(kernel.pack_left(d_out, rows, t_.value_dim, left), block.values,
-                    kernel.words(t_.value_dim), d_probabilities, false);
-    const float* log_sum_exp = attention_.log_sum_exp.row<float>(task.head) + task.start + query;
-    for (Index i = 0; i < rows; ++i) {
-      const Index padded = t_.mask(scores.row(i), visible + i, keys);
-      t_.simd.softmax_backward(scores.row(i), d_probabilities.row(i), t_.scale, log_sum_exp[i],
-                               offsets_.row<float>(task.worker)[query + i], probabilities.line(i),
-                               d_scores.line(i), padded);
-    }
-
-    const Tile d_queries{d_queries_.row<float>(task.worker) + query * t_.sum_stride, t_.sum_stride,
-                         rows, t_.head_dim};
-    kernel.multiply(t_.tile_as_left(d_scores, rows, keys, left), block.key_rows, kernel.words(keys),
-                    d_queries, true);
-    const auto add_to_keys = [&](const Operand& tile, const Operand& by_query, const Tensor& sums,
-                                 Index width) {
-      kernel.multiply(
-          t_.tile_as_left(tile.transposed(), keys, rows, left),
-          kernel.pack_right(by_query.transposed(), width, rows, right_.row<Word>(task.worker)),
-          kernel.words(rows), {key_sums(sums, task, block.first), t_.sum_stride, keys, width},
-          true);
-    };
-    add_to_keys(probabilities, d_out, d_values_, t_.value_dim);
-    add_to_keys(d_scores, queries, d_keys_, t_.head_dim);
+    kernel.multiply(block.keys, tile.queries, kernel.words(t_.head_dim),
+                    {probabilities, kTileStride, keys, queries}, false);
+    kernel.multiply(block.values, tile.d_out, kernel.words(t_.value_dim),
+                    {d_scores, kTileStride, keys, queries}, false);
+    kernel.softmax_backward(scores, d_scores,
+                            attention_.log_sum_exp.row<float>(task.head) + task.start + tile.first,
+                            tile.offsets.data(), d_scores_by_query);
+    kernel.multiply(block.key_columns, t_.by_query(d_scores_by_query), kernel.words(keys),
+                    tile.d_queries, true);
+    kernel.multiply(AttentionTiles::by_key(d_scores), tile.query_rows, kernel.words(queries),
+                    {key_sums(d_keys_, task, block.first), t_.sum_stride, keys, t_.head_dim}, true);
+    kernel.multiply(AttentionTiles::by_key(probabilities), tile.d_out_rows, kernel.words(queries),
+                    {key_sums(d_values_, task, block.first), t_.sum_stride, keys, t_.value_dim},
+                    true);
   }
 
   void add_shared_heads(const Tensor& per_head, Index token, const Tensor& out) const {
     const Index sharing = t_.heads / t_.kv_heads;
-    const auto part = [&](Index head) { return per_head.row<float>(head) + token * t_.sum_stride; };
+    const Operand heads{per_head.row<float>(0) + token * t_.sum_stride, per_head.stride(0)};
     for (Index kv_head = 0; kv_head < t_.kv_heads; ++kv_head) {
-      float* sum = part(kv_head * sharing);
-      for (Index i = 1; i < sharing; ++i) {
-        t_.simd.scale(part(kv_head * sharing + i), 1, sum, out.size(2), true);
-      }
-      t_.simd.scale(sum, 1, AttentionTiles::head_of(out, token, kv_head).start, out.size(2), false);
+      const Operand shared = heads.from(kv_head * sharing, 0);
+
+      t_.simd.sum_lines(shared, sharers_, {}, AttentionTiles::head_of(out, token, kv_head).start,
+                        out.size(2), false);
     }
   }
 
@@ -163,8 +185,10 @@ class BackwardPass {
   const Tensor& d_out_;
   const AttentionHeads& gradients_;
   const AttentionTiles t_;
-  Tensor d_keys_, d_values_;  // [heads, tokens, sum_stride]
-  Tensor d_queries_, offsets_, keys_, values_, key_rows_, right_, left_, tiles_;
+  const Index packed_words_;
+  std::vector<Index> sharers_;  // 0, 1, … for each head that shares a key head.
+  Tensor d_keys_, d_values_;    // [heads, tokens, sum_stride]
+  Tensor packed_, d_queries_, keys_, values_, key_columns_, scores_;
 };
 
 }  // namespace

@@ -1,8 +1,6 @@
 #pragma once
 
 #include <algorithm>
-#include <cmath>
-#include <limits>
 
 #include "kernels/attention.h"
 #include "kernels/cpu/groups.h"
@@ -12,6 +10,10 @@
 
 namespace turnout::cpu {
 
+/// A whole number of strips, and of tiles of queries.
+constexpr Index kBlockKeys = 192;
+
+/// Scores have a row for each key and a column for each query, and so do sums over keys.
 class AttentionTiles {
  public:
   AttentionTiles(const Context& context, const Attention& attention)
@@ -26,11 +28,6 @@ class AttentionTiles {
         widest(std::max(head_dim, value_dim)),
         sum_stride(round_up(widest, kMostLanes)),
         window(attention.window > 0 ? attention.window : cached + tokens),
-        // Short blocks waste less above the diagonal; long ones reload the keys' sums less often.
-        query_block(attention.documents.longest > 256 ? 48 : 24),
-        // Three packed blocks and two of sums stay in the second-level cache.
-        key_block(std::clamp<Index>(round_up(16384 / (widest + 1), 64), 64, 512)),
-        score_stride(key_block + kMostLanes),
         scale(attention.scale),
         documents(context, attention.documents.offsets, tokens) {
     check(context, attention);
@@ -43,34 +40,31 @@ class AttentionTiles {
     return {row_of(tensor, token) + head * tensor.stride(1), tensor.stride(0), true};
   }
 
-  /// Room for a tile of probabilities, in the type that the micro-kernel multiplies. Rounding them
-  /// to bf16 would gain nothing where there is no bf16 instruction.
-  Operand probability_tile(float* memory) const {
-    return {{memory, kernel.depth_per_word == 2 ? DType::bf16 : DType::f32}, score_stride, true};
+  /// A head's rows are short and far apart, so the hardware does not see them coming.
+  static void prefetch_head(const Operand& head, Index tokens, Index width) {
+    for (Index token = 0; token < tokens; ++token) prefetch(head.line(token), width);
   }
 
-  /// A tile that is already in cache, and in the micro-kernel's type, needs no packing.
-  PackedLeft tile_as_left(const Operand& tile, Index rows, Index depth, Word* buffer) const {
-    if (tile.start.is_bf16) return kernel.pack_left(tile, rows, depth, buffer);
-    const Index row_stride = tile.lines_run_along_depth ? tile.line_stride : 1;
-    return {static_cast<Word*>(tile.start.data), kStripRows * row_stride, row_stride,
-            tile.lines_run_along_depth ? 1 : tile.line_stride};
+  /// A tile whose words run along the queries.
+  static PackedLeft by_key(const Word* tile) {
+    return {tile, kStripRows * kTileStride, kTileStride, 1};
   }
+  /// A tile whose words run along the keys.
+  PackedRight by_query(const Word* tile) const { return {tile, kernel.panel_columns, kTileStride}; }
 
-  /// Hides a row's scores from `visible` on, up to a whole number of vectors, which it returns; and
-  /// those before the window.
-  Index mask(float* scores, Index visible, Index keys) const {
-    constexpr float kHidden = -std::numeric_limits<float>::infinity();
-    const Index padded = round_up(keys, kMostLanes);
-    std::fill_n(scores, std::clamp<Index>(visible - window, 0, keys), kHidden);
-    std::fill(scores + std::clamp<Index>(visible, 0, keys), scores + padded, kHidden);
-    return padded;
+  /// The tile of `queries` from position `query` on, with those of a block of keys that they can
+  /// see.
+  ScoreTile tile(float* scores, Index query, Index queries, Index key, Index keys) const {
+    return {scores, std::min(keys, query + queries - key), queries, query - key, window, scale};
+  }
+  bool is_seen(const ScoreTile& tile) const {
+    return tile.keys > 0 && tile.lead - (tile.keys - 1) < window;
   }
 
   const Simd& simd;
   const MicroKernel& kernel;
   const Index tokens, cached, heads, kv_heads, head_dim, value_dim, widest, sum_stride, window;
-  const Index query_block, key_block, score_stride;
+
   const float scale;
   const Groups documents;
 

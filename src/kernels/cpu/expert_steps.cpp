@@ -20,23 +20,27 @@ class CpuSteps : public ExpertSteps {
       : call_(call),
         batch_(call.batch),
         context_(call.context),
-        groups_(context_, batch_.plan.offsets, call.rows) {}
+        groups_(context_, batch_.plan.offsets, call.rows),
+        is_bf16_(is_bf16(batch_.preactivations)) {}
 
   void project(const RowSource& input, const Projection& projection, const Tensor& low_rank,
                const Tensor& out, float factor) const override {
-    GroupedProjection(context_, groups_, input, projection, low_rank).run_into(out, factor);
+    GroupedProjection(context_, groups_, input, projection, low_rank).scale_into(out, factor);
   }
 
   void activate(const Tensor& activations) const override { activate_from(0, activations); }
 
   void restore_activations(const Tensor& activations) const override {
-    const Tensor spare = worker_scratch(context_, "experts.spare", call_.width);
+    const Index sums = call_.sides * call_.width;
+    const Tensor spare = worker_scratch(context_, "experts.spare", sums + call_.width);
     parallel_rows(context_, {call_.saved_rows, call_.width}, [&](Index row, Index, int worker) {
       if (row >= groups_.end()) return;
-      const Row unkept = row_of(spare, worker);
-      context_.simd().activate(batch_.activation, gated(batch_.preactivations, row, 0),
-                               route_weight(row), {unkept, unkept}, row_of(activations, row),
-                               call_.width);
+      auto* widened = spare.row<float>(worker);
+      context_.simd().scale(row_of(batch_.preactivations, row), 1, widened, sums, false);
+      context_.simd().activate(
+          batch_.activation, widened, widened + sums - call_.width,
+          {is_bf16_, route_weight(row), widened + sums, widened + sums, activations.row(row)},
+          call_.width);
     });
     activate_from(call_.saved_rows, activations);
   }
@@ -46,19 +50,23 @@ class CpuSteps : public ExpertSteps {
     recompute_overflow(deltas.d_preactivations);
     const GroupedProjection down(context_, groups_, {deltas.d_out, batch_.plan.row_token},
                                  transposed(call_.weights.down), deltas.d_low_rank.down);
+    const Index block_columns = down.block_columns();
     const Tensor partial_sums = context_.workspace().allocate(
-        "experts.d_route_weights", DType::f32, {down.product().column_blocks(), call_.rows});
-    down.run(0, [&](const TileTask& task, Index row, float* sums) {
+        "experts.d_route_weights", DType::f32, {ceil_div(call_.width, block_columns), call_.rows});
+    const auto finish = [&](const TileTask& task, Index row, float* sums) {
       SpareRow spare;
-      const Tensor& saved =
-          row < call_.saved_rows ? batch_.preactivations : deltas.d_preactivations;
-      partial_sums.row<float>(task.column / down.product().block_columns())[row] =
-          context_.simd().activate_backward(
-              batch_.activation, sums, gated(saved, row, task.column), route_weight(row),
-              gated(deltas.d_preactivations, row, task.column),
-              deltas.activations ? row_of(deltas.activations, row) + task.column : spare.values,
-              task.columns);
-    });
+      const bool is_saved = row < call_.saved_rows;
+      const Row d_gate = row_of(deltas.d_preactivations, row) + task.column;
+      const Row gate = is_saved ? row_of(batch_.preactivations, row) + task.column : d_gate;
+      void* out =
+          deltas.activations ? (row_of(deltas.activations, row) + task.column).data : spare.values;
+      partial_sums.row<float>(task.column / block_columns)[row] = context_.simd().activate_backward(
+          batch_.activation, sums,
+          {is_bf16_, route_weight(row), gate.data, up_of(gate), out, d_gate.data, up_of(d_gate)},
+          task.columns);
+    };
+    down.run(0,
+             {finish, halves_of({saved_for_all(), deltas.d_preactivations, deltas.activations})});
     if (d_route_weights) gather_route_gradients(partial_sums, d_route_weights);
   }
 
@@ -73,9 +81,24 @@ class CpuSteps : public ExpertSteps {
         call_.sides};
   }
 
-  GatedRows gated(const Tensor& gate_then_up, Index row, Index column) const {
-    const Row gate = row_of(gate_then_up, row) + column;
-    return {gate, gate + (call_.sides - 1) * call_.width};
+  void* up_of(Row gate) const { return (gate + (call_.sides - 1) * call_.width).data; }
+
+  // The pre-activations, if each row has a place in them.
+  Tensor saved_for_all() const {
+    return context_.device() == Device::cpu && call_.saved_rows >= groups_.end()
+               ? batch_.preactivations
+               : Tensor();
+  }
+
+  // Each run of `width` columns in those of the matrices that are present.
+  std::vector<Operand> halves_of(std::initializer_list<Tensor> matrices) const {
+    std::vector<Operand> halves;
+    for (const Tensor& matrix : matrices) {
+      for (Index column = 0; matrix && column < matrix.size(1); column += call_.width) {
+        halves.push_back(operand_of(matrix).from(0, column));
+      }
+    }
+    return halves;
   }
 
   float route_weight(Index row) const {
@@ -84,27 +107,28 @@ class CpuSteps : public ExpertSteps {
   }
 
   void activate_from(Index first_row, const Tensor& activations) const {
-    gate_up().run(first_row, [&](const TileTask& task, Index row, float* sums) {
+    const auto finish = [&](const TileTask& task, Index row, float* sums) {
       SpareRow spare;
-      const Row unkept(spare.values, batch_.preactivations.dtype());
+      const bool is_saved = row < call_.saved_rows;
+      const Row gate = is_saved ? row_of(batch_.preactivations, row) + task.column : spare.values;
       context_.simd().activate(
-          batch_.activation, {sums, sums + (call_.sides - 1) * task.side_stride()},
-          route_weight(row),
-          row < call_.saved_rows ? gated(batch_.preactivations, row, task.column)
-                                 : GatedRows{unkept, unkept},
-          row_of(activations, row) + task.column, task.columns);
-    });
+          batch_.activation, sums, sums + (call_.sides - 1) * task.side_stride,
+          {is_bf16_, route_weight(row), gate.data, is_saved ? up_of(gate) : gate.data,
+           (row_of(activations, row) + task.column).data},
+          task.columns);
+    };
+    gate_up().run(first_row, {finish, halves_of({saved_for_all(), activations})});
   }
 
   // Puts the pre-activations that were not saved in the same rows of `out`.
   void recompute_overflow(const Tensor& out) const {
-    gate_up().run(call_.saved_rows, [&](const TileTask& task, Index row, float* sums) {
-      for (Index side = 0; side < call_.sides; ++side) {
-        context_.simd().scale(sums + side * task.side_stride(), 1,
-                              row_of(out, row) + (side * call_.width + task.column), task.columns,
-                              false);
-      }
-    });
+    gate_up().run(call_.saved_rows, {[&](const TileTask& task, Index row, float* sums) {
+                    for (Index side = 0; side < call_.sides; ++side) {
+                      context_.simd().scale(sums + side * task.side_stride, 1,
+                                            row_of(out, row) + (side * call_.width + task.column),
+                                            task.columns, false);
+                    }
+                  }});
   }
 
   // A route weight's gradient was summed one block of columns at a time.
@@ -122,6 +146,7 @@ class CpuSteps : public ExpertSteps {
   const ExpertBatch& batch_;
   Context& context_;
   Groups groups_;
+  bool is_bf16_;  // The rows between the two projections.
 };
 
 }  // namespace

@@ -3,7 +3,7 @@
 #include "kernels/cpu/groups.h"
 #include "kernels/cpu/kernels.h"
 #include "kernels/cpu/parallel.h"
-#include "kernels/cpu/tiles.h"
+#include "kernels/cpu/projection.h"
 #include "kernels/cpu/views.h"
 
 namespace turnout {
@@ -25,27 +25,16 @@ void matmul(Context& context, const Tensor& left, const Tensor& right, const Ten
   check_operand("left", left, left.shape());
   check_operand("right", right, {left.size(1), right.size(1)});
   check_rows("out", out, {left.size(0), right.size(1)});
+  const Term term{operand_of(left), operand_of(right).transposed(), left.size(1)};
   TiledProduct(context, is_bf16(left) && is_bf16(right), out.size(1))
-      .run(
-          1, [&](Index) { return GroupExtent{left.size(0), left.size(1)}; },
-          [&](const TileTask& task) {
-            task.multiply_into(operand_of(left), operand_of(right).transposed(), row_of(out, 0),
-                               out.stride(0), write);
-          });
+      .run_into(1, [&](Index) { return GroupProduct{0, left.size(0), term}; }, out, write);
 }
 
 void cpu::grouped_forward(Context& context, const Tensor& input, const Tensor& weights,
                           const Tensor& offsets, const Tensor& out) {
   const Index rows = input.size(0);
   const Groups groups(context, offsets, rows);
-  TiledProduct(context, is_bf16(input) && is_bf16(weights), out.size(1))
-      .run(
-          groups.count(), [&](Index g) { return GroupExtent{groups.rows(g), input.size(1)}; },
-          [&](const TileTask& task) {
-            const Index first = groups.first(task.group);
-            task.multiply_into(operand_of(input).from(first, 0), operand_of(weights, task.group),
-                               row_of(out, first), out.stride(0), Write::overwrite);
-          });
+  GroupedProjection(context, groups, {input}, {weights}, {}).run_into(out);
   if (context.device() == Device::none || out.elements() == 0) return;
   parallel_rows(context, {rows - groups.end(), out.size(1)}, [&](Index row, Index, int) {
     clear(row_of(out, groups.end() + row), out.size(1));
@@ -56,14 +45,14 @@ void cpu::grouped_weight_gradient(Context& context, const RowSource& d_out, cons
                                   const Tensor& offsets, const Tensor& d_weights, Write write) {
   const Groups groups(context, offsets, (input.picks ? input.picks : input.matrix).size(0));
   if (d_weights.elements() == 0) return;
+  const auto product_of = [&](Index group) {
+    const Index first = groups.first(group);
+    return GroupProduct{0,
+                        d_weights.size(1),
+                        {columns_of(d_out, first), columns_of(input, first), groups.rows(group)}};
+  };
   TiledProduct(context, is_bf16(d_out.matrix) && is_bf16(input.matrix), d_weights.size(2))
-      .run(
-          groups.count(), [&](Index g) { return GroupExtent{d_weights.size(1), groups.rows(g)}; },
-          [&](const TileTask& task) {
-            const Index first = groups.first(task.group);
-            task.multiply_into(columns_of(d_out, first), columns_of(input, first),
-                               row_of(d_weights, task.group), d_weights.stride(1), write);
-          });
+      .run_into(groups.count(), product_of, d_weights, write);
 }
 
 }  // namespace turnout

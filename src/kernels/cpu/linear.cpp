@@ -27,11 +27,12 @@ void project(Context& context, const Projection& projection, const Tensor& bias,
   const Groups all(context, {offsets.data(), DType::i64, {2}}, rows);
   const GroupedProjection product(context, all, {input}, projection, low_rank);
   product.reduce_rank();
-  product.run(0, [&](const TileTask& task, Index row, float* sums) {
-    if (bias) context.simd().scale(bias.data<float>() + task.column, 1, sums, task.columns, true);
-    context.simd().scale(sums, 1, row_of(out, row) + task.column, task.columns,
-                         write == Write::accumulate);
-  });
+  if (!bias) return product.run_into(out, write);
+  product.run(0, {[&](const TileTask& task, Index row, float* sums) {
+                context.simd().scale(bias.data<float>() + task.column, 1, sums, task.columns, true);
+                context.simd().scale(sums, 1, row_of(out, row) + task.column, task.columns,
+                                     write == Write::accumulate);
+              }});
 }
 
 void sum_columns(Context& context, const Tensor& d_out, const Tensor& d_bias, Write write) {

@@ -25,6 +25,7 @@ void rms_norm_forward(Context& context, const Tensor& input, const Tensor& weigh
   check_rows("out", out, input.shape());
   const Index width = input.size(1);
   parallel_rows(context, {input.size(0), width}, [&](Index row, Index, int) {
+    prefetch_after(row, width, input, saved.normalized, out);
     saved.inverse_rms.data<float>()[row] =
         context.simd().norm_forward(row_of(input, row), weight.data<float>(), epsilon,
                                     row_of(saved.normalized, row), row_of(out, row), width);
@@ -43,6 +44,7 @@ void rms_norm_backward(Context& context, const NormSaved& saved, const Tensor& w
   const RowBlocks blocks(d_out.size(0), width);
   const BlockSums sums(context, blocks, width);
   parallel_rows(context, blocks, [&](Index row, Index, int) {
+    prefetch_after(row, width, d_out, saved.normalized, d_input);
     context.simd().norm_backward(row_of(d_out, row), row_of(saved.normalized, row),
                                  weight.data<float>(), saved.inverse_rms.data<float>()[row],
                                  row_of(d_input, row), sums.for_row(row), width);

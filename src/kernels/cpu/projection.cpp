@@ -1,7 +1,6 @@
 #include "kernels/cpu/projection.h"
 
 #include <algorithm>
-#include <array>
 
 #include "kernels/cpu/views.h"
 
@@ -29,34 +28,37 @@ GroupedProjection::GroupedProjection(Context& context, const Groups& groups, con
 void GroupedProjection::reduce_rank() const {
   if (!projection_.lora_a) return;
   GroupedProjection(context_, groups_, input_, {projection_.lora_a}, {})
-      .run_into(low_rank_, projection_.lora_scale);
+      .scale_into(low_rank_, projection_.lora_scale);
 }
 
-void GroupedProjection::run(Index first_row, Finish finish) const {
-  const auto start = [&](Index g) {
-    return std::clamp(first_row, groups_.first(g), groups_.first(g + 1));
-  };
-  const auto extent = [&](Index g) {
-    return GroupExtent{groups_.first(g + 1) - start(g), input_.matrix.size(1)};
-  };
-  product_.run(groups_.count(), extent, [&](const TileTask& task) {
-    const Index first = start(task.group);
-    const Term base{operand_of(input_.matrix, 0, input_.picks.data<Index>()).from(first, 0),
-                    operand_of(projection_.weight, task.group), task.depth};
-    const auto epilogue = [&](Index at, const Tile& sums) {
-      for (Index i = 0; i < sums.rows; ++i) finish(task, first + at + i, sums.row(i));
-    };
-    if (!projection_.lora_b || low_rank_.size(1) == 0) return task.multiply({&base, 1}, epilogue);
-    const Term adapter{operand_of(low_rank_).from(first, 0),
-                       operand_of(projection_.lora_b, task.group), low_rank_.size(1)};
-    task.multiply(std::array{base, adapter}, epilogue);
-  });
+GroupProduct GroupedProjection::product_of(Index group, Index first_row) const {
+  const Index end = groups_.first(group + 1),
+              first = std::clamp(first_row, groups_.first(group), end);
+  GroupProduct product{first,
+                       end - first,
+                       {operand_of(input_.matrix, 0, input_.picks.data<Index>()).from(first, 0),
+                        operand_of(projection_.weight, group), input_.matrix.size(1)}};
+  if (projection_.lora_b) {
+    product.extra = {operand_of(low_rank_).from(first, 0), operand_of(projection_.lora_b, group),
+                     low_rank_.size(1)};
+  }
+  return product;
 }
 
-void GroupedProjection::run_into(const Tensor& out, float factor) const {
-  run(0, [&](const TileTask& task, Index row, float* sums) {
-    context_.simd().scale(sums, factor, row_of(out, row) + task.column, task.columns, false);
-  });
+void GroupedProjection::run(Index first_row, const Epilogue& epilogue) const {
+  product_.run(
+      groups_.count(), [&](Index group) { return product_of(group, first_row); }, epilogue);
+}
+
+void GroupedProjection::run_into(const Tensor& out, Write write) const {
+  product_.run_into(groups_.count(), [&](Index group) { return product_of(group, 0); }, out, write);
+}
+
+void GroupedProjection::scale_into(const Tensor& out, float factor) const {
+  if (factor == 1) return run_into(out);
+  run(0, {[&](const TileTask& task, Index row, float* sums) {
+        context_.simd().scale(sums, factor, row_of(out, row) + task.column, task.columns, false);
+      }});
 }
 
 }  // namespace turnout::cpu

@@ -56,6 +56,7 @@ void rotate_heads_forward(Context& context, const HeadRotation& rotation, const 
   check_heads("out", out, input.shape());
   const RowBlocks blocks(input.size(0), input.size(1) * input.size(2));
   parallel_rows(context, blocks, [&](Index token, Index, int) {
+    prefetch_after(token, input.size(1) * input.size(2), input, out);
     context.simd().rotate_forward(rotary_row(rotation, input, token), row_of(input, token),
                                   row_of(out, token));
   });
@@ -74,6 +75,7 @@ void rotate_heads_backward(Context& context, const HeadRotation& rotation, const
   const BlockSums sums(context, blocks, input.size(2));
   const Tensor scratch = worker_scratch(context, "unrotated head", input.size(2));
   parallel_rows(context, blocks, [&](Index token, Index, int worker) {
+    prefetch_after(token, input.size(1) * input.size(2), input, d_out);
     context.simd().rotate_backward(rotary_row(rotation, input, token), row_of(input, token),
                                    row_of(d_out, token), row_of(d_input, token),
                                    sums.for_row(token), scratch.row<float>(worker));

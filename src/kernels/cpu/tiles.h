@@ -10,42 +10,33 @@
 
 namespace turnout::cpu {
 
-struct GroupExtent {
-  Index rows, depth;
-};
+struct TileJob;
 
 /// One product in a sum of them.
 struct Term {
   Operand left, right;
-  Index depth;
+  Index depth = 0;
+};
+
+/// Rows of the output, from `first_row` on, and the one or two terms that they are the sum of.
+struct GroupProduct {
+  Index first_row, rows;
+  Term base, extra{};
 };
 
 /// A worker's share of a product: a rectangle of one group's output, over the whole depth.
-class TileTask {
- public:
-  /// Called with a few finished rows while they are still in cache, and the first one's number
-  /// within the group. It may change the sums.
-  using Epilogue = FunctionRef<void(Index, const Tile&)>;
+struct TileTask {
+  Index group, row, rows, column, columns;
+  Index side_stride;  // With several sides, each one's sums lie so far after the last's.
+};
 
-  Index group = 0, row = 0, rows = 0, column = 0, columns = 0, depth = 0;
-
-  /// Adds up the group's terms within this rectangle. With several sides, the epilogue finds each
-  /// one's sums `side_stride()` after the last.
-  void multiply(std::span<const Term> terms, Epilogue epilogue) const;
-  /// Multiplies, and writes the result to the group's output.
-  void multiply_into(const Operand& left, const Operand& right, Row out, Index out_stride,
-                     Write write) const;
-  Index side_stride() const { return round_up(columns, kernel_->panel_columns); }
-
- private:
-  friend class TiledProduct;
-
-  void multiply_block(const Term& block, bool is_first, bool is_last, Epilogue epilogue) const;
-
-  Index sides_ = 1, side_columns_ = 0;
-  const Simd* simd_ = nullptr;
-  const MicroKernel* kernel_ = nullptr;
-  float* scratch_ = nullptr;
+/// What happens to finished rows, while they are still in cache.
+struct Epilogue {
+  /// Gets a row's number in the whole output, and its f32 sums for the task's columns, which it may
+  /// change.
+  FunctionRef<void(const TileTask&, Index row, float* sums)> finish;
+  /// Matrices that it reads or writes at that row and those columns. They are prefetched.
+  std::span<const Operand> touched{};
 };
 
 /// Cuts a grouped product into tasks of similar cost, so that one large group keeps every worker
@@ -56,15 +47,20 @@ class TiledProduct {
   /// The output has `sides` · `columns` columns, and a task takes the same ones of each side.
   TiledProduct(Context& context, bool all_bf16, Index columns, Index sides = 1);
 
-  Index block_columns() const { return block_columns_; }
-  Index column_blocks() const { return ceil_div(columns_, block_columns_); }
-  void run(Index groups, FunctionRef<GroupExtent(Index)> extent_of,
-           FunctionRef<void(const TileTask&)> body) const;
+  /// How many columns a task takes, in a group whose first term has this depth.
+  Index block_columns(Index depth) const;
+
+  using ProductOf = FunctionRef<GroupProduct(Index group)>;
+  void run(Index groups, ProductOf product_of, const Epilogue& epilogue) const;
+  /// `out` is a matrix, or else has one for each group. A group of no depth adds nothing.
+  void run_into(Index groups, ProductOf product_of, const Tensor& out, Write write) const;
 
  private:
+  void run(Index groups, ProductOf product_of, TileJob& job) const;
+
   Context& context_;
   const MicroKernel& kernel_;
-  Index columns_, sides_, block_columns_;
+  Index columns_, sides_;
 };
 
 }  // namespace turnout::cpu

@@ -64,15 +64,13 @@ void sum_rows(Context& context, const Tensor& rows, const Tensor& picks, const T
   check_rows("rows", rows, rows.shape());
   check_rows("out", out, {picks.size(0), width});
   check_ids(context, "picks", picks.flattened(), picks.elements(), -1, rows.size(0));
-  const Arena::Scope scope(context.workspace());
-  const Tensor scratch = worker_scratch(context, "row sums", width);
-  parallel_rows(context, {out.size(0), width}, [&](Index at, Index, int worker) {
-    auto* sum = scratch.row<float>(worker);
-    clear(sum, width);
-    for (const Index row : std::span(picks.row<Index>(at), picks.size(1))) {
-      if (row >= 0) context.simd().scale(row_of(rows, row), 1, sum, width, true);
-    }
-    context.simd().scale(sum, 1, row_of(out, at), width, write == Write::accumulate);
+  const auto picks_of = [&](Index at) {
+    return at < picks.size(0) ? std::span<const Index>(picks.row<Index>(at), picks.size(1))
+                              : std::span<const Index>();
+  };
+  parallel_rows(context, {out.size(0), width}, [&](Index at, Index, int) {
+    context.simd().sum_lines(operand_of(rows), picks_of(at), picks_of(at + 1), row_of(out, at),
+                             width, write == Write::accumulate);
   });
 }
 

@@ -13,6 +13,17 @@ inline Row row_of(const Tensor& tensor, Index row) { return {tensor.row(row), te
 
 inline void clear(Row row, Index n) { std::memset(row.data, 0, n * (row.is_bf16 ? 2 : 4)); }
 
+inline void prefetch(Row row, Index n) {
+  for (Index at = 0; at < n; at += row.is_bf16 ? 32 : 16) __builtin_prefetch((row + at).data);
+}
+
+/// For loops that do little with each row: the hardware is slow to follow several streams at once.
+template <class... Tensors>
+void prefetch_after(Index row, Index n, const Tensors&... tensors) {
+  constexpr Index kAhead = 2;
+  ((row + kAhead < tensors.size(0) ? prefetch(row_of(tensors, row + kAhead), n) : void()), ...);
+}
+
 inline bool is_bf16(const Tensor& tensor) { return tensor.dtype() == DType::bf16; }
 
 /// A matrix indexed by (outer, depth); with three axes, the one at `group`. `row_picks` needs

@@ -43,16 +43,6 @@ void sigmoid_row(float* values, float* out, Index n) {
   });
 }
 
-void softmax_backward(float* scores, float* d_probabilities, float factor, float shift,
-                      float offset, Row probabilities, Row d_scores, Index n) {
-  for_each_vector(n, [&](auto at) HWY_ATTR {
-    const Vector p = exponential(hn::MulSub(at.load(scores), splat(factor), splat(shift)));
-    const Vector slope = hn::Mul(hn::Sub(at.load(d_probabilities), splat(offset)), splat(factor));
-    at.store(probabilities, p);
-    at.store(d_scores, hn::Mul(p, slope));
-  });
-}
-
 struct ValueAndSlope {
   Vector value, slope;
 };
@@ -96,28 +86,47 @@ HWY_INLINE ValueAndSlope apply(Activation::Function function, Vector x) {
   return exact_gelu(x);
 }
 
-void activate(Activation activation, GatedRows sums, float weight, GatedRows saved, Row out,
-              Index n) {
-  for_each_vector(n, [&](auto at) HWY_ATTR {
-    const Vector gate = at.store(saved.gate, at.load(sums.gate));
-    const Vector up = activation.gated ? at.store(saved.up, at.load(sums.up)) : splat(1);
-    at.store(out, hn::Mul(hn::Mul(apply(activation.function, gate).value, up), splat(weight)));
-  });
+// Compiles the body a second time for SwiGLU in bf16, with no branches left in its loop.
+template <class Body>
+HWY_INLINE auto with_usual_case(Activation activation, const ActivationRow& row, const Body& body) {
+  constexpr Activation kUsual{Activation::Function::silu, true};
+  const bool is_usual = activation.function == kUsual.function && activation.gated && row.is_bf16;
+  return is_usual ? body(kUsual, DType::bf16)
+                  : body(activation, row.is_bf16 ? DType::bf16 : DType::f32);
 }
 
-float activate_backward(Activation activation, float* d_out, GatedRows saved, float weight,
-                        GatedRows d_saved, Row out, Index n) {
-  Vector d_weight = splat(0);
-  for_each_vector(n, [&](auto at) HWY_ATTR {
-    const ValueAndSlope gate = apply(activation.function, at.load(saved.gate));
-    const Vector up = activation.gated ? at.load(saved.up) : splat(1);
-    const Vector gradient = at.load(d_out);
-    const Vector result = hn::Mul(gate.value, up);
-    const Vector weighted = hn::Mul(gradient, splat(weight));
-    d_weight = hn::MulAdd(gradient, result, d_weight);
-    at.store(d_saved.gate, hn::Mul(hn::Mul(weighted, up), gate.slope));
-    if (activation.gated) at.store(d_saved.up, hn::Mul(weighted, gate.value));
-    at.store(out, hn::Mul(result, splat(weight)));
-  });
-  return sum_of(d_weight);
+void activate(Activation chosen, float* gate_sums, float* up_sums, const ActivationRow& row,
+              Index n) {
+  with_usual_case(
+      chosen, row, [&](Activation activation, DType dtype) HWY_ATTR __attribute__((always_inline)) {
+        const Row gates(row.gate, dtype), ups(row.up, dtype), out(row.out, dtype);
+        const Vector weight = splat(row.weight);
+        for_each_vector(n, [&](auto at) HWY_ATTR __attribute__((always_inline)) {
+          const Vector gate = at.store(gates, at.load(gate_sums));
+          const Vector up = activation.gated ? at.store(ups, at.load(up_sums)) : splat(1);
+          at.store(out, hn::Mul(hn::Mul(apply(activation.function, gate).value, up), weight));
+        });
+      });
+}
+
+float activate_backward(Activation chosen, float* d_out, const ActivationRow& row, Index n) {
+  return with_usual_case(
+      chosen, row, [&](Activation activation, DType dtype) HWY_ATTR __attribute__((always_inline)) {
+        const Row gates(row.gate, dtype), ups(row.up, dtype), out(row.out, dtype);
+        const Row d_gates(row.d_gate, dtype), d_ups(row.d_up, dtype);
+        const Vector weight = splat(row.weight);
+        Vector d_weight = splat(0);
+        for_each_vector(n, [&](auto at) HWY_ATTR __attribute__((always_inline)) {
+          const ValueAndSlope gate = apply(activation.function, at.load(gates));
+          const Vector up = activation.gated ? at.load(ups) : splat(1);
+          const Vector gradient = at.load(d_out);
+          const Vector result = hn::Mul(gate.value, up);
+          const Vector weighted = hn::Mul(gradient, weight);
+          d_weight = hn::MulAdd(gradient, result, d_weight);
+          at.store(d_gates, hn::Mul(hn::Mul(weighted, up), gate.slope));
+          if (activation.gated) at.store(d_ups, hn::Mul(weighted, gate.value));
+          at.store(out, hn::Mul(result, weight));
+        });
+        return sum_of(d_weight);
+      });
 }

@@ -7,6 +7,23 @@ void scale(Row input, float factor, Row out, Index n, bool accumulate) {
   });
 }
 
+void sum_lines(const Operand& lines, std::span<const Index> picks, std::span<const Index> next,
+               Row out, Index n, bool accumulate) {
+  const Row start = lines.start;
+  const Index stride = lines.line_stride, in_a_line = start.is_bf16 ? 32 : 16;
+  for_each_vector(n, [&](auto at) HWY_ATTR {
+    if ((at.first & (in_a_line - 1)) == 0) {
+      for (const Index pick : next)
+        __builtin_prefetch((start + (std::max<Index>(pick, 0) * stride + at.first)).data);
+    }
+    Vector sum = splat(0);
+    for (const Index pick : picks) {
+      if (pick >= 0) sum = hn::Add(sum, at.load(start + pick * stride));
+    }
+    at.store(out, accumulate ? hn::Add(sum, at.load(out)) : sum);
+  });
+}
+
 // Two sums take turns, so that neither waits for its last addition.
 HWY_INLINE float dot(Row first, Row second, Index n) {
   Vector sum = splat(0);

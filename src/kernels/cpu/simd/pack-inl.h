@@ -2,9 +2,6 @@
 //   along   words from a line that runs along the depth
 //   across  one word for each column, from the lines (two, for pairs) that hold its depth
 
-using Quad = hn::FixedTag<float, 4>;
-constexpr Quad kQuad;
-
 struct FromFloats {
   using Element = float;
   static constexpr Index kDepthPerWord = 1;
@@ -65,42 +62,50 @@ HWY_INLINE const typename Format::Element* line_of(const Operand& source, Index 
          stored * source.line_stride;
 }
 
-// Lines are short and far apart, so the hardware does not see the next one coming.
-template <class Format>
-HWY_INLINE void prefetch_line(const Operand& source, Index i, Index lines, Index length) {
-  if (i >= lines) return;
-  const auto* line = line_of<Format>(source, i);
-  for (Index at = 0; at < length; at += 64 / sizeof *line) __builtin_prefetch(line + at, 0, 2);
-}
-
 template <class Format>
 HWY_INLINE Word word_along(const typename Format::Element* line, Index word, Index depth) {
   const Index at = word * Format::kDepthPerWord;
   return Format::word(line + at, at + 1 < depth ? line + at + 1 : nullptr);
 }
 
-// The lines that make one row of words, when lines run across the depth.
-template <class Format>
-struct WordRow {
-  const typename Format::Element *line, *next = nullptr;
-
-  HWY_INLINE WordRow(const Operand& source, Index word, Index depth, Index length) {
-    constexpr Index kAhead = 8;
-    const Index at = word * Format::kDepthPerWord;
-    line = line_of<Format>(source, at);
-    if (Format::kDepthPerWord == 2 && at + 1 < depth) next = line_of<Format>(source, at + 1);
-    for (Index i = 0; i < Format::kDepthPerWord; ++i) {
-      prefetch_line<Format>(source, at + kAhead + i, depth, length);
+// Makes one row of words from the lines that hold its depth. place(column) is where a column's word
+// goes; a vector's worth from there is contiguous. The last vector is padded with zeros.
+template <class Format, class Place>
+HWY_INLINE void pack_word_row(const Operand& source, Index word, Index columns, Index depth,
+                              const Place& place) {
+  const Index at = word * Format::kDepthPerWord;
+  const auto* line = line_of<Format>(source, at);
+  const auto* next =
+      Format::kDepthPerWord == 2 && at + 1 < depth ? line_of<Format>(source, at + 1) : nullptr;
+  constexpr Index kAhead = 16;
+  // Lines are short and far apart, so the hardware does not see the next ones coming.
+  for (Index i = at + kAhead; i < std::min(at + kAhead + Format::kDepthPerWord, depth); ++i) {
+    const auto* later = line_of<Format>(source, i);
+    for (Index column = 0; column < columns; column += 64 / sizeof *later)
+      __builtin_prefetch(later + column);
+  }
+  Index column = 0;
+  if constexpr (Format::kDepthPerWord == 2) {
+    const hn::Repartition<std::uint16_t, Floats> halves;
+    for (; next != nullptr && column + 2 * kLanes <= columns; column += 2 * kLanes) {
+      const auto low = hn::LoadU(halves, &line[column].bits),
+                 high = hn::LoadU(halves, &next[column].bits);
+      hn::Store(hn::BitCast(kFloats, hn::InterleaveWholeLower(halves, low, high)), kFloats,
+                place(column));
+      hn::Store(hn::BitCast(kFloats, hn::InterleaveWholeUpper(halves, low, high)), kFloats,
+                place(column + kLanes));
     }
   }
-  template <class Tag>
-  HWY_INLINE void copy(Tag tag, Index column, Word* target) const {
-    hn::StoreU(Format::across(tag, line + column, next ? next + column : nullptr), tag, target);
+  for (; column + kLanes <= columns; column += kLanes) {
+    hn::Store(Format::across(kFloats, line + column, next ? next + column : nullptr), kFloats,
+              place(column));
   }
-  HWY_INLINE Word word(Index column) const {
-    return Format::word(line + column, next ? next + column : nullptr);
-  }
-};
+  if (column == columns) return;
+  Word* last = place(column);
+  hn::Store(splat(0), kFloats, last);
+  for (; column < columns; ++column)
+    *last++ = Format::word(line + column, next ? next + column : nullptr);
+}
 
 // Layout [row][word].
 template <class Format>
@@ -108,7 +113,6 @@ PackedLeft pack_rows(const Operand source, Index rows, Index depth, Word* HWY_RE
   const Index words = ceil_div(depth, Format::kDepthPerWord);
   const Index stride = words / kMostLanes * kMostLanes + kMostLanes;
   for (Index row = 0; row < rows; ++row) {
-    prefetch_line<Format>(source, row + 4, rows, depth);
     const auto* line = line_of<Format>(source, row);
     Word* target = buffer + row * stride;
     Index word = 0;
@@ -121,27 +125,15 @@ PackedLeft pack_rows(const Operand source, Index rows, Index depth, Word* HWY_RE
   return {buffer, kStripRows * stride, stride, 1};
 }
 
-// Layout [strip][word][kStripRows].
+// Layout [word][row]. An odd number of cache lines in each spreads a strip over the cache's sets.
 template <class Format>
-PackedLeft pack_strips(const Operand source, Index rows, Index depth, Word* HWY_RESTRICT buffer) {
-  const Index words = ceil_div(depth, Format::kDepthPerWord);
-  const Index strip_stride = (words + 1) * kStripRows;
-  for (Index word = 0; word < words; ++word) {
-    const WordRow<Format> from(source, word, depth, rows);
-    Word* target = buffer + word * kStripRows;
-    Index row = 0;
-    if constexpr (kLanes >= 8) {  // The two extra lanes land where the next word will.
-      for (; row + 8 <= rows; row += kStripRows, target += strip_stride) {
-        from.copy(hn::CappedTag<float, 8>(), row, target);
-      }
-    }
-    for (; row + kStripRows <= rows; row += kStripRows, target += strip_stride) {
-      from.copy(kQuad, row, target);
-      from.copy(kQuad, row + 2, target + 2);
-    }
-    for (; row < rows; ++row) *target++ = from.word(row);
+PackedLeft pack_columns(const Operand source, Index rows, Index depth, Word* HWY_RESTRICT buffer) {
+  const Index stride = (ceil_div(rows, kMostLanes) | 1) * kMostLanes;
+  for (Index word = 0; word < ceil_div(depth, Format::kDepthPerWord); ++word) {
+    pack_word_row<Format>(source, word, rows, depth,
+                          [&](Index row) HWY_ATTR { return buffer + word * stride + row; });
   }
-  return {buffer, strip_stride, 1, kStripRows};
+  return {buffer, kStripRows, 1, stride};
 }
 
 HWY_INLINE Index panel_stride(Index words) { return (words + 1) * kPanelColumns; }
@@ -155,88 +147,98 @@ template <class Format>
 void pack_panels(const Operand source, Index columns, Index depth, Word* HWY_RESTRICT buffer) {
   const Index words = ceil_div(depth, Format::kDepthPerWord);
   for (Index word = 0; word < words; ++word) {
-    const WordRow<Format> from(source, word, depth, columns);
     Word* row = buffer + word * kPanelColumns;
-    Index column = 0;
-    for (; column + kLanes <= columns; column += kLanes) {
-      from.copy(kFloats, column, column_in_panels(row, words, column));
-    }
-    for (; column % kLanes != 0 || column < columns; ++column) {
-      *column_in_panels(row, words, column) = column < columns ? from.word(column) : 0;
+    pack_word_row<Format>(source, word, columns, depth, [&](Index column) HWY_ATTR {
+      return column_in_panels(row, words, column);
+    });
+  }
+}
+
+// Transposes a square of words: within each 128-bit block first, and then the blocks.
+HWY_INLINE void transpose_square(Vector (&square)[kLanes]) {
+  const hn::Repartition<std::uint64_t, Floats> doubles;
+  HWY_UNROLL(4)
+  for (Index i = 0; i < kLanes; i += 4) {
+    Vector* four = square + i;
+    const auto low01 = hn::BitCast(doubles, hn::InterleaveLower(kFloats, four[0], four[1]));
+    const auto low23 = hn::BitCast(doubles, hn::InterleaveLower(kFloats, four[2], four[3]));
+    const auto high01 = hn::BitCast(doubles, hn::InterleaveUpper(kFloats, four[0], four[1]));
+    const auto high23 = hn::BitCast(doubles, hn::InterleaveUpper(kFloats, four[2], four[3]));
+    four[0] = hn::BitCast(kFloats, hn::InterleaveLower(doubles, low01, low23));
+    four[1] = hn::BitCast(kFloats, hn::InterleaveUpper(doubles, low01, low23));
+    four[2] = hn::BitCast(kFloats, hn::InterleaveLower(doubles, high01, high23));
+    four[3] = hn::BitCast(kFloats, hn::InterleaveUpper(doubles, high01, high23));
+  }
+  HWY_UNROLL(8)
+  for (Index i = 0; i < kLanes / 8 * 4; ++i) {
+    Vector* pair = square + i / 4 * 8 + i % 4;
+    const Vector even = hn::InterleaveEvenBlocks(kFloats, pair[0], pair[4]);
+    pair[4] = hn::InterleaveOddBlocks(kFloats, pair[0], pair[4]);
+    pair[0] = even;
+  }
+  HWY_UNROLL(8)
+  for (Index i = 0; i < kLanes / 16 * 8; ++i) {
+    Vector* pair = square + i;
+    const Vector lower = hn::ConcatLowerLower(kFloats, pair[8], pair[0]);
+    pair[8] = hn::ConcatUpperUpper(kFloats, pair[8], pair[0]);
+    pair[0] = lower;
+  }
+}
+
+// A vector from each of kLanes lines. bf16 is transposed as pairs even when it is to be widened,
+// which halves the shuffles.
+template <class Format>
+HWY_INLINE void transpose_lines(const typename Format::Element* const* lines, Index at,
+                                Word* HWY_RESTRICT target) {
+  const hn::Repartition<std::uint8_t, Floats> bytes;
+  const hn::RebindToUnsigned<Floats> bits;
+  Vector square[kLanes];
+  HWY_UNROLL(16)
+  for (Index i = 0; i < kLanes; ++i) {
+    square[i] = hn::BitCast(kFloats,
+                            hn::LoadU(bytes, reinterpret_cast<const std::uint8_t*>(lines[i] + at)));
+  }
+  transpose_square(square);
+  HWY_UNROLL(16)
+  for (Index i = 0; i < kLanes; ++i) {
+    if constexpr (std::is_same_v<Format, FromBf16>) {
+      const auto pairs = hn::BitCast(bits, square[i]);
+      const auto odd = hn::And(pairs, hn::Set(bits, 0xffff0000U));
+      hn::Store(hn::BitCast(kFloats, hn::ShiftLeft<16>(pairs)), kFloats,
+                target + kPanelColumns * 2 * i);
+      hn::Store(hn::BitCast(kFloats, odd), kFloats, target + kPanelColumns * (2 * i + 1));
+    } else {
+      hn::Store(square[i], kFloats, target + kPanelColumns * i);
     }
   }
 }
 
-// Sixteen bytes from each of four lines. bf16 is transposed as pairs even when it is to be widened,
-// which halves the shuffles.
-template <class Format>
-HWY_INLINE void transpose_quad(const typename Format::Element* const* lines, Index at,
-                               Word* HWY_RESTRICT target) {
-  const hn::Repartition<std::uint8_t, Quad> bytes;
-  const hn::Repartition<std::uint32_t, Quad> singles;
-  const hn::Repartition<std::uint64_t, Quad> doubles;
-  const auto load = [&](int i) HWY_ATTR {
-    return hn::BitCast(singles,
-                       hn::LoadU(bytes, reinterpret_cast<const std::uint8_t*>(lines[i] + at)));
-  };
-  const auto store = [&](int i, hn::Vec<decltype(doubles)> row) HWY_ATTR {
-    const auto words = hn::BitCast(singles, row);
-    if constexpr (std::is_same_v<Format, FromBf16>) {
-      const auto odd = hn::And(words, hn::Set(singles, 0xffff0000U));
-      hn::Store(hn::BitCast(kQuad, hn::ShiftLeft<16>(words)), kQuad,
-                target + kPanelColumns * 2 * i);
-      hn::Store(hn::BitCast(kQuad, odd), kQuad, target + kPanelColumns * (2 * i + 1));
-    } else {
-      hn::Store(hn::BitCast(kQuad, words), kQuad, target + kPanelColumns * i);
-    }
-  };
-  const auto low01 = hn::BitCast(doubles, hn::InterleaveLower(singles, load(0), load(1)));
-  const auto low23 = hn::BitCast(doubles, hn::InterleaveLower(singles, load(2), load(3)));
-  const auto high01 = hn::BitCast(doubles, hn::InterleaveUpper(singles, load(0), load(1)));
-  const auto high23 = hn::BitCast(doubles, hn::InterleaveUpper(singles, load(2), load(3)));
-  store(0, hn::InterleaveLower(doubles, low01, low23));
-  store(1, hn::InterleaveUpper(doubles, low01, low23));
-  store(2, hn::InterleaveLower(doubles, high01, high23));
-  store(3, hn::InterleaveUpper(doubles, high01, high23));
-}
-
-// Works on 16 lines and a cache line of each, so that every cache line it touches, on either side,
-// is finished before it can be evicted.
 template <class Format>
 void transpose_panels(const Operand source, Index columns, Index depth, Word* HWY_RESTRICT buffer) {
   using Element = Format::Element;
-  constexpr Index kLines = 16;
-  constexpr Index kQuadDepth = 16 / sizeof(Element);
+  constexpr Index kStep = kLanes * sizeof(Word) / sizeof(Element);
   const Index words = ceil_div(depth, Format::kDepthPerWord);
-  const Index quad_columns = columns / 4 * 4;
-  const Index quad_depth = depth / kQuadDepth * kQuadDepth;
-
-  for (Index first = 0; first < quad_columns; first += kLines) {
-    const Index count = std::min(kLines, quad_columns - first);
-    const Element* lines[2 * kLines];  // These, and the next to prefetch.
-    for (Index i = 0; i < 2 * kLines; ++i) {
-      lines[i] = line_of<Format>(source, std::min(first + i, columns - 1));
+  const Index whole = depth / kStep * kStep;
+  for (Index first = 0; first < columns; first += kLanes) {
+    const Index count = std::min(kLanes, columns - first);
+    Word* target = column_in_panels(buffer, words, first);
+    const Element* lines[kLanes];  // Past the last column, that one again.
+    for (Index i = 0; i < kLanes; ++i)
+      lines[i] = line_of<Format>(source, first + std::min(i, count - 1));
+    for (Index at = 0; at < whole; at += kStep) {
+      transpose_lines<Format>(lines, at, target + at / Format::kDepthPerWord * kPanelColumns);
     }
-    for (Index start = 0; start < quad_depth; start += 4 * kQuadDepth) {
-      const Index stop = std::min(start + 4 * kQuadDepth, quad_depth);
-      for (Index i = 0; i < count; i += 4) {
-        for (Index j = 0; j < 4; ++j) __builtin_prefetch(lines[kLines + i + j] + start, 0, 2);
-        Word* target = column_in_panels(buffer, words, first + i);
-        for (Index at = start; at < stop; at += kQuadDepth) {
-          transpose_quad<Format>(lines + i, at,
-                                 target + at / Format::kDepthPerWord * kPanelColumns);
-        }
-      }
+    if (whole == depth) continue;
+    // The ends of the lines go through a copy, so that nothing past them is read.
+    Element ends[kLanes][kStep] = {};
+    HWY_ALIGN Word rows[kStep / Format::kDepthPerWord][kPanelColumns];
+    for (Index i = 0; i < kLanes; ++i) {
+      std::copy(lines[i] + whole, lines[i] + depth, ends[i]);
+      lines[i] = ends[i];
     }
-  }
-
-  const Index first_unfinished = quad_depth == depth ? quad_columns : 0;
-  for (Index column = first_unfinished; column < round_up(columns, kLanes); ++column) {
-    const Element* line = column < columns ? line_of<Format>(source, column) : nullptr;
-    Word* target = column_in_panels(buffer, words, column);
-    const Index done = column < quad_columns ? quad_depth / Format::kDepthPerWord : 0;
-    for (Index word = done; word < words; ++word) {
-      target[word * kPanelColumns] = line ? word_along<Format>(line, word, depth) : 0;
+    transpose_lines<Format>(lines, 0, rows[0]);
+    for (Index done = whole / Format::kDepthPerWord, word = done; word < words; ++word) {
+      hn::Store(hn::Load(kFloats, rows[word - done]), kFloats, target + word * kPanelColumns);
     }
   }
 }
@@ -252,9 +254,17 @@ HWY_INLINE auto with_format(const Operand& source, const Body& body) {
 
 template <bool kPairs>
 PackedLeft pack_left(const Operand& source, Index rows, Index depth, Word* buffer) {
+  constexpr Index kUnit = kPairs ? 2 : 1;
+  if (source.lines_run_along_depth && source.start.is_bf16 == kPairs && depth % kUnit == 0 &&
+      source.line_stride % kUnit == 0 &&
+      std::bit_cast<std::uintptr_t>(source.start.data) % sizeof(Word) == 0) {
+    const Index stride = source.line_stride / kUnit;
+    return {static_cast<const Word*>(source.start.data), kStripRows * stride, stride, 1,
+            source.line_picks};
+  }
   return with_format<kPairs>(source, [&]<class Format>(Format) HWY_ATTR {
     return source.lines_run_along_depth ? pack_rows<Format>(source, rows, depth, buffer)
-                                        : pack_strips<Format>(source, rows, depth, buffer);
+                                        : pack_columns<Format>(source, rows, depth, buffer);
   });
 }
 
@@ -263,6 +273,6 @@ PackedRight pack_right(const Operand& source, Index columns, Index depth, Word* 
   return with_format<kPairs>(source, [&]<class Format>(Format) HWY_ATTR {
     const auto pack = source.lines_run_along_depth ? transpose_panels<Format> : pack_panels<Format>;
     pack(source, columns, depth, buffer);
-    return PackedRight{buffer, panel_stride(ceil_div(depth, Format::kDepthPerWord))};
+    return PackedRight{buffer, panel_stride(ceil_div(depth, Format::kDepthPerWord)), kPanelColumns};
   });
 }

@@ -1,10 +1,12 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 #include <vector>
 
 #include "core/dtype.h"
 #include "kernels/activation.h"
+#include "kernels/cpu/simd/lookahead.h"
 
 // The contract between the CPU kernels and an instruction set. Blocking, threading and fusion are
 // written once, above this table; each instruction set fills it with single-threaded loops.
@@ -29,9 +31,9 @@ struct Row {
 /// One side of a product, indexed by (outer, depth). Outer is the output's row for the left side
 /// and its column for the right. Memory holds it as lines, each contiguous along one of the two.
 struct Operand {
-  Row start;
-  Index line_stride;
-  bool lines_run_along_depth;
+  Row start = nullptr;
+  Index line_stride = 0;
+  bool lines_run_along_depth = true;
   const Index* line_picks = nullptr;  // If set, line i is the one stored at line_picks[i].
 
   Row line(Index i) const {
@@ -52,6 +54,16 @@ struct Operand {
   }
 
   Operand transposed() const { return {start, line_stride, !lines_run_along_depth, line_picks}; }
+
+  /// The memory of so much of it.
+  Lookahead::Runs runs(Index outer, Index depth) const {
+    const Index size = start.is_bf16 ? 2 : 4;
+    return {.start = std::bit_cast<std::uintptr_t>(start.data),
+            .picks = line_picks,
+            .stride = line_stride * size,
+            .bytes = (lines_run_along_depth ? depth : outer) * size,
+            .count = lines_run_along_depth ? outer : depth};
+  }
 };
 
 /// Packed operands are made of 32-bit words: one f32, or two bf16 that are neighbours in depth.
@@ -68,12 +80,29 @@ constexpr Index kMostBlockColumns = 512;
 struct PackedLeft {
   const Word* data;
   Index strip_stride, row_stride, word_stride;
+  const Index* row_picks = nullptr;  // If set, row i lies where row row_picks[i] would.
+
+  /// From a row that starts a strip.
+  PackedLeft from(Index first) const {
+    PackedLeft moved = *this;
+    if (row_picks != nullptr) {
+      moved.row_picks += first;
+    } else {
+      moved.data = row(first, 0);
+    }
+    return moved;
+  }
+  /// Row `i` of the strip that starts at row `first`.
+  const Word* row(Index first, Index i) const {
+    return row_picks != nullptr ? data + row_picks[first + i] * row_stride
+                                : data + first / kStripRows * strip_stride + i * row_stride;
+  }
 };
 
-/// The right side is loaded as vectors, from panels of [words][panel_columns].
+/// The right side is loaded as vectors, from panels that are `panel_columns` wide.
 struct PackedRight {
   const Word* data;
-  Index panel_stride;
+  Index panel_stride, word_stride;
 };
 
 /// An f32 output whose rows have room for `columns` rounded up to kMostLanes. What lies in that
@@ -85,31 +114,69 @@ struct Tile {
   float* row(Index i) const { return data + i * stride; }
 };
 
+/// Attention takes so many queries at a time, in rows of this many floats.
+constexpr Index kTileQueries = 64, kTileStride = kTileQueries + kMostLanes;
+
+/// A row of scores for each key, with room for an even number of rows. Query q sees key k if
+/// 0 ≤ lead + q - k < window.
+struct ScoreTile {
+  float* scores;
+  Index keys, queries, lead, window;
+  float factor;  // Multiplies the scores.
+};
+
+/// Where finished sums go, in the output's own type.
+struct Delivery {
+  Row start;
+  Index stride;
+  bool accumulates;
+  bool streams;  // Past the caches. Each row must then start a cache line.
+};
+
 struct MicroKernel {
   Index depth_per_word;
   Index panel_columns;
-  Index block_columns;  // So many packed columns fill half of the second-level cache.
 
-  /// `buffer` holds left_words(rows, depth).
+  /// `buffer` holds left_words(rows, depth). A source that is already words is read in place.
   PackedLeft (*pack_left)(const Operand& source, Index rows, Index depth, Word* buffer);
-  /// `buffer` holds right_words(columns, depth). The last vector is padded with zeros.
+  /// `buffer` holds right_words(columns, depth). The last vector's padding is initialised.
   PackedRight (*pack_right)(const Operand& source, Index columns, Index depth, Word* buffer);
-  /// out (+)= left · right. It may use fewer rows, columns or words than were packed.
-  void (*multiply)(const PackedLeft& left, const PackedRight& right, Index words, const Tile& out,
-                   bool accumulate);
+  /// sums (+)= left · right. It may use fewer rows, columns or words than were packed. With a
+  /// delivery, the result goes there and `sums` is left unspecified.
+  void (*multiply_ahead)(const PackedLeft& left, const PackedRight& right, Index words,
+                         const Tile& sums, bool accumulate, Lookahead& ahead,
+                         const Delivery* delivery);
 
+  /// A step of the online softmax: raises each query's largest score, and rescales its total and
+  /// its column of `sums` to match. The scores become probabilities, as words along the keys.
+  void (*softmax_forward)(const ScoreTile& tile, float* largest, float* totals, const Tile& sums);
+  /// The scores become probabilities, and `d_probabilities` becomes the scores' gradient, both as
+  /// words along the queries. Where words are pairs, `d_scores` gets that gradient along the keys.
+  /// A query's offset is <d_out, out>.
+  void (*softmax_backward)(const ScoreTile& tile, float* d_probabilities, const float* log_sum_exp,
+                           const float* offsets, Word* d_scores);
+
+  /// With nothing to prefetch.
+  void multiply(const PackedLeft& left, const PackedRight& right, Index words, const Tile& sums,
+                bool accumulate) const {
+    Lookahead nothing;
+    multiply_ahead(left, right, words, sums, accumulate, nothing, nullptr);
+  }
   Index words(Index depth) const { return ceil_div(depth, depth_per_word); }
   Index left_words(Index rows, Index depth) const {
-    return round_up(rows, kStripRows) * (words(depth) + kMostLanes);
+    return (round_up(rows, kMostLanes) + kMostLanes) * round_up(words(depth) + 1, kMostLanes);
   }
   Index right_words(Index columns, Index depth) const {
     return round_up(columns, panel_columns) * (words(depth) + 1);
   }
 };
 
-/// Without a gate, only the first is used.
-struct GatedRows {
-  Row gate, up;
+/// One row at the activation, all of one type. Without a gate, `up` and `d_up` are not used.
+struct ActivationRow {
+  bool is_bf16;
+  float weight;  // The route's.
+  void *gate, *up, *out;
+  void *d_gate = nullptr, *d_up = nullptr;
 };
 
 struct RotaryRow {
@@ -140,6 +207,10 @@ struct Simd {
 
   /// out (+)= factor · input.
   void (*scale)(Row input, float factor, Row out, Index n, bool accumulate);
+  /// out (+)= the picked lines, added in order in f32. A negative pick is none. Lines that `next`
+  /// picks are prefetched.
+  void (*sum_lines)(const Operand& lines, std::span<const Index> picks, std::span<const Index> next,
+                    Row out, Index n, bool accumulate);
   float (*dot)(Row first, Row second, Index n);
   /// Of at least one value. With a NaN among them it is unspecified.
   float (*maximum)(float* values, Index n);
@@ -147,17 +218,17 @@ struct Simd {
   float (*exponentiate)(float* values, float factor, float shift, Row out, Index n);
   /// NaN stays NaN. `out` may be `values`.
   void (*sigmoid)(float* values, float* out, Index n);
-  /// probabilities = exp(factor · scores - shift); d_scores = factor · probabilities ·
-  /// (d_probabilities - offset).
-  void (*softmax_backward)(float* scores, float* d_probabilities, float factor, float shift,
-                           float offset, Row probabilities, Row d_scores, Index n);
+  /// Each column of `sums`, over its divisor if there are any, becomes a line of `out`.
+  void (*write_columns)(const Tile& sums, const float* divisors, const Operand& out);
 
-  /// Rounds `sums` into `saved`; out = weight · activation, from the rounded values.
-  void (*activate)(Activation activation, GatedRows sums, float weight, GatedRows saved, Row out,
-                   Index n);
-  /// Also writes `out` again. Returns the gradient of `weight`. `d_saved` may be `saved`.
-  float (*activate_backward)(Activation activation, float* d_out, GatedRows saved, float weight,
-                             GatedRows d_saved, Row out, Index n);
+  /// Rounds the sums into the row's gate and up; out = weight · activation, from the rounded
+  /// values.
+  void (*activate)(Activation activation, float* gate_sums, float* up_sums,
+                   const ActivationRow& row, Index n);
+  /// Also writes `out` again. Returns the gradient of `weight`. The gradients may replace gate and
+  /// up.
+  float (*activate_backward)(Activation activation, float* d_out, const ActivationRow& row,
+                             Index n);
 
   /// Returns the inverse root mean square.
   float (*norm_forward)(Row input, float* weight, float epsilon, Row normalized, Row out, Index n);

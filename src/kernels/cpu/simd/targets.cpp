@@ -24,21 +24,24 @@ namespace hn = hwy::HWY_NAMESPACE;
 
 #include "kernels/cpu/simd/vectors-inl.h"
 
-#include "kernels/cpu/simd/multiply-inl.h"
-
 #include "kernels/cpu/simd/activation-inl.h"
 #include "kernels/cpu/simd/arithmetic-inl.h"
+#include "kernels/cpu/simd/multiply-inl.h"
 #include "kernels/cpu/simd/norm-inl.h"
 #include "kernels/cpu/simd/pack-inl.h"
+
+#include "kernels/cpu/simd/attention-inl.h"
 
 template <bool kPairs>
 constexpr MicroKernel kMicroKernel{
     .depth_per_word = kPairs ? 2 : 1,
     .panel_columns = kPanelColumns,
-    .block_columns = kLanes == 16 ? kMostBlockColumns : 256,
+
     .pack_left = pack_left<kPairs>,
     .pack_right = pack_right<kPairs>,
-    .multiply = multiply<kPairs>,
+    .multiply_ahead = multiply<kPairs>,
+    .softmax_forward = softmax_forward<kPairs>,
+    .softmax_backward = softmax_backward<kPairs>,
 };
 
 constexpr Simd kSimd{
@@ -52,11 +55,12 @@ constexpr Simd kSimd{
     .pairs = kMicroKernel<true>,
     .has_pair_instruction = HWY_NATIVE_DOT_BF16,
     .scale = scale,
+    .sum_lines = sum_lines,
     .dot = dot,
     .maximum = maximum,
     .exponentiate = exponentiate,
     .sigmoid = sigmoid_row,
-    .softmax_backward = softmax_backward,
+    .write_columns = write_columns,
     .activate = activate,
     .activate_backward = activate_backward,
     .norm_forward = norm_forward,

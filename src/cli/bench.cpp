@@ -1,0 +1,191 @@
+#include "cli/bench.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <array>
+#include <cstdio>
+#include <numeric>
+#include <ranges>
+
+#include "core/clock.h"
+#include "core/error.h"
+#include "core/system.h"
+#include "io/codecs.h"
+#include "io/text.h"
+#include "kernels/ceiling.h"
+#include "kernels/elementwise.h"
+#include "kernels/experts.h"
+
+namespace turnout::cli {
+namespace {
+
+struct LayerShape {
+  std::string name;
+  Index tokens, hidden, width, experts, top_k;
+};
+
+std::vector<LayerShape> named_shapes() {
+  return {{"fine", 4096, 512, 128, 64, 8},
+          {"granite-1b", 2048, 1024, 512, 32, 8},
+          {"olmoe", 1024, 2048, 1024, 64, 8},
+          {"qwen3-30b", 1024, 2048, 768, 128, 8},
+          {"coarse", 2048, 1024, 3584, 8, 2}};
+}
+
+LayerShape shape_from(const std::string& text) {
+  std::vector<std::string> names;
+  for (const LayerShape& shape : named_shapes()) {
+    if (shape.name == text) return shape;
+    names.push_back(shape.name);
+  }
+  std::vector<Index> sizes;
+  bool is_valid = true;
+  for (const auto part : std::views::split(text, ',')) {
+    is_valid &= codec::whole(sizes.emplace_back(), 1, 1 << 20)
+                    .read(std::string(part.begin(), part.end()))
+                    .empty();
+  }
+  require(is_valid && sizes.size() == 5,
+          "shape is '{:.80}'; it must be one of {}, or tokens,hidden,width,experts,top_k with each "
+          "from 1 to {}",
+          text, fmt::join(names, ", "), 1 << 20);
+  require(sizes[4] <= sizes[3], "shape '{}' chooses {} of only {} experts", text, sizes[4],
+          sizes[3]);
+  return {text, sizes[0], sizes[1], sizes[2], sizes[3], sizes[4]};
+}
+
+// A token's scores are noise, plus each expert's popularity.
+void choose_experts(const Tensor& chosen, Index experts, std::string_view load) {
+  const RandomStream noise(0, 0, "scores"), popularity(0, 0, "popularity");
+  std::vector<float> scores(experts);
+  std::vector<Index> order(experts);
+  for (Index token = 0; token < chosen.size(0); ++token) {
+    for (Index expert = 0; expert < experts; ++expert) {
+      scores[expert] = noise.normal_pair(token * experts + expert).first;
+      if (load == "skewed") scores[expert] += popularity.normal_pair(expert).first / 2;
+    }
+    if (load == "hot") scores[0] += 100;
+    std::iota(order.begin(), order.end(), 0);
+    std::ranges::partial_sort(order, order.begin() + chosen.size(1), std::greater{},
+                              [&](Index expert) { return scores[expert]; });
+    std::copy_n(order.begin(), chosen.size(1), chosen.row<Index>(token));
+  }
+}
+
+// Seconds for the forward pass, the input gradient and the weight gradient.
+using PassTimes = std::array<double, 3>;
+
+double total_of(const PassTimes& times) { return times[0] + times[1] + times[2]; }
+
+// A layer with random values. Its gradients have the type of its weights, as under PyTorch.
+class TimedLayer {
+ public:
+  TimedLayer(Context& context, const LayerShape& shape, const BenchRequest& request)
+      : context_(context), arena_(context.device()) {
+    const auto empty = [&](const Shape& sizes, DType dtype) {
+      return arena_.allocate("benchmark", dtype, sizes);
+    };
+    // Each slice is a copy of the first, because drawing a billion numbers would take long.
+    const auto random = [&](const Shape& sizes, DType dtype, float deviation) {
+      const Tensor tensor = empty(sizes, dtype);
+      fill_normal(context, tensor[0], RandomStream(0, 0, "values"), deviation);
+      for (Index i = 1; i < tensor.size(0); ++i) copy(context, tensor[0], tensor[i]);
+      return tensor;
+    };
+    const DType dtype = request.precision;
+    const Shape rows{shape.tokens, shape.hidden}, routes{shape.tokens, shape.top_k};
+    weights_ = {{random({shape.experts, 2 * shape.width, shape.hidden}, dtype, 0.02F)},
+                {random({shape.experts, shape.hidden, shape.width}, dtype, 0.02F)}};
+    gradients_ = {{empty(weights_.gate_up.weight.shape(), dtype)},
+                  {empty(weights_.down.weight.shape(), dtype)}};
+    batch_ = {.input = random(rows, dtype, 1),
+              .route_weights = random(routes, DType::f32, 1),
+              .plan = RoutePlan::allocate(arena_, shape.tokens, shape.top_k, shape.experts),
+              .activation = {},
+              .preactivations = empty({routes.elements(), 2 * shape.width}, dtype)};
+    deltas_ = ExpertDeltas::allocate(arena_, batch_, random(rows, dtype, 1), {});
+    out_ = empty(rows, dtype);
+    d_route_weights_ = empty(routes, DType::f32);
+    chosen_ = empty(routes, DType::i64);
+    if (context.device() == Device::cpu) choose_experts(chosen_, shape.experts, request.load);
+  }
+
+  PassTimes run() {
+    const double start = now();
+    plan_routes(context_, chosen_, batch_.plan);
+    experts_forward(context_, weights_, batch_, out_);
+    const double forward_done = now();
+    experts_backward_input(context_, weights_, batch_, deltas_, out_, d_route_weights_);
+    const double input_done = now();
+    experts_backward_weights(context_, batch_, deltas_, gradients_, Write::overwrite);
+    return {forward_done - start, input_done - forward_done, now() - input_done};
+  }
+
+  Index bytes() { return arena_.peak_bytes() + context_.workspace().peak_bytes(); }
+
+ private:
+  Context& context_;
+  Arena arena_;
+  ExpertWeights weights_, gradients_;
+  ExpertBatch batch_;
+  ExpertDeltas deltas_;
+  Tensor chosen_, out_, d_route_weights_;
+};
+
+Index bytes_for(const LayerShape& shape, const BenchRequest& request) {
+  Context sizing(static_cast<int>(request.threads), Device::none);
+  TimedLayer layer(sizing, shape, request);
+  layer.run();
+  return layer.bytes();
+}
+
+// The median of at least five runs and one second. A shared machine's ceiling moves, so it is
+// measured on both sides of them, and the higher is kept.
+void time_layer(const LayerShape& shape, const BenchRequest& request) {
+  Context context(static_cast<int>(request.threads));
+  TimedLayer layer(context, shape, request);
+  layer.run();
+  double ceiling = measure_ceiling(context, request.precision);
+  std::vector<PassTimes> runs;
+  for (const double start = now(); runs.size() < 5 || now() - start < 1;)
+    runs.push_back(layer.run());
+  ceiling = std::max(ceiling, measure_ceiling(context, request.precision));
+  std::ranges::sort(runs, {}, total_of);
+  const PassTimes& median = runs[runs.size() / 2];
+
+  const double in_a_pass = 6e-9 * static_cast<double>(shape.tokens * shape.top_k) *
+                           static_cast<double>(shape.hidden * shape.width);
+  const double rate = 3 * in_a_pass / total_of(median);
+  fmt::print("{:24} {:9.2f} {:8.0f} {:10.0f} {:11.0f} {:6.0f}", shape.name, 1e3 * total_of(median),
+             in_a_pass / median[0], in_a_pass / median[1], in_a_pass / median[2], rate);
+  if (ceiling > 0) fmt::print(" {:8.0f} {:5.0f}%", ceiling, 100 * rate / ceiling);
+  fmt::print("\n");
+  std::fflush(stdout);
+}
+
+}  // namespace
+
+void bench_experts(const BenchRequest& request) {
+  std::vector<LayerShape> shapes =
+      request.shapes.empty() ? named_shapes() : std::vector<LayerShape>();
+  for (const std::string& text : request.shapes) shapes.push_back(shape_from(text));
+  const Context context(static_cast<int>(request.threads));
+  fmt::print("An expert layer in {}, on the {} kernel and {} threads, in GFLOP/s\n",
+             name_of(request.precision), context.instruction_set(), context.threads());
+  fmt::print("{:24} {:>9} {:>8} {:>10} {:>11} {:>6} {:>8} {:>6}\n", "shape", "ms", "forward",
+             "input grad", "weight grad", "whole", "ceiling", "share");
+  for (const LayerShape& shape : shapes) {
+    const Index bytes = bytes_for(shape, request);
+    if (bytes <= usable_memory_bytes() / 10 * 8) {
+      time_layer(shape, request);
+      continue;
+    }
+    const std::string reason = fmt::format("needs {}, and this machine has {}", format_bytes(bytes),
+                                           format_bytes(usable_memory_bytes()));
+    require(request.shapes.empty(), "shape '{}' {}", shape.name, reason);
+    fmt::print("{:24} skipped: it {}\n", shape.name, reason);
+  }
+}
+
+}  // namespace turnout::cli

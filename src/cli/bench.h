@@ -1,0 +1,20 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "core/dtype.h"
+
+namespace turnout::cli {
+
+struct BenchRequest {
+  std::vector<std::string> shapes;  // Each a name, or tokens,hidden,width,experts,top_k.
+  std::string load = "skewed";
+  DType precision = DType::bf16;
+  Index threads = 0;
+};
+
+/// Times an expert layer of each shape, forward and backward, and prints it beside the ceiling.
+void bench_experts(const BenchRequest& request);
+
+}  // namespace turnout::cli

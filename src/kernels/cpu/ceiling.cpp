@@ -1,0 +1,56 @@
+#include "kernels/ceiling.h"
+
+#include <algorithm>
+#include <atomic>
+
+#include "core/clock.h"
+#include "kernels/cpu/parallel.h"
+
+namespace turnout {
+namespace {
+
+constexpr Index kRounds = 5'000'000;
+constexpr int kChains = 14;  // Enough independent sums to hide the latency.
+
+// Runs the instruction, whose destination is register \r, on each chain in turn.
+#define TURNOUT_SPIN(clear, instruction)                                            \
+  asm volatile(clear);                                                              \
+  for (Index round = 0; round < kRounds; ++round) {                                 \
+    asm volatile(".irp r,0,1,2,3,4,5,6,7,8,9,10,11,12,13\n" instruction "\n.endr"); \
+  }
+
+// Returns the operations in one instruction. A caller keeps nothing in vector registers.
+[[gnu::noinline]] int spin([[maybe_unused]] std::string_view instruction_set,
+                           [[maybe_unused]] DType dtype) {
+#ifdef __x86_64__
+  if (instruction_set == "avx512-bf16" && dtype == DType::bf16) {
+    TURNOUT_SPIN("vzeroall", "vdpbf16ps %zmm14, %zmm15, %zmm\\r")
+    return 64;
+  }
+  if (instruction_set.starts_with("avx512")) {
+    TURNOUT_SPIN("vzeroall", "vfmadd231ps %zmm14, %zmm15, %zmm\\r")
+    return 32;
+  }
+  if (instruction_set == "avx2") {
+    TURNOUT_SPIN("vzeroall", "vfmadd231ps %ymm14, %ymm15, %ymm\\r")
+    return 16;
+  }
+#endif
+  return 0;
+}
+
+}  // namespace
+
+double measure_ceiling(const Context& context, DType dtype) {
+  double best = 0;
+  for (int repeat = 0; repeat < 3; ++repeat) {
+    std::atomic<int> operations = 0;
+    const double start = now();
+    cpu::parallel_for(context, context.threads(),
+                      [&](Index, int) { operations += spin(context.instruction_set(), dtype); });
+    best = std::max(best, 1e-9 * operations * kChains * kRounds / (now() - start));
+  }
+  return best;
+}
+
+}  // namespace turnout
