@@ -1,6 +1,7 @@
-"""Running turnout on the benchmarks' model, with random tokens."""
+"""What the benchmarks share: their model, and runs of turnout on random tokens."""
 
 import array
+import ctypes
 import json
 import os
 import random
@@ -27,13 +28,21 @@ CONFIG = {
 _AS_ROOT = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
 
 
+def keep_freed_memory() -> None:
+    """Spares PyTorch the page faults of glibc's defaults."""
+    m_trim_threshold, m_mmap_max = -1, -4
+    libc = ctypes.CDLL(None)
+    libc.mallopt(m_trim_threshold, -1)
+    libc.mallopt(m_mmap_max, 0)
+
+
 def run_turnout(
     words: str, launcher: Sequence[str] = (), vocabulary: int = VOCABULARY
 ) -> list[dict[str, Any]]:
     """`words` is a command. Returns the lines of a run's metrics, or a plan."""
     count = 1 << 18
-    header = array.array("i", [20240520, 1, count] + [0] * 253)
-    tokens = array.array("H", random.Random(0).choices(range(vocabulary), k=count))
+    header = array.array("i", [20240801, 7, count] + [0] * 253)
+    tokens = array.array("I", random.Random(0).choices(range(vocabulary), k=count))
     config = {"model_type": "qwen3_moe", **CONFIG, "vocab_size": vocabulary}
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)

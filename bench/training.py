@@ -7,33 +7,36 @@ import subprocess
 import sys
 import time
 
-from runs import CONFIG, VOCABULARY, run_turnout
+from runs import CONFIG, VOCABULARY, keep_freed_memory, run_turnout
 
-BATCH, SEQ_LEN, STEPS, WARM_STEPS = 8, 512, 6, 2
+TOKENS, STEPS, WARM_STEPS = 4096, 6, 2
 RECIPES = ["f32", "f32-compiled", "autocast", "bf16", "bf16-compiled"]
 
 
 def tokens_per_second(step_seconds: list[float]) -> float:
-    return BATCH * SEQ_LEN / statistics.median(step_seconds[WARM_STEPS:])
+    return TOKENS / statistics.median(step_seconds[WARM_STEPS:])
 
 
-def time_turnout(setting: str) -> tuple[float, int]:
-    lines = run_turnout(f"train --steps={STEPS} --batch={BATCH} --seq_len={SEQ_LEN} --{setting}")
+def time_turnout(setting: str, seq_len: int, vocabulary: int) -> tuple[float, int]:
+    sizes = f"--steps={STEPS} --batch={TOKENS // seq_len} --seq_len={seq_len}"
+    lines = run_turnout(f"train {sizes} --{setting}", vocabulary=vocabulary)
     return tokens_per_second([line["step_s"] for line in lines]), lines[-1]["peak_rss_bytes"]
 
 
-def time_transformers(recipe: str) -> tuple[float, int]:
+def time_transformers(recipe: str, seq_len: int, vocabulary: int) -> tuple[float, int]:
     import torch
     import transformers
 
+    keep_freed_memory()
     torch.manual_seed(0)
-    model = transformers.Qwen3MoeForCausalLM(transformers.Qwen3MoeConfig(**CONFIG, use_cache=False))
+    config = transformers.Qwen3MoeConfig(**CONFIG | {"vocab_size": vocabulary}, use_cache=False)
+    model = transformers.Qwen3MoeForCausalLM(config)
     model.to(torch.bfloat16 if "bf16" in recipe else torch.float32)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
     forward = torch.compile(model) if "compiled" in recipe else model
     seconds = []
     for _ in range(STEPS):
-        batch = torch.randint(VOCABULARY, (BATCH, SEQ_LEN))
+        batch = torch.randint(vocabulary, (TOKENS // seq_len, seq_len))
         start = time.perf_counter()
         with torch.autocast("cpu", torch.bfloat16, enabled=recipe == "autocast"):
             loss = forward(batch, labels=batch).loss
@@ -55,17 +58,20 @@ def main() -> None:
     parser.add_argument(
         "--settings", nargs="*", default=["precision=bf16", "precision=f32"], help="a run for each"
     )
+    parser.add_argument("--seq_len", type=int, choices=[512, 1024, 2048, 4096], default=512)
+    parser.add_argument("--vocabulary", type=int, default=VOCABULARY)
     parser.add_argument("--timeout", type=float, default=600, help="seconds for each recipe")
     parser.add_argument("--child", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
+    sizes = arguments.seq_len, arguments.vocabulary
     if arguments.child:
-        show(f"transformers {arguments.child}", *time_transformers(arguments.child))
+        show(f"transformers {arguments.child}", *time_transformers(arguments.child, *sizes))
         return
     for setting in arguments.settings:
-        show(f"turnout {setting}", *time_turnout(setting))
+        show(f"turnout {setting}", *time_turnout(setting, *sizes))
     for recipe in arguments.recipes:
         try:
-            command = [sys.executable, __file__, "--child", recipe]
+            command = [sys.executable, __file__, *sys.argv[1:], "--child", recipe]
             child = subprocess.run(command, stderr=subprocess.PIPE, timeout=arguments.timeout)
             if child.returncode != 0:
                 print(f"transformers {recipe}: failed with {child.stderr[-200:]!r}", flush=True)

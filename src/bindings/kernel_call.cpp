@@ -9,7 +9,7 @@ namespace {
 
 // Keeping the workspace spares small calls their page faults. A large call barely notices them,
 // and its memory is better given back to the rest of the model.
-constexpr Index kMostKeptWorkspace = Index{128} << 20;
+constexpr Index kMostKeptWorkspace = Index{256} << 20;
 
 DType dtype_of(const nb::ndarray<>& array) {
   constexpr nb::dlpack::dtype kBf16{static_cast<std::uint8_t>(nb::dlpack::dtype_code::Bfloat), 16,

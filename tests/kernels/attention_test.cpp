@@ -99,6 +99,13 @@ TEST_P(CausalAttention, LongDocumentsCrossEveryBlock) {
   check({3, 150}, 1, 1, 130);
 }
 
+TEST_P(CausalAttention, LengthsAndWindowsAtTheEdgesOfTiles) {
+  for (const Index size : {0, 2, 64, 65}) {
+    window = size;
+    check({63, 64, 65, 193}, 1, 1, 3);
+  }
+}
+
 TEST_P(CausalAttention, WindowsAndValuesOfAnotherWidthMatchTheReference) {
   for (const Index size : {Index{2}, between(3, 30)}) {
     window = size;

@@ -1,6 +1,7 @@
 #include "kernels/gemm.h"
 
 #include <cmath>
+#include <cstring>
 #include <numeric>
 
 #include "kernels/elementwise.h"
@@ -85,6 +86,7 @@ TEST_P(Gemm, EachAxisCrossesItsBlocks) {
   check_groups({3, 1031, 0}, 9, 17, 1);
   check_groups({7, 2}, 1061, 13, 0);
   check_groups({2, 13}, 21, 1043, 2);
+  check_groups({7}, 530, 270, 0);
 }
 
 TEST_P(Gemm, NothingToMultiply) {
@@ -109,6 +111,36 @@ TEST_P(Gemm, DenseProductTakesAnyLayoutAndMixedTypes) {
     }
     matmul(context, left, right, whole.slice(1, 1, columns), Write::accumulate);
     EXPECT_TRUE(close(whole, want, tolerance(0)));
+  }
+}
+
+// Such an output is written past the cache, unless its rows do not start cache lines.
+TEST_P(Gemm, ALargeOutputEqualsItsHalves) {
+  constexpr Index kColumns = 2080;
+  const Index half = (Index{9} << 20) / size_of(dtype()) / kColumns;
+  const Tensor left = random({2 * half, 2}), right = random({2, kColumns});
+  const Tensor whole = empty({2 * half, kColumns}), halves = empty(whole.shape());
+  for (const Index skipped : {0, 1}) {
+    const auto multiply = [&](const Tensor& out, Index first, Index rows) {
+      matmul(context, left.slice(0, first, rows), right.slice(1, 0, kColumns - 3),
+             out.slice(0, first, rows).slice(1, skipped, kColumns - 3));
+    };
+    multiply(whole, 0, 2 * half);
+    for (const Index first : {Index{0}, half}) multiply(halves, first, half);
+    EXPECT_EQ(std::memcmp(whole.data(), halves.data(), whole.bytes()), 0);
+  }
+}
+
+// An operand is read in place only if its rows are whole, aligned words.
+TEST_P(Gemm, WhereAnOperandLiesChangesNoBit) {
+  const Tensor left = random({13, 70}), right = random({70, 67});
+  const Tensor want = empty({13, 67}), got = empty({13, 67});
+  matmul(context, left, right, want);
+  for (const auto& [before, after] : {std::pair(0, 1), {1, 1}, {2, 0}}) {
+    const Tensor moved = empty({13, before + 70 + after}).slice(1, before, 70);
+    copy_part(context, left, moved);
+    matmul(context, moved, right, got);
+    EXPECT_EQ(std::memcmp(got.data(), want.data(), want.bytes()), 0);
   }
 }
 

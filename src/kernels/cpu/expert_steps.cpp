@@ -103,7 +103,10 @@ class CpuSteps : public ExpertSteps {
 
   float route_weight(Index row) const {
     if (!batch_.route_weights) return 1;
-    return batch_.route_weights.data<float>()[batch_.plan.row_route.data<Index>()[row]];
+    const float* weights = batch_.route_weights.data<float>();
+    const Index* routes = batch_.plan.row_route.data<Index>();
+    if (row + kStripRows < groups_.end()) __builtin_prefetch(weights + routes[row + kStripRows]);
+    return weights[routes[row]];
   }
 
   void activate_from(Index first_row, const Tensor& activations) const {

@@ -1,0 +1,31 @@
+"""`turnout bench`. Its speeds are not tested, only that its figures agree with one another."""
+
+import pytest
+from support import refusal, turnout
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"load": "hot", "precision": "f32"}, {"load": "even", "threads": 1}]
+)
+def test_the_rate_is_the_arithmetic_over_the_time(settings):
+    title, _, line = turnout("bench", settings, "1024,250,99,5,3").stdout.splitlines()
+    assert settings.get("precision", "bf16") in title
+    name, milliseconds, *_ = fields = line.split()
+    assert name == "1024,250,99,5,3"
+    rate = 18e-6 * 1024 * 3 * 250 * 99 / float(milliseconds)
+    assert float(fields[5]) == pytest.approx(rate, rel=0.02, abs=0.5)
+
+
+@pytest.mark.parametrize(
+    ("shape", "reason"),
+    [
+        ("granite", "one of fine, granite-1b"),
+        ("8,8,8,2", "tokens,hidden,width,experts,top_k"),
+        ("8,8,0,2,1", "from 1 to"),
+        ("8,8,8,2,3", "chooses 3 of only 2 experts"),
+        ("8,65536,65536,65536,1", "this machine has"),
+        ("1048576,1048576,1048576,1048576,1048576", "cannot exist"),
+    ],
+)
+def test_a_bad_shape_is_refused(shape, reason):
+    assert reason in refusal("bench", {}, shape)
