@@ -4,6 +4,7 @@
 #include <fcntl.h>
 #include <fmt/format.h>
 #include <link.h>
+#include <sys/auxv.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -151,6 +152,16 @@ std::string host_name() {
 }
 
 std::string allowed_cores() { return status_field("Cpus_allowed:"); }
+
+bool has_arm_bf16() {
+#ifdef __aarch64__
+  // As numbers, because older headers lack the names.
+  constexpr unsigned long kAesHalfDot = 1UL << 3 | 1UL << 10 | 1UL << 20, kBf16 = 1UL << 14;
+  return (getauxval(AT_HWCAP) & kAesHalfDot) == kAesHalfDot && (getauxval(AT_HWCAP2) & kBf16) != 0;
+#else
+  return false;
+#endif
+}
 
 bool exchange_paths(const std::filesystem::path& first, const std::filesystem::path& second) {
   constexpr unsigned kRenameExchange = 2;

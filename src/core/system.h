@@ -69,6 +69,8 @@ Index peak_resident_bytes();
 std::string host_name();
 /// The affinity mask, as text that is equal for processes that share their cores.
 std::string allowed_cores();
+/// Whether this is AArch64 with the bf16, f16, dot product and AES instructions.
+bool has_arm_bf16();
 
 /// Swaps two paths in one step. Returns false, having done nothing, if the file system cannot.
 bool exchange_paths(const std::filesystem::path& first, const std::filesystem::path& second);

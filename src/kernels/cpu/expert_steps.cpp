@@ -1,4 +1,4 @@
-// Tokens are gathered while they are packed, and the activation is the products' epilogue.
+// Tokens are gathered as they are multiplied, and the activation is the products' epilogue.
 
 #include "kernels/cpu/kernels.h"
 #include "kernels/cpu/parallel.h"

@@ -7,6 +7,7 @@
 #include <numbers>
 #include <type_traits>
 
+#include "core/system.h"
 #include "kernels/cpu/simd/simd.h"
 
 // The others would repeat one of the remaining targets' code, or have vectors of unknown size.
@@ -79,7 +80,11 @@ namespace turnout::cpu {
 
 const std::vector<const Simd*>& runnable_simd() {
   static const std::vector<const Simd*> tables = [] {
+#if HWY_ARCH_ARM_A64  // conda-forge's build of Highway does not detect bf16.
+    const std::int64_t supported = has_arm_bf16() ? HWY_NEON_BF16 : 0;
+#else
     const std::int64_t supported = hwy::SupportedTargets();
+#endif
     std::vector<const Simd*> found;
     const auto offer = [&](const Simd* table, std::int64_t targets) {
       if (table != nullptr && (supported & targets) != 0) found.push_back(table);
