@@ -97,26 +97,25 @@ HWY_INLINE auto with_usual_case(Activation activation, const ActivationRow& row,
 
 void activate(Activation chosen, float* gate_sums, float* up_sums, const ActivationRow& row,
               Index n) {
-  with_usual_case(
-      chosen, row, [&](Activation activation, DType dtype) HWY_ATTR __attribute__((always_inline)) {
-        const Row gates(row.gate, dtype), ups(row.up, dtype), out(row.out, dtype);
-        const Vector weight = splat(row.weight);
-        for_each_vector(n, [&](auto at) HWY_ATTR __attribute__((always_inline)) {
-          const Vector gate = at.store(gates, at.load(gate_sums));
-          const Vector up = activation.gated ? at.store(ups, at.load(up_sums)) : splat(1);
-          at.store(out, hn::Mul(hn::Mul(apply(activation.function, gate).value, up), weight));
-        });
-      });
+  with_usual_case(chosen, row, [&](Activation activation, DType dtype) TURNOUT_INLINE_LAMBDA {
+    const Row gates(row.gate, dtype), ups(row.up, dtype), out(row.out, dtype);
+    const Vector weight = splat(row.weight);
+    for_each_vector(n, [&](auto at) TURNOUT_INLINE_LAMBDA {
+      const Vector gate = at.store(gates, at.load(gate_sums));
+      const Vector up = activation.gated ? at.store(ups, at.load(up_sums)) : splat(1);
+      at.store(out, hn::Mul(hn::Mul(apply(activation.function, gate).value, up), weight));
+    });
+  });
 }
 
 float activate_backward(Activation chosen, float* d_out, const ActivationRow& row, Index n) {
   return with_usual_case(
-      chosen, row, [&](Activation activation, DType dtype) HWY_ATTR __attribute__((always_inline)) {
+      chosen, row, [&](Activation activation, DType dtype) TURNOUT_INLINE_LAMBDA {
         const Row gates(row.gate, dtype), ups(row.up, dtype), out(row.out, dtype);
         const Row d_gates(row.d_gate, dtype), d_ups(row.d_up, dtype);
         const Vector weight = splat(row.weight);
         Vector d_weight = splat(0);
-        for_each_vector(n, [&](auto at) HWY_ATTR __attribute__((always_inline)) {
+        for_each_vector(n, [&](auto at) TURNOUT_INLINE_LAMBDA {
           const ValueAndSlope gate = apply(activation.function, at.load(gates));
           const Vector up = activation.gated ? at.load(ups) : splat(1);
           const Vector gradient = at.load(d_out);

@@ -19,17 +19,19 @@ HWY_INLINE Vector multiply_add(Vector left, Vector right, Vector sum) {
   }
 }
 
+// What stays the same from one panel to the next.
 struct Strip {
   const Word* rows[kStripRows];
-  Index word_stride;
+  Index word_stride, panel_step, words, sum_stride;
+  bool accumulate;
 };
 
-// Every loop over rows or vectors must be unrolled, or the sums leave their registers.
-template <bool kPairs, int kRows, int kVectors>
-HWY_NOINLINE void multiply_registers(const Strip& strip, const Word* HWY_RESTRICT panel,
-                                     Index panel_step, Index words, float* HWY_RESTRICT out,
-                                     Index out_stride, bool accumulate, Lookahead* ahead) {
-  const Index word_stride = strip.word_stride;
+// Hands each row's vectors to finish(vectors), in order. Every loop over rows or vectors must be
+// unrolled, or the sums leave their registers.
+template <bool kPairs, int kRows, int kVectors, class Finish>
+HWY_INLINE void multiply_registers(const Strip& strip, const Word* panel, const float* earlier,
+                                   Lookahead& ahead, const Finish& finish) {
+  const Index word_stride = strip.word_stride, panel_step = strip.panel_step;
   const Word* rows[kRows];
   Vector sums[kRows][kVectors];
   HWY_UNROLL(6)
@@ -40,7 +42,7 @@ HWY_NOINLINE void multiply_registers(const Strip& strip, const Word* HWY_RESTRIC
   }
 
   Index at = 0;
-  const auto add_word = [&]() HWY_ATTR __attribute__((always_inline)) {
+  const auto add_word = [&]() TURNOUT_INLINE_LAMBDA {
     Vector columns[kVectors];
     HWY_UNROLL(4)
     for (int v = 0; v < kVectors; ++v) columns[v] = hn::Load(kFloats, panel + v * kLanes);
@@ -58,29 +60,44 @@ HWY_NOINLINE void multiply_registers(const Strip& strip, const Word* HWY_RESTRIC
     // Keeps the compiler from deriving more counters than there are registers for.
     asm("" : "+r"(panel), "+r"(at));
   };
-  if (words % 2 != 0) add_word();
-
-  for (const Word* const end = panel + words / 2 * 2 * panel_step; panel != end;) {
-    ahead->prefetch<kLinesPerTwoWords>();
-
+  const Word* const end = panel + strip.words * panel_step;
+  if (strip.words % 2 != 0) add_word();
+  while (panel != end) {
+    ahead.prefetch<kLinesPerTwoWords>();
     add_word();
     add_word();
   }
 
-  HWY_UNROLL(6)
-  for (int r = 0; r < kRows; ++r) {
-    HWY_UNROLL(4)
-    for (int v = 0; v < kVectors; ++v) {
-      float* target = out + r * out_stride + v * kLanes;
-      if (accumulate) sums[r][v] = hn::Add(sums[r][v], hn::LoadU(kFloats, target));
-      hn::StoreU(sums[r][v], kFloats, target);
+  const Index sum_stride = strip.sum_stride;
+  if (strip.accumulate) {
+    HWY_UNROLL(6)
+    for (int r = 0; r < kRows; ++r, earlier += sum_stride) {
+      HWY_UNROLL(4)
+      for (int v = 0; v < kVectors; ++v) {
+        sums[r][v] = hn::Add(sums[r][v], hn::LoadU(kFloats, earlier + v * kLanes));
+      }
     }
   }
+  HWY_UNROLL(6)
+  for (int r = 0; r < kRows; ++r) finish(sums[r]);
+}
+
+template <bool kPairs, int kRows, int kVectors>
+HWY_NOINLINE void multiply_to_sums(const Strip& strip, const Word* panel, float* sums,
+                                   Lookahead& ahead) {
+  const Index stride = strip.sum_stride;
+  multiply_registers<kPairs, kRows, kVectors>(strip, panel, sums, ahead,
+                                              [&](const Vector* row) TURNOUT_INLINE_LAMBDA {
+                                                HWY_UNROLL(4)
+                                                for (int v = 0; v < kVectors; ++v)
+                                                  hn::StoreU(row[v], kFloats, sums + v * kLanes);
+                                                sums += stride;
+                                              });
 }
 
 // Steps down to the instance for a strip or panel that is not full.
 template <bool kPairs, int kRows = kStripRows, int kVectors = kPanelVectors, class... Args>
-HWY_INLINE void multiply_edge(Index rows, Index vectors, const Args&... args) {
+HWY_INLINE void multiply_edge(Index rows, Index vectors, Args&&... args) {
   if constexpr (kRows > 1 && kVectors == kPanelVectors) {
     if (rows < kRows) return multiply_edge<kPairs, kRows - 1, kVectors>(rows, vectors, args...);
   }
@@ -89,69 +106,75 @@ HWY_INLINE void multiply_edge(Index rows, Index vectors, const Args&... args) {
       return multiply_edge<kPairs, kRows, kVectors - 1>(rows, vectors, args...);
     }
   }
-  multiply_registers<kPairs, kRows, kVectors>(args...);
+  multiply_to_sums<kPairs, kRows, kVectors>(args...);
 }
 
-// Overwrites a whole panel's width of one row. Streaming part of a cache line would be slow.
-template <class Element>
-HWY_INLINE void write_panel_row(const float* sums, Element* out, bool streams) {
-  const hn::Repartition<Element, Floats> elements;
-  constexpr Index kStep = hn::MaxLanes(elements);
-  streams = streams && kPanelColumns * sizeof(Element) % 64 == 0;
-  HWY_UNROLL(4)
-  for (Index at = 0; at < kPanelColumns; at += kStep) {
-    const auto values = [&]() HWY_ATTR {
-      const Vector low = hn::LoadU(kFloats, sums + at);
-      if constexpr (kStep == kLanes) {
-        return low;
-      } else {
-        return hn::OrderedDemote2To(elements, low, hn::LoadU(kFloats, sums + at + kLanes));
-      }
-    }();
-    if (streams) {
-      hn::Stream(hn::BitCast(kFloats, values), kFloats, reinterpret_cast<float*>(out + at));
-    } else {
-      hn::StoreU(values, elements, out + at);
-    }
-  }
+// A full strip and panel overwrite the output from their registers. Streaming part of a cache line
+// would be slow.
+template <bool kPairs, class Element, bool kStreams>
+HWY_NOINLINE void multiply_to_output(const Strip& strip, const Word* panel, const float* sums,
+                                     Lookahead& ahead, void* start, Index stride) {
+  constexpr int kPerStore = sizeof(float) / sizeof(Element);
+  auto* out = static_cast<Element*>(start);
+  multiply_registers<kPairs, kStripRows, kPanelVectors>(
+      strip, panel, sums, ahead, [&](const Vector* row) TURNOUT_INLINE_LAMBDA {
+        HWY_UNROLL(4)
+        for (int v = 0; v < kPanelVectors; v += kPerStore) {
+          Vector bits = row[v];
+          if constexpr (kPerStore == 2) {
+            bits = hn::BitCast(kFloats, hn::OrderedDemote2To(hn::Repartition<Element, Floats>(),
+                                                             row[v], row[v + 1]));
+          }
+          if constexpr (kStreams && kPanelColumns * sizeof(Element) % 64 == 0) {
+            hn::Stream(bits, kFloats, reinterpret_cast<float*>(out + v * kLanes));
+          } else {
+            const hn::Repartition<Element, Floats> elements;
+            hn::StoreU(hn::BitCast(elements, bits), elements, out + v * kLanes);
+          }
+        }
+        out += stride;
+      });
 }
 
-HWY_INLINE void deliver(const Tile& sums, const Delivery to, Row first) {
-  if (sums.columns < kPanelColumns || to.accumulates) {
-    for (Index r = 0; r < sums.rows; ++r) {
-      scale(sums.row(r), 1, first + r * to.stride, sums.columns, to.accumulates);
-    }
-  } else if (first.is_bf16) {
-    auto* out = static_cast<hwy::bfloat16_t*>(first.data);
-    for (Index r = 0; r < sums.rows; ++r) {
-      write_panel_row(sums.row(r), out + r * to.stride, to.streams);
-    }
-  } else {
-    auto* out = static_cast<float*>(first.data);
-    for (Index r = 0; r < sums.rows; ++r) {
-      write_panel_row(sums.row(r), out + r * to.stride, to.streams);
-    }
+template <bool kPairs>
+HWY_INLINE auto output_multiplier(const Delivery& to) {
+  using hwy::bfloat16_t;
+  if (to.start.is_bf16) {
+    return to.streams ? multiply_to_output<kPairs, bfloat16_t, true>
+                      : multiply_to_output<kPairs, bfloat16_t, false>;
   }
+  return to.streams ? multiply_to_output<kPairs, float, true>
+                    : multiply_to_output<kPairs, float, false>;
 }
 
 // A strip stays in the first-level cache while the panels stream from the second. Delivering a
 // panel at a time spreads the stores out, so that they drain during the next one's arithmetic.
 template <bool kPairs>
 void multiply(const PackedLeft& left, const PackedRight& right, Index words, const Tile& sums,
-              bool accumulate, Lookahead& ahead, const Delivery* delivery) {
+              bool accumulate, Lookahead& ahead, const Delivery* to) {
+  Strip strip{{}, left.word_stride, right.word_stride, words, sums.stride, accumulate};
   for (Index row = 0; row < sums.rows; row += kStripRows) {
     const Index rows = std::min(kStripRows, sums.rows - row);
-    Strip strip{{}, left.word_stride};
     for (Index r = 0; r < rows; ++r) strip.rows[r] = left.row(row, r);
     const Word* panel = right.data;
-    for (Index column = 0; column < sums.columns; column += kPanelColumns) {
-      const Tile tile{sums.row(row) + (delivery != nullptr && !accumulate ? 0 : column),
-                      sums.stride, rows, std::min(kPanelColumns, sums.columns - column)};
-      multiply_edge<kPairs>(rows, ceil_div(tile.columns, kLanes), strip, panel, right.word_stride,
-                            words, tile.data, tile.stride, accumulate, &ahead);
-      if (delivery != nullptr)
-        deliver(tile, *delivery, delivery->start + (row * delivery->stride + column));
-      panel += right.panel_stride;
+    Index column = 0;
+    if (to != nullptr && !to->accumulates && rows == kStripRows) {
+      const auto multiply_panel = output_multiplier<kPairs>(*to);
+      const Row out = to->start + row * to->stride;
+      for (; column + kPanelColumns <= sums.columns;
+           column += kPanelColumns, panel += right.panel_stride) {
+        multiply_panel(strip, panel, sums.row(row) + column, ahead, (out + column).data,
+                       to->stride);
+      }
+    }
+    for (; column < sums.columns; column += kPanelColumns, panel += right.panel_stride) {
+      const Index columns = std::min(kPanelColumns, sums.columns - column);
+      multiply_edge<kPairs>(rows, ceil_div(columns, kLanes), strip, panel, sums.row(row) + column,
+                            ahead);
+      for (Index r = row; to != nullptr && r < row + rows; ++r) {
+        scale(sums.row(r) + column, 1, to->start + (r * to->stride + column), columns,
+              to->accumulates);
+      }
     }
   }
 }

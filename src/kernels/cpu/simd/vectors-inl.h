@@ -6,6 +6,9 @@ constexpr Floats kFloats;
 constexpr Index kLanes = hn::MaxLanes(kFloats);
 static_assert(kLanes >= 4 && kLanes <= kMostLanes);
 
+#undef TURNOUT_INLINE_LAMBDA
+#define TURNOUT_INLINE_LAMBDA HWY_ATTR __attribute__((always_inline))
+
 HWY_INLINE Vector splat(float value) { return hn::Set(kFloats, value); }
 HWY_INLINE float sum_of(Vector lanes) { return hn::ReduceSum(kFloats, lanes); }
 
