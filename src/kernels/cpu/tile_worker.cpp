@@ -26,24 +26,22 @@ struct ScratchLayout {
   Index right, sums, end;
 };
 
-// Part of an operand, to be prefetched in equal shares.
-class Shares {
- public:
-  Shares() = default;
-  Shares(const Operand& operand, Index outer, Index depth, Index shares)
-      : left_(operand.runs(outer, depth)),
-        each_(shares == 1 ? left_.count : ceil_div(left_.count, shares)) {}
+// Memory that is prefetched a share at a time.
+struct Shares {
+  Lookahead::Runs left{};
+  Index each = 0;
 
-  Lookahead::Runs next() {
-    Lookahead::Runs share = left_;
-    share.count = std::min(each_, left_.count);
-    left_.skip(share.count);
-    return share;
+  static Shares of_size(const Lookahead::Runs& runs, Index size) { return {runs, size}; }
+  static Shares evenly(const Lookahead::Runs& runs, Index shares) {
+    return {runs, shares == 1 ? runs.count : ceil_div(runs.count, shares)};
   }
 
- private:
-  Lookahead::Runs left_{};
-  Index each_ = 0;
+  Lookahead::Runs next() {
+    const Lookahead::Runs share{left.start, left.picks, left.stride, left.bytes,
+                                std::min(each, left.count)};
+    left.skip(share.count);
+    return share;
+  }
 };
 
 // Works through tasks a block of depth at a time. During each block it prefetches the next one,
@@ -54,13 +52,16 @@ class TileWorker {
       : job_(job), kernel_(job.kernel), scratch_(scratch), layout_(kernel_) {}
 
   void run(Index first_task) {
-    for (std::optional<Block> block = start(first_task); block;) {
+    std::optional<Block> block = start(first_task);
+    if (block) expect_outputs(&*block);
+    while (block) {
       // Near the end, a task that is claimed early might keep another worker idle.
       const bool claims_early = job_.next_task + job_.workers <= std::ssize(job_.tasks);
       const bool is_known = !block->is_last || claims_early;
       const std::optional<Block> next = is_known ? after(*block) : std::nullopt;
       multiply(*block, next ? &*next : nullptr);
       block = is_known ? next : after(*block);
+      if (!is_known && block) expect_outputs(&*block);
     }
     if (job_.streams) hwy::FlushStream();
   }
@@ -122,67 +123,78 @@ class TileWorker {
     if (!goes_on && next == nullptr) return {};
     const Block& owner = goes_on ? block : *next;
     const Index first = goes_on ? row : 0;
-    return {owner.term.left.from(first, 0), std::min(owner.chunk_rows(), owner.task->rows - first),
-            owner.term.depth, strips};
+    const Index rows = std::min(owner.chunk_rows(), owner.task->rows - first);
+    return Shares::evenly(owner.term.left.from(first, 0).runs(rows, owner.term.depth), strips);
   }
 
-  void prefetch_output(const Block& block, Index row) {
-    if (!block.is_last || job_.streams) return;
-    const TileTask& task = *block.task;
-    const Index rows = std::min(kStripRows, task.rows - row);
-    if (job_.epilogue == nullptr)
-      return ahead_.add(output_of(task).from(row, 0).runs(rows, task.columns));
-    for (const Operand& matrix : job_.epilogue->touched) {
-      ahead_.add(matrix.from(output_row(task) + row, task.column).runs(rows, task.columns));
+  // What a block's strips will write, or its epilogue will touch.
+  void expect_outputs(const Block* block) {
+    outputs_.clear();
+    if (block == nullptr || !block->is_last || job_.streams) return;
+    const TileTask& task = *block->task;
+    const auto add = [&](const Operand& matrix) {
+      outputs_.push_back(Shares::of_size(matrix.runs(task.rows, task.columns), kStripRows));
+    };
+    if (job_.epilogue == nullptr) return add(output_of(task));
+    for (const Operand& matrix : job_.epilogue->touched)
+      add(matrix.from(output_row(task), task.column));
+  }
+
+  // Each strip prefetches for the one after it.
+  void look_past(const Block& block, Index row, const Block* next) {
+    const Index rows_left = block.task->rows - row;
+    ahead_.add(next_left_.next());
+    if (rows_left <= kStripRows) expect_outputs(next);
+    for (Shares& output : outputs_) ahead_.add(output.next());
+    if (rows_left >= (kClosingStrips + 1) * kStripRows) return;
+    for (Shares& side : next_right_) ahead_.add(side.next());
+  }
+
+  PackedRight pack_right(const Block& block, const Block* next) {
+    const Index columns = block.task->columns, depth = block.term.depth;
+    const Index strips = std::clamp<Index>(block.task->rows / kStripRows, 1, kClosingStrips);
+    PackedRight right{};
+    for (Index side = job_.sides - 1; side >= 0; --side) {
+      Word* panels = scratch_ + layout_.right + side * kernel_.right_words(columns, depth);
+      right = kernel_.pack_right(side_of(block, side), columns, depth, panels);
+      next_right_[side] =
+          next == nullptr
+              ? Shares()
+              : Shares::evenly(side_of(*next, side).runs(next->task->columns, next->term.depth),
+                               strips);
     }
+    return right;
   }
 
   void multiply(const Block& block, const Block* next) {
     const TileTask& task = *block.task;
-    const Index sides = job_.sides, depth = block.term.depth, words = kernel_.words(depth);
-    const Index width = task.side_stride * (sides - 1) + task.columns;
+    const Index depth = block.term.depth, words = kernel_.words(depth);
+    const Index width = task.side_stride * (job_.sides - 1) + task.columns;
     const Index sum_stride = round_up(width, kMostLanes) + kMostLanes;
     // With one block of depth, each strip is finished at once and the next can reuse its sums.
     const Index kept_stride = block.is_first && block.is_last ? 0 : sum_stride;
-    const auto sums_at = [&](Index row) { return scratch_ + layout_.sums + row * kept_stride; };
-
-    PackedRight right{};
-    std::array<Shares, 2> next_right;
-    for (Index side = sides - 1; side >= 0; --side) {
-      Word* panels = scratch_ + layout_.right + side * kernel_.right_words(task.columns, depth);
-      right = kernel_.pack_right(side_of(block, side), task.columns, depth, panels);
-      if (next == nullptr) continue;
-      next_right[side] = {side_of(*next, side), next->task->columns, next->term.depth,
-                          std::clamp<Index>(task.rows / kStripRows, 1, kClosingStrips)};
-    }
-
+    float* all_sums = scratch_ + layout_.sums;
+    Shares kept_sums = Shares::of_size(
+        Operand{all_sums, sum_stride}.runs(kept_stride > 0 ? task.rows : 0, width), kStripRows);
     const bool delivers = block.is_last && job_.epilogue == nullptr;
     const Operand out = delivers ? output_of(task) : Operand{};
+    const PackedRight right = pack_right(block, next);
+
     for (Index first = 0; first < task.rows; first += block.chunk_rows()) {
       const Index last = std::min(first + block.chunk_rows(), task.rows);
       const PackedLeft left =
           kernel_.pack_left(block.term.left.from(first, 0), last - first, depth, scratch_);
-      Shares next_left = left_after(block, last, next, ceil_div(last - first, kStripRows));
+      next_left_ = left_after(block, last, next, ceil_div(last - first, kStripRows));
       for (Index at = first; at < last; at += kStripRows) {
-        const Tile sums{sums_at(at), sum_stride, std::min(kStripRows, last - at), width};
         ahead_.clear();
-        if (kept_stride > 0)
-          ahead_.add(Operand{sums.data, sum_stride, true}.runs(sums.rows, width));
-        ahead_.add(next_left.next());
-        if (at + kStripRows < task.rows) {
-          prefetch_output(block, at + kStripRows);
-        } else if (next != nullptr) {
-          prefetch_output(*next, 0);
-        }
-        if (task.rows - at < (kClosingStrips + 1) * kStripRows) {
-          for (Shares& side : next_right) ahead_.add(side.next());
-        }
-
+        ahead_.add(kept_sums.next());
+        look_past(block, at, next);
+        const Tile sums{all_sums + at * kept_stride, sum_stride, std::min(kStripRows, last - at),
+                        width};
         const Delivery delivery{out.line(at), out.line_stride, job_.accumulates, job_.streams};
         kernel_.multiply_ahead(left.from(at - first), right, words, sums, !block.is_first, ahead_,
                                delivers ? &delivery : nullptr);
-        if (!block.is_last || delivers) continue;
-        for (Index i = 0; i < sums.rows; ++i) {
+        for (Index i = 0; block.is_last && !delivers && i < sums.rows; ++i) {
           job_.epilogue->finish(task, output_row(task) + at + i, sums.row(i));
         }
       }
@@ -194,6 +206,9 @@ class TileWorker {
   float* scratch_;
   ScratchLayout layout_;
   Lookahead ahead_;
+  Shares next_left_;
+  std::array<Shares, 2> next_right_;
+  std::vector<Shares> outputs_;
 };
 
 }  // namespace

@@ -44,7 +44,7 @@ struct Epilogue {
 /// output is summed by one worker in depth order, so the threads cannot change a result.
 class TiledProduct {
  public:
-  /// The output has `sides` · `columns` columns, and a task takes the same ones of each side.
+  /// The output has one or two sides of `columns` each, and a task takes the same ones of both.
   TiledProduct(Context& context, bool all_bf16, Index columns, Index sides = 1);
 
   /// How many columns a task takes, in a group whose first term has this depth.
