@@ -51,7 +51,7 @@ def prefer_python(python: bytes, folder: bytes) -> None: ...
 def train(
     run_file: bytes,
     settings: Sequence[tuple[bytes, bytes]],
-    on_step: Callable[[dict[str, Any]], object],
+    on_step: Callable[[dict[str, Any], bytes], object],  # With a progress line, if one is due.
     on_message: Callable[[bytes], object],
     should_stop: Callable[[], bool],
     /,

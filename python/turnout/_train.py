@@ -1,14 +1,13 @@
 """The C++ trainer."""
 
 import json
-import math
 import numbers
 import os
 import sys
-import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from turnout import _core
 from turnout._threads import share_torch_threads
@@ -66,14 +65,20 @@ def train(
             raise TypeError(f"{name} must be a function, not {type(callback).__name__}")
     if not isinstance(run_file, str | os.PathLike | None):
         raise TypeError("the first argument is a run file's path; give settings by name")
-    show_step = _ProgressLines() if on_step is None else on_step
+
+    def show_step(fields: dict[str, Any], line: bytes) -> None:
+        if on_step is not None:
+            on_step(StepReport(**fields))
+        elif line:
+            _print_message(line.decode())
+
     show_message = _print_message if on_message is None else on_message
     share_torch_threads()
     _core.prefer_python(os.fsencode(sys.executable or ""), os.fsencode(Path(__file__).parents[1]))
     finished, step, model = _core.train(
         b"" if run_file is None else _encode("the run file", run_file),
         list(_flatten("", settings)),
-        lambda fields: show_step(StepReport(**fields)),
+        show_step,
         lambda message: show_message(message.decode(errors="replace")),
         lambda: should_stop is not None and bool(should_stop()),
     )
@@ -107,19 +112,3 @@ def _encode(name: str, value: object) -> bytes:
 
 def _print_message(message: str) -> None:
     print(message, file=sys.stderr if message.startswith("warning") else sys.stdout, flush=True)
-
-
-class _ProgressLines:
-    """Prints the first step, the last, those that validate, and one every few seconds."""
-
-    def __init__(self) -> None:
-        self._shown_at = -math.inf
-
-    def __call__(self, report: StepReport) -> None:
-        validation = "" if report.val_loss is None else f"  val_loss {report.val_loss:.4f}"
-        if validation or report.step == report.steps or time.monotonic() - self._shown_at > 5:
-            self._shown_at = time.monotonic()
-            _print_message(
-                f"step {report.step}/{report.steps}  loss {report.loss:.4f}  "
-                f"{report.tokens_per_s:.0f} tokens/s  {report.seconds_left:.0f} s left{validation}"
-            )

@@ -9,6 +9,7 @@
 #include "bindings/module.h"
 #include "io/python_helper.h"
 #include "train/options.h"
+#include "train/progress_lines.h"
 
 namespace turnout::bindings {
 namespace {
@@ -60,9 +61,11 @@ nb::tuple run_training(const nb::bytes& run_file,
   settings = settings_over_file(text_from(run_file), settings);
 
   PythonCalls python;
+  ProgressLines progress;
   TrainCallbacks callbacks;
   callbacks.on_step = [&](const StepReport& report) {
-    python.attempt([&] { on_step(fields_of(report)); });
+    const auto line = progress.after(report);
+    python.attempt([&] { on_step(fields_of(report), bytes_from(line ? line->text : "")); });
   };
   callbacks.on_message = [&](std::string_view message) {
     python.attempt([&] { on_message(bytes_from(message)); });

@@ -6,8 +6,6 @@
 #include <cstdio>
 
 #include "comm/launcher.h"
-#include "core/clock.h"
-#include "io/text.h"
 
 namespace turnout::cli {
 namespace {
@@ -21,23 +19,15 @@ void write(std::FILE* stream, const std::string& text) {
 }  // namespace
 
 // mpirun gives its ranks a terminal even when its own output is a log.
-Progress::Progress() : on_terminal_(isatty(STDOUT_FILENO) == 1 && !find_launch()) {}
+Progress::Progress()
+    : on_terminal_(isatty(STDOUT_FILENO) == 1 && !find_launch()),
+      lines_(on_terminal_ ? ProgressLines(0.25) : ProgressLines()) {}
 
 void Progress::show(const StepReport& report) {
-  loss_sum_ += report.loss;
-  seconds_per_token_sum_ += 1 / report.tokens_per_s;
-  ++steps_;
-  const bool stays = report.val_loss || report.step == report.steps || shown_at_ == 0;
-  if (!stays && now() - shown_at_ < (on_terminal_ ? 0.25 : 5)) return;
-
-  std::string line = fmt::format("step {}/{}  loss {:.4f}  {:.0f} tokens/s  {} left", report.step,
-                                 report.steps, loss_sum_ / steps_, steps_ / seconds_per_token_sum_,
-                                 format_duration(report.seconds_left));
-  if (report.val_loss) line += fmt::format("  val_loss {:.4f}", *report.val_loss);
-  line_is_open_ = on_terminal_ && !stays;
-  write(stdout, (on_terminal_ ? "\r\033[K" : "") + line + (line_is_open_ ? "" : "\n"));
-  shown_at_ = now();
-  loss_sum_ = seconds_per_token_sum_ = steps_ = 0;
+  const auto line = lines_.after(report);
+  if (!line) return;
+  line_is_open_ = on_terminal_ && !line->is_milestone;
+  write(stdout, (on_terminal_ ? "\r\033[K" : "") + line->text + (line_is_open_ ? "" : "\n"));
 }
 
 void Progress::say(std::string_view message) {

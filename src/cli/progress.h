@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "turnout/turnout.h"
+#include "train/progress_lines.h"
 
 namespace turnout::cli {
 
@@ -23,10 +23,8 @@ class Progress {
   void end_line();
 
   bool on_terminal_;
+  ProgressLines lines_;
   bool line_is_open_ = false;
-  double shown_at_ = 0;
-  // Over the steps since the last line.
-  double loss_sum_ = 0, seconds_per_token_sum_ = 0, steps_ = 0;
 };
 
 }  // namespace turnout::cli
