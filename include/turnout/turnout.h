@@ -81,8 +81,8 @@ struct GenerateOptions {
   std::function<void(std::string_view)> on_text{};
 };
 
-/// Returns the new tokens. It ends early after an end-of-text
-/// token. `on_token` sees each token as it is made.
+/// Returns the new tokens. It ends early after an end-of-text token. `on_token` sees each token as
+/// it is made.
 TURNOUT_API std::vector<std::int64_t> generate(
     const GenerateOptions& options, const std::function<void(std::int64_t)>& on_token = {});
 

@@ -12,9 +12,8 @@ struct Pipeline {
   Index stages = 1, chunks = 1;
   std::vector<Index> cuts{};  // The first layer of each part but the first.
   bool zero_bubble = false;
-  bool overlap = false;  // Each forward pass takes turns with another's backward pass.
-  bool delay_wgrad =
-      false;  // Transfers start before the weight gradients that they can hide behind.
+  bool overlap = false;      // Each forward pass takes turns with another's backward pass.
+  bool delay_wgrad = false;  // Transfers start before weight gradients, to hide behind them.
 
   Index parts() const { return stages * chunks; }
   Index part_of(Site site) const;

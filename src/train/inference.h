@@ -5,7 +5,7 @@
 #include "model/files/source.h"
 #include "train/planning/fit.h"
 
-// Opening a trained model to run it forward.  Functions that take `comm` are collective.
+// Opening a trained model to run it forward. Functions that take `comm` are collective.
 
 namespace turnout {
 

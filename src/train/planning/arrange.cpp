@@ -60,12 +60,11 @@ struct Request {
       return fmt::format("pipeline.schedule=zero_bubble does not go with {}",
                          chunks > 1 ? "pipeline.chunks" : "overlap");
     }
-    return layers_add_up() ? ""
-                           : fmt::format(
-                                 "pipeline.layers needs {} numbers, one for each chunk of each "
-                                 "stage, that add up to the "
-                                 "model's {} layers",
-                                 parts(), layers);
+    if (layers_add_up()) return "";
+    return fmt::format(
+        "pipeline.layers needs {} numbers, one for each chunk of each stage, that add up to the "
+        "model's {} layers",
+        parts(), layers);
   }
 
   std::string batch_fault() const {
