@@ -1,5 +1,7 @@
 #include "cli/setting_arguments.h"
 
+#include <utility>
+
 #include "core/error.h"
 #include "io/text.h"
 #include "train/options.h"
@@ -52,11 +54,19 @@ std::vector<std::string> with_folder_as_model(std::vector<std::string> arguments
 
 std::string describe_settings() {
   Options defaults;
-  std::string text = "Settings, as --key=value or in RUN.toml (flags win):\n";
-  for (const Setting& setting : settings_of(defaults)) {
-    const auto value = setting.value();
-    text += fmt::format("  --{:25} {}{}\n", setting.name, setting.help,
-                        value ? " [" + *value + "]" : "");
+  std::string text =
+      "Settings, as --key=value or in RUN.toml (flags win). Defaults are in brackets, and a "
+      "resume\n"
+      "must keep those with a *.\n";
+  for (std::string_view title; const Setting& setting : settings_of(defaults)) {
+    if (std::exchange(title, setting.section.title) != setting.section.title)
+      text += fmt::format("\n{}:\n", title);
+    const bool is_fixed =
+        setting.on_resume == OnResume::refuse || setting.on_resume == OnResume::compare_content;
+    const std::string usual =
+        setting.usual.empty() ? setting.value().value_or("") : std::string(setting.usual);
+    text += fmt::format("  --{}{}{}\n      {}\n", setting.name, is_fixed ? " *" : "",
+                        usual.empty() ? "" : " [" + usual + "]", setting.help);
   }
   return text;
 }

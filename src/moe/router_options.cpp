@@ -12,7 +12,7 @@ namespace {
 
 using Preset = GateOptions::Preset;
 
-// In the order of GateOptions' enumerations.
+// In the order of GateOptions' enumerations, so the first is the default.
 const std::vector<std::string>& choices_of(std::string_view name) {
   static const std::map<std::string_view, std::vector<std::string>> all{
       {"preset", {"none", "deepspeed", "tutel", "megatron"}},
@@ -120,6 +120,7 @@ void resolve_noise(const GivenSettings& given, const RouterSite& site, GateOptio
 // A codec that keeps the value as text.
 template <class Value, class Make>
 Codec kept_in(RouterSettings& target, const std::string& name, const Make& make) {
+  Value unused{};
   return {[&target, name, make](const std::string& text) {
             Value value{};
             const Codec codec = make(value);
@@ -127,55 +128,59 @@ Codec kept_in(RouterSettings& target, const std::string& name, const Make& make)
             if (expected.empty()) target[name] = codec.show();
             return expected;
           },
-          [&target, name] { return target.contains(name) ? target.at(name) : ""; }};
+          [&target, name] { return target.contains(name) ? target.at(name) : ""; }, false,
+          make(unused).is_flag};
 }
 
 }  // namespace
 
 std::vector<RouterSetting> router_settings_of(RouterSettings& target) {
-  const auto choice = [&](const std::string& name, const char* help) {
+  using Words = std::string_view;
+  const auto choice = [&](const std::string& name, Words help) {
     const auto make = [name](std::string& value) { return codec::choice(value, choices_of(name)); };
-    return RouterSetting{name, kept_in<std::string>(target, name, make), help};
+    return RouterSetting{name, kept_in<std::string>(target, name, make), help, choices_of(name)[0]};
   };
-  const auto whole = [&](const std::string& name, Index lowest, const char* help) {
+  const auto whole = [&](const std::string& name, Index lowest, Words help, Words usual) {
     const auto make = [lowest](Index& value) { return codec::whole(value, lowest, 1 << 24); };
-    return RouterSetting{name, kept_in<Index>(target, name, make), help};
+    return RouterSetting{name, kept_in<Index>(target, name, make), help, usual};
   };
-  const auto real = [&](const std::string& name, double lowest, double limit, const char* help) {
-    const auto make = [=](double& value) { return codec::real(value, lowest, limit); };
-    return RouterSetting{name, kept_in<double>(target, name, make), help};
+  const auto positive = [&](const std::string& name, double limit, Words help, Words usual) {
+    const auto make = [limit](double& value) { return codec::real(value, 1e-30, limit); };
+    return RouterSetting{name, kept_in<double>(target, name, make), help, usual};
   };
-  const auto factor = [&](const std::string& name, const char* help) {
-    return RouterSetting{name, kept_in<double>(target, name, codec::real_or_infinite), help};
+  const auto factor = [&](const std::string& name, Words help, Words usual) {
+    return RouterSetting{name, kept_in<double>(target, name, codec::real_or_infinite), help, usual};
   };
-  const auto flag = [&](const std::string& name, const char* help) {
-    return RouterSetting{name, kept_in<bool>(target, name, codec::flag), help};
+  const auto flag = [&](const std::string& name, Words help, Words usual) {
+    return RouterSetting{name, kept_in<bool>(target, name, codec::flag), help, usual};
   };
   const auto for_training = [](RouterSetting setting) {
     setting.is_for_training = true;
     return setting;
   };
   return {
-      choice("preset", "deepspeed, tutel or megatron: that system's defaults"),
-      choice("score", "softmax or sigmoid"),
-      flag("normalize", "Whether a token's weights sum to 1"),
-      flag("normalize_after_drop", "Whether that is over the routes that survive"),
-      real("scale", 1e-30, 1e30, "Multiplies the weights last"),
-      whole("groups", 1, "Split the experts into so many groups"),
-      whole("top_groups", 1, "How many groups a token may use"),
-      whole("group_best", 1, "A group scores the sum of so many of its best"),
-      factor("capacity_factor", "Drop routes past this multiple of an even load"),
-      factor("eval_capacity_factor", "The same when not training; inf drops none"),
-      whole("min_capacity", 0, "The least that a capacity may be"),
-      choice("drop_policy", "choice, position, probs, priority or random"),
-      for_training(choice("balance_loss", "all_choices, first_choice, sequence or batch")),
-      for_training(choice("noise", "gumbel_first, gumbel_second or gaussian")),
+      choice("preset", "`deepspeed`, `tutel` or `megatron`: that system's defaults"),
+      choice("score", "`softmax` or `sigmoid`"),
+      flag("normalize", "Whether a token's weights sum to 1", "the model's own"),
+      flag("normalize_after_drop", "Whether that is over the routes that survive", "false"),
+      positive("scale", 1e30, "Multiplies the weights last", "1"),
+      whole("groups", 1, "Split the experts into so many groups", "1"),
+      whole("top_groups", 1, "How many groups a token may use; give it with `router.groups`", ""),
+      whole("group_best", 1, "A group scores the sum of so many of its best", "2"),
+      factor("capacity_factor", "Drop routes past this multiple of an even load", "inf"),
+      factor("eval_capacity_factor", "The same when not training; `inf` drops none",
+             "`router.capacity_factor`"),
+      whole("min_capacity", 0, "The least that a capacity may be", "0"),
+      choice("drop_policy", "`choice`, `position`, `probs`, `priority` or `random`"),
+      for_training(choice("balance_loss", "`all_choices`, `first_choice`, `sequence` or `batch`")),
+      for_training(choice("noise", "`gumbel_first`, `gumbel_second` or `gaussian`")),
       for_training(
-          real("noise_scale", 1e-30, 1e30, "Gaussian noise's deviation, times the experts")),
-      for_training(real("jitter", 1e-30, 1, "Multiply the router's input by 1 plus or minus this")),
-      choice("force", "balance or collapse: ignore the scores, to size or test a run"),
-      whole("shared_width", 0, "The width of an expert that every token also uses"),
-      flag("residual", "Weigh that expert against the others by a learned softmax"),
+          positive("noise_scale", 1e30, "Gaussian noise's deviation, times the experts", "1")),
+      for_training(
+          positive("jitter", 1, "Multiply the router's input by 1 plus or minus this", "")),
+      choice("force", "`balance` or `collapse`: ignore the scores, to size or test a run"),
+      whole("shared_width", 0, "The width of an expert that every token also uses", "0"),
+      flag("residual", "Weigh that expert against the others by a learned softmax", "false"),
   };
 }
 

@@ -17,6 +17,7 @@ struct RouterSetting {
   std::string name;
   Codec codec;
   std::string_view help;
+  std::string_view usual;        // The default, where neither a preset nor the model has another.
   bool is_for_training = false;  // A saved model does not depend on it.
 };
 

@@ -37,9 +37,14 @@ void default_seq_len(Options& options, const ModelConfig& config) {
   unless_given(options.seq_len, std::min<Index>(config.max_positions, 1024));
 }
 
+bool may_hold_out(const Options& options) {
+  if (!options.val_data.empty()) return false;
+  return options.val_fraction == kUnset ? options.lora_rank > 0 : options.val_fraction > 0;
+}
+
 // Enough to show a trend: a fiftieth, but from 4 to 32 sequences, and never above a tenth.
 void default_held_out(Options& options, Index sequences) {
-  const bool holds_out = options.lora_rank > 0 && options.val_data.empty() && sequences >= 4;
+  const bool holds_out = may_hold_out(options) && sequences >= 4;
   const double all = static_cast<double>(std::max<Index>(sequences, 1));
   unless_given(options.val_fraction,
                holds_out ? two_digits(std::min(std::clamp(all / 50, 4.0, 32.0) / all, 0.1)) : 0);
@@ -70,8 +75,7 @@ void default_training(Options& options, const ModelConfig& config, bool is_train
   };
   if (options.epochs != kUnset) options.steps = steps_for(options.epochs);
   unless_given(options.steps, is_trained ? steps_for(1) : 3000);
-  // Under LoRA a validation pass costs half a training pass; this keeps them to a tenth of the
-  // time.
+  // Under LoRA validating costs half as much as training; this keeps it to a tenth of the time.
   const Index rarely =
       options.lora_rank > 0 ? ceil_div(5 * validation_sequences, options.batch) : 1;
   unless_given(options.eval_every, std::max(ceil_div(options.steps, 10), rarely));

@@ -11,6 +11,8 @@ namespace turnout {
 /// Refuses options that name no data.
 void default_out(Options& options);
 void default_seq_len(Options& options, const ModelConfig& config);
+/// Whether the end of `data` is for validation, if there is enough of it.
+bool may_hold_out(const Options& options);
 void default_held_out(Options& options, Index sequences);
 /// `chat_sequences` is 0 unless the data has chats.
 void default_batch(Options& options, Index chat_sequences);

@@ -1,6 +1,6 @@
+#include <algorithm>
 #include <cmath>
 
-#include <algorithm>
 #include "comm/world.h"
 #include "core/error.h"
 #include "io/text.h"
@@ -32,9 +32,7 @@ bool is_same_data(const RunRecord& record, const Options& options) {
 
 bool is_training_command(const Settings& settings) {
   return std::ranges::any_of(settings, [](const auto& setting) {
-    const std::string& key = setting.first;
-    return key.starts_with("optimizer.") || key.starts_with("lora.") || key == "steps" ||
-           key == "epochs" || key == "freeze";
+    return implies_training(canonical_name(setting.first));
   });
 }
 
@@ -108,11 +106,11 @@ Options scoring_options(const Settings& settings, Index ranks) {
 class Scored {
  public:
   Scored(Options options, ModelSource& source, const Notify& notify) {
-    const bool has_validation = !options.val_data.empty();
-    if (!has_validation && (options.val_fraction > 0 || options.lora_rank > 0)) {
+    if (may_hold_out(options)) {
       if (split_.emplace(options, source, notify).validation().count() > 0) return;
       split_.reset();
     }
+    const bool has_validation = !options.val_data.empty();
     Preparation preparation(source, options, notify);
     whole_ = open_corpus(preparation, has_validation ? options.val_data : options.data,
                          has_validation ? "val_data" : "data", options.seq_len, true, notify);

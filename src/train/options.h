@@ -23,7 +23,7 @@ struct OptimizerOptions {
   double beta1 = kUnset, beta2 = 0.99, eps = 1e-8, weight_decay = 0.1, clip = 1;
 };
 
-/// Every setting, typed. docs/settings.md describes them.
+/// Every setting, typed. settings_table.cpp names and describes them.
 struct Options {
   std::string model = "tiny", from, out;
   std::vector<std::string> data, val_data, columns;
@@ -73,10 +73,17 @@ enum class OnResume : std::uint8_t {
 
 /// A setting's name and text form, bound to a member of one Options.
 struct Setting {
+  struct Section {
+    std::string_view title;
+    bool implies_training = false;  // Given one of its settings, eval looks for that run.
+  };
+
   std::string name;
   OnResume on_resume;
   Codec codec;
   std::string_view help;
+  std::string_view usual{};  // The default in words, where a new Options does not show it.
+  Section section{};
 
   /// As text, unless it is not set.
   std::optional<std::string> value() const;
@@ -88,6 +95,8 @@ std::vector<Setting> settings_of(Options& options);
 bool is_flag(const std::string& name);
 /// Whether it takes several values.
 bool is_list(const std::string& name);
+/// Whether only a training command would give it.
+bool implies_training(const std::string& name);
 
 /// Refuses unknown names and bad values. `origin` goes before the messages.
 Options parse_options(const Settings& settings, const std::string& origin = "");

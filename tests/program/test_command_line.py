@@ -7,7 +7,8 @@ import shutil
 import subprocess
 
 import pytest
-from support import ROOT, command, metrics, refusal, train, turnout, write_config, write_shard
+from support import command, metrics, refusal, train, turnout, write_config, write_shard
+from usage import setting_names
 
 
 def test_flags_win_over_the_run_file(settings, tmp_path):
@@ -164,9 +165,11 @@ def test_default_threads_follow_the_mask_and_openmp():
     assert threads(OMP_PROC_BIND="true") == threads()
 
 
-def test_the_manual_has_every_setting():
-    names = re.findall(r"^  --(\S+)", turnout("train", {}, "--help").stdout, re.MULTILINE)
-    pages = "settings.md", "routing.md", "parallelism.md"
-    manual = "".join((ROOT / "docs" / page).read_text() for page in pages)
-    assert "optimizer.lr" in names
-    assert [name for name in names if f"{name.removeprefix('router.')}`" not in manual] == []
+def test_every_true_or_false_setting_may_stand_alone():
+    names = setting_names()
+    flags = [name for name in names if "true" in refusal("plan", {name: ""}).partition("must")[2]]
+    assert {"shuffle", "overlap", "router.normalize"} <= set(flags)
+    for name in flags:
+        settings = {"microbatch": 1, "router.shared_width": 8}
+        alone = turnout("plan", settings, f"--{name}")
+        assert alone.stdout == turnout("plan", settings | {name: "true"}).stdout
