@@ -11,7 +11,7 @@ from dense_gate import dense_layer, random_options
 from layers import assert_near, assert_same
 from test_operators import Calls, check_operators
 from torch.utils.checkpoint import checkpoint
-from turnout.torch import MoE, _balance, _gate
+from turnout.torch import MoE, _balance, _jitter
 
 
 def with_gradients(layer, x, out, routing):
@@ -73,7 +73,7 @@ def test_padding_may_hold_anything():
 
 def test_jitter_is_uniform_in_training_and_absent_in_evaluation():
     x = torch.ones(300, 100, requires_grad=True)
-    factors = _gate.jitter(x, 0.01, torch.tensor(7))
+    factors = _jitter.jitter(x, 0.01, torch.tensor(7))
     assert 0.99 <= factors.min() < 0.9901 < 1.0099 < factors.max() <= 1.01
     assert factors.std().item() == pytest.approx(0.01 / 3**0.5, rel=0.02)
     assert torch.equal(torch.autograd.grad(factors.sum(), x)[0], factors)

@@ -3,6 +3,8 @@
 import json
 import math
 import random
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -193,3 +195,8 @@ def test_constant_weights_are_warned_of():
 def test_impossible_options_are_refused_by_name(options, words):
     with pytest.raises((TypeError, ValueError), match=words):
         route(torch.randn(3, 6), **{"top_k": 2} | options)
+
+
+def test_python_exits_quietly_after_routing():
+    program = "import torch, turnout.torch; turnout.torch.route(torch.ones(1, 4), 2)"
+    assert subprocess.check_output([sys.executable, "-c", program], stderr=subprocess.STDOUT) == b""

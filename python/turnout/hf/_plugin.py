@@ -1,7 +1,7 @@
 """The forward pass of transformers' expert modules."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -9,12 +9,14 @@ from torch import Tensor, nn
 from transformers import activations
 from transformers.integrations import moe
 
-from turnout.torch import LoRA, experts
-from turnout.torch._arguments import check_floats, check_integers, check_shape, under_autocast
-from turnout.torch._composed import composed_experts
-from turnout.torch._layer import Projection
+from turnout.torch._arguments import check_device, check_floats, under_autocast
+from turnout.torch._experts import through_experts
+from turnout.torch._layer import Activation, LoRA, Projection
 
 NAME = "turnout"
+_DEVICE_ADVICE = (
+    ". Load the model with turnout.hf.load_offloaded, or choose another experts_implementation"
+)
 
 # Exact types: a subclass may compute something else.
 _FUSED_FUNCTIONS = {
@@ -69,29 +71,13 @@ def _forward(
         if getattr(module, trait, usual) != usual:
             raise NotImplementedError(f"turnout does not know {type(module).__name__}'s {trait}")
     has_norm = getattr(module, "has_post_expert_norm", False)
+    norm = module._apply_post_expert_norm if has_norm else None
     gate_up, down = (_projection(module, n, turnout_adapters or {}) for n in matrix_names(module))
     # The tokens go to wherever the experts are, in the type that they will be multiplied in.
     x = under_autocast(hidden_states.to(down.weight.dtype))
     x, chosen, weights = (t.to(down.weight.device) for t in (x, top_k_index, top_k_weights))
-    if not has_norm and (function := _fused_function(module)):
-        out = experts(
-            x,
-            chosen,
-            weights,
-            gate_up.weight,
-            down.weight,
-            activation=function,
-            gated=module.has_gate,
-            gate_up_lora=gate_up.lora,
-            down_lora=down.lora,
-        )
-    else:
-        _check_routes(x, chosen, weights, gate_up.weight)
-        activate: Callable[[Tensor], Tensor] = (
-            module._apply_gate if module.has_gate else module.act_fn
-        )
-        normalize = module._apply_post_expert_norm if has_norm else None
-        out = composed_experts(x, chosen, weights, gate_up, down, activate, normalize)
+    activation, gated = _activation(module)
+    out = through_experts(x, chosen, weights, gate_up, down, activation, gated, normalize=norm)
     if out.device != hidden_states.device:
         out = _RecomputeFirst.apply(out.to(hidden_states.device))
     return out.to(hidden_states.dtype)
@@ -116,37 +102,23 @@ class _RecomputeFirst(torch.autograd.Function):  # type: ignore[misc]
 
 def _projection(module: nn.Module, name: str, adapters: Mapping[str, LoRA]) -> Projection:
     weight = getattr(module, name)
-    if weight.device.type not in ("cpu", "cuda", "meta"):
-        raise ValueError(
-            f"{name} is on {weight.device}, but turnout's kernels run on CPUs and CUDA. Load the "
-            "model with turnout.hf.load_offloaded, or choose another experts_implementation"
-        )
+    check_device(name, weight, _DEVICE_ADVICE)
     check_floats(name, weight)
     bias = getattr(module, f"{name}_bias") if module.has_bias else None
     return Projection(weight.mT if module.is_transposed else weight, adapters.get(name), bias)
 
 
-def _fused_function(module: Any) -> str | None:
-    """The kernel's name for the module's activation, if the fused kernel computes this layer."""
-    if module.has_bias:
-        return None
+def _activation(module: Any) -> tuple[Activation, bool]:
+    """By name if the kernels have it, and whether turnout is to apply the gate."""
     if module.has_gate and (
         getattr(module._apply_gate, "__func__", None) is not moe._default_apply_gate
     ):
-        return None
+        return module._apply_gate, False
     function = module.act_fn
     if function is torch.nn.functional.silu:
-        return "silu"
+        return "silu", module.has_gate
     # A hook is there to see or change the activations.
-    if type(function) in _FUSED_FUNCTIONS and not (
+    is_known = type(function) in _FUSED_FUNCTIONS and not (
         function._forward_hooks or function._forward_pre_hooks
-    ):
-        return _FUSED_FUNCTIONS[type(function)]
-    return None
-
-
-def _check_routes(x: Tensor, chosen: Tensor, weights: Tensor, gate_up: Tensor) -> None:
-    check_shape("hidden_states", x, "[tokens, hidden]", (None, gate_up.shape[2]))
-    check_integers("top_k_index", chosen, x)
-    check_shape("top_k_index", chosen, "[tokens, k]", (x.shape[0], None))
-    check_shape("top_k_weights", weights, "as top_k_index is", chosen.shape)
+    )
+    return _FUSED_FUNCTIONS[type(function)] if is_known else function, module.has_gate

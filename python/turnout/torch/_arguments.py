@@ -33,6 +33,13 @@ def check_mask(mask: Tensor, beside: Tensor) -> None:
     check_shape("mask", mask, "one value for each token", beside.shape[:-1])
 
 
+def check_device(name: str, tensor: Tensor, advice: str = "") -> None:
+    if tensor.device.type not in ("cpu", "cuda", "meta"):
+        raise ValueError(
+            f"{name} is on {tensor.device}, but turnout's kernels run on CPUs and CUDA{advice}"
+        )
+
+
 def check_shape(name: str, tensor: Tensor, meaning: str, sizes: Sequence[int | None]) -> None:
     """A size of None may be anything."""
     if tensor.dim() != len(sizes) or any(
@@ -71,10 +78,7 @@ def _check_tensor(name: str, tensor: Tensor, beside: Tensor | None) -> None:
         raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
     if tensor.layout != torch.strided or tensor.is_nested:
         raise TypeError(f"{name} is sparse or nested; it must be an ordinary dense tensor")
-    if tensor.device.type not in ("cpu", "cuda", "meta"):
-        raise ValueError(
-            f"{name} is on {tensor.device}, but turnout's kernels run on CPUs and CUDA"
-        )
+    check_device(name, tensor)
     if beside is not None and tensor.device != beside.device:
         raise ValueError(
             f"{name} is on {tensor.device}, but the first argument is on {beside.device}"

@@ -1,6 +1,7 @@
 """The expert layer as users call it."""
 
 import math
+from collections.abc import Callable
 from numbers import Real
 
 import torch
@@ -14,8 +15,9 @@ from turnout.torch._arguments import (
     is_transforming,
     under_autocast,
 )
+from turnout.torch._composed import composed_experts
 from turnout.torch._fused import Inputs, Options, compose, fused_forward
-from turnout.torch._layer import FUNCTIONS, LoRA
+from turnout.torch._layer import FUNCTIONS, Activation, LoRA, Projection, activation_of
 
 
 def experts(
@@ -46,7 +48,8 @@ def experts(
             pass recomputes the rest, to the same bits.
     """
     check_expert_options(activation, gated, save_factor)
-    _check_layer(x, chosen, weights, gate_up, down, gated)
+    _check_routes(x, chosen, weights)
+    _check_matrices(x, gate_up, down, gated)
     gate_up_a, gate_up_b, gate_up_scale = _checked_lora("gate_up_lora", gate_up_lora, gate_up)
     down_a, down_b, down_scale = _checked_lora("down_lora", down_lora, down)
 
@@ -62,6 +65,40 @@ def experts(
     return out if x.dim() == 2 else out.view(x.shape)
 
 
+def through_experts(
+    x: Tensor,
+    chosen: Tensor,
+    weights: Tensor,
+    gate_up: Projection,
+    down: Projection,
+    activation: Activation,
+    gated: bool,
+    *,
+    save_factor: float = 2.0,
+    normalize: Callable[[Tensor, Tensor], Tensor] | None = None,
+) -> Tensor:
+    """Any expert layer: fused if the kernel covers it, and else composed from grouped products."""
+    if isinstance(activation, str) and down.bias is None and normalize is None:
+        return experts(
+            x,
+            chosen,
+            weights,
+            gate_up.weight,
+            down.weight,
+            activation=activation,
+            gated=gated,
+            gate_up_lora=gate_up.lora,
+            down_lora=down.lora,
+            save_factor=save_factor,
+        )
+    _check_routes(x, chosen, weights)
+    check_shape("x", x, "[..., hidden]", (*x.shape[:-1], gate_up.weight.shape[2]))
+    function = FUNCTIONS[activation] if isinstance(activation, str) else activation
+    rows, chosen, weights = (as_rows(t) for t in (under_autocast(x), chosen, weights))
+    activate = activation_of(function, gated)
+    return composed_experts(rows, chosen, weights, gate_up, down, activate, normalize).view(x.shape)
+
+
 def check_expert_options(activation: str, gated: bool, save_factor: float) -> None:
     if not isinstance(activation, str) or activation not in FUNCTIONS:
         raise ValueError(f"activation is {activation!r}; it must be one of {', '.join(FUNCTIONS)}")
@@ -71,18 +108,19 @@ def check_expert_options(activation: str, gated: bool, save_factor: float) -> No
         raise ValueError(f"save_factor is {save_factor!r}; it must be a number, 0 or more")
 
 
-def _check_layer(
-    x: Tensor, chosen: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, gated: bool
-) -> None:
+def _check_routes(x: Tensor, chosen: Tensor, weights: Tensor) -> None:
     check_floats("x", x)
     check_integers("chosen", chosen, x)
     check_floats("weights", weights, x)
-    check_floats("gate_up", gate_up, x)
-    check_floats("down", down, x)
     if x.dim() == 0:
         raise ValueError("x is a scalar; it must be [..., hidden]")
     check_shape("chosen", chosen, "[..., k], with a row for each of x", (*x.shape[:-1], None))
     check_shape("weights", weights, "as chosen is", chosen.shape)
+
+
+def _check_matrices(x: Tensor, gate_up: Tensor, down: Tensor, gated: bool) -> None:
+    check_floats("gate_up", gate_up, x)
+    check_floats("down", down, x)
     check_shape("down", down, "[experts, hidden, width]", (None, x.shape[-1], None))
     count, hidden, width = down.shape
     if gated:

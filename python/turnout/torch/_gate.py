@@ -1,5 +1,7 @@
-"""The gate and jitter as operators."""
+"""The gate as a pair of operators, forward and backward."""
 
+import atexit
+import functools
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,6 +14,10 @@ from turnout.torch._device import via_host
 from turnout.torch._handoff import lend_dense, lend_output
 
 _OPTIONS = "str settings, SymInt top_k, bool training, SymInt length, Tensor? seed"
+
+# A gate holds only its options, and reading those would take a third of a small call.
+_gate_of = functools.lru_cache(maxsize=256)(_core.Gate)
+atexit.register(_gate_of.cache_clear)  # Or nanobind reports them as leaked.
 
 
 def settings_text(options: Mapping[str, object]) -> str:
@@ -32,7 +38,7 @@ def _text(value: object) -> str:
 def checked_gate(
     settings: str, experts: int, top_k: int, has_bias: bool, training: bool
 ) -> _core.Gate:
-    gate = _core.Gate(settings, experts, top_k, has_bias, training)
+    gate = _gate_of(settings, experts, top_k, has_bias, training)
     if gate.has_constant_weights and training:
         warnings.warn(
             "with a top_k of 1 and normalize, every route weight is the same, so only the "
@@ -42,7 +48,7 @@ def checked_gate(
     return gate
 
 
-def _seed_value(seed: Tensor | None) -> int:
+def seed_value(seed: Tensor | None) -> int:
     return 0 if seed is None else int(seed) % 2**64
 
 
@@ -90,7 +96,7 @@ def _forward(
     ]:
         if tensor is not None:
             tensors[name] = lend_dense(tensor, dtype)
-    gate.forward(torch.get_num_threads(), tensors, length, _seed_value(seed))
+    gate.forward(torch.get_num_threads(), tensors, length, seed_value(seed))
     _, _, _, counts, dropped, *_ = results
     if 0 < dropped == counts.sum():
         warnings.warn(
@@ -99,7 +105,7 @@ def _forward(
     return results
 
 
-def _empty_floats(like: Tensor, *_: object) -> Tensor:
+def empty_floats(like: Tensor, *_: object) -> Tensor:
     return like.new_empty(like.shape, dtype=torch.float32)
 
 
@@ -116,7 +122,7 @@ def _backward(
     d_weights: Tensor,
     d_losses: Tensor,
 ) -> Tensor:
-    d_logits = _empty_floats(logits)
+    d_logits = empty_floats(logits)
     tensors = {
         "logits": lend_dense(logits, torch.float32),
         "chosen": lend_dense(chosen, torch.int64),
@@ -125,8 +131,8 @@ def _backward(
         "d_weights": lend_dense(d_weights, torch.float32),
         "d_logits": lend_output(d_logits),
     }
-    gate = _core.Gate(settings, logits.shape[1], top_k, False, training)
-    gate.backward(torch.get_num_threads(), tensors, length, _seed_value(seed), *d_losses.tolist())
+    gate = _gate_of(settings, logits.shape[1], top_k, False, training)
+    gate.backward(torch.get_num_threads(), tensors, length, seed_value(seed), *d_losses.tolist())
     return d_logits
 
 
@@ -162,30 +168,4 @@ _gate_backward = torch.library.custom_op(
     schema=f"(Tensor logits, {_OPTIONS}, Tensor chosen, Tensor selected, Tensor pressure,"
     " Tensor d_weights, Tensor d_losses) -> Tensor",
 )
-_gate_backward.register_fake(_empty_floats)
-
-
-def _jitter(x: Tensor, spread: float, seed: Tensor) -> Tensor:
-    out = _empty_floats(x)
-    rows = lend_dense(x, torch.float32)
-    _core.jitter(torch.get_num_threads(), rows, spread, _seed_value(seed), lend_output(out))
-    return out
-
-
-def _save_jitter(ctx: Any, inputs: tuple[Tensor, float, Tensor], output: Tensor) -> None:
-    _, ctx.spread, seed = inputs
-    ctx.save_for_backward(seed)
-
-
-def _differentiate_jitter(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-    return jitter(d_out, ctx.spread, *ctx.saved_tensors), None, None
-
-
-jitter = torch.library.custom_op(
-    "turnout::jitter",
-    via_host(_jitter),
-    mutates_args=(),
-    schema="(Tensor x, float spread, Tensor seed) -> Tensor",
-)
-jitter.register_fake(_empty_floats)
-jitter.register_autograd(_differentiate_jitter, setup_context=_save_jitter)
+_gate_backward.register_fake(empty_floats)

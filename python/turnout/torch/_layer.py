@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+Activation = str | Callable[[Tensor], Tensor]  # A name in FUNCTIONS, or any function.
+
 
 class LoRA(NamedTuple):
     """Adds `scale * b @ a` to each expert's [out, in] matrix, without forming it."""

@@ -7,13 +7,14 @@ from torch import Tensor, nn
 from torch.nn import functional
 from typing_extensions import Unpack
 
-from turnout.torch import _gate
+from turnout.torch import _gate, _jitter
 from turnout.torch._arguments import as_rows, check_floats, check_mask, check_shape
 from turnout.torch._balance import Balance
 from turnout.torch._experts import check_expert_options
+from turnout.torch._layer import Activation
 from turnout.torch._route import RouteOptions, Routing, new_seed, route
 from turnout.torch._spread import Spread
-from turnout.torch._stack import Activation, ExpertStack
+from turnout.torch._stack import ExpertStack
 
 
 class MoE(nn.Module):  # type: ignore[misc]
@@ -142,7 +143,7 @@ class MoE(nn.Module):  # type: ignore[misc]
     def _logits(self, x: Tensor) -> Tensor:
         rows = as_rows(x).float()
         if self.jitter and self.training:
-            rows = _gate.jitter(rows, self.jitter, new_seed(x))
+            rows = _jitter.jitter(rows, self.jitter, new_seed(x))
         return self.gate(rows.view(x.shape))
 
     def _through_experts(self, x: Tensor, mask: Tensor | None, routing: Routing) -> Tensor:

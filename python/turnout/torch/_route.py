@@ -70,7 +70,7 @@ def route(
         previous_counts: [E], the last step's counts, for `balance_loss="batch"`.
         seed: For noise and random drops. By default it is drawn from PyTorch's generator.
         training: If false there is no noise, and `eval_capacity_factor` applies.
-        options: See RouteOptions.
+        options: Those of docs/routing.md, such as `preset`, `score` and `capacity_factor`.
     """
     _check_tensors(logits, mask, bias, previous_counts, options.get("balance_loss") == "batch")
     _check_values(top_k, logits.shape[-1], seed, training, options)

@@ -1,19 +1,15 @@
 """A module that holds some experts' matrices."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from turnout.torch._arguments import as_rows, under_autocast
-from turnout.torch._composed import composed_experts
-from turnout.torch._experts import experts
-from turnout.torch._layer import FUNCTIONS, Projection, activation_of
+from turnout.torch._experts import through_experts
+from turnout.torch._layer import Activation, Projection
 from turnout.torch._spread import Spread
 
-Activation = str | Callable[[Tensor], Tensor]
 _OWN_KEY = "own_experts"
 
 
@@ -99,25 +95,16 @@ class ExpertStack(nn.Module):  # type: ignore[misc]
         gate_up, down = self._projections()
         if self.gradient_scale != 1:
             gate_up, down = (self._scaling_gradients(each) for each in (gate_up, down))
-        if isinstance(self.activation, str) and down.bias is None:
-            return experts(
-                x,
-                chosen,
-                weights,
-                gate_up.weight,
-                down.weight,
-                activation=self.activation,
-                gated=self.gated,
-                save_factor=self.save_factor,
-            )
-        function = (
-            FUNCTIONS[self.activation] if isinstance(self.activation, str) else self.activation
+        return through_experts(
+            x,
+            chosen,
+            weights,
+            gate_up,
+            down,
+            self.activation,
+            self.gated,
+            save_factor=self.save_factor,
         )
-        rows, chosen, weights = (as_rows(t) for t in (under_autocast(x), chosen, weights))
-        out = composed_experts(
-            rows, chosen, weights, gate_up, down, activation_of(function, self.gated)
-        )
-        return out.view(x.shape)
 
     def _scaling_gradients(self, projection: Projection) -> Projection:
         def scaling(parameter: Tensor) -> Tensor:

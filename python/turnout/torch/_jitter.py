@@ -1,0 +1,37 @@
+"""Noise on a router's input, as an operator."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from turnout import _core
+from turnout.torch._device import via_host
+from turnout.torch._gate import empty_floats, seed_value
+from turnout.torch._handoff import lend_dense, lend_output
+
+
+def _jitter(x: Tensor, spread: float, seed: Tensor) -> Tensor:
+    out = empty_floats(x)
+    rows = lend_dense(x, torch.float32)
+    _core.jitter(torch.get_num_threads(), rows, spread, seed_value(seed), lend_output(out))
+    return out
+
+
+def _save(ctx: Any, inputs: tuple[Tensor, float, Tensor], output: Tensor) -> None:
+    _, ctx.spread, seed = inputs
+    ctx.save_for_backward(seed)
+
+
+def _differentiate(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+    return jitter(d_out, ctx.spread, *ctx.saved_tensors), None, None
+
+
+jitter = torch.library.custom_op(
+    "turnout::jitter",
+    via_host(_jitter),
+    mutates_args=(),
+    schema="(Tensor x, float spread, Tensor seed) -> Tensor",
+)
+jitter.register_fake(empty_floats)
+jitter.register_autograd(_differentiate, setup_context=_save)
