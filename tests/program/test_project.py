@@ -3,21 +3,28 @@
 import re
 import subprocess
 
+import pytest
 from support import ROOT
 
-LAYERS = [
-    "turnout",
-    "core",
-    "kernels",
-    "plan",
-    "comm",
-    "io",
-    "moe",
-    "model",
-    "train",
-    "cli",
-    "bindings",
-]
+# What a file in each of these may include: those before it, and its own.
+LAYERS = ["turnout", "core", "kernels", "plan", "comm", "io", "moe", "model", "train"]
+FRONTS = ["cli", "bindings"]  # Nothing includes them, and neither includes the other.
+
+
+def misplaced_includes(root):
+    files = [(path, "turnout") for path in (root / "include").rglob("*.h")]
+    for path in (root / "src").glob("*/**/*"):
+        if path.is_file():
+            files.append((path, path.relative_to(root / "src").parts[0]))
+    found = []
+    for path, folder in files:
+        allowed = [*LAYERS, folder] if folder in FRONTS else LAYERS[: LAYERS.index(folder) + 1]
+        for mark, name in re.findall(r'#\s*include\s*(["<])([^">]+/[^">]+)', path.read_text()):
+            first, *rest = name.split("/")
+            is_ours = mark == '"' or first in (*LAYERS, *FRONTS)
+            if is_ours and (first not in allowed or ".." in rest):
+                found.append(f"{path.relative_to(root)}: {name}")
+    return found
 
 
 def test_the_example_builds_against_an_installed_turnout(tmp_path):
@@ -34,8 +41,28 @@ def test_the_example_builds_against_an_installed_turnout(tmp_path):
 
 
 def test_each_folder_includes_only_those_before_it():
-    files = [path for path in (ROOT / "src").glob("*/**/*") if path.suffix in (".h", ".cpp")]
-    assert files
-    for path in files:
-        allowed = LAYERS[: LAYERS.index(path.relative_to(ROOT / "src").parts[0]) + 1]
-        assert set(re.findall(r'#include "(\w+)/', path.read_text())) <= set(allowed), path
+    assert misplaced_includes(ROOT) == []
+    page = (ROOT / "docs" / "architecture.md").read_text()
+    described = re.findall(r"^\| `(\w+)/` \|", page, re.MULTILINE)
+    assert described == LAYERS[1:] + FRONTS
+    assert set(described) == {path.name for path in (ROOT / "src").iterdir() if path.is_dir()}
+
+
+@pytest.mark.parametrize(
+    ("file", "name"),
+    [
+        ("src/core/a.h", '"kernels/context.h"'),
+        ("src/kernels/cuda/device/a.cu", '"plan/mesh.h"'),
+        ("src/io/a.cpp", "<model/config.h>"),
+        ("src/io/a.cpp", '"../model/config.h"'),
+        ("src/io/a.cpp", '"core/../model/config.h"'),
+        ("src/bindings/a.cpp", '"cli/progress.h"'),
+        ("include/turnout/a.h", '"core/error.h"'),
+    ],
+)
+def test_an_include_against_that_order_is_found(tmp_path, file, name):
+    (tmp_path / file).parent.mkdir(parents=True)
+    (tmp_path / file).write_text(
+        f'#include <fmt/format.h>\n#include "turnout/error.h"\n#include {name}'
+    )
+    assert misplaced_includes(tmp_path) == [f"{file}: {name[1:-1]}"]
