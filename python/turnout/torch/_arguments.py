@@ -1,4 +1,7 @@
-"""Checks of what callers pass. They read no values, so torch.compile can trace them."""
+"""Checks of what callers pass. They read no values, so torch.compile can trace them.
+
+PyTorch 2.8 cannot trace `is_autocast_available`, or a union of types in `isinstance`.
+"""
 
 from collections.abc import Sequence
 
@@ -61,7 +64,7 @@ def under_autocast(tensor: Tensor) -> Tensor:
     device = tensor.device.type
     if (
         tensor.dtype != torch.float64
-        and torch.amp.is_autocast_available(device)
+        and (device in ("cpu", "cuda") or torch.amp.is_autocast_available(device))
         and torch.is_autocast_enabled(device)
     ):
         return tensor.to(torch.get_autocast_dtype(device))

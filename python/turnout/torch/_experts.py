@@ -104,7 +104,7 @@ def check_expert_options(activation: str, gated: bool, save_factor: float) -> No
         raise ValueError(f"activation is {activation!r}; it must be one of {', '.join(FUNCTIONS)}")
     if not isinstance(gated, bool):
         raise TypeError(f"gated must be True or False, not {type(gated).__name__}")
-    if not isinstance(save_factor, int | float) or not save_factor >= 0:
+    if not isinstance(save_factor, (int, float)) or not save_factor >= 0:
         raise ValueError(f"save_factor is {save_factor!r}; it must be a number, 0 or more")
 
 

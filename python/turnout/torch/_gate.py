@@ -30,7 +30,7 @@ def settings_text(options: Mapping[str, object]) -> str:
 def _text(value: object) -> str:
     if isinstance(value, bool):
         return "true" if value else "false"
-    if isinstance(value, int | float) and torch.compiler.is_compiling():
+    if isinstance(value, (int, float)) and torch.compiler.is_compiling():
         value = torch.fx.experimental.symbolic_shapes.guard_scalar(value)  # One graph for each.
     return f"{value}"
 
