@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <climits>
 #include <system_error>
 #include <utility>
 
@@ -66,11 +67,23 @@ std::string InputFile::read_up_to(Index offset, Index bytes) const {
   return text;
 }
 
+bool is_file_name(std::string_view name) {
+  const auto is_odd = [](unsigned char letter) {
+    return letter < ' ' || letter == '/' || letter == '\\' || letter == ':';
+  };
+  return !name.empty() && name.size() <= NAME_MAX && name != "." && name != ".." &&
+         std::ranges::none_of(name, is_odd);
+}
+
+void require_size_within(Index most_bytes, Index bytes, const Path& source) {
+  require(bytes <= most_bytes,
+          "{}: {} bytes is above the limit of {} for this kind of file; is it the right file?",
+          source.native(), bytes, most_bytes);
+}
+
 std::string read_file(const Path& path, Index most_bytes) {
   const InputFile file(path);
-  require(file.size() <= most_bytes,
-          "{}: {} bytes is above the limit of {} for this kind of file; is it the right file?",
-          path.string(), file.size(), most_bytes);
+  require_size_within(most_bytes, file.size(), path);
   return file.read_up_to(0, file.size());
 }
 

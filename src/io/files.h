@@ -45,6 +45,11 @@ class InputFile {
   Index size_ = 0, modified_at_ = 0;
 };
 
+/// Whether it can only mean an entry of the folder that it is joined to, on any system. A name
+/// that a file gives must pass this.
+bool is_file_name(std::string_view name);
+
+void require_size_within(Index most_bytes, Index bytes, const Path& source);
 /// Refuses a file larger than `most_bytes`.
 std::string read_file(const Path& path, Index most_bytes);
 

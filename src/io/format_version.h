@@ -16,10 +16,10 @@ class NewerFormat : public InputError {
 inline void check_format_version(const Json& stored, int latest, const Path& file) {
   const Json version = stored.value(kFormatVersionKey, Json());
   require(
-      version.is_number_unsigned() && version >= 1,
+      version.is_number_unsigned() && version != 0,
       "{}: it has no {}, so it is damaged or not turnout's; restore it, or choose another folder",
       file.string(), kFormatVersionKey);
-  if (version > latest) {
+  if (!is_whole_within(version, 1, latest)) {
     throw NewerFormat(
         fmt::format("{}: its {} is {}, and this turnout reads up to {}; upgrade turnout",
                     file.string(), kFormatVersionKey, version.dump(), latest));

@@ -3,15 +3,19 @@
 #include <nlohmann/json.hpp>
 
 #include "io/files.h"
+#include "io/limits.h"
 
 namespace turnout {
 
 using Json = nlohmann::json;
 
-/// Parses one JSON object. A repeated key, or nesting past 64 levels, is refused.
-Json parse_json_object(std::string_view text, const Path& source);
-/// Of at most 256 MiB.
-Json read_json_object(const Path& path);
+/// Parses one JSON object. A repeated key is refused.
+Json parse_json_object(std::string_view text, const Path& source,
+                       TextLimits limits = kListingLimits);
+Json read_json_object(const Path& path, TextLimits limits = kListingLimits);
+
+/// Whether it is a whole number in that range. Json's own comparisons wrap round above 2^63.
+bool is_whole_within(const Json& value, Index lowest, Index highest);
 
 /// Indented, with a final newline. Bytes that are not UTF-8 become U+FFFD.
 std::string format_json(const Json& value);

@@ -15,7 +15,7 @@
 namespace turnout {
 namespace {
 
-constexpr int kProtocol = 1;
+constexpr int kProtocol = 2;
 
 // The current folder is taken off the path, so that no file of the user's is run as a module.
 constexpr const char* kStartScript = R"(

@@ -17,22 +17,30 @@ namespace {
 static_assert(std::endian::native == std::endian::little, "the file formats are little-endian");
 
 constexpr Index kLengthBytes = 8;
-constexpr Index kLargestHeader = 100'000'000;  // The format's own limit.
 
 bool is_list_of_counts(const Json& value) {
   return value.is_array() && std::ranges::all_of(value, [](const Json& item) {
-           return item.is_number_unsigned() && item.get<std::uint64_t>() < std::uint64_t{1} << 60;
+           return is_whole_within(item, 0, Index{1} << 60);
          });
 }
 
 SafetensorsReader::Entry parse_entry(const Path& path, const std::string& name, const Json& entry) {
-  const auto field = [&](const char* key) { return entry.contains(key) ? entry[key] : Json(); };
-  const Json range = field("data_offsets");
+  require(std::ssize(name) <= kLongestName,
+          "{}: the tensor name {:.80}... is longer than the limit of {} bytes", path.native(), name,
+          kLongestName);
+  const Json missing;
+  const auto field = [&](const char* key) -> const Json& {
+    return entry.contains(key) ? entry[key] : missing;
+  };
+  const Json& range = field("data_offsets");
   if (!field("dtype").is_string() || !is_list_of_counts(field("shape")) ||
       !is_list_of_counts(range) || range.size() != 2 || range[0] > range[1]) {
     refuse("{}: the header's entry for {} is malformed; save or download the file again",
            path.string(), name);
   }
+  require(std::ssize(field("shape")) <= kMostDimensions,
+          "{}: {} has {} dimensions, above the limit of {}", path.native(), name,
+          field("shape").size(), kMostDimensions);
   return {field("dtype"), field("shape"), range[0], range[1].get<Index>() - range[0].get<Index>()};
 }
 
@@ -64,10 +72,13 @@ SafetensorsReader::SafetensorsReader(const Path& path) : file_(path) {
   if (opening.starts_with("version ")) require_plain_text(opening, path);
   Index length = 0;
   file_.read(0, kLengthBytes, &length);
-  require(length > 0 && length <= kLargestHeader && length <= file_.size() - kLengthBytes,
+  require(length > 0 && length <= file_.size() - kLengthBytes,
           "{}: it is truncated, or not a safetensors file; copy or download it again",
           path.string());
-  const Json header = parse_json_object(file_.read_up_to(kLengthBytes, length), path);
+  require(length <= kHeaderLimits.bytes, "{}: its header has {} bytes, above the limit of {}",
+          path.string(), length, kHeaderLimits.bytes);
+  const Json header =
+      parse_json_object(file_.read_up_to(kLengthBytes, length), path, kHeaderLimits);
 
   std::vector<std::pair<Index, Index>> ranges;
   for (const auto& [name, value] : header.items()) {
@@ -88,7 +99,7 @@ void SafetensorsReader::check(const std::string& name, const Shape& shape) const
           path, name, fmt::join(entry.shape, ", "), shape.to_string());
   const bool is_f32 = entry.dtype == "F32";
   require(is_f32 || entry.dtype == "F16" || entry.dtype == "BF16",
-          "{}: {} is stored as {}; use weights in F32, BF16 or F16", path, name, entry.dtype);
+          "{}: {} is stored as {:.40}; use weights in F32, BF16 or F16", path, name, entry.dtype);
   require(entry.bytes == shape.elements() * (is_f32 ? 4 : 2),
           "{}: the size of {} does not match its shape; save the file again", path, name);
 }

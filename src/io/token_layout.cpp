@@ -58,6 +58,8 @@ TokenLayout prepared_layout(const DataFile& file, std::string_view header) {
   const Index has_chats = field(2), tokens = field(3), documents = field(4), note_bytes = field(5);
   const Index ends = kHeaderBytes + 4 * tokens, note = ends + 8 * documents;
   check(has_chats <= 1 && note + note_bytes == file.size());
+  require(note_bytes <= kConfigLimits.bytes, "{}: its note has {} bytes, above the limit of {}",
+          file.path().string(), note_bytes, kConfigLimits.bytes);
   return {.kind = has_chats == 1 ? TokenKind::chats : TokenKind::documents,
           .tokens = tokens,
           .first_byte = kHeaderBytes,
@@ -73,7 +75,7 @@ TokenLayout prepared_layout(const DataFile& file, std::string_view header) {
 
 // Documents are runs of Megatron's "sequences", which lie end to end in the .bin.
 TokenLayout megatron_layout(const DataFile& file, const DataFile& index) {
-  constexpr Index kHeaderBytes = 34;
+  constexpr Index kHeaderBytes = 34, kFurthest = Index{1} << 60;
   constexpr std::array<Index, 9> kWidths{0, 1, 1, 2, 4, 8, 0, 0, 2};  // By type code; not floats.
   const std::string path = index.path().string(), header = index.read(0, kHeaderBytes);
   require(std::ssize(header) == kHeaderBytes && header.starts_with("MMIDIDX\0\0"sv) &&
@@ -94,9 +96,16 @@ TokenLayout megatron_layout(const DataFile& file, const DataFile& index) {
           "{}: its size does not match its header, so it is truncated, damaged or multimodal; copy "
           "it again",
           path);
-  const Index bytes = sequences == 0 ? 0
-                                     : integer_in<Index>(index, firsts - 8) +
-                                           width * integer_in<std::int32_t>(index, pointers - 4);
+  // In bytes; -1 if it is damaged.
+  const auto end_before = [=](const DataFile& list, Index sequence) -> Index {
+    if (sequence == 0) return 0;
+    const auto start = integer_in<Index>(list, pointers + 8 * (sequence - 1));
+    const Index length = integer_in<std::int32_t>(list, kHeaderBytes + 4 * (sequence - 1));
+    return start < 0 || start > kFurthest || length < 0 ? -1 : start + width * length;
+  };
+  const Index bytes = end_before(index, sequences);
+  require(bytes >= 0 && bytes % width == 0 && integer_in<Index>(index, firsts) == 0,
+          "{}: its list of documents is damaged; copy or make it again", path);
   require(bytes == file.size(), "{}: it has {} bytes, but {} describes {}; copy both again",
           file.path().string(), file.size(), path, bytes);
 
@@ -105,11 +114,7 @@ TokenLayout megatron_layout(const DataFile& file, const DataFile& index) {
     if (next == sequences) return bytes / width;
     if (next < 0 || next > sequences) return -1;
     const auto start = integer_in<Index>(list, pointers + 8 * next);
-    const Index after_previous =
-        next == 0 ? 0
-                  : integer_in<Index>(list, pointers + 8 * (next - 1)) +
-                        width * integer_in<std::int32_t>(list, kHeaderBytes + 4 * (next - 1));
-    return start == after_previous && start % width == 0 ? start / width : -1;
+    return start >= 0 && start == end_before(list, next) && start % width == 0 ? start / width : -1;
   };
   return {.kind = TokenKind::documents,
           .tokens = bytes / width,

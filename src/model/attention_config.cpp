@@ -9,15 +9,13 @@
 namespace turnout {
 namespace {
 
-constexpr Index kWidestHead = 4096;
-
 std::vector<Index> read_windows(KeyReader& keys, const Family& family, Index layers) {
   const bool has_switch = keys.knows("use_sliding_window");
   if (!has_switch) keys.only("use_sliding_window", false);
   const bool is_on =
       (has_switch ? keys.flag("use_sliding_window") : keys.knows("sliding_window")) &&
       !keys.is_none("sliding_window");
-  const Index window = is_on ? keys.count("sliding_window", 1, Index{1} << 30) : 0;
+  const Index window = is_on ? keys.count("sliding_window", 1, kMostPositions) : 0;
   const auto type_of = [](bool slides) { return slides ? "sliding_attention" : "full_attention"; };
   if (family.windows == Family::Windows::every_layer) {
     keys.only("layer_types", std::vector<std::string>(layers, type_of(is_on)));
@@ -48,8 +46,8 @@ std::vector<Index> read_windows(KeyReader& keys, const Family& family, Index lay
 Index read_latent_heads(KeyReader& keys, AttentionConfig& attention) {
   keys.check(attention.kv_heads == attention.heads, "num_key_value_heads",
              "under latent attention it must equal num_attention_heads");
-  attention.latent = {keys.is_none("q_lora_rank") ? 0 : keys.count("q_lora_rank"),
-                      keys.count("kv_lora_rank"),
+  attention.latent = {keys.is_none("q_lora_rank") ? 0 : keys.count("q_lora_rank", 1, kWidestStream),
+                      keys.count("kv_lora_rank", 1, kWidestStream),
                       !keys.is_none("rope_interleave") && keys.flag("rope_interleave")};
   const Index turning = keys.count("qk_rope_head_dim", 2, kWidestHead);
   keys.check(turning % 2 == 0, "qk_rope_head_dim", "it must be even");
@@ -74,7 +72,7 @@ AttentionConfig AttentionConfig::read(KeyReader& keys, const ModelConfig& model)
   const Family& family = *model.family;
   AttentionConfig attention;
   attention.head_norm = family.head_norm;
-  attention.heads = keys.count("num_attention_heads", 1, 4096);
+  attention.heads = keys.count("num_attention_heads", 1, kMostHeads);
   if (keys.is_none("num_key_value_heads")) keys.pin("num_key_value_heads", attention.heads);
   attention.kv_heads = keys.count("num_key_value_heads");
   keys.check(attention.heads % attention.kv_heads == 0, "num_key_value_heads",

@@ -42,8 +42,7 @@ const Family& family_of(const Json& object, const Path& origin) {
 }
 
 // transformers 5 takes num_local_experts for each family's own name, and may save it so.
-Index read_expert_count(KeyReader& keys) {
-  constexpr Index kMostExperts = 1 << 16;
+Index read_expert_count(KeyReader& keys, Index layers) {
   const char* alias = "num_local_experts";
   const char* own = keys.knows("n_routed_experts") ? "n_routed_experts" : "num_experts";
   if (keys.knows(alias)) std::swap(own, alias);
@@ -53,16 +52,20 @@ Index read_expert_count(KeyReader& keys) {
   const Index experts = keys.count(own, fewest, kMostExperts);
   keys.check(!has_alias || keys.take(alias) == experts, own,
              fmt::format("it must equal {}", alias));
+  keys.check(experts * layers <= kMostExpertsInAll, own,
+             fmt::format("in {} layers that is above the limit of {} experts in all", layers,
+                         kMostExpertsInAll));
   return experts;
 }
 
 void read_experts(KeyReader& keys, ModelConfig& config) {
-  config.experts = read_expert_count(keys);
+  config.experts = read_expert_count(keys, config.layers);
   config.top_k = keys.count("num_experts_per_tok");
   keys.check(config.experts == 0 || config.top_k <= config.experts, "num_experts_per_tok",
              fmt::format("it cannot exceed the {} experts", config.experts));
-  config.expert_width = keys.knows("moe_intermediate_size") ? keys.count("moe_intermediate_size")
-                                                            : config.dense_width;
+  config.expert_width = keys.knows("moe_intermediate_size")
+                            ? keys.count("moe_intermediate_size", 1, kWidestMlp)
+                            : config.dense_width;
   if (!keys.knows(kNormalizeKey)) keys.only(kNormalizeKey, true);
   config.normalize_top_k = !keys.knows(kNormalizeKey) || keys.flag(kNormalizeKey);
   if (!keys.knows("router_aux_loss_coef")) keys.set_default("router_aux_loss_coef", 0);
@@ -86,7 +89,7 @@ RouterSettings read_gate(KeyReader& keys, ModelConfig& config) {
   constexpr const char* kSharedWidth = "shared_expert_intermediate_size";
   config.gates_shared_expert = keys.knows(kSharedWidth);
   if (config.gates_shared_expert)
-    return {{"shared_width", std::to_string(keys.count(kSharedWidth))}};
+    return {{"shared_width", std::to_string(keys.count(kSharedWidth, 1, kWidestMlp))}};
   keys.only(kSharedWidth, 0);
   if (!keys.knows("n_group")) return {};
   keys.only("scoring_func", "sigmoid");
@@ -102,7 +105,7 @@ RouterSettings read_gate(KeyReader& keys, ModelConfig& config) {
           {"groups", std::to_string(groups)},
           {"top_groups", std::to_string(top_groups)},
           {"shared_width",
-           std::to_string(keys.count("n_shared_experts", 1, (1 << 24) / config.expert_width) *
+           std::to_string(keys.count("n_shared_experts", 1, kWidestMlp / config.expert_width) *
                           config.expert_width)}};
 }
 
@@ -127,7 +130,7 @@ std::string further_traits(const ModelConfig& config) {
 }  // namespace
 
 ModelConfig ModelConfig::parse(const std::string& json, const Path& origin) {
-  Json object = parse_json_object(json, origin);
+  Json object = parse_json_object(json, origin, kConfigLimits);
   const Json own_router = take_own_router(object, origin);
   ModelConfig config;
   config.family = &family_of(object, origin);
@@ -136,11 +139,11 @@ ModelConfig ModelConfig::parse(const std::string& json, const Path& origin) {
   keys.only("architectures", Json::array({config.family->architecture}));
   keys.check(keys.is_none("quantization_config"), "quantization_config",
              "quantised weights cannot be trained, so use the model's bf16 release");
-  config.vocabulary = keys.count("vocab_size");
-  config.hidden = keys.count("hidden_size");
-  config.layers = keys.count("num_hidden_layers", 1, 4096);
-  config.dense_width = keys.count("intermediate_size");
-  config.max_positions = keys.count("max_position_embeddings", 1, Index{1} << 30);
+  config.vocabulary = keys.count("vocab_size", 1, kLargestVocabulary);
+  config.hidden = keys.count("hidden_size", 1, kWidestStream);
+  config.layers = keys.count("num_hidden_layers", 1, kMostLayers);
+  config.dense_width = keys.count("intermediate_size", 1, kWidestMlp);
+  config.max_positions = keys.count("max_position_embeddings", 1, kMostPositions);
   config.norm_epsilon = keys.number("rms_norm_eps");
   config.initializer_range = keys.number("initializer_range");
   config.tied_embeddings = keys.flag("tie_word_embeddings");

@@ -10,16 +10,15 @@ namespace {
 
 // What transformers and the models' makers have written at various times.
 constexpr std::string_view kInertKeys =
-    " auto_map aux_loss_alpha bos_token_id chunk_size_feed_forward diversity_penalty do_sample "
-    "dtype"
-    " early_stopping encoder_no_repeat_ngram_size ep_size finetuning_task gradient_checkpointing"
-    " id2label is_decoder is_llama_config label2id length_penalty max_length max_window_layers"
-    " min_length model_name name_or_path no_repeat_ngram_size num_beam_groups num_beams"
-    " num_return_sequences output_attentions output_hidden_states output_router_logits"
-    " output_scores pretraining_tp remove_invalid_values repetition_penalty return_dict"
-    " return_dict_in_generate sep_token_id seq_aux sliding_window temperature tf_legacy_loss"
-    " tokenizer_class top_k top_p torch_dtype torchscript transformers.js_config typical_p"
-    " use_bfloat16 use_cache ";
+    " auto_map aux_loss_alpha bos_token_id chunk_size_feed_forward diversity_penalty do_sample"
+    " dtype early_stopping encoder_no_repeat_ngram_size ep_size finetuning_task"
+    " gradient_checkpointing id2label is_decoder is_llama_config label2id length_penalty"
+    " max_length max_window_layers min_length model_name name_or_path no_repeat_ngram_size"
+    " num_beam_groups num_beams num_return_sequences output_attentions output_hidden_states"
+    " output_router_logits output_scores pretraining_tp remove_invalid_values repetition_penalty"
+    " return_dict return_dict_in_generate sep_token_id seq_aux sliding_window temperature"
+    " tf_legacy_loss tokenizer_class top_k top_p torch_dtype torchscript transformers.js_config"
+    " typical_p use_bfloat16 use_cache ";
 
 bool is_inert(std::string_view key) {
   return kInertKeys.find(fmt::format(" {} ", key)) != std::string_view::npos ||
@@ -45,7 +44,7 @@ bool KeyReader::is_none(const char* key) {
 void KeyReader::check(bool holds, std::string_view key, std::string_view rule) const {
   if (holds) return;
   const std::string name(key);
-  refuse("{}: {}{} is {}; {}", origin_, prefix_, key,
+  refuse("{}: {}{:.200} is {}; {}", origin_, prefix_, key,
          object_.contains(name)     ? excerpt(object_[name])
          : defaults_.contains(name) ? "left at its default"
                                     : "missing",
@@ -54,7 +53,7 @@ void KeyReader::check(bool holds, std::string_view key, std::string_view rule) c
 
 Index KeyReader::count(const char* key, Index lowest, Index highest) {
   const Json value = take(key);
-  check(value.is_number_integer() && value >= lowest && value <= highest, key,
+  check(is_whole_within(value, lowest, highest), key,
         fmt::format("it must be a whole number from {} to {}", lowest, highest));
   return value;
 }
@@ -79,7 +78,7 @@ std::vector<Index> KeyReader::counts(const char* key, Index limit) {
   if (!values.is_array() && std::string_view(key) == "eos_token_id") values = Json::array({values});
   check(values.is_array(), key, "it must be a list");
   for (const Json& value : values) {
-    check(value.is_number_integer() && value >= 0 && value < limit, key,
+    check(is_whole_within(value, 0, limit - 1), key,
           fmt::format("it must hold whole numbers below {}", limit));
   }
   return values;

@@ -21,7 +21,7 @@ void slow_down(Rope& rope, double factor, const Kept& kept) {
 
 // How often the first pair turns within the original context.
 double most_turns(KeyReader& keys) {
-  const Index length = keys.count(kOriginalLength, 1, Index{1} << 30);
+  const Index length = keys.count(kOriginalLength, 1, kMostPositions);
   keys.pin(kOriginalLength, length);
   return static_cast<double>(length) / (2 * std::numbers::pi);
 }

@@ -1,11 +1,21 @@
 // Reading settings from TOML.
 
 #include <fmt/ranges.h>
+
+// Some of toml++'s assertions fail on bad input, just before it reports that properly. Under NDEBUG
+// it would have clang assume them.
+#pragma push_macro("NDEBUG")
+#undef NDEBUG
+#define TOML_ASSERT(condition) static_assert(true)
 #include <toml++/toml.h>
+#pragma pop_macro("NDEBUG")
+
+#include <sstream>
 
 #include "core/error.h"
-#include "io/files.h"
+#include "io/limits.h"
 #include "io/text.h"
+#include "io/toml_screening.h"
 #include "train/options.h"
 
 namespace turnout {
@@ -20,6 +30,8 @@ std::string text_of(const toml::node& node, const std::string& name, const std::
   if (const auto* whole = node.as_integer()) return std::to_string(whole->get());
   if (const auto* real = node.as_floating_point()) return fmt::format("{}", real->get());
   if (const auto* flag = node.as_boolean()) return flag->get() ? "true" : "false";
+  if (const auto* date = node.as_date()) return (std::ostringstream() << date->get()).str();
+  if (const auto* time = node.as_time()) return (std::ostringstream() << time->get()).str();
   refuse("{}{} must be text, a number, true or false; put it in quotes if it is text", origin,
          name);
 }
@@ -33,12 +45,17 @@ std::string nested_text_of(const toml::node& node, const std::string& name,
   return fmt::format("[{}]", fmt::join(items, ", "));
 }
 
-void flatten(const toml::table& table, const std::string& prefix, const Path& file,
+void flatten(const toml::table& table, const std::string& prefix, const Path& file, Index& keys,
              Settings& settings) {
   for (const auto& [key, node] : table) {
     const std::string name = canonical_name(prefix + std::string(key.str()));
+    require(++keys <= kMostSettings, "{}: it has more keys than the limit of {}", file.native(),
+            kMostSettings);
+    require(std::ssize(name) <= kLongestName,
+            "{}: the key {:.80}... is longer than the limit of {} bytes", file.native(), name,
+            kLongestName);
     if (node.is_table()) {
-      flatten(*node.as_table(), name + ".", file, settings);
+      flatten(*node.as_table(), name + ".", file, keys, settings);
       continue;
     }
     const std::string origin = fmt::format("{}:{}: ", file.string(), node.source().begin.line);
@@ -59,11 +76,13 @@ void flatten(const toml::table& table, const std::string& prefix, const Path& fi
 }  // namespace
 
 Settings read_settings(const std::filesystem::path& run_file) {
-  const std::string text = read_file(run_file, Index{16} << 20);
+  const std::string text = read_file(run_file, kConfigLimits.bytes);
   require_plain_text(text, run_file);
+  screen_toml(text, run_file);
   Settings settings;
+  Index keys = 0;
   try {
-    flatten(toml::parse(text), "", run_file, settings);
+    flatten(toml::parse(text), "", run_file, keys, settings);
   } catch (const toml::parse_error& error) {
     refuse("{}:{}: this is not valid TOML ({}); mend that line", run_file.string(),
            error.source().begin.line, error.description());

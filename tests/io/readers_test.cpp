@@ -6,6 +6,7 @@
 #include "io/token_file.h"
 #include "support/reference.h"
 #include "support/scratch.h"
+#include "train/options.h"
 
 namespace turnout::testing {
 namespace {
@@ -139,6 +140,11 @@ TEST_F(Readers, AMappingOfAShortenedFileFailsWithoutASignal) {
   EXPECT_EQ(end, "bc");
   std::filesystem::resize_file(path, 10);
   EXPECT_FALSE(mapping.copy(100000, 2, end.data()));
+}
+
+TEST_F(Readers, ARunFileMayUseTomlsOwnDatesAndTimes) {
+  EXPECT_EQ(read_settings(write("run.toml", "chat_date = 2025-01-31\ntime_limit = 01:30:00")),
+            (Settings{{"chat_date", "2025-01-31"}, {"time_limit", "01:30:00"}}));
 }
 
 TEST_F(Readers, FoldersAndPatternsAreSorted) {

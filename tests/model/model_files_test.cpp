@@ -127,9 +127,31 @@ TEST_F(WeightFiles, WeightsOfAnotherModelAreRefused) {
                       "experts.0.gate_proj.weight has shape [6, 12]"));
 }
 
-TEST_F(WeightFiles, AnIndexCannotLeaveItsFolder) {
-  write("model.safetensors.index.json", R"({"weight_map": {"a": "../other.safetensors"}})");
-  EXPECT_TRUE(refuses([&] { StoredWeights{folder, qwen()}; }, "same folder"));
+TEST_F(WeightFiles, AStoredStyleIsRead) {
+  const Path fixtures = TURNOUT_FIXTURES;
+  std::filesystem::copy(fixtures / "run-v1/out/checkpoints/step-00000001", folder);
+  const FileStyle plain = ModelSource::open_folder(folder).style;
+  EXPECT_FALSE(plain.is_fused || plain.repeats_tied_head);
+  std::filesystem::copy(fixtures / "style-v1", folder);
+  const FileStyle stored = ModelSource::open_folder(folder).style;
+  EXPECT_TRUE(stored.is_fused && stored.repeats_tied_head);
+}
+
+using Tokenizers = ScratchTest;
+
+TEST_F(Tokenizers, AnEndTokenJoinsThoseThatTransformersWouldUse) {
+  const auto with_token = [&](Index token) {
+    TokenizerFiles files(folder);
+    files.add_end_token(token, {{"eos_token_id", 2}, {"pad_token_id", 0}, {"vocab_size", 9}});
+    files.write(folder);
+    const Path file = folder / "generation_config.json";
+    return std::filesystem::exists(file) ? read(file) : "";
+  };
+  EXPECT_EQ(with_token(2), "");
+  EXPECT_EQ(Json::parse(with_token(5)), Json::parse(R"({"eos_token_id":[2,5],"pad_token_id":0})"));
+  write("generation_config.json", R"({"eos_token_id": 3, "top_k": 4})");
+  EXPECT_EQ(with_token(3), R"({"eos_token_id": 3, "top_k": 4})");
+  EXPECT_EQ(Json::parse(with_token(5)), Json::parse(R"({"eos_token_id": [3, 5], "top_k": 4})"));
 }
 
 }  // namespace

@@ -15,7 +15,7 @@ from turnout._core import InputError
 if TYPE_CHECKING:
     from turnout._helper.tokenizer import ModelTokenizer
 
-PROTOCOL = 1
+PROTOCOL = 2
 
 
 class _Requests:
@@ -30,6 +30,11 @@ class _Requests:
         from turnout._helper.hub import fetch
 
         return list(os.fsencode(fetch(id, part)))
+
+    def fetch_files(self, id: str, names: list[str]) -> list[int]:
+        from turnout._helper.hub import fetch_files
+
+        return list(os.fsencode(fetch_files(id, names)))
 
     def open(self, files: dict[str, str], model_type: str, date: str) -> None:
         from turnout._helper.tokenizer import ModelTokenizer
@@ -50,7 +55,8 @@ class _Requests:
         return self.tokenizer.decode(ids)
 
     def end_tokens(self, as_chat: bool) -> list[int]:
-        return self.tokenizer.end_tokens + (self.tokenizer.ends_of_turn() if as_chat else [])
+        turn = self.tokenizer.ids_of(self.tokenizer.template().end_of_turn) if as_chat else []
+        return self.tokenizer.end_tokens + turn
 
 
 def _path(letters: list[int]) -> Path:

@@ -72,6 +72,7 @@ class ChatTemplate:
             "|".join(re.escape(token) for token in added_tokens if token.strip()) or "$^"
         )
         self._source = source
+        self._whole_forms: set[int] = set()
         self._turn: _Turn | None = None
         # If it needs more than one question, each chat's own messages serve.
         with contextlib.suppress(InputError):
@@ -90,7 +91,19 @@ class ChatTemplate:
     def unread_keys(self, chat: Chat) -> set[str]:
         return {key for message in chat.messages for key in message if key not in self._source}
 
-    def roles_left_out(self, chat: Chat) -> set[str]:
+    def roles_left_out(self, chat: Chat, text: str) -> set[str]:
+        """`text` is the chat, rendered. A message that is in it could be so by chance, so that is
+        trusted only once a chat of the same form has been shown to lose nothing."""
+        form = hash((bool(chat.tools), *((each["role"], *each) for each in chat.messages)))
+        given = [each["content"].strip() for each in chat.messages if each["role"] != "assistant"]
+        if form in self._whole_forms and all(content in text for content in given):
+            return set()
+        roles = self._roles_whose_marks_vanish(chat)
+        if not roles and all(given):
+            self._whole_forms.add(form)
+        return roles
+
+    def _roles_whose_marks_vanish(self, chat: Chat) -> set[str]:
         marks = {
             i: f"{_STAND_IN}{i}{_STAND_IN}"
             for i, message in enumerate(chat.messages)
@@ -144,7 +157,7 @@ class ChatTemplate:
             return self._template.render(
                 messages=messages, tools=tools, add_generation_prompt=opens_reply
             )
-        except (jinja2.TemplateError, TypeError, ValueError, LookupError) as error:
+        except (jinja2.TemplateError, TypeError, ValueError, LookupError, RecursionError) as error:
             raise InputError(f"the chat template refuses it: {error}") from error
 
     def render_with_replies(self, chat: Chat) -> tuple[str, list[Span]]:

@@ -1,6 +1,6 @@
 """Fetching models. huggingface_hub takes its token, endpoint and cache from the environment."""
 
-import json
+import glob
 import sys
 from pathlib import Path
 
@@ -22,28 +22,29 @@ _TOKENIZER = [
     "modeling_*.py",
     "tokenization_*.py",
 ]
-_INDEX = "model.safetensors.index.json"
+_PARTS = {
+    "config": _CONFIG,
+    "tokenizer": _TOKENIZER,
+    "weights": [*_TOKENIZER, "model.safetensors", "model.safetensors.index.json"],
+}
 
 
 def fetch(name: str, part: str) -> Path:
-    """Takes one set of weights, however many formats the repository has."""
+    """Takes no shard: the engine reads the index, and asks for those that it lists."""
+    return _download(name, _PARTS[part])
+
+
+def fetch_files(name: str, files: list[str]) -> Path:
+    return _download(name, [glob.escape(file) for file in files])
+
+
+def _download(name: str, patterns: list[str]) -> Path:
     repository, _, revision = name.partition("@")
     if not sys.stderr.isatty():
         utils.disable_progress_bars()
-
-    def download(patterns: list[str]) -> Path:
+    try:
         return Path(
             snapshot_download(repository, revision=revision or None, allow_patterns=patterns)
-        )
-
-    try:
-        if part != "weights":
-            return download(_CONFIG if part == "config" else _TOKENIZER)
-        folder = download([*_TOKENIZER, "model.safetensors", _INDEX])
-        if (folder / "model.safetensors").exists() or not (folder / _INDEX).exists():
-            return folder
-        return download(
-            sorted(set(json.loads((folder / _INDEX).read_bytes())["weight_map"].values()))
         )
     except errors.GatedRepoError as error:
         raise InputError(

@@ -12,7 +12,9 @@ from tokenizers import Encoding
 
 from turnout._core import InputError
 from turnout._helper.chat import Span
-from turnout._helper.files import FaultAt, read_records
+from turnout._helper.files import read_records
+from turnout._helper.limits import LONGEST_RECORD, TOO_LONG
+from turnout._helper.lines import FaultAt
 from turnout._helper.prepared_file import UNTRAINED, PreparedWriter
 from turnout._helper.records import Chat, RecordReader
 from turnout._helper.tokenizer import ModelTokenizer
@@ -37,6 +39,7 @@ class _Preparation:
         self._tokenizer, self._reader, self._writer = tokenizer, reader, writer
         self.records = 0
         self.has_chats: bool | None = None
+        self.end_of_turn = ""
         self._losses: dict[str, tuple[int, list[str]]] = {}  # How many, and the first.
         self._oddities: list[str] = []
 
@@ -86,6 +89,8 @@ class _Preparation:
             sample = _Sample(place, prompt + completion, [(len(prompt), len(prompt + completion))])
         else:
             sample = self._templated(place, content)
+        if len(sample.text) > LONGEST_RECORD:
+            raise InputError(TOO_LONG)
         try:
             sample.text.encode()
         except UnicodeError as error:
@@ -98,9 +103,11 @@ class _Preparation:
         template = self._tokenizer.template(bool(chat.tools))
         chat = template.with_calls_shown(chat)
         self._reader.unused |= template.unread_keys(chat)
-        for role in sorted(template.roles_left_out(chat)):
+        text, replies = template.render_with_replies(chat)
+        for role in sorted(template.roles_left_out(chat, text)):
             self._count(place, f"the chat template leaves out a {role} message in {{}} records")
-        return _Sample(place, *template.render_with_replies(chat), is_templated=True)
+        self.end_of_turn = self.end_of_turn or template.end_of_turn
+        return _Sample(place, text, replies, is_templated=True)
 
     def write(self, batch: list[_Sample]) -> None:
         for sample, encoding in zip(
@@ -171,6 +178,8 @@ def prepare(
             note: dict[str, Any] = {**origin, "warnings": preparation.warnings()}
             if reader.unused:
                 note["unused"] = ", ".join(ascii(name[:40]) for name in sorted(reader.unused)[:20])
+            for token in tokenizer.ids_of(preparation.end_of_turn):
+                note["end_of_turn"] = token
             writer.finish(bool(preparation.has_chats), note)
         partial.replace(target)
     except FaultAt as fault:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from turnout._core import InputError
+from turnout._helper.limits import MOST_MESSAGES
 
 Message = dict[str, Any]
 
@@ -170,6 +171,10 @@ def _chat(value: Any, name: str) -> Chat:
     if not isinstance(value, list):
         raise InputError(
             f"{name} must be a list of messages, not {json.dumps(value, default=str)[:60]}"
+        )
+    if len(value) > MOST_MESSAGES:
+        raise InputError(
+            f"{name} has {len(value)} messages, above the limit of {MOST_MESSAGES}; split the chat"
         )
     read = [_message(each, f"message {number}") for number, each in enumerate(value, 1)]
     return Chat(

@@ -74,8 +74,7 @@ class ModelTokenizer:
         self.opening: list[int] = probe.ids[: own[0]] if own else []
         # Post-processors also trim offsets, which say where the replies are.
         self._tokenizer = self._built(definition | {"post_processor": None})
-        end = self._tokenizer.token_to_id(self._special.get("eos_token", ""))
-        self.end_tokens: list[int] = [] if end is None else [end]
+        self.end_tokens = self.ids_of(self._special.get("eos_token", ""))
         self.closing: list[int] = (probe.ids[own[-1] + 1 :] if own else []) or self.end_tokens
 
     def _built(self, definition: dict[str, Any]) -> Tokenizer:
@@ -129,9 +128,10 @@ class ModelTokenizer:
             "tool_use" if has_tools and "tool_use" in self._templates else "default"
         ]
 
-    def ends_of_turn(self) -> list[int]:
-        token = self._tokenizer.token_to_id(self.template().end_of_turn)
-        return [] if token is None else [token]
+    def ids_of(self, token: str) -> list[int]:
+        """Its id, if it has one."""
+        found = self._tokenizer.token_to_id(token)
+        return [] if found is None else [found]
 
     def encode_all(self, texts: list[str]) -> list[Encoding]:
         return list(self._tokenizer.encode_batch(texts))

@@ -44,6 +44,12 @@ Path with_adapter_weights(const Path& folder) {
   return folder;
 }
 
+// The system would end a path at a zero.
+bool is_usable_text(const Json& value) {
+  const std::string text = value.is_string() ? value.get<std::string>() : "";
+  return !text.empty() && text.find('\0') == std::string::npos;
+}
+
 // Others of PEFT's options only say how training began or went.
 void require_plain_lora(KeyReader& keys, const Json& config) {
   keys.only("peft_type", "LORA");
@@ -69,21 +75,21 @@ bool StoredAdapter::exists(const Path& folder) {
 
 StoredAdapter::StoredAdapter(const Path& folder)
     : folder_(folder), files_(with_adapter_weights(folder), kAdapterStem) {
-  Json config = read_json_object(folder / kAdapterConfig);
+  Json config = read_json_object(folder / kAdapterConfig, kConfigLimits);
   KeyReader keys(config, {{"r", 8}, {"lora_alpha", 8}}, (folder / kAdapterConfig).string());
   require_plain_lora(keys, config);
   tuning_.lora_rank = keys.count("r", 1, 4096);
   tuning_.lora_alpha =
       keys.number("lora_alpha") * (keys.flag("use_rslora") ? std::sqrt(tuning_.lora_rank) : 1);
   const Json name = keys.take("base_model_name_or_path");
-  keys.check(name.is_string() && !name.get<std::string>().empty(), "base_model_name_or_path",
-             "it must name the base model");
+  keys.check(is_usable_text(name), "base_model_name_or_path", "it must name the base model");
   base_.name = name;
   find_adapted(config);
   if (!std::filesystem::exists(folder / kBaseFile)) return;
-  const Json note = read_json_object(folder / kBaseFile);
+  const Json note = read_json_object(folder / kBaseFile, kConfigLimits);
   check_format_version(note, kBaseVersion, folder / kBaseFile);
-  require(note.value("folder", Json()).is_string() && note.value("fingerprint", Json()).is_string(),
+  require(is_usable_text(note.value("folder", Json())) &&
+              is_usable_text(note.value("fingerprint", Json())),
           "{}: it is damaged; restore or remove it", (folder / kBaseFile).string());
   base_.folder = note["folder"].get<std::string>();
   base_.fingerprint = note["fingerprint"];
@@ -91,11 +97,17 @@ StoredAdapter::StoredAdapter(const Path& folder)
 
 void StoredAdapter::find_adapted(const Json& config) {
   constexpr std::string_view kSuffix = ".lora_A.weight";
-  const Json targets = config.value("target_parameters", Json());
-  const auto is_target = [&](const std::string& name) {
-    return std::ranges::any_of(targets, [&](const Json& target) {
-      return target.is_string() && ("." + name).ends_with("." + target.get<std::string>());
-    });
+  std::set<std::string> targets;
+  for (const Json& target : config.value("target_parameters", Json())) {
+    if (target.is_string()) targets.insert(target.get<std::string>());
+  }
+  // A target is the last parts of a name.
+  const auto is_target = [&](std::string name) {
+    while (!targets.contains(name)) {
+      if (name.find('.') == std::string::npos) return false;
+      name.erase(0, name.find('.') + 1);
+    }
+    return true;
   };
   for (const auto& [name, file] : files_.names()) {
     if (!name.starts_with(kPeftPrefix) || !name.ends_with(kSuffix)) continue;
@@ -117,7 +129,10 @@ void StoredAdapter::find_adapted(const Json& config) {
 void StoredAdapter::check(const Parameters& parameters) const {
   auto unused = files_.names();
   for (const Parameter& factor : parameters.all()) {
-    if (factor.adapts != nullptr) unused.erase(as_in_peft(factor, tuning_.adapted).name);
+    if (factor.adapts == nullptr) continue;
+    const StoredTensor tensor = as_in_peft(factor, tuning_.adapted);
+    files_.check(tensor);
+    unused.erase(tensor.name);
   }
   if (unused.empty()) return;
   refuse("{}: the model has no place for {}; if the adapter is for this model, merge it with PEFT",

@@ -26,7 +26,7 @@ class StoredAdapter {
   const BaseModel& base() const { return base_; }
   const Tuning& tuning() const { return tuning_; }
 
-  /// Refuses a tensor that the model has no place for.
+  /// Refuses a tensor that is missing or misshapen, or that the model has no place for.
   void check(const Parameters& parameters) const;
   /// Checks likewise, and fills the factors' masters.
   void load(const Parameters& parameters) const;

@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <cctype>
 
+#include "model/files/shard_index.h"
+
 namespace turnout {
 
 bool is_hub_id(const std::string& name) {
@@ -14,7 +16,9 @@ bool is_hub_id(const std::string& name) {
            std::string_view("/-_.").find(static_cast<char>(letter)) != std::string_view::npos;
   };
   std::error_code unreadable;
-  return std::ranges::count(id, '/') == 1 && std::ranges::all_of(id, is_allowed) &&
+  // The name and the revision become paths in the hub's cache.
+  return name.find("..") == std::string::npos && name.find("@/") == std::string::npos &&
+         std::ranges::count(id, '/') == 1 && std::ranges::all_of(id, is_allowed) &&
          std::isalnum(id.front()) != 0 && id.back() != '/' && !id.ends_with(".json") &&
          !std::filesystem::exists(id.substr(0, id.find('/')), unreadable);
 }
@@ -23,8 +27,15 @@ Path fetch_from_hub(const std::string& id, ModelPart part) {
   constexpr std::array kParts{"config", "tokenizer", "weights"};
   PythonHelper helper(
       fmt::format("model: '{}' is not a folder here, and fetching it from the hub", id));
-  return PythonHelper::path_from(
+  Path folder = PythonHelper::path_from(
       helper.ask({{"do", "fetch"}, {"id", id}, {"part", kParts[static_cast<int>(part)]}}));
+  const Path index = index_file(folder, kWeightsStem);
+  if (part != ModelPart::weights || std::filesystem::exists(single_file(folder, kWeightsStem)) ||
+      !std::filesystem::exists(index)) {
+    return folder;
+  }
+  return PythonHelper::path_from(
+      helper.ask({{"do", "fetch_files"}, {"id", id}, {"names", shards_in_index(index)}}));
 }
 
 }  // namespace turnout

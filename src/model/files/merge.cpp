@@ -25,14 +25,11 @@ class MergedMatrices {
   }
 
   void operator()(Index first, std::span<float> values) {
-    const Index size = rows_ * columns_;
-    while (!values.empty()) {
-      if (first / size != expert_) merge(first / size);
-      const Index count = std::min(size - first % size, std::ssize(values));
-      std::copy_n(merged_.begin() + first % size, count, values.begin());
-      first += count;
-      values = values.subspan(count);
-    }
+    read_by_blocks(rows_ * columns_, first, values,
+                   [&](Index expert, Index at, std::span<float> part) {
+                     if (expert != expert_) merge(expert);
+                     std::copy_n(merged_.begin() + at, part.size(), part.begin());
+                   });
   }
 
  private:

@@ -1,8 +1,5 @@
 #include "model/files/source.h"
 
-#include <algorithm>
-#include <array>
-
 #include "comm/collectives.h"
 #include "core/error.h"
 #include "io/checksum.h"
@@ -11,32 +8,8 @@
 namespace turnout {
 namespace {
 
-struct Preset {
-  std::string_view name;
-  Index hidden, layers, heads, kv_heads, experts, top_k, expert_width, positions;
-  double initializer_range;
-};
-
-// Both read bytes. tiny is sized to learn the most from a megabyte of text in three minutes on
-// two slow cores, where more steps beat more parameters.
-constexpr std::array<Preset, 2> kPresets{
-    {{"tiny", 64, 4, 4, 4, 8, 2, 64, 128, 0.1}, {"small", 512, 8, 8, 4, 32, 4, 256, 512, 0.03}}};
-
-ModelConfig config_of(const Preset& p) {
-  return ModelConfig::parse(
-      fmt::format(R"({{"model_type": "qwen3_moe", "vocab_size": 256, "hidden_size": {},
-        "num_hidden_layers": {}, "num_attention_heads": {}, "num_key_value_heads": {},
-        "head_dim": {}, "num_experts": {}, "num_experts_per_tok": {}, "moe_intermediate_size": {},
-        "intermediate_size": {}, "max_position_embeddings": {}, "norm_topk_prob": true,
-        "tie_word_embeddings": false, "hidden_act": "silu", "rms_norm_eps": 1e-6,
-        "rope_theta": 10000.0, "initializer_range": {}, "router_aux_loss_coef": 0.02}})",
-                  p.hidden, p.layers, p.heads, p.kv_heads, p.hidden / p.heads, p.experts, p.top_k,
-                  p.expert_width, p.top_k * p.expert_width, p.positions, p.initializer_range),
-      p.name);
-}
-
 ModelConfig read_config(const Path& path) {
-  return ModelConfig::parse(read_file(path, Index{16} << 20), path);
+  return ModelConfig::parse(read_file(path, kConfigLimits.bytes), path);
 }
 
 // A checkpoint's tensors are as in memory, so this file keeps the style of the run's source.
@@ -47,7 +20,7 @@ FileStyle style_of(const StoredWeights& weights) {
   if (!std::filesystem::exists(folder / kStyleFile)) {
     return TensorFiles::exist(folder, "optimizer") ? FileStyle{} : weights.style();
   }
-  const Json stored = read_json_object(folder / kStyleFile);
+  const Json stored = read_json_object(folder / kStyleFile, kConfigLimits);
   return {stored.value("fused", Json()) == true, stored.value("repeats_tied_head", Json()) == true};
 }
 
@@ -55,8 +28,9 @@ ModelSource open_adapter(const Path& folder, ModelPart part) {
   StoredAdapter adapter(folder);
   const BaseModel& base = adapter.base();
   std::error_code unreadable;
-  const bool is_fetched =
-      is_hub_id(base.name) && StoredWeights::exist(base.folder) && !base.folder.empty();
+  const bool is_fetched = is_hub_id(base.name) &&
+                          std::filesystem::is_directory(base.folder, unreadable) &&
+                          StoredWeights::exist(base.folder);
   require(
       is_hub_id(base.name) || std::filesystem::exists(Path(base.name) / "config.json", unreadable),
       "{}: its base model is not at {}; give the new place as base_model_name_or_path in its "
@@ -75,19 +49,14 @@ ModelSource open_adapter(const Path& folder, ModelPart part) {
 
 }  // namespace
 
-bool is_preset(std::string_view name) {
-  return std::ranges::count(kPresets, name, &Preset::name) > 0;
-}
-
 ModelSource ModelSource::open(const std::string& name, ModelPart part) {
   std::error_code unreadable;
-  if (const auto* preset = std::ranges::find(kPresets, name, &Preset::name);
-      preset != kPresets.end()) {
+  if (turnout::is_preset(name)) {
     require(!std::filesystem::exists(Path(name) / "config.json", unreadable),
             "model: '{0}' is both a preset and a folder here; write ./{0} for the folder, or run "
             "from elsewhere for the preset",
             name);
-    return {.config = config_of(*preset), .is_preset = true};
+    return {.config = preset_config(name), .is_preset = true};
   }
   if (std::filesystem::is_directory(name, unreadable)) return open_folder(name, part);
   if (is_hub_id(name)) {

@@ -5,6 +5,7 @@
 #include "model/config.h"
 #include "model/files/adapter.h"
 #include "model/files/hub.h"
+#include "model/files/presets.h"
 #include "model/files/stored_weights.h"
 #include "model/files/tokenizer_files.h"
 
@@ -47,7 +48,5 @@ struct ModelSource {
   Writers write(Communicator& comm, const Path& folder, const Parameters& parameters, DType dtype,
                 WeightForm form) const;
 };
-
-bool is_preset(std::string_view name);
 
 }  // namespace turnout

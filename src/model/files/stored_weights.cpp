@@ -63,12 +63,9 @@ StoredWeights::Reader StoredWeights::reader(const Parameter& parameter) const {
   for (const StoredTensor& tensor : tensors_of(parameter)) parts.push_back(files_.values(tensor));
   const Index each = parameter.shape.elements() / std::ssize(parts);
   return [parts = std::move(parts), each](Index first, std::span<float> values) mutable {
-    while (!values.empty()) {
-      const Index count = std::min(each - first % each, std::ssize(values));
-      parts[first / each].read(first % each, values.first(count));
-      first += count;
-      values = values.subspan(count);
-    }
+    read_by_blocks(each, first, values, [&](Index number, Index at, std::span<float> part) {
+      parts[number].read(at, part);
+    });
   };
 }
 
@@ -85,6 +82,7 @@ void StoredWeights::check(const Parameters& parameters, Wanted wanted,
       require(unused.erase(tensor.name) == 1,
               "{}: the tensor {} is missing; check that config.json belongs to these weights",
               folder_.string(), tensor.name);
+      files_.check(tensor);
     }
   }
   for (const auto& entry : unused) {

@@ -20,8 +20,8 @@ class StoredWeights {
   FileStyle style() const;
   bool is_bf16() const;
 
-  /// Refuses a missing tensor of a `wanted` parameter, and a tensor that the model has no place
-  /// for, unless its name starts with one of `unused_prefixes`.
+  /// Refuses a missing or misshapen tensor of a `wanted` parameter, and one that the model has no
+  /// place for, unless its name starts with one of `unused_prefixes`.
   void check(const Parameters& parameters, Wanted wanted,
              const std::vector<std::string>& unused_prefixes = {}) const;
   /// Checks likewise, and fills those parameters' masters.

@@ -1,13 +1,14 @@
 #pragma once
 
+#include <algorithm>
 #include <functional>
 
 #include "comm/communicator.h"
 #include "io/safetensors.h"
+#include "model/files/shard_index.h"
 #include "model/parameter.h"
 
-// Tensors that are spread over ranks, in safetensors files that know nothing of ranks:
-// STEM.safetensors, or the shards that STEM.safetensors.index.json lists.
+// Tensors that are spread over ranks, in safetensors files that know nothing of ranks.
 
 namespace turnout {
 
@@ -26,6 +27,18 @@ struct StoredTensor {
 
 /// Transposes a matrix of this shape.
 void transpose(std::vector<float>& values, Index rows, Index columns);
+
+/// Splits a read of `values`, from `first` on, among blocks of `size` that lie end to end.
+/// `read` gets a block's number, an offset in it, and the values to fill from there.
+template <class Read>
+void read_by_blocks(Index size, Index first, std::span<float> values, const Read& read) {
+  while (!values.empty()) {
+    const Index count = std::min(size - first % size, std::ssize(values));
+    read(first / size, first % size, values.first(count));
+    first += count;
+    values = values.subspan(count);
+  }
+}
 
 /// Reads a stored tensor in the order that it has in memory.
 class TensorValues {
@@ -50,6 +63,8 @@ class TensorFiles {
   const std::map<std::string, const SafetensorsReader*>& names() const { return file_of_; }
   /// Empty if there is no such tensor.
   std::vector<Index> shape_of(const std::string& name) const;
+  /// Refuses a tensor that is missing, or has another shape or an unusable type.
+  void check(const StoredTensor& tensor) const { values(tensor); }
   TensorValues values(const StoredTensor& tensor) const;
   /// Checks the whole tensor's entry, and reads only what the rank owns.
   void read(const StoredTensor& tensor, Index rank) const;

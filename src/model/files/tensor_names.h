@@ -24,6 +24,4 @@ std::vector<StoredTensor> checkpoint_tensors(const Parameters& parameters);
 std::vector<StoredTensor> exported_tensors(const Parameters& parameters, const Family& family,
                                            FileStyle style);
 
-constexpr std::string_view kWeightsStem = "model";
-
 }  // namespace turnout

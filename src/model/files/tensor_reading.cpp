@@ -1,37 +1,12 @@
 #include <algorithm>
-#include <set>
+#include <utility>
 
 #include "core/error.h"
 #include "io/checksum.h"
-#include "io/json.h"
+#include "io/limits.h"
 #include "model/files/tensor_files.h"
 
 namespace turnout {
-namespace {
-
-Path single_file(const Path& folder, std::string_view stem) {
-  return folder / fmt::format("{}.safetensors", stem);
-}
-
-Path index_file(const Path& folder, std::string_view stem) {
-  return single_file(folder, stem) += ".index.json";
-}
-
-std::set<std::string> shards_in_index(const Path& index) {
-  const Json map = read_json_object(index).value("weight_map", Json());
-  require(map.is_object(), "{}: it has no weight_map; download it again", index.string());
-  std::set<std::string> shards;
-  for (const Json& shard : map) {
-    if (!shard.is_string() || Path(shard.get<std::string>()).has_parent_path()) {
-      refuse("{}: {} is not the name of a file in the same folder; download the index again",
-             index.string(), excerpt(shard));
-    }
-    shards.insert(shard.get<std::string>());
-  }
-  return shards;
-}
-
-}  // namespace
 
 void transpose(std::vector<float>& values, Index rows, Index columns) {
   const std::vector<float> before = values;
@@ -49,17 +24,14 @@ TensorValues::TensorValues(const SafetensorsReader& file, StoredTensor tensor)
 void TensorValues::read(Index first, std::span<float> values) {
   if (tensor_.transposed.rank() == 0) return file_->read(tensor_.name, first, values);
   const Index size = tensor_.transposed.elements();
-  for (Index done = 0; done < std::ssize(values);) {
-    const Index number = (first + done) / size, at = (first + done) % size;
+  read_by_blocks(size, first, values, [&](Index number, Index at, std::span<float> part) {
     if (std::exchange(matrix_number_, number) != number) {
       matrix_.resize(size);
       file_->read(tensor_.name, number * size, matrix_);
       transpose(matrix_, tensor_.transposed[1], tensor_.transposed[0]);
     }
-    const Index count = std::min(size - at, std::ssize(values) - done);
-    std::copy_n(matrix_.begin() + at, count, values.begin() + done);
-    done += count;
-  }
+    std::copy_n(matrix_.begin() + at, part.size(), part.begin());
+  });
 }
 
 bool TensorFiles::exist(const Path& folder, std::string_view stem) {
@@ -81,8 +53,10 @@ void TensorFiles::add_file(const Path& path) {
   files_.push_back(std::make_unique<SafetensorsReader>(path));
   for (const auto& [name, entry] : files_.back()->entries()) {
     require(file_of_.emplace(name, files_.back().get()).second,
-            "{}: {} is also in another shard; download the model again", path.string(), name);
+            "{}: {} is also in another shard; download the model again", path.native(), name);
   }
+  require(std::ssize(file_of_) <= kMostTensors, "{}: it has more tensors than the limit of {}",
+          folder_.string(), kMostTensors);
 }
 
 std::vector<Index> TensorFiles::shape_of(const std::string& name) const {

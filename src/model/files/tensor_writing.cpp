@@ -3,13 +3,13 @@
 
 #include "comm/collectives.h"
 #include "core/error.h"
-#include "io/json.h"
 #include "model/files/tensor_files.h"
 
 namespace turnout {
 namespace {
 
 constexpr Index kRoundElements = Index{1} << 19;
+constexpr Index kMostTensorsInAShard = 200'000;  // So that its header is within the format's limit.
 
 // One file, and how far it has got.
 struct Shard {
@@ -41,7 +41,8 @@ std::vector<Shard> cut_into_shards(const std::vector<StoredTensor>& tensors, std
   for (Index in_shard = 0; const StoredTensor& tensor : tensors) {
     const bool stays_f32 = tensor.parameter->kind == ParameterKind::balancing_bias;
     const SafetensorsWriter::Entry entry{tensor.name, tensor.shape, stays_f32 ? DType::f32 : dtype};
-    if (in_shard > 0 && entry.bytes() > shard_bytes - in_shard) {
+    if ((in_shard > 0 && entry.bytes() > shard_bytes - in_shard) ||
+        std::ssize(shards.back().entries) == kMostTensorsInAShard) {
       shards.emplace_back();
       in_shard = 0;
     }
@@ -51,7 +52,7 @@ std::vector<Shard> cut_into_shards(const std::vector<StoredTensor>& tensors, std
   }
   for (std::size_t i = 0; i < shards.size(); ++i) {
     shards[i].name = shards.size() == 1
-                         ? fmt::format("{}.safetensors", stem)
+                         ? single_file({}, stem).string()
                          : fmt::format("{}-{:05}-of-{:05}.safetensors", stem, i + 1, shards.size());
   }
   return shards;
@@ -159,17 +160,16 @@ class ShardWave {
   std::exception_ptr error_;
 };
 
-std::string index_of(const std::vector<Shard>& shards) {
-  Json index;
+void write_index_of(const std::vector<Shard>& shards, const Path& index) {
+  std::map<std::string, std::string> shard_of;
   Index total = 0;
   for (const Shard& shard : shards) {
     for (const SafetensorsWriter::Entry& entry : shard.entries) {
-      index["weight_map"][entry.name] = shard.name;
+      shard_of[entry.name] = shard.name;
       total += entry.bytes();
     }
   }
-  index["metadata"] = {{"total_size", total}};
-  return format_json(index);
+  write_index(index, shard_of, total);
 }
 
 }  // namespace
@@ -184,8 +184,7 @@ Writers write_tensor_files(Communicator& comm, const Path& folder, std::string_v
         .write(folder);
   }
   on_leader(comm, "saving", [&] {
-    if (count == 1) return;
-    write_file(folder / fmt::format("{}.safetensors.index.json", stem), index_of(shards));
+    if (count > 1) write_index_of(shards, index_file(folder, stem));
   });
   Writers writers;
   for (Index i = 0; i < count; ++i) writers[shards[i].name] = i % comm.ranks();

@@ -7,6 +7,7 @@
 #include "io/checksum.h"
 #include "io/json.h"
 #include "io/text.h"
+#include "model/files/byte_tokenizer.h"
 #include "model/key_reader.h"
 
 namespace turnout {
@@ -16,6 +17,7 @@ constexpr const char* kTokenizer = "tokenizer.json";
 constexpr const char* kTokenizerConfig = "tokenizer_config.json";
 constexpr const char* kChatTemplate = "chat_template.jinja";
 constexpr const char* kGenerationConfig = "generation_config.json";
+constexpr const char* kEndKey = "eos_token_id";
 constexpr std::array kVocabularyFiles{kTokenizer, "tokenizer.model", "vocab.json",
                                       "tiktoken.model"};
 constexpr std::array kDecidingFiles{kTokenizerConfig, "special_tokens_map.json", kChatTemplate,
@@ -28,51 +30,21 @@ bool is_model_code(const std::string& name) {
           name.starts_with("tokenization_"));
 }
 
-// Byte-level BPE names each byte by a character: a printable Latin-1 byte by its own, and the
-// others by U+0100 onwards, in order.
-Json byte_vocabulary() {
-  Json vocabulary;
-  for (int byte = 0, spare = 0x100; byte < 256; ++byte) {
-    const bool printable = (byte > 0x20 && byte < 0x7f) || (byte > 0xa0 && byte != 0xad);
-    const int code = printable ? byte : spare++;
-    const std::string utf8 = code < 0x80 ? std::string{static_cast<char>(code)}
-                                         : std::string{static_cast<char>(0xc0 | code >> 6),
-                                                       static_cast<char>(0x80 | (code & 0x3f))};
-    vocabulary[utf8] = byte;
-  }
-  return vocabulary;
-}
-
-Json byte_tokenizer() {
-  const Json byte_level = {{"type", "ByteLevel"},
-                           {"add_prefix_space", false},
-                           {"trim_offsets", false},
-                           {"use_regex", false}};
-  return {{"version", "1.0"},
-          {"added_tokens", Json::array()},
-          {"normalizer", nullptr},
-          {"pre_tokenizer", byte_level},
-          {"decoder", byte_level},
-          {"model", {{"type", "BPE"}, {"vocab", byte_vocabulary()}, {"merges", Json::array()}}}};
-}
-
-// Compares what decides the ids, so that a copy which transformers saved again still counts.
-bool encodes_bytes(const Json& tokenizer) {
-  const Json ours = byte_tokenizer();
-  for (const char* path : {"/added_tokens", "/normalizer", "/pre_tokenizer/type",
-                           "/pre_tokenizer/add_prefix_space", "/model/vocab", "/model/merges"}) {
-    const Json::json_pointer pointer(path);
-    if (!tokenizer.contains(pointer) || tokenizer[pointer] != ours[pointer]) return false;
-  }
-  return true;
+std::vector<Index> end_tokens_in(Json config) {
+  return KeyReader(config, Json::object(), kGenerationConfig).counts(kEndKey, Index{1} << 31);
 }
 
 }  // namespace
 
 TokenizerFiles::TokenizerFiles(const Path& folder) {
+  Index bytes = 0;
   const auto take = [&](const std::string& name) {
     if (!std::filesystem::exists(folder / name)) return false;
-    contents_[name] = read_file(folder / name, Index{256} << 20);
+    bytes += InputFile(folder / name).size();
+    require(bytes <= kListingLimits.bytes,
+            "{}: with it, the tokenizer's files have {} bytes, above the limit of {}",
+            (folder / name).string(), bytes, kListingLimits.bytes);
+    contents_[name] = read_file(folder / name, kListingLimits.bytes);
     return true;
   };
   for (const char* name : kOtherFiles) take(name);
@@ -103,7 +75,7 @@ void TokenizerFiles::update(const TokenizerFiles& other) {
 
 // transformers prefers this file to the one in tokenizer_config.json.
 void TokenizerFiles::set_chat_template(const Path& file) {
-  std::string text = read_file(file, Index{16} << 20);
+  std::string text = read_file(file, kConfigLimits.bytes);
   require_plain_text(text, file);
   if (text.starts_with("\xef\xbb\xbf")) text.erase(0, 3);
   require(text.find("messages") != std::string::npos && file.extension() != ".json",
@@ -126,11 +98,25 @@ bool TokenizerFiles::template_reads_date() const {
   });
 }
 
-std::vector<Index> TokenizerFiles::end_tokens() const {
-  if (!contents_.contains(kGenerationConfig)) return {};
-  Json config = parse_json_object(contents_.at(kGenerationConfig), kGenerationConfig);
-  return KeyReader(config, Json::object(), kGenerationConfig)
-      .counts("eos_token_id", Index{1} << 31);
+Json TokenizerFiles::generation_config() const {
+  if (!contents_.contains(kGenerationConfig)) return Json::object();
+  return parse_json_object(contents_.at(kGenerationConfig), kGenerationConfig, kConfigLimits);
+}
+
+std::vector<Index> TokenizerFiles::end_tokens() const { return end_tokens_in(generation_config()); }
+
+// Without the file transformers takes these tokens from config.json, so a new one starts with them.
+void TokenizerFiles::add_end_token(Index token, const Json& model_config) {
+  const bool has_file = contents_.contains(kGenerationConfig);
+  Json config = generation_config();
+  for (const char* key : {"bos_token_id", kEndKey, "pad_token_id"}) {
+    if (!has_file && !model_config.value(key, Json()).is_null()) config[key] = model_config[key];
+  }
+  std::vector<Index> ends = end_tokens_in(config);
+  if (std::ranges::count(ends, token) > 0) return;
+  ends.push_back(token);
+  config[kEndKey] = ends;
+  contents_[kGenerationConfig] = format_json(config);
 }
 
 void TokenizerFiles::add_byte_tokenizer() {

@@ -4,13 +4,13 @@
 #include <string>
 #include <vector>
 
-#include "io/files.h"
+#include "io/json.h"
 
 namespace turnout {
 
 /// The files that go with a model's weights: its tokenizer, chat template, generation defaults,
 /// and any code that its config names, which is never run.
-/// They are carried from the source to the result unchanged.
+/// They are carried from the source to the result unchanged, but for what is added below.
 class TokenizerFiles {
  public:
   enum class Kind : std::uint8_t { none, bytes, other };
@@ -24,6 +24,8 @@ class TokenizerFiles {
   /// Takes the other's files in place of its own of the same name.
   void update(const TokenizerFiles& other);
   void set_chat_template(const Path& file);
+  /// Makes transformers stop generating at this token too.
+  void add_end_token(Index token, const Json& model_config);
   void write(const Path& folder) const;
 
   /// By name, those that decide the ids of text and chats.
@@ -36,6 +38,7 @@ class TokenizerFiles {
 
  private:
   void identify(const Path& folder);
+  Json generation_config() const;
 
   std::map<std::string, std::string> contents_;
   Kind kind_ = Kind::none;

@@ -1,7 +1,6 @@
 #include "train/watch/history.h"
 
 #include <algorithm>
-#include <fstream>
 #include <numeric>
 
 #include "core/error.h"
@@ -15,9 +14,25 @@ constexpr Index kMostPoints = 400, kMostLoadColumns = 160;
 // A last line with no end is still being written.
 template <class Visit>
 void for_each_line(const Path& path, const Visit& visit) {
-  std::ifstream lines(InputFile(path).path());
-  Index number = 0;
-  for (std::string line; std::getline(lines, line) && !lines.eof();) visit(++number, line);
+  constexpr Index kPieceBytes = Index{1} << 20;
+  const InputFile file(path);
+  std::string rest;
+  for (Index at = 0, number = 0; at < file.size(); at += kPieceBytes) {
+    rest += file.read_up_to(at, kPieceBytes);
+    std::size_t start = 0;
+    for (std::size_t end = 0; (end = rest.find('\n', start)) != std::string::npos; start = end + 1)
+      visit(++number, std::string_view(rest).substr(start, end - start));
+    rest.erase(0, start);
+    require(std::ssize(rest) <= kConfigLimits.bytes,
+            "{}:{}: it is longer than the limit of {} bytes; mend or remove the line",
+            path.native(), number + 1, kConfigLimits.bytes);
+  }
+}
+
+Index count_in(const Json& value) {
+  if (!is_whole_within(value, 0, Index{1} << 40))
+    throw std::range_error(excerpt(value) + " is not a count");
+  return value;
 }
 
 class Averager {
@@ -38,7 +53,7 @@ class Averager {
     history.seconds += seconds;
     history.tokens += seconds * line.at("tokens_per_s").get<double>();
     history.peak_bytes = std::max(history.peak_bytes, line.value("peak_rss_bytes", 0.0));
-    history.steps = line.at("step");
+    history.steps = count_in(line.at("step"));
     if (++lines_ % stretch_ == 0) terms_.clear();
   }
 
@@ -58,7 +73,7 @@ class Averager {
     for (Index i = 0; const Json& layer : line.at("expert_load")) {
       const std::vector<double> counts = layer;
       History::Loads& loads =
-          history.loads[line.contains("moe_layers") ? line.at("moe_layers").at(i).get<Index>() : i];
+          history.loads[line.contains("moe_layers") ? count_in(line.at("moe_layers").at(i)) : i];
       if (counts.empty() || (!loads.empty() && loads[0].size() != counts.size()))
         throw std::length_error("its experts are not the same in number");
       if (terms == 1 || loads.empty()) loads.emplace_back(counts.size());
@@ -79,16 +94,16 @@ class Averager {
 
 History History::read(const Path& metrics) {
   Index steps = 0, with_loads = 0;
-  for_each_line(metrics, [&](Index, const std::string& line) {
+  for_each_line(metrics, [&](Index, std::string_view line) {
     ++steps;
     with_loads += line.find("\"expert_load\"") == std::string::npos ? 0 : 1;
   });
   require(steps > 0, "{}: it has no step yet; wait for one", metrics.string());
   Averager averager(steps, with_loads);
-  for_each_line(metrics, [&](Index number, const std::string& line) {
+  for_each_line(metrics, [&](Index number, std::string_view line) {
     if (line.find_first_not_of(" \r") == std::string::npos) return;
     const std::string place = fmt::format("{}:{}", metrics.string(), number);
-    const Json parsed = parse_json_object(line, place);
+    const Json parsed = parse_json_object(line, place, kConfigLimits);
     try {
       averager.add(parsed);
     } catch (const std::exception& error) {

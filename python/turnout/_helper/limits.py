@@ -1,0 +1,8 @@
+"""How much a record may hold. docs/formats.md lists these with the engine's own limits."""
+
+LONGEST_RECORD = 1 << 25  # Characters.
+DEEPEST_NESTING = 64
+MOST_MESSAGES = 4096  # Finding the replies takes time in their square.
+
+TOO_LONG = f"the record is longer than the limit of {LONGEST_RECORD} characters; split it"
+TOO_DEEP = f"the record nests deeper than the limit of {DEEPEST_NESTING}; is it the right file?"
