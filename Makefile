@@ -3,8 +3,11 @@ RUN := scripts/env
 CXX_FILES = $(shell find bench examples include src tests -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 CORES := $(shell nproc)
 DEMO := build/demo
+FUZZER := $(RUN) build/fuzz/bin/turnout_fuzzer
+FUZZ_READERS ?= $$($(FUZZER))
+FUZZ_SECONDS ?= 60
 
-.PHONY: all demo dev test test-slow wheel test-wheel cuda test-cuda gpu-bundle bench format lint sanitize races clean
+.PHONY: all demo dev test test-slow wheel test-wheel cuda test-cuda gpu-bundle bench format lint sanitize races fuzz clean
 .NOTPARALLEL:
 
 all:
@@ -92,6 +95,17 @@ races:
 	@$(RUN) cmake --preset races --log-level=WARNING
 	@$(RUN) cmake --build --preset races
 	$(RUN) build/races/bin/turnout_comm_tests --gtest_brief=1
+
+# An input that does harm is left as build/fuzz/READER-crash-*. Keep it in tests/fuzz/findings.
+fuzz:
+	@scripts/setup dev
+	@$(RUN) cmake --preset fuzz --log-level=WARNING
+	@$(RUN) cmake --build --preset fuzz
+	for reader in $(FUZZ_READERS); do \
+		$(FUZZER) build/fuzz/corpus/$$reader -artifact_prefix=build/fuzz/$$reader- \
+			-max_total_time=$(FUZZ_SECONDS) -max_len=8192 -timeout=10 -rss_limit_mb=1024 \
+			-malloc_limit_mb=256 -print_funcs=0 -print_final_stats=1 || exit; \
+	done
 
 clean:
 	rm -rf build dist python/turnout/*.so

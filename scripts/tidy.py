@@ -1,4 +1,7 @@
-"""Run clang-tidy on all of the project's C++, with a GCC build's commands: tidy.py BUILD"""
+"""Run clang-tidy on all of the project's C++, with a GCC build's commands.
+
+tidy.py BUILD [WORD...] checks only the units whose paths have one of the words, if any is given.
+"""
 
 import json
 import os
@@ -41,6 +44,8 @@ def main() -> int:
     jobs = {c["file"]: flags_of(c["command"]) for c in ours}
     for example in ROOT.glob("examples/**/*.cpp"):
         jobs[str(example)] = ["-std=c++20", f"-I{ROOT}/include"]
+    if words := sys.argv[2:]:
+        jobs = {file: flags for file, flags in jobs.items() if any(word in file for word in words)}
     includes = system_includes(shlex.split(commands[0]["command"])[0])
 
     def check(file: str) -> bool:

@@ -1,12 +1,27 @@
+add_compile_definitions(TURNOUT_FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/fixtures")
+
 file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS *.cpp)
+list(FILTER test_sources EXCLUDE REGEX /fuzz/fuzzer.cpp$)
 add_executable(turnout_tests ${test_sources})
 target_include_directories(turnout_tests PRIVATE .)
 # The references are plain loops: unoptimised they run in seconds, and compile in far less time.
 target_compile_options(turnout_tests PRIVATE -O0)
-target_compile_definitions(turnout_tests PRIVATE TURNOUT_FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/fixtures")
 target_link_libraries(turnout_tests PRIVATE turnout_engine GTest::gtest_main)
 turnout_compile_by_folder(turnout_tests)
 add_test(NAME turnout_tests COMMAND turnout_tests --gtest_brief=1)
+
+# Every build compiles libFuzzer's entry points, so that they do not rot. Only clang links them.
+add_library(turnout_fuzzer_entry OBJECT fuzz/fuzzer.cpp)
+target_include_directories(turnout_fuzzer_entry PUBLIC .)
+target_link_libraries(turnout_fuzzer_entry PUBLIC turnout_engine)
+if(CMAKE_BUILD_TYPE STREQUAL "Fuzz")
+  add_executable(turnout_fuzzer fuzz/harnesses.cpp fuzz/mutation.cpp)
+  target_link_libraries(turnout_fuzzer PRIVATE turnout_fuzzer_entry)
+  target_link_options(turnout_fuzzer PRIVATE -fsanitize=fuzzer)
+  target_compile_options(turnout_engine PRIVATE -fsanitize=fuzzer-no-link)
+  # The fuzzer only plans, so no kernel computes.
+  target_compile_options(turnout_kernels PRIVATE -O0 -DHWY_COMPILE_ONLY_STATIC)
+endif()
 
 # The progress thread and its tests alone, which build in a fraction of the time.
 if(TURNOUT_SANITIZE STREQUAL "thread")

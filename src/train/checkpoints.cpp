@@ -27,20 +27,39 @@ std::string checksum_of(Json state) {
 }
 
 Checkpoint verified_share(const Path& folder, const Communicator& comm) {
-  const Json state = read_json_object(folder / kStateFile);
-  check_format_version(state, kCheckpointVersion, folder / kStateFile);
+  const Path state_file = folder / kStateFile;
+  const Json state = read_json_object(state_file);
+  try {
+    check_format_version(state, kCheckpointVersion, state_file);
+  } catch (const NewerFormat& error) {
+    // A later format may have another checksum, so this cannot be told from damage.
+    throw NewerFormat(fmt::format("{}. If no later one wrote it, it is damaged: move {} away",
+                                  error.what(), folder.string()));
+  }
   const auto check = [&](bool intact, const std::string& name) {
     require(intact, "{}: it does not match its checksum; restore it from a copy",
             (folder / name).string());
   };
   check(state.value("checksum", Json()) == checksum_of(state), kStateFile);
-  for (Index i = 0; const auto& [name, checksum] : state.at("files").items()) {
-    if (i++ % comm.ranks() != comm.rank()) continue;
-    check(checksum == Checksum().add_file(folder / name).hex(), name);
+  const auto is_count = [](const Json& value) { return is_whole_within(value, 0, Index{1} << 62); };
+  require(state.value("files", Json()).is_object() && is_count(state.value("step", Json())) &&
+              std::ranges::all_of(state.value(kCountsKey, Json::array()), is_count),
+          "{}: its files, step or {} are damaged; restore it from a copy", state_file.string(),
+          kCountsKey);
+  try {
+    for (Index i = 0; const auto& [name, checksum] : state.at("files").items()) {
+      require(is_file_name(name), "{}: it names a file outside its folder; restore it",
+              state_file.string());
+      if (i++ % comm.ranks() != comm.rank()) continue;
+      check(checksum == Checksum().add_file(folder / name).hex(), name);
+    }
+    const RunPosition position{state.at("step"), state.at("lr_decay")};
+    require(position.step > 0 && position.decay >= 0 && position.decay <= 1,
+            "{}: its step or lr_decay is out of range; restore it", state_file.string());
+    return {folder, position, state.value(kCountsKey, std::vector<Index>())};
+  } catch (const Json::exception& error) {
+    refuse("{}: it is damaged ({}); restore it from a copy", state_file.string(), error.what());
   }
-  return {folder,
-          {state.at("step"), state.at("lr_decay")},
-          state.value(kCountsKey, std::vector<Index>())};
 }
 
 Checkpoint verified(const Path& folder, Communicator& comm) {

@@ -50,6 +50,9 @@ RunRecord RunRecord::read(const Path& file) {
     stored.at("fingerprints").get_to(record.fingerprints);
     stored.at("began_trained").get_to(record.began_trained);
     for (const Json& change : stored.at("changes")) {
+      require(is_whole_within(change.at("after_step"), 0, Index{1} << 62),
+              "{}: its after_step is damaged; restore it, or start a new run with 'from'",
+              file.string());
       record.changes.push_back(
           {change.at("after_step"), change.at("setting"), change.at("from"), change.at("to")});
     }

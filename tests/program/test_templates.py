@@ -72,6 +72,15 @@ def test_a_reply_stops_at_the_end_of_its_turn(tmp_path, model):
     train({"model": model, "data": data, "out": tmp_path / "r", "steps": 40, "optimizer.lr": 0.02})
     done = turnout("generate", {"prompt": "q", "temperature": 0}, tmp_path / "r", "--chat")
     assert done.stdout.strip() == "a"
+    saved = tmp_path / "r/model"
+    tokenizer = transformers.AutoTokenizer.from_pretrained(saved)
+    prompt = tokenizer.apply_chat_template(
+        chat_of("q"), add_generation_prompt=True, return_tensors="pt"
+    )
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(
+        saved, experts_implementation="eager"
+    )
+    assert tokenizer.decode(theirs.generate(**prompt, max_new_tokens=9)[0]).endswith("\na<|end|>")
 
 
 @pytest.mark.parametrize(

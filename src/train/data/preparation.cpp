@@ -14,7 +14,7 @@ namespace {
 namespace fs = std::filesystem;
 
 // Raise it when the same files would get other tokens, so that the cache is not used.
-constexpr Index kPreparationVersion = 2;
+constexpr Index kPreparationVersion = 3;
 
 Path cache_folder() {
   for (const auto& [variable, below] : {std::pair("TURNOUT_CACHE", ""),
@@ -137,7 +137,7 @@ void Preparation::review(const TokenFile& file) {
                     name));
   }
   if (file.note().empty()) return;
-  const Json note = parse_json_object(file.note(), file.path());
+  const Json note = parse_json_object(file.note(), file.path(), kConfigLimits);
   const std::string& own = source_.tokenizer.fingerprint();
   require(own.empty() || note.value("vocabulary", Json()) == own,
           "{}: it was prepared with another model's tokenizer; prepare it again for this one",
@@ -148,6 +148,10 @@ void Preparation::review(const TokenFile& file) {
         "warning: {}: it was prepared with another chat template or tokenizer_config.json; "
         "prepare it again, unless they write chats alike",
         name));
+  }
+  if (const Json end = note.value("end_of_turn", Json());
+      is_whole_within(end, 0, source_.config.vocabulary - 1)) {
+    source_.tokenizer.add_end_token(end, Json::parse(source_.config.source));
   }
   for (const Json& warning : note.value("warnings", Json::array())) {
     if (warning.is_string())
