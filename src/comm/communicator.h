@@ -10,6 +10,9 @@
 
 namespace turnout {
 
+/// Seconds that a rank waits for another.
+constexpr double kDefaultTimeout = 1800;
+
 /// Starts exchanges, and keeps them moving on a thread of its own while the caller computes.
 /// It serves one calling thread.
 class Communicator {
@@ -79,7 +82,7 @@ class Communicator {
   Transport* transport_;
   Index rank_, ranks_, largest_message_;
   Index bytes_sent_ = 0;
-  double timeout_ = 1800;
+  double timeout_ = kDefaultTimeout;
 
   std::mutex mutex_;  // For the transport, and all below.
   std::condition_variable wake_;

@@ -1,6 +1,7 @@
 #include "comm/world.h"
 
 #include <algorithm>
+#include <cstdio>
 #include <cstdlib>
 
 #include "comm/launcher.h"
@@ -17,14 +18,35 @@ Index ranks_alike(Communicator& comm, const std::string& trait) {
   return std::ranges::count(from_every_rank(comm, trait, "comparing hosts"), trait);
 }
 
+// Starting MPI waits for every rank, and cannot be interrupted. Only an exit makes the launcher end
+// the others.
+Transport* open_mpi_within(double seconds, Index rank) {
+  const std::jthread watch([=](const std::stop_token& done) {
+    std::mutex mutex;
+    std::unique_lock lock(mutex);
+    constexpr double kLongestWait = 1e9;  // The clock counts nanoseconds in 63 bits.
+    std::condition_variable_any().wait_for(
+        lock, done, std::chrono::duration<double>(std::min(seconds, kLongestWait)),
+        [] { return false; });
+    if (done.stop_requested()) return;
+    const std::string line = fmt::format(
+        "turnout: rank {}: starting MPI timed out after {:g} s; look for a rank that has not "
+        "started or cannot be reached, or raise comm.timeout\n",
+        rank, seconds);
+    std::fputs(line.c_str(), stderr);
+    std::_Exit(EXIT_FAILURE);
+  });
+  return open_mpi();
+}
+
 }  // namespace
 
-Transport* join_world() {
+Transport* join_world(double timeout) {
   const std::optional<Launch> launch = find_launch();
   if (!launch) return nullptr;
   const std::string started =
       fmt::format("{} says that {} processes were asked for", launch->variable, launch->tasks);
-  Transport* transport = open_mpi();
+  Transport* transport = open_mpi_within(timeout, launch->rank);
   require(transport != nullptr,
           "{}, but this turnout was built without MPI, so each would work alone; start one "
           "process, or build turnout from source where MPI is installed",

@@ -7,8 +7,9 @@
 namespace turnout {
 
 /// Null for a process that was started alone, which never starts MPI. Refuses if a launcher
-/// started several that cannot reach each other.
-Transport* join_world();
+/// started several that cannot reach each other, and ends the process if they have not all come
+/// within `timeout` seconds.
+Transport* join_world(double timeout = kDefaultTimeout);
 
 /// Returns work(comm). An error that not all ranks are known to share abandons the transport.
 template <class Work>

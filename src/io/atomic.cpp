@@ -15,19 +15,35 @@ Path partial_path(const Path& path, std::string_view suffix = "") {
   return path.parent_path() / std::string(kPrefix).append(path.filename()).append(suffix);
 }
 
-}  // namespace
+// If the disk is full, the space must be given back.
+void remove_quietly(const Path& path) {
+  std::error_code ignored;
+  fs::remove_all(path, ignored);
+}
 
-void replace_file(const Path& path, std::string_view bytes) {
-  write_file(partial_path(path), bytes);
-  fs::rename(partial_path(path), path);
+void replace_file_by(const Path& path, FunctionRef<void(const Path&)> write) {
+  const Path staging = partial_path(path);
+  try {
+    write(staging);
+    fs::rename(staging, path);
+  } catch (...) {
+    remove_quietly(staging);
+    throw;
+  }
   sync_folder(path.parent_path());
 }
 
+}  // namespace
+
+void replace_file(const Path& path, std::string_view bytes) {
+  replace_file_by(path, [&](const Path& staging) { write_file(staging, bytes); });
+}
+
 void replace_file_by_copy(const Path& path, const Path& source) {
-  fs::copy_file(source, partial_path(path), fs::copy_options::overwrite_existing);
-  OutputFile(partial_path(path), OutputFile::Mode::append).sync();
-  fs::rename(partial_path(path), path);
-  sync_folder(path.parent_path());
+  replace_file_by(path, [&](const Path& staging) {
+    fs::copy_file(source, staging, fs::copy_options::overwrite_existing);
+    OutputFile(staging, OutputFile::Mode::append).sync();
+  });
 }
 
 void replace_folder(Communicator& comm, const Path& path, FunctionRef<void(const Path&)> fill) {
@@ -41,9 +57,7 @@ void replace_folder(Communicator& comm, const Path& path, FunctionRef<void(const
     fill(staging);
     on_leader(comm, "saving", [&] { sync_folder(staging); });
   } catch (...) {
-    std::error_code ignored;
-    if (comm.leads())
-      fs::remove_all(staging, ignored);  // If the disk is full, give the space back.
+    if (comm.leads()) remove_quietly(staging);
     throw;
   }
   on_leader(comm, "saving", [&] {
@@ -64,10 +78,11 @@ void remove_folder(const Path& path) {
   fs::remove_all(leaving);
 }
 
-void remove_partial_entries(const Path& folder) {
+void remove_partial_entries(const Path& folder, std::string_view ending) {
   if (!fs::is_directory(folder)) return;
   for (const auto& entry : std::vector<Path>(fs::directory_iterator(folder), {})) {
-    if (entry.filename().string().starts_with(kPrefix)) fs::remove_all(entry);
+    const std::string name = entry.filename();
+    if (name.starts_with(kPrefix) && name.ends_with(ending)) fs::remove_all(entry);
   }
 }
 

@@ -1,9 +1,20 @@
 #include "train/agreement.h"
 
-#include "comm/collectives.h"
+#include "comm/world.h"
 #include "core/error.h"
 
 namespace turnout {
+
+Transport* join_ranks(const Settings& settings) {
+  const auto timeout = [&] {
+    try {
+      return parse_options(settings).comm_timeout;
+    } catch (const InputError&) {
+      return kDefaultTimeout;
+    }
+  };
+  return join_world(timeout());
+}
 
 void require_same_facts(Communicator& comm, const std::map<std::string, std::string>& facts) {
   if (comm.ranks() == 1) return;

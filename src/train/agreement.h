@@ -5,10 +5,15 @@
 #include "comm/communicator.h"
 #include "train/options.h"
 
-// Ranks that were started with other settings, or that see other files, would compute nonsense.
-// These are collective, and refuse by name what differs from rank 0's.
+// Bringing a command's ranks together. Those that were started with other settings, or that see
+// other files, would compute nonsense, so what differs from rank 0's is refused by name. All of
+// these are collective.
 
 namespace turnout {
+
+/// `join_world`, within the settings' `comm.timeout`. Bad settings are left for the ranks to refuse
+/// together.
+Transport* join_ranks(const Settings& settings);
 
 void require_same_facts(Communicator& comm, const std::map<std::string, std::string>& facts);
 

@@ -18,6 +18,7 @@ constexpr int kCheckpointVersion = 1;
 constexpr const char* kStateFile = "state.json";
 constexpr std::string_view kMomentsStem = "optimizer";
 constexpr const char* kCountsKey = "route_counts";
+constexpr const char* kWarnedKey = "warned";
 constexpr std::string_view kPrefix = "step-";
 
 // Covers everything in the state but itself.
@@ -53,7 +54,8 @@ Checkpoint verified_share(const Path& folder, const Communicator& comm) {
       if (i++ % comm.ranks() != comm.rank()) continue;
       check(checksum == Checksum().add_file(folder / name).hex(), name);
     }
-    const RunPosition position{state.at("step"), state.at("lr_decay")};
+    const RunPosition position{state.at("step"), state.at("lr_decay"),
+                               state.value(kWarnedKey, std::set<std::string>())};
     require(position.step > 0 && position.decay >= 0 && position.decay <= 1,
             "{}: its step or lr_decay is out of range; restore it", state_file.string());
     return {folder, position, state.value(kCountsKey, std::vector<Index>())};
@@ -138,7 +140,10 @@ std::optional<Checkpoint> Checkpoints::latest(const Notify& notify, Communicator
   std::vector<std::string> damage;
   for (auto all = list(); !all.empty(); all.erase(std::prev(all.end()))) {
     try {
-      Checkpoint checkpoint = verified(all.rbegin()->second, comm);
+      const auto& [step, folder] = *all.rbegin();
+      Checkpoint checkpoint = verified(folder, comm);
+      require(checkpoint.position.step == step, "{}: it holds step {}; restore its name",
+              folder.string(), checkpoint.position.step);
       for (const std::string& cause : damage) {
         notify(fmt::format("warning: going back to step {}, past a damaged checkpoint: {}",
                            checkpoint.position.step, cause));
@@ -178,6 +183,7 @@ void Checkpoints::save(const RunRecord& record, const RunPosition& position,
                   {"step", position.step},
                   {"lr_decay", position.decay},
                   {"files", checksums_of(folder, writers, comm)}};
+    if (!position.warned.empty()) state[kWarnedKey] = position.warned;
     if (source.config.router.options.training.balance_loss == GateOptions::BalanceLoss::batch) {
       const auto* counts = engine.route_counts().data<Index>();
       state[kCountsKey] = std::vector(counts, counts + engine.route_counts().elements());

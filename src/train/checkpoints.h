@@ -13,8 +13,9 @@ namespace turnout {
 
 /// Where a run stands, beyond its tensors.
 struct RunPosition {
-  Index step = 0;    // Steps taken.
-  double decay = 1;  // See learning_rate.
+  Index step = 0;                  // Steps taken.
+  double decay = 1;                // See learning_rate.
+  std::set<std::string> warned{};  // See LoadWatch.
 };
 
 /// A checkpoint whose files match their checksums. Its folder is also a Hugging Face model.

@@ -134,6 +134,23 @@ void load_state(const Run& run, const std::optional<Checkpoint>& resumed) {
   }
 }
 
+void saying_what_is_kept(const Run& run, FunctionRef<void()> write) {
+  Communicator& comm = run.engine->comm();
+  try {
+    write();
+  } catch (const InputError&) {
+    throw;
+  } catch (const std::runtime_error& error) {
+    if (!is_shared_failure(comm)) throw;
+    on_leader(comm, "stopping", [&] {
+      const Index step = run.folder->checkpoints().last_step();
+      throw std::runtime_error(fmt::format(
+          "{}; mend that, and the same command {}", error.what(),
+          step > 0 ? fmt::format("goes on from the checkpoint of step {}", step) : "starts again"));
+    });
+  }
+}
+
 }  // namespace
 
 Run Run::open(const Settings& settings, const Notify& notify, Communicator& comm) {
@@ -201,14 +218,23 @@ Run::DiskBytes Run::disk_bytes(const Parameters& parameters) const {
   return {4 * stored + 8 * trained, size_of(options.save_dtype) * stored};
 }
 
+void Run::log(FunctionRef<void(MetricsLog&)> write) const {
+  saying_what_is_kept(
+      *this, [&] { on_leader(engine->comm(), "logging", [&] { write(folder->metrics()); }); });
+}
+
 void Run::save_checkpoint() const {
-  on_leader(engine->comm(), "saving", [&] { folder->metrics().sync(); });
-  folder->checkpoints().save(record, position, source, *engine, options.keep_checkpoints);
+  log([](MetricsLog& metrics) { metrics.sync(); });
+  saying_what_is_kept(*this, [&] {
+    folder->checkpoints().save(record, position, source, *engine, options.keep_checkpoints);
+  });
 }
 
 void Run::export_model() const {
-  turnout::export_model(engine->comm(), result(), source, engine->parameters(), position.step,
-                        options.save_dtype);
+  saying_what_is_kept(*this, [&] {
+    turnout::export_model(engine->comm(), result(), source, engine->parameters(), position.step,
+                          options.save_dtype);
+  });
 }
 
 }  // namespace turnout

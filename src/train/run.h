@@ -28,6 +28,8 @@ struct Run {
   /// The folder of its model or adapter.
   Path result() const { return folder->path() / result_name(source.has_lora()); }
 
+  /// If one of these three cannot write, its error also says what is kept.
+  void log(FunctionRef<void(MetricsLog&)> write) const;
   /// With the metrics up to it.
   void save_checkpoint() const;
   void export_model() const;

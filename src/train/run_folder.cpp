@@ -4,6 +4,7 @@
 
 #include "core/error.h"
 #include "io/atomic.h"
+#include "io/format_version.h"
 
 namespace turnout {
 namespace {
@@ -25,6 +26,7 @@ RunFolder::RunFolder(const Path& path, Notify notify, Communicator& comm)
     try {
       refuse_foreign_entries();
       create_and_lock();
+      remove_what_a_crash_left();
     } catch (const std::system_error& error) {
       refuse("out: cannot use {} ({}); choose a folder that you can write to", path_.string(),
              error.code().message());
@@ -47,7 +49,15 @@ RunFolder::RunFolder(const Path& path, Notify notify, Communicator& comm)
 }
 
 void RunFolder::read_record() {
-  if (fs::exists(path_ / kRecordFile)) record_ = RunRecord::read(path_ / kRecordFile);
+  try {
+    if (fs::exists(path_ / kRecordFile)) record_ = RunRecord::read(path_ / kRecordFile);
+  } catch (const NewerFormat&) {
+    throw;
+  } catch (const InputError& error) {
+    if (!resumed_) throw;
+    notify_(
+        fmt::format("warning: using the checkpoint's copy of {}: {}", kRecordFile, error.what()));
+  }
   if (resumed_) {
     record_ = resumed_->record();
     return;
@@ -107,10 +117,15 @@ void RunFolder::create_and_lock() {
   created_.innermost_first = std::move(missing);
 }
 
-void RunFolder::begin(const RunRecord& record, Index step) {
-  created_.innermost_first.clear();
+// Before the free room is measured: half a checkpoint may be what fills the disk.
+void RunFolder::remove_what_a_crash_left() const {
+  if (!fs::exists(path_ / kRecordFile) && checkpoints_.last_step() == 0) return;
   remove_partial_entries(path_);
   remove_partial_entries(path_ / kCheckpoints);
+}
+
+void RunFolder::begin(const RunRecord& record, Index step) {
+  created_.innermost_first.clear();
   checkpoints_.set_aside_after(step);
   record.write(path_ / kRecordFile);
   metrics_->mirror_to(path_ / "tensorboard", step);

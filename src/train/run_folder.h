@@ -10,8 +10,8 @@ namespace turnout {
 /// The folder within a run's that it leaves its weights in.
 constexpr const char* result_name(bool is_adapter) { return is_adapter ? "adapter" : "model"; }
 
-/// A run's `out`, locked for as long as this lives. Nothing in it changes before `begin`, and a
-/// folder that was created for a run that never began is removed again.
+/// A run's `out`, locked for as long as this lives. Nothing finished in it changes before `begin`,
+/// and a folder that was created for a run that never began is removed again.
 class RunFolder {
  public:
   /// Collective. Refuses a folder that is in use, that not all ranks see, or where a run would
@@ -41,6 +41,7 @@ class RunFolder {
 
   void refuse_foreign_entries() const;
   void create_and_lock();
+  void remove_what_a_crash_left() const;
   void read_record();
 
   Path path_;

@@ -8,17 +8,16 @@
 #include "core/clock.h"
 #include "core/error.h"
 #include "core/system.h"
-#include "io/atomic.h"
 #include "io/text.h"
+#include "train/agreement.h"
 #include "train/learning_rate.h"
 #include "train/objective.h"
+#include "train/pace.h"
 #include "train/run.h"
 #include "train/watch/trace.h"
 
 namespace turnout {
 namespace {
-
-constexpr double kSecondsBetweenSaves = 600;
 
 class Trainer {
  public:
@@ -31,7 +30,8 @@ class Trainer {
         engine_(*run_.engine),
         schedule_(engine_.schedule(Purpose::train, options_.batch / options_.microbatch /
                                                        engine_.layout().batch_shares())),
-        load_watch_(run_.source.config.router.options.training),
+        pace_(run_, started_at_),
+        load_watch_(run_.source.config.router.options.training, run_.position.warned),
         first_step_(run_.position.step),
         saved_step_(first_step_) {
     if (!options_.trace.empty()) trace_.emplace(comm);
@@ -43,11 +43,11 @@ class Trainer {
     while (run_.position.step < options_.steps && !stopping_) {
       const std::optional<StepReport> report = take_step();
       if (!report) break;
-      if (on_any_rank(comm_, is_time_to_save(), "deciding to save")) save();
+      if (on_any_rank(comm_, pace_.is_time_to_save(), "deciding to save")) save();
       stopping_ = saving_on_failure([&] {
         return all_stop([&] {
           if (callbacks_.on_step && comm_.leads()) callbacks_.on_step(*report);
-          return is_asked_to_stop() || is_out_of_time(step_seconds_);
+          return is_asked_to_stop() || pace_.lacks_time_for_a_step();
         });
       });
     }
@@ -84,7 +84,7 @@ class Trainer {
     if (trace_) trace_->end_step();
 
     const double seconds = now() - start;
-    step_seconds_ = step_seconds_ == 0 ? seconds : 0.9 * step_seconds_ + 0.1 * seconds;
+    pace_.note_step(seconds);
     StepReport report{.step = step,
                       .steps = options_.steps,
                       .loss = losses.cross_entropy,
@@ -97,7 +97,7 @@ class Trainer {
       on_leader(comm_, "watching the load", [&] {
         if (const auto warning = load_watch_.warning_after(step, losses.loads)) say(*warning);
       });
-      report.val_loss = validate([&] { return is_asked_to_stop() || is_out_of_time(0); });
+      report.val_loss = validate([&] { return must_stop(); });
     } catch (...) {
       if (!is_shared_failure(comm_)) throw;
       log(report, losses, seconds, sent);
@@ -105,7 +105,7 @@ class Trainer {
       throw;
     }
     require_finite(report.val_loss.value_or(0), "validation loss", step);
-    report.seconds_left = seconds_left();
+    report.seconds_left = pace_.seconds_left();
     log(report, losses, seconds, sent);
     return report;
   }
@@ -139,7 +139,7 @@ class Trainer {
                               rank_parameters_,
                               of_ranks(bytes_sent),
                               std::exchange(start_val_loss_, {})};
-    on_leader(comm_, "logging", [&] { run_.folder->metrics().append(report, details); });
+    run_.log([&](MetricsLog& metrics) { metrics.append(report, details); });
   }
 
   // The weights that gave this are not saved: a resume from them would only fail again.
@@ -187,7 +187,7 @@ class Trainer {
       stopping_ = owes_validation_ = true;
       return std::nullopt;
     }
-    validation_seconds_ = now() - start;
+    pace_.note_validation(now() - start);
     return losses->cross_entropy;
   }
 
@@ -195,9 +195,8 @@ class Trainer {
   void validate_start() {
     if (first_step_ > 0 || !run_.record.began_trained || run_.data.validation().count() == 0)
       return;
-    const auto losses = score(engine_, run_.data.validation(), options_.microbatch, [&] {
-      return all_stop([&] { return is_asked_to_stop() || is_out_of_time(0); });
-    });
+    const auto losses = score(engine_, run_.data.validation(), options_.microbatch,
+                              [&] { return all_stop([&] { return must_stop(); }); });
     if (!losses || !std::isfinite(losses->cross_entropy)) return;
     start_val_loss_ = losses->cross_entropy;
     on_leader(comm_, "validating",
@@ -210,13 +209,15 @@ class Trainer {
     if (!on_any_rank(comm_, lacks, "resuming")) return;
     if (const auto loss = validate([&] { return is_asked_to_stop(); })) {
       require_finite(*loss, "validation loss", run_.position.step);
-      on_leader(comm_, "logging", [&] { run_.folder->metrics().add_validation(*loss); });
+      run_.log([&](MetricsLog& metrics) { metrics.add_validation(*loss); });
     }
   }
 
   bool is_asked_to_stop() const {
     return stopping_ || (callbacks_.should_stop && callbacks_.should_stop());
   }
+
+  bool must_stop() const { return is_asked_to_stop() || pace_.is_out_of_time(); }
 
   // Whether any rank wants to. Asking may call the user's code, and so may throw.
   bool all_stop(FunctionRef<bool()> wants_to) {
@@ -235,46 +236,12 @@ class Trainer {
     }
   }
 
-  bool is_time_to_save() const {
-    return options_.save_every > 0 ? run_.position.step % options_.save_every == 0
-                                   : now() - saved_at_ >= kSecondsBetweenSaves;
-  }
-
   void save() {
     if (run_.position.step == saved_step_) return;
     const double start = now();
     run_.save_checkpoint();
     saved_step_ = run_.position.step;
-    saved_at_ = now();
-    save_seconds_ = saved_at_ - start;
-  }
-
-  double seconds_left() const {
-    const Index done = run_.position.step;
-    const Index every = options_.eval_every > 0 ? options_.eval_every : options_.steps;
-    const Index validations =
-        done == options_.steps ? 0 : ceil_div(options_.steps, every) - done / every;
-    // Until one has been timed: a forward pass is about a third of a step.
-    const double each = validation_seconds_ > 0
-                            ? validation_seconds_
-                            : step_seconds_ / 2.5 *
-                                  static_cast<double>(run_.data.validation().count()) /
-                                  static_cast<double>(options_.batch);
-    return static_cast<double>(options_.steps - done) * step_seconds_ +
-           static_cast<double>(validations) * each;
-  }
-
-  // Whether so much more work might leave too little time for a checkpoint and the model.
-  bool is_out_of_time(double work_seconds) const {
-    if (options_.time_limit == 0) return false;
-    constexpr double kSlowDiskBytesPerSecond = 100e6;
-    const auto bytes = static_cast<double>(run_.disk_bytes(engine_.parameters()).checkpoint);
-    const double on_each_rank = std::max(bytes / static_cast<double>(comm_.ranks()),
-                                         std::min(bytes, static_cast<double>(2 * kShardBytes)));
-    const double saving =
-        save_seconds_ > 0 ? save_seconds_ : on_each_rank / kSlowDiskBytesPerSecond;
-    const double needed = 1.5 * (work_seconds + saving) + 0.1;
-    return now() - started_at_ + needed > options_.time_limit;
+    pace_.note_save(now() - start);
   }
 
   const double started_at_ = now();
@@ -284,6 +251,7 @@ class Trainer {
   const Options& options_;
   Engine& engine_;
   const Schedule schedule_;
+  Pace pace_;
   LoadWatch load_watch_;
   std::optional<Trace> trace_;
   std::vector<Index> rank_parameters_;
@@ -291,8 +259,6 @@ class Trainer {
   const Index first_step_;
   Index saved_step_;
   bool stopping_ = false, owes_validation_ = false;
-  double saved_at_ = now();
-  double step_seconds_ = 0, validation_seconds_ = 0, save_seconds_ = 0;
 };
 
 }  // namespace
@@ -302,7 +268,7 @@ TrainResult train(const Settings& settings, const TrainCallbacks& callbacks, Com
 }
 
 TrainResult train(const Settings& settings, const TrainCallbacks& callbacks) {
-  return on_ranks(join_world(),
+  return on_ranks(join_ranks(settings),
                   [&](Communicator& comm) { return train(settings, callbacks, comm); });
 }
 

@@ -1,7 +1,9 @@
 """Running the `turnout` on PATH, and writing its inputs."""
 
+import contextlib
 import json
 import os
+import signal
 import subprocess
 import time
 from pathlib import Path
@@ -53,7 +55,7 @@ def turnout(verb, settings, *words, status=0, ranks=1, **options):
         timeout=300,
         **options,
     )
-    assert done.returncode == status, done.stderr
+    assert status in (done.returncode, None), done.stderr
     return done
 
 
@@ -77,8 +79,44 @@ def results(out):
     timings = {"step_s", "tokens_per_s", "peak_rss_bytes"}
     lines = [{k: v for k, v in line.items() if k not in timings} for line in metrics(out)]
     last = max((Path(out) / "checkpoints").glob("step-*"))
-    files = [*sorted(last.glob("*.safetensors")), *sorted((Path(out) / "model").iterdir())]
+    [result] = (Path(out) / name for name in ("model", "adapter") if (Path(out) / name).exists())
+    files = [*sorted(last.glob("*.safetensors")), *sorted(result.iterdir())]
     return lines, [file.read_bytes() for file in files]
+
+
+def our_lines(errors):
+    """What the program said, without what mpirun did."""
+    return [line for line in errors.splitlines() if "turnout: " in line]
+
+
+def steps_logged(out):
+    log = Path(out) / "metrics.jsonl"
+    return log.read_bytes().count(b"\n") if log.exists() else 0
+
+
+def wait_until(condition, process):
+    """Returns False if the process ends first."""
+    deadline = time.monotonic() + 300
+    while not condition():
+        if process.poll() is not None:
+            return False
+        assert time.monotonic() < deadline
+        time.sleep(0.0002)
+    return True
+
+
+def rank_ids(process, ranks):
+    """The process ids of those of its ranks that have started."""
+    if ranks == 1:
+        return [process.pid]
+    found = subprocess.run(["pgrep", "-P", str(process.pid), "turnout"], capture_output=True)
+    return sorted(map(int, found.stdout.split()))
+
+
+def kill(pids):
+    for pid in pids:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
 
 
 def start(settings, until_step, ranks=1, **options):
@@ -89,11 +127,32 @@ def start(settings, until_step, ranks=1, **options):
         env=os.environ | MPI_ENVIRONMENT,
         **options,
     )
-    log = Path(settings["out"]) / "metrics.jsonl"
-    while not log.exists() or log.read_bytes().count(b"\n") < until_step:
-        assert process.poll() is None
-        time.sleep(0.001)
+    assert wait_until(lambda: steps_logged(settings["out"]) >= until_step, process)
     return process
+
+
+@contextlib.contextmanager
+def running(settings, ranks=1, until_step=2):
+    """Yields the process or its mpirun, and the ranks' process ids. None outlives the block."""
+    process = start(settings, until_step, ranks=ranks, stderr=subprocess.PIPE, text=True)
+    try:
+        yield process, rank_ids(process, ranks)
+    finally:
+        while process.poll() is None:
+            kill(rank_ids(process, ranks))
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.communicate(timeout=1)
+
+
+def run_disabled_test(test, ranks):
+    """One of turnout_tests that needs mpirun, or gigabytes."""
+    arguments = ["--gtest_also_run_disabled_tests", "--gtest_color=no", f"--gtest_filter=*{test}"]
+    done = subprocess.check_output(
+        [*launcher(ranks), "turnout_tests", *arguments],
+        env=os.environ | MPI_ENVIRONMENT,
+        timeout=300,
+    )
+    assert done.count(b"PASSED  ] 1 test") == ranks
 
 
 def write_config(path, **changes):

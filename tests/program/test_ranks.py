@@ -1,6 +1,5 @@
 """The program under mpirun. tests/train/ranks_test.cpp has many more layouts, on threads."""
 
-import contextlib
 import json
 import os
 import shutil
@@ -15,9 +14,10 @@ from support import (
     command,
     launcher,
     metrics,
+    our_lines,
     refusal,
-    results,
-    start,
+    run_disabled_test,
+    running,
     train,
     turnout,
 )
@@ -28,27 +28,6 @@ TWO_HOSTS = Path(__file__).with_name("two_hosts.sh")
 @pytest.fixture
 def settings(settings):
     return settings | {"batch": 8, "microbatch": 1, "precision": "f32", "steps": 3}
-
-
-@contextlib.contextmanager
-def running(settings, ranks, until_step=2):
-    """Yields mpirun, and the ranks' process ids."""
-    process = start(settings, until_step, ranks=ranks, stderr=subprocess.PIPE, text=True)
-    found = subprocess.check_output(["pgrep", "-P", str(process.pid), "turnout"], text=True)
-    pids = sorted(map(int, found.split()))
-    try:
-        assert len(pids) == ranks
-        yield process, pids
-    finally:
-        if process.poll() is None:
-            for pid in pids:
-                with contextlib.suppress(ProcessLookupError):
-                    os.kill(pid, signal.SIGKILL)
-        process.communicate(timeout=60)
-
-
-def our_lines(errors):
-    return [line for line in errors.splitlines() if "turnout: " in line]
 
 
 def assert_same_losses(got, want):
@@ -80,15 +59,7 @@ def test_ranks_share_the_work_and_speak_once(settings, tmp_path):
 
 
 def test_mpi_carries_strided_messages_in_pieces():
-    arguments = [
-        "--gtest_also_run_disabled_tests",
-        "--gtest_color=no",
-        "--gtest_filter=*OnMpi.MessagesArrive*",
-    ]
-    done = subprocess.check_output(
-        [*launcher(3), "turnout_tests", *arguments], env=os.environ | MPI_ENVIRONMENT, timeout=120
-    )
-    assert done.count(b"PASSED  ] 1 test") == 3
+    run_disabled_test("OnMpi.MessagesArriveWholeHoweverTheyAreCut", 3)
 
 
 @pytest.mark.parametrize(
@@ -126,18 +97,6 @@ def test_a_signal_to_one_rank_saves_all_at_one_step(settings, name):
     )
 
 
-def test_a_death_ends_all_and_loses_nothing(settings, tmp_path):
-    # Saving takes most of each step here, so most kills land inside a save.
-    settings |= {"steps": 40, "save_every": 1, "mesh.expert": 2}
-    train(settings | {"out": tmp_path / "unbroken"}, ranks=2)
-    for victim, step in enumerate((3, 10, 17)):
-        with running(settings, 2, step) as (mpirun, pids):
-            os.kill(pids[victim % 2], signal.SIGKILL)
-            assert mpirun.wait(timeout=60) not in (0, 75)
-    train(settings, ranks=2)
-    assert results(settings["out"]) == results(tmp_path / "unbroken")
-
-
 def test_a_stall_times_out_and_is_named(settings):
     settings |= {"steps": 10**9, "mesh.expert": 2, "comm.timeout": "4s"}
     with running(settings, 2) as (mpirun, pids):
@@ -147,17 +106,17 @@ def test_a_stall_times_out_and_is_named(settings):
     assert "' timed out after 4 s, waiting for rank " in line
 
 
-def test_a_failed_save_ends_all_and_keeps_the_last_checkpoint(settings):
-    settings |= {"mesh.fsdp": 2, "keep_checkpoints": 1}
-    train(settings, ranks=2)
-    want = results(settings["out"])[1]
-    # Shared memory is made of files, so the limit must come after MPI has started.
-    with running(settings | {"steps": 10**9}, 2, until_step=5) as (mpirun, pids):
-        subprocess.check_call(["prlimit", f"--pid={pids[0]}", "--fsize=200000"])
-        os.kill(pids[0], signal.SIGUSR1)
-        [line] = our_lines(mpirun.communicate(timeout=60)[1])
-    assert (mpirun.returncode, "cannot write" in line) == (1, True)
-    assert results(settings["out"])[1] == want
+def test_a_rank_that_never_starts_mpi_times_out(settings):
+    present = ["-np", "1", *command("train", settings | {"comm.timeout": "1s"})]
+    done = subprocess.run(
+        ["mpirun", "--oversubscribe", *present, ":", "-np", "1", "sleep", "120"],
+        env=os.environ | MPI_ENVIRONMENT,
+        capture_output=True,
+        text=True,
+        timeout=100,
+    )
+    [line] = our_lines(done.stderr)
+    assert (done.returncode, "starting MPI timed out after 1 s" in line) == (1, True)
 
 
 def test_the_trace_shows_exchanges_behind_other_passes(settings):

@@ -208,6 +208,8 @@ def test_a_bias_can_be_added_to_trained_weights_and_is_exported_in_f32(settings,
 def test_forced_loads_are_measured_and_a_collapse_is_warned_of_once(settings, tmp_path):
     done = turnout("train", settings | {"router.force": "collapse"})
     assert done.stderr.count("has collapsed") == 1
+    resumed = turnout("train", settings | {"router.force": "collapse", "steps": 9})
+    assert "has collapsed" not in resumed.stderr
     line = metrics(settings["out"])[0]
     assert (line["worst_load"], line["dead_experts"]) == ([2.5, 2.5], [3, 3])
     assert line["load_entropy"] == pytest.approx([math.log(2, 5)] * 2)

@@ -1,7 +1,6 @@
 """A run gives the same numbers however it is run, and survives being stopped."""
 
 import json
-import resource
 import shutil
 import signal
 import statistics
@@ -51,45 +50,6 @@ def test_time_limit_saves_and_stops(settings):
     turnout("train", settings | {"steps": 10**9, "time_limit": "0.3s"}, status=75)
     [checkpoint] = (settings["out"] / "checkpoints").iterdir()
     assert checkpoint.name == f"step-{len(metrics(settings['out'])):08}"
-
-
-def test_kills_lose_nothing_and_leave_no_lock(settings, tmp_path):
-    # Saving takes most of each step here, so most kills land inside a save.
-    settings |= {"steps": 80, "save_every": 1, "val_fraction": 0.05}
-    train(settings | {"out": tmp_path / "unbroken"})
-    for step in range(1, 40, 4):
-        process = start(settings, until_step=step)
-        process.kill()
-        process.wait()
-    train(settings)
-    assert results(settings["out"]) == results(tmp_path / "unbroken")
-    assert not list(settings["out"].rglob(".partial*"))
-
-
-@pytest.mark.parametrize("name", ["model.safetensors", "optimizer.safetensors", "state.json"])
-def test_a_damaged_checkpoint_is_passed_over_and_kept(settings, name):
-    train(settings | {"save_every": 4})
-    want = results(settings["out"])
-    file = settings["out"] / "checkpoints" / "step-00000008" / name
-    damaged = bytearray(file.read_bytes())
-    damaged[-4] ^= 1
-    file.write_bytes(damaged)
-    assert name in turnout("train", settings | {"save_every": 4}).stderr
-    assert results(settings["out"]) == want
-    assert (file.parents[1] / "damaged-step-00000008" / name).read_bytes() == damaged
-
-
-def test_a_failed_save_keeps_the_last_checkpoint(settings):
-    train(settings)
-    want = results(settings["out"])[1]
-
-    def limit_files():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
-
-    longer = settings | {"steps": 10, "keep_checkpoints": 1}
-    assert "cannot write" in turnout("train", longer, status=1, preexec_fn=limit_files).stderr
-    assert results(settings["out"])[1] == want
-    assert len(train(longer)) == 10
 
 
 def test_divergence_reaches_no_checkpoint(settings, tmp_path):

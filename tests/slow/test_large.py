@@ -1,11 +1,13 @@
 """Tests that need gigabytes or minutes. `make test-slow` runs them."""
 
 import json
-import os
-import subprocess
+import mmap
 
 import pytest
-from support import MPI_ENVIRONMENT, ROOT, launcher, metrics, train, turnout, write_config
+import torch
+from layers import TOLERANCE, assert_near, random_layer, reference, trainable
+from support import ROOT, metrics, run_disabled_test, train, turnout, write_config
+from turnout.torch import experts
 
 WIDE = {"hidden_size": 512, "head_dim": 64, "num_attention_heads": 8, "num_hidden_layers": 4}
 WIDE |= {"num_experts": 32, "num_experts_per_tok": 4, "moe_intermediate_size": 256}
@@ -76,12 +78,33 @@ def test_no_rank_holds_the_whole_model_to_load_or_save(settings):
 
 
 def test_a_message_may_pass_two_gibibytes():
-    arguments = [
-        "--gtest_also_run_disabled_tests",
-        "--gtest_color=no",
-        "--gtest_filter=*OnMpi.AMessageMayPass*",
-    ]
-    done = subprocess.check_output(
-        [*launcher(2), "turnout_tests", *arguments], env=os.environ | MPI_ENVIRONMENT, timeout=300
-    )
-    assert done.count(b"PASSED  ] 1 test") == 2
+    run_disabled_test("OnMpi.AMessageMayPassTwoGibibytes", 2)
+
+
+def test_tokens_are_packed_for_other_ranks_past_two_to_the_31_elements():
+    run_disabled_test("Large.RowsTravelPastTwoToThe31Elements", 1)
+
+
+def test_the_expert_layer_reaches_rows_past_two_to_the_31_elements():
+    tokens, tail = 300_000, 40
+    layer = random_layer(tail, 7168, 8, 3, 1, dtype=torch.bfloat16)
+    want = reference(**layer)
+    d_tail = torch.randn_like(layer["x"])
+    d_want = torch.autograd.grad(want, trainable(layer), d_tail.double())
+
+    def after_zeros(last):
+        """Pages that are never written take no memory."""
+        memory = mmap.mmap(-1, tokens * last[0].nbytes, flags=mmap.MAP_PRIVATE)
+        whole = torch.frombuffer(memory, dtype=last.dtype).view(tokens, -1)
+        whole[-tail:] = last.detach()
+        return whole.requires_grad_(last.requires_grad)
+
+    large = layer | {name: after_zeros(layer[name]) for name in ("x", "chosen", "weights")}
+    assert (tokens - tail - (layer["chosen"] % 4 == 3).sum()) * 7168 > 2**31
+    out = experts(**large)
+    got = [out[-tail:].detach().clone()]
+    edge = torch.autograd.graph.get_gradient_edge(out)
+    del out
+    d_x, d_weights, *d_matrices = torch.autograd.grad([edge], trainable(large), after_zeros(d_tail))
+    got += [d_x[-tail:], d_weights[-tail:], *d_matrices]
+    assert_near(got, [want, *d_want], TOLERANCE[torch.bfloat16])

@@ -79,6 +79,35 @@ TEST_P(EngineTest, NeitherThreadsNorStaleMemoryChangeTheGradients) {
   }
 }
 
+TEST_P(EngineTest, ScratchFullOfNaNChangesNoBitOfThreeSteps) {
+  use_elaborate_router();
+  const auto clean = make(Purpose::train), dirty = make(Purpose::train);
+  dirty->poison();
+  for (Index step = 1; step <= 3; ++step) {
+    EXPECT_TRUE(gradient_bytes(*dirty, plain) == gradient_bytes(*clean, plain)) << step;
+    for (Engine* engine : {clean.get(), dirty.get()})
+      engine->update({step, 0.01, 0.9, 0.9, 1e-8, 0, 1});
+  }
+}
+
+TEST_P(EngineTest, AnExpertThatIsStarvedKeepsNoGradientFromTheStepBefore) {
+  const auto engine = make(Purpose::train);
+  const auto& all = engine->parameters().all();
+  const auto down =
+      std::ranges::find(all, "model.layers.1.mlp.experts.down_proj", &Parameter::name);
+  std::vector<TokenBatch> one_token(1);
+  one_token[0].add_document(std::vector<Index>{5}, 6);
+  for (const auto& [step, idle] : {std::pair(batches, 0), {one_token, 1}}) {
+    const Schedule schedule = engine->schedule(Purpose::train, std::ssize(step));
+    const LayerLoad load = compute_gradients(*engine, schedule, step, {}, 1).loads.at(0);
+    EXPECT_EQ(load.dead_experts(), idle);
+    for (Index expert = 0; expert < 3; ++expert) {
+      const Array gradient = down->gradient[expert];
+      EXPECT_EQ(inner_product(gradient, gradient) == 0, load.counts[expert] == 0);
+    }
+  }
+}
+
 TEST_P(EngineTest, MicroBatchesInFlightAndLateWeightGradientsGiveTheSameBits) {
   Schedule by_phase = plain;
   std::ranges::stable_sort(by_phase, {}, &Action::phase);

@@ -2,10 +2,13 @@
 
 #include <fmt/ranges.h>
 
+#include <numeric>
 #include <sstream>
 
+#include "comm/collectives.h"
 #include "core/random.h"
 #include "io/json.h"
+#include "kernels/vocabulary.h"
 #include "support/reference.h"
 #include "support/scratch.h"
 #include "support/thread_ranks.h"
@@ -204,6 +207,45 @@ TEST_F(Ranks, IdleExpertsHoldNobodyUpAndGetNoGradient) {
   for (Index i = 0; i < moments.size(0); ++i) EXPECT_EQ(moments.values()[i] == 0, i >= 2 * each);
 }
 
+// A rank that has no sequence is given one token that predicts nothing.
+TEST_F(Ranks, UnequalMicroBatchesTrainAndScoreAsOnOneRank) {
+  std::vector<TokenBatch> all;
+  for (const Index tokens : {17, 16, 1, 0}) {
+    std::vector<Index> ids(std::max<Index>(tokens, 1));
+    std::iota(ids.begin(), ids.end(), 0);
+    all.emplace_back().add_document(ids, tokens > 0 ? 3 : kNoTarget);
+  }
+  const auto outcome = [&](Index ranks, const std::string& more) {
+    std::vector<double> numbers;
+    on_thread_ranks(ranks, [&](Communicator& comm) {
+      const Settings settings =
+          with("unequal", fmt::format("batch=4 seq_len=17 mesh.expert={} {}", ranks, more));
+      const auto run = turnout::Run::open(settings, [](std::string_view) {}, comm);
+      Engine& engine = *run.engine;
+      const Index count = 4 / ranks;
+      const auto own = std::span(all).subspan(comm.rank() * count, count);
+      const Losses losses =
+          compute_gradients(engine, engine.schedule(Purpose::train, count), own, run.options, 1);
+      double scored = 0;
+      engine.execute(engine.schedule(Purpose::score, count), own, Purpose::score, {},
+                     [&](const PassState& state) {
+                       const Array each = state.heads.at(0).token_losses;
+                       for (const double loss : each.values()) scored += loss;
+                     });
+      sum_over_ranks(comm, {&scored, 1}, "");
+      EXPECT_EQ(losses.targets, 34);
+      EXPECT_EQ(losses.loads[0].dropped > 0, !more.empty());
+      if (comm.leads())
+        numbers = {losses.cross_entropy, losses.balance, losses.gradient_norm, scored};
+    });
+    return numbers;
+  };
+  for (const char* capacity : {"", "router.capacity_factor=0.5"}) {
+    const auto want = outcome(1, capacity), got = outcome(4, capacity);
+    for (std::size_t i = 0; i < want.size(); ++i) EXPECT_NEAR(got[i], want[i], 1e-5 * want[i]);
+  }
+}
+
 TEST_F(Ranks, ThePlanKnowsWhatEachRankStoresAndSends) {
   const std::string more =
       "steps=1 seq_len=15 batch=16 router.force=balance mesh.stage=2 mesh.expert=2 mesh.fsdp=2";
@@ -252,6 +294,31 @@ TEST_F(Ranks, AStopOrAnErrorOnOneRankSavesAllAtOneStep) {
     EXPECT_TRUE(refuses([&] { train(settings, {.should_stop = fail}, comm); }, "rank 3: no"));
   });
   EXPECT_EQ(Checkpoints(folder / "run/checkpoints").last_step(), 2);
+}
+
+// Only a checkpoint of many gigabytes has files that other ranks write.
+TEST_F(Ranks, AFullDiskOnAnyRankIsEveryRanksError) {
+  on_thread_ranks(2, [&](Communicator& comm) {
+    const auto run = turnout::Run::open(with("run", "mesh.fsdp=2"), [](std::string_view) {}, comm);
+    const auto save = [&] {
+      return write_tensor_files(comm, folder, "shard", run.engine->optimizer().moments(),
+                                DType::f32, 5000);
+    };
+    const auto [name, writer] = *std::next(save().begin());
+    ASSERT_EQ(writer, 1);
+    on_leader(comm, "", [&] {
+      std::filesystem::remove(folder / name);
+      std::filesystem::create_symlink("/dev/full", folder / name);
+    });
+    try {
+      save();
+      ADD_FAILURE();
+    } catch (const std::runtime_error& error) {
+      EXPECT_TRUE(is_shared_failure(comm));
+      EXPECT_EQ(error.what(), fmt::format("rank 1: {}: cannot write it: No space left on device",
+                                          (folder / name).string()));
+    }
+  });
 }
 
 TEST_F(Ranks, RanksThatDisagreeAreRefused) {

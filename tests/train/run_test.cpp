@@ -97,28 +97,32 @@ class RunTest : public ScratchTest {
 };
 
 TEST_F(RunTest, EachSequenceIsTakenOnceAnEpochByAnyRanks) {
-  std::vector<std::uint16_t> tokens(2 * 20 + 1);
+  std::vector<std::uint16_t> tokens(2 * 1000 + 1);
   std::iota(tokens.begin(), tokens.end(), 0);
   Options options;
   options.data = {write("numbered.bin", shard_of(tokens))};
   options.seq_len = 2;
-  options.batch = 8;
+  options.batch = 16;
   ModelSource source = ModelSource::open("tiny");
+  source.config.vocabulary = std::ssize(tokens);
   const Dataset data(options, source, {});
   std::vector<Index> drawn;
-  for (Index step = 1; step <= 5; ++step) {
-    const Layout layout{{{1, step <= 2 ? 4 : 2, 1, 1}}};
+  for (Index step = 1; step <= 125; ++step) {
+    const Layout layout{{{1, step <= 20 ? 4 : 2, 1, 1}}};
     for (Index i = 0, ranks = layout.mesh.ranks(); i < options.batch; ++i) {
       const TokenBatch batch = data.step_batches(step, 1, layout, i % ranks).at(i / ranks);
       drawn.push_back(batch.tokens[0] / 2);
       EXPECT_EQ(batch.targets, (std::vector{batch.tokens[0] + 1, batch.tokens[0] + 2}));
     }
   }
-  std::vector<Index> all(20);
+  std::vector<Index> all(1000);
   std::iota(all.begin(), all.end(), 0);
-  EXPECT_TRUE(std::ranges::is_permutation(std::span(drawn).first(20), all));
-  EXPECT_TRUE(std::ranges::is_permutation(std::span(drawn).last(20), all));
-  EXPECT_FALSE(std::ranges::equal(std::span(drawn).first(20), std::span(drawn).last(20)));
+  const std::span first = std::span(drawn).first(1000), second = std::span(drawn).last(1000);
+  EXPECT_FALSE(std::ranges::equal(first, second));
+  for (const std::span epoch : {first, second}) {
+    std::ranges::sort(epoch);
+    EXPECT_TRUE(std::ranges::equal(epoch, all));
+  }
 }
 
 TEST_F(RunTest, EveryStretchOfDrawsIsBlendedAndEachSourceGoesThroughItsEpochs) {
@@ -145,6 +149,16 @@ TEST_F(RunTest, EveryStretchOfDrawsIsBlendedAndEachSourceGoesThroughItsEpochs) {
                                               std::array{0, 1, 2, 3, 4, 5, 6}));
     }
   }
+}
+
+TEST_F(RunTest, BlendedSourcesShareOneBudgetOfMemory) {
+  constexpr Index kBytes = Index{33} << 20;
+  Options options;
+  options.data.assign(2, write("large.txt", std::string(kBytes, 'x')));
+  options.data_weights = {1, 1};
+  options.seq_len = 8;
+  ModelSource source = ModelSource::open("tiny");
+  EXPECT_EQ(Dataset(options, source, {}).bytes_held(), kBytes);
 }
 
 TEST_F(RunTest, NoTokenSeesOrPredictsAnotherFile) {

@@ -42,15 +42,17 @@ Index Corpus::bytes_held_of(const std::vector<Path>& files) {
   return held;
 }
 
-Corpus::Corpus(std::vector<TokenFile> files, Index seq_len, bool keep_tails)
+Corpus::Corpus(std::vector<TokenFile> files, Index seq_len, bool keep_tails, Index held_before)
     : seq_len_(seq_len), files_(std::move(files)) {
+  Index held = held_before;
   for (Index i = 0; TokenFile& file : files_) {
     first_token_.push_back(tokens() + file.size());
-    if (hold(file.file_bytes(), bytes_held_)) file.keep_in_memory();
+    if (hold(file.file_bytes(), held)) file.keep_in_memory();
     const bool can_join = file.kind() == TokenKind::bytes || file.kind() == TokenKind::documents;
     if (i == 0 || !can_join || files_[i - 1].kind() != file.kind()) streams_.push_back({i, i});
     streams_.back().end_file = ++i;
   }
+  bytes_held_ = held - held_before;
   for (Stream& stream : streams_) {
     const TokenKind kind = files_[stream.first_file].kind();
     const Index inputs =

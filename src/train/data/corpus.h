@@ -20,8 +20,9 @@ class Corpus {
   };
 
   /// With `keep_tails`, what is left after the last whole sequence of bytes or of a shard is a
-  /// shorter one. For documents it always is.
-  Corpus(std::vector<TokenFile> files, Index seq_len, bool keep_tails);
+  /// shorter one. For documents it always is. Corpora that are blended share one budget of memory,
+  /// of which the earlier ones take `held_before`.
+  Corpus(std::vector<TokenFile> files, Index seq_len, bool keep_tails, Index held_before = 0);
 
   /// Small files are kept in memory. This is how much that is, and would be for other files.
   Index bytes_held() const { return bytes_held_; }

@@ -11,8 +11,9 @@
 namespace turnout {
 
 Corpus open_corpus(Preparation& preparation, const std::vector<std::string>& patterns,
-                   std::string_view setting, Index seq_len, bool keep_tails, const Notify& notify) {
-  Corpus corpus(preparation.open(patterns, setting), seq_len, keep_tails);
+                   std::string_view setting, Index seq_len, bool keep_tails, const Notify& notify,
+                   Index held_before) {
+  Corpus corpus(preparation.open(patterns, setting), seq_len, keep_tails, held_before);
   if (const Corpus::Losses& lost = corpus.losses(); lost.cut_targets > 0) {
     notify(
         fmt::format("warning: {}: seq_len={} cuts {} of {} chats short, and leaves out {} that it "
@@ -38,15 +39,21 @@ Dataset::Dataset(Options& options, ModelSource& source, const Notify& notify)
           weights_.size(), options.data.size());
   Preparation preparation(source, options, notify);
   const auto add = [&](const std::vector<std::string>& patterns) {
-    sources_.push_back(open_corpus(preparation, patterns, "data", seq_len_, false, notify));
+    sources_.push_back(
+        open_corpus(preparation, patterns, "data", seq_len_, false, notify, bytes_held_));
+    bytes_held_ += sources_.back().bytes_held();
     held_out_.push_back(0);
   };
   if (weights_.empty()) add(options.data);
   for (std::size_t i = 0; i < weights_.size(); ++i) add({options.data[i]});
   if (weights_.empty()) weights_ = {1};
-  if (!options.val_data.empty())
+  for (auto weight = weights_.begin(); weight != weights_.end(); ++weight)
+    parts_.push_back(*weight / std::accumulate(weight, weights_.end(), 0.0));
+  if (!options.val_data.empty()) {
     validation_corpus_ =
         open_corpus(preparation, options.val_data, "val_data", seq_len_, true, notify);
+    bytes_held_ += validation_corpus_->bytes_held();
+  }
 
   default_held_out(options, training_sequences());
   for (std::size_t i = 0; i < sources_.size(); ++i) {
@@ -99,21 +106,13 @@ std::string Dataset::fingerprint() const {
   return sources_.size() == 1 ? all : Checksum().add(all).hex();
 }
 
-Index Dataset::bytes_held() const {
-  Index bytes = validation_corpus_ ? validation_corpus_->bytes_held() : 0;
-  for (const Corpus& source : sources_) bytes += source.bytes_held();
-  return bytes;
-}
-
 // Each source takes the draws at which its running share passes a whole number, and hands the
 // others on. So every stretch of draws is blended evenly, and any draw is found without the
 // earlier.
 void Dataset::append_draw(Index draw, TokenBatch& batch) const {
   Index source = 0;
   for (; source + 1 < std::ssize(sources_); ++source) {
-    const double part =
-        weights_[source] / std::accumulate(weights_.begin() + source, weights_.end(), 0.0);
-    const auto taken_of = [part](Index draws) -> Index {
+    const auto taken_of = [part = parts_[source]](Index draws) -> Index {
       return std::llround(static_cast<double>(draws) * part);
     };
     const Index taken = taken_of(draw);

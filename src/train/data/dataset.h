@@ -9,7 +9,8 @@ namespace turnout {
 
 /// Opens the files that a setting names, and says what is lost of them.
 Corpus open_corpus(Preparation& preparation, const std::vector<std::string>& patterns,
-                   std::string_view setting, Index seq_len, bool keep_tails, const Notify& notify);
+                   std::string_view setting, Index seq_len, bool keep_tails, const Notify& notify,
+                   Index held_before = 0);
 
 /// A run's training and validation data. A step's batch is a function of the step's number, so
 /// there is no position to save.
@@ -33,7 +34,7 @@ class Dataset {
   void require_enough(const Options& options) const;
 
   std::string fingerprint() const;
-  Index bytes_held() const;
+  Index bytes_held() const { return bytes_held_; }
 
   /// A rank's micro-batches of a step, counted from 1. No layout changes what a micro-batch holds.
   std::vector<TokenBatch> step_batches(Index step, Index microbatch, const Layout& layout = {},
@@ -44,9 +45,10 @@ class Dataset {
 
   std::vector<Corpus> sources_;
   std::vector<double> weights_;
+  std::vector<double> parts_;  // Each source's, of the draws that the earlier ones leave.
   std::vector<Index> held_out_;
   std::optional<Corpus> validation_corpus_;
-  Index batch_ = 0, seq_len_, seed_, mtp_depth_;
+  Index bytes_held_ = 0, batch_ = 0, seq_len_, seed_, mtp_depth_;
   bool shuffle_;
 };
 

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "core/error.h"
+#include "io/atomic.h"
 #include "io/find_files.h"
 #include "io/text.h"
 
@@ -123,7 +124,19 @@ Path Preparation::prepared(const Path& path) {
         folder.string(), error.code().message());
   }
   wait_for_lock(lock->descriptor());
-  if (!fs::exists(target)) tokenizer_.prepare(path, target, columns_, notify_);
+  // Without locks, a partial file may be one that another process is still writing.
+  if (try_lock(lock->descriptor()) == Lock::taken)
+    remove_partial_entries(folder, target.filename().string());
+  try {
+    if (!fs::exists(target)) tokenizer_.prepare(path, target, columns_, notify_);
+  } catch (const InputError&) {
+    throw;
+  } catch (const std::runtime_error& error) {
+    throw std::runtime_error(
+        fmt::format("{}: tokenising it into {} failed ({}); if that disk is full, make room or set "
+                    "TURNOUT_CACHE to another folder",
+                    path.string(), folder.string(), error.what()));
+  }
   fs::remove(lock_path, unreadable);
   return target;
 }

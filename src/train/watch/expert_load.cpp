@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
-#include <utility>
 
 namespace turnout {
 namespace {
@@ -48,8 +47,7 @@ std::optional<std::string> LoadWatch::warning_after(Index step,
   bad_steps_.resize(loads.size());
   for (std::size_t i = 0; i < loads.size(); ++i) {
     const LayerLoad& load = loads[i];
-    if (load.dropped > 0 && load.dropped == load.routes() &&
-        !std::exchange(warned_of_drops_, true)) {
+    if (load.dropped > 0 && load.dropped == load.routes() && warned_.insert("drops").second) {
       return fmt::format(
           "warning: step {}: every route of layer {} was dropped, so its experts and router get no "
           "gradient; raise router.capacity_factor or router.min_capacity",
@@ -62,12 +60,10 @@ std::optional<std::string> LoadWatch::warning_after(Index step,
     const double share = share_of_busiest(load, top_k_);
     const bool is_bad = share >= 0.9 || 2 * load.dead_experts() >= experts;
     bad_steps_[i] = is_bad ? bad_steps_[i] + 1 : 0;
-    if ((share == 1 || bad_steps_[i] >= kPatientSteps) &&
-        !std::exchange(warned_of_collapse_, true)) {
+    if ((share == 1 || bad_steps_[i] >= kPatientSteps) && warned_.insert("collapse").second) {
       return fmt::format(
           "warning: step {}: the router of layer {} has collapsed: {} of its {} experts take "
-          "{:.0f}% "
-          "of the routes, and {} take none; {}",
+          "{:.0f}% of the routes, and {} take none; {}",
           step, load.layer, top_k_, experts, 100 * share, load.dead_experts(),
           is_forced_ ? "router.force asks for that"
                      : "raise router.aux_weight, or set router.bias_rate");

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -23,11 +24,11 @@ struct LayerLoad {
   double entropy() const;
 };
 
-/// Gives each of its warnings once.
+/// Gives each of its warnings once. `warned` names those that were given, and outlives it.
 class LoadWatch {
  public:
-  explicit LoadWatch(const GateOptions& gate)
-      : top_k_(gate.top_k), is_forced_(gate.force != GateOptions::Force::none) {}
+  LoadWatch(const GateOptions& gate, std::set<std::string>& warned)
+      : top_k_(gate.top_k), is_forced_(gate.force != GateOptions::Force::none), warned_(warned) {}
 
   std::optional<std::string> warning_after(Index step, const std::vector<LayerLoad>& loads);
 
@@ -35,7 +36,7 @@ class LoadWatch {
   Index top_k_;
   bool is_forced_;
   std::vector<Index> bad_steps_;  // In a row, for each layer.
-  bool warned_of_collapse_ = false, warned_of_drops_ = false;
+  std::set<std::string>& warned_;
 };
 
 }  // namespace turnout

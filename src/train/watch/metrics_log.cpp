@@ -9,8 +9,20 @@
 namespace turnout {
 namespace {
 
+constexpr std::string_view kValidationKey = R"(, "val_loss": )";
+
 std::string line_end(std::optional<double> val_loss) {
-  return val_loss ? fmt::format(", \"val_loss\": {}}}\n", *val_loss) : "}\n";
+  return val_loss ? fmt::format("{}{}}}\n", kValidationKey, *val_loss) : "}\n";
+}
+
+// What was there before an `add_validation` that did not finish. Empty for any other line.
+std::string without_torn_validation(std::string line) {
+  const std::size_t comma = line.rfind(',');
+  if (comma == std::string::npos || line.find("\"rank_bytes_sent\"") == std::string::npos)
+    return "";
+  if (kValidationKey.starts_with(line.substr(comma, kValidationKey.size()))) line.resize(comma);
+  if (!line.ends_with('}')) line += '}';
+  return Json::accept(line) ? line : "";
 }
 
 template <class Measure>
@@ -72,7 +84,13 @@ bool MetricsLog::keep_up_to(Index step) {
   std::ifstream lines(path_);
   Index bytes = 0;
   Index last = 0;
-  for (std::string line; last < step && std::getline(lines, line) && !lines.eof();) {
+  for (std::string line; last < step && std::getline(lines, line);) {
+    if (lines.eof()) {
+      line = step_of(line) == step ? without_torn_validation(line) : "";
+      if (line.empty()) break;
+      file_.truncate(bytes + std::ssize(line) - 1);
+      file_.write(line_end({}));
+    }
     if (step_of(line) > step) break;
     last = step_of(line);
     bytes += std::ssize(line) + 1;
