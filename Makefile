@@ -7,7 +7,7 @@ FUZZER := $(RUN) build/fuzz/bin/turnout_fuzzer
 FUZZ_READERS ?= $$($(FUZZER))
 FUZZ_SECONDS ?= 60
 
-.PHONY: all demo dev test test-slow wheel test-wheel cuda test-cuda gpu-bundle bench format lint sanitize races fuzz clean
+.PHONY: all demo dev test test-slow test-arm wheel test-wheel cuda test-cuda gpu-bundle bench format lint sanitize races fuzz clean
 .NOTPARALLEL:
 
 all:
@@ -34,6 +34,10 @@ test-slow: dev races
 	$(RUN) pytest -q tests/slow
 	@$(RUN) cmake --build --preset races --target turnout_tests
 	$(RUN) build/races/bin/turnout_tests --gtest_brief=1 --gtest_filter='Ranks.*'
+
+test-arm:
+	@scripts/setup dev
+	scripts/test-arm
 
 wheel:
 	@scripts/setup dev
@@ -65,6 +69,7 @@ gpu-bundle: wheel cuda
 	$(RUN) python scripts/gpu_bundle.py
 
 bench: dev
+	$(RUN) turnout bench
 	$(RUN) grouped_gemm_bench
 	$(RUN) python bench/experts.py
 	$(RUN) python bench/routing.py
