@@ -20,9 +20,7 @@ CLI::App* add_verb_with_settings(CLI::App& app, const char* name, const char* de
 CLI::Option* add_typed(CLI::App* verb, const std::string& names, const Codec& codec,
                        const std::string& help) {
   const auto read = [=](const std::string& text) {
-    const std::string expected = codec.read(text);
-    require(expected.empty(), "{} is '{:.80}'; it must be {}", names.substr(0, names.find(',')),
-            text, expected);
+    codec.read_or_refuse(names.substr(0, names.find(',')), text);
   };
   return verb->add_option_function<std::string>(names, read, help);
 }

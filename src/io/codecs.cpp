@@ -9,9 +9,17 @@
 #include <map>
 #include <optional>
 
+#include "core/error.h"
 #include "io/text.h"
 
-namespace turnout::codec {
+namespace turnout {
+
+void Codec::read_or_refuse(std::string_view name, const std::string& text) const {
+  const std::string expected = read(text);
+  require(expected.empty(), "{} is '{:.80}'; it must be {}", name, text, expected);
+}
+
+namespace codec {
 namespace {
 
 // Takes a number from the front of `text`.
@@ -239,4 +247,5 @@ Codec speed(double& target) {
   });
 }
 
-}  // namespace turnout::codec
+}  // namespace codec
+}  // namespace turnout

@@ -17,6 +17,9 @@ struct Codec {
   std::function<std::string()> show;
   bool repeats = false;
   bool is_flag = false;  // Its name alone means true.
+
+  /// Refuses a bad value as that of `name`.
+  void read_or_refuse(std::string_view name, const std::string& text) const;
 };
 
 namespace codec {

@@ -195,8 +195,7 @@ void add_router_setting(RouterSettings& settings, const std::string& name, const
     refuse("{}{} is not an option of the router{}", prefix, name,
            near ? fmt::format("; did you mean {}?", *near) : "");
   }
-  const std::string expected = setting->codec.read(value);
-  require(expected.empty(), "{}{} is '{:.80}'; it must be {}", prefix, name, value, expected);
+  setting->codec.read_or_refuse(prefix + name, value);
 }
 
 RouterOptions RouterOptions::resolve(const RouterSettings& settings, const RouterSite& site,

@@ -73,8 +73,7 @@ Options parse_options(const Settings& settings, const std::string& origin) {
     if (setting == table.end()) refuse_unknown(name, table, origin);
     require(seen.insert(name).second || setting->codec.repeats,
             "{}{} is given more than one value; keep one", origin, name);
-    const std::string expected = setting->codec.read(value);
-    require(expected.empty(), "{}{} is '{:.80}'; it must be {}", origin, name, value, expected);
+    setting->codec.read_or_refuse(origin + name, value);
   }
   const auto exclusive = [&](const char* first, const char* second) {
     require(!seen.contains(first) || !seen.contains(second), "{}{} and {} are both set; keep one",
