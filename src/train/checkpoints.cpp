@@ -113,6 +113,11 @@ void Checkpoint::load_into(const Engine& engine) const {
   std::ranges::copy(route_counts, engine.route_counts().data<Index>());
 }
 
+ModelSource open_start(const Options& options, ModelPart part) {
+  return ModelSource::open(
+      options.from.empty() ? options.model : Checkpoint::locate(options.from).string(), part);
+}
+
 std::map<Index, Path> Checkpoints::list() const {
   std::map<Index, Path> found;
   if (!fs::is_directory(folder_)) return found;

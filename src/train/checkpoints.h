@@ -33,6 +33,9 @@ struct Checkpoint {
   void load_into(const Engine& engine) const;
 };
 
+/// What `model` or `from` names, to look at. A checkpoint is not verified.
+ModelSource open_start(const Options& options, ModelPart part);
+
 /// A run's `checkpoints` folder.
 class Checkpoints {
  public:

@@ -44,8 +44,8 @@ bool is_same_model(const std::string& first, const std::string& second) {
 // With the settings of a training command, what that command left, on what it held out; otherwise
 // the model named.
 Path path_to_score(const Settings& settings, Options& options, const Notify& notify) {
-  const std::string key = options.from.empty() ? "model" : "from";
-  std::string named = options.from.empty() ? options.model : options.from;
+  const std::string key = options.start_setting();
+  std::string named = options.start();
   const bool names_weights =
       settings.contains(key) && (std::filesystem::is_directory(named) || is_hub_id(named));
   if (options.out.empty() &&

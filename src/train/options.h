@@ -57,6 +57,10 @@ struct Options {
   std::optional<bool> overlap, delay_wgrad;
   double comm_timeout = 1800;
   std::string trace;
+
+  /// Which of `model` and `from` a run starts from, and its value.
+  std::string start_setting() const { return from.empty() ? "model" : "from"; }
+  const std::string& start() const { return from.empty() ? model : from; }
 };
 
 /// The value of `trace` that stands for trace.json in `out`.

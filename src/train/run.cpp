@@ -49,8 +49,8 @@ Origin open_origin(const Options& options, const std::optional<Checkpoint>& star
 // The checkpoint holds the whole model, so what the run began with need not exist any more. Under
 // LoRA it must, but it may have moved.
 Origin reopen_origin(const Options& options, const RunRecord& earlier, const Checkpoint& resumed) {
-  const std::string key = options.from.empty() ? "model" : "from";
-  const std::string& name = options.from.empty() ? options.model : options.from;
+  const std::string key = options.start_setting();
+  const std::string& name = options.start();
   const bool is_named_alike = earlier.values.contains(key) && earlier.values.at(key) == name &&
                               earlier.fingerprints.contains(key);
   const auto from_checkpoint = [&](const std::string& fingerprint) {

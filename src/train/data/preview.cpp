@@ -71,9 +71,7 @@ void copy_prepared(const std::vector<const TokenFile*>& files, const Path& folde
 void prepare_data(const Settings& settings, const PrepareRequest& request, const Notify& notify) {
   Options options = parse_options(settings);
   require(!options.data.empty(), "data is not set; name what to prepare, as in --data chats.jsonl");
-  ModelSource source = ModelSource::open(
-      options.from.empty() ? options.model : Checkpoint::locate(options.from).string(),
-      ModelPart::tokenizer);
+  ModelSource source = open_start(options, ModelPart::tokenizer);
   default_seq_len(options, source.config);
   const Dataset data(options, source, notify);
   std::vector<const Corpus*> corpora;

@@ -40,9 +40,7 @@ PlanReport report_plan(const Settings& settings, const PlanRequest& request) {
   require(request.drawing.empty() || (drawing.extension() == ".svg" && can_be_written(drawing)),
           "--svg is '{}'; it must be a file that ends in .svg, in a folder that you can write to",
           request.drawing);
-  ModelSource source = ModelSource::open(
-      options.from.empty() ? options.model : Checkpoint::locate(options.from).string(),
-      ModelPart::config);
+  ModelSource source = open_start(options, ModelPart::config);
   apply_model_settings(source, options);
   default_sizes(options, source.config);
 
