@@ -21,6 +21,7 @@
 #include "io/text.h"
 #include "kernels/context.h"
 #include "train/inference.h"
+#include "train/watch/metrics_log.h"
 #include "train/watch/report_page.h"
 
 namespace turnout::cli {
@@ -133,7 +134,7 @@ ExitStatus run_export(const std::string& model, Destination destination) {
   Communicator alone;
   ModelSource source = open_trained(trained_model_folder(model, alone));
   if (destination.folder.empty()) {
-    require(std::filesystem::exists(Path(model) / "metrics.jsonl"),
+    require(std::filesystem::exists(Path(model) / MetricsLog::kFile),
             "out is not set; name a new folder, as in --out merged");
     destination.folder = Path(model) / "merged";
   }

@@ -48,7 +48,7 @@ void TokenFile::check_sample() {
       require_plain_text(part, name, offset);
       if (i == 0)
         is_windows_text_ =
-            part.starts_with("\xef\xbb\xbf") || part.find("\r\n") != std::string::npos;
+            part.starts_with(kByteOrderMark) || part.find("\r\n") != std::string::npos;
     } else {
       tokens.resize(part.size() / width);
       decode(part, offset / width, tokens.data());

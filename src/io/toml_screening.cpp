@@ -4,11 +4,10 @@
 
 #include "core/error.h"
 #include "io/limits.h"
+#include "io/text.h"
 
 namespace turnout {
 namespace {
-
-constexpr std::string_view kByteOrderMark = "\xef\xbb\xbf";
 
 // Of the string that `text` starts with, quotes included.
 std::size_t string_length(std::string_view text) {

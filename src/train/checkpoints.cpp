@@ -86,9 +86,12 @@ Json checksums_of(const Path& folder, const Writers& writers, Communicator& comm
 
 }  // namespace
 
+bool Checkpoint::exists(const Path& folder) { return fs::exists(folder / kStateFile); }
+
 Path Checkpoint::locate(const Path& path) {
-  if (fs::exists(path / kStateFile)) return path;
-  const Checkpoints all(fs::exists(path / "checkpoints") ? path / "checkpoints" : path);
+  if (exists(path)) return path;
+  const Path inner = path / Checkpoints::kFolder;
+  const Checkpoints all(fs::exists(inner) ? inner : path);
   require(
       all.last_step() > 0,
       "from: {} holds no checkpoint; give a run's folder, or use model for a Hugging Face folder",

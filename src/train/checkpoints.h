@@ -26,6 +26,7 @@ struct Checkpoint {
 
   /// Collective. `path` is a run's folder, its checkpoints folder, or one checkpoint.
   static Checkpoint find(const Path& path, const Notify& notify, Communicator& comm);
+  static bool exists(const Path& folder);
   /// The folder that `find` would try first. Nothing is read.
   static Path locate(const Path& path);
   RunRecord record() const { return RunRecord::read(folder / RunRecord::kFile); }
@@ -39,6 +40,8 @@ ModelSource open_start(const Options& options, ModelPart part);
 /// A run's `checkpoints` folder.
 class Checkpoints {
  public:
+  static constexpr const char* kFolder = "checkpoints";
+
   explicit Checkpoints(Path folder) : folder_(std::move(folder)) {}
 
   /// Whether intact or not; 0 if there is none.

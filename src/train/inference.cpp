@@ -16,9 +16,10 @@ std::optional<Path> exported_folder(const Path& path) {
           "model: '{}' is not a folder of trained weights; give a Hugging Face folder or id, or a "
           "run's folder",
           path.string());
-  if (!fs::exists(path / RunRecord::kFile) || fs::exists(path / "state.json")) return path;
+  if (!fs::exists(path / RunRecord::kFile) || Checkpoint::exists(path)) return path;
   Path result = path / result_name(fs::exists(path / result_name(true)));
-  if (Checkpoints(path / "checkpoints").last_step() > exported_step(result)) return std::nullopt;
+  if (Checkpoints(path / Checkpoints::kFolder).last_step() > exported_step(result))
+    return std::nullopt;
   require(fs::exists(result), "{}: the run has saved nothing yet; wait for a checkpoint",
           path.string());
   return result;

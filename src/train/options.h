@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "comm/communicator.h"
 #include "moe/router_options.h"
 #include "plan/layout.h"
 #include "plan/outline.h"
@@ -55,7 +56,7 @@ struct Options {
   Index pipeline_chunks = 1;
   std::vector<Index> pipeline_layers;
   std::optional<bool> overlap, delay_wgrad;
-  double comm_timeout = 1800;
+  double comm_timeout = kDefaultTimeout;
   std::string trace;
 
   /// Which of `model` and `from` a run starts from, and its value.

@@ -12,8 +12,8 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr const char* kRecordFile = RunRecord::kFile;
-constexpr const char* kMetricsFile = "metrics.jsonl";
-constexpr const char* kCheckpoints = "checkpoints";
+constexpr const char* kMetricsFile = MetricsLog::kFile;
+constexpr const char* kCheckpoints = Checkpoints::kFolder;
 
 bool has_content(const Path& path) { return fs::exists(path) && !fs::is_empty(path); }
 

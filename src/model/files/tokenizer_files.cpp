@@ -77,7 +77,7 @@ void TokenizerFiles::update(const TokenizerFiles& other) {
 void TokenizerFiles::set_chat_template(const Path& file) {
   std::string text = read_file(file, kConfigLimits.bytes);
   require_plain_text(text, file);
-  if (text.starts_with("\xef\xbb\xbf")) text.erase(0, 3);
+  if (text.starts_with(kByteOrderMark)) text.erase(0, kByteOrderMark.size());
   require(text.find("messages") != std::string::npos && file.extension() != ".json",
           "chat_template: {} is not a Jinja template over `messages`; give a chat_template.jinja",
           file.string());

@@ -22,6 +22,8 @@ struct StepDetails {
 /// metrics.jsonl: one line for each step, with floats that read back exactly.
 class MetricsLog {
  public:
+  static constexpr const char* kFile = "metrics.jsonl";
+
   explicit MetricsLog(const Path& path) : path_(path), file_(path, OutputFile::Mode::append) {}
 
   /// From now on, each line also goes to TensorBoard.

@@ -6,6 +6,7 @@
 #include "io/text.h"
 #include "train/run_record.h"
 #include "train/watch/charts.h"
+#include "train/watch/metrics_log.h"
 
 namespace turnout {
 namespace {
@@ -123,10 +124,10 @@ std::string settings_table(const RunRecord& record) {
 
 std::string report_page(const Path& run_folder) {
   require(std::filesystem::exists(run_folder / RunRecord::kFile) &&
-              std::filesystem::exists(run_folder / "metrics.jsonl"),
+              std::filesystem::exists(run_folder / MetricsLog::kFile),
           "{}: this is not a run's folder; give what was the run's out", run_folder.string());
   RunRecord record = RunRecord::read(run_folder / RunRecord::kFile);
-  History history = History::read(run_folder / "metrics.jsonl");
+  History history = History::read(run_folder / MetricsLog::kFile);
   const std::string settings = settings_table(record);
   const std::string name = escape_html(std::filesystem::canonical(run_folder).filename().string());
   const std::string origin = record.values[record.values.contains("from") ? "from" : "model"];
