@@ -18,6 +18,10 @@ struct Layout {
   /// The ranks of a stage, each of which has its own micro-batches.
   Index batch_shares() const { return mesh.size(batch_axes()); }
   Index stage_of(Index rank) const { return mesh.index(rank, Axis::stage); }
+  /// How many each rank has in a step, given the sequences in the step and in one of them.
+  Index microbatches_in(Index batch, Index microbatch) const {
+    return batch / microbatch / batch_shares();
+  }
   /// Which of a step's micro-batches a rank's `nth` is. They are dealt out in turn.
   Index microbatch_of(Index rank, Index nth) const {
     return nth * batch_shares() + mesh.index(rank, batch_axes());

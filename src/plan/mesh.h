@@ -13,6 +13,8 @@ namespace turnout {
 enum class Axis : std::uint8_t { stage, data, fsdp, expert };
 constexpr std::array<std::string_view, 4> kAxisNames{"stage", "data", "fsdp", "expert"};
 
+constexpr std::string_view name_of(Axis axis) { return kAxisNames[static_cast<int>(axis)]; }
+
 /// From major to minor.
 using Axes = std::vector<Axis>;
 

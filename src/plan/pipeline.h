@@ -16,6 +16,7 @@ struct Pipeline {
   bool delay_wgrad = false;  // Transfers start before weight gradients, to hide behind them.
 
   Index parts() const { return stages * chunks; }
+  Index part_at(Index stage, Index chunk) const { return chunk * stages + stage; }
   Index part_of(Site site) const;
   Index stage_of(Site site) const { return part_of(site) % stages; }
 };

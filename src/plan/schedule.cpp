@@ -99,7 +99,7 @@ Schedule forward_schedule(const Outline& outline, Index stage, Index microbatche
   const Pipeline& pipeline = outline.pipeline;
   Schedule schedule;
   for (const Turn turn : forward_order(pipeline.chunks, microbatches, pipeline.stages)) {
-    append(schedule, trunk.forward_actions(turn.chunk * pipeline.stages + stage), turn.microbatch);
+    append(schedule, trunk.forward_actions(pipeline.part_at(stage, turn.chunk)), turn.microbatch);
   }
   return with_weight_actions(schedule, outline);
 }
@@ -109,7 +109,7 @@ Schedule training_schedule(const Outline& outline, Index stage, Index microbatch
   std::vector<ChunkActions> chunks;
   chunks.reserve(pipeline.chunks);
   for (Index chunk = 0; chunk < pipeline.chunks; ++chunk) {
-    chunks.emplace_back(outline, chunk * pipeline.stages + stage);
+    chunks.emplace_back(outline, pipeline.part_at(stage, chunk));
   }
   const std::vector<Turn> order =
       forward_order(pipeline.chunks, microbatches, group_size(pipeline, microbatches));

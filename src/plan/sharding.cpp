@@ -105,7 +105,7 @@ std::string format_spec(const Spec& spec) {
   std::vector<std::string> entries;
   for (const Axes& axes : spec) {
     std::vector<std::string_view> names;
-    for (const Axis axis : axes) names.push_back(kAxisNames[static_cast<int>(axis)]);
+    for (const Axis axis : axes) names.push_back(name_of(axis));
     entries.push_back(names.size() == 1 ? std::string(names[0])
                                         : fmt::format("[{}]", fmt::join(names, ", ")));
   }

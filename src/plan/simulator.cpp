@@ -49,7 +49,7 @@ void check_passes(const Outline& outline, const Schedule& schedule, Index stage,
     passes[action.chunk * microbatches + action.microbatch].push_back(action);
   }
   for (Index chunk = 0; chunk < chunks; ++chunk) {
-    const Index part = chunk * outline.pipeline.stages + stage;
+    const Index part = outline.pipeline.part_at(stage, chunk);
     Schedule wanted = outline.forward_actions(part);
     std::ranges::copy(outline.backward_actions(part), std::back_inserter(wanted));
     for (Index i = 0; i < microbatches; ++i) {
@@ -106,7 +106,7 @@ class Simulator {
 
  private:
   PassTimes& pass_of(Index stage, const Action& action, Index parts_on = 0) {
-    const Index part = action.chunk * outline_.pipeline.stages + stage + parts_on;
+    const Index part = outline_.pipeline.part_at(stage, action.chunk) + parts_on;
     return passes_[part * microbatches_ + action.microbatch];
   }
 

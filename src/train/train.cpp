@@ -28,8 +28,8 @@ class Trainer {
             settings, [this](std::string_view message) { say(message); }, comm)),
         options_(run_.options),
         engine_(*run_.engine),
-        schedule_(engine_.schedule(Purpose::train, options_.batch / options_.microbatch /
-                                                       engine_.layout().batch_shares())),
+        schedule_(engine_.schedule(
+            Purpose::train, engine_.layout().microbatches_in(options_.batch, options_.microbatch))),
         pace_(run_, started_at_),
         load_watch_(run_.source.config.router.options.training, run_.position.warned),
         first_step_(run_.position.step),

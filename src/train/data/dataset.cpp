@@ -129,7 +129,7 @@ void Dataset::append_draw(Index draw, TokenBatch& batch) const {
 
 std::vector<TokenBatch> Dataset::step_batches(Index step, Index microbatch, const Layout& layout,
                                               Index rank) const {
-  std::vector<TokenBatch> batches(batch_ / microbatch / layout.batch_shares());
+  std::vector<TokenBatch> batches(layout.microbatches_in(batch_, microbatch));
   for (Index nth = 0; TokenBatch& batch : batches) {
     const Index first = (step - 1) * batch_ + layout.microbatch_of(rank, nth++) * microbatch;
     for (Index draw = first; draw < first + microbatch; ++draw) append_draw(draw, batch);

@@ -45,7 +45,7 @@ std::shared_ptr<const RunPlan> plan_run(const Options& options, const ModelConfi
     return std::make_shared<const RunPlan>(config, shape);
   };
   if (purpose != Purpose::train) return plan_with(false);
-  shape.microbatches = options.batch / options.microbatch / layout.batch_shares();
+  shape.microbatches = layout.microbatches_in(options.batch, options.microbatch);
   if (options.overlap) return plan_with(*options.overlap);
   if (layout.mesh.size(Axis::expert) == 1 || shape.microbatches == 1 ||
       layout.pipeline.zero_bubble) {

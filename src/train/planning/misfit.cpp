@@ -13,9 +13,7 @@
 namespace turnout {
 namespace {
 
-std::string setting_of(Axis axis) {
-  return fmt::format("mesh.{}", kAxisNames[static_cast<int>(axis)]);
-}
+std::string setting_of(Axis axis) { return fmt::format("mesh.{}", name_of(axis)); }
 
 // Tries ever larger changes, each on top of those before.
 class RemedySearch {

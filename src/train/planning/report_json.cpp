@@ -8,7 +8,7 @@ Json json_of(const Parameter& parameter) {
   Json spec = Json::array();
   for (const Axes& axes : parameter.sharding.spec) {
     Json& names = spec.emplace_back(Json::array());
-    for (const Axis axis : axes) names.push_back(kAxisNames[static_cast<int>(axis)]);
+    for (const Axis axis : axes) names.push_back(name_of(axis));
   }
   const std::string& pattern = parameter.sharding.pattern;
   return {{"name", parameter.name},

@@ -61,7 +61,7 @@ void warn_of_idle_settings(const RunPlan& plan, std::vector<std::string>& warnin
       warnings.push_back(
           fmt::format("warning: sharding: '{0}' splits over {1}, which has one rank, so nothing is "
                       "split there; set mesh.{1}",
-                      pattern, kAxisNames[static_cast<int>(*lone)]));
+                      pattern, name_of(*lone)));
     }
   }
   if (layout.pipeline.zero_bubble && layout.pipeline.stages == 1) {
