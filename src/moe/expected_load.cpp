@@ -4,8 +4,6 @@
 #include <cmath>
 #include <numeric>
 
-#include "plan/box.h"
-
 namespace turnout {
 namespace {
 
@@ -30,10 +28,10 @@ TokenLoad balanced_load(const ExpertSplit& split, const GateOptions& gate, Dispa
                         Index ranks, Index position, Index tokens) {
   TokenLoad load = worst_load(split, gate, dispatcher, ranks, position, tokens);
   const auto visitors = [&](Index at) {
-    const Index run = tile_of(split.experts, split.per_rank, at).count;
+    const Index run = split.experts_at(at);
     return std::llround(static_cast<double>(tokens) * chance_of_visit(split.experts, run, gate));
   };
-  const Index own = tile_of(split.experts, split.per_rank, position).count;
+  const Index own = split.experts_at(position);
   load.routes = ceil_div(ranks * tokens * gate.top_k * own, split.experts);
   if (dispatcher == Dispatcher::all_gather) return load;
   const Index last = split.holders() - 1;
@@ -44,9 +42,8 @@ TokenLoad balanced_load(const ExpertSplit& split, const GateOptions& gate, Dispa
 
 TokenLoad worst_load(const ExpertSplit& split, const GateOptions& gate, Dispatcher dispatcher,
                      Index ranks, Index position, Index tokens) {
-  const Index own = tile_of(split.experts, split.per_rank, position).count;
-  const Index copies = dispatcher == Dispatcher::all_gather ? split.holders()
-                                                            : std::min(split.holders(), gate.top_k);
+  const Index own = split.experts_at(position);
+  const Index copies = split.most_destinations(dispatcher, gate.top_k);
   return {tokens * copies, own > 0 ? ranks * tokens : 0,
           ranks * tokens * std::min(gate.top_k, own)};
 }

@@ -10,7 +10,7 @@ TokenExchange::TokenExchange(Context& context, Arena& saved, const ExpertGroup& 
                              const ExpertSplit& split, const Tensor& chosen, Exchange& outgoing)
     : group_(&group), split_(split) {
   const Index ranks = std::ssize(group.ranks);
-  const Index most = sends_to_all() ? split.holders() : std::min(split.holders(), chosen.size(1));
+  const Index most = split.most_destinations(group.dispatcher, chosen.size(1));
   plan_ = RoutePlan::allocate(saved, chosen.size(0), most, ranks);
   sending_ = saved.allocate("dispatch.sending", DType::i64, {ranks, 2});
   arriving_ = saved.allocate("dispatch.arriving", DType::i64, {ranks, 2});

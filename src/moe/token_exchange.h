@@ -1,7 +1,10 @@
 #pragma once
 
+#include <algorithm>
+
 #include "comm/exchange.h"
 #include "kernels/experts.h"
+#include "plan/box.h"
 #include "plan/layout.h"
 
 namespace turnout {
@@ -25,6 +28,11 @@ struct ExpertSplit {
   Index layer, experts, per_rank;
 
   Index holders() const { return ceil_div(experts, per_rank); }
+  Index experts_at(Index position) const { return tile_of(experts, per_rank, position).count; }
+  /// The most ranks that one token is sent to.
+  Index most_destinations(Dispatcher dispatcher, Index top_k) const {
+    return dispatcher == Dispatcher::all_gather ? holders() : std::min(holders(), top_k);
+  }
 };
 
 /// The journeys of one micro-batch's tokens in one layer. It only describes messages: the caller
