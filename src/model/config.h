@@ -43,6 +43,7 @@ struct ModelConfig {
   /// The layers, and then one for each depth of prediction, of the last layer's kind.
   Index blocks() const { return layers + mtp_depth; }
   bool has_router(Index block) const { return is_sparse[std::min(block, layers - 1)]; }
+  Index window_of(Index block) const { return attention.windows[std::min(block, layers - 1)]; }
   /// The stream is kept divided by the residual multiplier, so that branches add to it unscaled.
   /// Its norms then give the same result with this epsilon.
   float stream_epsilon() const {

@@ -46,6 +46,8 @@ struct Parameter {
   /// The owned part, flat. It is f32 if it is being trained, and else a view of `value`.
   Tensor master{};
 
+  /// The name without its last part.
+  std::string module_name() const { return name.substr(0, name.rfind('.')); }
   bool is_trained() const { return !is_frozen && kind != ParameterKind::balancing_bias; }
   /// Whether it is the factor that the input meets.
   bool is_lora_a() const { return adapts != nullptr && name.find(".lora_A") != std::string::npos; }

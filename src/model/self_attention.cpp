@@ -7,7 +7,7 @@ namespace turnout {
 SelfAttention::SelfAttention(Parameters& parameters, const std::string& block,
                              const ModelConfig& config, Index layer)
     : site_{Node::attention, layer},
-      window_(config.attention.windows[std::min(layer, config.layers - 1)]),
+      window_(config.window_of(layer)),
       score_scale_(static_cast<float>(config.attention.score_scale)),
       norm_(parameters, site_, block + "input_layernorm.weight", config),
       grouped_(config.attention.latent

@@ -25,7 +25,7 @@ bool selects(const std::string& pattern, const Parameter& parameter) {
 // Users also know the experts' matrices by the names that they have in files.
 bool selects_stack_as(const std::string& pattern, const Parameter& stack, const char* name,
                       const char* mixtrals) {
-  const std::string stem = stack.name.substr(0, stack.name.rfind('.') + 1);
+  const std::string stem = stack.module_name() + ".";
   return names(pattern, stem + name) || names(pattern, stem + mixtrals);
 }
 

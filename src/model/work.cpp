@@ -52,7 +52,7 @@ double operations_of(const Action& action, const ModelConfig& config, Index seq_
   if (node != Node::attention || action.phase == Phase::backward_weights) return products;
   // Two products over half the sequence, and five on the way back.
   const AttentionConfig& attention = config.attention;
-  const Index window = attention.windows[std::min(action.site.layer, config.layers - 1)];
+  const Index window = config.window_of(action.site.layer);
   const Index seen =
       window > 0 && window < seq_len ? window * (2 * seq_len - window) / seq_len : seq_len;
   const double each =

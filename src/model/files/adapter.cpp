@@ -23,7 +23,7 @@ std::string without_last_part(const std::string& name) { return name.substr(0, n
 // PEFT wraps a module once for each stack that it adapts, and gate_up_proj's wrapper is the inner.
 // Its B is [out, rank · experts], with the expert changing fastest.
 StoredTensor as_in_peft(const Parameter& factor, const std::set<std::string>& adapted) {
-  const std::string module = without_last_part(factor.adapts->name);
+  const std::string module = factor.adapts->module_name();
   const bool is_inner =
       factor.adapts->name.ends_with(".gate_up_proj") && adapted.contains(module + ".down_proj");
   StoredTensor tensor{fmt::format("{}{}{}.lora_{}.weight", kPeftPrefix, module,
@@ -169,7 +169,7 @@ Writers write_adapter(Communicator& comm, const Path& folder, const Parameters& 
     adapted.insert(matrix.name);
     const bool is_bare = matrix.shape.rank() == 3 || matrix.name.ends_with(".gate.weight") ||
                          matrix.name.ends_with(".router.weight");
-    is_bare ? tensors.push_back(matrix.name) : modules.push_back(without_last_part(matrix.name));
+    is_bare ? tensors.push_back(matrix.name) : modules.push_back(matrix.module_name());
   }
   on_leader(comm, "saving", [&] {
     const bool is_whole = tuning.lora_alpha == std::floor(tuning.lora_alpha);

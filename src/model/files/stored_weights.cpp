@@ -41,7 +41,7 @@ bool StoredWeights::is_transposed(const Parameter& stack) const {
   const Shape& shape = stack.shape;
   if (shape[1] != shape[2])
     return files_.shape_of(stack.name) == std::vector{shape[0], shape[2], shape[1]};
-  const std::string stem = stack.name.substr(0, stack.name.rfind('.') + 1);
+  const std::string stem = stack.module_name() + ".";
   return stack.name.ends_with("down_proj")
              ? files_.shape_of(stem + "gate_up_proj") ==
                    std::vector{shape[0], shape[1], 2 * shape[1]}
