@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
 namespace turnout {
@@ -13,6 +14,12 @@ constexpr Index round_up(Index value, Index unit) { return ceil_div(value, unit)
 /// The size of the fewest near-equal pieces, each a multiple of `unit` and about `most` at most.
 constexpr Index even_piece(Index total, Index most, Index unit) {
   return total == 0 ? unit : round_up(ceil_div(total, ceil_div(total, most)), unit);
+}
+
+constexpr Index largest_divisor(Index number, Index at_most) {
+  Index divisor = std::clamp<Index>(at_most, 1, number);
+  while (number % divisor != 0) --divisor;
+  return divisor;
 }
 
 }  // namespace turnout

@@ -1,12 +1,9 @@
 #pragma once
 
-#include <functional>
-
+#include "core/notify.h"
 #include "io/json.h"
 
 namespace turnout {
-
-using Notify = std::function<void(std::string_view)>;
 
 /// The Python package in a process of its own, for what needs Hugging Face's libraries. Requests
 /// and answers are lines of JSON; python/turnout/_helper is the other side.

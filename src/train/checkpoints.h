@@ -3,6 +3,7 @@
 #include <functional>
 #include <optional>
 
+#include "core/notify.h"
 #include "model/files/source.h"
 #include "train/engine/engine.h"
 #include "train/run_record.h"

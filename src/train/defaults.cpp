@@ -17,12 +17,6 @@ double two_digits(double value) { return std::stod(fmt::format("{:.1e}", value))
 
 }  // namespace
 
-Index largest_divisor(Index number, Index at_most) {
-  Index divisor = std::clamp<Index>(at_most, 1, number);
-  while (number % divisor != 0) --divisor;
-  return divisor;
-}
-
 void default_out(Options& options) {
   require(!options.data.empty(), "data is not set; name what to train on, as in --data some.txt");
   if (!options.out.empty()) return;

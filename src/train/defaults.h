@@ -22,6 +22,4 @@ void default_sizes(Options& options, const ModelConfig& config);
 void default_training(Options& options, const ModelConfig& config, bool is_trained,
                       Index training_sequences, Index validation_sequences);
 
-Index largest_divisor(Index number, Index at_most);
-
 }  // namespace turnout

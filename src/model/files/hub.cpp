@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cctype>
 
+#include "io/python_helper.h"
 #include "model/files/shard_index.h"
 
 namespace turnout {

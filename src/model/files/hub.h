@@ -1,6 +1,6 @@
 #pragma once
 
-#include "io/python_helper.h"
+#include "io/files.h"
 
 namespace turnout {
 

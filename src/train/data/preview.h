@@ -1,6 +1,7 @@
 #pragma once
 
-#include "io/python_helper.h"
+#include "core/integers.h"
+#include "core/notify.h"
 #include "turnout/turnout.h"
 
 // What `turnout prepare` does.

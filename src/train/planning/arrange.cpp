@@ -7,7 +7,6 @@
 
 #include "core/error.h"
 #include "model/work.h"
-#include "train/defaults.h"
 
 namespace turnout {
 namespace {

@@ -7,7 +7,6 @@
 
 #include "core/error.h"
 #include "io/text.h"
-#include "train/defaults.h"
 #include "train/planning/fit.h"
 
 namespace turnout {
