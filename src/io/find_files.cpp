@@ -3,6 +3,7 @@
 #include <glob.h>
 
 #include <algorithm>
+#include <span>
 
 #include "core/error.h"
 

@@ -1,6 +1,5 @@
 #include "io/token_layout.h"
 
-#include <algorithm>
 #include <array>
 
 #include "core/error.h"

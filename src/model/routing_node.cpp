@@ -1,6 +1,6 @@
 #include "model/routing_node.h"
 
-#include "core/error.h"
+#include <fmt/format.h>
 
 namespace turnout {
 

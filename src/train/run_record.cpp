@@ -1,7 +1,5 @@
 #include "train/run_record.h"
 
-#include <algorithm>
-
 #include "io/atomic.h"
 #include "io/format_version.h"
 

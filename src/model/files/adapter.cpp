@@ -1,6 +1,5 @@
 #include "model/files/adapter.h"
 
-#include <algorithm>
 #include <cmath>
 #include <limits>
 

@@ -5,7 +5,6 @@
 
 #include "core/error.h"
 #include "io/checksum.h"
-#include "io/json.h"
 #include "io/text.h"
 #include "model/files/byte_tokenizer.h"
 #include "model/key_reader.h"

@@ -19,7 +19,6 @@ class Preparation {
 
   /// Says what was left out of the files. `setting` is for messages.
   std::vector<TokenFile> open(const std::vector<std::string>& patterns, std::string_view setting);
-  Tokenizer& tokenizer() { return tokenizer_; }
 
  private:
   TokenFile open(const Path& path);

@@ -43,7 +43,7 @@ class Averager {
 
   void add(const Json& line) {
     const double step = line.at("step"), seconds = line.at("step_s");
-    for (const char* name : {"loss", "tokens_per_s", "grad_norm", "lr", "aux_loss"}) {
+    for (const char* name : {"loss", "tokens_per_s", "grad_norm", "lr"}) {
       if (line.contains(name)) add(name, step, line.at(name));
     }
     if (line.contains("start_val_loss"))
