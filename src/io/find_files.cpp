@@ -34,7 +34,7 @@ bool is_run_folder(const Path& path) {
   return !absent && (logged == 0 || fs::exists(path / "run.json", absent));
 }
 
-void collect(const Path& path, int depth, std::vector<Path>& files) {
+void add_files_in(const Path& path, int depth, std::vector<Path>& files) {
   constexpr int kDeepest = 32;
   std::error_code error;
   if (!fs::is_directory(path, error)) return files.push_back(path);
@@ -44,7 +44,7 @@ void collect(const Path& path, int depth, std::vector<Path>& files) {
   require(!error, "{}: cannot list it ({}); check its permissions", path.string(), error.message());
   for (const auto& entry : entries) {
     if (entry.path().filename().string().starts_with('.') || is_run_folder(entry)) continue;
-    collect(entry, depth + 1, files);
+    add_files_in(entry, depth + 1, files);
   }
 }
 
@@ -57,7 +57,7 @@ std::vector<Path> find_files(const std::vector<std::string>& patterns, std::stri
             "{}: '**' in {} is not supported; name the folder, which is read with its subfolders",
             setting, pattern);
     const auto before = std::ssize(files);
-    for (const Path& match : matches_of(pattern)) collect(match, 0, files);
+    for (const Path& match : matches_of(pattern)) add_files_in(match, 0, files);
     require(std::ssize(files) > before, "{}: no file is found at {}; check the path", setting,
             pattern);
     for (Path& file : std::span(files).subspan(before)) {

@@ -25,7 +25,7 @@ double Pace::seconds_left() const {
   const Index every = options.eval_every > 0 ? options.eval_every : options.steps;
   const Index validations =
       done == options.steps ? 0 : ceil_div(options.steps, every) - done / every;
-  // Until one has been timed: a forward pass is about a third of a step.
+  // Until one has been timed: a step takes about as long as 2.5 forward passes.
   const double each = validation_seconds_ > 0
                           ? validation_seconds_
                           : step_seconds_ / 2.5 *

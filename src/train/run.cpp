@@ -79,9 +79,9 @@ void require_same_tuning(const Settings& settings, const Options& options,
   }
 }
 
-// Reads and checks all the input. `start` is the checkpoint that `from` names, if that is needed.
-Run prepare(const Settings& settings, Options options, const RunFolder& folder,
-            const std::optional<Checkpoint>& start, const Notify& notify) {
+// `start` is the checkpoint that `from` names, if that is needed.
+Run read_input(const Settings& settings, Options options, const RunFolder& folder,
+               const std::optional<Checkpoint>& start, const Notify& notify) {
   const auto& resumed = folder.resumed();
   if (resumed) require_same_tuning(settings, options, folder);
   Origin origin = resumed ? reopen_origin(options, *folder.record(), *resumed)
@@ -173,7 +173,7 @@ Run Run::open(const Settings& settings, const Notify& notify, Communicator& comm
     start = Checkpoint::find(options.from, notify, comm);
 
   Run run = made_together(comm, "reading the input",
-                          [&] { return prepare(settings, options, *folder, start, notify); });
+                          [&] { return read_input(settings, options, *folder, start, notify); });
   run.folder = std::move(folder);
   require_same_facts(comm, run.record.fingerprints);
   resources.data_bytes = run.data.bytes_held();

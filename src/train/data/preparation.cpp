@@ -35,7 +35,8 @@ std::string content_key(const Path& path) {
   return Checksum().add(file.size()).add(file.modified_at()).add(file.read_up_to(0, 1 << 24)).hex();
 }
 
-const std::string& with_template(ModelSource& source, Options& options) {
+// Returns the date that the template sees.
+const std::string& apply_chat_settings(ModelSource& source, Options& options) {
   if (!options.chat_template.empty()) source.tokenizer.set_chat_template(options.chat_template);
   if (options.chat_date.empty() && source.tokenizer.template_reads_date())
     options.chat_date = today();
@@ -53,7 +54,7 @@ Preparation::Preparation(ModelSource& source, Options& options, Notify notify)
     : source_(source),
       columns_(options.columns),
       notify_(std::move(notify)),
-      tokenizer_(source, with_template(source, options)) {}
+      tokenizer_(source, apply_chat_settings(source, options)) {}
 
 std::vector<TokenFile> Preparation::open(const std::vector<std::string>& patterns,
                                          std::string_view setting) {
