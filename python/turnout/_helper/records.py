@@ -98,9 +98,13 @@ class RecordReader:
         )
 
 
+def _excerpt(value: Any) -> str:
+    return json.dumps(value, default=str)[:60]
+
+
 def _fields(value: Any, what: str) -> dict[str, Any]:
     if not isinstance(value, dict):
-        raise InputError(f"{what} must be an object, not {json.dumps(value, default=str)[:60]}")
+        raise InputError(f"{what} must be an object, not {_excerpt(value)}")
     fields = {key.strip().lower(): item for key, item in value.items()}
     if len(fields) < len(value):
         raise InputError(f"{what} has two keys that differ only in case or spaces; remove one")
@@ -119,7 +123,7 @@ def _text(value: Any, name: str) -> str:
             for part in parts
         ):
             return "".join(part["text"] for part in parts)
-    raise InputError(f"{name} must be text, not {json.dumps(value, default=str)[:60]}")
+    raise InputError(f"{name} must be text, not {_excerpt(value)}")
 
 
 def _parsed(value: Any) -> Any:
@@ -169,9 +173,7 @@ def _message(value: Any, name: str) -> tuple[Message, bool]:
 def _chat(value: Any, name: str) -> Chat:
     value = _parsed(value) or []
     if not isinstance(value, list):
-        raise InputError(
-            f"{name} must be a list of messages, not {json.dumps(value, default=str)[:60]}"
-        )
+        raise InputError(f"{name} must be a list of messages, not {_excerpt(value)}")
     if len(value) > MOST_MESSAGES:
         raise InputError(
             f"{name} has {len(value)} messages, above the limit of {MOST_MESSAGES}; split the chat"
