@@ -168,7 +168,7 @@ Evaluation evaluate(const Settings& settings, const Notify& notify, Communicator
 
 Evaluation evaluate(const Settings& settings,
                     const std::function<void(std::string_view)>& on_message) {
-  return on_ranks(join_world(),
+  return on_ranks(join_ranks(settings),
                   [&](Communicator& comm) { return evaluate(settings, on_message, comm); });
 }
 
