@@ -1,5 +1,7 @@
 #include "io/atomic.h"
 
+#include <fnmatch.h>
+
 #include <vector>
 
 #include "core/system.h"
@@ -9,7 +11,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr std::string_view kPrefix = ".partial-";
+constexpr std::string_view kPrefix = ".partial-", kRemoved = "-removed", kReplaced = "-replaced";
 
 Path partial_path(const Path& path, std::string_view suffix = "") {
   return path.parent_path() / std::string(kPrefix).append(path.filename()).append(suffix);
@@ -33,6 +35,13 @@ void replace_file_by(const Path& path, FunctionRef<void(const Path&)> write) {
   sync_folder(path.parent_path());
 }
 
+// Where two paths cannot be exchanged, as on NFS, the old folder steps aside for a moment.
+void undo_replacing(const Path& path) {
+  const Path old = partial_path(path, kReplaced);
+  if (fs::exists(old) && !fs::exists(path)) fs::rename(old, path);
+  fs::remove_all(old);
+}
+
 }  // namespace
 
 void replace_file(const Path& path, std::string_view bytes) {
@@ -49,6 +58,7 @@ void replace_file_by_copy(const Path& path, const Path& source) {
 void replace_folder(Communicator& comm, const Path& path, FunctionRef<void(const Path&)> fill) {
   const Path staging = partial_path(path);
   on_leader(comm, "saving", [&] {
+    undo_replacing(path);
     fs::remove_all(staging);
     if (fs::create_directories(path.parent_path())) sync_folder(path.parent_path().parent_path());
     fs::create_directory(staging);
@@ -61,28 +71,35 @@ void replace_folder(Communicator& comm, const Path& path, FunctionRef<void(const
     throw;
   }
   on_leader(comm, "saving", [&] {
-    if (!fs::exists(path) || !exchange_paths(staging, path)) {
-      remove_folder(path);
-      fs::rename(staging, path);
-    }
+    const Path old = partial_path(path, kReplaced);
+    if (fs::exists(path) && !exchange_paths(staging, path)) fs::rename(path, old);
+    if (!fs::exists(path)) fs::rename(staging, path);
     sync_folder(path.parent_path());
     fs::remove_all(staging);
+    fs::remove_all(old);
   });
 }
 
 void remove_folder(const Path& path) {
   if (!fs::exists(path)) return;
-  const Path leaving = partial_path(path, "-removed");
+  const Path leaving = partial_path(path, kRemoved);
   fs::remove_all(leaving);
   fs::rename(path, leaving);
   fs::remove_all(leaving);
 }
 
-void remove_partial_entries(const Path& folder, std::string_view ending) {
+void recover_from_crash(const Path& folder, const std::string& targets) {
   if (!fs::is_directory(folder)) return;
   for (const auto& entry : std::vector<Path>(fs::directory_iterator(folder), {})) {
-    const std::string name = entry.filename();
-    if (name.starts_with(kPrefix) && name.ends_with(ending)) fs::remove_all(entry);
+    std::string target = entry.filename();
+    if (!target.starts_with(kPrefix)) continue;
+    target.erase(0, kPrefix.size());
+    for (const std::string_view suffix : {kRemoved, kReplaced}) {
+      if (target.ends_with(suffix)) target.resize(target.size() - suffix.size());
+    }
+    if (fnmatch(targets.c_str(), target.c_str(), 0) != 0) continue;
+    undo_replacing(folder / target);
+    fs::remove_all(entry);
   }
 }
 

@@ -17,7 +17,7 @@ void replace_folder(Communicator& comm, const Path& path, FunctionRef<void(const
 
 void remove_folder(const Path& path);
 
-/// Removes what a crash left of the above, for targets whose names end so.
-void remove_partial_entries(const Path& folder, std::string_view ending = "");
+/// Undoes what a crash left of the above, for the targets in `folder` whose names match the glob.
+void recover_from_crash(const Path& folder, const std::string& targets);
 
 }  // namespace turnout

@@ -44,7 +44,9 @@ class Checkpoints {
 
   explicit Checkpoints(Path folder) : folder_(std::move(folder)) {}
 
-  /// Whether intact or not; 0 if there is none.
+  /// By step, whether intact or not.
+  std::map<Index, Path> list() const;
+  /// Of those; 0 if there is none.
   Index last_step() const;
   Path folder_of(Index step) const;
   /// Collective. The latest that is intact; damaged ones are reported. Refuses if there are only
@@ -58,9 +60,6 @@ class Checkpoints {
             Engine& engine, Index keep) const;
 
  private:
-  /// By step.
-  std::map<Index, Path> list() const;
-
   Path folder_;
 };
 

@@ -140,7 +140,7 @@ void saying_what_is_kept(const Run& run, FunctionRef<void()> write) {
     write();
   } catch (const InputError&) {
     throw;
-  } catch (const std::runtime_error& error) {
+  } catch (const std::exception& error) {  // Its type may differ from rank to rank.
     if (!is_shared_failure(comm)) throw;
     on_leader(comm, "stopping", [&] {
       const Index step = run.folder->checkpoints().last_step();

@@ -26,7 +26,6 @@ RunFolder::RunFolder(const Path& path, Notify notify, Communicator& comm)
     try {
       refuse_foreign_entries();
       create_and_lock();
-      remove_what_a_crash_left();
     } catch (const std::system_error& error) {
       refuse("out: cannot use {} ({}); choose a folder that you can write to", path_.string(),
              error.code().message());
@@ -46,13 +45,15 @@ RunFolder::RunFolder(const Path& path, Notify notify, Communicator& comm)
   });
   resumed_ = checkpoints_.latest(notify_, comm);
   together(comm, "opening out", [&] { read_record(); });
+  on_leader(comm, "opening out", [&] { recover(); });
 }
 
 void RunFolder::read_record() {
   try {
     if (fs::exists(path_ / kRecordFile)) record_ = RunRecord::read(path_ / kRecordFile);
-  } catch (const NewerFormat&) {
-    throw;
+  } catch (const NewerFormat& error) {
+    if (!resumed_) throw;
+    refuse("{}. If no later one wrote it, it is damaged: move it away", error.what());
   } catch (const InputError& error) {
     if (!resumed_) throw;
     notify_(
@@ -85,7 +86,9 @@ void RunFolder::refuse_foreign_entries() const {
   require(!fs::exists(path_) || fs::is_directory(path_), "out: {} is a file; choose a folder",
           path_.string());
   if (fs::exists(path_ / kRecordFile)) return;
-  if (fs::exists(checkpoints_.folder_of(checkpoints_.last_step()) / kRecordFile)) return;
+  for (const auto& [step, folder] : checkpoints_.list()) {
+    if (fs::exists(folder / kRecordFile)) return;
+  }
   for (const Path& entry : {path_ / result_name(false), path_ / result_name(true),
                             path_ / kCheckpoints, path_ / kMetricsFile}) {
     require(!has_content(entry),
@@ -118,10 +121,11 @@ void RunFolder::create_and_lock() {
 }
 
 // Before the free room is measured: half a checkpoint may be what fills the disk.
-void RunFolder::remove_what_a_crash_left() const {
-  if (!fs::exists(path_ / kRecordFile) && checkpoints_.last_step() == 0) return;
-  remove_partial_entries(path_);
-  remove_partial_entries(path_ / kCheckpoints);
+void RunFolder::recover() const {
+  if (!record_) return;
+  for (const char* name : {result_name(false), result_name(true), kRecordFile})
+    recover_from_crash(path_, name);
+  recover_from_crash(path_ / kCheckpoints, "step-*");
 }
 
 void RunFolder::begin(const RunRecord& record, Index step) {

@@ -41,7 +41,7 @@ class RunFolder {
 
   void refuse_foreign_entries() const;
   void create_and_lock();
-  void remove_what_a_crash_left() const;
+  void recover() const;
   void read_record();
 
   Path path_;

@@ -117,3 +117,53 @@ def test_a_line_survives_a_kill_while_its_validation_is_added(settings):
         log.write_bytes(whole[:end])
         assert not turnout("train", settings).stderr
         assert log.read_bytes() == whole
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_damaged_model_is_written_again_and_an_intact_one_is_not(settings, ranks):
+    settings |= {"steps": 1, "microbatch": 1, "mesh.expert": ranks}
+    train(settings, ranks)
+    file = settings["out"] / "model" / "model.safetensors"
+    want, first = file.read_bytes(), file.stat().st_ino
+    train(settings, ranks)
+    assert file.stat().st_ino == first
+    for content in (flipped(want, -4), want[:1000], None):
+        damage(file, content)
+        train(settings, ranks)
+        assert file.read_bytes() == want
+
+
+def test_a_model_that_had_stepped_aside_comes_back_with_the_users_files(settings):
+    train(settings)
+    model = settings["out"] / "model"
+    (model / "model-q4.safetensors").write_text("mine")
+    model.rename(model.with_name(".partial-model-replaced"))
+    model.with_name(".partial-model").mkdir()
+    train(settings | {"steps": 9})
+    assert (model / "model-q4.safetensors").read_text() == "mine"
+    assert not [*settings["out"].glob(".partial*")]
+
+
+def test_only_a_runs_own_unfinished_files_are_removed(settings):
+    out = settings["out"]
+    out.mkdir()
+    others = [out / ".partial-merged", out / ".partial-notes"]
+    for file in (*others, out / ".partial-model"):
+        file.touch()
+    (out / "run.json").write_text('{"mine": 1}')
+    before = contents(out)
+    assert "not turnout's" in refusal("train", settings)
+    assert contents(out) == before
+    (out / "run.json").unlink()
+    train(settings)
+    train(settings)
+    assert sorted(out.glob(".partial*")) == others
+
+
+def test_an_earlier_checkpoint_serves_when_the_later_records_are_gone(settings):
+    train(settings | {"save_every": 4})
+    want = results(settings["out"])
+    for name in ("run.json", "checkpoints/step-00000008/run.json"):
+        (settings["out"] / name).unlink()
+    assert "going back to step 4" in turnout("train", settings).stderr
+    assert results(settings["out"]) == want

@@ -6,6 +6,7 @@ import re
 import resource
 import shutil
 import signal
+import socket
 import subprocess
 from pathlib import Path
 
@@ -200,10 +201,12 @@ def test_a_full_token_cache_is_named_and_keeps_no_part(
     assert re.search(f"LICENSE.*{cache}.*{FULL}.*TURNOUT_CACHE", failure(settings, ranks))
     assert not settings["out"].exists()
     [lock] = cache.iterdir()
-    (cache / f".partial-1-{lock.stem}.tokens").touch()  # As a kill while tokenising leaves it.
+    # As a kill while tokenising leaves it, and as another machine has it while at work.
+    (cache / f".partial-{lock.stem}.tokens-{socket.gethostname()}-1").touch()
+    (others := cache / f".partial-{lock.stem}.tokens-another-1").touch()
     disk.leave()
     train(settings, ranks)
-    assert [file.name for file in cache.iterdir()] == [f"{lock.stem}.tokens"]
+    assert sorted(cache.iterdir()) == [others, lock.with_suffix(".tokens")]
     monkeypatch.setenv("TURNOUT_CACHE", str(tmp_path / "cache"))
     train(settings | {"out": tmp_path / "unbroken"}, ranks)
     assert results(settings["out"]) == results(tmp_path / "unbroken")

@@ -2,11 +2,14 @@
 
 import json
 import mmap
+import os
+import subprocess
+import sys
 
 import pytest
 import torch
 from layers import TOLERANCE, assert_near, random_layer, reference, trainable
-from support import ROOT, metrics, run_disabled_test, train, turnout, write_config
+from support import (MPI_ENVIRONMENT, ROOT, command, launcher, metrics, run_disabled_test, train, turnout, write_config,)
 from turnout.torch import experts
 
 WIDE = {"hidden_size": 512, "head_dim": 64, "num_attention_heads": 8, "num_hidden_layers": 4}
@@ -70,11 +73,19 @@ def test_no_rank_holds_the_whole_model_to_load_or_save(settings):
     write_config(settings["model"], **WIDE | {"num_experts": 96})
     settings |= {"mesh.expert": 4, "seq_len": 8, "save_every": 1, "steps": 1}
     train(settings, 4)
-    train(settings | {"steps": 3}, 4)
+    # The metrics end before the last save and the export. A child starts with its parent's peak.
+    script = "import resource as r, subprocess as s, sys; s.check_call(sys.argv[1:], stdout=2); "
+    script += "print(1024 * r.getrusage(r.RUSAGE_CHILDREN).ru_maxrss)"
+    resume = launcher(4) + command("train", settings | {"steps": 3})
+    peak = int(
+        subprocess.check_output(
+            [sys.executable, "-c", script, *resume], env=os.environ | MPI_ENVIRONMENT, timeout=300
+        )
+    )
     whole = (settings["out"] / "checkpoints/step-00000003/model.safetensors").stat().st_size
     assert whole > 500e6
     own_share = planned(settings, 4, "peak_bytes")
-    assert metrics(settings["out"])[-1]["peak_rss_bytes"] < own_share + whole / 20
+    assert metrics(settings["out"])[-1]["peak_rss_bytes"] <= peak < own_share + whole / 20
 
 
 def test_a_message_may_pass_two_gibibytes():

@@ -12,6 +12,7 @@ from turnout._helper.limits import LONGEST_RECORD, TOO_LONG
 from turnout._helper.lines import FaultAt, Placed, line_pieces, unpacked
 
 _DOCUMENT_CHARACTERS = 1 << 22
+_PARQUET_ROWS = 16  # They are decoded before their size is known.
 
 
 def read_records(path: Path) -> Iterator[Placed]:
@@ -116,7 +117,7 @@ def _parquet_rows(path: Path) -> Iterator[Placed]:
     number = 0
     try:
         with unpacked(path) as file:
-            for batch in parquet.ParquetFile(file).iter_batches(1024):
+            for batch in parquet.ParquetFile(file).iter_batches(_PARQUET_ROWS):
                 for row in batch.to_pylist():
                     number += 1
                     yield f"row {number}", row

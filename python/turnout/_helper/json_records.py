@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any, cast
 
 from turnout._core import InputError
-from turnout._helper.limits import DEEPEST_NESTING, LONGEST_RECORD, TOO_DEEP, TOO_LONG
+from turnout._helper.limits import (DEEPEST_NESTING, LONGEST_RECORD, MOST_VALUES, TOO_DEEP, TOO_LONG, TOO_MANY_VALUES,)
 from turnout._helper.lines import FaultAt, Placed
 
 _SPACE = re.compile(r"\s*")
@@ -27,6 +27,8 @@ def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 class _WrittenNumber(float):
     """As text it stays as it was written: 1.10 is not 1.1."""
 
+    __slots__ = ("_text",)
+
     def __init__(self, text: str) -> None:
         self._text = text
 
@@ -37,8 +39,9 @@ class _WrittenNumber(float):
 _DECODER = json.JSONDecoder(object_pairs_hook=without_repeats, parse_float=_WrittenNumber)
 
 
-def _nests_too_deep(value: Any) -> bool:
-    level = [value]
+def _excess_of(value: Any) -> str:
+    """The limit on nesting or on values that it passes, if any."""
+    level, values = [value], 1
     for _ in range(DEEPEST_NESTING):
         level = [
             item
@@ -46,9 +49,20 @@ def _nests_too_deep(value: Any) -> bool:
             if isinstance(each, dict | list)
             for item in (each.values() if isinstance(each, dict) else each)
         ]
+        if (values := values + len(level)) > MOST_VALUES:
+            return TOO_MANY_VALUES
         if not level:
-            return False
-    return any(isinstance(each, dict | list) for each in level)
+            return ""
+    return TOO_DEEP if any(isinstance(each, dict | list) for each in level) else ""
+
+
+def _excess_of_unfinished(text: str) -> str:
+    if len(text) > LONGEST_RECORD:
+        return TOO_LONG
+    outside_quotes = text.replace("\\\\", "").replace('\\"', "").split('"')[::2]
+    marks = sum(part.count(",") + part.count("[") for part in outside_quotes)
+    # An empty list is one value, with a bracket and a comma.
+    return TOO_MANY_VALUES if marks > 2 * MOST_VALUES else ""
 
 
 class _Cursor:
@@ -106,8 +120,8 @@ class _Cursor:
             except json.JSONDecodeError as error:
                 is_open_text = error.msg.startswith("Unterminated")
                 if is_open_text or error.pos > len(self._text) - _LONGEST_WORD:
-                    if len(self._text) - self._at > LONGEST_RECORD:
-                        raise FaultAt(place, TOO_LONG) from None
+                    if excess := _excess_of_unfinished(self._text[self._at :]):
+                        raise FaultAt(place, excess) from None
                     if self._read_more():
                         continue
                 self._move_to(max(min(error.pos, len(self._text.rstrip())), self._at))
@@ -116,10 +130,8 @@ class _Cursor:
                 raise FaultAt(place, TOO_DEEP) from error
             except (InputError, ValueError) as error:
                 raise FaultAt(place, error) from error
-        if end - self._at > LONGEST_RECORD:
-            raise FaultAt(place, TOO_LONG)
-        if _nests_too_deep(value):
-            raise FaultAt(place, TOO_DEEP)
+        if excess := TOO_LONG if end - self._at > LONGEST_RECORD else _excess_of(value):
+            raise FaultAt(place, excess)
         self._move_to(end)
         return place, value
 

@@ -2,7 +2,9 @@
 
 LONGEST_RECORD = 1 << 25  # Characters.
 DEEPEST_NESTING = 64
+MOST_VALUES = 1_000_000
 MOST_MESSAGES = 4096  # Finding the replies takes time in their square.
 
 TOO_LONG = f"the record is longer than the limit of {LONGEST_RECORD} characters; split it"
 TOO_DEEP = f"the record nests deeper than the limit of {DEEPEST_NESTING}; is it the right file?"
+TOO_MANY_VALUES = f"the record has more values than the limit of {MOST_VALUES}; drop unused fields"

@@ -1,7 +1,9 @@
 """Turning a user's file into tokens, and counting what is left out."""
 
 import bisect
+import errno
 import os
+import socket
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -164,7 +166,7 @@ def prepare(
 ) -> None:
     """`target` appears whole, or not at all. `origin` names the tokenizer and template in it."""
     reader = RecordReader(columns)
-    partial = target.with_name(f".partial-{os.getpid()}-{target.name}")
+    partial = target.with_name(f".partial-{target.name}-{socket.gethostname()}-{os.getpid()}")
     said_at = time.monotonic()
     try:
         with partial.open("wb") as file:
@@ -184,5 +186,12 @@ def prepare(
         partial.replace(target)
     except FaultAt as fault:
         raise InputError(f"{source}, {fault}") from fault
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        raise OSError(
+            f"{source}: tokenising it into {target.parent} failed ({error.strerror}); make room, "
+            "or set TURNOUT_CACHE to another folder"
+        ) from error
     finally:
         partial.unlink(missing_ok=True)

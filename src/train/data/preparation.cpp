@@ -125,19 +125,10 @@ Path Preparation::prepared(const Path& path) {
         folder.string(), error.code().message());
   }
   wait_for_lock(lock->descriptor());
-  // Without locks, a partial file may be one that another process is still writing.
+  // Without locks, or from another host, a partial file may be one that is still being written.
   if (try_lock(lock->descriptor()) == Lock::taken)
-    remove_partial_entries(folder, target.filename().string());
-  try {
-    if (!fs::exists(target)) tokenizer_.prepare(path, target, columns_, notify_);
-  } catch (const InputError&) {
-    throw;
-  } catch (const std::runtime_error& error) {
-    throw std::runtime_error(
-        fmt::format("{}: tokenising it into {} failed ({}); if that disk is full, make room or set "
-                    "TURNOUT_CACHE to another folder",
-                    path.string(), folder.string(), error.what()));
-  }
+    recover_from_crash(folder, fmt::format("{}-{}-*", target.filename().string(), host_name()));
+  if (!fs::exists(target)) tokenizer_.prepare(path, target, columns_, notify_);
   fs::remove(lock_path, unreadable);
   return target;
 }
