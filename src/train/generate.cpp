@@ -41,10 +41,15 @@ class Transcript {
   bool is_bytes() const { return reads_bytes_ && options_.prompt_ids.empty(); }
 
   // Returns whether it ends the text.
-  bool add(Index token) {
+  bool add(Index token, bool is_last) {
     tokens.push_back(token);
     const bool ends = std::ranges::count(ends_, token) > 0;
-    if (options_.on_text && options_.prompt_ids.empty() && (!ends || reads_bytes_)) show_new_text();
+    if (!options_.on_text || !options_.prompt_ids.empty()) return ends;
+    if (reads_bytes_) {
+      options_.on_text(std::string(1, static_cast<char>(token)));
+    } else {
+      show_text_up_to(std::ssize(tokens) - (ends ? 1 : 0), is_last || ends);
+    }
     return ends;
   }
 
@@ -61,17 +66,17 @@ class Transcript {
   }
 
   // A token's text can depend on the one before, and a character can take several tokens.
-  void show_new_text() {
-    if (reads_bytes_) return options_.on_text(std::string(1, static_cast<char>(tokens.back())));
+  void show_text_up_to(Index end, bool is_last) {
     constexpr Index kContext = 4;
-    const auto recent = std::span(tokens).subspan(std::max<Index>(shown_ - kContext, 0));
-    const Index fresh = std::ssize(tokens) - shown_;
+    const auto recent = std::span(tokens).first(end).subspan(std::max<Index>(shown_ - kContext, 0));
+    const Index fresh = end - shown_;
+    if (fresh == 0) return;
     const std::string before = tokenizer_.decode(recent.first(recent.size() - fresh)),
                       after = tokenizer_.decode(recent);
-    if (after.ends_with("\xef\xbf\xbd") && fresh < kContext) return;
+    if (after.ends_with("\xef\xbf\xbd") && fresh < kContext && !is_last) return;
     options_.on_text(
         std::string_view(after).substr(std::ranges::mismatch(before, after).in2 - after.begin()));
-    shown_ = std::ssize(tokens);
+    shown_ = end;
   }
 
   const GenerateOptions& options_;
@@ -145,7 +150,7 @@ std::vector<Index> generate(const GenerateOptions& options,
     });
     cached += unread;
     if (on_token) on_token(token);
-    if (transcript.add(token)) break;
+    if (transcript.add(token, made + 1 == options.tokens)) break;
   }
   return {text.begin() + prompt_length, text.end()};
 }

@@ -219,7 +219,17 @@ def test_a_huge_note_or_line_of_metrics_is_refused(tmp_path):
         ("a.jsonl.gz", '{"text": "a", "v": [', "[],\n", "limit of 1000000"),
         ("a.jsonl.gz", json.dumps({"text": "a", "v": [0] * 10**6}), " ", "limit of 1000000"),
     ],
-    ids=["text", "lines", "quotes", "open lists", "closed lists", "messages", "reals", "empty", "0s"],
+    ids=[
+        "text",
+        "lines",
+        "quotes",
+        "open lists",
+        "closed lists",
+        "messages",
+        "reals",
+        "empty",
+        "0s",
+    ],
 )
 def test_a_record_past_a_limit_is_refused(tmp_path, name, start, repeated, words):
     """Each file unpacks to 2 GiB."""

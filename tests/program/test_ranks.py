@@ -106,8 +106,9 @@ def test_a_stall_times_out_and_is_named(settings):
     assert "' timed out after 4 s, waiting for rank " in line
 
 
-def test_a_rank_that_never_starts_mpi_times_out(settings):
-    present = ["-np", "1", *command("train", settings | {"comm.timeout": "1s"})]
+@pytest.mark.parametrize("verb", ["train", "eval"])
+def test_a_rank_that_never_starts_mpi_times_out(settings, verb):
+    present = ["-np", "1", *command(verb, settings | {"comm.timeout": "1s"})]
     done = subprocess.run(
         ["mpirun", "--oversubscribe", *present, ":", "-np", "1", "sleep", "120"],
         env=os.environ | MPI_ENVIRONMENT,

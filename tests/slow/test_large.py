@@ -9,7 +9,17 @@ import sys
 import pytest
 import torch
 from layers import TOLERANCE, assert_near, random_layer, reference, trainable
-from support import (MPI_ENVIRONMENT, ROOT, command, launcher, metrics, run_disabled_test, train, turnout, write_config,)
+from support import (
+    MPI_ENVIRONMENT,
+    ROOT,
+    command,
+    launcher,
+    metrics,
+    run_disabled_test,
+    train,
+    turnout,
+    write_config,
+)
 from turnout.torch import experts
 
 WIDE = {"hidden_size": 512, "head_dim": 64, "num_attention_heads": 8, "num_hidden_layers": 4}

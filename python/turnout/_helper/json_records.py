@@ -7,7 +7,14 @@ from collections.abc import Iterator
 from typing import Any, cast
 
 from turnout._core import InputError
-from turnout._helper.limits import (DEEPEST_NESTING, LONGEST_RECORD, MOST_VALUES, TOO_DEEP, TOO_LONG, TOO_MANY_VALUES,)
+from turnout._helper.limits import (
+    DEEPEST_NESTING,
+    LONGEST_RECORD,
+    MOST_VALUES,
+    TOO_DEEP,
+    TOO_LONG,
+    TOO_MANY_VALUES,
+)
 from turnout._helper.lines import FaultAt, Placed
 
 _SPACE = re.compile(r"\s*")
