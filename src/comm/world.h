@@ -26,14 +26,4 @@ auto on_ranks(Transport* transport, const Work& work) {
 /// Whether the ranks have joined and are in step, so that an error in hand is also the others'.
 bool is_world_in_step();
 
-/// A rank's part of the machine that it shares with others.
-struct HostShare {
-  int threads;
-  Index memory_bytes;
-};
-
-/// `threads` is what one process would take. The memory is the least of any rank's, so that all
-/// come to the same decisions.
-HostShare share_of_host(Communicator& comm, int threads);
-
 }  // namespace turnout

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "core/error.h"
-#include "io/text.h"
+#include "io/plain_text.h"
 
 namespace turnout {
 namespace {

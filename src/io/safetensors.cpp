@@ -9,7 +9,7 @@
 
 #include "core/error.h"
 #include "io/json.h"
-#include "io/text.h"
+#include "io/plain_text.h"
 
 namespace turnout {
 namespace {

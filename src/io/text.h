@@ -5,15 +5,11 @@
 #include <string>
 #include <string_view>
 
-#include "io/files.h"
+#include "core/integers.h"
+
+// Words and figures for messages.
 
 namespace turnout {
-
-constexpr std::string_view kByteOrderMark = "\xef\xbb\xbf";  // In UTF-8.
-
-/// Refuses bytes that are plainly not 8-bit text, and says what they seem to be.
-/// `offset` is where in the file they are.
-void require_plain_text(std::string_view bytes, const Path& source, Index offset = 0);
 
 std::string lowercase(std::string_view text);
 

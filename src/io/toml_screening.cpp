@@ -4,7 +4,7 @@
 
 #include "core/error.h"
 #include "io/limits.h"
-#include "io/text.h"
+#include "io/plain_text.h"
 
 namespace turnout {
 namespace {

@@ -14,7 +14,7 @@
 
 #include "core/error.h"
 #include "io/limits.h"
-#include "io/text.h"
+#include "io/plain_text.h"
 #include "io/toml_screening.h"
 #include "train/options.h"
 

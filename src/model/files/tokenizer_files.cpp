@@ -5,7 +5,7 @@
 
 #include "core/error.h"
 #include "io/checksum.h"
-#include "io/text.h"
+#include "io/plain_text.h"
 #include "model/files/byte_tokenizer.h"
 #include "model/key_reader.h"
 

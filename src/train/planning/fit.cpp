@@ -2,7 +2,7 @@
 
 #include <fmt/format.h>
 
-#include "comm/world.h"
+#include "comm/host_share.h"
 #include "io/text.h"
 #include "train/planning/arrange.h"
 #include "train/planning/forecast.h"

@@ -1,0 +1,26 @@
+#include "comm/host_share.h"
+
+#include <algorithm>
+#include <cstdlib>
+
+#include "core/system.h"
+
+namespace turnout {
+namespace {
+
+Index ranks_alike(Communicator& comm, const std::string& trait) {
+  return std::ranges::count(from_every_rank(comm, trait, "comparing hosts"), trait);
+}
+
+}  // namespace
+
+HostShare share_of_host(Communicator& comm, int threads) {
+  const Index neighbours = ranks_alike(comm, host_name());
+  const Index on_same_cores = ranks_alike(comm, host_name() + " " + allowed_cores());
+  const auto memory = static_cast<double>(Index{usable_memory_bytes() / neighbours});
+  const bool is_told = std::getenv("OMP_NUM_THREADS") != nullptr;
+  return {is_told ? threads : static_cast<int>(std::max<Index>(threads / on_same_cores, 1)),
+          static_cast<Index>(std::ranges::min(from_every_rank(comm, memory, "comparing hosts")))};
+}
+
+}  // namespace turnout

@@ -1,0 +1,17 @@
+#pragma once
+
+#include "comm/collectives.h"
+
+namespace turnout {
+
+/// A rank's part of the machine that it shares with others.
+struct HostShare {
+  int threads;
+  Index memory_bytes;
+};
+
+/// `threads` is what one process would take. The memory is the least of any rank's, so that all
+/// come to the same decisions.
+HostShare share_of_host(Communicator& comm, int threads);
+
+}  // namespace turnout
