@@ -153,6 +153,8 @@ def main() -> None:
     parser.add_argument("--lora", type=int, default=0, help="freeze the weights; adapters' rank")
     parser.add_argument("--repeats", type=int, default=5)
     arguments = parser.parse_args()
+    if arguments.repeats < 1:
+        parser.error("--repeats must be 1 or more")
     keep_freed_memory()
     torch.manual_seed(0)
     for name in arguments.shapes:

@@ -9,6 +9,7 @@
 #include <cstdio>
 #include <optional>
 
+#include "cli/bench_shapes.h"
 #include "core/error.h"
 #include "kernels/ceiling.h"
 #include "kernels/elementwise.h"
@@ -18,16 +19,8 @@
 namespace turnout::bench {
 namespace {
 
-struct LayerShape {
-  std::string_view name;
-  Index tokens, hidden, width, experts, top_k;
-};
-
-constexpr std::array<LayerShape, 5> kShapes{{{"fine", 4096, 512, 128, 64, 8},
-                                             {"granite-1b", 2048, 1024, 512, 32, 8},
-                                             {"olmoe", 1024, 2048, 1024, 64, 8},
-                                             {"qwen3-30b", 1024, 2048, 768, 128, 8},
-                                             {"coarse", 2048, 1024, 3584, 8, 2}}};
+using cli::kShapes;
+using cli::LayerShape;
 
 enum class Product : std::uint8_t { forward, input_gradient, weight_gradient };
 constexpr std::array kProductNames{"forward", "input gradient", "weight gradient"};

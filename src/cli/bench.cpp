@@ -8,6 +8,7 @@
 #include <numeric>
 #include <ranges>
 
+#include "cli/bench_shapes.h"
 #include "core/clock.h"
 #include "core/error.h"
 #include "core/system.h"
@@ -20,24 +21,9 @@
 namespace turnout::cli {
 namespace {
 
-struct LayerShape {
-  std::string name;
-  Index tokens, hidden, width, experts, top_k;
-};
-
-std::vector<LayerShape> named_shapes() {
-  return {{"fine", 4096, 512, 128, 64, 8},
-          {"granite-1b", 2048, 1024, 512, 32, 8},
-          {"olmoe", 1024, 2048, 1024, 64, 8},
-          {"qwen3-30b", 1024, 2048, 768, 128, 8},
-          {"coarse", 2048, 1024, 3584, 8, 2}};
-}
-
 LayerShape shape_from(const std::string& text) {
-  std::vector<std::string> names;
-  for (const LayerShape& shape : named_shapes()) {
+  for (const LayerShape& shape : kShapes) {
     if (shape.name == text) return shape;
-    names.push_back(shape.name);
   }
   std::vector<Index> sizes;
   bool is_valid = true;
@@ -49,23 +35,27 @@ LayerShape shape_from(const std::string& text) {
   require(is_valid && sizes.size() == 5,
           "shape is '{:.80}'; it must be one of {}, or tokens,hidden,width,experts,top_k with each "
           "from 1 to {}",
-          text, fmt::join(names, ", "), 1 << 20);
+          text, shape_names(), 1 << 20);
   require(sizes[4] <= sizes[3], "shape '{}' chooses {} of only {} experts", text, sizes[4],
           sizes[3]);
+  constexpr Index kMostScores = Index{1} << 28;
+  require(sizes[0] * sizes[3] <= kMostScores,
+          "shape '{}' would take long to route; keep tokens times experts within {}", text,
+          kMostScores);
   return {text, sizes[0], sizes[1], sizes[2], sizes[3], sizes[4]};
 }
 
 // A token's scores are noise, plus each expert's popularity.
 void choose_experts(const Tensor& chosen, Index experts, std::string_view load) {
   const RandomStream noise(0, 0, "scores"), popularity(0, 0, "popularity");
-  std::vector<float> scores(experts);
+  std::vector<float> scores(experts), offsets(experts);
+  for (Index expert = 0; load == "skewed" && expert < experts; ++expert)
+    offsets[expert] = popularity.normal_pair(expert).first / 2;
+  if (load == "hot") offsets[0] = 100;
   std::vector<Index> order(experts);
   for (Index token = 0; token < chosen.size(0); ++token) {
-    for (Index expert = 0; expert < experts; ++expert) {
-      scores[expert] = noise.normal_pair(token * experts + expert).first;
-      if (load == "skewed") scores[expert] += popularity.normal_pair(expert).first / 2;
-    }
-    if (load == "hot") scores[0] += 100;
+    for (Index expert = 0; expert < experts; ++expert)
+      scores[expert] = noise.normal_pair(token * experts + expert).first + offsets[expert];
     std::iota(order.begin(), order.end(), 0);
     std::ranges::partial_sort(order, order.begin() + chosen.size(1), std::greater{},
                               [&](Index expert) { return scores[expert]; });
@@ -159,32 +149,43 @@ void time_layer(const LayerShape& shape, const BenchRequest& request) {
   const double rate = 3 * in_a_pass / total_of(median);
   fmt::print("{:24} {:9.2f} {:8.0f} {:10.0f} {:11.0f} {:6.0f}", shape.name, 1e3 * total_of(median),
              in_a_pass / median[0], in_a_pass / median[1], in_a_pass / median[2], rate);
-  if (ceiling > 0) fmt::print(" {:8.0f} {:5.0f}%", ceiling, 100 * rate / ceiling);
-  fmt::print("\n");
+  fmt::print(" {}\n", ceiling > 0 ? fmt::format("{:8.0f} {:5.0f}%", ceiling, 100 * rate / ceiling)
+                                  : "not known for this kernel");
   std::fflush(stdout);
 }
 
 }  // namespace
 
+std::string shape_names() {
+  return fmt::format("{}", fmt::join(std::views::transform(kShapes, &LayerShape::name), ", "));
+}
+
 void bench_experts(const BenchRequest& request) {
-  std::vector<LayerShape> shapes =
-      request.shapes.empty() ? named_shapes() : std::vector<LayerShape>();
-  for (const std::string& text : request.shapes) shapes.push_back(shape_from(text));
+  const auto misfit_of = [&](const LayerShape& shape) {
+    const Index bytes = bytes_for(shape, request), most = usable_memory_bytes() / 10 * 8;
+    return bytes <= most ? ""
+                         : fmt::format("needs {}, and this machine has {} to spare",
+                                       format_bytes(bytes), format_bytes(most));
+  };
+  std::vector<LayerShape> shapes;
+  for (const std::string& text : request.shapes) {
+    const std::string misfit = misfit_of(shapes.emplace_back(shape_from(text)));
+    require(misfit.empty(), "shape '{}' {}", text, misfit);
+  }
+  if (shapes.empty()) shapes.assign(kShapes.begin(), kShapes.end());
+
   const Context context(static_cast<int>(request.threads));
-  fmt::print("An expert layer in {}, on the {} kernel and {} threads, in GFLOP/s\n",
-             name_of(request.precision), context.instruction_set(), context.threads());
+  fmt::print("An expert layer in {}, on the {} kernel and {} thread{}, in GFLOP/s\n",
+             name_of(request.precision), context.instruction_set(), context.threads(),
+             context.threads() == 1 ? "" : "s");
   fmt::print("{:24} {:>9} {:>8} {:>10} {:>11} {:>6} {:>8} {:>6}\n", "shape", "ms", "forward",
              "input grad", "weight grad", "whole", "ceiling", "share");
   for (const LayerShape& shape : shapes) {
-    const Index bytes = bytes_for(shape, request);
-    if (bytes <= usable_memory_bytes() / 10 * 8) {
+    if (const std::string misfit = misfit_of(shape); misfit.empty()) {
       time_layer(shape, request);
-      continue;
+    } else {
+      fmt::print("{:24} skipped: it {}\n", shape.name, misfit);
     }
-    const std::string reason = fmt::format("needs {}, and this machine has {}", format_bytes(bytes),
-                                           format_bytes(usable_memory_bytes()));
-    require(request.shapes.empty(), "shape '{}' {}", shape.name, reason);
-    fmt::print("{:24} skipped: it {}\n", shape.name, reason);
   }
 }
 

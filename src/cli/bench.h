@@ -14,6 +14,9 @@ struct BenchRequest {
   Index threads = 0;
 };
 
+/// Those that are timed by default, with commas between.
+std::string shape_names();
+
 /// Times an expert layer of each shape, forward and backward, and prints it beside the ceiling.
 void bench_experts(const BenchRequest& request);
 

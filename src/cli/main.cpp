@@ -99,7 +99,7 @@ CLI::App* add_bench(CLI::App& app, BenchRequest& request) {
   CLI::App* verb =
       app.add_subcommand("bench", "Time the expert layer beside this machine's ceiling");
   verb->add_option("shapes", request.shapes,
-                   "Each a name, or tokens,hidden,width,experts,top_k [five of them]");
+                   "Each a name, or tokens,hidden,width,experts,top_k [" + shape_names() + "]");
   add_typed(verb, "--load", codec::choice(request.load, {"even", "skewed", "hot"}),
             "even, skewed, or hot: one expert gets every token [skewed]");
   add_typed(verb, "--precision", codec::float_type(request.precision), "bf16 or f32 [bf16]");

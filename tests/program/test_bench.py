@@ -24,7 +24,8 @@ def test_the_rate_is_the_arithmetic_over_the_time(settings):
         ("8,8,0,2,1", "from 1 to"),
         ("8,8,8,2,3", "chooses 3 of only 2 experts"),
         ("8,65536,65536,65536,1", "this machine has"),
-        ("1048576,1048576,1048576,1048576,1048576", "cannot exist"),
+        ("256,1048576,1048576,1048576,1048576", "cannot exist"),
+        ("1048576,1,1,1048576,1", "long to route"),
     ],
 )
 def test_a_bad_shape_is_refused(shape, reason):

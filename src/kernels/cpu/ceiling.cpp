@@ -13,26 +13,29 @@ constexpr Index kRounds = 5'000'000;
 constexpr int kChains = 14;  // Enough independent sums to hide the latency.
 
 // Runs the instruction, whose destination is register \r, on each chain in turn.
-#define TURNOUT_SPIN(clear, instruction)                                            \
-  asm volatile(clear);                                                              \
-  for (Index round = 0; round < kRounds; ++round) {                                 \
-    asm volatile(".irp r,0,1,2,3,4,5,6,7,8,9,10,11,12,13\n" instruction "\n.endr"); \
-  }
+#define TURNOUT_SPIN(instruction)                                                            \
+  asm volatile("vzeroall" ::                                                                 \
+                   : "xmm0", "xmm1", "xmm2", "xmm3", "xmm4", "xmm5", "xmm6", "xmm7", "xmm8", \
+                     "xmm9", "xmm10", "xmm11", "xmm12", "xmm13", "xmm14", "xmm15");          \
+  for (Index round = 0; round < kRounds; ++round) {                                          \
+    asm volatile(".irp r,0,1,2,3,4,5,6,7,8,9,10,11,12,13\n" instruction "\n.endr");          \
+  }                                                                                          \
+  asm volatile("vzeroupper");
 
-// Returns the operations in one instruction. A caller keeps nothing in vector registers.
+// Returns the operations in one instruction.
 [[gnu::noinline]] int spin([[maybe_unused]] std::string_view instruction_set,
                            [[maybe_unused]] DType dtype) {
 #ifdef __x86_64__
   if (instruction_set == "avx512-bf16" && dtype == DType::bf16) {
-    TURNOUT_SPIN("vzeroall", "vdpbf16ps %zmm14, %zmm15, %zmm\\r")
+    TURNOUT_SPIN("vdpbf16ps %zmm14, %zmm15, %zmm\\r")
     return 64;
   }
   if (instruction_set.starts_with("avx512")) {
-    TURNOUT_SPIN("vzeroall", "vfmadd231ps %zmm14, %zmm15, %zmm\\r")
+    TURNOUT_SPIN("vfmadd231ps %zmm14, %zmm15, %zmm\\r")
     return 32;
   }
   if (instruction_set == "avx2") {
-    TURNOUT_SPIN("vzeroall", "vfmadd231ps %ymm14, %ymm15, %ymm\\r")
+    TURNOUT_SPIN("vfmadd231ps %ymm14, %ymm15, %ymm\\r")
     return 16;
   }
 #endif
