@@ -65,7 +65,7 @@ def test_unknown_verbs_and_options_get_a_suggestion():
 
 
 def test_models_that_cannot_be_used_are_refused(settings, tmp_path):
-    huge = write_config(tmp_path / "huge.json", hidden_size=2**20, moe_intermediate_size=2**20)
+    huge = write_config(tmp_path / "huge.json", hidden_size=2**17, moe_intermediate_size=2**20)
     assert "this needs" in refusal("train", settings | {"model": huge})
     assert "is not found" in refusal("train", settings | {"model": tmp_path / "absent"})
     assert "no model.safetensors" in refusal("train", settings | {"model": tmp_path})
