@@ -40,10 +40,11 @@ class Lookahead {
     if (runs.count > 0 && end_ != runs_.data() + runs_.size()) *end_++ = runs;
   }
 
+  /// Returns false if nothing was left.
   template <int kLines>
-  [[gnu::always_inline]] void prefetch() {
+  [[gnu::always_inline]] bool prefetch() {
     if (at_ >= stop_) {
-      if (current_ == end_) return;
+      if (current_ == end_) return false;
       Runs& runs = *current_;
       const std::uintptr_t start =
           runs.start + (runs.picks != nullptr ? *runs.picks * runs.stride : 0);
@@ -56,6 +57,7 @@ class Lookahead {
       __builtin_prefetch(std::bit_cast<const void*>(at_ + line * kLine));
     }
     at_ += kLines * kLine;
+    return true;
   }
 
  private:

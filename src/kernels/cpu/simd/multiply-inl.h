@@ -62,8 +62,11 @@ HWY_INLINE void multiply_registers(const Strip& strip, const Word* panel, const 
   };
   const Word* const end = panel + strip.words * panel_step;
   if (strip.words % 2 != 0) add_word();
+  while (panel != end && ahead.prefetch<kLinesPerTwoWords>()) {
+    add_word();
+    add_word();
+  }
   while (panel != end) {
-    ahead.prefetch<kLinesPerTwoWords>();
     add_word();
     add_word();
   }
@@ -109,8 +112,7 @@ HWY_INLINE void multiply_edge(Index rows, Index vectors, Args&&... args) {
   multiply_to_sums<kPairs, kRows, kVectors>(args...);
 }
 
-// A full strip and panel overwrite the output from their registers. Streaming part of a cache line
-// would be slow.
+// A full strip and panel overwrite the output from their registers.
 template <bool kPairs, class Element, bool kStreams>
 HWY_NOINLINE void multiply_to_output(const Strip& strip, const Word* panel, const float* sums,
                                      Lookahead& ahead, void* start, Index stride) {
@@ -125,7 +127,7 @@ HWY_NOINLINE void multiply_to_output(const Strip& strip, const Word* panel, cons
             bits = hn::BitCast(kFloats, hn::OrderedDemote2To(hn::Repartition<Element, Floats>(),
                                                              row[v], row[v + 1]));
           }
-          if constexpr (kStreams && kPanelColumns * sizeof(Element) % 64 == 0) {
+          if constexpr (kStreams) {
             hn::Stream(bits, kFloats, reinterpret_cast<float*>(out + v * kLanes));
           } else {
             const hn::Repartition<Element, Floats> elements;

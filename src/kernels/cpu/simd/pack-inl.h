@@ -68,6 +68,17 @@ HWY_INLINE Word word_along(const typename Format::Element* line, Index word, Ind
   return Format::word(line + at, at + 1 < depth ? line + at + 1 : nullptr);
 }
 
+// Lines are short and far apart, so the hardware does not see the next ones coming.
+template <class Format>
+HWY_INLINE void prefetch_later_lines(const Operand& source, Index at, Index columns, Index depth) {
+  constexpr Index kAhead = 16;
+  for (Index i = at + kAhead; i < std::min(at + kAhead + Format::kDepthPerWord, depth); ++i) {
+    const auto* later = line_of<Format>(source, i);
+    for (Index column = 0; column < columns; column += 64 / sizeof *later)
+      __builtin_prefetch(later + column);
+  }
+}
+
 // Makes one row of words from the lines that hold its depth. place(column) is where a column's word
 // goes; a vector's worth from there is contiguous. The last vector is padded with zeros.
 template <class Format, class Place>
@@ -77,13 +88,7 @@ HWY_INLINE void pack_word_row(const Operand& source, Index word, Index columns, 
   const auto* line = line_of<Format>(source, at);
   const auto* next =
       Format::kDepthPerWord == 2 && at + 1 < depth ? line_of<Format>(source, at + 1) : nullptr;
-  constexpr Index kAhead = 16;
-  // Lines are short and far apart, so the hardware does not see the next ones coming.
-  for (Index i = at + kAhead; i < std::min(at + kAhead + Format::kDepthPerWord, depth); ++i) {
-    const auto* later = line_of<Format>(source, i);
-    for (Index column = 0; column < columns; column += 64 / sizeof *later)
-      __builtin_prefetch(later + column);
-  }
+  prefetch_later_lines<Format>(source, at, columns, depth);
   Index column = 0;
   if constexpr (Format::kDepthPerWord == 2) {
     const hn::Repartition<std::uint16_t, Floats> halves;
@@ -134,6 +139,26 @@ PackedLeft pack_columns(const Operand source, Index rows, Index depth, Word* HWY
                           [&](Index row) HWY_ATTR { return buffer + word * stride + row; });
   }
   return {buffer, kStripRows, 1, stride};
+}
+
+// Layout [strip][word][row], which takes the least of the first-level cache. It pays where a vector
+// is little longer than a strip: the next word overwrites what a store puts past its own.
+template <class Format>
+PackedLeft pack_strips(const Operand source, Index rows, Index depth, Word* HWY_RESTRICT buffer) {
+  const Index stride = (depth + 1) * kStripRows;
+  for (Index word = 0; word < depth; ++word) {
+    prefetch_later_lines<Format>(source, word, rows, depth);
+    const auto* line = line_of<Format>(source, word);
+    Word* strip = buffer + word * kStripRows;
+    Index row = 0;
+    for (; row + kLanes <= rows; row += kStripRows, strip += stride)
+      hn::StoreU(Format::along(kFloats, line + row), kFloats, strip);
+    for (; row < rows; row += kStripRows, strip += stride) {
+      for (Index i = 0; i < std::min(kStripRows, rows - row); ++i)
+        strip[i] = Format::word(line + row + i, nullptr);
+    }
+  }
+  return {buffer, stride, 1, kStripRows};
 }
 
 HWY_INLINE Index panel_stride(Index words) { return (words + 1) * kPanelColumns; }
@@ -263,8 +288,12 @@ PackedLeft pack_left(const Operand& source, Index rows, Index depth, Word* buffe
             source.line_picks};
   }
   return with_format<kPairs>(source, [&]<class Format>(Format) HWY_ATTR {
-    return source.lines_run_along_depth ? pack_rows<Format>(source, rows, depth, buffer)
-                                        : pack_columns<Format>(source, rows, depth, buffer);
+    if (source.lines_run_along_depth) return pack_rows<Format>(source, rows, depth, buffer);
+    if constexpr (kLanes == 8 && !kPairs) {
+      return pack_strips<Format>(source, rows, depth, buffer);
+    } else {
+      return pack_columns<Format>(source, rows, depth, buffer);
+    }
   });
 }
 

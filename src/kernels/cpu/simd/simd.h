@@ -130,7 +130,7 @@ struct Delivery {
   Row start;
   Index stride;
   bool accumulates;
-  bool streams;  // Past the caches. Each row must then start a cache line.
+  bool streams;  // Past the caches. Each row of each panel must then be whole cache lines.
 };
 
 struct MicroKernel {
