@@ -365,13 +365,13 @@ def test_a_large_mapped_file_is_blended_by_weight(tmp_path, model):
 
 
 def test_generate_shows_a_character_that_its_last_token_leaves_unfinished(model, tokenizer):
-    options = {"prompt": "a", "tokens": 1, "temperature": 100}
-    ids = options | {"prompt": "", "prompt_ids": ",".join(map(str, tokenizer("a")["input_ids"]))}
+    options = {"tokens": 1, "temperature": 100}
+    ids = options | {"prompt_ids": ",".join(map(str, tokenizer("a")["input_ids"]))}
     for seed in range(100):
         token = int(turnout("generate", ids | {"seed": seed}, model).stdout.split()[-1])
         if tokenizer.decode([token]) == "\ufffd":
             break
-    assert turnout("generate", options | {"seed": seed}, model).stdout == "a\ufffd\n"
+    assert turnout("generate", options | {"prompt": "a", "seed": seed}, model).stdout == "a\ufffd\n"
 
 
 def test_generate_reads_and_writes_text_as_transformers_does(model, tokenizer):

@@ -116,7 +116,7 @@ HWY_INLINE void multiply_edge(Index rows, Index vectors, Args&&... args) {
 template <bool kPairs, class Element, bool kStreams>
 HWY_NOINLINE void multiply_to_output(const Strip& strip, const Word* panel, const float* sums,
                                      Lookahead& ahead, void* start, Index stride) {
-  constexpr int kPerStore = sizeof(float) / sizeof(Element);
+  constexpr int kPerStore = std::is_same_v<Element, float> ? 1 : 2;
   auto* out = static_cast<Element*>(start);
   multiply_registers<kPairs, kStripRows, kPanelVectors>(
       strip, panel, sums, ahead, [&](const Vector* row) TURNOUT_INLINE_LAMBDA {
