@@ -2,7 +2,7 @@
 
 #include "cli/bench.h"
 #include "model/files/conversions.h"
-#include "train/data/preview.h"
+#include "train/data/prepare_command.h"
 #include "train/planning/report.h"
 #include "turnout/turnout.h"
 

@@ -1,4 +1,4 @@
-#include "train/data/preview.h"
+#include "train/data/prepare_command.h"
 
 #include <algorithm>
 
