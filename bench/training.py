@@ -1,29 +1,33 @@
 """Times whole training steps in turnout and in transformers, each in a process of its own."""
 
 import argparse
+import json
 import resource
 import statistics
 import subprocess
 import sys
 import time
+from collections.abc import Callable
+from functools import partial
 
 from runs import CONFIG, VOCABULARY, keep_freed_memory, run_turnout
 
 TOKENS, STEPS, WARM_STEPS = 4096, 6, 2
 RECIPES = ["f32", "f32-compiled", "autocast", "bf16", "bf16-compiled"]
+Figures = tuple[float, int]  # Tokens a second, and peak bytes.
 
 
 def tokens_per_second(step_seconds: list[float]) -> float:
     return TOKENS / statistics.median(step_seconds[WARM_STEPS:])
 
 
-def time_turnout(setting: str, seq_len: int, vocabulary: int) -> tuple[float, int]:
+def time_turnout(setting: str, seq_len: int, vocabulary: int) -> Figures:
     sizes = f"--steps={STEPS} --batch={TOKENS // seq_len} --seq_len={seq_len}"
     lines = run_turnout(f"train {sizes} --{setting}", vocabulary=vocabulary)
     return tokens_per_second([line["step_s"] for line in lines]), lines[-1]["peak_rss_bytes"]
 
 
-def time_transformers(recipe: str, seq_len: int, vocabulary: int) -> tuple[float, int]:
+def time_transformers(recipe: str, seq_len: int, vocabulary: int) -> Figures:
     import torch
     import transformers
 
@@ -48,8 +52,30 @@ def time_transformers(recipe: str, seq_len: int, vocabulary: int) -> tuple[float
     return tokens_per_second(seconds), 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
-def show(name: str, rate: float, peak_bytes: int) -> None:
-    print(f"{name:32} {rate:7.0f} tokens/s {peak_bytes / 2**20:6.0f} MiB", flush=True)
+def time_in_child(recipe: str, timeout: float) -> Figures:
+    command = [sys.executable, __file__, *sys.argv[1:], "--child", recipe]
+    child = subprocess.run(command, capture_output=True, timeout=timeout, check=True)
+    rate, peak_bytes = json.loads(child.stdout.splitlines()[-1])
+    return rate, peak_bytes
+
+
+def take_turns(contenders: dict[str, Callable[[], Figures]], rounds: int) -> None:
+    """A slow minute on a shared machine then costs each contender one round at most."""
+    results: dict[str, list[Figures]] = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name in list(results):
+            try:
+                results[name].append(contenders[name]())
+            except subprocess.SubprocessError as error:
+                said = getattr(error, "stderr", None) or b""
+                print(f"{name}: {error} {said[-200:].decode(errors='replace')}", flush=True)
+                del results[name]
+    for name, figures in results.items():
+        rates, peaks = zip(*figures, strict=True)
+        print(
+            f"{name:32} {statistics.median(rates):7.0f} tokens/s "
+            f"({min(rates):.0f} to {max(rates):.0f}) {statistics.median(peaks) / 2**20:6.0f} MiB"
+        )
 
 
 def main() -> None:
@@ -60,23 +86,22 @@ def main() -> None:
     )
     parser.add_argument("--seq_len", type=int, choices=[512, 1024, 2048, 4096], default=512)
     parser.add_argument("--vocabulary", type=int, default=VOCABULARY)
+    parser.add_argument("--rounds", type=int, default=1, help="the median is shown")
     parser.add_argument("--timeout", type=float, default=600, help="seconds for each recipe")
     parser.add_argument("--child", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
+    if arguments.rounds < 1:
+        parser.error("--rounds must be 1 or more")
     sizes = arguments.seq_len, arguments.vocabulary
     if arguments.child:
-        show(f"transformers {arguments.child}", *time_transformers(arguments.child, *sizes))
+        print(json.dumps(time_transformers(arguments.child, *sizes)))
         return
+    contenders: dict[str, Callable[[], Figures]] = {}
     for setting in arguments.settings:
-        show(f"turnout {setting}", *time_turnout(setting, *sizes))
+        contenders[f"turnout {setting}"] = partial(time_turnout, setting, *sizes)
     for recipe in arguments.recipes:
-        try:
-            command = [sys.executable, __file__, *sys.argv[1:], "--child", recipe]
-            child = subprocess.run(command, stderr=subprocess.PIPE, timeout=arguments.timeout)
-            if child.returncode != 0:
-                print(f"transformers {recipe}: failed with {child.stderr[-200:]!r}", flush=True)
-        except subprocess.TimeoutExpired:
-            print(f"transformers {recipe}: not done in {arguments.timeout:.0f} s", flush=True)
+        contenders[f"transformers {recipe}"] = partial(time_in_child, recipe, arguments.timeout)
+    take_turns(contenders, arguments.rounds)
 
 
 if __name__ == "__main__":
