@@ -17,6 +17,9 @@
 #include <string>
 #include <vector>
 
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
 #ifdef __SANITIZE_ADDRESS__
 #include <sanitizer/asan_interface.h>
 #endif
@@ -158,6 +161,19 @@ bool has_arm_bf16() {
   // As numbers, because older headers lack the names.
   constexpr unsigned long kAesHalfDot = 1UL << 3 | 1UL << 10 | 1UL << 20, kBf16 = 1UL << 14;
   return (getauxval(AT_HWCAP) & kAesHalfDot) == kAesHalfDot && (getauxval(AT_HWCAP2) & kBf16) != 0;
+#else
+  return false;
+#endif
+}
+
+bool request_amx() {
+#ifdef __x86_64__
+  // As numbers, because older headers lack the names.
+  constexpr unsigned kBf16Tiles = 1U << 22 | 1U << 24;
+  constexpr long kRequestPermission = 0x1023, kTileData = 18;
+  unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
+  return __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) != 0 && (edx & kBf16Tiles) == kBf16Tiles &&
+         syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
 #else
   return false;
 #endif

@@ -71,6 +71,8 @@ std::string host_name();
 std::string allowed_cores();
 /// Whether this is AArch64 with the bf16, f16, dot product and AES instructions.
 bool has_arm_bf16();
+/// Asks Linux to let this process use Intel's AMX. False if it will not, or there is none for bf16.
+bool request_amx();
 
 /// Swaps two paths in one step. Returns false, having done nothing, if the file system cannot.
 bool exchange_paths(const std::filesystem::path& first, const std::filesystem::path& second);

@@ -1,6 +1,7 @@
 #include "kernels/ceiling.h"
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 
 #include "core/clock.h"
@@ -22,15 +23,33 @@ constexpr int kChains = 14;  // Enough independent sums to hide the latency.
   }                                                                                          \
   asm volatile("vzeroupper");
 
+#ifdef __x86_64__
+// Four tiles of sums hide the latency. An instruction does 16,384 operations, so rounds are fewer.
+int spin_tiles() {
+  constexpr int kFewer = 4;
+  alignas(64) std::array<std::uint8_t, 64> shapes{1};
+  for (int tile = 0; tile < 8; ++tile) {
+    shapes[16 + 2 * tile] = 64;  // Bytes in a row.
+    shapes[48 + tile] = 16;      // Rows.
+  }
+  asm volatile("ldtilecfg %0" ::"m"(shapes));
+  for (Index round = 0; round < kRounds * kChains / 4 / kFewer; ++round)
+    asm volatile(".irp r,0,1,2,3\ntdpbf16ps %tmm4, %tmm5, %tmm\\r\n.endr");
+  asm volatile("tilerelease");
+  return 16384 / kFewer;
+}
+#endif
+
 // Returns the operations in one instruction.
 [[gnu::noinline]] int spin([[maybe_unused]] std::string_view instruction_set,
                            [[maybe_unused]] DType dtype) {
 #ifdef __x86_64__
+  if (instruction_set == "amx" && dtype == DType::bf16) return spin_tiles();
   if (instruction_set == "avx512-bf16" && dtype == DType::bf16) {
     TURNOUT_SPIN("vdpbf16ps %zmm14, %zmm15, %zmm\\r")
     return 64;
   }
-  if (instruction_set.starts_with("avx512")) {
+  if (instruction_set == "amx" || instruction_set.starts_with("avx512")) {
     TURNOUT_SPIN("vfmadd231ps %zmm14, %zmm15, %zmm\\r")
     return 32;
   }

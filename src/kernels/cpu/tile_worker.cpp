@@ -10,8 +10,8 @@
 namespace turnout::cpu {
 namespace {
 
-constexpr Index kBlockWords = 256;            // Depth that is packed at once.
-constexpr Index kLeftRows = 16 * kStripRows;  // Rows that are transposed at once.
+constexpr Index kBlockWords = 256;  // Depth that is packed at once.
+constexpr Index kLeftRows = 96;     // Rows that are transposed at once: whole strips of any kernel.
 
 // The next right side is prefetched during these. Any sooner, it could be evicted again.
 constexpr Index kClosingStrips = 16;
@@ -49,7 +49,11 @@ struct Shares {
 class TileWorker {
  public:
   TileWorker(TileJob& job, float* scratch)
-      : job_(job), kernel_(job.kernel), scratch_(scratch), layout_(kernel_) {}
+      : job_(job),
+        kernel_(job.kernel),
+        strip_rows_(kernel_.strip_rows),
+        scratch_(scratch),
+        layout_(kernel_) {}
 
   void run(Index first_task) {
     std::optional<Block> block = start(first_task);
@@ -73,10 +77,12 @@ class TileWorker {
     Index done;  // Of the whole term's depth.
     Term term;   // With its origin at the block's.
     bool is_first, is_last;
-
-    // Lines along the depth are packed, if at all, a strip at a time.
-    Index chunk_rows() const { return term.left.lines_run_along_depth ? kStripRows : kLeftRows; }
   };
+
+  // Lines along the depth are packed, if at all, a strip at a time.
+  Index chunk_rows(const Block& block) const {
+    return block.term.left.lines_run_along_depth ? strip_rows_ : kLeftRows;
+  }
 
   Block block_at(const TileTask& task, const Term& whole, Index done) const {
     const GroupProduct& group = job_.groups[task.group];
@@ -118,12 +124,12 @@ class TileWorker {
   }
 
   // The rows of the left side that will be packed after those before `row`.
-  static Shares left_after(const Block& block, Index row, const Block* next, Index strips) {
+  Shares left_after(const Block& block, Index row, const Block* next, Index strips) const {
     const bool goes_on = row < block.task->rows;
     if (!goes_on && next == nullptr) return {};
     const Block& owner = goes_on ? block : *next;
     const Index first = goes_on ? row : 0;
-    const Index rows = std::min(owner.chunk_rows(), owner.task->rows - first);
+    const Index rows = std::min(chunk_rows(owner), owner.task->rows - first);
     return Shares::evenly(owner.term.left.from(first, 0).runs(rows, owner.term.depth), strips);
   }
 
@@ -133,7 +139,7 @@ class TileWorker {
     if (block == nullptr || !block->is_last || job_.streams) return;
     const TileTask& task = *block->task;
     const auto add = [&](const Operand& matrix) {
-      outputs_.push_back(Shares::of_size(matrix.runs(task.rows, task.columns), kStripRows));
+      outputs_.push_back(Shares::of_size(matrix.runs(task.rows, task.columns), strip_rows_));
     };
     if (job_.epilogue == nullptr) return add(output_of(task));
     for (const Operand& matrix : job_.epilogue->touched)
@@ -144,15 +150,15 @@ class TileWorker {
   void look_past(const Block& block, Index row, const Block* next) {
     const Index rows_left = block.task->rows - row;
     ahead_.add(next_left_.next());
-    if (rows_left <= kStripRows) expect_outputs(next);
+    if (rows_left <= strip_rows_) expect_outputs(next);
     for (Shares& output : outputs_) ahead_.add(output.next());
-    if (rows_left >= (kClosingStrips + 1) * kStripRows) return;
+    if (rows_left >= (kClosingStrips + 1) * strip_rows_) return;
     for (Shares& side : next_right_) ahead_.add(side.next());
   }
 
   PackedRight pack_right(const Block& block, const Block* next) {
     const Index columns = block.task->columns, depth = block.term.depth;
-    const Index strips = std::clamp<Index>(block.task->rows / kStripRows, 1, kClosingStrips);
+    const Index strips = std::clamp<Index>(block.task->rows / strip_rows_, 1, kClosingStrips);
     PackedRight right{};
     for (Index side = job_.sides - 1; side >= 0; --side) {
       Word* panels = scratch_ + layout_.right + side * kernel_.right_words(columns, depth);
@@ -175,21 +181,21 @@ class TileWorker {
     const Index kept_stride = block.is_first && block.is_last ? 0 : sum_stride;
     float* all_sums = scratch_ + layout_.sums;
     Shares kept_sums = Shares::of_size(
-        Operand{all_sums, sum_stride}.runs(kept_stride > 0 ? task.rows : 0, width), kStripRows);
+        Operand{all_sums, sum_stride}.runs(kept_stride > 0 ? task.rows : 0, width), strip_rows_);
     const bool delivers = block.is_last && job_.epilogue == nullptr;
     const Operand out = delivers ? output_of(task) : Operand{};
     const PackedRight right = pack_right(block, next);
 
-    for (Index first = 0; first < task.rows; first += block.chunk_rows()) {
-      const Index last = std::min(first + block.chunk_rows(), task.rows);
+    for (Index first = 0; first < task.rows; first += chunk_rows(block)) {
+      const Index last = std::min(first + chunk_rows(block), task.rows);
       const PackedLeft left =
           kernel_.pack_left(block.term.left.from(first, 0), last - first, depth, scratch_);
-      next_left_ = left_after(block, last, next, ceil_div(last - first, kStripRows));
-      for (Index at = first; at < last; at += kStripRows) {
+      next_left_ = left_after(block, last, next, ceil_div(last - first, strip_rows_));
+      for (Index at = first; at < last; at += strip_rows_) {
         ahead_.clear();
         ahead_.add(kept_sums.next());
         look_past(block, at, next);
-        const Tile sums{all_sums + at * kept_stride, sum_stride, std::min(kStripRows, last - at),
+        const Tile sums{all_sums + at * kept_stride, sum_stride, std::min(strip_rows_, last - at),
                         width};
         const Delivery delivery{out.line(at), out.line_stride, job_.accumulates, job_.streams};
         kernel_.multiply_ahead(left.from(at - first), right, words, sums, !block.is_first, ahead_,
@@ -203,6 +209,7 @@ class TileWorker {
 
   TileJob& job_;
   const MicroKernel& kernel_;
+  Index strip_rows_;
   float* scratch_;
   ScratchLayout layout_;
   Lookahead ahead_;

@@ -15,12 +15,13 @@ constexpr Index kTasksPerThread = 4;  // So that the last one to finish is a sma
 // A larger output would leave the cache before it is read, so it is written past the cache.
 constexpr Index kStreamedBytes = Index{16} << 20;
 
-Index rows_per_task(Index rows, double row_cost, double total_cost, int threads) {
+Index rows_per_task(Index rows, Index strip_rows, double row_cost, double total_cost, int threads) {
   const double rows_per_thread = total_cost / threads / row_cost;
   const double wanted = std::max(rows_per_thread / kTasksPerThread,
                                  std::min<double>(rows_per_thread + 1, kEnoughRows));
-  const auto most = static_cast<Index>(std::clamp<double>(wanted, 2 * kStripRows, kMostTaskRows));
-  return even_piece(rows, threads == 1 ? kMostTaskRows : most, kStripRows);
+  const auto most = static_cast<Index>(
+      std::clamp(wanted, 2.0 * static_cast<double>(strip_rows), double{kMostTaskRows}));
+  return even_piece(rows, threads == 1 ? kMostTaskRows : most, strip_rows);
 }
 
 }  // namespace
@@ -79,9 +80,9 @@ void TiledProduct::run(Index groups, ProductOf product_of, TileJob& job) const {
   for (Index number = 0; number < groups && columns_ > 0; ++number) {
     const GroupProduct& group = job.groups[number];
     const Index most_columns = block_columns(group.base.depth);
-    const Index most_rows =
-        rows_per_task(group.rows, row_cost(group, std::min(most_columns, columns_)), total_cost,
-                      context_.threads());
+    const Index most_rows = rows_per_task(group.rows, kernel_.strip_rows,
+                                          row_cost(group, std::min(most_columns, columns_)),
+                                          total_cost, context_.threads());
     for (Index row = 0; row < group.rows; row += most_rows) {
       for (Index column = 0; column < columns_; column += most_columns) {
         const Index columns = std::min(most_columns, columns_ - column);

@@ -43,16 +43,7 @@ class Lookahead {
   /// Returns false if nothing was left.
   template <int kLines>
   [[gnu::always_inline]] bool prefetch() {
-    if (at_ >= stop_) {
-      if (current_ == end_) return false;
-      Runs& runs = *current_;
-      const std::uintptr_t start =
-          runs.start + (runs.picks != nullptr ? *runs.picks * runs.stride : 0);
-      stop_ = start + runs.bytes;
-      at_ = start / kLine * kLine;
-      runs.skip(1);
-      if (runs.count == 0) ++current_;
-    }
+    if (at_ >= stop_ && !begin_run()) return false;
     for (int line = 0; line < kLines; ++line) {
       __builtin_prefetch(std::bit_cast<const void*>(at_ + line * kLine));
     }
@@ -60,8 +51,37 @@ class Lookahead {
     return true;
   }
 
+  [[gnu::always_inline]] void prefetch_to_second_level(Index lines) {
+    while (lines > 0 && (at_ < stop_ || begin_run())) {
+      std::uintptr_t at = at_;
+      for (; lines > 0 && at < stop_; --lines, at += kLine)
+        __builtin_prefetch(std::bit_cast<const void*>(at), 0, 2);
+      at_ = at;
+    }
+  }
+
+  /// About how many cache lines are left.
+  Index lines() const {
+    Index lines = 0;
+    for (const Runs* runs = current_; runs != end_; ++runs)
+      lines += runs->count * ceil_div(static_cast<Index>(runs->start % kLine) + runs->bytes, kLine);
+    return lines;
+  }
+
  private:
   static constexpr std::uintptr_t kLine = 64;
+
+  [[gnu::always_inline]] bool begin_run() {
+    if (current_ == end_) return false;
+    Runs& runs = *current_;
+    const std::uintptr_t start =
+        runs.start + (runs.picks != nullptr ? *runs.picks * runs.stride : 0);
+    stop_ = start + runs.bytes;
+    at_ = start / kLine * kLine;
+    runs.skip(1);
+    if (runs.count == 0) ++current_;
+    return true;
+  }
 
   std::array<Runs, 10> runs_;
   Runs *current_ = runs_.data(), *end_ = current_;

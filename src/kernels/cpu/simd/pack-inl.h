@@ -161,21 +161,25 @@ PackedLeft pack_strips(const Operand source, Index rows, Index depth, Word* HWY_
   return {buffer, stride, 1, kStripRows};
 }
 
-HWY_INLINE Index panel_stride(Index words) { return (words + 1) * kPanelColumns; }
+// Layout [panel][word][column].
+template <Index kColumns>
+struct Panels {
+  Word* data;
+  Index stride;
 
-HWY_INLINE Word* column_in_panels(Word* buffer, Index words, Index column) {
-  const auto at = static_cast<std::size_t>(column);
-  return buffer + at / kPanelColumns * panel_stride(words) + at % kPanelColumns;
-}
+  HWY_INLINE Word* column(Index number) const {
+    const auto at = static_cast<std::size_t>(number);
+    return data + at / kColumns * stride + at % kColumns;
+  }
+};
 
-template <class Format>
-void pack_panels(const Operand source, Index columns, Index depth, Word* HWY_RESTRICT buffer) {
+template <class Format, Index kColumns>
+void pack_panels(const Operand source, Index columns, Index depth, const Panels<kColumns> panels) {
   const Index words = ceil_div(depth, Format::kDepthPerWord);
   for (Index word = 0; word < words; ++word) {
-    Word* row = buffer + word * kPanelColumns;
-    pack_word_row<Format>(source, word, columns, depth, [&](Index column) HWY_ATTR {
-      return column_in_panels(row, words, column);
-    });
+    const Panels<kColumns> row{panels.data + word * kColumns, panels.stride};
+    pack_word_row<Format>(source, word, columns, depth,
+                          [&](Index column) HWY_ATTR { return row.column(column); });
   }
 }
 
@@ -212,7 +216,7 @@ HWY_INLINE void transpose_square(Vector (&square)[kLanes]) {
 
 // A vector from each of kLanes lines. bf16 is transposed as pairs even when it is to be widened,
 // which halves the shuffles.
-template <class Format>
+template <class Format, Index kColumns>
 HWY_INLINE void transpose_lines(const typename Format::Element* const* lines, Index at,
                                 Word* HWY_RESTRICT target) {
   const hn::Repartition<std::uint8_t, Floats> bytes;
@@ -229,43 +233,50 @@ HWY_INLINE void transpose_lines(const typename Format::Element* const* lines, In
     if constexpr (std::is_same_v<Format, FromBf16>) {
       const auto pairs = hn::BitCast(bits, square[i]);
       const auto odd = hn::And(pairs, hn::Set(bits, 0xffff0000U));
-      hn::Store(hn::BitCast(kFloats, hn::ShiftLeft<16>(pairs)), kFloats,
-                target + kPanelColumns * 2 * i);
-      hn::Store(hn::BitCast(kFloats, odd), kFloats, target + kPanelColumns * (2 * i + 1));
+      hn::Store(hn::BitCast(kFloats, hn::ShiftLeft<16>(pairs)), kFloats, target + kColumns * 2 * i);
+      hn::Store(hn::BitCast(kFloats, odd), kFloats, target + kColumns * (2 * i + 1));
     } else {
-      hn::Store(square[i], kFloats, target + kPanelColumns * i);
+      hn::Store(square[i], kFloats, target + kColumns * i);
     }
   }
 }
 
-template <class Format>
-void transpose_panels(const Operand source, Index columns, Index depth, Word* HWY_RESTRICT buffer) {
+template <class Format, Index kColumns>
+void transpose_panels(const Operand source, Index columns, Index depth,
+                      const Panels<kColumns> panels) {
   using Element = Format::Element;
   constexpr Index kStep = kLanes * sizeof(Word) / sizeof(Element);
   const Index words = ceil_div(depth, Format::kDepthPerWord);
   const Index whole = depth / kStep * kStep;
   for (Index first = 0; first < columns; first += kLanes) {
     const Index count = std::min(kLanes, columns - first);
-    Word* target = column_in_panels(buffer, words, first);
+    Word* target = panels.column(first);
     const Element* lines[kLanes];  // Past the last column, that one again.
     for (Index i = 0; i < kLanes; ++i)
       lines[i] = line_of<Format>(source, first + std::min(i, count - 1));
     for (Index at = 0; at < whole; at += kStep) {
-      transpose_lines<Format>(lines, at, target + at / Format::kDepthPerWord * kPanelColumns);
+      transpose_lines<Format, kColumns>(lines, at, target + at / Format::kDepthPerWord * kColumns);
     }
     if (whole == depth) continue;
     // The ends of the lines go through a copy, so that nothing past them is read.
     Element ends[kLanes][kStep] = {};
-    HWY_ALIGN Word rows[kStep / Format::kDepthPerWord][kPanelColumns];
+    HWY_ALIGN Word rows[kStep / Format::kDepthPerWord][kColumns];
     for (Index i = 0; i < kLanes; ++i) {
       std::copy(lines[i] + whole, lines[i] + depth, ends[i]);
       lines[i] = ends[i];
     }
-    transpose_lines<Format>(lines, 0, rows[0]);
+    transpose_lines<Format, kColumns>(lines, 0, rows[0]);
     for (Index done = whole / Format::kDepthPerWord, word = done; word < words; ++word) {
-      hn::Store(hn::Load(kFloats, rows[word - done]), kFloats, target + word * kPanelColumns);
+      hn::Store(hn::Load(kFloats, rows[word - done]), kFloats, target + word * kColumns);
     }
   }
+}
+
+template <class Format, Index kColumns>
+HWY_INLINE void fill_panels(const Operand& source, Index columns, Index depth,
+                            Panels<kColumns> panels) {
+  if (source.lines_run_along_depth) return transpose_panels<Format>(source, columns, depth, panels);
+  pack_panels<Format>(source, columns, depth, panels);
 }
 
 template <bool kPairs, class Body>
@@ -300,8 +311,8 @@ PackedLeft pack_left(const Operand& source, Index rows, Index depth, Word* buffe
 template <bool kPairs>
 PackedRight pack_right(const Operand& source, Index columns, Index depth, Word* buffer) {
   return with_format<kPairs>(source, [&]<class Format>(Format) HWY_ATTR {
-    const auto pack = source.lines_run_along_depth ? transpose_panels<Format> : pack_panels<Format>;
-    pack(source, columns, depth, buffer);
-    return PackedRight{buffer, panel_stride(ceil_div(depth, Format::kDepthPerWord)), kPanelColumns};
+    const Index stride = (ceil_div(depth, Format::kDepthPerWord) + 1) * kPanelColumns;
+    fill_panels<Format>(source, columns, depth, Panels<kPanelColumns>{buffer, stride});
+    return PackedRight{buffer, stride, kPanelColumns};
   });
 }

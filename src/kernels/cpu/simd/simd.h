@@ -70,7 +70,8 @@ struct Operand {
 /// Both are typed as float, and only ever moved as bits.
 using Word = float;
 
-/// The left side is multiplied in strips of this many rows, whose words are broadcast.
+/// With vectors, the left side is multiplied in strips of this many rows, whose words are
+/// broadcast.
 constexpr Index kStripRows = 6;
 /// No instruction set has more floats in a vector.
 constexpr Index kMostLanes = 16;
@@ -81,6 +82,7 @@ struct PackedLeft {
   const Word* data;
   Index strip_stride, row_stride, word_stride;
   const Index* row_picks = nullptr;  // If set, row i lies where row row_picks[i] would.
+  Index zeros_after = 0;             // If it has this many words, zeros fill its last step.
 
   /// From a row that starts a strip.
   PackedLeft from(Index first) const {
@@ -88,7 +90,7 @@ struct PackedLeft {
     if (row_picks != nullptr) {
       moved.row_picks += first;
     } else {
-      moved.data = row(first, 0);
+      moved.data = row(first, first % kStripRows);
     }
     return moved;
   }
@@ -103,6 +105,7 @@ struct PackedLeft {
 struct PackedRight {
   const Word* data;
   Index panel_stride, word_stride;
+  Index zeros_after = 0;  // As for the left side.
 };
 
 /// An f32 output whose rows have room for `columns` rounded up to kMostLanes. What lies in that
@@ -135,7 +138,8 @@ struct Delivery {
 
 struct MicroKernel {
   Index depth_per_word;
-  Index panel_columns;
+  Index strip_rows, panel_columns;
+  Index step_words;  // Multiplied at once.
 
   /// `buffer` holds left_words(rows, depth). A source that is already words is read in place.
   PackedLeft (*pack_left)(const Operand& source, Index rows, Index depth, Word* buffer);
@@ -163,11 +167,13 @@ struct MicroKernel {
     multiply_ahead(left, right, words, sums, accumulate, nothing, nullptr);
   }
   Index words(Index depth) const { return ceil_div(depth, depth_per_word); }
+  Index padded_words(Index depth) const { return round_up(words(depth), step_words); }
   Index left_words(Index rows, Index depth) const {
-    return (round_up(rows, kMostLanes) + kMostLanes) * round_up(words(depth) + 1, kMostLanes);
+    return (round_up(rows, kMostLanes) + kMostLanes) *
+           round_up(padded_words(depth) + 1, kMostLanes);
   }
   Index right_words(Index columns, Index depth) const {
-    return round_up(columns, panel_columns) * (words(depth) + 1);
+    return round_up(columns, panel_columns) * (padded_words(depth) + 1);
   }
 };
 

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <cstring>
 #include <numbers>
 #include <type_traits>
 
@@ -36,8 +37,9 @@ namespace hn = hwy::HWY_NAMESPACE;
 template <bool kPairs>
 constexpr MicroKernel kMicroKernel{
     .depth_per_word = kPairs ? 2 : 1,
+    .strip_rows = kStripRows,
     .panel_columns = kPanelColumns,
-
+    .step_words = 1,
     .pack_left = pack_left<kPairs>,
     .pack_right = pack_right<kPairs>,
     .multiply_ahead = multiply<kPairs>,
@@ -71,6 +73,23 @@ constexpr Simd kSimd{
     .adamw = adamw,
 };
 
+#if HWY_TARGET == HWY_AVX3_ZEN4
+#include "kernels/cpu/simd/amx-inl.h"
+#include "kernels/cpu/simd/amx_pack-inl.h"
+
+// AMX multiplies only bf16. All else is done with vectors.
+constexpr Simd kAmx = [] {
+  Simd simd = kSimd;
+  simd.name = "amx";
+  simd.pairs.strip_rows = simd.pairs.panel_columns = kSquareSide;
+  simd.pairs.step_words = kTileSide;
+  simd.pairs.pack_left = pack_left_tiles;
+  simd.pairs.pack_right = pack_right_tiles;
+  simd.pairs.multiply_ahead = multiply_tiles;
+  return simd;
+}();
+#endif
+
 }  // namespace
 }  // namespace turnout::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
@@ -89,6 +108,7 @@ const std::vector<const Simd*>& runnable_simd() {
     const auto offer = [&](const Simd* table, std::int64_t targets) {
       if (table != nullptr && (supported & targets) != 0) found.push_back(table);
     };
+    if (request_amx()) offer(HWY_CHOOSE_AVX3_ZEN4(kAmx), HWY_AVX3_SPR);
     // Intel processors with the bf16 instruction report SPR, which includes all that ZEN4 uses.
     offer(HWY_CHOOSE_AVX3_ZEN4(kSimd), HWY_AVX3_ZEN4 | HWY_AVX3_SPR);
     offer(HWY_CHOOSE_AVX3(kSimd), HWY_AVX3);
