@@ -8,11 +8,11 @@ from support import refusal, turnout
     "settings", [{}, {"load": "hot", "precision": "f32"}, {"load": "even", "threads": 1}]
 )
 def test_the_rate_is_the_arithmetic_over_the_time(settings):
-    title, _, line = turnout("bench", settings, "1024,250,99,5,3").stdout.splitlines()
+    title, _, line = turnout("bench", settings, "8192,250,99,5,3").stdout.splitlines()
     assert settings.get("precision", "bf16") in title
     name, milliseconds, *_ = fields = line.split()
-    assert name == "1024,250,99,5,3"
-    rate = 18e-6 * 1024 * 3 * 250 * 99 / float(milliseconds)
+    assert name == "8192,250,99,5,3"
+    rate = 18e-6 * 8192 * 3 * 250 * 99 / float(milliseconds)
     assert float(fields[5]) == pytest.approx(rate, rel=0.02, abs=0.5)
 
 

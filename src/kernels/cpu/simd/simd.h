@@ -141,7 +141,7 @@ struct MicroKernel {
   Index strip_rows, panel_columns;
   Index step_words;  // Multiplied at once.
 
-  /// `buffer` holds left_words(rows, depth). A source that is already words is read in place.
+  /// `buffer` holds left_words(rows, depth). A source that is already words may stay in place.
   PackedLeft (*pack_left)(const Operand& source, Index rows, Index depth, Word* buffer);
   /// `buffer` holds right_words(columns, depth). The last vector's padding is initialised.
   PackedRight (*pack_right)(const Operand& source, Index columns, Index depth, Word* buffer);
