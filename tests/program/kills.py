@@ -3,6 +3,7 @@
 import collections
 import random
 import shutil
+import signal
 import time
 
 from support import kill, rank_ids, results, running, steps_logged, train, wait_until
@@ -72,7 +73,11 @@ def kill_once(settings, ranks, draw):
     assert "lacks steps" not in errors
     if process.returncode == 0:
         return None
-    assert process.returncode in (-9, 128 + 9), errors
+    if ranks > 1 and process.returncode == -signal.SIGSEGV:
+        # mpirun itself, rarely, in PMIx as it cleans up. It reports a rank's crash as 128 + 11.
+        kill(pids)
+    else:
+        assert process.returncode in (-9, 128 + 9), (process.returncode, errors)
     if left := unfinished(out) - left_before:
         return "export" if any(path.name == ".partial-model" for path, _ in left) else "checkpoint"
     return "step" if has_begun() else "start"
