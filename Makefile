@@ -111,6 +111,7 @@ fuzz:
 			-max_total_time=$(FUZZ_SECONDS) -max_len=8192 -timeout=10 -rss_limit_mb=1024 \
 			-malloc_limit_mb=256 -print_funcs=0 -print_final_stats=1 || exit; \
 	done
+	OMP_WAIT_POLICY=passive $(RUN) build/fuzz/bin/turnout_tests --gtest_brief=1
 
 clean:
 	rm -rf build dist python/turnout/*.so

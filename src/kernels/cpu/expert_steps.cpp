@@ -93,6 +93,7 @@ class CpuSteps : public ExpertSteps {
   // Each run of `width` columns in those of the matrices that are present.
   std::vector<Operand> halves_of(std::initializer_list<Tensor> matrices) const {
     std::vector<Operand> halves;
+    if (context_.device() != Device::cpu) return halves;  // While planning, they have no memory.
     for (const Tensor& matrix : matrices) {
       for (Index column = 0; matrix && column < matrix.size(1); column += call_.width) {
         halves.push_back(operand_of(matrix).from(0, column));

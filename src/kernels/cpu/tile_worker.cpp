@@ -197,7 +197,8 @@ class TileWorker {
         look_past(block, at, next);
         const Tile sums{all_sums + at * kept_stride, sum_stride, std::min(strip_rows_, last - at),
                         width};
-        const Delivery delivery{out.line(at), out.line_stride, job_.accumulates, job_.streams};
+        const Delivery delivery{delivers ? out.line(at) : nullptr, out.line_stride,
+                                job_.accumulates, job_.streams};
         kernel_.multiply_ahead(left.from(at - first), right, words, sums, !block.is_first, ahead_,
                                delivers ? &delivery : nullptr);
         for (Index i = 0; block.is_last && !delivers && i < sums.rows; ++i) {
