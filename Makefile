@@ -49,9 +49,9 @@ wheel:
 test-wheel: wheel
 	$(RUN) pytest -q tests/wheel
 
-# Builds some rows of src/kernels/cuda/instances.h, or all. ccache keeps each by its content.
+# Builds some rows of src/backend/cuda/gemm/instances.h, or all. ccache keeps each by its content.
 define build_cuda
-	@$(RUN) cmake -S src/kernels/cuda/device -B build/cuda -G Ninja --log-level=WARNING \
+	@$(RUN) cmake -S src/backend/cuda/device -B build/cuda -G Ninja --log-level=WARNING \
 		"-DTURNOUT_CUDA_INSTANCES=$(1)"
 	@$(RUN) cmake --build build/cuda --parallel $(CORES)
 endef

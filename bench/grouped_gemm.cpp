@@ -9,12 +9,12 @@
 #include <cstdio>
 #include <optional>
 
+#include "backend/factory.h"
 #include "cli/bench_shapes.h"
 #include "core/error.h"
-#include "kernels/ceiling.h"
-#include "kernels/elementwise.h"
-#include "kernels/gemm.h"
 #include "onednn.h"
+#include "ops/elementwise.h"
+#include "ops/gemm.h"
 
 namespace turnout::bench {
 namespace {
@@ -143,10 +143,10 @@ int run(int argc, char** argv) {
   app.add_option("--runs", runs, "Timed runs of each")->check(CLI::PositiveNumber);
   CLI11_PARSE(app, argc, argv);
 
-  Context context;
+  Context context = cpu_context();
   omp_set_num_threads(context.threads());
   const DType dtype = f32 ? DType::f32 : DType::bf16;
-  fmt::print("{}, {} kernel, {} threads, GFLOP/s\n", name_of(dtype), context.instruction_set(),
+  fmt::print("{}, {} kernel, {} threads, GFLOP/s\n", name_of(dtype), chosen_instruction_set(),
              context.threads());
   fmt::print("shape       rows  product          turnout  oneDNN    lead  ceiling  median  best\n");
   for (const LayerShape& shape : kShapes) {

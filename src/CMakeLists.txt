@@ -1,4 +1,5 @@
-file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS core/*.cpp kernels/*.cpp)
+file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS core/*.cpp ops/*.cpp backend/*.cpp)
+list(FILTER kernel_sources EXCLUDE REGEX /backend/cuda/device/)
 add_library(turnout_kernels STATIC ${kernel_sources})
 turnout_compile_by_folder(turnout_kernels)
 target_include_directories(turnout_kernels PUBLIC . ${PROJECT_SOURCE_DIR}/include)
@@ -6,7 +7,7 @@ target_link_libraries(turnout_kernels
   PUBLIC $<IF:$<BOOL:${SKBUILD}>,fmt::fmt-header-only,fmt::fmt>
   PRIVATE hwy::hwy OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
 # Unoptimised, each vector operation is a call, and the sanitised tests would take hours.
-set_source_files_properties(kernels/cpu/simd/targets.cpp PROPERTIES
+set_source_files_properties(backend/cpu/simd/targets.cpp PROPERTIES
   COMPILE_OPTIONS "-fno-math-errno;$<$<CONFIG:Sanitize>:-O1>")
 
 file(GLOB engine_sources CONFIGURE_DEPENDS plan/*.cpp comm/*.cpp io/*.cpp moe/*.cpp model/*.cpp

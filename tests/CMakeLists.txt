@@ -1,14 +1,25 @@
 add_compile_definitions(TURNOUT_FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/fixtures")
 
+add_subdirectory(emulator)
+
 file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS *.cpp)
-list(FILTER test_sources EXCLUDE REGEX /fuzz/fuzzer.cpp$)
+list(FILTER test_sources EXCLUDE REGEX "/tests/(fuzz/fuzzer.cpp$|emulator/)")
 add_executable(turnout_tests ${test_sources})
 target_include_directories(turnout_tests PRIVATE .)
 # The references are plain loops: unoptimised they run in seconds, and compile in far less time.
 target_compile_options(turnout_tests PRIVATE -O0)
-target_link_libraries(turnout_tests PRIVATE turnout_engine GTest::gtest_main)
+target_link_libraries(turnout_tests PRIVATE turnout_engine turnout_emulator GTest::gtest_main)
 turnout_compile_by_folder(turnout_tests)
 add_test(NAME turnout_tests COMMAND turnout_tests --gtest_brief=1)
+
+# The operations' tests alone, for a quick loop on a kernel.
+file(GLOB kernel_test_sources CONFIGURE_DEPENDS ops/*.cpp backend/*.cpp)
+add_executable(turnout_kernel_tests EXCLUDE_FROM_ALL ${kernel_test_sources} support/kernel_test.cpp
+  support/reference.cpp)
+target_include_directories(turnout_kernel_tests PRIVATE .)
+target_compile_options(turnout_kernel_tests PRIVATE -O0)
+target_link_libraries(turnout_kernel_tests PRIVATE turnout_kernels turnout_emulator GTest::gtest_main)
+set_target_properties(turnout_kernel_tests PROPERTIES UNITY_BUILD OFF)
 
 # Every build compiles libFuzzer's entry points, so that they do not rot. Only clang links them.
 add_library(turnout_fuzzer_entry OBJECT fuzz/fuzzer.cpp)
@@ -25,7 +36,8 @@ endif()
 
 # The progress thread and its tests alone, which build in a fraction of the time.
 if(TURNOUT_SANITIZE STREQUAL "thread")
-  file(GLOB comm_sources CONFIGURE_DEPENDS ../src/core/*.cpp ../src/comm/*.cpp comm/*.cpp)
+  file(GLOB comm_sources CONFIGURE_DEPENDS ../src/core/*.cpp ../src/ops/backend.cpp
+    ../src/comm/*.cpp comm/*.cpp)
   add_executable(turnout_comm_tests ${comm_sources} support/thread_ranks.cpp)
   target_include_directories(turnout_comm_tests PRIVATE . ../src ../include)
   target_link_libraries(turnout_comm_tests PRIVATE fmt::fmt GTest::gtest_main ${CMAKE_DL_LIBS})

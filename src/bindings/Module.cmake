@@ -11,7 +11,7 @@ list(FILTER nanobind_library INCLUDE REGEX "^nanobind")
 target_compile_options(${nanobind_library} PRIVATE -w)
 
 if(TURNOUT_CUDA)
-  add_subdirectory(kernels/cuda/device)
+  add_subdirectory(backend/cuda/device)
   install(TARGETS turnout_cuda DESTINATION turnout)
 endif()
 

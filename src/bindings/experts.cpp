@@ -1,13 +1,13 @@
 // The expert layer. Its tensors and options come under the names in python/turnout/torch/_fused.py.
 
-#include "kernels/experts.h"
+#include "ops/experts.h"
 
 #include <nanobind/stl/string_view.h>
 
 #include "bindings/kernel_call.h"
 #include "core/error.h"
-#include "kernels/checks.h"
-#include "kernels/elementwise.h"
+#include "ops/checks.h"
+#include "ops/elementwise.h"
 
 namespace turnout::bindings {
 namespace {

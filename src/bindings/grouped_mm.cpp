@@ -2,16 +2,15 @@
 
 #include "bindings/kernel_call.h"
 #include "core/error.h"
-#include "kernels/checks.h"
-#include "kernels/cpu/groups.h"
-#include "kernels/gemm.h"
+#include "ops/checks.h"
+#include "ops/gemm.h"
 
 namespace turnout::bindings {
 namespace {
 
 // Under the name that users know. On a GPU the kernels check them.
-void check_on_host(Context& context, const Tensor& offsets, Index rows) {
-  if (context.gpu() == nullptr) const cpu::Groups checked(context, offsets, rows, "offs");
+void check_on_host(const Tensor& offsets, Index rows) {
+  if (offsets.device() == Device::cpu) check_offset_values("offs", offsets, rows);
 }
 
 void grouped_mm(nb::handle place, nb::handle a, nb::handle b, nb::handle bounds, nb::handle result,
@@ -25,7 +24,7 @@ void grouped_mm(nb::handle place, nb::handle a, nb::handle b, nb::handle bounds,
   const bool cuts_rows = right.rank() == 3;
   expect(!cuts_rows || !accumulates);
   call.run_there([&](Context& context) {
-    check_on_host(context, offsets, left.size(cuts_rows ? 0 : 1));
+    check_on_host(offsets, left.size(cuts_rows ? 0 : 1));
     cuts_rows ? grouped_forward(context, left, right.transposed(), offsets, out)
               : grouped_weight_gradient(context, {left.transposed()}, {right}, offsets, out,
                                         accumulates ? Write::accumulate : Write::overwrite);
@@ -35,7 +34,7 @@ void grouped_mm(nb::handle place, nb::handle a, nb::handle b, nb::handle bounds,
 void check_host_offsets(nb::handle bounds, Index rows) {
   KernelCall call;
   const Tensor offsets = call.borrow(bounds);
-  KernelCall::run(1, [&](Context& context) { check_on_host(context, offsets, rows); });
+  check_on_host(offsets, rows);
 }
 
 }  // namespace

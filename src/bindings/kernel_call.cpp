@@ -2,7 +2,9 @@
 
 #include <bit>
 
+#include "backend/factory.h"
 #include "core/error.h"
+#include "core/system.h"
 
 namespace turnout::bindings {
 namespace {
@@ -20,24 +22,23 @@ DType dtype_of(const nb::ndarray<>& array) {
   return DType::i64;
 }
 
-cuda::Backend& backend_of(nb::handle place) {
-  const int emulated = nb::cast<int>(place.attr("emulates"));
-  return emulated > 0 ? cuda::emulator(emulated) : cuda::library();
+GpuRequest request_of(nb::handle place) {
+  constexpr int kPortable = 80;
+  const auto number = [&](const char* name) { return nb::cast<int>(place.attr(name)); };
+  return {.kind = number("emulates") > 0 ? GpuKind::emulator : GpuKind::cuda,
+          .index = number("index"),
+          .reserved_sms = number("reserved_sms"),
+          .architecture = nb::cast<bool>(place.attr("portable")) ? kPortable : number("emulates")};
 }
 
-void report_faults(nb::handle place) {
-  cuda::report_faults(backend_of(place), nb::cast<int>(place.attr("index")));
-}
+void report_faults(nb::handle place) { report_gpu_faults(request_of(place)); }
 
 }  // namespace
 
 KernelCall::KernelCall(nb::handle place) : place_(place) {
   if (nb::isinstance<nb::int_>(place)) return;
-  const auto number = [&](const char* name) { return nb::cast<int>(place.attr(name)); };
-  if (number("emulates") == 0) cuda_device_ = number("index");
-  gpu_.emplace(backend_of(place), number("index"),
-               std::bit_cast<void*>(nb::cast<std::uintptr_t>(place.attr("stream"))),
-               number("reserved_sms"), nb::cast<bool>(place.attr("portable")));
+  gpu_ = request_of(place);
+  if (gpu_->kind == GpuKind::cuda) cuda_device_ = gpu_->index;
 }
 
 Tensor KernelCall::borrow(nb::handle capsule) {
@@ -62,7 +63,7 @@ Tensor KernelCall::borrow_output(nb::handle capsule) {
 void KernelCall::run(int threads, FunctionRef<void(Context&)> work) {
   const nb::gil_scoped_release released;
   thread_local std::optional<Context> context;
-  if (!context) context.emplace(threads);
+  if (!context) context = cpu_context(threads);
   context->set_threads(threads);
   context->workspace().clear();
   work(*context);
@@ -71,7 +72,8 @@ void KernelCall::run(int threads, FunctionRef<void(Context&)> work) {
 
 void KernelCall::run_there(FunctionRef<void(Context&)> work) const {
   if (!gpu_) return run(nb::cast<int>(place_), work);
-  gpu_->run(
+  run_on_stream(
+      *gpu_, std::bit_cast<void*>(nb::cast<std::uintptr_t>(place_.attr("stream"))),
       [&](Index bytes) {
         return std::bit_cast<void*>(nb::cast<std::uintptr_t>(place_.attr("allocate")(bytes)));
       },

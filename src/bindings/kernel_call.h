@@ -5,9 +5,9 @@
 #include <optional>
 #include <vector>
 
+#include "backend/gpus.h"
 #include "bindings/module.h"
 #include "core/function_ref.h"
-#include "kernels/cuda/gpu.h"
 
 namespace turnout::bindings {
 
@@ -33,7 +33,7 @@ class KernelCall {
 
  private:
   nb::handle place_;
-  std::optional<cuda::Gpu> gpu_;
+  std::optional<GpuRequest> gpu_;
   std::optional<int> cuda_device_;  // Absent for host memory, which the emulator uses too.
   std::vector<nb::ndarray<>> arrays_;
 };

@@ -4,7 +4,7 @@
 
 #include <cstring>
 
-#include "kernels/cpu/parallel.h"
+#include "backend/factory.h"
 #include "turnout/turnout.h"
 
 namespace turnout::bindings {
@@ -41,7 +41,7 @@ void bind_errors(nb::module_& module) {
 NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   using namespace turnout;
   module.def("version", version);
-  module.def("share_threads_with", cpu::share_threads_with);
+  module.def("share_threads_with", share_threads_with);
   bindings::bind_errors(module);
   bindings::bind_devices(module);
   bindings::bind_grouped_mm(module);

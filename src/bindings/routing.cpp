@@ -1,6 +1,6 @@
 // The gate. Its tensors come under the names in python/turnout/torch/_gate.py.
 
-#include "kernels/routing.h"
+#include "ops/routing.h"
 
 #include <nanobind/stl/string.h>
 

@@ -8,15 +8,15 @@
 #include <numeric>
 #include <ranges>
 
+#include "backend/factory.h"
 #include "cli/bench_shapes.h"
 #include "core/clock.h"
 #include "core/error.h"
 #include "core/system.h"
 #include "io/codecs.h"
 #include "io/text.h"
-#include "kernels/ceiling.h"
-#include "kernels/elementwise.h"
-#include "kernels/experts.h"
+#include "ops/elementwise.h"
+#include "ops/experts.h"
 
 namespace turnout::cli {
 namespace {
@@ -72,7 +72,7 @@ double total_of(const PassTimes& times) { return times[0] + times[1] + times[2];
 class TimedLayer {
  public:
   TimedLayer(Context& context, const LayerShape& shape, const BenchRequest& request)
-      : context_(context), arena_(context.device()) {
+      : context_(context), arena_(context.new_arena()) {
     const auto empty = [&](const Shape& sizes, DType dtype) {
       return arena_.allocate("benchmark", dtype, sizes);
     };
@@ -98,7 +98,7 @@ class TimedLayer {
     out_ = empty(rows, dtype);
     d_route_weights_ = empty(routes, DType::f32);
     chosen_ = empty(routes, DType::i64);
-    if (context.device() == Device::cpu) choose_experts(chosen_, shape.experts, request.load);
+    if (!context.is_dry_run()) choose_experts(chosen_, shape.experts, request.load);
   }
 
   PassTimes run() {
@@ -124,7 +124,7 @@ class TimedLayer {
 };
 
 Index bytes_for(const LayerShape& shape, const BenchRequest& request) {
-  Context sizing(static_cast<int>(request.threads), Device::none);
+  Context sizing = cpu_context(static_cast<int>(request.threads), Mode::dry_run);
   TimedLayer layer(sizing, shape, request);
   layer.run();
   return layer.bytes();
@@ -133,7 +133,7 @@ Index bytes_for(const LayerShape& shape, const BenchRequest& request) {
 // The median of at least five runs and one second. A shared machine's ceiling moves, so it is
 // measured on both sides of them, and the higher is kept.
 void time_layer(const LayerShape& shape, const BenchRequest& request) {
-  Context context(static_cast<int>(request.threads));
+  Context context = cpu_context(static_cast<int>(request.threads));
   TimedLayer layer(context, shape, request);
   layer.run();
   double ceiling = measure_ceiling(context, request.precision);
@@ -174,9 +174,9 @@ void bench_experts(const BenchRequest& request) {
   }
   if (shapes.empty()) shapes.assign(kShapes.begin(), kShapes.end());
 
-  const Context context(static_cast<int>(request.threads));
+  const Context context = cpu_context(static_cast<int>(request.threads));
   fmt::print("An expert layer in {}, on the {} kernel and {} thread{}, in GFLOP/s\n",
-             name_of(request.precision), context.instruction_set(), context.threads(),
+             name_of(request.precision), chosen_instruction_set(), context.threads(),
              context.threads() == 1 ? "" : "s");
   fmt::print("{:24} {:>9} {:>8} {:>10} {:>11} {:>6} {:>8} {:>6}\n", "shape", "ms", "forward",
              "input grad", "weight grad", "whole", "ceiling", "share");

@@ -10,6 +10,7 @@
 #include <cstdio>
 #include <thread>
 
+#include "backend/factory.h"
 #include "cli/progress.h"
 #include "comm/launcher.h"
 #include "comm/mpi_transport.h"
@@ -19,7 +20,7 @@
 #include "io/atomic.h"
 #include "io/json.h"
 #include "io/text.h"
-#include "kernels/context.h"
+#include "ops/context.h"
 #include "train/inference.h"
 #include "train/watch/metrics_log.h"
 #include "train/watch/report_page.h"
@@ -169,9 +170,9 @@ ExitStatus run_bench(const BenchRequest& request) {
 }
 
 ExitStatus run_info() {
-  const Context context;
+  const Context context = cpu_context();
   fmt::print("version    {}\n", version());
-  fmt::print("kernel     {} (this processor can run: {})\n", context.instruction_set(),
+  fmt::print("kernel     {} (this processor can run: {})\n", chosen_instruction_set(),
              fmt::join(runnable_instruction_sets(), ", "));
   fmt::print("threads    {}\n", context.threads());
   fmt::print("memory     {}\n", format_bytes(usable_memory_bytes()));

@@ -22,7 +22,7 @@ void copy_to_self(const Exchange& exchange, Index self) {
     if (receive.peer != self) continue;
     send = std::ranges::find(send, exchange.sends.end(), self, &Message::peer);
     expect(send != exchange.sends.end());
-    copy_message(send++->data, receive.data);
+    copy_on_host(send++->data, receive.data);
   }
 }
 

@@ -3,19 +3,13 @@
 #include <string>
 #include <vector>
 
-#include "core/tensor.h"
+#include "ops/backend.h"
 
 namespace turnout {
 
 /// Kinds of traffic. Between two ranks, the messages of one channel and lane are matched in the
 /// order in which they were started; those of different ones never meet.
 enum class Channel : std::uint8_t { control, tokens, weights, gradients, forward, backward };
-
-/// Both ends give the same shape and type; their strides may differ. The last axis is contiguous.
-struct Message {
-  Index peer;
-  Tensor data;
-};
 
 /// Messages that start together and are waited for together. Every collective is one of these:
 /// slices travel straight to the rank that needs them, which adds them up in a fixed order.

@@ -26,12 +26,9 @@ class KeptHangUp {
 const MpiCalls* load_mpi() {
   static const auto* const calls = []() -> const MpiCalls* {
     const KeptHangUp kept;
-    for (const char* folder : {".", "../lib", "../lib64"}) {
-      const auto module = own_folder() / folder / "libturnout_mpi.so";
-      if (!std::filesystem::exists(module)) continue;
-      return static_cast<const MpiCalls*>(load_symbol(module, kMpiCallsSymbol));
-    }
-    return nullptr;
+    const auto module = find_own_module("libturnout_mpi.so");
+    if (module.empty()) return nullptr;
+    return static_cast<const MpiCalls*>(load_symbol(module, kMpiCallsSymbol));
   }();
   return calls;
 }

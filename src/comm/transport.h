@@ -32,7 +32,4 @@ class Transport {
   bool is_abandoned = false;
 };
 
-/// Between views of one shape and type, as a message to oneself.
-void copy_message(const Tensor& from, const Tensor& to);
-
 }  // namespace turnout

@@ -1,7 +1,6 @@
 #include "core/arena.h"
 
 #include <algorithm>
-#include <cstring>
 
 #include "core/error.h"
 
@@ -12,33 +11,34 @@
 namespace turnout {
 namespace {
 
-constexpr Index kCacheLine = 64;
 constexpr Index kSmallestBlock = Index{32} << 20;
 
-// Each buffer is followed by a gap. It keeps buffers whose sizes are powers of two from sharing
-// cache sets, and gives AddressSanitizer somewhere to catch an overrun.
-Index footprint(Index bytes) { return round_up(bytes, kCacheLine) + 5 * kCacheLine; }
-
-void fence([[maybe_unused]] std::byte* data, [[maybe_unused]] Index bytes) {
+// Only for memory that kernels on the host use.
+void fence([[maybe_unused]] std::byte* data, [[maybe_unused]] Index bytes,
+           [[maybe_unused]] Index footprint) {
 #ifdef __SANITIZE_ADDRESS__
-  ASAN_POISON_MEMORY_REGION(data, footprint(bytes));
+  ASAN_POISON_MEMORY_REGION(data, footprint);
   ASAN_UNPOISON_MEMORY_REGION(data, bytes);
 #endif
 }
 
 }  // namespace
 
+// Each buffer is followed by a gap. It keeps buffers whose sizes are powers of two from sharing
+// cache sets, and gives AddressSanitizer somewhere to catch an overrun.
+Index Arena::footprint(Index bytes) const {
+  constexpr Index kGap = 5 * 64;
+  return round_up(bytes + kGap, memory_->traits.alignment);
+}
+
 Tensor Arena::allocate(std::string_view name, DType dtype, const Shape& shape) {
   const Index bytes = shape.elements() * size_of(dtype);
   std::byte* data = nullptr;
-  if (device_ == Device::cuda) {
-    expect(used_ + bytes <= std::ssize(borrowed_));
-    data = borrowed_.data() + used_;
-  } else if (device_ == Device::cpu) {
+  if (mode_ == Mode::real) {
     data = place(name, footprint(bytes));
-    fence(data, bytes);
+    if (memory_ == &host_memory()) fence(data, bytes, footprint(bytes));
     if (poisoned_) {
-      std::memset(data, 0xff, bytes);
+      memory_->poison({data, static_cast<std::size_t>(bytes)});
       to_poison_.emplace_back(used_, std::span(data, bytes));
     }
   }
@@ -46,36 +46,42 @@ Tensor Arena::allocate(std::string_view name, DType dtype, const Shape& shape) {
     refuse("{} does not fit in any machine's memory; check the sizes that it comes from", name);
   }
   peak_ = std::max(peak_, used_);
-  return {data, dtype, shape, device_};
+  return {data, dtype, shape, memory_->traits.device};
 }
 
 void Arena::release_from(Index mark) {
   for (; !to_poison_.empty() && to_poison_.back().first >= mark; to_poison_.pop_back()) {
-    std::ranges::fill(to_poison_.back().second, std::byte{0xff});
+    memory_->poison(to_poison_.back().second);
   }
   used_ = mark;
 }
 
 void Arena::reserve(Index bytes) {
   expect(used_ == 0);
-  if (device_ == Device::none || bytes == 0) return;
+  if (mode_ == Mode::dry_run || bytes == 0) return;
   blocks_.clear();
-  blocks_.push_back({0, PageBlock("planned buffers", bytes)});
+  blocks_.push_back({0, bytes, memory_->allocate("planned buffers", bytes)});
+}
+
+void Arena::borrow(void* data, Index bytes) {
+  expect(used_ == 0);
+  blocks_ = {{0, bytes, {std::shared_ptr<void>(), static_cast<std::byte*>(data)}}};
 }
 
 std::byte* Arena::place(std::string_view name, Index bytes) {
   Index end = 0;
   for (const Block& block : blocks_) {
-    end = block.first + block.pages.bytes();
+    end = block.first + block.bytes;
     const Index start = std::max(used_, block.first);
     if (start + bytes <= end) {
       used_ = start;
-      return block.pages.data() + (start - block.first);
+      return block.data.get() + (start - block.first);
     }
   }
-  blocks_.push_back({end, PageBlock(name, std::max({bytes, end, kSmallestBlock}))});
+  const Index size = std::max({bytes, memory_->traits.overcommits ? end : 0, kSmallestBlock});
+  blocks_.push_back({end, size, memory_->allocate(name, size)});
   used_ = end;
-  return blocks_.back().pages.data();
+  return blocks_.back().data.get();
 }
 
 }  // namespace turnout

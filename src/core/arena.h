@@ -3,14 +3,16 @@
 #include <string_view>
 #include <vector>
 
-#include "core/system.h"
-#include "core/tensor.h"
+#include "core/memory.h"
 
 namespace turnout {
 
+/// A dry run has shapes and no memory, and so measures what a real one would need.
+enum class Mode : std::uint8_t { real, dry_run };
+
 /// A stack of named buffers. Their contents start undefined.
 ///
-/// An arena on `Device::none` hands out shapes without memory and records its peak. Reserving that
+/// In a dry run an arena hands out shapes without memory and records its peak. Reserving that
 /// peak in a real arena lets the same calls run with no further allocation.
 class Arena {
  public:
@@ -27,17 +29,15 @@ class Arena {
     Index mark_;
   };
 
-  explicit Arena(Device device = Device::cpu) : device_(device) {}
-  /// In memory that the caller owns, which need not be the host's. It cannot grow.
-  Arena(Device device, void* data, Index bytes)
-      : device_(device), borrowed_(static_cast<std::byte*>(data), bytes) {}
-
-  Device device() const { return device_; }
+  explicit Arena(Memory& memory = host_memory(), Mode mode = Mode::real)
+      : memory_(&memory), mode_(mode) {}
 
   Tensor allocate(std::string_view name, DType dtype, const Shape& shape);
   void clear() { release_from(0); }
-  /// Takes address space for `bytes` in one piece. Pages cost nothing until they are written.
+  /// Takes `bytes` in one piece. Past them, the arena grows as it is used.
   void reserve(Index bytes);
+  /// As `reserve`, in memory that the caller owns.
+  void borrow(void* data, Index bytes);
   Index peak_bytes() const { return peak_; }
   /// For tests: fills each later buffer with NaN when it is handed out and when it is freed, so
   /// that reading it too early or too late shows.
@@ -45,15 +45,16 @@ class Arena {
 
  private:
   struct Block {
-    Index first;  // Position in the stack.
-    PageBlock pages;
+    Index first, bytes;  // Positions in the stack.
+    std::shared_ptr<std::byte> data;
   };
 
+  Index footprint(Index bytes) const;
   std::byte* place(std::string_view name, Index bytes);
   void release_from(Index mark);
 
-  Device device_;
-  std::span<std::byte> borrowed_;
+  Memory* memory_;
+  Mode mode_;
   std::vector<Block> blocks_;
   Index used_ = 0;
   Index peak_ = 0;

@@ -8,14 +8,16 @@
 
 namespace turnout {
 
-enum class DType : std::uint8_t { f32, bf16, i64 };
+/// Kernels compute on the first two. i64 holds ids and counts, and f64 a total.
+enum class DType : std::uint8_t { f32, bf16, i64, f64 };
 
 constexpr Index size_of(DType dtype) {
   return dtype == DType::f32 ? 4 : dtype == DType::bf16 ? 2 : 8;
 }
 
 constexpr std::string_view name_of(DType dtype) {
-  return dtype == DType::f32 ? "f32" : dtype == DType::bf16 ? "bf16" : "i64";
+  constexpr std::string_view kNames[] = {"f32", "bf16", "i64", "f64"};
+  return kNames[static_cast<int>(dtype)];
 }
 
 /// The upper half of a float.

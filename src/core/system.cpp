@@ -120,6 +120,14 @@ std::filesystem::path own_folder() {
       .parent_path();
 }
 
+std::filesystem::path find_own_module(std::string_view file_name) {
+  for (const char* folder : {".", "../lib", "../lib64"}) {
+    auto module = own_folder() / folder / file_name;
+    if (std::filesystem::exists(module)) return module;
+  }
+  return {};
+}
+
 void call_at_exit(void (*handler)(int status, void* unused)) { on_exit(handler, nullptr); }
 
 int within_core_quota(int cores) {

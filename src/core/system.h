@@ -56,6 +56,8 @@ void* find_loaded_symbol(const char* library, const char* name);
 void* load_symbol(const std::filesystem::path& library, const char* name);
 /// Of the program or library that this code is linked into.
 std::filesystem::path own_folder();
+/// A module of ours, in that folder or in its ../lib. Empty if it was not built.
+std::filesystem::path find_own_module(std::string_view file_name);
 
 /// As std::atexit, with the exit status.
 void call_at_exit(void (*handler)(int status, void* unused));

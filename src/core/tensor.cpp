@@ -3,6 +3,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <cstring>
 #include <utility>
 
 #include "core/error.h"
@@ -88,6 +89,17 @@ Tensor Tensor::transposed() const {
 Tensor Tensor::reshaped(const Shape& shape) const {
   expect(is_contiguous() && shape.elements() == elements());
   return {data_, dtype_, shape, device_};
+}
+
+void copy_on_host(const Tensor& from, const Tensor& to) {
+  expect(from.shape() == to.shape() && from.dtype() == to.dtype());
+  expect(from.device() == Device::cpu && to.device() == Device::cpu);
+  if (from.elements() == 0 || from.data() == to.data()) return;
+  if (from.is_contiguous() && to.is_contiguous()) {
+    std::memcpy(to.data(), from.data(), from.bytes());
+    return;
+  }
+  for (Index i = 0; i < from.size(0); ++i) copy_on_host(from[i], to[i]);
 }
 
 }  // namespace turnout

@@ -10,9 +10,8 @@
 
 namespace turnout {
 
-/// Where a tensor's elements live. On `none` there are only shapes: running a model there measures
-/// its memory without using any.
-enum class Device : std::uint8_t { cpu, cuda, none };
+/// Where a tensor's elements live. Pinned memory is the host's.
+enum class Device : std::uint8_t { cpu, cuda };
 
 class Shape {
  public:
@@ -87,5 +86,8 @@ class Tensor {
   DType dtype_ = DType::f32;
   Device device_ = Device::cpu;
 };
+
+/// Between host views of one shape and type, whose last axes are contiguous.
+void copy_on_host(const Tensor& from, const Tensor& to);
 
 }  // namespace turnout

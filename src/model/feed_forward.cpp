@@ -1,6 +1,6 @@
 #include "model/feed_forward.h"
 
-#include "kernels/elementwise.h"
+#include "ops/elementwise.h"
 
 namespace turnout {
 

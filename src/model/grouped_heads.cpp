@@ -1,6 +1,6 @@
 #include "model/grouped_heads.h"
 
-#include "kernels/elementwise.h"
+#include "ops/elementwise.h"
 
 namespace turnout {
 namespace {

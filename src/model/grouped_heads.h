@@ -1,8 +1,8 @@
 #pragma once
 
-#include "kernels/rotary.h"
 #include "model/layers.h"
 #include "model/linear.h"
+#include "ops/rotary.h"
 
 namespace turnout {
 

@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "kernels/elementwise.h"
+#include "ops/elementwise.h"
 
 namespace turnout {
 

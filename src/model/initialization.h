@@ -1,7 +1,7 @@
 #pragma once
 
-#include "kernels/context.h"
 #include "model/parameter.h"
+#include "ops/context.h"
 
 namespace turnout {
 

@@ -1,6 +1,6 @@
 #include "model/layers.h"
 
-#include "kernels/elementwise.h"
+#include "ops/elementwise.h"
 
 namespace turnout {
 

@@ -1,8 +1,8 @@
 #pragma once
 
-#include "kernels/norm.h"
 #include "model/config.h"
 #include "model/pass.h"
+#include "ops/norm.h"
 
 // The pieces that attention, the feed-forward layer and the head have in common.
 

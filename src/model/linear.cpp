@@ -1,6 +1,6 @@
 #include "model/linear.h"
 
-#include "kernels/gemm.h"
+#include "ops/gemm.h"
 
 namespace turnout {
 

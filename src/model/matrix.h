@@ -3,8 +3,8 @@
 #include <optional>
 
 #include "core/function_ref.h"
-#include "kernels/linear.h"
 #include "model/pass.h"
+#include "ops/linear.h"
 
 namespace turnout {
 

@@ -1,8 +1,8 @@
 #include "model/merge_node.h"
 
-#include "kernels/elementwise.h"
+#include "ops/elementwise.h"
 
-#include "kernels/vocabulary.h"
+#include "ops/vocabulary.h"
 
 namespace turnout {
 

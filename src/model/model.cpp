@@ -1,8 +1,8 @@
 #include "model/model.h"
 
-#include "kernels/elementwise.h"
-#include "kernels/gemm.h"
-#include "kernels/vocabulary.h"
+#include "ops/elementwise.h"
+#include "ops/gemm.h"
+#include "ops/vocabulary.h"
 
 namespace turnout {
 namespace {
@@ -171,7 +171,12 @@ void Model::run_head(const Action& action, PassState& state) const {
   PassState::Head& head = state.heads[depth];
   const Tensor& weight = pass.parameters.value(head_);
   const Tensor& input = head.input.out;
-  const Tensor& targets = depth == 0 ? pass.batch.targets : pass.batch.ahead[depth - 1].targets;
+  const Tensor& ids = depth == 0 ? pass.batch.targets : pass.batch.ahead[depth - 1].targets;
+  std::vector<Index> scored;
+  for (Index i = 0; i < ids.size(0); ++i) {
+    if (ids.data<Index>()[i] != kNoTarget) scored.push_back(i);
+  }
+  const Targets targets{ids, {scored.data(), DType::i64, {std::ssize(scored)}}};
   if (action.phase == Phase::backward_input) {
     const Tensor d_input = pass.rows(pass.transient, "head.d_input", hidden_);
     const auto [d_weight, write] = pass.parameters.gradient(head_);

@@ -3,8 +3,8 @@
 #include <deque>
 #include <map>
 
-#include "kernels/context.h"
 #include "model/tuning.h"
+#include "ops/context.h"
 #include "plan/layout.h"
 #include "plan/outline.h"
 

@@ -2,10 +2,10 @@
 
 #include <vector>
 
-#include "kernels/attention.h"
 #include "model/parameters.h"
 #include "moe/router.h"
 #include "moe/token_exchange.h"
+#include "ops/attention.h"
 
 namespace turnout {
 

@@ -2,11 +2,11 @@
 
 #include <optional>
 
-#include "kernels/residual.h"
 #include "model/layers.h"
 #include "model/linear.h"
 #include "moe/dispatch.h"
 #include "moe/router.h"
+#include "ops/residual.h"
 
 namespace turnout {
 

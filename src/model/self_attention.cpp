@@ -1,6 +1,6 @@
 #include "model/self_attention.h"
 
-#include "kernels/elementwise.h"
+#include "ops/elementwise.h"
 
 namespace turnout {
 

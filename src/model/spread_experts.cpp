@@ -1,6 +1,6 @@
 #include "model/spread_experts.h"
 
-#include "kernels/elementwise.h"
+#include "ops/elementwise.h"
 
 namespace turnout {
 

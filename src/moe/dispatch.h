@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kernels/experts.h"
+#include "ops/experts.h"
 
 namespace turnout {
 

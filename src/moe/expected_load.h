@@ -1,7 +1,7 @@
 #pragma once
 
-#include "kernels/gate_options.h"
 #include "moe/token_exchange.h"
+#include "ops/gate_options.h"
 
 // What a layer's exchange will bring the rank at `position` of `ranks`, if each has `tokens`.
 

@@ -1,8 +1,8 @@
 #pragma once
 
 #include "core/function_ref.h"
-#include "kernels/routing.h"
 #include "moe/router_options.h"
+#include "ops/routing.h"
 
 namespace turnout {
 

@@ -4,7 +4,7 @@
 #include <optional>
 
 #include "io/codecs.h"
-#include "kernels/gate_options.h"
+#include "ops/gate_options.h"
 
 // The router's options as users name them. The trainer, a saved config and Python share this table.
 

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "kernels/travel.h"
+#include "ops/permute.h"
 
 namespace turnout {
 
@@ -19,14 +19,14 @@ TokenExchange::TokenExchange(Context& context, Arena& saved, const ExpertGroup& 
       context.workspace().allocate("dispatch.destinations", DType::i64, {chosen.size(0), most});
   find_destinations(context, chosen, split.per_rank, sends_to_all(), destinations, sending_);
   plan_routes(context, destinations, plan_);
-  for (Index i = 0; i < ranks && context.device() != Device::none; ++i) {
+  for (Index i = 0; i < ranks && !context.is_dry_run(); ++i) {
     outgoing.sends.push_back({group.ranks[i], sending_[i]});
     outgoing.receives.push_back({group.ranks[i], arriving_[i]});
   }
 }
 
 TokenLoad TokenExchange::load() const {
-  if (sending_.device() == Device::none) return group_->assumed_loads.at(split_.layer);
+  if (sending_.data() == nullptr) return group_->assumed_loads.at(split_.layer);
   TokenLoad load;
   for (Index i = 0; i < sending_.size(0); ++i) {
     load.sent += sending_.row<Index>(i)[0];
@@ -45,7 +45,7 @@ void TokenExchange::cancel() {
 
 void TokenExchange::cut_by_rank(const Tensor& rows, const Tensor& counts,
                                 std::vector<Message>& messages) const {
-  for (Index i = 0, first = 0; i < counts.size(0) && rows.device() != Device::none; ++i) {
+  for (Index i = 0, first = 0; i < counts.size(0) && sending_.data() != nullptr; ++i) {
     const Index tokens = counts.row<Index>(i)[0];
     messages.push_back({group_->ranks[i], rows.slice(0, first, tokens)});
     first += tokens;
@@ -59,7 +59,7 @@ Tensor TokenExchange::send_out(Context& context, Arena& scratch, Arena& kept, co
       kept.allocate("dispatch.arrived", rows.dtype(), {counted.tokens, rows.size(1)});
   cut_by_rank(arrived, arriving_, outgoing.receives);
   if (sends_to_all()) {
-    for (Index i = 0; i < sending_.size(0) && rows.device() != Device::none; ++i) {
+    for (Index i = 0; i < sending_.size(0) && sending_.data() != nullptr; ++i) {
       outgoing.sends.push_back({group_->ranks[i], rows.slice(0, 0, sending_.row<Index>(i)[0])});
     }
     return arrived;

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "comm/exchange.h"
-#include "kernels/experts.h"
+#include "ops/experts.h"
 #include "plan/box.h"
 #include "plan/layout.h"
 

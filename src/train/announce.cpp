@@ -67,8 +67,8 @@ void describe_run(const Run& run, const RunPlan& plan, const Notify& notify) {
     notify(line);
   }
   describe_data(run, notify);
-  notify(fmt::format("out: {}; {} on {} with {} threads", options.out, name_of(options.precision),
-                     context.instruction_set(), context.threads()));
+  notify(fmt::format("out: {}; {} on {}", options.out, name_of(options.precision),
+                     context.backend().description(context.threads())));
   describe_disk(run, notify);
 }
 

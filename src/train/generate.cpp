@@ -4,7 +4,7 @@
 
 #include "core/error.h"
 #include "core/random.h"
-#include "kernels/vocabulary.h"
+#include "ops/vocabulary.h"
 #include "train/data/tokenizer.h"
 #include "train/inference.h"
 

@@ -5,7 +5,7 @@
 #include <numeric>
 
 #include "comm/collectives.h"
-#include "kernels/vocabulary.h"
+#include "ops/vocabulary.h"
 
 namespace turnout {
 namespace {

@@ -23,7 +23,7 @@ TEST(Arena, AScopeGivesItsMemoryBack) {
 }
 
 TEST(Arena, ImpossibleSizesAreRefused) {
-  Arena arena(Device::none);
+  Arena arena(host_memory(), Mode::dry_run);
   const Index huge = Index{1} << 31;
   EXPECT_TRUE(
       refuses([&] { arena.allocate("x", DType::f32, {huge, huge, huge}); }, "cannot exist"));

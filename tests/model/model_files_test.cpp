@@ -1,3 +1,4 @@
+#include "backend/factory.h"
 #include "model/files/source.h"
 #include "model/initialization.h"
 #include "model/model.h"
@@ -57,7 +58,7 @@ const Family& qwen() { return *Family::find("qwen3_moe"); }
 struct Weights {
   Weights(const std::string& json, int seed, const Layout& layout = {}, Index rank = 0)
       : model(parameters, ModelConfig::parse(json, "")) {
-    Context context(1);
+    Context context = cpu_context(1);
     parameters.place(layout, rank);
     parameters.allocate(arena, DType::f32, false);
     for (const Parameter& parameter : parameters.all())

@@ -1,10 +1,12 @@
 #include "support/kernel_test.h"
 
 #include <algorithm>
+#include <cstdlib>
 #include <cstring>
 #include <numeric>
 
-#include "kernels/elementwise.h"
+#include "backend/cpu/backend.h"
+#include "ops/elementwise.h"
 
 namespace turnout::testing {
 namespace {
@@ -23,19 +25,36 @@ std::vector<KernelCase> kernel_cases() {
   for (const cpu::Simd* simd : cpu::runnable_simd()) {
     std::string name = simd->name;
     std::ranges::replace(name, '-', '_');
-    cases.push_back({name + "_f32", *simd, DType::f32});
-    cases.push_back({name + "_bf16", *simd, DType::bf16});
+    cases.push_back({name + "_f32", DType::f32, *simd});
+    cases.push_back({name + "_bf16", DType::bf16, *simd});
     if (simd->has_pair_instruction) continue;
-    cases.push_back({name + "_emulated_pairs", *simd, DType::bf16});
-    cases.back().simd.has_pair_instruction = true;
+    cases.push_back({name + "_emulated_pairs", DType::bf16, *simd});
+    cases.back().simd->has_pair_instruction = true;
   }
+  constexpr FastKernels kPlain{false, false, false};
+  cases.push_back({"gpu_f32", DType::f32, {}, kPlain});
+  cases.push_back({"gpu_bf16_plain", DType::bf16, {}, kPlain});
+  cases.push_back({"gpu_bf16_fast", DType::bf16});
   return cases;
+}
+
+Context emulated_context(const std::string& options, const GpuRequest& request) {
+  setenv("TURNOUT_EMULATOR", options.c_str(), 1);
+  GpuRequest emulated = request;
+  emulated.kind = GpuKind::emulator;
+  return gpu_context(emulated, 1);
+}
+
+Context KernelTest::new_context(int threads) {
+  const KernelCase& chosen = GetParam();
+  if (chosen.simd) return {std::make_shared<cpu::CpuBackend>(*chosen.simd), threads};
+  return emulated_context("order=early,protect=0,reversed=" + std::to_string(threads % 2),
+                          {.fast = chosen.fast});
 }
 
 void PrintTo(const KernelCase& kernel_case, std::ostream* out) { *out << kernel_case.name; }
 
 KernelTest::KernelTest() {
-  context.use(GetParam().simd);
   context.workspace().poison();
   arena.poison();
 }
@@ -74,13 +93,14 @@ void KernelTest::run_on_any_threads(const std::vector<Tensor>& outputs,
   const std::vector<std::string> before = bytes_of(outputs);
   std::vector<std::string> on_one_thread;
   for (const int threads : {1, 2, 3}) {
+    if (threads == 3 && is_on_gpu()) break;
     for (std::size_t i = 0; i < outputs.size(); ++i) {
       std::memcpy(outputs[i].data(), before[i].data(), before[i].size());
     }
-    Context own(threads);
-    own.use(GetParam().simd);
+    Context own = new_context(threads);
     own.workspace().poison();
     kernel(own);
+    own.backend().synchronize();
     if (threads == 1) on_one_thread = bytes_of(outputs);
     EXPECT_TRUE(bytes_of(outputs) == on_one_thread) << threads << " threads gave other bits";
   }

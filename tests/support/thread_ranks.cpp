@@ -34,7 +34,7 @@ class ThreadTransfer final : public Transfer {
     if (parcel_->is_delivered) return true;
     if (wires_.first_error) throw std::runtime_error("another rank has failed");
     if (!parcel_->from || !parcel_->to || now() < parcel_->due) return false;
-    copy_message(parcel_->from, parcel_->to);
+    copy_on_host(parcel_->from, parcel_->to);
     return parcel_->is_delivered = true;
   }
 

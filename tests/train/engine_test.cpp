@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "core/random.h"
-#include "kernels/vocabulary.h"
 #include "model/files/source.h"
+#include "ops/vocabulary.h"
 #include "support/reference.h"
 #include "support/scratch.h"
 #include "train/objective.h"

@@ -5,7 +5,8 @@
 #include <algorithm>
 #include <numeric>
 
-#include "kernels/travel.h"
+#include "backend/factory.h"
+#include "ops/permute.h"
 
 namespace turnout::testing {
 namespace {
@@ -13,7 +14,7 @@ namespace {
 TEST(DISABLED_Large, RowsTravelPastTwoToThe31Elements) {
   constexpr Index kRows = 300'000, kWidth = 7168, kMarked = 200;
   static_assert((kRows - kMarked) * kWidth > Index{1} << 31);
-  Context context(2);
+  Context context = cpu_context(2);
   Arena arena;
   const Tensor tokens = arena.allocate("tokens", DType::bf16, {kRows, kWidth});
   const Tensor packed = arena.allocate("packed", DType::bf16, {kRows, kWidth});

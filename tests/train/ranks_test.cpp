@@ -8,7 +8,7 @@
 #include "comm/collectives.h"
 #include "core/random.h"
 #include "io/json.h"
-#include "kernels/vocabulary.h"
+#include "ops/vocabulary.h"
 #include "support/reference.h"
 #include "support/scratch.h"
 #include "support/thread_ranks.h"

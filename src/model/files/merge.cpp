@@ -1,9 +1,10 @@
 #include <algorithm>
 
-#include "kernels/elementwise.h"
-#include "kernels/gemm.h"
+#include "backend/factory.h"
 #include "model/files/conversions.h"
 #include "model/model.h"
+#include "ops/elementwise.h"
+#include "ops/gemm.h"
 
 namespace turnout {
 namespace {
@@ -60,7 +61,7 @@ void write_merged(ModelSource source, const Destination& destination) {
   for (const Parameter& factor : parameters.all()) {
     if (factor.adapts != nullptr) factors[factor.adapts][factor.is_lora_a() ? 0 : 1] = &factor;
   }
-  Context context;
+  Context context = cpu_context();
   write_converted(source, parameters, *source.weights, destination,
                   [&](const Parameter& parameter) -> StoredWeights::Reader {
                     if (!factors.contains(&parameter)) return source.weights->reader(parameter);

@@ -2,10 +2,11 @@
 
 #include <algorithm>
 
+#include "backend/factory.h"
 #include "core/error.h"
-#include "kernels/elementwise.h"
 #include "model/files/conversions.h"
 #include "model/model.h"
+#include "ops/elementwise.h"
 
 namespace turnout {
 namespace {
@@ -95,7 +96,7 @@ std::string write_upcycled(const ModelSource& dense, const Upcycling& options,
   std::map<std::string, const Parameter*> named;
   for (const Parameter& parameter : before.all()) named[parameter.name] = &parameter;
 
-  Context context;
+  Context context = cpu_context();
   write_converted(
       sparse, after, *dense.weights, destination,
       [&](const Parameter& parameter) -> StoredWeights::Reader {

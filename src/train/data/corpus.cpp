@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "core/error.h"
-#include "kernels/vocabulary.h"
+#include "ops/vocabulary.h"
 
 namespace turnout {
 namespace {

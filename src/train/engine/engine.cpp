@@ -4,8 +4,9 @@
 
 #include <algorithm>
 
+#include "backend/factory.h"
 #include "comm/collectives.h"
-#include "kernels/elementwise.h"
+#include "ops/elementwise.h"
 
 namespace turnout {
 namespace {
@@ -40,8 +41,8 @@ Engine::Engine(const ModelConfig& config, const EngineOptions& options, Communic
       options_(options),
       reserved_(reserved),
       comm_(comm != nullptr ? *comm : alone_),
-      context_(options.threads, comm != nullptr ? Device::cpu : Device::none),
-      state_(context_.device()),
+      context_(cpu_context(options.threads, comm != nullptr ? Mode::real : Mode::dry_run)),
+      state_(context_.new_arena()),
       model_(parameters_, config),
       optimizer_(state_, allocated(parameters_, state_, reserved.state, options, rank)),
       outline_(outline_of(config, options, parameters_)),

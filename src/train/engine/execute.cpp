@@ -32,7 +32,7 @@ std::string with_microbatch(const Action& action) {
 }  // namespace
 
 Arena Engine::new_arena(Index bytes) {
-  Arena arena(context_.device());
+  Arena arena = context_.new_arena();
   arena.reserve(bytes);
   if (poisoned_) arena.poison();
   return arena;
@@ -43,8 +43,9 @@ Engine::Slot& Engine::begin_pass(const TokenBatch& batch, Index microbatch, Purp
   const auto idle = std::ranges::find_if(slots_, [](const Slot& slot) { return !slot.state; });
   Slot& slot = idle != slots_.end()
                    ? *idle
-                   : slots_.emplace_back(Slot{new_arena(reserved_.saved), Arena(Device::none)});
-  slot.batch = view_of(batch, context_.device());
+                   : slots_.emplace_back(
+                         Slot{new_arena(reserved_.saved), Arena(host_memory(), Mode::dry_run)});
+  slot.batch = view_of(batch, Device::cpu);
   // A step's micro-batches have equal room, so this is the same under every layout.
   const Index first_token = purpose == Purpose::train
                                 ? layout().microbatch_of(parameters_.rank(), microbatch) *
@@ -73,7 +74,7 @@ void Engine::set_working(Slot& slot, bool is_working) {
   if (std::exchange(slot.is_working, is_working) == is_working) return;
   if (!is_working) {
     slot.transient.clear();
-    idle_transients_.push_back(std::exchange(slot.transient, Arena(Device::none)));
+    idle_transients_.push_back(std::exchange(slot.transient, Arena(host_memory(), Mode::dry_run)));
   } else if (idle_transients_.empty()) {
     slot.transient = new_arena(reserved_.transient);
   } else {

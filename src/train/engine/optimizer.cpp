@@ -1,6 +1,6 @@
 #include "train/engine/optimizer.h"
 
-#include "kernels/elementwise.h"
+#include "ops/elementwise.h"
 
 namespace turnout {
 
@@ -26,7 +26,9 @@ void Optimizer::reset(Context& context) const {
 }
 
 double Optimizer::gradient_squares(Context& context) const {
-  return sum_of_squares(context, gradients_);
+  double sum = 0;
+  sum_of_squares(context, gradients_, {&sum, DType::f64, {1}});
+  return sum;
 }
 
 void Optimizer::update(Context& context, const AdamWStep& step) const {

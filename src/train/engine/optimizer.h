@@ -1,8 +1,8 @@
 #pragma once
 
-#include "kernels/adamw.h"
 #include "model/files/tensor_files.h"
 #include "model/parameters.h"
+#include "ops/adamw.h"
 
 namespace turnout {
 

@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "kernels/elementwise.h"
+#include "ops/elementwise.h"
 
 namespace turnout {
 
@@ -17,12 +17,12 @@ StageLink::StageLink(Context& context, Communicator& comm, const Layout& layout,
       stage_(layout.stage_of(rank)),
       stages_(layout.pipeline.stages),
       hidden_(hidden),
-      arena_(context.device()),
+      arena_(context.new_arena()),
       inboxes_(layout.pipeline.chunks) {}
 
 Pending StageLink::start(Channel channel, Index part, bool sends, const Tensor& data,
                          Index microbatch) {
-  if (context_.device() == Device::none) return {};
+  if (context_.is_dry_run()) return {};
   const bool is_forward = channel == Channel::forward;
   const Index peer = mesh_.moved(rank_, Axis::stage, (part + (is_forward == sends)) % stages_);
   Exchange exchange{fmt::format("{} of micro-batch {} between stages",

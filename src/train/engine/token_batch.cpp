@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "core/error.h"
-#include "kernels/vocabulary.h"
+#include "ops/vocabulary.h"
 
 namespace turnout {
 

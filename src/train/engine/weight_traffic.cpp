@@ -3,7 +3,7 @@
 #include <utility>
 
 #include "core/error.h"
-#include "kernels/elementwise.h"
+#include "ops/elementwise.h"
 
 namespace turnout {
 namespace {
@@ -37,17 +37,17 @@ WeightTraffic::WeightTraffic(Context& context, Communicator& comm, Parameters& p
       mesh_(mesh),
       rank_(parameters.rank()) {
   for (int i = 0; i < kLanes * kUses; ++i) {
-    lanes_.emplace_back(Lane{Arena(context.device())}).arena.reserve(reserved_bytes);
+    lanes_.emplace_back(Lane{context.new_arena()}).arena.reserve(reserved_bytes);
   }
 }
 
 std::vector<Index> WeightTraffic::sharers_of(const Parameter& parameter) const {
-  if (context_.device() == Device::none) return {};
+  if (context_.is_dry_run()) return {};
   return parameter.placement.sharers_of(rank_);
 }
 
 std::vector<Index> WeightTraffic::other_replicas_of(const Parameter& parameter) const {
-  if (context_.device() == Device::none) return {};
+  if (context_.is_dry_run()) return {};
   std::vector<Index> replicas = parameter.placement.replicas_of(rank_);
   std::erase(replicas, rank_);
   return replicas;
@@ -60,7 +60,7 @@ Index WeightTraffic::counterpart(const Parameter& on_other_stage) const {
 void WeightTraffic::settle(Lane& lane) {
   lane.pending.wait();
   for (const auto& [target, terms, first_write] : std::exchange(lane.sums, {})) {
-    for (Index i = 0; i < terms.size(0) && context_.device() != Device::none; ++i) {
+    for (Index i = 0; i < terms.size(0) && !context_.is_dry_run(); ++i) {
       copy(context_, terms[i], target.flattened(), i == 0 ? first_write : Write::accumulate);
     }
   }
@@ -184,7 +184,7 @@ void WeightTraffic::add_second_uses() {
     } else if (use.placement.is_on(rank_)) {
       exchange.sends.push_back({counterpart(original), own_term});
     }
-    if (context_.device() != Device::none) comm_.run(exchange);
+    if (!context_.is_dry_run()) comm_.run(exchange);
     settle(reductions);
   }
 }

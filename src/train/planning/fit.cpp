@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include "backend/factory.h"
 #include "comm/host_share.h"
 #include "io/text.h"
 #include "train/planning/arrange.h"

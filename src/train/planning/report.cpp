@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "backend/factory.h"
 #include "core/error.h"
 #include "io/atomic.h"
 #include "io/find_files.h"

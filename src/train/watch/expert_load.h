@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "kernels/gate_options.h"
+#include "ops/gate_options.h"
 
 // How a step's tokens were spread over the experts.
 

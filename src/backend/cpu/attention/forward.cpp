@@ -1,0 +1,129 @@
+#include <cmath>
+
+#include "backend/cpu/attention/tiles.h"
+#include "backend/cpu/kernels.h"
+#include "backend/cpu/parallel.h"
+
+namespace turnout::cpu {
+
+namespace {
+
+// Each task packs the values that it sees, so fewer queries would repeat more of that.
+constexpr Index kTaskTiles = 8, kTaskQueries = kTaskTiles * kTileQueries;
+
+// The online softmax: each query keeps its largest score so far, and sums that are relative to it.
+class ForwardPass {
+ public:
+  ForwardPass(Context& context, const Attention& attention)
+      : attention_(attention),
+        t_(context, attention),
+        packed_words_(t_.kernel.right_words(kTileQueries, t_.head_dim)) {
+    const MicroKernel& kernel = t_.kernel;
+    queries_ = worker_scratch(context, "queries", kTaskTiles * packed_words_);
+    keys_ = worker_scratch(context, "keys", kernel.left_words(kBlockKeys, t_.head_dim));
+    values_ = worker_scratch(context, "values", kernel.left_words(t_.value_dim, kBlockKeys));
+    scores_ = worker_scratch(context, "scores", kBlockKeys * kTileStride);
+    sums_ = worker_scratch(context, "sums", kTaskTiles * t_.value_dim * kTileStride);
+  }
+
+  void run(const Context& context) const {
+    const Index parts = ceil_div(attention_.documents.longest, kTaskQueries);
+    const Index per_part = t_.documents.count() * t_.heads;
+    parallel_for(context, parts * per_part, [&](Index index, int worker) {
+      const Index document = index % per_part / t_.heads;
+      const Index query = (parts - 1 - index / per_part) * kTaskQueries;  // The costliest first.
+      const Index queries = std::min(kTaskQueries, t_.documents.rows(document) - query);
+      if (queries <= 0) return;
+      attend({t_.documents.first(document), index % t_.heads, query, queries, worker});
+    });
+  }
+
+ private:
+  struct Task {
+    Index document_start, head, first_query, queries;
+    int worker;
+  };
+
+  struct QueryTile {
+    Index token, position;
+    PackedRight queries;
+    Tile sums;
+    std::array<float, kTileQueries> largest, totals;
+  };
+
+  QueryTile begin(const Task& task, Index number) const {
+    const Index query = task.first_query + number * kTileQueries;
+    const Index count = std::min(kTileQueries, task.queries - number * kTileQueries);
+    const Index token = task.document_start + query;
+    const Operand queries = AttentionTiles::head_of(attention_.queries, token, task.head);
+    AttentionTiles::prefetch_head(queries, count, t_.head_dim);
+    QueryTile tile{token,
+                   t_.cached + query,
+                   t_.kernel.pack_right(queries, count, t_.head_dim,
+                                        queries_.row<Word>(task.worker) + number * packed_words_),
+                   {sums_.row<float>(task.worker) + number * t_.value_dim * kTileStride,
+                    kTileStride, t_.value_dim, count},
+                   {},
+                   {}};
+    tile.largest.fill(-1e30F);  // Finite, because a window can hide a whole block from a query.
+    clear(tile.sums.data, t_.value_dim * kTileStride);
+    return tile;
+  }
+
+  void attend(const Task& task) const {
+    const MicroKernel& kernel = t_.kernel;
+    std::array<QueryTile, kTaskTiles> room;
+    const auto tiles = std::span(room).first(ceil_div(task.queries, kTileQueries));
+    for (Index number = 0; number < std::ssize(tiles); ++number)
+      tiles[number] = begin(task, number);
+
+    const Index end = tiles[0].position + task.queries;
+    for (Index key = std::max<Index>(tiles[0].position + 1 - t_.window, 0); key < end;
+         key += kBlockKeys) {
+      const Index count = std::min(kBlockKeys, end - key);
+      const auto block_of = [&](const Tensor& tensor) {
+        return AttentionTiles::head_of(tensor, task.document_start + key, t_.kv_head(task.head));
+      };
+      AttentionTiles::prefetch_head(block_of(attention_.keys), count, t_.head_dim);
+      const PackedLeft keys = kernel.pack_left(block_of(attention_.keys), count, t_.head_dim,
+                                               keys_.row<Word>(task.worker));
+      const PackedLeft values =
+          kernel.pack_left(block_of(attention_.values).transposed(), t_.value_dim, count,
+                           values_.row<Word>(task.worker));
+      for (QueryTile& tile : tiles) {
+        const ScoreTile scores =
+            t_.tile(scores_.row<float>(task.worker), tile.position, tile.sums.columns, key, count);
+        if (!t_.is_seen(scores)) continue;
+        kernel.multiply(keys, tile.queries, kernel.words(t_.head_dim),
+                        {scores.scores, kTileStride, scores.keys, scores.queries}, false);
+        kernel.softmax_forward(scores, tile.largest.data(), tile.totals.data(), tile.sums);
+        kernel.multiply(values, t_.by_query(scores.scores), kernel.words(scores.keys), tile.sums,
+                        true);
+      }
+    }
+    for (const QueryTile& tile : tiles) finish(task, tile);
+  }
+
+  void finish(const Task& task, const QueryTile& tile) const {
+    const Operand out = AttentionTiles::head_of(attention_.out, tile.token, task.head);
+    AttentionTiles::prefetch_head(out, tile.sums.columns, t_.value_dim);
+    t_.simd.write_columns(tile.sums, tile.totals.data(), out);
+    float* log_sum_exp = attention_.log_sum_exp.row<float>(task.head) + tile.token;
+    for (Index i = 0; i < tile.sums.columns; ++i)
+      log_sum_exp[i] = tile.largest[i] + std::log(tile.totals[i]);
+  }
+
+  const Attention& attention_;
+  const AttentionTiles t_;
+  const Index packed_words_;
+  Tensor queries_, keys_, values_, scores_, sums_;
+};
+
+}  // namespace
+
+void attention_forward(Context& context, const Attention& attention) {
+  const Arena::Scope scope(context.workspace());
+  ForwardPass(context, attention).run(context);
+}
+
+}  // namespace turnout::cpu

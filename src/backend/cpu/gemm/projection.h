@@ -1,0 +1,38 @@
+#pragma once
+
+#include "backend/cpu/gemm/tiles.h"
+#include "backend/cpu/groups.h"
+#include "ops/experts.h"
+#include "ops/gemm.h"
+
+namespace turnout::cpu {
+
+/// Each group's rows times its projection. The adapter adds its rank to the product's depth:
+///   [input, low_rank] · [weight, lora_b]ᵀ, where low_rank = lora_scale · input · lora_aᵀ.
+class GroupedProjection {
+ public:
+  GroupedProjection(Context& context, const Groups& groups, const RowSource& input,
+                    const Projection& projection, const Tensor& low_rank, Index sides = 1);
+
+  /// Fills `low_rank`, if there is an adapter.
+  void reduce_rank() const;
+  /// For the rows from `first_row` on. `low_rank` must have been filled.
+  void run(Index first_row, const Epilogue& epilogue) const;
+  /// Writes the sums to those rows of `out`.
+  void run_into(const Tensor& out, Write write = Write::overwrite) const;
+  void scale_into(const Tensor& out, float factor) const;
+  /// How many columns a task takes.
+  Index block_columns() const { return product_.block_columns(input_.matrix.size(1)); }
+
+ private:
+  GroupProduct product_of(Index group, Index first_row) const;
+
+  Context& context_;
+  Groups groups_;
+  RowSource input_;
+  Projection projection_;
+  Tensor low_rank_;
+  TiledProduct product_;
+};
+
+}  // namespace turnout::cpu

@@ -1,0 +1,234 @@
+#include "backend/cpu/gemm/tile_worker.h"
+
+#include <hwy/cache_control.h>
+
+#include <algorithm>
+#include <optional>
+
+#include "backend/cpu/views.h"
+
+namespace turnout::cpu {
+namespace {
+
+constexpr Index kBlockWords = 256;  // Depth that is packed at once.
+constexpr Index kLeftRows = 96;     // Rows that are transposed at once: whole strips of any kernel.
+
+// The next right side is prefetched during these. Any sooner, it could be evicted again.
+constexpr Index kClosingStrips = 16;
+
+// Where the three buffers lie in a worker's scratch.
+struct ScratchLayout {
+  explicit ScratchLayout(const MicroKernel& kernel)
+      : right(kernel.left_words(kLeftRows, kBlockWords * kernel.depth_per_word)),
+        sums(right + kernel.right_words(kMostBlockColumns, kBlockWords * kernel.depth_per_word)),
+        end(sums + kMostTaskRows * (kMostBlockColumns + kMostLanes)) {}
+
+  Index right, sums, end;
+};
+
+// Memory that is prefetched a share at a time.
+struct Shares {
+  Lookahead::Runs left{};
+  Index each = 0;
+
+  static Shares of_size(const Lookahead::Runs& runs, Index size) { return {runs, size}; }
+  static Shares evenly(const Lookahead::Runs& runs, Index shares) {
+    return {runs, shares == 1 ? runs.count : ceil_div(runs.count, shares)};
+  }
+
+  Lookahead::Runs next() {
+    const Lookahead::Runs share{left.start, left.picks, left.stride, left.bytes,
+                                std::min(each, left.count)};
+    left.skip(share.count);
+    return share;
+  }
+};
+
+// Works through tasks a block of depth at a time. During each block it prefetches the next one,
+// which may belong to its next task.
+class TileWorker {
+ public:
+  TileWorker(TileJob& job, float* scratch)
+      : job_(job),
+        kernel_(job.kernel),
+        strip_rows_(kernel_.strip_rows),
+        scratch_(scratch),
+        layout_(kernel_) {}
+
+  void run(Index first_task) {
+    std::optional<Block> block = start(first_task);
+    if (block) expect_outputs(&*block);
+    while (block) {
+      // Near the end, a task that is claimed early might keep another worker idle.
+      const bool claims_early = job_.next_task + job_.workers <= std::ssize(job_.tasks);
+      const bool is_known = !block->is_last || claims_early;
+      const std::optional<Block> next = is_known ? after(*block) : std::nullopt;
+      multiply(*block, next ? &*next : nullptr);
+      block = is_known ? next : after(*block);
+      if (!is_known && block) expect_outputs(&*block);
+    }
+    if (job_.streams) hwy::FlushStream();
+  }
+
+ private:
+  struct Block {
+    const TileTask* task;
+    const Term* whole;
+    Index done;  // Of the whole term's depth.
+    Term term;   // With its origin at the block's.
+    bool is_first, is_last;
+  };
+
+  // Lines along the depth are packed, if at all, a strip at a time.
+  Index chunk_rows(const Block& block) const {
+    return block.term.left.lines_run_along_depth ? strip_rows_ : kLeftRows;
+  }
+
+  Block block_at(const TileTask& task, const Term& whole, Index done) const {
+    const GroupProduct& group = job_.groups[task.group];
+    const Index depth = std::min(block_depth(kernel_, whole.depth), whole.depth - done);
+    const bool is_base = &whole == &group.base;
+    return {&task,
+            &whole,
+            done,
+            {whole.left.from(task.row, done), whole.right.from(task.column, done), depth},
+            is_base && done == 0,
+            done + depth == whole.depth && (!is_base || group.extra.depth == 0)};
+  }
+
+  std::optional<Block> start(Index number) const {
+    if (number >= std::ssize(job_.tasks)) return std::nullopt;
+    const TileTask& task = job_.tasks[number];
+    return block_at(task, job_.groups[task.group].base, 0);
+  }
+
+  std::optional<Block> after(const Block& block) {
+    if (block.is_last) return start(job_.next_task++);
+    const Index done = block.done + block.term.depth;
+    return done < block.whole->depth
+               ? block_at(*block.task, *block.whole, done)
+               : block_at(*block.task, job_.groups[block.task->group].extra, 0);
+  }
+
+  Operand side_of(const Block& block, Index side) const {
+    return block.term.right.from(side * job_.columns, 0);
+  }
+
+  Index output_row(const TileTask& task) const {
+    return job_.groups[task.group].first_row + task.row;
+  }
+
+  Operand output_of(const TileTask& task) const {
+    return operand_of(job_.out, job_.out.rank() == 3 ? task.group : 0)
+        .from(output_row(task), task.column);
+  }
+
+  // The rows of the left side that will be packed after those before `row`.
+  Shares left_after(const Block& block, Index row, const Block* next, Index strips) const {
+    const bool goes_on = row < block.task->rows;
+    if (!goes_on && next == nullptr) return {};
+    const Block& owner = goes_on ? block : *next;
+    const Index first = goes_on ? row : 0;
+    const Index rows = std::min(chunk_rows(owner), owner.task->rows - first);
+    return Shares::evenly(owner.term.left.from(first, 0).runs(rows, owner.term.depth), strips);
+  }
+
+  // What a block's strips will write, or its epilogue will touch.
+  void expect_outputs(const Block* block) {
+    outputs_.clear();
+    if (block == nullptr || !block->is_last || job_.streams) return;
+    const TileTask& task = *block->task;
+    const auto add = [&](const Operand& matrix) {
+      outputs_.push_back(Shares::of_size(matrix.runs(task.rows, task.columns), strip_rows_));
+    };
+    if (job_.epilogue == nullptr) return add(output_of(task));
+    for (const Operand& matrix : job_.epilogue->touched)
+      add(matrix.from(output_row(task), task.column));
+  }
+
+  // Each strip prefetches for the one after it.
+  void look_past(const Block& block, Index row, const Block* next) {
+    const Index rows_left = block.task->rows - row;
+    ahead_.add(next_left_.next());
+    if (rows_left <= strip_rows_) expect_outputs(next);
+    for (Shares& output : outputs_) ahead_.add(output.next());
+    if (rows_left >= (kClosingStrips + 1) * strip_rows_) return;
+    for (Shares& side : next_right_) ahead_.add(side.next());
+  }
+
+  PackedRight pack_right(const Block& block, const Block* next) {
+    const Index columns = block.task->columns, depth = block.term.depth;
+    const Index strips = std::clamp<Index>(block.task->rows / strip_rows_, 1, kClosingStrips);
+    PackedRight right{};
+    for (Index side = job_.sides - 1; side >= 0; --side) {
+      Word* panels = scratch_ + layout_.right + side * kernel_.right_words(columns, depth);
+      right = kernel_.pack_right(side_of(block, side), columns, depth, panels);
+      next_right_[side] =
+          next == nullptr
+              ? Shares()
+              : Shares::evenly(side_of(*next, side).runs(next->task->columns, next->term.depth),
+                               strips);
+    }
+    return right;
+  }
+
+  void multiply(const Block& block, const Block* next) {
+    const TileTask& task = *block.task;
+    const Index depth = block.term.depth, words = kernel_.words(depth);
+    const Index width = task.side_stride * (job_.sides - 1) + task.columns;
+    const Index sum_stride = round_up(width, kMostLanes) + kMostLanes;
+    // With one block of depth, each strip is finished at once and the next can reuse its sums.
+    const Index kept_stride = block.is_first && block.is_last ? 0 : sum_stride;
+    float* all_sums = scratch_ + layout_.sums;
+    Shares kept_sums = Shares::of_size(
+        Operand{all_sums, sum_stride}.runs(kept_stride > 0 ? task.rows : 0, width), strip_rows_);
+    const bool delivers = block.is_last && job_.epilogue == nullptr;
+    const Operand out = delivers ? output_of(task) : Operand{};
+    const PackedRight right = pack_right(block, next);
+
+    for (Index first = 0; first < task.rows; first += chunk_rows(block)) {
+      const Index last = std::min(first + chunk_rows(block), task.rows);
+      const PackedLeft left =
+          kernel_.pack_left(block.term.left.from(first, 0), last - first, depth, scratch_);
+      next_left_ = left_after(block, last, next, ceil_div(last - first, strip_rows_));
+      for (Index at = first; at < last; at += strip_rows_) {
+        ahead_.clear();
+        ahead_.add(kept_sums.next());
+        look_past(block, at, next);
+        const Tile sums{all_sums + at * kept_stride, sum_stride, std::min(strip_rows_, last - at),
+                        width};
+        const Delivery delivery{delivers ? out.line(at) : nullptr, out.line_stride,
+                                job_.accumulates, job_.streams};
+        kernel_.multiply_ahead(left.from(at - first), right, words, sums, !block.is_first, ahead_,
+                               delivers ? &delivery : nullptr);
+        for (Index i = 0; block.is_last && !delivers && i < sums.rows; ++i) {
+          job_.epilogue->finish(task, output_row(task) + at + i, sums.row(i));
+        }
+      }
+    }
+  }
+
+  TileJob& job_;
+  const MicroKernel& kernel_;
+  Index strip_rows_;
+  float* scratch_;
+  ScratchLayout layout_;
+  Lookahead ahead_;
+  Shares next_left_;
+  std::array<Shares, 2> next_right_;
+  std::vector<Shares> outputs_;
+};
+
+}  // namespace
+
+Index block_depth(const MicroKernel& kernel, Index depth) {
+  return even_piece(depth, kBlockWords * kernel.depth_per_word, kMostLanes * kernel.depth_per_word);
+}
+
+Index tile_scratch_floats(const MicroKernel& kernel) { return ScratchLayout(kernel).end; }
+
+void work_on_tiles(TileJob& job, Index first_task, float* scratch) {
+  TileWorker(job, scratch).run(first_task);
+}
+
+}  // namespace turnout::cpu

@@ -1,0 +1,161 @@
+// Tokens are gathered as they are multiplied, and the activation is the products' epilogue.
+
+#include "backend/cpu/gemm/projection.h"
+#include "backend/cpu/kernels.h"
+#include "backend/cpu/parallel.h"
+#include "backend/cpu/views.h"
+
+namespace turnout::cpu {
+namespace {
+
+// Room for one task's part of a row that is not kept.
+struct SpareRow {
+  float values[kMostBlockColumns];
+};
+
+class CpuSteps : public ExpertSteps {
+ public:
+  explicit CpuSteps(const ExpertCall& call)
+      : call_(call),
+        batch_(call.batch),
+        context_(call.context),
+        groups_(context_, batch_.plan.offsets, call.rows),
+        is_bf16_(is_bf16(batch_.preactivations)) {}
+
+  void project(const RowSource& input, const Projection& projection, const Tensor& low_rank,
+               const Tensor& out, float factor) const override {
+    GroupedProjection(context_, groups_, input, projection, low_rank).scale_into(out, factor);
+  }
+
+  void activate(const Tensor& activations) const override { activate_from(0, activations); }
+
+  void restore_activations(const Tensor& activations) const override {
+    const Index sums = call_.sides * call_.width;
+    const Tensor spare = worker_scratch(context_, "experts.spare", sums + call_.width);
+    parallel_rows(context_, {call_.saved_rows, call_.width}, [&](Index row, Index, int worker) {
+      if (row >= groups_.end()) return;
+      auto* widened = spare.row<float>(worker);
+      simd_of(context_).scale(row_of(batch_.preactivations, row), 1, widened, sums, false);
+      simd_of(context_).activate(
+          batch_.activation, widened, widened + sums - call_.width,
+          {is_bf16_, route_weight(row), widened + sums, widened + sums, activations.row(row)},
+          call_.width);
+    });
+    activate_from(call_.saved_rows, activations);
+  }
+
+  void differentiate(const ExpertDeltas& deltas, const Tensor& d_route_weights) const override {
+    // Each recomputed row lies where its gradient will, so recomputing takes no memory.
+    recompute_overflow(deltas.d_preactivations);
+    const GroupedProjection down(context_, groups_, {deltas.d_out, batch_.plan.row_token},
+                                 transposed(call_.weights.down), deltas.d_low_rank.down);
+    const Index block_columns = down.block_columns();
+    const Tensor partial_sums = context_.workspace().allocate(
+        "experts.d_route_weights", DType::f32, {ceil_div(call_.width, block_columns), call_.rows});
+    const auto finish = [&](const TileTask& task, Index row, float* sums) {
+      SpareRow spare;
+      const bool is_saved = row < call_.saved_rows;
+      const Row d_gate = row_of(deltas.d_preactivations, row) + task.column;
+      const Row gate = is_saved ? row_of(batch_.preactivations, row) + task.column : d_gate;
+      void* out =
+          deltas.activations ? (row_of(deltas.activations, row) + task.column).data : spare.values;
+      partial_sums.row<float>(task.column / block_columns)[row] =
+          simd_of(context_).activate_backward(batch_.activation, sums,
+                                              {is_bf16_, route_weight(row), gate.data, up_of(gate),
+                                               out, d_gate.data, up_of(d_gate)},
+                                              task.columns);
+    };
+    down.run(0,
+             {finish, halves_of({saved_for_all(), deltas.d_preactivations, deltas.activations})});
+    if (d_route_weights) gather_route_gradients(partial_sums, d_route_weights);
+  }
+
+  void combine(const Tensor& rows, const Tensor& out) const override {
+    turnout::sum_rows(context_, rows, batch_.plan.route_row, out);
+  }
+
+ private:
+  GroupedProjection gate_up() const {
+    return {
+        context_,   groups_, call_.routed_input(), call_.weights.gate_up, batch_.low_rank.gate_up,
+        call_.sides};
+  }
+
+  void* up_of(Row gate) const { return (gate + (call_.sides - 1) * call_.width).data; }
+
+  // The pre-activations, if each row has a place in them.
+  Tensor saved_for_all() const {
+    return !context_.is_dry_run() && call_.saved_rows >= groups_.end() ? batch_.preactivations
+                                                                       : Tensor();
+  }
+
+  // Each run of `width` columns in those of the matrices that are present.
+  std::vector<Operand> halves_of(std::initializer_list<Tensor> matrices) const {
+    std::vector<Operand> halves;
+    if (context_.is_dry_run()) return halves;
+    for (const Tensor& matrix : matrices) {
+      for (Index column = 0; matrix && column < matrix.size(1); column += call_.width) {
+        halves.push_back(operand_of(matrix).from(0, column));
+      }
+    }
+    return halves;
+  }
+
+  float route_weight(Index row) const {
+    if (!batch_.route_weights) return 1;
+    const float* weights = batch_.route_weights.data<float>();
+    const Index* routes = batch_.plan.row_route.data<Index>();
+    if (row + kStripRows < groups_.end()) __builtin_prefetch(weights + routes[row + kStripRows]);
+    return weights[routes[row]];
+  }
+
+  void activate_from(Index first_row, const Tensor& activations) const {
+    const auto finish = [&](const TileTask& task, Index row, float* sums) {
+      SpareRow spare;
+      const bool is_saved = row < call_.saved_rows;
+      const Row gate = is_saved ? row_of(batch_.preactivations, row) + task.column : spare.values;
+      simd_of(context_).activate(
+          batch_.activation, sums, sums + (call_.sides - 1) * task.side_stride,
+          {is_bf16_, route_weight(row), gate.data, is_saved ? up_of(gate) : gate.data,
+           (row_of(activations, row) + task.column).data},
+          task.columns);
+    };
+    gate_up().run(first_row, {finish, halves_of({saved_for_all(), activations})});
+  }
+
+  // Puts the pre-activations that were not saved in the same rows of `out`.
+  void recompute_overflow(const Tensor& out) const {
+    gate_up().run(call_.saved_rows, {[&](const TileTask& task, Index row, float* sums) {
+                    for (Index side = 0; side < call_.sides; ++side) {
+                      simd_of(context_).scale(sums + side * task.side_stride, 1,
+                                              row_of(out, row) + (side * call_.width + task.column),
+                                              task.columns, false);
+                    }
+                  }});
+  }
+
+  // A route weight's gradient was summed one block of columns at a time.
+  void gather_route_gradients(const Tensor& partial_sums, const Tensor& d_route_weights) const {
+    parallel_rows(context_, {d_route_weights.elements(), 1}, [&](Index route, Index, int) {
+      const Index row = batch_.plan.route_row.data<Index>()[route];
+      float sum = 0;
+      for (Index block = 0; row >= 0 && block < partial_sums.size(0); ++block)
+        sum += partial_sums.row<float>(block)[row];
+      d_route_weights.data<float>()[route] = sum;
+    });
+  }
+
+  const ExpertCall& call_;
+  const ExpertBatch& batch_;
+  Context& context_;
+  Groups groups_;
+  bool is_bf16_;  // The rows between the two projections.
+};
+
+}  // namespace
+
+std::unique_ptr<ExpertSteps> expert_steps(const ExpertCall& call) {
+  return std::make_unique<CpuSteps>(call);
+}
+
+}  // namespace turnout::cpu

@@ -1,0 +1,57 @@
+#pragma once
+
+#include "backend/cpu/backend.h"
+#include "core/function_ref.h"
+
+namespace turnout::cpu {
+
+/// As `share_threads_with`.
+void adopt_openmp_of(const char* library);
+
+/// OpenMP's own default, which follows OMP_NUM_THREADS and the affinity mask, within the quota.
+int default_threads();
+
+/// Runs body(task, worker) for each task, on whichever worker is free. The body must not throw,
+/// and what it computes must not depend on the worker. Does nothing in a dry run.
+void parallel_for(const Context& context, Index tasks, FunctionRef<void(Index, int)> body);
+
+/// A partition of rows that follows from the shape alone, so sums taken block by block repeat
+/// to the bit with any number of threads.
+struct RowBlocks {
+  RowBlocks(Index row_count, Index width);
+  Index count() const { return ceil_div(rows, rows_per_block); }
+
+  Index rows, rows_per_block;
+};
+
+/// Runs body(row, block, worker) for each row; a block's rows run in order, on one worker.
+template <class Body>
+void parallel_rows(const Context& context, const RowBlocks& blocks, const Body& body) {
+  parallel_for(context, blocks.count(), [&](Index block, int worker) {
+    const Index first = block * blocks.rows_per_block;
+    for (Index row = first; row < first + blocks.rows_per_block && row < blocks.rows; ++row) {
+      body(row, block, worker);
+    }
+  });
+}
+
+/// f32 [threads, at least `floats`] from the workspace. No two workers share a cache line.
+Tensor worker_scratch(Context& context, std::string_view name, Index floats);
+
+/// One row of f32 partial sums for each block, added up in block order at the end.
+class BlockSums {
+ public:
+  BlockSums(Context& context, const RowBlocks& blocks, Index width);
+
+  /// The sums of the block that holds `row`. Asking for the block's first row clears them.
+  float* for_row(Index row) const;
+  /// `total` is contiguous, and may be absent.
+  void add_up(const Tensor& total, Write write) const;
+
+ private:
+  const Context& context_;
+  Index rows_per_block_, width_;
+  Tensor sums_;
+};
+
+}  // namespace turnout::cpu

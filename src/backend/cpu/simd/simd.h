@@ -1,0 +1,252 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "backend/cpu/simd/lookahead.h"
+#include "core/dtype.h"
+#include "ops/activation.h"
+#include "ops/adamw_factors.h"
+
+// The contract between the CPU kernels and an instruction set. Blocking, threading and fusion are
+// written once, above this table; each instruction set fills it with single-threaded loops.
+
+namespace turnout::cpu {
+
+/// Contiguous f32 or bf16 elements.
+struct Row {
+  Row(void* start, DType dtype) : data(start), is_bf16(dtype == DType::bf16) {}
+  Row(float* start) : data(start), is_bf16(false) {}
+
+  Row operator+(Index elements) const {
+    Row moved = *this;
+    moved.data = static_cast<char*>(data) + elements * (is_bf16 ? 2 : 4);
+    return moved;
+  }
+
+  void* data;
+  bool is_bf16;
+};
+
+/// One side of a product, indexed by (outer, depth). Outer is the output's row for the left side
+/// and its column for the right. Memory holds it as lines, each contiguous along one of the two.
+struct Operand {
+  Row start = nullptr;
+  Index line_stride = 0;
+  bool lines_run_along_depth = true;
+  const Index* line_picks = nullptr;  // If set, line i is the one stored at line_picks[i].
+
+  Row line(Index i) const {
+    return start + (line_picks != nullptr ? line_picks[i] : i) * line_stride;
+  }
+
+  /// The same operand with its origin moved.
+  Operand from(Index outer, Index depth) const {
+    const Index lines = lines_run_along_depth ? outer : depth;
+    Operand moved = *this;
+    moved.start = start + (lines_run_along_depth ? depth : outer);
+    if (line_picks != nullptr) {
+      moved.line_picks += lines;
+    } else {
+      moved.start = moved.start + lines * line_stride;
+    }
+    return moved;
+  }
+
+  Operand transposed() const { return {start, line_stride, !lines_run_along_depth, line_picks}; }
+
+  /// The memory of so much of it.
+  Lookahead::Runs runs(Index outer, Index depth) const {
+    const Index size = start.is_bf16 ? 2 : 4;
+    return {.start = std::bit_cast<std::uintptr_t>(start.data),
+            .picks = line_picks,
+            .stride = line_stride * size,
+            .bytes = (lines_run_along_depth ? depth : outer) * size,
+            .count = lines_run_along_depth ? outer : depth};
+  }
+};
+
+/// Packed operands are made of 32-bit words: one f32, or two bf16 that are neighbours in depth.
+/// Both are typed as float, and only ever moved as bits.
+using Word = float;
+
+/// With vectors, the left side is multiplied in strips of this many rows, whose words are
+/// broadcast.
+constexpr Index kStripRows = 6;
+/// No instruction set has more floats in a vector.
+constexpr Index kMostLanes = 16;
+/// No micro-kernel packs more columns at once.
+constexpr Index kMostBlockColumns = 512;
+
+struct PackedLeft {
+  const Word* data;
+  Index strip_stride, row_stride, word_stride;
+  const Index* row_picks = nullptr;  // If set, row i lies where row row_picks[i] would.
+  Index zeros_after = 0;             // If it has this many words, zeros fill its last step.
+
+  /// From a row that starts a strip.
+  PackedLeft from(Index first) const {
+    PackedLeft moved = *this;
+    if (row_picks != nullptr) {
+      moved.row_picks += first;
+    } else {
+      moved.data = row(first, first % kStripRows);
+    }
+    return moved;
+  }
+  /// Row `i` of the strip that starts at row `first`.
+  const Word* row(Index first, Index i) const {
+    return row_picks != nullptr ? data + row_picks[first + i] * row_stride
+                                : data + first / kStripRows * strip_stride + i * row_stride;
+  }
+};
+
+/// The right side is loaded as vectors, from panels that are `panel_columns` wide.
+struct PackedRight {
+  const Word* data;
+  Index panel_stride, word_stride;
+  Index zeros_after = 0;  // As for the left side.
+};
+
+/// An f32 output whose rows have room for `columns` rounded up to kMostLanes. What lies in that
+/// padding is overwritten.
+struct Tile {
+  float* data;
+  Index stride, rows, columns;
+
+  float* row(Index i) const { return data + i * stride; }
+};
+
+/// Attention takes so many queries at a time, in rows of this many floats.
+constexpr Index kTileQueries = 64, kTileStride = kTileQueries + kMostLanes;
+
+/// A row of scores for each key, with room for an even number of rows. Query q sees key k if
+/// 0 ≤ lead + q - k < window.
+struct ScoreTile {
+  float* scores;
+  Index keys, queries, lead, window;
+  float factor;  // Multiplies the scores.
+};
+
+/// Where finished sums go, in the output's own type.
+struct Delivery {
+  Row start;
+  Index stride;
+  bool accumulates;
+  bool streams;  // Past the caches. Each row of each panel must then be whole cache lines.
+};
+
+struct MicroKernel {
+  Index depth_per_word;
+  Index strip_rows, panel_columns;
+  Index step_words;  // Multiplied at once.
+
+  /// `buffer` holds left_words(rows, depth). A source that is already words may stay in place.
+  PackedLeft (*pack_left)(const Operand& source, Index rows, Index depth, Word* buffer);
+  /// `buffer` holds right_words(columns, depth). The last vector's padding is initialised.
+  PackedRight (*pack_right)(const Operand& source, Index columns, Index depth, Word* buffer);
+  /// sums (+)= left · right. It may use fewer rows, columns or words than were packed. With a
+  /// delivery, the result goes there and `sums` is left unspecified.
+  void (*multiply_ahead)(const PackedLeft& left, const PackedRight& right, Index words,
+                         const Tile& sums, bool accumulate, Lookahead& ahead,
+                         const Delivery* delivery);
+
+  /// A step of the online softmax: raises each query's largest score, and rescales its total and
+  /// its column of `sums` to match. The scores become probabilities, as words along the keys.
+  void (*softmax_forward)(const ScoreTile& tile, float* largest, float* totals, const Tile& sums);
+  /// The scores become probabilities, and `d_probabilities` becomes the scores' gradient, both as
+  /// words along the queries. Where words are pairs, `d_scores` gets that gradient along the keys.
+  /// A query's offset is <d_out, out>.
+  void (*softmax_backward)(const ScoreTile& tile, float* d_probabilities, const float* log_sum_exp,
+                           const float* offsets, Word* d_scores);
+
+  /// With nothing to prefetch.
+  void multiply(const PackedLeft& left, const PackedRight& right, Index words, const Tile& sums,
+                bool accumulate) const {
+    Lookahead nothing;
+    multiply_ahead(left, right, words, sums, accumulate, nothing, nullptr);
+  }
+  Index words(Index depth) const { return ceil_div(depth, depth_per_word); }
+  Index padded_words(Index depth) const { return round_up(words(depth), step_words); }
+  Index left_words(Index rows, Index depth) const {
+    return (round_up(rows, kMostLanes) + kMostLanes) *
+           round_up(padded_words(depth) + 1, kMostLanes);
+  }
+  Index right_words(Index columns, Index depth) const {
+    return round_up(columns, panel_columns) * (padded_words(depth) + 1);
+  }
+};
+
+/// One row at the activation, all of one type. Without a gate, `up` and `d_up` are not used.
+struct ActivationRow {
+  bool is_bf16;
+  float weight;  // The route's.
+  void *gate, *up, *out;
+  void *d_gate = nullptr, *d_up = nullptr;
+};
+
+struct RotaryRow {
+  float* weight;  // Null for no norm.
+  float* cosines_then_sines;
+  Index heads, head_dim;
+  float epsilon;
+};
+
+struct AdamWRows {
+  float *weight, *gradient, *mean, *square_mean;
+  Row rounded;  // Skipped if null.
+};
+
+struct Simd {
+  const char* name;
+  MicroKernel floats;  // Takes f32 and bf16, widening as it packs.
+  MicroKernel pairs;   // Takes only bf16.
+  bool has_pair_instruction;
+
+  const MicroKernel& micro_kernel(bool all_bf16) const {
+    return all_bf16 && has_pair_instruction ? pairs : floats;
+  }
+
+  /// out (+)= factor · input.
+  void (*scale)(Row input, float factor, Row out, Index n, bool accumulate);
+  /// out (+)= the picked lines, added in order in f32. A negative pick is none. Lines that `next`
+  /// picks are prefetched.
+  void (*sum_lines)(const Operand& lines, std::span<const Index> picks, std::span<const Index> next,
+                    Row out, Index n, bool accumulate);
+  float (*dot)(Row first, Row second, Index n);
+  /// Of at least one value. With a NaN among them it is unspecified.
+  float (*maximum)(float* values, Index n);
+  /// out = exp(factor · values - shift). Returns its sum, taken before rounding.
+  float (*exponentiate)(float* values, float factor, float shift, Row out, Index n);
+  /// NaN stays NaN. `out` may be `values`.
+  void (*sigmoid)(float* values, float* out, Index n);
+  /// Each column of `sums`, over its divisor if there are any, becomes a line of `out`.
+  void (*write_columns)(const Tile& sums, const float* divisors, const Operand& out);
+
+  /// Rounds the sums into the row's gate and up; out = weight · activation, from the rounded
+  /// values.
+  void (*activate)(Activation activation, float* gate_sums, float* up_sums,
+                   const ActivationRow& row, Index n);
+  /// Also writes `out` again. Returns the gradient of `weight`. The gradients may replace gate and
+  /// up.
+  float (*activate_backward)(Activation activation, float* d_out, const ActivationRow& row,
+                             Index n);
+
+  /// Returns the inverse root mean square.
+  float (*norm_forward)(Row input, float* weight, float epsilon, Row normalized, Row out, Index n);
+  /// Adds to d_input and d_weight.
+  void (*norm_backward)(Row d_out, Row normalized, float* weight, float inverse_rms, Row d_input,
+                        float* d_weight, Index n);
+  void (*rotate_forward)(const RotaryRow& rotary, Row input, Row out);
+  /// Adds to d_weight. `scratch` holds head_dim floats.
+  void (*rotate_backward)(const RotaryRow& rotary, Row input, Row d_out, Row d_input,
+                          float* d_weight, float* scratch);
+
+  void (*adamw)(const AdamWRows& rows, const AdamWFactors& factors, Index n);
+};
+
+/// The tables that this processor can run, best first.
+const std::vector<const Simd*>& runnable_simd();
+
+}  // namespace turnout::cpu

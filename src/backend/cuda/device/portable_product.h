@@ -1,0 +1,61 @@
+#pragma once
+
+#include <cutlass/gemm/kernel/default_gemm_grouped.h>
+
+// It needs that before it.
+#include <cutlass/gemm/device/gemm_grouped.h>
+
+#include "backend/cuda/device/cutlass_terms.h"
+
+// The kernel for sm_80 and later. Its 64 KiB of shared memory fit all of them. It has the members
+// of tma_product.h's.
+
+namespace turnout::cuda {
+
+template <int kNumber>
+struct CutlassProduct {
+  static constexpr Instance kRow = kInstances[kNumber];
+  static constexpr int kStages = 4;
+  using Types = Operands<kRow.product>;
+  using Out = typename Types::Out;
+  using LayoutA = typename Types::LayoutA;
+  using LayoutB = typename Types::LayoutB;
+  using Kernel = typename cutlass::gemm::kernel::DefaultGemmGrouped<
+      Element, LayoutA, cutlass::ComplexTransform::kNone, kPackElements, Element, LayoutB,
+      cutlass::ComplexTransform::kNone, kPackElements, Out, RowMajor, float,
+      cutlass::arch::OpClassTensorOp, cutlass::arch::Sm80,
+      cutlass::gemm::GemmShape<kRow.tile_m, kRow.tile_n, kRow.tile_k>,
+      cutlass::gemm::GemmShape<64, 64, kRow.tile_k>, cutlass::gemm::GemmShape<16, 8, 16>,
+      cutlass::epilogue::thread::LinearCombination<Out, Types::kOutAlignment, float, float>,
+      cutlass::gemm::threadblock::GemmBatchedIdentityThreadblockSwizzle, kStages,
+      cutlass::gemm::kernel::GroupScheduleMode::kDeviceOnly>::GemmKernel;
+  using Gemm = cutlass::gemm::device::GemmGrouped<Kernel>;
+
+  // The GPU spreads blocks over all SMs, so here a reserve is a share of each and not whole ones.
+  static const char* run(const ProductLaunch& launch, Scratch& scratch, cudaStream_t stream) {
+    if (scratch.data == nullptr) return nullptr;
+    const int blocks = Gemm::sufficient(nullptr, 0, launch.multiprocessors);
+    if (blocks == 0) return "the portable kernel cannot run on this GPU";
+    const GroupProblems& problems = launch.problems;
+    auto** out = reinterpret_cast<Out**>(problems.out);
+    const typename Gemm::Arguments arguments(
+        reinterpret_cast<cutlass::gemm::GemmCoord*>(problems.shapes), launch.groups, blocks,
+        {launch.alpha, launch.beta}, reinterpret_cast<Element**>(problems.a),
+        reinterpret_cast<Element**>(problems.b), out, out, problems.a_strides, problems.b_strides,
+        problems.out_strides, problems.out_strides);
+    Gemm gemm;
+    const char* failure = failure_of(gemm.initialize(arguments, nullptr, stream));
+    return failure != nullptr ? failure : failure_of(gemm.run(stream));
+  }
+
+  static std::array<int, 3> shape_from(const std::array<std::int32_t, 3>& ours) {
+    const auto shape = read_as<cutlass::gemm::GemmCoord>(ours);
+    return {shape.m(), shape.n(), shape.k()};
+  }
+
+  static std::array<Index, 3> offsets_of(Index stride, int i, int j) {
+    return {LayoutA(stride)({i, j}), LayoutB(stride)({j, i}), RowMajor(stride)({i, j})};
+  }
+};
+
+}  // namespace turnout::cuda

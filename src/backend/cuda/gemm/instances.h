@@ -1,0 +1,76 @@
+#pragma once
+
+#include <array>
+
+#include "backend/cuda/views.h"
+
+// The CUTLASS kernels that are built, and the choice between them. Each adds about a megabyte, so
+// there is one for each product and architecture, and a second only for a few rows.
+
+namespace turnout::cuda {
+
+/// out [m, n] = a [m, k] · b [n, k]ᵀ, where `out` has contiguous rows.
+enum class Product : std::uint8_t {
+  forward,          // Both are contiguous along k.
+  input_gradient,   // b is contiguous along n.
+  weight_gradient,  // Neither is contiguous along k, so a group may have any number of rows.
+  weight_gradient_f32,
+};
+
+constexpr bool is_weight_gradient(Product product) { return product >= Product::weight_gradient; }
+constexpr bool a_runs_along_k(Product product) { return !is_weight_gradient(product); }
+constexpr bool b_runs_along_k(Product product) { return product == Product::forward; }
+
+/// Where element (outer, k) of `a` or `b` is. The library checks at loading that CUTLASS agrees.
+constexpr Index offset_in(bool runs_along_k, Index stride, Index outer, Index k) {
+  return runs_along_k ? outer * stride + k : k * stride + outer;
+}
+
+struct Instance {
+  enum class Schedule : std::uint8_t { multistage, pingpong, cooperative, one_sm, two_sm };
+
+  int architecture;
+  Product product;
+  Schedule schedule;
+  int tile_m, tile_n, tile_k;
+  int cluster_m = 1, cluster_n = 1;
+  Index most_rows = Index{1} << 31;  // In an average group.
+};
+
+constexpr int kPortable = 80;
+
+// The first that fits is taken. device/CMakeLists.txt repeats the architectures, in this order.
+constexpr std::array<Instance, 14> kInstances = [] {
+  using enum Product;
+  using enum Instance::Schedule;
+  return std::array<Instance, 14>{{
+      {100, forward, one_sm, 128, 128, 64, 1, 1, 128},
+      {100, forward, two_sm, 256, 256, 64, 2, 1},
+      {100, input_gradient, two_sm, 256, 256, 64, 2, 1},
+      {100, weight_gradient, two_sm, 256, 256, 64, 2, 1},
+      {100, weight_gradient_f32, two_sm, 256, 256, 64, 2, 1},
+      {90, forward, pingpong, 64, 128, 64, 1, 1, 64},
+      {90, forward, cooperative, 128, 256, 64, 1, 2},
+      {90, input_gradient, pingpong, 128, 128, 64, 1, 2},
+      {90, weight_gradient, pingpong, 128, 128, 64, 1, 2},
+      {90, weight_gradient_f32, pingpong, 128, 128, 64, 1, 2},
+      {kPortable, forward, multistage, 128, 128, 32},
+      {kPortable, input_gradient, multistage, 128, 128, 32},
+      {kPortable, weight_gradient, multistage, 128, 128, 32},
+      {kPortable, weight_gradient_f32, multistage, 128, 128, 32},
+  }};
+}();
+
+/// `architecture` is as 90 for 9.0, and at least kPortable. The groups' own sizes cannot count,
+/// because they are on the GPU.
+constexpr int choose_instance(int architecture, Product product, Index rows, Index groups) {
+  int number = 0;
+  for (const Instance& instance : kInstances) {
+    const bool runs = instance.architecture == architecture || instance.architecture == kPortable;
+    if (runs && instance.product == product && rows <= instance.most_rows * groups) break;
+    ++number;
+  }
+  return number;
+}
+
+}  // namespace turnout::cuda

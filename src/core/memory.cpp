@@ -1,0 +1,29 @@
+#include "core/memory.h"
+
+#include <algorithm>
+
+#include "core/system.h"
+
+namespace turnout {
+namespace {
+
+class HostMemory final : public Memory {
+ public:
+  HostMemory() : Memory({}) {}
+
+  std::shared_ptr<std::byte> allocate(std::string_view purpose, Index bytes) override {
+    const auto pages = std::make_shared<PageBlock>(purpose, bytes);
+    return {pages, pages->data()};
+  }
+
+  void poison(std::span<std::byte> bytes) override { std::ranges::fill(bytes, std::byte{0xff}); }
+};
+
+}  // namespace
+
+Memory& host_memory() {
+  static HostMemory memory;
+  return memory;
+}
+
+}  // namespace turnout

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <span>
+
+#include "ops/adamw_factors.h"
+#include "ops/context.h"
+
+namespace turnout {
+
+/// One parameter's contiguous tensors. All but `rounded` are f32.
+struct AdamWTensors {
+  Tensor weight, gradient, mean, square_mean;
+  Tensor rounded;  // A bf16 copy of the new weight; may be absent.
+  bool decays = false;
+};
+
+struct AdamWStep {
+  Index number = 1;  // From 1.
+  double learning_rate = 0, beta1 = 0, beta2 = 0, epsilon = 0, weight_decay = 0;
+  double gradient_scale = 1;  // From clipping.
+
+  AdamWFactors factors(bool decays) const;
+};
+
+/// PyTorch's AdamW, in one pass over memory.
+void adamw_update(Context& context, std::span<const AdamWTensors> parameters,
+                  const AdamWStep& step);
+
+}  // namespace turnout

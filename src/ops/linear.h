@@ -1,0 +1,27 @@
+#pragma once
+
+#include "ops/context.h"
+
+namespace turnout {
+
+/// A matrix for each expert, and optionally a low-rank adapter. It acts as
+/// weight + lora_scale · lora_b · lora_a, but that sum is never formed.
+struct Projection {
+  Tensor weight;    // [experts, out, in]
+  Tensor lora_a{};  // [experts, rank, in]
+  Tensor lora_b{};  // [experts, out, rank]
+  float lora_scale = 1;
+};
+
+/// The projection that takes its output's gradient to its input's.
+Projection transposed(const Projection& projection);
+
+/// out [rows, out] = input · projectionᵀ + bias, for a projection of one expert. With an adapter,
+/// `low_rank` [rows, rank] gets lora_scale · input · lora_aᵀ. `bias` is f32 [out], or absent.
+void project(Context& context, const Projection& projection, const Tensor& bias,
+             const Tensor& input, const Tensor& low_rank, const Tensor& out, Write write);
+
+/// The gradient of that bias.
+void sum_columns(Context& context, const Tensor& d_out, const Tensor& d_bias, Write write);
+
+}  // namespace turnout

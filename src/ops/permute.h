@@ -1,0 +1,28 @@
+#pragma once
+
+#include "ops/context.h"
+
+// Packing tokens for other ranks' experts, and adding up what comes back. Rank r of a group has
+// the experts from r · experts_per_rank on.
+
+namespace turnout {
+
+/// From i64 `chosen` [tokens, top_k], fills i64 `destinations` [tokens, most] with the ranks that
+/// each token goes to, once each and in rising order, and then -1. A token goes to the ranks of its
+/// experts, or with `to_all` to every rank below `most`. `counts` is i64 [ranks, 2], for the tokens
+/// and the routes that each gets.
+void find_destinations(Context& context, const Tensor& chosen, Index experts_per_rank, bool to_all,
+                       const Tensor& destinations, const Tensor& counts);
+
+/// Renumbers `chosen` from expert `first`. Routes to any but the next `count` become -1.
+void keep_own_routes(Context& context, const Tensor& chosen, Index first, Index count);
+
+/// out[i] = input[picks[i]], for matrices of any one type.
+void gather_rows(Context& context, const Tensor& input, const Tensor& picks, const Tensor& out);
+
+/// For each row of `out`, sums in f32 and in order the `rows` that its row of i64 `picks` names.
+/// -1 names none.
+void sum_rows(Context& context, const Tensor& rows, const Tensor& picks, const Tensor& out,
+              Write write = Write::overwrite);
+
+}  // namespace turnout

@@ -1,0 +1,285 @@
+#include "ops/experts.h"
+
+#include <cmath>
+#include <cstring>
+#include <numbers>
+
+#include "support/kernel_test.h"
+
+namespace turnout::testing {
+namespace {
+
+using Function = Activation::Function;
+
+double value_of(Function function, double x) {
+  if (function == Function::silu) return x / (1 + std::exp(-x));
+  if (function == Function::gelu) return x * std::erfc(-x / std::numbers::sqrt2) / 2;
+  if (function == Function::relu_squared) return x > 0 ? x * x : 0;
+  return x * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x))) / 2;
+}
+
+double slope_of(Function function, double x) {
+  return (value_of(function, x + 1e-6) - value_of(function, x - 1e-6)) / 2e-6;
+}
+
+// A projection with its adapter merged into its weight, as PEFT computes it.
+struct MergedProjection {
+  Projection given;
+  Array weight{given.weight}, d_weight{given.weight.shape()};
+
+  template <class Visit>
+  void for_each_product(const Visit& visit) const {
+    for (Index e = 0; e < weight.size(0); ++e) {
+      for (Index o = 0; o < weight.size(1); ++o) {
+        for (Index i = 0; i < weight.size(2); ++i) {
+          for (Index r = 0; r < given.lora_a.size(1); ++r) visit(e, o, r, i);
+        }
+      }
+    }
+  }
+
+  explicit MergedProjection(const Projection& projection) : given(projection) {
+    if (!given.lora_a) return;
+    Array a = given.lora_a, b = given.lora_b;
+    for_each_product([&](Index e, Index o, Index r, Index i) {
+      weight(e, o, i) += given.lora_scale * b(e, o, r) * a(e, r, i);
+    });
+  }
+
+  void expect_gradients(const Projection& got, double tolerance) {
+    EXPECT_TRUE(close(got.weight, d_weight, tolerance));
+    if (!given.lora_a) return;
+    Array a = given.lora_a, b = given.lora_b;
+    Array d_a(a.shape()), d_b(b.shape());
+    for_each_product([&](Index e, Index o, Index r, Index i) {
+      d_a(e, r, i) += given.lora_scale * b(e, o, r) * d_weight(e, o, i);
+      d_b(e, o, r) += given.lora_scale * a(e, r, i) * d_weight(e, o, i);
+    });
+    EXPECT_TRUE(close(got.lora_a, d_a, tolerance));
+    EXPECT_TRUE(close(got.lora_b, d_b, tolerance));
+  }
+};
+
+// The layer and its gradients, one route at a time.
+struct ExpertsReference {
+  Activation activation;
+  Array x, scales, d_out;
+  MergedProjection first, second;
+  Array out{x.shape()}, dx{x.shape()}, d_scales{scales.shape()};
+
+  void add_route(Index token, Index choice, Index e) {
+    Array &gate_up = first.weight, &down = second.weight;
+    const Index hidden = down.size(1), width = down.size(2);
+    const double scale = scales(token, choice);
+    for (Index j = 0; j < width; ++j) {
+      double gate = 0, up = activation.gated ? 0 : 1, d_activation = 0;
+      for (Index h = 0; h < hidden; ++h) {
+        gate += gate_up(e, j, h) * x(token, h);
+        if (activation.gated) up += gate_up(e, width + j, h) * x(token, h);
+        d_activation += scale * down(e, h, j) * d_out(token, h);
+      }
+      const double result = value_of(activation.function, gate) * up;
+      const double d_gate = d_activation * up * slope_of(activation.function, gate);
+      const double d_up = d_activation * value_of(activation.function, gate);
+      for (Index h = 0; h < hidden; ++h) {
+        out(token, h) += scale * down(e, h, j) * result;
+        d_scales(token, choice) += d_out(token, h) * down(e, h, j) * result;
+        second.d_weight(e, h, j) += scale * d_out(token, h) * result;
+        first.d_weight(e, j, h) += d_gate * x(token, h);
+        dx(token, h) += d_gate * gate_up(e, j, h);
+        if (!activation.gated) continue;
+        first.d_weight(e, width + j, h) += d_up * x(token, h);
+        dx(token, h) += d_up * gate_up(e, width + j, h);
+      }
+    }
+  }
+};
+
+struct LayerCase {
+  Index tokens, hidden, width, experts, top_k;
+  Activation activation{};
+  Index rank = 0;
+  bool transposed = false;
+};
+
+class Experts : public KernelTest {
+ protected:
+  // The last expert is never chosen, and some routes are missing.
+  void make(const LayerCase& c) {
+    chosen = random_integers(c.tokens * c.top_k, -1, c.experts - 2).reshaped({c.tokens, c.top_k});
+    const auto matrices = [&](Index outs, Index in, DType type) {
+      const float deviation = 1 / std::sqrt(static_cast<float>(in));
+      return c.transposed ? random({c.experts, in, outs}, type, deviation).transposed()
+                          : random({c.experts, outs, in}, type, deviation);
+    };
+    const auto projection = [&](Index outs, Index in, DType type) -> Projection {
+      if (c.rank == 0) return {matrices(outs, in, type)};
+      return {matrices(outs, in, type), matrices(c.rank, in, type), matrices(outs, c.rank, type),
+              0.6F};
+    };
+    const Index rows = c.tokens * c.top_k, columns = c.activation.sides() * c.width;
+    weights = {projection(columns, c.hidden, dtype()), projection(c.hidden, c.width, dtype())};
+    gradients = {projection(columns, c.hidden, DType::f32),
+                 projection(c.hidden, c.width, DType::f32)};
+    batch = {random({c.tokens, c.hidden}), random({c.tokens, c.top_k}, DType::f32),
+             RoutePlan::allocate(arena, c.tokens, c.top_k, c.experts), c.activation,
+             empty({rows, columns})};
+    if (c.rank > 0) batch.low_rank = {empty({rows, c.rank}), empty({rows, c.rank})};
+    d_out = random({c.tokens, c.hidden});
+    out = empty({c.tokens, c.hidden});
+    d_input = empty({c.tokens, c.hidden});
+    d_scales = empty({c.tokens, c.top_k}, DType::f32);
+  }
+
+  void run(Context& own, ExpertDeltas::Uses uses = {}) {
+    const Arena::Scope scope(arena);
+    const auto deltas = ExpertDeltas::allocate(arena, batch, d_out, uses);
+    const bool all = uses.before_activation;
+    plan_routes(own, chosen, batch.plan);
+    experts_forward(own, weights, batch, out);
+    experts_backward_input(own, weights, batch, deltas, all ? d_input : Tensor(),
+                           all ? d_scales : Tensor());
+    experts_backward_weights(
+        own, batch, deltas,
+        {all ? gradients.gate_up : Projection(), uses.down ? gradients.down : Projection()},
+        Write::overwrite);
+  }
+
+  // As they lie in memory.
+  std::vector<Tensor> results() const {
+    std::vector<Tensor> all{out, d_input, d_scales};
+    for (const Projection& p : {gradients.gate_up, gradients.down}) {
+      for (const Tensor& t : {p.weight, p.lora_a, p.lora_b}) {
+        if (t) all.push_back(t.is_contiguous() ? t : t.transposed());
+      }
+    }
+    return all;
+  }
+
+  std::string take_bits() const {
+    std::string bits;
+    for (const Tensor& t : results()) {
+      bits.append(t.data<char>(), t.bytes());
+      std::memset(t.data(), 0xff, t.bytes());
+    }
+    return bits;
+  }
+
+  void check(const LayerCase& c) {
+    SCOPED_TRACE(Shape({c.tokens, c.hidden, c.width}).to_string());
+    make(c);
+    run_on_any_threads(results(), [&](Context& own) { run(own); });
+    ExpertsReference want{c.activation,
+                          batch.input,
+                          batch.route_weights,
+                          d_out,
+                          MergedProjection(weights.gate_up),
+                          MergedProjection(weights.down)};
+    for (Index route = 0; route < chosen.elements(); ++route) {
+      const Index expert = chosen.data<Index>()[route];
+      if (expert >= 0) want.add_route(route / c.top_k, route % c.top_k, expert);
+    }
+    const double allowed = tolerance(c.rank == 0 ? 4 : 6);  // Each adapter rounds once more.
+    EXPECT_TRUE(close(out, want.out, allowed));
+    EXPECT_TRUE(close(d_input, want.dx, allowed));
+    EXPECT_TRUE(close(d_scales, want.d_scales, allowed));
+    want.first.expect_gradients(gradients.gate_up, allowed);
+    want.second.expect_gradients(gradients.down, allowed);
+    EXPECT_TRUE(close(gradients.down.weight[c.experts - 1], Array(Shape{c.hidden, c.width}), 0));
+  }
+
+  Tensor chosen, d_out, out, d_input, d_scales;
+  ExpertWeights weights, gradients;
+  ExpertBatch batch;
+};
+
+TEST_P(Experts, RandomLayersMatchTheReference) {
+  for (int trial = 0; trial < 8; ++trial) {
+    check({between(5, 40), between(4, 70), between(4, 70), between(2, 7), between(1, 3),
+           Activation{static_cast<Function>(trial % 4), trial < 4}, 0, trial % 3 == 2});
+  }
+}
+
+TEST_P(Experts, AdaptersActAsIfMerged) {
+  for (int trial = 0; trial < 4; ++trial) {
+    check({between(20, 40), between(4, 40), between(4, 40), between(2, 4), between(1, 3),
+           Activation{Function::silu, trial < 3}, between(1, 9), trial % 2 == 1});
+  }
+}
+
+TEST_P(Experts, EachAxisCrossesItsBlocks) {
+  check({5, 12, 531, 3, 2});
+  check({5, 531, 12, 3, 2});
+  check({900, 6, 5, 2, 2});
+  check({9, 6, 531, 2, 2, {Function::gelu, false}, 3});
+}
+
+TEST_P(Experts, NoRoutesGiveZeros) {
+  check({4, 8, 8, 1, 2});
+  check({0, 8, 8, 3, 2, {}, 2});
+}
+
+TEST_P(Experts, RecomputedRowsHaveTheBitsOfSavedOnes) {
+  for (const LayerCase& c : {LayerCase{30, 530, 9, 4, 2}, LayerCase{30, 9, 300, 4, 2, {}, 3},
+                             LayerCase{30, 20, 19, 4, 2, {Function::gelu, false}}}) {
+    make(c);
+    run(context);
+    const std::string want = take_bits();
+    for (const Index saved_rows : {0, 1, 23}) {
+      batch.preactivations = empty({saved_rows, c.activation.sides() * c.width});
+      run(context);
+      EXPECT_TRUE(take_bits() == want) << saved_rows;
+    }
+  }
+}
+
+TEST_P(Experts, EachGradientIsTheSameWithoutTheOthers) {
+  make({30, 21, 19, 4, 2, {}, 3});
+  run(context);
+  const std::string want = take_bits();
+  batch.preactivations = empty({17, 38});
+  run(context, {.before_activation = false});
+  run(context, {.down = false});
+  EXPECT_TRUE(take_bits() == want);
+}
+
+TEST_P(Experts, ActivationsAreAccurateAtEveryScale) {
+  if (is_on_gpu()) return;  // This is of the CPU's own approximations.
+  for (int function = 0; function < 4; ++function) {
+    const Activation activation{static_cast<Function>(function), false};
+    for (float x : {-1e6F, -90.F, -9.F, -3.F, -0.7F, -1e-3F, 0.F, 1e-3F, 0.4F, 2.F, 90.F, 1e6F}) {
+      float one = 1, value = 0, slope = 0;
+      GetParam().simd->activate_backward(activation, &one,
+                                         {false, 1, &x, &x, &value, &slope, &slope}, 1);
+      const double want = value_of(activation.function, x);
+      EXPECT_NEAR(value, want, 5e-7 * (std::abs(want) + std::min(1.F, std::abs(x)))) << x;
+      if (std::abs(x) < 100) {
+        EXPECT_NEAR(slope, slope_of(activation.function, x), 2e-6) << x;
+      }
+    }
+  }
+}
+
+TEST_P(Experts, RoutesThatGoNowhereAreSortedLast) {
+  const RoutePlan plan = RoutePlan::allocate(arena, 2, 2, 3);
+  plan_routes(context, integers({3, 2, -1, 0}).reshaped({2, 2}), plan);
+  const auto list = [](const Tensor& t) {
+    return std::vector<Index>(t.data<Index>(), t.data<Index>() + t.elements());
+  };
+  EXPECT_EQ(list(plan.offsets), (std::vector<Index>{0, 1, 1, 2}));
+  EXPECT_EQ(list(plan.row_route), (std::vector<Index>{3, 1, 0, 2}));
+  EXPECT_EQ(list(plan.route_row), (std::vector<Index>{-1, 1, -1, 0}));
+}
+
+TEST_P(Experts, AnExpertOutOfRangeIsRefused) {
+  const RoutePlan plan = RoutePlan::allocate(arena, 2, 1, 3);
+  EXPECT_TRUE(refuses([&] { plan_routes(context, integers({0, 4}).reshaped({2, 1}), plan); },
+                      "token 1 to expert 4"));
+  EXPECT_TRUE(refuses([&] { plan_routes(context, integers({-2, 0}).reshaped({2, 1}), plan); },
+                      "token 0 to expert -2"));
+}
+
+TURNOUT_ON_EVERY_KERNEL(Experts);
+
+}  // namespace
+}  // namespace turnout::testing

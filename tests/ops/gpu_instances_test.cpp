@@ -1,0 +1,34 @@
+#include <gtest/gtest.h>
+
+#include <set>
+
+#include "backend/cuda/gemm/instances.h"
+
+namespace turnout::cuda {
+namespace {
+
+TEST(GpuInstances, EveryCallGetsOneThatRunsThereAndEachIsUsed) {
+  std::set<int> used;
+  for (const int architecture : {80, 89, 90, 100, 103, 120}) {
+    for (const Product product : {Product::forward, Product::input_gradient,
+                                  Product::weight_gradient, Product::weight_gradient_f32}) {
+      for (const Index rows : {0, 1, 600, 5000, 2147483647}) {
+        const int number = choose_instance(architecture, product, rows, 8);
+        const Instance& instance = kInstances.at(number);
+        const bool has_its_own = architecture == 90 || architecture == 100;
+        EXPECT_EQ(instance.architecture, has_its_own ? architecture : kPortable);
+        EXPECT_EQ(instance.product, product);
+        used.insert(number);
+      }
+    }
+  }
+  EXPECT_EQ(used.size(), kInstances.size());
+}
+
+TEST(GpuInstances, TwoSmKernelsHaveClustersOfPairs) {
+  for (const Instance& instance : kInstances)
+    EXPECT_EQ(instance.cluster_m == 2, instance.schedule == Instance::Schedule::two_sm);
+}
+
+}  // namespace
+}  // namespace turnout::cuda

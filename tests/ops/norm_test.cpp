@@ -1,0 +1,122 @@
+#include "ops/norm.h"
+
+#include <cmath>
+
+#include "ops/rotary.h"
+#include "support/kernel_test.h"
+
+namespace turnout::testing {
+namespace {
+
+constexpr float kEpsilon = 0.01F;  // Large enough to matter.
+constexpr double kTheta = 500;
+
+// Over the last axis, whatever the others are.
+Array normalized(Array& x, Array& weight) {
+  const Index n = weight.size(0);
+  Array out(x.shape());
+  for (Index first = 0; first < x.shape().elements(); first += n) {
+    double squares = 0;
+    for (Index i = 0; i < n; ++i) squares += x(first + i) * x(first + i);
+    const double rms = std::sqrt(squares / static_cast<double>(n) + kEpsilon);
+    for (Index i = 0; i < n; ++i) out(first + i) = x(first + i) / rms * weight(i);
+  }
+  return out;
+}
+
+Array rotated(Array x, const Index* positions) {
+  const Index half = x.size(2) / 2;
+  for (Index token = 0; token < x.size(0); ++token) {
+    for (Index i = 0; i < half; ++i) {
+      const double angle = static_cast<double>(positions[token]) /
+                           std::pow(kTheta, static_cast<double>(i) / static_cast<double>(half));
+      for (Index head = 0; head < x.size(1); ++head) {
+        const double a = x(token, head, i), b = x(token, head, half + i);
+        x(token, head, i) = a * std::cos(angle) - b * std::sin(angle);
+        x(token, head, half + i) = a * std::sin(angle) + b * std::cos(angle);
+      }
+    }
+  }
+  return x;
+}
+
+std::vector<float> frequencies(Index half) {
+  std::vector<float> all(half);
+  for (Index i = 0; i < half; ++i)
+    all[i] =
+        static_cast<float>(std::pow(kTheta, -static_cast<double>(i) / static_cast<double>(half)));
+  return all;
+}
+
+using Norm = KernelTest;
+
+TEST_P(Norm, RmsNormMatchesTheReference) {
+  for (const Shape& shape : {Shape{131, 3}, Shape{2, 32}, Shape{between(1, 6), between(33, 60)}}) {
+    const Tensor input = random(shape, DType::f32);
+    const Tensor weight = random({shape[1]}, DType::f32);
+    const Tensor d_out = random(shape);
+    const Tensor out = empty(shape);
+    const NormSaved saved{empty(shape), empty({shape[0]}, DType::f32)};
+    const Tensor d_input = random(shape, DType::f32);
+    const Tensor d_weight = empty(weight.shape(), DType::f32);
+    Array x = input, w = weight, dy = d_out, residual = d_input;
+    run_on_any_threads({out, d_input, d_weight}, [&](Context& own) {
+      rms_norm_forward(own, input, weight, kEpsilon, saved, out);
+      rms_norm_backward(own, saved, weight, d_out, d_input, d_weight, Write::overwrite);
+    });
+
+    const auto loss = [&] {
+      return inner_product(normalized(x, w), dy) + inner_product(x, residual);
+    };
+    EXPECT_TRUE(close(out, normalized(x, w), tolerance(1)));
+    EXPECT_TRUE(close(d_input, numeric_gradient(x, loss), tolerance(2)));
+    EXPECT_TRUE(close(d_weight, numeric_gradient(w, loss), tolerance(2)));
+  }
+}
+
+TEST_P(Norm, HeadRotationMatchesTheReference) {
+  for (const Shape& shape : {Shape{130, 1, 2}, Shape{3, 2, 32}, Shape{2, 3, 2 * between(3, 23)}}) {
+    const HeadRotation rotation{random({shape[2]}, DType::f32), empty({20, shape[2]}, DType::f32),
+                                random_integers(shape[0], 0, 19), kEpsilon};
+    fill_rotary_table(context, frequencies(shape[2] / 2), 1, rotation.table);
+    const Tensor input = random(shape);
+    const Tensor out = empty(shape);
+    const Tensor gradient = random(shape);
+    const Tensor d_weight = empty({shape[2]}, DType::f32);
+    Array x = input, w = rotation.weight, dy = gradient;
+    run_on_any_threads({out, gradient, d_weight}, [&](Context& own) {
+      rotate_heads_forward(own, rotation, input, out);
+      rotate_heads_backward(own, rotation, input, gradient, gradient, d_weight, Write::overwrite);
+    });
+
+    const auto forward = [&] {
+      return rotated(normalized(x, w), rotation.positions.data<Index>());
+    };
+    const auto loss = [&] { return inner_product(forward(), dy); };
+    EXPECT_TRUE(close(out, forward(), tolerance(1)));
+    EXPECT_TRUE(close(gradient, numeric_gradient(x, loss), tolerance(1)));
+    EXPECT_TRUE(close(d_weight, numeric_gradient(w, loss), tolerance(0)));
+  }
+}
+
+TEST_P(Norm, RotationWithoutANormMatchesTheReferenceAndTurnsBack) {
+  const Shape shape{5, 3, 2 * between(1, 23)};
+  const HeadRotation rotation{{}, empty({20, shape[2]}, DType::f32), random_integers(5, 0, 19)};
+  fill_rotary_table(context, frequencies(shape[2] / 2), 1, rotation.table);
+  const Tensor heads = random(shape),
+               ends = random(shape.with(2, shape[2] + 3)).slice(2, 3, shape[2]);
+  const Array heads_before = heads, ends_before = ends;
+  rotate_heads_forward(context, rotation, heads, heads);
+  rotate_in_place(context, rotation, Pairing::halves, Turn::forward, ends);
+  EXPECT_TRUE(close(heads, rotated(heads_before, rotation.positions.data<Index>()), tolerance(1)));
+  EXPECT_TRUE(close(ends, rotated(ends_before, rotation.positions.data<Index>()), tolerance(1)));
+  rotate_heads_backward(context, rotation, heads, heads, heads, {}, Write::overwrite);
+  rotate_in_place(context, rotation, Pairing::halves, Turn::back, ends);
+  EXPECT_TRUE(close(heads, heads_before, tolerance(2)));
+  EXPECT_TRUE(close(ends, ends_before, tolerance(2)));
+}
+
+TURNOUT_ON_EVERY_KERNEL(Norm);
+
+}  // namespace
+}  // namespace turnout::testing
