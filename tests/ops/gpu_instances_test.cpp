@@ -13,7 +13,7 @@ TEST(GpuInstances, EveryCallGetsOneThatRunsThereAndEachIsUsed) {
     for (const Product product : {Product::forward, Product::input_gradient,
                                   Product::weight_gradient, Product::weight_gradient_f32}) {
       for (const Index rows : {0, 1, 600, 5000, 2147483647}) {
-        const int number = choose_instance(architecture, product, rows, 8);
+        const int number = choose_instance(architecture, product, rows, 8, 2048);
         const Instance& instance = kInstances.at(number);
         const bool has_its_own = architecture == 90 || architecture == 100;
         EXPECT_EQ(instance.architecture, has_its_own ? architecture : kPortable);
@@ -23,6 +23,21 @@ TEST(GpuInstances, EveryCallGetsOneThatRunsThereAndEachIsUsed) {
     }
   }
   EXPECT_EQ(used.size(), kInstances.size());
+}
+
+TEST(GpuInstances, NarrowOutputsGetOneNarrowTileWhateverTheRows) {
+  for (const int architecture : {80, 90, 100}) {
+    for (const Product product : {Product::forward, Product::input_gradient}) {
+      const auto columns_covered = [&](Index n) {
+        const Instance& instance =
+            kInstances.at(choose_instance(architecture, product, 1 << 20, 8, n));
+        return instance.tile_n * instance.cluster_n;
+      };
+      EXPECT_EQ(columns_covered(16), 128);
+      EXPECT_EQ(columns_covered(128), 128);
+      EXPECT_EQ(columns_covered(136) > 128, architecture != kPortable);
+    }
+  }
 }
 
 TEST(GpuInstances, TwoSmKernelsHaveClustersOfPairs) {

@@ -5,7 +5,7 @@
 #include "backend/cuda/views.h"
 
 // The CUTLASS kernels that are built, and the choice between them. Each adds about a megabyte, so
-// there is one for each product and architecture, and a second only for a few rows.
+// there is one for each product and architecture, and a second only for few rows or columns.
 
 namespace turnout::cuda {
 
@@ -39,18 +39,20 @@ struct Instance {
 
 constexpr int kPortable = 80;
 
-// The first that fits is taken. device/CMakeLists.txt repeats the architectures, in this order.
-constexpr std::array<Instance, 14> kInstances = [] {
+// The first that fits is taken. cmake/Cuda.cmake reads each row's architecture from its line.
+constexpr auto kInstances = [] {
   using enum Product;
   using enum Instance::Schedule;
-  return std::array<Instance, 14>{{
+  return std::to_array<Instance>({
       {100, forward, one_sm, 128, 128, 64, 1, 1, 128},
       {100, forward, two_sm, 256, 256, 64, 2, 1},
+      {100, input_gradient, one_sm, 128, 128, 64, 1, 1, 128},
       {100, input_gradient, two_sm, 256, 256, 64, 2, 1},
       {100, weight_gradient, two_sm, 256, 256, 64, 2, 1},
       {100, weight_gradient_f32, two_sm, 256, 256, 64, 2, 1},
       {90, forward, pingpong, 64, 128, 64, 1, 1, 64},
       {90, forward, cooperative, 128, 256, 64, 1, 2},
+      {90, input_gradient, pingpong, 64, 128, 64, 1, 1, 64},
       {90, input_gradient, pingpong, 128, 128, 64, 1, 2},
       {90, weight_gradient, pingpong, 128, 128, 64, 1, 2},
       {90, weight_gradient_f32, pingpong, 128, 128, 64, 1, 2},
@@ -58,16 +60,20 @@ constexpr std::array<Instance, 14> kInstances = [] {
       {kPortable, input_gradient, multistage, 128, 128, 32},
       {kPortable, weight_gradient, multistage, 128, 128, 32},
       {kPortable, weight_gradient_f32, multistage, 128, 128, 32},
-  }};
+  });
 }();
 
-/// `architecture` is as 90 for 9.0, and at least kPortable. The groups' own sizes cannot count,
-/// because they are on the GPU.
-constexpr int choose_instance(int architecture, Product product, Index rows, Index groups) {
+/// `architecture` is as 90 for 9.0, and at least kPortable; `n` is the output's width. The groups'
+/// own sizes cannot count, because they are on the GPU.
+constexpr int choose_instance(int architecture, Product product, Index rows, Index groups,
+                              Index n) {
   int number = 0;
   for (const Instance& instance : kInstances) {
     const bool runs = instance.architecture == architecture || instance.architecture == kPortable;
-    if (runs && instance.product == product && rows <= instance.most_rows * groups) break;
+    // A cluster computes all of its columns, so a wide one would waste most of its work on an
+    // adapter's narrow output, however many rows there are.
+    const bool fits = rows <= instance.most_rows * groups || n <= instance.tile_n;
+    if (runs && instance.product == product && fits) break;
     ++number;
   }
   return number;
