@@ -1,0 +1,132 @@
+#include <utility>
+
+#include "backend/cuda/attention/delta.h"
+#include "backend/cuda/attention/plain.h"
+#include "backend/cuda/kernels.h"
+
+namespace turnout::cuda {
+namespace flash {
+namespace {
+
+Heads heads_of(const Tensor& tensor) {
+  return {{pointer<char>(tensor), tensor.stride(0), tensor.size(2), tensor.dtype() == DType::bf16,
+           has_aligned_rows(tensor)},
+          tensor.stride(1)};
+}
+
+Problem problem_of(const Attention& attention) {
+  const Index tokens = attention.queries.size(0), keys = attention.keys.size(0);
+  require(keys <= kMostKeys, "attention on a GPU takes at most {} keys, not {}", kMostKeys, keys);
+  const Index window = attention.window > 0 ? std::min(attention.window, keys) : keys;
+  return {.queries = heads_of(attention.queries),
+          .keys = heads_of(attention.keys),
+          .values = heads_of(attention.values),
+          .out = heads_of(attention.out),
+          .log_sum_exp = {pointer<float>(attention.log_sum_exp), tokens},
+          .mask = {static_cast<int>(keys - tokens), static_cast<int>(window)},
+          .group = static_cast<int>(attention.queries.size(1) / attention.keys.size(1)),
+          .scale = attention.scale};
+}
+
+// Launches kernels with a block for each tile and head.
+class TileLauncher {
+ public:
+  // Every document might be one token, so the list has room for a tile for each.
+  TileLauncher(Context& context, const Attention& attention)
+      : context_(context),
+        attention_(attention),
+        tokens_(attention.queries.size(0)),
+        tiles_(take_workspace<ListedTile>(context, "attention.tiles", tokens_)) {}
+
+  // The kernel's blocks own queries, and read the keys and values of one head.
+  template <class Kernel>
+  void over_queries(Kernel kernel, Index slices = 1) {
+    const Index group = kernel.problem.group;
+    start(kernel, attention_.queries.size(1), group * key_heads_in_cache(1), slices);
+  }
+
+  // They own keys, and read the queries and d_out of a group of heads.
+  template <class Kernel>
+  void over_keys(Kernel kernel, Index slices = 1) {
+    start(kernel, attention_.keys.size(1), key_heads_in_cache(kernel.problem.group), slices);
+  }
+
+ private:
+  Index key_heads_in_cache(Index heads_read) const {
+    constexpr Index kCacheBytes = Index{16} << 20;  // An A100's L2 is two halves of 20 MiB.
+    const Tensor& keys = attention_.keys;
+    const Index row_bytes = (keys.size(2) + attention_.values.size(2)) * size_of(keys.dtype());
+    const Index bytes = std::max<Index>(heads_read * keys.size(0) * row_bytes, 1);
+    return largest_divisor(keys.size(1), kCacheBytes / bytes);
+  }
+
+  template <class Kernel>
+  void start(Kernel& kernel, Index heads, Index section_heads, Index slices) {
+    const Tensor& offsets = attention_.documents.offsets;
+    const Index documents = offsets.size(0) - 1;
+    // Only the GPU knows the lengths, but each document has at most one tile that is not full.
+    const Index most =
+        std::min(tokens_, (tokens_ + documents * (Kernel::kRows - 1)) / Kernel::kRows);
+    if (std::exchange(listed_rows_, Kernel::kRows) != Kernel::kRows) {
+      launch(context_, {},
+             ListTiles{pointer<Index>(offsets), documents, tokens_, Kernel::kRows,
+                       static_cast<int>(most), tiles_, Gpu::of(context_).fault()});
+    }
+    if (heads == 0) return;
+    kernel.schedule = {tiles_, static_cast<int>(section_heads)};
+    launch(context_, {most * section_heads, heads / section_heads, slices}, kernel);
+  }
+
+  const Context& context_;
+  const Attention& attention_;
+  Index tokens_;
+  ListedTile* tiles_;
+  int listed_rows_ = 0;
+};
+
+Index plain_slices(const Heads& result) {
+  return std::max<Index>(ceil_div(result.first.width, PlainTile::kColumns), 1);
+}
+
+void run_forward(Context& context, const Attention& attention) {
+  const Problem problem = problem_of(attention);
+  TileLauncher launcher(context, attention);
+  launcher.over_queries(PlainForward{{}, problem, {}}, plain_slices(problem.out));
+}
+
+void run_backward(Context& context, const Attention& attention, const Tensor& d_out,
+                  const AttentionHeads& results) {
+  const Problem problem = problem_of(attention);
+  const Index tokens = d_out.size(0), heads = d_out.size(1);
+  const Gradients gradients{
+      .d_out = heads_of(d_out),
+      .d_queries = heads_of(results.queries),
+      .d_keys = heads_of(results.keys),
+      .d_values = heads_of(results.values),
+      .delta = {take_workspace<float>(context, "attention.delta", heads * tokens), tokens}};
+  launch(context, {ceil_div(tokens, Delta::kRows), heads},
+         Delta{problem.out, gradients.d_out, gradients.delta});
+  TileLauncher launcher(context, attention);
+  launcher.over_keys(PlainKeyValueGradient<true>{{}, problem, gradients, {}},
+                     plain_slices(gradients.d_keys));
+  launcher.over_keys(PlainKeyValueGradient<false>{{}, problem, gradients, {}},
+                     plain_slices(gradients.d_values));
+  launcher.over_queries(PlainQueryGradient{{}, problem, gradients, {}},
+                        plain_slices(gradients.d_queries));
+}
+
+}  // namespace
+}  // namespace flash
+
+void attention_forward(Context& context, const Attention& attention) {
+  const Arena::Scope scope(context.workspace());
+  flash::run_forward(context, attention);
+}
+
+void attention_backward(Context& context, const Attention& attention, const Tensor& d_out,
+                        const AttentionHeads& gradients) {
+  const Arena::Scope scope(context.workspace());
+  flash::run_backward(context, attention, d_out, gradients);
+}
+
+}  // namespace turnout::cuda

@@ -1,0 +1,88 @@
+#pragma once
+
+#include "backend/cuda/views.h"
+
+// A call of attention as its kernels see it. Positions count from the start of a document.
+
+namespace turnout::cuda::flash {
+
+/// Positions are 32-bit, with room for the sum of two.
+constexpr Index kMostKeys = Index{1} << 29;
+
+TURNOUT_DEVICE int lesser(int a, int b) { return a < b ? a : b; }
+TURNOUT_DEVICE int greater(int a, int b) { return a > b ? a : b; }
+
+struct Span {
+  int first, end;
+
+  TURNOUT_DEVICE int size() const { return end - first; }
+  TURNOUT_DEVICE bool is_empty() const { return end <= first; }
+  /// At most `count` positions, from `start` on.
+  TURNOUT_DEVICE Span part(int start, int count) const {
+    return {start, lesser(start + count, end)};
+  }
+  TURNOUT_DEVICE Span within(Span other) const {
+    return {greater(first, other.first), lesser(end, other.end)};
+  }
+};
+
+/// Query q sees the `window` keys that end with key q + lead.
+struct Mask {
+  int lead, window;
+
+  TURNOUT_DEVICE bool shows(int query, int key) const {
+    return static_cast<unsigned>(query + lead - key) < static_cast<unsigned>(window);
+  }
+  TURNOUT_DEVICE bool shows_all(Span queries, Span keys) const {
+    return shows(queries.first, keys.end - 1) && shows(queries.end - 1, keys.first);
+  }
+  /// Those that any of the queries sees.
+  TURNOUT_DEVICE Span keys_of(Span queries) const {
+    return {greater(queries.first + lead - window + 1, 0), queries.end + lead};
+  }
+  /// Those of a document of `length` that see any of the keys.
+  TURNOUT_DEVICE Span queries_of(Span keys, int length) const {
+    return Span{keys.first - lead, keys.end - 1 - lead + window}.within({0, length});
+  }
+};
+
+/// [tokens, heads, width], with any strides.
+struct Heads {
+  Rows first;  // Of head 0. It is aligned only if every head is.
+  Index head_stride;
+
+  /// One head, from token `start` on.
+  TURNOUT_DEVICE Rows of(int head, int start) const {
+    Rows rows = first;
+    rows.data = first.address(start, head * head_stride);
+    return rows;
+  }
+};
+
+/// f32 [heads, tokens].
+struct PerQuery {
+  float* data;
+  Index tokens;
+
+  TURNOUT_DEVICE float* of(int head, int start) const { return data + head * tokens + start; }
+};
+
+struct Problem {
+  Heads queries, keys, values, out;
+  PerQuery log_sum_exp;
+  Mask mask;
+  int group;  // The query heads that share a key head.
+  float scale;
+};
+
+/// With P = exp(scale · Q Kᵀ - log_sum_exp) and dS = P ∘ (dO Vᵀ - delta):
+/// dQ = scale · dS K, dK = scale · dSᵀ Q and dV = Pᵀ dO.
+struct Gradients {
+  Heads d_out, d_queries, d_keys, d_values;
+  PerQuery delta;
+};
+
+/// A running maximum starts finite, because a window can hide a whole step's keys from a query.
+constexpr float kLowestScore = -1e30F;
+
+}  // namespace turnout::cuda::flash
