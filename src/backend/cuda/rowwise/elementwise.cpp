@@ -31,11 +31,11 @@ void copy(Context& context, const Tensor& input, const Tensor& out, Write write)
 
 void copy_part(Context& context, const Tensor& input, const Tensor& out) {
   const Index from = input.rank() == 3 ? input.size(1) : 1, to = out.rank() == 3 ? out.size(1) : 1;
-  const Index packs = ceil_div(out.size(out.rank() - 1), kPackElements);
-  CopyHeads step{strided_heads_of(input), strided_heads_of(out), static_cast<int>(packs),
+  const Index head_packs = ceil_div(out.size(out.rank() - 1), kPackElements);
+  CopyHeads step{strided_heads_of(input), strided_heads_of(out), static_cast<int>(head_packs),
                  static_cast<int>(from > to ? from : 1)};
   if (from == 1) step.input.head_stride = 0;
-  launch_each_cell(context, out.size(0), to * packs, step);
+  launch_each_cell(context, out.size(0), to * head_packs, step);
 }
 
 void scale_in_place(Context& context, const Tensor& tensor, float factor) {

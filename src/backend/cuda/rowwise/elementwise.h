@@ -1,6 +1,7 @@
 #pragma once
 
 #include "backend/cuda/rowwise/heads.h"
+#include "backend/cuda/rowwise/packs.h"
 
 namespace turnout::cuda {
 
@@ -11,10 +12,8 @@ struct ScalePack {
   bool accumulates;
 
   TURNOUT_DEVICE void operator()(Index i) const {
-    Pack pack = input.load(0, i * kPackElements);
-    TURNOUT_UNROLL
-    for (float& value : pack.values) value *= factor;
-    out.write(0, i * kPackElements, pack, accumulates);
+    const Index column = i * kPackElements;
+    out.write(0, column, packs::times(input.load(0, column), factor), accumulates);
   }
 };
 
@@ -38,15 +37,13 @@ struct FillInteger {
 /// a pack of a head. A head stride of 0 copies one head to all.
 struct CopyHeads {
   StridedHeads input, out;
-  int packs, summed;
+  int head_packs, summed;
 
   TURNOUT_DEVICE void operator()(Index token, int cell) const {
-    const int head = cell / packs, column = cell % packs * kPackElements;
+    const int head = cell / head_packs, column = cell % head_packs * kPackElements;
     Pack sum = input[head].load(token, column);
     for (int other = 1; other < summed; ++other) {
-      const Pack term = input[head + other].load(token, column);
-      TURNOUT_UNROLL
-      for (int i = 0; i < kPackElements; ++i) sum[i] += term[i];
+      sum = packs::plus(sum, input[head + other].load(token, column));
     }
     out[head].store(token, column, sum);
   }

@@ -24,6 +24,11 @@ void launch_each_cell(const Context& context, Index rows, Index cells, const Ste
          ForEachCell<Step>{step, rows, static_cast<int>(cells), static_cast<int>(rows_per_block)});
 }
 
+/// `sums` [width] gets the sum over the rows of `terms`, each times `factors` unless that is
+/// absent.
+void sum_column_products(Context& context, const Tensor& terms, const Tensor& factors,
+                         const Tensor& sums, Write write);
+
 /// The fewest elements to pass over so that all these contiguous tensors of one size go on from a
 /// boundary of 16 bytes, or -1 if no number does that. Absent tensors are left out.
 inline Index elements_before_boundary(std::initializer_list<Tensor> tensors) {

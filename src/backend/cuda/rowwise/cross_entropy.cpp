@@ -1,0 +1,82 @@
+#include "backend/cuda/rowwise/cross_entropy.h"
+
+#include "backend/cuda/rowwise/host.h"
+#include "ops/gemm.h"
+
+namespace turnout::cuda {
+namespace {
+
+// Each block of tokens reads the head twice and rewrites its f32 gradient, so blocks should be
+// long. These keep the logits within 1.5 GiB: 8,192 tokens up to a vocabulary of 49,152, 4,096 up
+// to 98,304, and 2,560 for Qwen's 151,936.
+Index most_tokens_per_head_block(Index padded_vocabulary) {
+  constexpr Index kMostLogits = Index{3} << 27, kTile = 128;
+  return std::clamp<Index>(kMostLogits / padded_vocabulary / kTile * kTile, kTile, 8192);
+}
+
+// A matrix of `dtype` whose rows start where those of the f32 `logits` do.
+Tensor overlaid_on_logits(const Tensor& logits, DType dtype) {
+  const Index width = logits.size(1), room = width * size_of(DType::f32) / size_of(dtype);
+  return Tensor(logits.data(), dtype, {logits.size(0), room}, logits.device()).slice(1, 0, width);
+}
+
+template <class... Arguments>
+void launch_cross_entropy(const Context& context, const Shape& logits,
+                          const Arguments&... arguments) {
+  constexpr Index kWidestForAWarp = 2048;
+  logits[1] > kWidestForAWarp
+      ? launch(context, {logits[0]}, CrossEntropy<kWideLogitThreads>{arguments...})
+      : launch(context, {logits[0]}, CrossEntropy<simt::kWarp>{arguments...});
+}
+
+}  // namespace
+
+void head_cross_entropy(Context& context, const Tensor& input, const Head& head,
+                        const Targets& targets, const Tensor& losses,
+                        const HeadGradients& gradients) {
+  const Index tokens = input.size(0), hidden = input.size(1), vocabulary = head.weight.size(0);
+  require(vocabulary < Index{1} << 30, "a vocabulary of {} is more than a GPU scores", vocabulary);
+  // A plan must hold for any number of scored tokens, so a dry run takes a list as long as all.
+  const Tensor& scored = context.is_dry_run() ? targets.ids : targets.scored;
+  set_bytes(context, losses, 0);
+  if (gradients.input && scored.size(0) < tokens) set_bytes(context, gradients.input, 0);
+  if (gradients.weight && scored.size(0) == 0 && gradients.write == Write::overwrite) {
+    set_bytes(context, gradients.weight, 0);
+  }
+
+  Arena& workspace = context.workspace();
+  const Arena::Scope scope(workspace);
+  // Padded rows stay aligned with an odd vocabulary, as cuBLASLt needs.
+  const Index padded = round_up(vocabulary, kPackElements);
+  const Index room = std::min(tokens, most_tokens_per_head_block(padded));
+  const Tensor all_rows = workspace.allocate("head.rows", input.dtype(), {room, hidden});
+  const Tensor all_logits = workspace.allocate("head.logits", DType::f32, {room, padded});
+  const Tensor all_d_rows =
+      workspace.allocate("head.d_rows", DType::f32, {gradients.input ? room : 0, hidden});
+
+  for (Index first = 0; first < scored.size(0); first += room) {
+    const Index count = std::min(room, scored.size(0) - first);
+    const Tensor picks = scored.slice(0, first, count), rows = all_rows.slice(0, 0, count);
+    const Tensor logits = all_logits.slice(0, 0, count);
+    const Tensor padded_d_logits = overlaid_on_logits(logits, input.dtype());
+    turnout::gather_rows(context, input, picks, rows);
+    turnout::matmul(context, rows, head.weight.transposed(), logits.slice(1, 0, vocabulary));
+    launch_cross_entropy(context, logits.shape(), rows_of(logits),
+                         gradients.input ? rows_of(padded_d_logits) : Rows{}, pointer<Index>(picks),
+                         pointer<Index>(targets.ids), pointer<float>(losses), tokens,
+                         static_cast<int>(vocabulary), head.logit_scale, gradients.scale,
+                         Gpu::of(context).fault());
+    if (!gradients.input) continue;
+    const Tensor d_logits = padded_d_logits.slice(1, 0, vocabulary);
+    const Tensor d_rows = all_d_rows.slice(0, 0, count);
+    turnout::matmul(context, d_logits, head.weight, d_rows);
+    launch_each_cell(
+        context, count, ceil_div(hidden, kPackElements),
+        ScatterScored{rows_of(d_rows), rows_of(gradients.input), pointer<Index>(picks), tokens});
+    if (!gradients.weight) continue;
+    turnout::matmul(context, d_logits.transposed(), rows, gradients.weight,
+                    first == 0 ? gradients.write : Write::accumulate);
+  }
+}
+
+}  // namespace turnout::cuda
