@@ -1,7 +1,9 @@
 #include "ops/vocabulary.h"
 
 #include <cmath>
+#include <numeric>
 
+#include "ops/elementwise.h"
 #include "support/kernel_test.h"
 
 namespace turnout::testing {
@@ -11,8 +13,11 @@ using Vocabulary = KernelTest;
 
 TEST_P(Vocabulary, HeadMatchesTheReference) {
   constexpr float kScale = 0.25, kLogitScale = 0.7F;
-  for (const auto& [tokens, words, hidden] :
-       {std::array<Index, 3>{1030, 5, 7}, {6, 2100, 9}, {between(2, 30), between(2, 90), 33}}) {
+  for (const auto& [tokens, words, hidden] : {std::array<Index, 3>{1030, 5, 7},
+                                              {6, 2100, 9},
+                                              {4, 8203, 8},
+                                              {9, 600, 16},
+                                              {between(2, 30), between(2, 90), 33}}) {
     const Tensor input = random({tokens, hidden});
     const Tensor weight = random({words, hidden});
     const Tensor targets = random_integers(tokens, kNoTarget, words - 1);
@@ -78,9 +83,82 @@ TEST_P(Vocabulary, EmbeddingGathersRowsAndSumsTheirGradients) {
     for (Index h = 0; h < kHidden && id != kFrozen; ++h) want(id, h) += 2 * dy(t, h);
   }
   EXPECT_TRUE(close(d_table, want, tolerance(0)));
-  EXPECT_TRUE(
-      refuses([&] { embed_forward(context, table, integers({kWords}), out.slice(0, 0, 1)); },
-              "tokens[0] is 11"));
+  EXPECT_TRUE(refuses(
+      [&] {
+        embed_forward(context, table, integers({kWords}), out.slice(0, 0, 1));
+        context.backend().synchronize();
+      },
+      is_on_gpu() ? "row 11" : "tokens[0] is 11"));
+}
+
+TEST_P(Vocabulary, FrequentTokensAreAllAdded) {
+  constexpr Index kWords = 8, kHidden = 24, kFrozen = 2;
+  // Once sorted, runs start and end on, before and after the edges of chunks of 64.
+  std::vector<Index> listed;
+  for (const auto& [id, count] :
+       {std::array<Index, 2>{0, 64}, {1, 129}, {kFrozen, 140}, {3, 1}, {5, 62}, {7, 200}}) {
+    listed.insert(listed.end(), count, id);
+  }
+  const Index tokens = std::ssize(listed);
+  for (Index t = 0; t < tokens; ++t) std::swap(listed[t], listed[between(0, t)]);
+  const Tensor ids = integers(listed), d_out = random({tokens, kHidden});
+  const Tensor d_table = empty({kWords, kHidden}, DType::f32);
+  run_on_any_threads({d_table}, [&](Context& own) {
+    embed_backward(own, d_out, ids, kFrozen, d_table, Write::overwrite);
+  });
+
+  Array dy = d_out, want(d_table.shape());
+  for (Index t = 0; t < tokens; ++t) {
+    for (Index h = 0; h < kHidden && listed[t] != kFrozen; ++h) want(listed[t], h) += dy(t, h);
+  }
+  EXPECT_TRUE(close(d_table, want, tolerance(0)));
+  ids.data<Index>()[3] = -77;
+  EXPECT_TRUE(refuses(
+      [&] {
+        embed_backward(context, d_out, ids, kFrozen, d_table, Write::overwrite);
+        context.backend().synchronize();
+      },
+      "-77"));
+}
+
+TEST_P(Vocabulary, ManyBlocksOfTokensAddUpToTheirParts) {
+  constexpr Index kTokens = 8200, kWords = 3, kHidden = 8;
+  const Tensor input = random({kTokens, kHidden}), weight = random({kWords, kHidden});
+  const Tensor targets = random_integers(kTokens, 0, kWords - 1);
+  std::vector<Index> all(kTokens);
+  std::iota(all.begin(), all.end(), 0);
+  const Tensor scored = integers(all);
+  const auto score = [&](Index piece) {
+    const Tensor losses = empty({kTokens}, DType::f32), d_input = empty(input.shape());
+    const Tensor d_weight = empty(weight.shape(), DType::f32);
+    for (Index first = 0; first < kTokens; first += piece) {
+      const auto part = [&](const Tensor& whole) { return whole.slice(0, first, piece); };
+      head_cross_entropy(
+          context, part(input), {weight}, {part(targets), scored.slice(0, 0, piece)}, part(losses),
+          {1, part(d_input), d_weight, first == 0 ? Write::overwrite : Write::accumulate});
+    }
+    return std::array{losses, d_input, d_weight};
+  };
+  const auto at_once = score(kTokens), in_parts = score(kTokens / 10);
+  for (int i = 0; i < 3; ++i) EXPECT_TRUE(close(at_once[i], in_parts[i], tolerance(0)));
+}
+
+TEST_P(Vocabulary, HeadShowsBadTargetsAndValuesThatAreNotFinite) {
+  const Tensor input = random({2, 8}), weight = random({5, 8}), losses = empty({2}, DType::f32);
+  const HeadGradients d{1, empty(input.shape()), empty(weight.shape(), DType::f32)};
+  const auto score = [&](const std::vector<Index>& ids, const std::vector<Index>& scored) {
+    head_cross_entropy(context, input, {weight}, {integers(ids), integers(scored)}, losses, d);
+    context.backend().synchronize();
+  };
+  score({kNoTarget, kNoTarget}, {});
+  for (const Tensor& out : {losses, d.input, d.weight}) {
+    EXPECT_TRUE(close(out, Array(out.shape()), 0));
+  }
+  EXPECT_TRUE(refuses([&] { score({0, 123456789}, {0, 1}); }, "123456789"));
+  fill(context, weight[3], NAN);
+  score({0, kNoTarget}, {0});
+  EXPECT_TRUE(std::isnan(losses.data<float>()[0]));
+  EXPECT_TRUE(std::isnan(d.weight.data<float>()[0]));
 }
 
 TURNOUT_ON_EVERY_KERNEL(Vocabulary);
