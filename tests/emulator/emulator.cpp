@@ -261,10 +261,11 @@ class Emulator final : public Driver {
     return failure.empty() ? nullptr : failure.c_str();
   }
 
-  // The null stream is PyTorch's tests', which lend the host's own tensors.
+  // The null stream is PyTorch's tests', which lend the host's own tensors. Unprotected machines
+  // lend each other theirs, to run one kernel in both orders.
   bool holds(const void* data, Index bytes, StreamHandle stream) const {
     const Lock lock(mutex());
-    return stream == nullptr || memory_.holds(data, bytes);
+    return stream == nullptr || options_.protect == 0 || memory_.holds(data, bytes);
   }
 
   bool is_broken(const std::string& name) {
