@@ -17,8 +17,13 @@ ExpertBatch sort_by_expert(Context& context, Arena& saved, const Arrivals& arriv
   plan_routes(context, routes.chosen, plan);
   const auto kept = static_cast<Index>(
       std::min(save_factor * static_cast<double>(balanced_rows), static_cast<double>(rows)));
-  return {input, routes.weights, plan, Activation{},
-          saved.allocate("experts.preactivations", input.dtype(), {kept, 2 * width})};
+  return {
+      .input = input,
+      .route_weights = routes.weights,
+      .plan = plan,
+      .activation = {},
+      .preactivations = saved.allocate("experts.preactivations", input.dtype(), {kept, 2 * width}),
+      .is_dense = !routes.chosen};
 }
 
 }  // namespace turnout

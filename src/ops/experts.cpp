@@ -9,6 +9,20 @@
 namespace turnout {
 namespace {
 
+// The CPU's products pick rows as they go. A GPU's read whole matrices.
+bool multiplies_whole_matrices(const ExpertBatch& batch) {
+  return batch.plan.offsets.device() == Device::cuda;
+}
+
+bool copies_rows(const ExpertBatch& batch) {
+  return multiplies_whole_matrices(batch) && !batch.is_dense;
+}
+
+RowSource by_row(const ExpertBatch& batch, const Tensor& by_token) {
+  if (skips_routing(batch)) return {by_token};
+  return {by_token, batch.plan.row_token, batch.plan.route_row};
+}
+
 // What the two directions share.
 class Layer : public ExpertCall {
  public:
@@ -17,6 +31,17 @@ class Layer : public ExpertCall {
 
   Tensor allocate_rows(std::string_view name, Index columns) const {
     return context.workspace().allocate(name, batch.preactivations.dtype(), {rows, columns});
+  }
+
+  // Where rows are copied, one copy of the tokens serves every product of a call. Its room is
+  // taken even if none reads them, since the last product's output goes there afterwards.
+  void gather_input(bool is_read) {
+    if (!copies_rows(batch)) return;
+    token_rows_ =
+        context.workspace().allocate("experts.tokens", batch.input.dtype(), {rows, hidden});
+    if (!is_read) return;
+    steps->gather(routed_input_, token_rows_);
+    routed_input_ = {token_rows_};
   }
 
   // Fills `low_rank`, if there is an adapter.
@@ -28,12 +53,17 @@ class Layer : public ExpertCall {
 
   void project_and_combine(const Tensor& input, const Projection& projection,
                            const Tensor& low_rank, const Tensor& out) const {
-    const Tensor projected = allocate_rows("experts.projected", hidden);
+    if (skips_routing(batch)) return steps->project({input}, projection, low_rank, out, 1);
+    const bool has_room = token_rows_ && token_rows_.dtype() == batch.preactivations.dtype();
+    const Tensor projected = has_room ? token_rows_ : allocate_rows("experts.projected", hidden);
     steps->project({input}, projection, low_rank, projected, 1);
     steps->combine(projected, out);
   }
 
   const std::unique_ptr<ExpertSteps> steps;
+
+ private:
+  Tensor token_rows_;
 };
 
 // The rows on one side of a projection, and on that side of its adapter.
@@ -43,10 +73,13 @@ struct ProjectionSide {
 };
 
 // Both low-rank sides already carry the adapter's scale.
-void projection_gradients(Context& context, const Tensor& offsets, const ProjectionSide& d_out,
+void projection_gradients(Context& context, const ExpertBatch& batch, const ProjectionSide& d_out,
                           const ProjectionSide& input, const Projection& gradients, Write write) {
   const auto gradient = [&](const RowSource& left, const RowSource& right, const Tensor& out) {
-    if (out) grouped_weight_gradient(context, left, right, offsets, out, write);
+    if (!out) return;
+    skips_routing(batch) && out.stride(2) == 1
+        ? matmul(context, left.matrix.transposed(), right.matrix, out[0], write)
+        : grouped_weight_gradient(context, left, right, batch.plan.offsets, out, write);
   };
   gradient(d_out.rows, input.rows, gradients.weight);
   gradient({d_out.low_rank}, input.rows, gradients.lora_a);
@@ -54,6 +87,14 @@ void projection_gradients(Context& context, const Tensor& offsets, const Project
 }
 
 }  // namespace
+
+bool skips_routing(const ExpertBatch& batch) {
+  return multiplies_whole_matrices(batch) && batch.is_dense;
+}
+
+RowSource routed_d_out(const ExpertBatch& batch, const ExpertDeltas& deltas) {
+  return deltas.d_out_by_row ? RowSource{deltas.d_out_by_row} : by_row(batch, deltas.d_out);
+}
 
 ExpertCall::ExpertCall(Context& its_context, const ExpertWeights& its_weights,
                        const ExpertBatch& its_batch)
@@ -65,8 +106,10 @@ ExpertCall::ExpertCall(Context& its_context, const ExpertWeights& its_weights,
       saved_rows(std::min(rows, batch.preactivations.size(0))),
       hidden(weights.down.weight.size(1)),
       width(weights.down.weight.size(2)),
-      sides(batch.activation.sides()) {
+      sides(batch.activation.sides()),
+      routed_input_(by_row(batch, batch.input)) {
   const Index experts = check_offsets(batch.plan.offsets);
+  expect(!batch.is_dense || (experts == 1 && rows == tokens));
   check_projection("down", weights.down, {experts, hidden, width}, batch.low_rank.down, rows);
   check_projection("gate_up", weights.gate_up, {experts, sides * width, hidden},
                    batch.low_rank.gate_up, rows);
@@ -107,15 +150,19 @@ ExpertDeltas ExpertDeltas::allocate(Arena& arena, const ExpertBatch& batch, cons
       .d_preactivations = rows_of(uses.before_activation, "experts.d_preactivations", columns),
       .activations = rows_of(uses.down, "experts.activations", columns / batch.activation.sides()),
       .d_low_rank = {rows_of(static_cast<bool>(gate_up), "experts.d_low_rank", gate_up.size(1)),
-                     rows_of(static_cast<bool>(down), "experts.d_low_rank", down.size(1))}};
+                     rows_of(static_cast<bool>(down), "experts.d_low_rank", down.size(1))},
+      .d_out_by_row = copies_rows(batch) ? arena.allocate("experts.d_out_by_row", d_out.dtype(),
+                                                          {batch.plan.rows(), d_out.size(1)})
+                                         : Tensor()};
 }
 
 void experts_forward(Context& context, const ExpertWeights& weights, const ExpertBatch& batch,
                      const Tensor& out) {
-  const Layer layer(context, weights, batch);
+  Layer layer(context, weights, batch);
   check_rows("out", out, {layer.tokens, layer.hidden});
   const Arena::Scope scope(context.workspace());
   const Tensor activations = layer.allocate_rows("experts.activations", layer.width);
+  layer.gather_input(true);
   layer.reduce_rank(layer.routed_input(), weights.gate_up, batch.low_rank.gate_up);
   layer.steps->activate(activations);
   layer.reduce_rank({activations}, weights.down, batch.low_rank.down);
@@ -127,7 +174,7 @@ void experts_forward(Context& context, const ExpertWeights& weights, const Exper
 void experts_backward_input(Context& context, const ExpertWeights& weights,
                             const ExpertBatch& batch, const ExpertDeltas& deltas,
                             const Tensor& d_input, const Tensor& d_route_weights) {
-  const Layer layer(context, weights, batch);
+  Layer layer(context, weights, batch);
   check_rows("d_out", deltas.d_out, {layer.tokens, layer.hidden});
   if (deltas.activations) check_rows("activations", deltas.activations, {layer.rows, layer.width});
   if (d_input) check_rows("d_input", d_input, {layer.tokens, layer.hidden});
@@ -137,8 +184,9 @@ void experts_backward_input(Context& context, const ExpertWeights& weights,
     expect(!rows || rows.dtype() == batch.preactivations.dtype());
   }
   const Arena::Scope scope(context.workspace());
-  layer.reduce_rank({deltas.d_out, batch.plan.row_token}, transposed(weights.down),
-                    deltas.d_low_rank.down);
+  if (deltas.d_out_by_row) layer.steps->gather(by_row(batch, deltas.d_out), deltas.d_out_by_row);
+  layer.gather_input(!layer.saves_all() || (batch.lacks_low_rank && weights.gate_up.lora_a));
+  layer.reduce_rank(routed_d_out(batch, deltas), transposed(weights.down), deltas.d_low_rank.down);
   if (batch.lacks_low_rank)
     layer.reduce_rank(layer.routed_input(), weights.gate_up, batch.low_rank.gate_up);
 
@@ -162,13 +210,11 @@ void experts_backward_input(Context& context, const ExpertWeights& weights,
 void experts_backward_weights(Context& context, const ExpertBatch& batch,
                               const ExpertDeltas& deltas, const ExpertWeights& gradients,
                               Write write) {
-  const RoutePlan& plan = batch.plan;
-  projection_gradients(context, plan.offsets,
-                       {{deltas.d_out, plan.row_token}, deltas.d_low_rank.down},
+  projection_gradients(context, batch, {routed_d_out(batch, deltas), deltas.d_low_rank.down},
                        {{deltas.activations}, batch.low_rank.down}, gradients.down, write);
-  projection_gradients(
-      context, plan.offsets, {{deltas.d_preactivations}, deltas.d_low_rank.gate_up},
-      {{batch.input, plan.row_token}, batch.low_rank.gate_up}, gradients.gate_up, write);
+  projection_gradients(context, batch, {{deltas.d_preactivations}, deltas.d_low_rank.gate_up},
+                       {by_row(batch, batch.input), batch.low_rank.gate_up}, gradients.gate_up,
+                       write);
 }
 
 }  // namespace turnout

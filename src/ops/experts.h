@@ -50,6 +50,8 @@ struct ExpertBatch {
   AdapterRows low_rank{};
   /// No forward pass has run, so the input gradient fills `low_rank`. It then needs `activations`.
   bool lacks_low_rank = false;
+  /// The plan was made with no `chosen`, for one expert, so the rows are the tokens as they stand.
+  bool is_dense = false;
 };
 
 /// What the input gradient leaves for the weight gradient.
@@ -58,6 +60,7 @@ struct ExpertDeltas {
   Tensor d_preactivations;  // [rows, sides · width]
   Tensor activations;       // [rows, width], times the route's weight
   AdapterRows d_low_rank{};
+  Tensor d_out_by_row{};  // [rows, hidden], on a device that must copy rows to multiply them
 
   /// Which gradients will be asked for. What only the others need is left absent.
   struct Uses {

@@ -15,6 +15,9 @@ Index row_count(std::string_view name, const RowSource& source) {
   }
   check_rows(name, source.matrix, source.matrix.shape());
   check_dense("picks", source.picks, DType::i64, {source.picks.size(0)});
+  if (source.places)
+    check_dense("places", source.places, DType::i64,
+                {source.matrix.size(0), source.places.size(1)});
   return source.picks.size(0);
 }
 

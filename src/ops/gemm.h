@@ -25,6 +25,9 @@ void grouped_input_gradient(Context& context, const Tensor& d_out, const Tensor&
 struct RowSource {
   Tensor matrix;
   Tensor picks{};  // i64 [rows], each a row of `matrix`. The caller vouches for their range.
+  /// Optionally the inverse of `picks` over the rows that groups have: i64 [rows of `matrix`, any],
+  /// filled up with -1. A device that copies the rows then reads each only once.
+  Tensor places{};
 };
 
 /// d_weights [groups, out, in] = d_outᵀ · input, summed over each group's rows. An empty group's

@@ -273,10 +273,14 @@ TEST_P(Experts, RoutesThatGoNowhereAreSortedLast) {
 
 TEST_P(Experts, AnExpertOutOfRangeIsRefused) {
   const RoutePlan plan = RoutePlan::allocate(arena, 2, 1, 3);
-  EXPECT_TRUE(refuses([&] { plan_routes(context, integers({0, 4}).reshaped({2, 1}), plan); },
-                      "token 1 to expert 4"));
-  EXPECT_TRUE(refuses([&] { plan_routes(context, integers({-2, 0}).reshaped({2, 1}), plan); },
-                      "token 0 to expert -2"));
+  const auto with = [&](Index first, Index second) {
+    return [&, first, second] {
+      plan_routes(context, integers({first, second}).reshaped({2, 1}), plan);
+      context.backend().synchronize();
+    };
+  };
+  EXPECT_TRUE(refuses(with(0, 4), is_on_gpu() ? "route to expert 4" : "token 1 to expert 4"));
+  EXPECT_TRUE(refuses(with(-2, 0), is_on_gpu() ? "route to expert -2" : "token 0 to expert -2"));
 }
 
 TURNOUT_ON_EVERY_KERNEL(Experts);

@@ -150,12 +150,16 @@ TEST_P(Gemm, BadArgumentsAreNamed) {
   const auto with = [&](const std::vector<Index>& offsets, Index out_columns) {
     return [&, offsets, out_columns] {
       grouped_forward(context, input, weights, integers(offsets), empty({6, out_columns}));
+      context.backend().synchronize();
     };
   };
-  EXPECT_TRUE(refuses(with({0, 4, 2}, 3), "offsets fall from 4 to 2"));
-  EXPECT_TRUE(refuses(with({0, -1, 2}, 3), "offsets fall"));
-  EXPECT_TRUE(refuses(with({1, 2, 3}, 3), "offsets must start at 0"));
-  EXPECT_TRUE(refuses(with({0, 4, 7}, 3), "only 6 rows"));
+  const auto words = [&](const char* on_cpu, int group) {
+    return is_on_gpu() ? "pass the rows at group " + std::to_string(group) : on_cpu;
+  };
+  EXPECT_TRUE(refuses(with({0, 4, 2}, 3), words("offsets fall from 4 to 2", 1)));
+  EXPECT_TRUE(refuses(with({0, -1, 2}, 3), words("offsets fall", 0)));
+  EXPECT_TRUE(refuses(with({1, 2, 3}, 3), words("offsets must start at 0", 0)));
+  EXPECT_TRUE(refuses(with({0, 4, 7}, 3), words("only 6 rows", 1)));
   EXPECT_TRUE(refuses(with({0, 6}, 3), "weights has shape [2, 3, 4]"));
   EXPECT_TRUE(refuses(with({0, 3, 6}, 5), "out has shape [6, 5]"));
 }

@@ -1,0 +1,173 @@
+#include "backend/cuda/gemm/grouped.h"
+
+#include "backend/cuda/gemm/dense.h"
+#include "backend/cuda/gemm/group_plan.h"
+#include "backend/cuda/gemm/instances.h"
+#include "backend/cuda/gemm/operands.h"
+#include "backend/cuda/kernels.h"
+#include "backend/cuda/moe/gather.h"
+
+namespace turnout::cuda {
+namespace {
+
+// Each group's warp reads all the offsets.
+constexpr Index kMostGroups = 4096;
+
+// A matrix that the groups cut by rows, or a stack with a matrix for each, if CUTLASS can take it.
+std::optional<GroupedMatrix> cutlass_matrix(const Tensor& tensor) {
+  const auto stride = library_stride(tensor);
+  if (!stride || tensor.size(tensor.rank() - 1) % kPackElements != 0) return {};
+  const Index element = size_of(tensor.dtype());
+  return tensor.rank() == 3
+             ? GroupedMatrix{pointer<char>(tensor), *stride, tensor.stride(0) * element, 0}
+             : GroupedMatrix{pointer<char>(tensor), *stride, 0, *stride * element};
+}
+
+// The groups of one product. It holds workspace, the same whichever kernel multiplies.
+class ProductGroups {
+ public:
+  ProductGroups(Context& context, const Tensor& offsets, Index rows)
+      : context_(context),
+        scope_(context.workspace()),
+        offsets_(offsets),
+        count_(offsets.size(0) - 1),
+        rows_(rows),
+        checked_(take<Index>(count_ + 1)),
+        problems_{take<std::int32_t>(3 * count_),
+                  take<void*>(count_),
+                  take<void*>(count_),
+                  take<void*>(count_),
+                  take<Index>(count_),
+                  take<Index>(count_),
+                  take<Index>(count_)} {
+    require(count_ <= kMostGroups, "there are {} groups; on a GPU there may be at most {}", count_,
+            kMostGroups);
+    if (Gpu::of(context).fast().grouped) {
+      count_in_workspace(context, scratch_bytes_of(GroupedProduct{}));
+    }
+  }
+
+  Index count() const { return count_; }
+
+  // Filled by `check`, or by `multiply` if it succeeds.
+  const Index* checked_offsets(Index from = 0) const {
+    return checked_ == nullptr ? nullptr : checked_ + from;
+  }
+
+  void check(const GroupLayout& layout = {}) const {
+    launch(context_, {ceil_div(count_ + 1, PlanGroups::kWarps)},
+           PlanGroups{pointer<Index>(offsets_), static_cast<int>(count_), rows_, checked_, layout,
+                      Gpu::of(context_).fault()});
+  }
+
+  // With CUTLASS, if it can take these tensors, which are as they are stored.
+  bool multiply(Product product, const Tensor& a, const Tensor& b, const Tensor& out, float factor,
+                Write write) const {
+    Gpu& gpu = Gpu::of(context_);
+    const DType out_type = product == Product::weight_gradient_f32 ? DType::f32 : DType::bf16;
+    const auto left = cutlass_matrix(a), right = cutlass_matrix(b), result = cutlass_matrix(out);
+    const Index n = out.size(out.rank() - 1);
+    if (!gpu.fast().grouped || !left || !right || !result || a.dtype() != DType::bf16 ||
+        b.dtype() != DType::bf16 || out.dtype() != out_type ||
+        std::max({rows_, a.size(1), n}) >= Index{1} << 31) {
+      return false;
+    }
+    // The width of `a` is m in a weight gradient, and else k.
+    const auto width = static_cast<std::int32_t>(a.size(1));
+    check({is_weight_gradient(product), width, static_cast<std::int32_t>(n), width, *left, *right,
+           *result, problems_});
+    launch(context_, GroupedProduct{
+                         .instance = choose_instance(gpu.architecture(), product, rows_, count_, n),
+                         .groups = static_cast<int>(count_),
+                         .problems = problems_,
+                         .alpha = factor,
+                         .beta = write == Write::accumulate ? 1.0F : 0.0F});
+    return true;
+  }
+
+ private:
+  template <class T>
+  T* take(Index count) {
+    return take_workspace<T>(context_, "product.groups", count);
+  }
+
+  Context& context_;
+  Arena::Scope scope_;
+  Tensor offsets_;
+  Index count_, rows_;
+  Index* checked_;
+  GroupProblems problems_;
+};
+
+Index blocks_to_clear(const Tensor& matrix, Index most) {
+  return matrix.elements() == 0 ? 0 : std::min(ceil_div(matrix.size(0), RowClearing::kWarps), most);
+}
+
+}  // namespace
+
+void multiply_groups(Context& context, const Tensor& input, const Tensor& weights,
+                     const Tensor& offsets, const Tensor& out, float factor, Write write) {
+  const Index rows = input.size(0);
+  const ProductGroups groups(context, offsets, rows);
+  // One group may as well take the tail too, since that is cleared afterwards.
+  const bool is_dense = groups.count() == 1 && Gpu::of(context).fast().dense;
+  const bool is_as_stored = weights.stride(2) == 1;
+  if (is_dense) {
+    groups.check();
+    multiply_dense(context, input, weights[0].transposed(), out, factor, write);
+  } else if (!groups.multiply(is_as_stored ? Product::forward : Product::input_gradient, input,
+                              is_as_stored ? weights : weights.transposed(), out, factor, write)) {
+    groups.check();
+    const Index down = groups.count() == 0 ? 0 : PlainProduct::first_tile(groups.count(), rows);
+    launch(context, {down * plain_tiles(out.size(1))},
+           PlainProduct{.a = plain_operand(input),
+                        .b = plain_operand(weights),
+                        .out = rows_of(out),
+                        .m = rows,
+                        .k = input.size(1),
+                        .cut = PlainProduct::Cut::m,
+                        .offsets = groups.checked_offsets(),
+                        .groups = groups.count(),
+                        .factor = factor,
+                        .accumulates = write == Write::accumulate});
+  }
+  if (write == Write::accumulate && !is_dense) return;
+  launch(context, {blocks_to_clear(out, 256)},
+         ClearTail{{}, rows_of(out), rows, groups.checked_offsets(groups.count())});
+}
+
+void grouped_forward(Context& context, const Tensor& input, const Tensor& weights,
+                     const Tensor& offsets, const Tensor& out) {
+  multiply_groups(context, input, weights, offsets, out, 1, Write::overwrite);
+}
+
+// Even one group cannot go to cuBLASLt, because what lies past its end would enter the sums.
+void grouped_weight_gradient(Context& context, const RowSource& d_out, const RowSource& input,
+                             const Tensor& offsets, const Tensor& d_weights, Write write) {
+  const Arena::Scope scope(context.workspace());
+  const Tensor left = gathered(context, d_out), right = gathered(context, input);
+  const ProductGroups groups(context, offsets, left.size(0));
+  if (d_weights.elements() == 0) return groups.check();
+  Rows out = rows_of(d_weights[0]);
+  out.is_aligned = has_aligned_rows(d_weights);
+  const Index m = d_weights.size(1), group_bytes = d_weights.stride(0) * size_of(d_weights.dtype());
+  if (groups.multiply(out.is_bf16 ? Product::weight_gradient : Product::weight_gradient_f32, left,
+                      right, d_weights, 1, write)) {
+    if (write == Write::accumulate) return;
+    return launch(context, {blocks_to_clear(d_weights[0], 8), groups.count()},
+                  ClearEmptyGroups{{}, out, m, group_bytes, groups.checked_offsets()});
+  }
+  groups.check();
+  launch(context, {plain_tiles(m) * plain_tiles(out.width), groups.count()},
+         PlainProduct{.a = plain_operand(left.transposed()),
+                      .b = plain_operand(right.transposed()),
+                      .out = out,
+                      .out_group_bytes = group_bytes,
+                      .m = m,
+                      .k = left.size(0),
+                      .offsets = groups.checked_offsets(),
+                      .factor = 1,
+                      .accumulates = write == Write::accumulate});
+}
+
+}  // namespace turnout::cuda

@@ -1,0 +1,10 @@
+#include "backend/cuda/export.h"
+#include "backend/cuda/moe/activation.h"
+
+namespace turnout::cuda {
+
+const Exported<ForEach<ActivateRows<Rows>>, ForEach<ActivateRows<WholePackRows>>,
+               DifferentiateRows<Rows>, DifferentiateRows<WholePackRows>>
+    activation_kernels;
+
+}  // namespace turnout::cuda

@@ -1,0 +1,158 @@
+#pragma once
+
+#include "backend/cuda/reduce.h"
+#include "backend/cuda/row_spread.h"
+#include "ops/activation.h"
+
+// The experts' activation and its gradients. `Matrix` is Rows or WholePackRows.
+
+namespace turnout::cuda {
+
+struct ActivationPoint {
+  float value, slope;
+};
+
+/// x · sigmoid(inner), given inner and its slope.
+TURNOUT_DEVICE ActivationPoint sigmoid_gated(float x, float inner, float inner_slope) {
+  const float open = 1 / (1 + expf(-inner)), value = x * open;
+  return {value, fmaf(value, (1 - open) * inner_slope, open)};
+}
+
+/// Both directions must get the same value, so no sum is left for the compiler to fuse or not.
+template <Activation::Function kFunction>
+TURNOUT_DEVICE ActivationPoint activation_at(float x) {
+  if constexpr (kFunction == Activation::Function::silu) {
+    return sigmoid_gated(x, x, 1);
+  } else if constexpr (kFunction == Activation::Function::relu_squared) {
+    return x < 0 ? ActivationPoint{0, 0} : ActivationPoint{x * x, 2 * x};
+  } else if constexpr (kFunction == Activation::Function::gelu_tanh) {
+    // (1 + tanh(u)) / 2 is sigmoid(2u).
+    constexpr float kLinear = 1.59576912F, kCubic = 0.044715F * kLinear;
+    return sigmoid_gated(x, x * fmaf(x * x, kCubic, kLinear), fmaf(x * x, 3 * kCubic, kLinear));
+  } else {
+    const float below = 0.5F * erfcf(-0.707106781F * x);
+    return {x * below, fmaf(0.398942280F * x, expf(-0.5F * x * x), below)};
+  }
+}
+
+struct ActivationPoints {
+  Pack values, slopes;
+
+  template <Activation::Function kFunction>
+  static TURNOUT_DEVICE ActivationPoints of(const Pack& x) {
+    ActivationPoints points;
+    TURNOUT_UNROLL
+    for (int j = 0; j < kPackElements; ++j) {
+      const ActivationPoint point = activation_at<kFunction>(x[j]);
+      points.values[j] = point.value;
+      points.slopes[j] = point.slope;
+    }
+    return points;
+  }
+
+  static TURNOUT_DEVICE ActivationPoints of(Activation::Function function, const Pack& x) {
+    using Function = Activation::Function;
+    if (function == Function::silu) return of<Function::silu>(x);
+    if (function == Function::gelu) return of<Function::gelu>(x);
+    return function == Function::gelu_tanh ? of<Function::gelu_tanh>(x)
+                                           : of<Function::relu_squared>(x);
+  }
+};
+
+/// The halves of [rows, sides · width]. With no gate, both are the whole.
+template <class Matrix>
+struct GateAndUp {
+  Matrix gate, up;
+};
+
+/// What both directions read.
+template <class Matrix>
+struct Preactivations {
+  Activation activation;
+  GateAndUp<Matrix> sides;
+  Index width;
+  const float* route_weights;  // Null is all ones.
+  const Index* row_route;
+  const Index* routed_rows;  // The last offset.
+
+  TURNOUT_DEVICE float weight(Index row) const {
+    return route_weights != nullptr ? route_weights[row_route[row]] : 1;
+  }
+
+  /// With no gate it loads all the same, so that no branch parts this load from the gate's.
+  TURNOUT_DEVICE Pack up(Index row, Index column) const {
+    Pack pack = sides.up.load(row, column);
+    TURNOUT_UNROLL
+    for (int j = 0; j < kPackElements; ++j) pack[j] = activation.gated ? pack[j] : 1;
+    return pack;
+  }
+};
+
+/// out = weight · activation. It also copies the first `kept_rows` pre-activations to `kept`.
+template <class Matrix>
+struct ActivateRows {
+  Preactivations<Matrix> input;
+  Matrix out;
+  GateAndUp<Matrix> kept;
+  Index kept_rows;
+  RowSpread spread;
+
+  TURNOUT_DEVICE void operator()(Index i) const {
+    const Index row = spread.row(i);
+    const float weight = row < *input.routed_rows ? input.weight(row) : 0;
+    for (Index column = spread.first_column(i); column < input.width;
+         column += spread.column_step()) {
+      const Pack gate = input.sides.gate.load(row, column), up = input.up(row, column);
+      Pack result = ActivationPoints::of(input.activation.function, gate).values;
+      TURNOUT_UNROLL
+      for (int j = 0; j < kPackElements; ++j) result[j] = result[j] * up[j] * weight;
+      out.store(row, column, result);
+      if (row >= kept_rows) continue;
+      kept.gate.store(row, column, gate);
+      if (input.activation.gated) kept.up.store(row, column, up);
+    }
+  }
+};
+
+/// A warp takes a row. Those that no group has are left as they are.
+template <class Matrix>
+struct DifferentiateRows {
+  static constexpr int kThreads = 128, kWarps = kThreads / simt::kWarp, kBlocksPerSm = 6;
+
+  Preactivations<Matrix> input;
+  Index rows;
+  Matrix d_activations;
+  GateAndUp<Matrix> d_preactivations;  // It may be the input.
+  Matrix activations;                  // It may be absent.
+  float* d_route_weights;              // It may be null.
+
+  TURNOUT_DEVICE void operator()() const {
+    const Index row = Index{simt::block_x()} * kWarps + simt::warp();
+    if (row >= rows || row >= *input.routed_rows) return;
+    const float weight = input.weight(row);
+    float d_weight = 0;
+    for (Index column = Index{simt::lane()} * kPackElements; column < input.width;
+         column += Index{simt::kWarp} * kPackElements) {
+      const Pack gate = input.sides.gate.load(row, column), up = input.up(row, column);
+      const Pack gradient = d_activations.load(row, column);
+      const auto [values, slopes] = ActivationPoints::of(input.activation.function, gate);
+      Pack d_gate, d_up, result;
+      TURNOUT_UNROLL
+      for (int j = 0; j < kPackElements; ++j) {
+        const float unweighted = values[j] * up[j], weighted_gradient = gradient[j] * weight;
+        d_weight += gradient[j] * unweighted;
+        d_gate[j] = weighted_gradient * up[j] * slopes[j];
+        d_up[j] = weighted_gradient * values[j];
+        result[j] = unweighted * weight;
+      }
+      d_preactivations.gate.store(row, column, d_gate);
+      if (input.activation.gated) d_preactivations.up.store(row, column, d_up);
+      if (activations.data != nullptr) activations.store(row, column, result);
+    }
+    if (d_route_weights == nullptr) return;
+    d_weight = reduce_warp(d_weight, Sum{});
+    if (simt::lane() == 0) d_route_weights[input.row_route[row]] = d_weight;
+  }
+};
+
+}  // namespace turnout::cuda

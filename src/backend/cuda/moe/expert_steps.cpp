@@ -1,0 +1,138 @@
+// Nothing is fused into a product, so each step here is one more pass over memory.
+
+#include "backend/cuda/gemm/dense.h"
+#include "backend/cuda/gemm/grouped.h"
+#include "backend/cuda/kernels.h"
+#include "backend/cuda/moe/activation.h"
+#include "backend/cuda/moe/gather.h"
+
+namespace turnout::cuda {
+namespace {
+
+// Which rows are whose is known only on the GPU, so if any pre-activations were not saved, all are
+// recomputed.
+class GpuExpertSteps : public ExpertSteps {
+ public:
+  explicit GpuExpertSteps(const ExpertCall& call)
+      : call_(call), batch_(call.batch), context_(call.context) {}
+
+  void gather(const RowSource& source, const Tensor& out) const override {
+    gather_into(context_, source, out);
+  }
+
+  // The adapter's term is the smaller, so it goes first, and rounding it costs next to nothing.
+  void project(const RowSource& input, const Projection& projection, const Tensor& low_rank,
+               const Tensor& out, float factor) const override {
+    const Arena::Scope scope(context_.workspace());
+    if (projection.lora_b) multiply(low_rank, projection.lora_b, out, factor, Write::overwrite);
+    multiply(gathered(context_, input), projection.weight, out, factor,
+             projection.lora_b ? Write::accumulate : Write::overwrite);
+  }
+
+  void activate(const Tensor& activations) const override {
+    const Arena::Scope scope(context_.workspace());
+    const Tensor all = room_for_preactivations();
+    project_tokens(all);
+    activate_rows(all, activations, call_.saves_all() ? 0 : call_.saved_rows);
+  }
+
+  void restore_activations(const Tensor& activations) const override {
+    const Arena::Scope scope(context_.workspace());
+    const Tensor all = room_for_preactivations();
+    if (!call_.saves_all()) project_tokens(all);
+    activate_rows(all, activations, 0);
+  }
+
+  void differentiate(const ExpertDeltas& deltas, const Tensor& d_route_weights) const override {
+    const Arena::Scope scope(context_.workspace());
+    const Tensor d_activations = allocate_rows(call_.width);
+    // Each recomputed row lies where its gradient will, so recomputing takes no memory.
+    const Tensor all = call_.saves_all() ? batch_.preactivations : deltas.d_preactivations;
+    if (!call_.saves_all()) project_tokens(all);
+    project(routed_d_out(batch_, deltas), transposed(call_.weights.down), deltas.d_low_rank.down,
+            d_activations, 1);
+    if (d_route_weights) set_bytes(context_, d_route_weights, 0);
+    const auto run = [&]<class Matrix>(std::type_identity<Matrix>) {
+      using Kernel = DifferentiateRows<Matrix>;
+      launch(context_, {ceil_div(call_.rows, Kernel::kWarps)},
+             Kernel{reading<Matrix>(all), call_.rows, Matrix(rows_of(d_activations)),
+                    halves<Matrix>(deltas.d_preactivations), Matrix(rows_of(deltas.activations)),
+                    pointer<float>(d_route_weights)});
+    };
+    with_matrix_type({all, d_activations, deltas.d_preactivations, deltas.activations}, run);
+  }
+
+  void combine(const Tensor& rows, const Tensor& out) const override {
+    turnout::sum_rows(context_, rows, batch_.plan.route_row, out);
+  }
+
+ private:
+  void multiply(const Tensor& input, const Tensor& weights, const Tensor& out, float factor,
+                Write write) const {
+    skips_routing(batch_)
+        ? multiply_dense(context_, input, weights[0].transposed(), out, factor, write)
+        : multiply_groups(context_, input, weights, batch_.plan.offsets, out, factor, write);
+  }
+
+  Tensor allocate_rows(Index columns) const {
+    return context_.workspace().allocate("experts.rows", batch_.preactivations.dtype(),
+                                         {call_.rows, columns});
+  }
+
+  // A smaller batch may save too few rows where the planned one saved all, so both take the room.
+  Tensor room_for_preactivations() const {
+    const Tensor spare = allocate_rows(call_.sides * call_.width);
+    return call_.saves_all() ? batch_.preactivations : spare;
+  }
+
+  void project_tokens(const Tensor& out) const {
+    project(call_.routed_input(), call_.weights.gate_up, batch_.low_rank.gate_up, out, 1);
+  }
+
+  void activate_rows(const Tensor& all, const Tensor& activations, Index kept_rows) const {
+    const auto spread = RowSpread::over_packs(call_.width);
+    const auto run = [&]<class Matrix>(std::type_identity<Matrix>) {
+      launch_each(context_, spread.count(call_.rows),
+                  ActivateRows<Matrix>{reading<Matrix>(all), Matrix(rows_of(activations)),
+                                       halves<Matrix>(batch_.preactivations), kept_rows, spread});
+    };
+    with_matrix_type({all, activations, batch_.preactivations}, run);
+  }
+
+  template <class Run>
+  void with_matrix_type(std::initializer_list<Tensor> matrices, const Run& run) const {
+    const auto fits = [](const Tensor& matrix) { return WholePackRows::fits(rows_of(matrix)); };
+    call_.width % kPackElements == 0 && std::ranges::all_of(matrices, fits)
+        ? run(std::type_identity<WholePackRows>{})
+        : run(std::type_identity<Rows>{});
+  }
+
+  template <class Matrix>
+  GateAndUp<Matrix> halves(const Tensor& matrix) const {
+    return {Matrix(rows_of(matrix.slice(1, 0, call_.width))),
+            Matrix(rows_of(matrix.slice(1, (call_.sides - 1) * call_.width, call_.width)))};
+  }
+
+  template <class Matrix>
+  Preactivations<Matrix> reading(const Tensor& values) const {
+    const Tensor& offsets = batch_.plan.offsets;
+    return {batch_.activation,
+            halves<Matrix>(values),
+            call_.width,
+            pointer<float>(batch_.route_weights),
+            pointer<Index>(batch_.plan.row_route),
+            pointer<Index>(offsets.slice(0, offsets.size(0) - 1, 1))};
+  }
+
+  const ExpertCall& call_;
+  const ExpertBatch& batch_;
+  Context& context_;
+};
+
+}  // namespace
+
+std::unique_ptr<ExpertSteps> expert_steps(const ExpertCall& call) {
+  return std::make_unique<GpuExpertSteps>(call);
+}
+
+}  // namespace turnout::cuda
