@@ -15,11 +15,16 @@ Shape pressure_shape(const GateOptions& options, const GateInputs& inputs) {
   return {by_sequence ? std::max<Index>(sequences, 1) : 1, inputs.logits.size(1)};
 }
 
+void check_draws(const GateDraws& draws) {
+  if (draws.seed_tensor) check_dense("seed", draws.seed_tensor, DType::i64, {1});
+}
+
 void check_gate(const GateOptions& options, const GateInputs& inputs, const Routing& routing) {
   const Index tokens = inputs.logits.size(0), experts = inputs.logits.size(1);
   const Index top_k = options.top_k;
   require(top_k >= 1 && top_k <= experts, "top_k is {}; it must be from 1 to {}", top_k, experts);
   require(inputs.sequence_length >= 1, "sequence_length must be at least 1");
+  check_draws(inputs.draws);
   check_dense("logits", inputs.logits, DType::f32, {tokens, experts});
   check_dense("chosen", routing.chosen, DType::i64, {tokens, top_k});
   check_dense("selected", routing.selected, DType::i64, {tokens, top_k});
@@ -28,8 +33,13 @@ void check_gate(const GateOptions& options, const GateInputs& inputs, const Rout
 
 }  // namespace
 
+std::string GateDraws::name_of(std::string_view purpose) const {
+  return fmt::format("router {} {}", layer, purpose);
+}
+
 RandomStream GateDraws::stream(std::string_view purpose) const {
-  return {seed, step, fmt::format("router {} {}", layer, purpose)};
+  const auto* given = seed_tensor.data<std::uint64_t>();
+  return {given != nullptr ? *given : seed, step, name_of(purpose)};
 }
 
 Routing Routing::allocate(Arena& arena, const GateOptions& options, const GateInputs& inputs) {
@@ -62,6 +72,7 @@ void route_backward(Context& context, const GateOptions& options, const GateInpu
                     const Tensor& d_logits) {
   check_gate(options, inputs, routing);
   check_dense("d_weights", gradients.weights, DType::f32, routing.chosen.shape());
+  if (gradients.losses) check_dense("d_losses", gradients.losses, DType::f32, {kRouterLosses});
   check_dense("d_logits", d_logits, DType::f32, inputs.logits.shape());
   kernels_of(context).route_backward(context, options, inputs, routing, gradients, d_logits);
 }
@@ -70,6 +81,7 @@ void jitter(Context& context, const Tensor& input, float spread, const GateDraws
             const Tensor& out, Write write) {
   check_rows("input", input, {input.size(0), input.size(1)});
   check_rows("out", out, input.shape());
+  check_draws(draws);
   kernels_of(context).jitter(context, input, spread, draws, out, write);
 }
 

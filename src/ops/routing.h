@@ -13,7 +13,11 @@ struct GateDraws {
   std::uint64_t seed = 0;
   Index step = 0, layer = 0;
   Index first_token = 0;  // Of this call, among all those of the step.
+  /// i64 [1], in the place of `seed` for a caller that has it on the device.
+  Tensor seed_tensor{};
 
+  std::string name_of(std::string_view purpose) const;
+  /// For the host, which must be able to read any `seed_tensor`.
   RandomStream stream(std::string_view purpose) const;
 };
 
@@ -54,6 +58,8 @@ struct RoutingGradients {
   Tensor weights;  // f32 [tokens, top_k]
   float balance_loss = 0;
   float z_loss = 0;
+  /// f32 [kRouterLosses], in the place of those two for a caller that has them on the device.
+  Tensor losses{};
 };
 
 /// Of `inputs` it needs the logits, the sequence length and the draws.

@@ -5,9 +5,9 @@
 #include <numeric>
 #include <set>
 
-#include "backend/cpu/moe/gate.h"
 #include "backend/factory.h"
 #include "ops/elementwise.h"
+#include "ops/gate_capacity.h"
 #include "ops/residual.h"
 #include "support/kernel_test.h"
 
@@ -113,8 +113,9 @@ TEST_P(Gates, TiesAndNaNGoToTheLowestExperts) {
 }
 
 TEST_P(Gates, AnyOptionsOnAnyLogitsGiveDistinctExpertsWithinCapacity) {
-  for (int trial = 0; trial < 60; ++trial) {
-    const Index tokens = trial < 2 ? trial : between(2, 300), groups = between(1, 3);
+  for (int trial = 0; trial < (is_on_gpu() ? 20 : 60); ++trial) {
+    const Index tokens = trial < 2 ? trial : between(2, is_on_gpu() ? 60 : 300),
+                groups = between(1, 3);
     const Index size = between(2, 5), experts = groups * size, top_groups = between(1, groups);
     const GateOptions options{.top_k = between(2, top_groups * size),
                               .score = Score(between(0, 1)),
@@ -148,7 +149,7 @@ TEST_P(Gates, AnyOptionsOnAnyLogitsGiveDistinctExpertsWithinCapacity) {
         ++loads.at(expert);
       }
     }
-    const Index capacity = cpu::capacity_of(options, real, experts);
+    const Index capacity = capacity_of(options, real, experts);
     for (Index e = 0; e < experts; ++e) {
       EXPECT_EQ(loads[e], std::min(capacity, report.counts.data<Index>()[e]));
     }
@@ -188,13 +189,250 @@ TEST_P(Gates, TheResidualMixMatchesFiniteDifferences) {
   EXPECT_TRUE(close(d.route_weights, numeric_gradient(weights, loss), tolerance(0)));
 }
 
+TEST_P(Gates, TheResidualBiasGradientAccumulatesOrIsLeftOut) {
+  const auto floats = [&](const Shape& shape) { return random(shape, DType::f32); };
+  const ResidualMix mix{floats({600, 2}), floats({2}), floats({600, 1})};
+  const MixedWeights d_out{floats({600, 1}), floats({600, 1})};
+  const ResidualMix d{floats({600, 2}), floats({2}), floats({600, 1})};
+  Array want = d.bias;
+  mix_residual_backward(context, mix, d_out, d, Write::accumulate);
+  Array terms = d.logits;
+  for (Index t = 0; t < 600; ++t) {
+    for (const Index i : {0, 1}) want(i) += terms(t, i);
+  }
+  EXPECT_TRUE(close(d.bias, want, tolerance(0)));
+  mix_residual_backward(context, mix, d_out, {d.logits, {}, d_out.routed}, Write::overwrite);
+  EXPECT_TRUE(close(d_out.routed, d.route_weights, 0));
+}
+
+TEST_P(Gates, TheSharedGateIsASigmoid) {
+  const Tensor shares = random({300, 1}, DType::f32, 3), gradient = random({300, 1}, DType::f32);
+  Array want = shares, d_want = gradient;
+  for (Index t = 0; t < 300; ++t) {
+    want(t) = 1 / (1 + std::exp(-want(t)));
+    d_want(t) *= want(t) * (1 - want(t));
+  }
+  run_on_any_threads({shares, gradient}, [&](Context& own) {
+    gate_shared_forward(own, shares);
+    gate_shared_backward(own, shares, gradient);
+  });
+  EXPECT_TRUE(close(shares, want, tolerance(0)));
+  EXPECT_TRUE(close(gradient, d_want, tolerance(0)));
+}
+
+TEST_P(Gates, JitterDrawsOneNumberForEachElementOfTheStep) {
+  const GateDraws draws{.seed = 5, .step = 2, .layer = 1, .first_token = Index{1} << 33};
+  const RandomStream stream = draws.stream("jitter");
+  for (const Index hidden : {1, 37, 520}) {
+    for (const Write write : {Write::overwrite, Write::accumulate}) {
+      const Tensor input = random({7, hidden}), out = random({7, hidden});
+      Array x = input, want = out;
+      for (Index i = 0; i < input.elements(); ++i) {
+        const double factor = 0.75 + 0.5 * stream.uniform(draws.first_token * hidden + i);
+        want(i) = (write == Write::accumulate ? want(i) : 0) + x(i) * factor;
+      }
+      run_on_any_threads({out}, [&](Context& own) { jitter(own, input, 0.25, draws, out, write); });
+      EXPECT_TRUE(close(out, want, tolerance(1)));
+    }
+  }
+}
+
+TEST_P(Gates, TheBiasMovesByItsRateHoweverLargeTheCounts) {
+  std::vector<Index> counts(70, 40'000'840);
+  ++counts[67];
+  --counts[69];
+  const Tensor bias = empty({3}, DType::f32);
+  fill(context, bias, 7);
+  update_router_bias(context, integers(counts), 0.001F, bias, 67);
+  EXPECT_EQ(Array(bias).values(), (std::vector<double>{7 - 0.001F, 7, 7 + 0.001F}));
+}
+
+TEST_P(Gates, TheSeedAndTheLossesGradientsMayBeTensors) {
+  const GateOptions options{.top_k = 2, .noise = GateOptions::Noise::gaussian};
+  GateInputs inputs{.logits = random({9, 5}, DType::f32), .sequence_length = 9, .draws = {77}};
+  run(options, inputs);
+  inputs.draws = {.seed_tensor = integers({77})};
+  const Tensor d_losses = empty({kRouterLosses}, DType::f32), again = empty({9, 5}, DType::f32);
+  d_losses.data<float>()[kBalanceLoss] = gradients.balance_loss;
+  d_losses.data<float>()[kZLoss] = gradients.z_loss;
+  route_backward(context, options, inputs, routing,
+                 {.weights = gradients.weights, .losses = d_losses}, again);
+  EXPECT_TRUE(close(again, d_logits, 0));
+}
+
+TEST_P(Gates, ABadExpertOrCountIsRefused) {
+  const GateOptions options{.top_k = 2, .balance_loss = GateOptions::BalanceLoss::batch};
+  const GateInputs inputs{random({9, 3}, DType::f32), 9, {}, {}, integers({1, 2, 3})};
+  run(options, inputs);
+  for (const Tensor& ids : {routing.chosen, routing.selected}) {
+    const Index before = std::exchange(ids.data<Index>()[5], 1'000'000'007);
+    const auto backward = [&] {
+      route_backward(context, options, inputs, routing, gradients, d_logits);
+      context.backend().synchronize();
+    };
+    EXPECT_TRUE(refuses(backward, "1000000007"));
+    ids.data<Index>()[5] = before;
+  }
+  inputs.previous_counts.data<Index>()[1] = -2;
+  const auto forward = [&] {
+    route_forward(context, options, inputs, routing, report);
+    context.backend().synchronize();
+  };
+  EXPECT_TRUE(refuses(forward, "negative count"));
+}
+
 TURNOUT_ON_EVERY_KERNEL(Gates);
+
+// Whether the two have NaN in the same places, and are close in the others. `least` stands in for
+// the largest wanted magnitude if that is smaller, as where terms cancel.
+::testing::AssertionResult agree(Array got, Array want, double least = 0) {
+  for (const double value : want.values()) {
+    if (std::isfinite(value)) least = std::max(least, std::abs(value));
+  }
+  for (Index i = 0; i < std::ssize(want.values()); ++i) {
+    if (got(i) == want(i) || (std::isnan(got(i)) && std::isnan(want(i)))) continue;
+    if (std::abs(got(i) - want(i)) <= 1e-5 * least) continue;
+    return ::testing::AssertionFailure()
+           << "element " << i << " is " << got(i) << ", not " << want(i);
+  }
+  return ::testing::AssertionSuccess();
+}
+
+class GpuGates : public Gates {
+ protected:
+  enum class Logits : std::uint8_t { normal, repeated_rows, tied, not_finite };
+
+  bool one_in(Index count) { return between(1, count) == 1; }
+
+  GateOptions draw_options(Index groups, Index size, Logits kind) {
+    using enum GateOptions::DropPolicy;
+    const Index top_groups = between(1, groups);
+    GateOptions options{.top_k = between(1, std::min<Index>(top_groups * size, one_in(8) ? 70 : 8)),
+                        .score = Score(between(0, 1)),
+                        .force = GateOptions::Force(one_in(6) ? between(1, 2) : 0),
+                        .noise = GateOptions::Noise(one_in(2) ? between(1, 3) : 0),
+                        .noise_scale = float(between(1, 20)),
+                        .groups = groups,
+                        .top_groups = top_groups,
+                        .group_best = between(1, std::min<Index>(size, 3)),
+                        .groups_score_logits = one_in(2),
+                        .capacity_factor = one_in(3) ? INFINITY : double(between(1, 15)) / 10,
+                        .min_capacity = one_in(3) ? between(1, 4) : 0,
+                        .preset = GateOptions::Preset(between(0, 3)),
+                        .drop_policy = GateOptions::DropPolicy(between(0, 4)),
+                        .normalize = one_in(2),
+                        .normalize_after_drop = one_in(2),
+                        .least_divisor = one_in(4) ? 0.37F : 1e-20F,
+                        .scale = one_in(2) ? 2.5F : 1,
+                        .balance_loss = GateOptions::BalanceLoss(between(0, 3)),
+                        .balances_plain_top_k = one_in(3)};
+    if (options.top_k == 1 && options.noise == GateOptions::Noise::gumbel_second)
+      options.noise = {};
+    // Such rows give scores that differ by a rounding or a NaN's sign, which back ends need not
+    // share.
+    const bool ranks_scores = options.drop_policy == probs || options.drop_policy == priority;
+    if (ranks_scores && kind >= Logits::tied) options.drop_policy = choice;
+    return options;
+  }
+
+  Tensor draw_logits(Index tokens, Index experts, Logits kind) {
+    const Tensor logits = random({tokens, experts}, DType::f32);
+    auto* values = logits.data<float>();
+    constexpr std::array kFew{0.0F, -0.0F, 0.7F, 1.9F, -2.3F};
+    constexpr std::array kNotFinite{NAN, INFINITY, -INFINITY, -INFINITY};
+    for (Index i = 0; i < logits.elements(); ++i) {
+      if (kind == Logits::repeated_rows) values[i] = values[i % (3 * experts)];
+      if (kind == Logits::tied) values[i] = kFew.at(between(0, 4));
+      if (kind == Logits::not_finite && one_in(experts)) values[i] = kNotFinite.at(between(0, 3));
+    }
+    return logits;
+  }
+
+  void compare_with_the_cpu(const GateOptions& options, const GateInputs& inputs) {
+    run(options, inputs);
+    // The emulator's memory is open to the host, so both back ends read the same inputs.
+    Context cpu = cpu_context(1);
+    Arena host;
+    const Routing want = Routing::allocate(host, options, inputs);
+    const auto like = [&](const Tensor& tensor) {
+      return host.allocate("test", tensor.dtype(), tensor.shape());
+    };
+    const GateReport reported{like(report.losses), like(report.counts), like(report.dropped)};
+    const Tensor d_want = like(d_logits);
+    route_forward(cpu, options, inputs, want, reported);
+    route_backward(cpu, options, inputs, want, gradients, d_want);
+    ASSERT_TRUE(close(routing.selected, want.selected, 0));
+    ASSERT_TRUE(close(routing.chosen, want.chosen, 0));
+    EXPECT_TRUE(close(report.counts, reported.counts, 0));
+    EXPECT_TRUE(close(report.dropped, reported.dropped, 0));
+    EXPECT_TRUE(close(routing.pressure, want.pressure, 0));
+    EXPECT_TRUE(agree(routing.weights, want.weights));
+    for (const RouterLoss loss : {kBalanceLoss, kZLoss}) {
+      EXPECT_TRUE(agree(report.losses.slice(0, loss, 1), reported.losses.slice(0, loss, 1)));
+    }
+    EXPECT_TRUE(agree(d_logits, d_want, 1));
+  }
+};
+
+TEST_P(GpuGates, AnyOptionsGiveWhatTheCpuGives) {
+  for (int trial = 0; trial < 300 && !HasFailure(); ++trial) {
+    SCOPED_TRACE(trial);
+    const Arena::Scope scope(arena);
+    const Index tokens = trial < 8 ? trial / 4 : between(2, 20), groups = between(1, 4);
+    const Index size = between(1, one_in(4) ? 40 : 6), experts = groups * size;
+    const auto kind = Logits(trial % 4);
+    const GateOptions options = draw_options(groups, size, kind);
+    compare_with_the_cpu(options,
+                         {.logits = draw_logits(tokens, experts, kind),
+                          .sequence_length = between(1, 12),
+                          .mask = one_in(2) ? random_integers(tokens, 0, between(0, 4)) : Tensor{},
+                          .bias = one_in(3) ? random({experts}, DType::f32, 0.1F) : Tensor{},
+                          .previous_counts = random_integers(experts, 0, between(0, 9)),
+                          .draws = {7, trial, 3, between(0, Index{1} << 33)}});
+  }
+}
+
+TEST_P(GpuGates, AWarpTakesSeveralTokensAndASequenceSeveralBlocks) {
+  compare_with_the_cpu({.top_k = 1,
+                        .capacity_factor = 1,
+                        .drop_policy = GateOptions::DropPolicy::random,
+                        .balance_loss = GateOptions::BalanceLoss::sequence},
+                       {random({8300, 3}, DType::f32), 700, random_integers(8300, 0, 9),
+                        random({3}, DType::f32, 0.1F)});
+}
+
+TEST_P(GpuGates, ExpertsMayOutnumberTheSharedCountersAndGroupsTheLanes) {
+  compare_with_the_cpu({.top_k = 100,
+                        .groups = 50,
+                        .top_groups = 35,
+                        .groups_score_logits = true,
+                        .normalize = true,
+                        .balance_loss = GateOptions::BalanceLoss::sequence},
+                       {random({5, 1100}, DType::f32), 3});
+}
+
+TEST_P(GpuGates, TheWorkspaceDoesNotDependOnTheSequenceLength) {
+  const GateOptions options{.top_k = 2, .balance_loss = GateOptions::BalanceLoss::sequence};
+  const auto peak = [&](Index sequence_length) {
+    Context dry = context.in_mode(Mode::dry_run);
+    Arena shapes = dry.new_arena();
+    const GateInputs inputs{shapes.allocate("test", DType::f32, {4096, 64}), sequence_length};
+    route_forward(
+        dry, options, inputs, Routing::allocate(shapes, options, inputs),
+        {shapes.allocate("test", DType::f32, {kRouterLosses}),
+         shapes.allocate("test", DType::i64, {64}), shapes.allocate("test", DType::i64, {1})});
+    return dry.workspace().peak_bytes();
+  };
+  EXPECT_EQ(peak(1), peak(4096));
+}
+
+INSTANTIATE_TEST_SUITE_P(On, GpuGates, ::testing::Values(KernelCase{"gpu_f32", DType::f32}),
+                         ::testing::PrintToStringParamName());
 
 TEST(Capacity, EachSystemRoundsAsItDoesItself) {
   using enum GateOptions::Preset;
   const auto capacity = [](GateOptions::Preset preset, Index tokens, Index top_k, double factor) {
-    return cpu::capacity_of({.top_k = top_k, .capacity_factor = factor, .preset = preset}, tokens,
-                            4);
+    return capacity_of({.top_k = top_k, .capacity_factor = factor, .preset = preset}, tokens, 4);
   };
   EXPECT_EQ(capacity(none, 50, 1, 1.2), 15);
   EXPECT_EQ(capacity(deepspeed, 50, 1, 1.2), 16);
@@ -203,15 +441,6 @@ TEST(Capacity, EachSystemRoundsAsItDoesItself) {
   EXPECT_EQ(capacity(none, 360, 1, 0.7), 63);
   EXPECT_EQ(capacity(tutel, 360, 1, 0.7), 62);
   EXPECT_EQ(capacity(deepspeed, 9, 2, 1e300), 9);
-}
-
-TEST(RouterBias, MovesByItsRateHoweverLargeTheCounts) {
-  Context context = cpu_context(1);
-  std::vector<Index> counts{40'000'841, 40'000'840, 40'000'839};
-  std::vector<float> bias{7, 7, 7};
-  update_router_bias(context, {counts.data(), DType::i64, {3}}, 0.001F,
-                     {bias.data(), DType::f32, {3}});
-  EXPECT_EQ(bias, (std::vector{7 - 0.001F, 7.0F, 7 + 0.001F}));
 }
 
 }  // namespace

@@ -36,9 +36,6 @@ class Selector {
   Tensor keys_, best_, group_scores_, candidates_, best_ids_;  // A row for each worker.
 };
 
-/// The routes that each expert may take from so many tokens.
-Index capacity_of(const GateOptions& options, Index tokens, Index experts);
-
 /// Sets the routes past each expert's capacity to -1 in `chosen`, and returns how many there were.
 /// `weights` must hold the routes' scores.
 Index drop_routes(Context& context, const GateOptions& options, const GateDraws& draws,

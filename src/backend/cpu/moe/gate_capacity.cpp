@@ -1,11 +1,10 @@
 #include <algorithm>
-#include <bit>
 #include <cmath>
-#include <numeric>
 #include <vector>
 
 #include "backend/cpu/moe/gate.h"
 #include "backend/cpu/parallel.h"
+#include "ops/gate_capacity.h"
 
 namespace turnout::cpu {
 namespace {
@@ -18,49 +17,7 @@ struct Claim {
   auto operator<=>(const Claim&) const = default;
 };
 
-// Scores are not negative, so their bits are in their order; and unlike floats, NaN's are ordered.
-std::uint64_t largest_first(float score) { return ~std::bit_cast<std::uint32_t>(score); }
-
-std::uint64_t key_of(const GateOptions& options, const float* scores, Index rank) {
-  using enum GateOptions::DropPolicy;
-  const float* const end = scores + options.top_k;
-  if (options.drop_policy == probs) {
-    const bool is_normalized = options.normalize && !options.normalize_after_drop;
-    const float divisor = std::max(std::accumulate(scores, end, 0.0F), options.least_divisor);
-    return largest_first(is_normalized ? scores[rank] / divisor : scores[rank]);
-  }
-  if (options.drop_policy == priority) {
-    return static_cast<std::uint64_t>(rank) << 32 | largest_first(*std::max_element(scores, end));
-  }
-  return options.drop_policy == position ? 0 : rank;
-}
-
 }  // namespace
-
-// Where the exact product is a whole number, each system's arithmetic may be one step off it.
-Index capacity_of(const GateOptions& options, Index tokens, Index experts) {
-  const double factor = options.capacity_factor;
-  if (std::isinf(factor) || tokens == 0) return tokens;
-  const auto top_k = static_cast<double>(options.top_k);
-  const auto count = static_cast<double>(tokens);
-  const double even_share = count * top_k / static_cast<double>(experts);
-  double slots = 0;
-  switch (options.preset) {
-    case GateOptions::Preset::none:
-      slots = std::ceil(even_share * factor * (1 - 1e-14));
-      break;
-    case GateOptions::Preset::deepspeed:
-      slots = std::ceil(static_cast<float>(count / static_cast<double>(experts)) *
-                        static_cast<float>(factor * top_k));
-      break;
-    case GateOptions::Preset::tutel:
-      slots = top_k * std::floor(factor * static_cast<double>(ceil_div(tokens, experts)));
-      break;
-    case GateOptions::Preset::megatron:
-      slots = std::ceil(even_share * factor);
-  }
-  return std::max(options.min_capacity, static_cast<Index>(std::min(slots, count)));
-}
 
 Index drop_routes(Context& context, const GateOptions& options, const GateDraws& draws,
                   Index capacity, const Tensor& counts, const Routing& routing) {
@@ -87,8 +44,8 @@ Index drop_routes(Context& context, const GateOptions& options, const GateDraws&
     const std::uint64_t key =
         options.drop_policy == GateOptions::DropPolicy::random
             ? random.bits(draws.first_token * options.top_k + route)
-            : key_of(options, routing.weights.row<float>(route / options.top_k),
-                     route % options.top_k);
+            : claim_key(options, routing.weights.row<float>(route / options.top_k),
+                        route % options.top_k);
     claims[ends[chosen[route]]++] = {key, route};
   }
   parallel_for(context, counts.size(0), [&](Index expert, int /*worker*/) {

@@ -7,6 +7,7 @@
 #include "backend/cpu/parallel.h"
 #include "backend/cpu/views.h"
 #include "core/error.h"
+#include "ops/gate_capacity.h"
 
 namespace turnout::cpu {
 
@@ -202,6 +203,9 @@ void route_backward(Context& context, const GateOptions& options, const GateInpu
   const Tensor scratch = worker_scratch(context, "router.scores", 3 * experts);
   if (context.is_dry_run()) return;
   const auto real_tokens = static_cast<float>(count_real_tokens(routing.selected));
+  const float* given = gradients.losses.data<float>();
+  const float d_balance = gradients.losses ? given[kBalanceLoss] : gradients.balance_loss;
+  const float d_z = gradients.losses ? given[kZLoss] : gradients.z_loss;
 
   parallel_rows(context, {gate.tokens, experts}, [&](Index token, Index, int worker) {
     auto* out = d_logits.row<float>(token);
@@ -213,7 +217,7 @@ void route_backward(Context& context, const GateOptions& options, const GateInpu
     const float total = gate.total(scores);
     const float mean = simd_of(context).dot(scores, pressure, experts) / total;
     for (Index e = 0; e < experts; ++e) {
-      out[e] = gradients.balance_loss * (scores[e] / total) * (pressure[e] - mean);
+      out[e] = d_balance * (scores[e] / total) * (pressure[e] - mean);
     }
 
     const float divisor = gate.divisor(token, scores);
@@ -238,9 +242,8 @@ void route_backward(Context& context, const GateOptions& options, const GateInpu
     } else {
       simd_of(context).scale(scores, -along_weights, out, experts, true);
     }
-    if (gradients.z_loss == 0) return;
-    simd_of(context).scale(row.plain, 2 * gradients.z_loss * row.log_sum_exp / real_tokens, out,
-                           experts, true);
+    if (d_z == 0) return;
+    simd_of(context).scale(row.plain, 2 * d_z * row.log_sum_exp / real_tokens, out, experts, true);
   });
 }
 

@@ -1,0 +1,17 @@
+#include "backend/cuda/moe/jitter.h"
+
+#include "backend/cuda/kernels.h"
+#include "backend/cuda/moe/gate_draws.h"
+
+namespace turnout::cuda {
+
+void jitter(Context& context, const Tensor& input, float spread, const GateDraws& draws,
+            const Tensor& out, Write write) {
+  const Arena::Scope scope(context.workspace());
+  const Index tokens = input.size(0);
+  launch(context, {ceil_div(tokens, JitterRows::kWarps)},
+         JitterRows{rows_of(input), rows_of(out), tokens, draws.first_token,
+                    gate_stream(context, draws, "jitter"), spread, write == Write::accumulate});
+}
+
+}  // namespace turnout::cuda
