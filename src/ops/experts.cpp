@@ -212,9 +212,17 @@ void experts_backward_weights(Context& context, const ExpertBatch& batch,
                               Write write) {
   projection_gradients(context, batch, {routed_d_out(batch, deltas), deltas.d_low_rank.down},
                        {{deltas.activations}, batch.low_rank.down}, gradients.down, write);
+  const Arena::Scope scope(context.workspace());
+  const Projection& gate_up = gradients.gate_up;
+  RowSource input = by_row(batch, batch.input);
+  // Each of the two products would make a copy of its own.
+  if (copies_rows(batch) && gate_up.weight && gate_up.lora_a && batch.input.is_contiguous()) {
+    input = {context.workspace().allocate("experts.tokens", batch.input.dtype(),
+                                          {batch.plan.rows(), batch.input.size(1)})};
+    gather_rows(context, batch.input, batch.plan.row_token, input.matrix);
+  }
   projection_gradients(context, batch, {{deltas.d_preactivations}, deltas.d_low_rank.gate_up},
-                       {by_row(batch, batch.input), batch.low_rank.gate_up}, gradients.gate_up,
-                       write);
+                       {input, batch.low_rank.gate_up}, gate_up, write);
 }
 
 }  // namespace turnout

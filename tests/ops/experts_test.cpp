@@ -1,9 +1,12 @@
 #include "ops/experts.h"
 
+#include <algorithm>
 #include <cmath>
 #include <cstring>
 #include <numbers>
 
+#include "emulator/emulator.h"
+#include "ops/elementwise.h"
 #include "support/kernel_test.h"
 
 namespace turnout::testing {
@@ -100,13 +103,15 @@ struct LayerCase {
   Activation activation{};
   Index rank = 0;
   bool transposed = false;
+  enum Rows : std::uint8_t { kForEveryRoute, kForThoseThatArrive, kDense } rows = kForEveryRoute;
 };
 
 class Experts : public KernelTest {
  protected:
-  // The last expert is never chosen, and some routes are missing.
+  // Unless it is dense, the last expert is never chosen, and some routes are missing.
   void make(const LayerCase& c) {
     chosen = random_integers(c.tokens * c.top_k, -1, c.experts - 2).reshaped({c.tokens, c.top_k});
+    if (c.rows == LayerCase::kDense) fill(context, chosen, 0);
     const auto matrices = [&](Index outs, Index in, DType type) {
       const float deviation = 1 / std::sqrt(static_cast<float>(in));
       return c.transposed ? random({c.experts, in, outs}, type, deviation).transposed()
@@ -117,17 +122,21 @@ class Experts : public KernelTest {
       return {matrices(outs, in, type), matrices(c.rank, in, type), matrices(outs, c.rank, type),
               0.6F};
     };
-    const Index rows = c.tokens * c.top_k, columns = c.activation.sides() * c.width;
+    const Index missing =
+        std::count(chosen.data<Index>(), chosen.data<Index>() + chosen.elements(), -1);
+    const Index rows = chosen.elements() - (c.rows == LayerCase::kForThoseThatArrive ? missing : 0);
+    const Index columns = c.activation.sides() * c.width;
     weights = {projection(columns, c.hidden, dtype()), projection(c.hidden, c.width, dtype())};
     gradients = {projection(columns, c.hidden, DType::f32),
                  projection(c.hidden, c.width, DType::f32)};
     batch = {random({c.tokens, c.hidden}), random({c.tokens, c.top_k}, DType::f32),
-             RoutePlan::allocate(arena, c.tokens, c.top_k, c.experts), c.activation,
+             RoutePlan::allocate(arena, c.tokens, c.top_k, c.experts, rows), c.activation,
              empty({rows, columns})};
+    batch.is_dense = c.rows == LayerCase::kDense;
     if (c.rank > 0) batch.low_rank = {empty({rows, c.rank}), empty({rows, c.rank})};
     d_out = random({c.tokens, c.hidden});
     out = empty({c.tokens, c.hidden});
-    d_input = empty({c.tokens, c.hidden});
+    d_input = empty({c.tokens, c.hidden}, c.tokens % 2 == 0 ? dtype() : DType::f32);
     d_scales = empty({c.tokens, c.top_k}, DType::f32);
   }
 
@@ -135,7 +144,7 @@ class Experts : public KernelTest {
     const Arena::Scope scope(arena);
     const auto deltas = ExpertDeltas::allocate(arena, batch, d_out, uses);
     const bool all = uses.before_activation;
-    plan_routes(own, chosen, batch.plan);
+    plan_routes(own, batch.is_dense ? Tensor() : chosen, batch.plan);
     experts_forward(own, weights, batch, out);
     experts_backward_input(own, weights, batch, deltas, all ? d_input : Tensor(),
                            all ? d_scales : Tensor());
@@ -185,6 +194,7 @@ class Experts : public KernelTest {
     EXPECT_TRUE(close(d_scales, want.d_scales, allowed));
     want.first.expect_gradients(gradients.gate_up, allowed);
     want.second.expect_gradients(gradients.down, allowed);
+    if (batch.is_dense) return;
     EXPECT_TRUE(close(gradients.down.weight[c.experts - 1], Array(Shape{c.hidden, c.width}), 0));
   }
 
@@ -214,14 +224,92 @@ TEST_P(Experts, EachAxisCrossesItsBlocks) {
   check({9, 6, 531, 2, 2, {Function::gelu, false}, 3});
 }
 
+TEST_P(Experts, AlignedLayersNeedNoPlainProduct) {
+  if (is_on_gpu()) emulator::take_statistics();
+  for (int trial = 0; trial < 4; ++trial) {
+    check({20 + trial, 24, trial == 0 ? 264 : 16, 4, 5,
+           Activation{static_cast<Function>(trial), trial != 1}, trial < 2 ? 0 : 8, trial == 3});
+  }
+  if (!is_on_gpu()) return;
+  const std::set<std::string> ran = emulator::take_statistics().kernels;
+  EXPECT_EQ(ran.contains("turnout::cuda::PlainProduct"), !GetParam().fast.grouped);
+  EXPECT_EQ(ran.contains("turnout::cuda::DifferentiateRows<turnout::cuda::WholePackRows>"),
+            dtype() == DType::bf16);
+}
+
+TEST_P(Experts, ADenseLayerIsNeitherGatheredNorGrouped) {
+  if (is_on_gpu()) emulator::take_statistics();
+  check({21, 24, 16, 1, 1, {}, 0, false, LayerCase::kDense});
+  check({20, 24, 16, 1, 1, {}, 8, false, LayerCase::kDense});
+  check({9, 13, 7, 1, 1, {}, 3, false, LayerCase::kDense});
+  if (is_on_gpu()) {
+    for (const std::string& name : emulator::take_statistics().kernels) {
+      for (const char* part : {"CUTLASS", "PlanGroups", "GatherRows", "ScatterRows", "SumPicked"}) {
+        EXPECT_EQ(name.find(part), std::string::npos) << name;
+      }
+    }
+  }
+  check({9, 16, 8, 1, 1, {}, 8, true, LayerCase::kDense});
+}
+
+TEST_P(Experts, APlanMayHaveRowsOnlyForTheRoutesThatArrive) {
+  check({31, 24, 16, 3, 4, {}, 8, false, LayerCase::kForThoseThatArrive});
+  check({30, 13, 7, 3, 2, {}, 0, false, LayerCase::kForThoseThatArrive});
+  check({4, 8, 8, 1, 2, {}, 0, false, LayerCase::kForThoseThatArrive});
+}
+
+// With one expert a GPU multiplies the rows past it too.
+TEST_P(Experts, WhatGoesNowhereReachesNoResult) {
+  for (const Index experts : {1, 3}) {
+    make({12, 16, 8, experts, 2, {}, 8});
+    for (Index route = 0; route < 24; ++route) chosen.data<Index>()[route] = route % experts;
+    fill(context, chosen[5], -1);
+    run(context);
+    const std::string want = take_bits();
+    for (const Tensor& t : {batch.input, batch.route_weights, d_out}) fill(context, t[5], NAN);
+    for (const Index saved_rows : {24, 23}) {
+      batch.preactivations = empty({saved_rows, 16});
+      run(context);
+      for (const Tensor& t : results()) EXPECT_TRUE(close(t, t, 0));
+      EXPECT_TRUE(take_bits() == want);
+      if (!is_on_gpu()) continue;  // PyTorch's operator counts on these zeros.
+      for (const Tensor& t : {batch.preactivations, batch.low_rank.gate_up, batch.low_rank.down}) {
+        const Tensor tail = t.slice(0, 22, t.size(0) - 22);
+        EXPECT_TRUE(close(tail, Array(tail.shape()), 0));
+      }
+    }
+  }
+}
+
+TEST_P(Experts, AGpusWorkspaceIsTheDryRunsAndNeverGrowsWithFewerRows) {
+  if (!is_on_gpu()) return;
+  const auto peak = [&](Mode mode) {
+    Context own = context.in_mode(mode);
+    run(own);
+    return own.workspace().peak_bytes();
+  };
+  Index larger = Index{1} << 40;
+  for (const Index tokens : {40, 39, 1, 0}) {
+    make({tokens, 16, 24, 3, 2, {}, 8});
+    const Index planned = peak(Mode::dry_run);
+    EXPECT_LE(planned, std::exchange(larger, planned));
+    EXPECT_EQ(peak(Mode::real), planned);
+    batch.input = random({tokens, 17}).slice(1, 1, 16);
+    batch.preactivations = empty({tokens, 48});
+    EXPECT_EQ(peak(Mode::real), planned);
+  }
+}
+
 TEST_P(Experts, NoRoutesGiveZeros) {
   check({4, 8, 8, 1, 2});
   check({0, 8, 8, 3, 2, {}, 2});
 }
 
 TEST_P(Experts, RecomputedRowsHaveTheBitsOfSavedOnes) {
-  for (const LayerCase& c : {LayerCase{30, 530, 9, 4, 2}, LayerCase{30, 9, 300, 4, 2, {}, 3},
-                             LayerCase{30, 20, 19, 4, 2, {Function::gelu, false}}}) {
+  for (const LayerCase& c :
+       {LayerCase{30, 530, 9, 4, 2}, LayerCase{30, 9, 300, 4, 2, {}, 3},
+        LayerCase{30, 20, 19, 4, 2, {Function::gelu, false}}, LayerCase{30, 24, 16, 4, 2, {}, 8},
+        LayerCase{30, 24, 16, 1, 1, {}, 8, false, LayerCase::kDense}}) {
     make(c);
     run(context);
     const std::string want = take_bits();
@@ -269,6 +357,17 @@ TEST_P(Experts, RoutesThatGoNowhereAreSortedLast) {
   EXPECT_EQ(list(plan.offsets), (std::vector<Index>{0, 1, 1, 2}));
   EXPECT_EQ(list(plan.row_route), (std::vector<Index>{3, 1, 0, 2}));
   EXPECT_EQ(list(plan.route_row), (std::vector<Index>{-1, 1, -1, 0}));
+}
+
+TEST_P(Experts, AGpuDropsAllRoutesIfTheyOverflowThePlan) {
+  if (!is_on_gpu()) return;
+  const RoutePlan plan = RoutePlan::allocate(arena, 2, 2, 3, 2);
+  plan_routes(context, integers({2, 1, -1, 0}).reshaped({2, 2}), plan);
+  EXPECT_TRUE(refuses([&] { context.backend().synchronize(); }, "pass the rows at group 2"));
+  for (Index i = 0; i < 4; ++i) {
+    EXPECT_EQ(plan.offsets.data<Index>()[i], 0);
+    EXPECT_EQ(plan.route_row.data<Index>()[i], -1);
+  }
 }
 
 TEST_P(Experts, AnExpertOutOfRangeIsRefused) {

@@ -3,8 +3,8 @@
 
 namespace turnout::cuda {
 
-const Exported<ForEach<ActivateRows<Rows>>, ForEach<ActivateRows<WholePackRows>>,
-               DifferentiateRows<Rows>, DifferentiateRows<WholePackRows>>
+const Exported<ActivateRows<Rows>, ActivateRows<WholePackRows>, DifferentiateRows<Rows>,
+               DifferentiateRows<WholePackRows>>
     activation_kernels;
 
 }  // namespace turnout::cuda

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <type_traits>
+
 #include "backend/cuda/reduce.h"
 #include "backend/cuda/row_spread.h"
 #include "ops/activation.h"
@@ -91,14 +93,17 @@ struct Preactivations {
 /// out = weight · activation. It also copies the first `kept_rows` pre-activations to `kept`.
 template <class Matrix>
 struct ActivateRows {
+  static constexpr int kThreads = 256, kBlocksPerSm = std::is_same_v<Matrix, Rows> ? 4 : 5;
+
   Preactivations<Matrix> input;
   Matrix out;
   GateAndUp<Matrix> kept;
-  Index kept_rows;
+  Index rows, kept_rows;
   RowSpread spread;
 
-  TURNOUT_DEVICE void operator()(Index i) const {
-    const Index row = spread.row(i);
+  TURNOUT_DEVICE void operator()() const {
+    const Index i = Index{simt::block_x()} * kThreads + simt::thread(), row = spread.row(i);
+    if (row >= rows) return;
     const float weight = row < *input.routed_rows ? input.weight(row) : 0;
     for (Index column = spread.first_column(i); column < input.width;
          column += spread.column_step()) {

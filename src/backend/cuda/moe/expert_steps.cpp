@@ -92,9 +92,10 @@ class GpuExpertSteps : public ExpertSteps {
   void activate_rows(const Tensor& all, const Tensor& activations, Index kept_rows) const {
     const auto spread = RowSpread::over_packs(call_.width);
     const auto run = [&]<class Matrix>(std::type_identity<Matrix>) {
-      launch_each(context_, spread.count(call_.rows),
-                  ActivateRows<Matrix>{reading<Matrix>(all), Matrix(rows_of(activations)),
-                                       halves<Matrix>(batch_.preactivations), kept_rows, spread});
+      using Kernel = ActivateRows<Matrix>;
+      launch(context_, {ceil_div(spread.count(call_.rows), Kernel::kThreads)},
+             Kernel{reading<Matrix>(all), Matrix(rows_of(activations)),
+                    halves<Matrix>(batch_.preactivations), call_.rows, kept_rows, spread});
     };
     with_matrix_type({all, activations, batch_.preactivations}, run);
   }

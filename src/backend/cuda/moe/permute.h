@@ -160,13 +160,17 @@ struct SumPickedRows {
   /// A pick that names nothing reads row 0 and adds zeros, so that no branch parts the loads.
   TURNOUT_DEVICE void add_some(const Index* own, Index first, Index column, Pack& sum) const {
     bool counts[kAtOnce];
-    Pack terms[kAtOnce];
+    Index sources[kAtOnce];
     TURNOUT_UNROLL
     for (int each = 0; each < kAtOnce; ++each) {
-      const Index pick = first + each < picks_per_row ? own[first + each] : -1;
-      counts[each] = pick >= 0 && pick < row_count;
-      terms[each] = rows.load(counts[each] ? pick : 0, column);
+      const bool exists = first + each < picks_per_row;
+      const Index pick = own[exists ? first + each : first];
+      counts[each] = exists && pick >= 0 && pick < row_count;
+      sources[each] = counts[each] ? pick : 0;
     }
+    Pack terms[kAtOnce];
+    TURNOUT_UNROLL
+    for (int each = 0; each < kAtOnce; ++each) terms[each] = rows.load(sources[each], column);
     TURNOUT_UNROLL
     for (int each = 0; each < kAtOnce; ++each) {
       TURNOUT_UNROLL
