@@ -2,6 +2,7 @@
 
 #include <cmath>
 #include <cstring>
+#include <limits>
 #include <numeric>
 
 #include "backend/cuda/gemm/instances.h"
@@ -367,6 +368,20 @@ TEST_P(Gemm, BadArgumentsAreNamed) {
   EXPECT_TRUE(refuses(with({0, 4, 7}, 3), words("only 6 rows", 1)));
   EXPECT_TRUE(refuses(with({0, 6}, 3), "weights has shape [2, 3, 4]"));
   EXPECT_TRUE(refuses(with({0, 3, 6}, 5), "out has shape [6, 5]"));
+}
+
+TEST_P(Gemm, AGpuTakesGroupsWithBadOffsetsAsEmpty) {
+  if (!is_on_gpu()) return;
+  const Tensor input = random({6, 8}), weights = random({3, 8, 8});
+  for (const Index bad : {Index{7}, Index{1}, std::numeric_limits<Index>::min()}) {
+    const Tensor offsets = integers({0, 2, bad, 6});
+    const Tensor out = empty({6, 8}), d_weights = empty({3, 8, 8});
+    grouped_forward(context, input, weights, offsets, out);
+    grouped_weight_gradient(context, {input}, {input}, offsets, d_weights, Write::overwrite);
+    EXPECT_TRUE(refuses([&] { context.backend().synchronize(); }, "pass the rows at group 1"));
+    EXPECT_TRUE(close(out, Array(out.shape()), 0));
+    EXPECT_TRUE(close(d_weights, Array(d_weights.shape()), 0));
+  }
 }
 
 TURNOUT_ON_EVERY_KERNEL(Gemm);
