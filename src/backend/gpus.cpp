@@ -2,11 +2,32 @@
 
 #include <fmt/ranges.h>
 
+#include <algorithm>
+#include <cstdlib>
+
 #include "backend/cuda/gpu.h"
 #include "core/error.h"
 #include "core/system.h"
 
 namespace turnout {
+namespace {
+
+GpuRequest with_plain_kernels_of_environment(GpuRequest request) {
+  const char* listed = std::getenv("TURNOUT_PLAIN_KERNELS");
+  for (std::string_view rest = listed != nullptr ? listed : ""; !rest.empty();) {
+    const std::string_view name = rest.substr(0, rest.find(','));
+    rest.remove_prefix(std::min(name.size() + 1, rest.size()));
+    const auto* found = std::ranges::find(kFastKernelNames, name, &FastKernelName::name);
+    require(found != std::end(kFastKernelNames),
+            "TURNOUT_PLAIN_KERNELS: no fast kernel is named '{}'; list any of "
+            "dense,grouped,attention",
+            name);
+    request.fast.*found->is_on = false;
+  }
+  return request;
+}
+
+}  // namespace
 
 cuda::Driver& cuda::open_driver(GpuKind kind) {
   const auto open = [kind]() -> Driver& {
@@ -47,7 +68,8 @@ std::vector<GpuInfo> list_gpus(GpuKind kind) {
 std::string gpu_library_versions(GpuKind kind) { return cuda::open_driver(kind).versions(); }
 
 Context gpu_context(const GpuRequest& request, int threads) {
-  auto gpu = std::make_shared<cuda::Gpu>(cuda::open_driver(request.kind), request);
+  auto gpu = std::make_shared<cuda::Gpu>(cuda::open_driver(request.kind),
+                                         with_plain_kernels_of_environment(request));
   if (const cuda::Failure failure = gpu->driver().load_kernels()) {
     refuse("{}: {}", gpu->description(threads), failure);
   }
@@ -65,12 +87,14 @@ Context nominal_gpu_context(const GpuRequest& request) {
                                .architecture = 90,
                                .multiprocessors = 132,
                                .dense_scratch_bytes = Index{32} << 20};
-  return {std::make_shared<cuda::Gpu>(h100, request), 1, Mode::dry_run};
+  return {std::make_shared<cuda::Gpu>(h100, with_plain_kernels_of_environment(request)), 1,
+          Mode::dry_run};
 }
 
 void run_on_stream(const GpuRequest& request, void* stream, FunctionRef<void*(Index)> allocate,
                    FunctionRef<void(Context&)> work) {
-  const auto gpu = std::make_shared<cuda::Gpu>(cuda::open_driver(request.kind), request, stream);
+  const auto gpu = std::make_shared<cuda::Gpu>(cuda::open_driver(request.kind),
+                                               with_plain_kernels_of_environment(request), stream);
   gpu->report_faults();
   Context measuring(gpu, 1, Mode::dry_run), context(gpu, 1);
   work(measuring);

@@ -23,7 +23,20 @@ struct FastKernels {
   bool dense = true;      // cuBLASLt.
   bool grouped = true;    // CUTLASS.
   bool attention = true;  // Ours, on tensor cores.
+
+  bool operator==(const FastKernels&) const = default;
 };
+
+struct FastKernelName {
+  std::string_view name;  // As the environment's TURNOUT_PLAIN_KERNELS lists it, to switch it off.
+  bool FastKernels::* is_on;
+  std::string_view description;
+};
+
+constexpr FastKernelName kFastKernelNames[] = {
+    {"dense", &FastKernels::dense, "cuBLASLt"},
+    {"grouped", &FastKernels::grouped, "CUTLASS"},
+    {"attention", &FastKernels::attention, "on tensor cores"}};
 
 struct GpuRequest {
   GpuKind kind = GpuKind::cuda;

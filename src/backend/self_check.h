@@ -1,8 +1,14 @@
 #pragma once
 
+#include <optional>
+#include <string>
+#include <vector>
+
 #include "core/notify.h"
 #include "ops/context.h"
 #include "ops/gate_options.h"
+
+// Checks a GPU's kernels against the CPU's, and times them. check/ has the cases.
 
 namespace turnout {
 
@@ -15,11 +21,30 @@ struct KernelUse {
   Index heads = 0, kv_heads = 0, head_dim = 0, value_dim = 0, rope_dim = 0;
   Index lora_rank = 0;
   GateOptions gate{};
+  Index vocabulary = 49155;
 };
 
 /// Runs each kernel that such a run uses on small inputs, on a GPU and on the CPU, and compares
 /// them. A fast kernel that fails is switched off in `gpu`, with a warning that names it. If a
-/// plain one fails, it throws.
+/// plain one fails, or a fault spoils the CUDA context, it throws an InputError. It frees all the
+/// device memory that it takes.
 void check_gpu_kernels(Context& gpu, const KernelUse& use, const Notify& notify);
+
+/// The names of the cases that `check_gpu_kernels` runs, in its order.
+std::vector<std::string> list_kernel_cases(const KernelUse& use);
+
+/// Runs one with the fast kernels that `gpu` has on. Returns what went wrong, if anything did.
+std::optional<std::string> check_kernel_case(Context& gpu, const KernelUse& use,
+                                             std::string_view name);
+
+struct KernelTiming {
+  double seconds = 0;  // The median of several calls.
+  double flops = 0;    // Of its matrix products.
+  double bytes = 0;    // The least that must cross the memory bus: each input and output once.
+};
+
+/// Times one at the model's real sizes, on `tokens` tokens in sequences of at most 4,096.
+KernelTiming time_kernel_case(Context& gpu, const KernelUse& use, std::string_view name,
+                              Index tokens);
 
 }  // namespace turnout

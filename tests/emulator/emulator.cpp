@@ -164,7 +164,7 @@ class Emulator final : public Driver {
       thread_local std::string message;
       return (message = demangled(kernel.name) + " is not exported by any .cu file").c_str();
     }
-    if (is_broken(demangled(kernel.name))) return nullptr;
+    if (is_broken(demangled(kernel.name))) return start_broken(stream);
     std::vector<Words> arguments(ceil_div(kernel.argument_bytes, kPackBytes));
     std::memcpy(arguments.data(), kernel.arguments, kernel.argument_bytes);
     return queue_call(stream, [this, entry, arguments, grid = kernel.grid] {
@@ -274,6 +274,12 @@ class Emulator final : public Driver {
     return !options_.broken.empty() && name.find(options_.broken) != std::string::npos;
   }
 
+  Failure start_broken(StreamHandle stream) {
+    if (options_.refuses != 0) return "too many resources requested for launch";
+    if (options_.faults == 0) return nullptr;
+    return queue_call(stream, [] { return "an illegal memory access was encountered"; });
+  }
+
   void run_until(const Mark& mark, Lock& lock) {
     for (Queues::need(mark); !mark.is_reached();) {
       queues_.advance();
@@ -316,7 +322,7 @@ class Emulator final : public Driver {
                        StreamHandle stream) {
     if (const Failure refusal = refusal_of(call)) return refusal;
     if (reinterpret_cast<std::uintptr_t>(scratch.data) % 256 != 0) return "scratch is misaligned";
-    if (is_broken(name)) return nullptr;
+    if (is_broken(name)) return start_broken(stream);
     return queue_call(stream, [call, scratch] {
       constexpr Index kSpoiled = 4096;
       std::memset(scratch.data, 0xff, std::min(scratch.bytes, kSpoiled));
@@ -356,6 +362,8 @@ bool parse(const std::string& text, Options& options) {
   const std::map<std::string, int*> numbers{{"seed", &options.seed},
                                             {"reversed", &options.reversed},
                                             {"protect", &options.protect},
+                                            {"refuses", &options.refuses},
+                                            {"faults", &options.faults},
                                             {"gpus", &options.gpus},
                                             {"architecture", &options.architecture},
                                             {"memory_mib", &options.memory_mib}};
@@ -366,6 +374,7 @@ bool parse(const std::string& text, Options& options) {
     std::getline(entries, value, ',');
     if (name == "broken") {
       options.broken = value;
+      std::ranges::replace(options.broken, ';', ',');
     } else if (name == "order" && orders.contains(value)) {
       options.order = orders.at(value);
     } else if (!numbers.contains(name) || !(std::istringstream(value) >> *numbers.at(name))) {

@@ -20,7 +20,10 @@ struct Options {
   int architecture = 90;
   int memory_mib = 16384;
   /// Kernels whose names hold this do nothing. The libraries are "cuBLASLt", "CUTLASS" and "CUB".
+  /// A semicolon stands for a comma.
   std::string broken;
+  int refuses = 0;  // 1 refuses to start the broken kernels.
+  int faults = 0;   // 1 has them make an illegal access, after which the GPU runs nothing.
 };
 
 /// What the host has asked of a machine.

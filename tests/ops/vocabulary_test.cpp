@@ -3,6 +3,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "emulator/emulator.h"
 #include "ops/elementwise.h"
 #include "support/kernel_test.h"
 
@@ -162,6 +163,40 @@ TEST_P(Vocabulary, HeadShowsBadTargetsAndValuesThatAreNotFinite) {
 }
 
 TURNOUT_ON_EVERY_KERNEL(Vocabulary);
+
+// The values do not matter, but every id must be 0.
+void score_on_gpu(Context& gpu, Index tokens, Index scored, Index words, Index hidden) {
+  Arena arena = gpu.new_arena();
+  const auto zeros = [&](DType dtype, const Shape& shape) {
+    const Tensor tensor = arena.allocate("test", dtype, shape);
+    fill(gpu, tensor, 0);
+    return tensor;
+  };
+  head_cross_entropy(
+      gpu, zeros(DType::bf16, {tokens, hidden}), {zeros(DType::bf16, {words, hidden})},
+      {zeros(DType::i64, {tokens}), zeros(DType::i64, {scored})}, zeros(DType::f32, {tokens}),
+      {1, zeros(DType::bf16, {tokens, hidden}), zeros(DType::f32, {words, hidden})});
+}
+
+TEST(HeadOnGpu, AnOddVocabularyReachesTheLibraryInEveryProduct) {
+  Context gpu = emulated_context("");
+  emulator::take_statistics();
+  score_on_gpu(gpu, 5, 3, 51, 16);
+  const auto launched = emulator::take_statistics().kernels;
+  EXPECT_TRUE(launched.contains("cuBLASLt"));
+  EXPECT_FALSE(launched.contains("turnout::cuda::PlainProduct"));
+}
+
+TEST(HeadOnGpu, WorkspaceIsBoundedAndFollowsTheTokensAlone) {
+  const auto workspace = [](Index tokens, Index scored) {
+    Context gpu = nominal_gpu_context({});
+    score_on_gpu(gpu, tokens, scored, 151936, 2048);
+    return gpu.workspace().peak_bytes();
+  };
+  EXPECT_EQ(workspace(3000, 0), workspace(3000, 3000));
+  EXPECT_LE(workspace(2560, 1), workspace(2561, 1));
+  EXPECT_LT(workspace(100000, 100000), Index{1600} << 20);
+}
 
 }  // namespace
 }  // namespace turnout::testing

@@ -1,0 +1,195 @@
+#include "backend/check/cases.h"
+#include "ops/adamw.h"
+#include "ops/elementwise.h"
+#include "ops/linear.h"
+#include "ops/norm.h"
+#include "ops/rotary.h"
+
+namespace turnout::check {
+namespace {
+
+constexpr float kNormEpsilon = 0.01F;  // Large enough to matter.
+constexpr Spread kGains{0.25F, 1};
+
+void copy_case(Trial& trial, const Sizes& sizes, Write write) {
+  const bool rounds = write == Write::overwrite;
+  const Shape shape{sizes.tokens, sizes.hidden};
+  const Tensor input = trial.input(rounds ? DType::f32 : sizes.precision, shape);
+  const Tensor out = trial.output("out", rounds ? sizes.precision : DType::f32, shape, {}, write);
+  trial.run([&] { copy(trial.context(), input, out, write); });
+}
+
+// The last half of each head, as latent attention moves them.
+void copy_part_case(Trial& trial, const Sizes& sizes, bool sums_heads) {
+  const Index first = sizes.head_dim / 2, width = sizes.head_dim - first;
+  const Shape heads{sizes.tokens, sizes.heads, sizes.head_dim}, one = heads.with(1, 1);
+  const Tensor input =
+      trial.input(sizes.precision, sums_heads ? heads : one).slice(2, first, width);
+  const Tensor out =
+      trial.output("out", sizes.precision, sums_heads ? one : heads, {1}).slice(2, first, width);
+  trial.run([&] { copy_part(trial.context(), input, out); },
+            {.bytes = static_cast<double>(input.bytes() + out.bytes())});
+}
+
+// As messages between ranks are packed and unpacked.
+void stream_copy_case(Trial& trial, const Sizes& sizes, Index margin) {
+  const Shape shape{2, sizes.tokens, sizes.hidden + margin};
+  const Tensor from = trial.input(sizes.precision, shape).slice(2, margin, sizes.hidden);
+  const Tensor to = trial.output("out", sizes.precision, shape).slice(2, 0, sizes.hidden);
+  trial.run([&] {
+    if (!trial.context().is_dry_run()) trial.context().backend().stream().copy(from, to);
+  });
+}
+
+void fill_case(Trial& trial, const Sizes& sizes, DType dtype) {
+  const Index size = sizes.tokens * sizes.hidden;
+  const Tensor out = trial.output("out", dtype, {size + 2}).slice(0, 1, size);
+  trial.run([&] { fill(trial.context(), out, 3); });
+}
+
+void scale_case(Trial& trial, const Sizes& sizes) {
+  const Tensor tensor =
+      trial.output("tensor", DType::f32, {sizes.tokens, sizes.hidden}, {}, Write::accumulate);
+  trial.run([&] { scale_in_place(trial.context(), tensor, -0.75F); });
+}
+
+// Where each starts, and its size. Sharding cuts parameters anywhere.
+std::vector<std::pair<Index, Index>> parameter_slices(const Sizes& sizes) {
+  return {{0, sizes.is_real ? sizes.tokens * sizes.hidden : 17000}, {3, 4103}, {1, 5}};
+}
+
+void sum_of_squares_case(Trial& trial, const Sizes& sizes) {
+  std::vector<Tensor> tensors;
+  for (const auto& [first, size] : parameter_slices(sizes)) {
+    tensors.push_back(trial.input(DType::f32, {first + size}).slice(0, first, size));
+  }
+  const Tensor sum = trial.output("sum", DType::f64, {1});
+  trial.run([&] { sum_of_squares(trial.context(), tensors, sum); });
+}
+
+void adamw_case(Trial& trial, const Sizes& sizes) {
+  std::vector<AdamWTensors> parameters;
+  for (const auto& slice : parameter_slices(sizes)) {
+    const Shape whole{slice.first + slice.second};
+    const auto part = [&](const Tensor& all) { return all.slice(0, slice.first, slice.second); };
+    const auto state = [&](std::string_view name, Spread spread) {
+      return part(trial.output(name, DType::f32, whole, {}, Write::accumulate, spread));
+    };
+    parameters.push_back({state("weight", {}), part(trial.input(DType::f32, whole)),
+                          state("mean", {}), state("square_mean", {0.1F, 1}),
+                          sizes.precision == DType::bf16
+                              ? part(trial.output("rounded", DType::bf16, whole, {1}))
+                              : Tensor(),
+                          slice.first == 0});
+  }
+  const AdamWStep step{3, 0.25, 0.9, 0.95, 1e-3, 0.1, 0.5};
+  trial.run([&] { adamw_update(trial.context(), parameters, step); });
+}
+
+// Besides the hidden width, a model may normalise latents or all of a token's queries, in the
+// run's precision. Rows of more than 1,024 have their own kernel, so this takes the other one.
+Shape norm_shape(const Sizes& sizes, bool is_of_stream) {
+  return {sizes.tokens, is_of_stream ? sizes.hidden : sizes.hidden > 1024 ? 512 : 1536};
+}
+
+void norm_forward_case(Trial& trial, const Sizes& sizes, bool is_of_stream) {
+  const Shape shape = norm_shape(sizes, is_of_stream);
+  const Tensor input = trial.input(is_of_stream ? DType::f32 : sizes.precision, shape);
+  const Tensor weight = trial.input(DType::f32, {shape[1]}, kGains);
+  const NormSaved saved{trial.output("normalized", sizes.precision, shape, {1, shape[1]}),
+                        trial.output("inverse_rms", DType::f32, {shape[0]}, {0, shape[1]})};
+  const Tensor out = trial.output("out", sizes.precision, shape, {1, shape[1]});
+  trial.run([&] { rms_norm_forward(trial.context(), input, weight, kNormEpsilon, saved, out); });
+}
+
+void norm_backward_case(Trial& trial, const Sizes& sizes, bool is_of_stream, Write write) {
+  const Shape shape = norm_shape(sizes, is_of_stream);
+  const NormSaved saved{trial.input(sizes.precision, shape),
+                        trial.input(DType::f32, {shape[0]}, kGains)};
+  const Tensor weight = trial.input(DType::f32, {shape[1]}, kGains);
+  const Tensor d_out = trial.input(sizes.precision, shape);
+  const Tensor d_input = trial.output("d_input", is_of_stream ? DType::f32 : sizes.precision, shape,
+                                      {is_of_stream ? 0 : 1, shape[1]}, Write::accumulate);
+  const Tensor d_weight = trial.output("d_weight", DType::f32, {shape[1]}, {0, shape[0]}, write);
+  trial.run(
+      [&] { rms_norm_backward(trial.context(), saved, weight, d_out, d_input, d_weight, write); });
+}
+
+// Enough rows for both stages of the sum.
+void sum_columns_case(Trial& trial, const Sizes& sizes, Write write) {
+  const Index rows = std::max<Index>(sizes.tokens, 300);
+  const Tensor d_out =
+      trial.input(sizes.precision, {rows, sizes.short_hidden}, spread_for_depth(rows));
+  const Tensor d_bias = trial.output("d_bias", DType::f32, {sizes.short_hidden}, {0, rows}, write);
+  trial.run([&] { sum_columns(trial.context(), d_out, d_bias, write); });
+}
+
+// The kernels take any numbers for cosines and sines.
+HeadRotation rotation_for(Trial& trial, const Sizes& sizes, bool has_norm) {
+  constexpr Index kPositions = 50;
+  return {has_norm ? trial.input(DType::f32, {sizes.rope_dim}, kGains) : Tensor(),
+          trial.input(DType::f32, {kPositions, sizes.rope_dim}),
+          trial.integers(draw_integers(sizes.tokens, kPositions)), kNormEpsilon};
+}
+
+void rotate_forward_case(Trial& trial, const Sizes& sizes, bool has_norm) {
+  const HeadRotation rotation = rotation_for(trial, sizes, has_norm);
+  const Shape shape{sizes.tokens, sizes.heads, sizes.rope_dim};
+  const Tensor input = trial.input(sizes.precision, shape);
+  const Tensor out = trial.output("out", sizes.precision, shape, {1, sizes.rope_dim});
+  trial.run([&] { rotate_heads_forward(trial.context(), rotation, input, out); });
+}
+
+void rotate_backward_case(Trial& trial, const Sizes& sizes, bool has_norm, Write write) {
+  const HeadRotation rotation = rotation_for(trial, sizes, has_norm);
+  const Shape shape{sizes.tokens, sizes.heads, sizes.rope_dim};
+  const Tensor gradient =
+      trial.output("d_input", sizes.precision, shape, {1, sizes.rope_dim}, Write::accumulate);
+  const Tensor input = has_norm ? trial.input(sizes.precision, shape) : gradient;
+  const Tensor d_weight = has_norm ? trial.output("d_weight", DType::f32, {sizes.rope_dim},
+                                                  {0, sizes.tokens * sizes.heads}, write)
+                                   : Tensor();
+  trial.run([&] {
+    rotate_heads_backward(trial.context(), rotation, input, gradient, gradient, d_weight, write);
+  });
+}
+
+void rotate_ends_case(Trial& trial, const Sizes& sizes, Pairing pairing, Turn turn) {
+  const HeadRotation rotation = rotation_for(trial, sizes, false);
+  const Tensor ends =
+      trial
+          .output("heads", sizes.precision, {sizes.tokens, sizes.heads, sizes.head_dim}, {1},
+                  Write::accumulate)
+          .slice(2, sizes.head_dim - sizes.rope_dim, sizes.rope_dim);
+  trial.run([&] { rotate_in_place(trial.context(), rotation, pairing, turn, ends); },
+            {.bytes = 2 * static_cast<double>(ends.bytes())});
+}
+
+}  // namespace
+
+void add_rowwise_cases(const KernelUse& use, Cases& cases) {
+  cases.add_both_writes("copy", copy_case);
+  cases.add("copy_part.spread", copy_part_case, false);
+  cases.add("copy_part.sum", copy_part_case, true);
+  cases.add("stream_copy", stream_copy_case, 8);
+  cases.add("stream_copy.misaligned", stream_copy_case, 1);
+  cases.add("fill", fill_case, use.precision);
+  cases.add("fill.i64", fill_case, DType::i64);
+  cases.add("scale_in_place", scale_case);
+  cases.add("rms_norm_forward", norm_forward_case, true);
+  cases.add("rms_norm_forward.latent", norm_forward_case, false);
+  cases.add("rotate_heads_forward", rotate_forward_case, false);
+  cases.add("rotate_heads_forward.norm", rotate_forward_case, true);
+  cases.add("rotate_in_place.halves", rotate_ends_case, Pairing::halves, Turn::back);
+  cases.add("rotate_in_place.neighbours", rotate_ends_case, Pairing::neighbours, Turn::forward);
+  if (!use.trains) return;
+  cases.add_both_writes("sum_columns", sum_columns_case);
+  cases.add_both_writes("rms_norm_backward", norm_backward_case, true);
+  cases.add("rms_norm_backward.latent", norm_backward_case, false, Write::overwrite);
+  cases.add("rotate_heads_backward", rotate_backward_case, false, Write::overwrite);
+  cases.add_both_writes("rotate_heads_backward.norm", rotate_backward_case, true);
+  cases.add("sum_of_squares", sum_of_squares_case);
+  cases.add("adamw_update", adamw_case);
+}
+
+}  // namespace turnout::check
