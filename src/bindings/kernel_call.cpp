@@ -31,6 +31,16 @@ GpuRequest request_of(nb::handle place) {
           .architecture = nb::cast<bool>(place.attr("portable")) ? kPortable : number("emulates")};
 }
 
+void run_on_cpu(int threads, FunctionRef<void(Context&)> work) {
+  const nb::gil_scoped_release released;
+  thread_local std::optional<Context> context;
+  if (!context) context = cpu_context(threads);
+  context->set_threads(threads);
+  context->workspace().clear();
+  work(*context);
+  if (context->workspace().peak_bytes() > kMostKeptWorkspace) context.reset();
+}
+
 void report_faults(nb::handle place) { report_gpu_faults(request_of(place)); }
 
 }  // namespace
@@ -60,18 +70,8 @@ Tensor KernelCall::borrow_output(nb::handle capsule) {
   return tensor;
 }
 
-void KernelCall::run(int threads, FunctionRef<void(Context&)> work) {
-  const nb::gil_scoped_release released;
-  thread_local std::optional<Context> context;
-  if (!context) context = cpu_context(threads);
-  context->set_threads(threads);
-  context->workspace().clear();
-  work(*context);
-  if (context->workspace().peak_bytes() > kMostKeptWorkspace) context.reset();
-}
-
 void KernelCall::run_there(FunctionRef<void(Context&)> work) const {
-  if (!gpu_) return run(nb::cast<int>(place_), work);
+  if (!gpu_) return run_on_cpu(nb::cast<int>(place_), work);
   run_on_stream(
       *gpu_, std::bit_cast<void*>(nb::cast<std::uintptr_t>(place_.attr("stream"))),
       [&](Index bytes) {

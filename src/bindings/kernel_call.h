@@ -14,7 +14,7 @@ namespace turnout::bindings {
 /// One call from Python: it borrows tensors by DLPack, then runs kernels on them.
 class KernelCall {
  public:
-  /// For kernels that only the CPU has.
+  /// For reading the host's tensors, with no kernel.
   KernelCall() = default;
   /// `place` is a number of threads, or python/turnout/torch/_device.py's GpuPlace.
   explicit KernelCall(nb::handle place);
@@ -25,10 +25,8 @@ class KernelCall {
   /// Likewise, for a tensor that has just been allocated and that the kernels will fill.
   Tensor borrow_output(nb::handle capsule);
 
-  /// Runs without the GIL, on the calling thread's own context. What `work` takes from the
-  /// workspace is freed afterwards.
-  static void run(int threads, FunctionRef<void(Context&)> work);
-  /// Likewise at this call's place. For a GPU, `work` is called twice, and only starts kernels.
+  /// What `work` takes from the workspace is freed afterwards. On the CPU it runs without the GIL.
+  /// For a GPU it is called twice, and only starts kernels.
   void run_there(FunctionRef<void(Context&)> work) const;
 
  private:

@@ -28,9 +28,15 @@ struct GateCall : KernelCall {
   GateInputs inputs;
   Routing routing;
 
-  GateCall(const nb::dict& tensors, Index length, std::uint64_t seed)
-      : named(tensors),
-        inputs{take("logits"), length, take("mask"), take("bias"), take("previous_counts"), {seed}},
+  GateCall(nb::handle place, const nb::dict& tensors, Index length)
+      : KernelCall(place),
+        named(tensors),
+        inputs{take("logits"),
+               length,
+               take("mask"),
+               take("bias"),
+               take("previous_counts"),
+               {.seed_tensor = take("seed")}},
         routing{take("chosen"), take("weights"), take("selected"), take("pressure")} {}
 
   Tensor take(const char* name) { return named.contains(name) ? borrow(named[name]) : Tensor(); }
@@ -44,20 +50,20 @@ class PythonGate {
 
   bool has_constant_weights() const { return router_.has_constant_weights(); }
 
-  void forward(int threads, const nb::dict& tensors, Index length, std::uint64_t seed) const {
-    GateCall call(tensors, length, seed);
+  void forward(nb::handle place, const nb::dict& tensors, Index length) const {
+    GateCall call(place, tensors, length);
     const GateReport report{call.take("losses"), call.take("counts"), call.take("dropped")};
-    KernelCall::run(threads, [&](Context& context) {
+    call.run_there([&](Context& context) {
       route_forward(context, options_, call.inputs, call.routing, report);
     });
   }
 
-  void backward(int threads, const nb::dict& tensors, Index length, std::uint64_t seed,
-                float d_balance_loss, float d_z_loss) const {
-    GateCall call(tensors, length, seed);
-    const RoutingGradients gradients{call.take("d_weights"), d_balance_loss, d_z_loss};
+  void backward(nb::handle place, const nb::dict& tensors, Index length) const {
+    GateCall call(place, tensors, length);
+    const RoutingGradients gradients{.weights = call.take("d_weights"),
+                                     .losses = call.take("d_losses")};
     const Tensor d_logits = call.borrow_output(tensors["d_logits"]);
-    KernelCall::run(threads, [&](Context& context) {
+    call.run_there([&](Context& context) {
       route_backward(context, options_, call.inputs, call.routing, gradients, d_logits);
     });
   }
@@ -67,18 +73,19 @@ class PythonGate {
   GateOptions options_;
 };
 
-void jitter_rows(int threads, nb::handle x, float spread, std::uint64_t seed, nb::handle result) {
-  KernelCall call;
+void jitter_rows(nb::handle place, nb::handle x, float spread, nb::handle seed, nb::handle result) {
+  KernelCall call(place);
   const Tensor input = call.borrow(x);
+  const GateDraws draws{.seed_tensor = call.borrow(seed)};
   const Tensor out = call.borrow_output(result);
-  KernelCall::run(threads, [&](Context& context) { jitter(context, input, spread, {seed}, out); });
+  call.run_there([&](Context& context) { jitter(context, input, spread, draws, out); });
 }
 
-void update_bias(nb::handle step_counts, float rate, nb::handle balancing_bias) {
-  KernelCall call;
+void update_bias(nb::handle place, nb::handle step_counts, float rate, nb::handle balancing_bias) {
+  KernelCall call(place);
   const Tensor counts = call.borrow(step_counts);
   const Tensor bias = call.borrow(balancing_bias);
-  KernelCall::run(1, [&](Context& context) { update_router_bias(context, counts, rate, bias); });
+  call.run_there([&](Context& context) { update_router_bias(context, counts, rate, bias); });
 }
 
 }  // namespace

@@ -1,18 +1,23 @@
 """The GPU kernels beside float64. They need only PyTorch, so the bundle runs them too.
 
-python checks.py [--emulate ARCHITECTURE] [NAME ...]
+With no name, all the checks run. Each has a process of its own, because one illegal access spoils
+every later call of a process.
 """
 
 import argparse
 import contextlib
 import copy
 import itertools
+import random
+import subprocess
 import sys
 import tempfile
 import traceback
+from unittest import mock
 
 import torch
 import turnout.torch
+from dense_gate import dense_layer, dense_route, random_options
 from layers import (
     LAYOUTS,
     TOLERANCE,
@@ -23,7 +28,8 @@ from layers import (
     results,
 )
 from torch import distributed
-from turnout.torch import LoRA, MoE, _device, experts, grouped_mm
+from turnout.torch import LoRA, MoE, _device, _jitter, experts, grouped_mm, route
+from turnout.torch._fused import fused_forward
 from turnout.torch._grouped_mm import multiply_into
 
 BF16 = torch.bfloat16
@@ -70,8 +76,13 @@ def refused(words):
 
 
 def widths(device):
-    """On a GPU, also past two tiles each way."""
-    return [(8, 8), (24, 40), *([(520, 328), (1024, 512)] if device.type == "cuda" else [])]
+    """Odd ones take the plain kernel. On a GPU, some pass two tiles each way."""
+    return [
+        (8, 8),
+        (24, 40),
+        (13, 5),
+        *([(520, 328), (1024, 512)] if device.type == "cuda" else []),
+    ]
 
 
 def normal(device, *shape):
@@ -92,9 +103,39 @@ def moved(value, device):
     return value
 
 
-def layer_on(device, tokens=70, hidden=24, width=40, **more):
-    layer = random_layer(tokens, hidden, width, dtype=BF16, **more)
+def layer_on(device, tokens=70, hidden=24, width=40, dtype=BF16, **more):
+    layer = random_layer(tokens, hidden, width, dtype=dtype, **more)
     return {name: moved(value, device) for name, value in layer.items()}
+
+
+def capture(step):
+    """The graph, and the results that its replays fill. `step` first runs once to warm up."""
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        step()
+    with torch.cuda.graph(graph, stream=stream):
+        return graph, step()
+
+
+@contextlib.contextmanager
+def never_waiting(device, apart_from):
+    """The emulator's tensors are the host's, so there Python's ways of reading one are barred."""
+
+    def barred(name):
+        def read(tensor):
+            assert tensor is apart_from, f"{name} would wait for the GPU"
+            return getattr(torch._C.TensorBase, name)(tensor)
+
+        return mock.patch.object(torch.Tensor, name, read)
+
+    with contextlib.ExitStack() as stack:
+        for name in ("item", "tolist", "cpu", "__bool__", "__int__", "__float__", "__index__"):
+            stack.enter_context(barred(name))
+        if device.type == "cuda":
+            torch.cuda.set_sync_debug_mode("error")
+            stack.callback(torch.cuda.set_sync_debug_mode, "default")
+        yield
 
 
 def check_forward_and_input_gradient(device):
@@ -158,14 +199,40 @@ def check_expert_layer(device):
         {"activation": "relu2", "tokens": 1, "top_k": 1, "count": 1},
         {"tokens": 0},
         {"count": 130, "width": 8, "top_k": 8},
+        {"hidden": 20, "width": 13},
+        {"rank": 4},
+        {"dtype": torch.float32, "rank": 3},
+        {"dtype": torch.float16},
         *large,
     ]:
         layer = layer_on(device, **case)
         got = results(experts, layer)
         want = results(reference, {name: moved(value, "cpu") for name, value in layer.items()})
-        assert_near([each.cpu() for each in got], want, TOLERANCE[BF16])
+        assert_near([each.cpu() for each in got], want, TOLERANCE[layer["x"].dtype])
         for factor in (2, 0.5, 0):
             assert_same(results(experts, layer | {"save_factor": factor}), got)
+
+
+def check_rows_that_no_route_has_are_defined(device):
+    """They are among an operator's results, which a compiler's checks may read."""
+    layer = layer_on(device, rank=8)
+    adapters = [*layer["gate_up_lora"][:2], *layer["down_lora"][:2]]
+    tensors = [*(layer[name] for name in ("x", "weights", "gate_up", "down")), *adapters]
+    for saved_rows in (layer["chosen"].numel(), layer["chosen"].numel() - 1):
+        found = fused_forward(*tensors, layer["chosen"], "silu", True, 1.0, 1.0, saved_rows)
+        assert all(each.isfinite().all() for each in found)
+
+
+def check_float32_products(device):
+    offs, parts = cuts([9, 0, 70], device)
+    a, b = torch.randn(79, 24).to(device), torch.randn(3, 24, 40).to(device)
+
+    def plainly(a, b):
+        return torch.cat([a[part].double() @ b[i].double() for i, part in enumerate(parts)])
+
+    operands = {"a": a.requires_grad_(), "b": b.requires_grad_()}
+    got = results(lambda a, b: grouped_mm(a, b, offs), operands)
+    assert_near(got, results(plainly, operands), TOLERANCE[torch.float32])
 
 
 def check_float32_weights_under_autocast(device):
@@ -192,16 +259,14 @@ def check_bad_values_are_reported_and_not_followed(device):
         with refused(f"a route to expert {bad},"):
             turnout.torch.synchronize()
         assert_same([got], [want])
+    counts = torch.tensor([4, -3], device=device)
+    route(normal(device, 5, 2), 1, balance_loss="batch", previous_counts=counts)
+    with refused("a negative count, -3,"):
+        turnout.torch.synchronize()
 
 
-def check_what_is_unsupported_is_refused(device):
-    with refused("multiple of 8"):
-        experts(**layer_on(device, hidden=20))
-    with refused("multiple of 8"):
-        experts(**layer_on(device, rank=4))
+def check_too_many_reserved_sms_are_refused(device):
     layer = layer_on(device)
-    with refused("in bfloat16, not torch.float32"):
-        experts(**layer | {"x": layer["x"].float()})
     turnout.torch.reserve_sms(1000)
     with refused("1000 SMs cannot be reserved"):
         experts(**layer)
@@ -219,16 +284,148 @@ def check_graph_replays_with_other_routes(device):
         out = experts(**layer)
         return [out.detach(), *torch.autograd.grad(out, inputs, probe)]
 
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        step()
-    with torch.cuda.graph(graph, stream=stream):
-        captured = step()
+    graph, captured = capture(step)
     for last in (5, 1):
         layer["chosen"].random_(-1, last)
         graph.replay()
         assert_same(captured, step())
+
+
+def route_outcome(logits, weights, routing):
+    """From dense [tokens, experts] weights."""
+    probe = (torch.arange(weights.numel()) * 7 % 13 - 6).view(weights.shape).to(weights) / 4
+    loss = (weights * probe).sum() + 3 * routing.aux_loss + 0.5 * routing.z_loss
+    found = [weights, routing.aux_loss, routing.z_loss, *torch.autograd.grad(loss, logits)]
+    return [each.cpu() for each in (*found, routing.counts, torch.as_tensor(routing.dropped))]
+
+
+def routed_on(device, logits, top_k, **options):
+    logits = moved(logits, device)
+    routing = route(logits, top_k, **{name: moved(each, device) for name, each in options.items()})
+    chosen, weights = (each.view(-1, top_k) for each in routing[:2])
+    # Column 0 takes the routes that go nowhere.
+    dense = weights.new_zeros(len(chosen), logits.shape[-1] + 1).scatter(1, chosen + 1, weights)
+    return route_outcome(logits, dense[:, 1:], routing)
+
+
+def assert_routed_alike(got, want):
+    for ours, theirs in zip(got, want, strict=True):
+        torch.testing.assert_close(ours, theirs.to(ours.dtype), rtol=1e-5, atol=1e-5)
+
+
+def check_route(device):
+    draw = random.Random(0)
+    cases = [(shape, *random_options(draw)) for shape in [(1, 0), (1, 1), *[(2, 13)] * 30]]
+    # On a GPU, more tokens than the grid has warps.
+    many = (5, 2001) if device.type == "cuda" else (2, 5)
+    cases += [(many, 32, 8, {}), (many, 512, 8, {"score": "sigmoid", "balance_loss": "sequence"})]
+    for shape, count, top_k, options in cases:
+        logits = torch.randn(*shape, count, requires_grad=True)
+        if shape == many:  # No two are equal, which the reference would order in its own way.
+            logits = (logits.argsort() * (6 / count) - 3).requires_grad_()
+        elif draw.random() < 0.5:
+            options["bias"] = 0.1 * torch.randn(count)
+        if draw.random() < 0.5:
+            options["mask"] = torch.rand(shape) < 0.7
+        if options.get("balance_loss") == "batch":
+            options["previous_counts"] = torch.randint(9, (count,))
+        want = dense_route(logits, top_k, **options)
+        got = routed_on(device, logits, top_k, **options)
+        assert_routed_alike(got, route_outcome(logits, want.weights, want))
+        assert_same(routed_on(device, logits, top_k, **options), got)
+
+
+def check_random_numbers_are_the_cpus(device):
+    logits = torch.randn(3000 if device.type == "cuda" else 40, 12, requires_grad=True)
+    for options in [
+        {"noise": "gaussian", "noise_scale": 10},
+        {"noise": "gumbel_first"},
+        {"noise": "gumbel_second"},
+        {"drop_policy": "random", "capacity_factor": 0.6},
+    ]:
+        with on_cpu_kernels():
+            want = routed_on("cpu", logits, 3, seed=2**62 + 1, **options)
+        assert_routed_alike(routed_on(device, logits, 3, seed=2**62 + 1, **options), want)
+    with on_cpu_kernels():
+        want = _jitter.jitter(logits, 0.25, torch.tensor(7))
+    got = _jitter.jitter(logits.to(device), 0.25, torch.tensor(7, device=device))
+    assert_near([got.cpu()], [want], 2**-22)
+
+
+def moe_outcome(layer, x, out, routing):
+    loss = out.float().sin().sum() + routing.aux_loss + routing.z_loss
+    return [out.detach(), *torch.autograd.grad(loss, [x, *layer.parameters()])]
+
+
+def check_moe(device):
+    for dtype, kind, options in [
+        (BF16, {}, {}),
+        (BF16, {"shared_width": 8, "residual": True}, {"score": "sigmoid"}),
+        (torch.float32, {"shared_width": 5}, {"capacity_factor": 0.8, "drop_policy": "probs"}),
+        (torch.float32, {"expert_bias": True}, {"groups": 2, "top_groups": 1}),
+    ]:
+        layer = MoE(16, 24, 6, dtype=dtype, **kind, **options)
+        x, mask = torch.randn(2, 17, 16).to(dtype).requires_grad_(), torch.rand(2, 17) < 0.8
+        dense = dense_layer(x, dict(layer.named_parameters()), 2, mask=mask, **options)
+        want = moe_outcome(layer, x, *dense)
+        layer, x = copy.deepcopy(layer).to(device), moved(x, device)
+        out, _, routing = layer(x, mask.to(device))
+        got = moe_outcome(layer, x, out, routing)
+        assert_near([each.cpu() for each in got], want, TOLERANCE[dtype])
+
+
+def training_step(device, **options):
+    """A layer with all that a gate remembers, its input, and a function that takes a step."""
+    options |= {"bias_rate": 0.25, "balance_loss": "batch", "capacity_factor": 0.9}
+    layer = MoE(16, 24, 6, shared_width=8, residual=True, **options).to(device, BF16)
+    x = normal(device, 50, 16).requires_grad_()
+    mask = (torch.rand(50) < 0.8).to(device)
+
+    def step():
+        out, _, routing = layer(x, mask)
+        found = moe_outcome(layer, x, out, routing)
+        layer.end_step()
+        return [*found, routing.counts]
+
+    return layer, x, step
+
+
+def check_moe_never_waits(device):
+    layer, x, step = training_step(device, jitter=0.1, noise="gaussian", drop_policy="random")
+    with never_waiting(device, apart_from=layer.balance.passes):
+        *_, counts = step()
+        route(x, 2, noise="gumbel_first", seed=5)
+    assert torch.equal(layer.balance.previous_counts, counts)
+    assert torch.equal(layer.balance.bias, 0.25 * (counts.sum() - 6 * counts).sign())
+
+
+def check_graph_replays_a_step_of_moe(device):
+    if device.type != "cuda":
+        raise NeedsGpu
+    for options in ({}, {"expert_bias": True}):
+        layer, x, step = training_step(device, **options)
+        graph, captured = capture(step)
+        for _ in range(2):
+            x.detach().normal_()
+            before = copy.deepcopy(layer.state_dict())
+            graph.replay()
+            got = [*captured, *(each.clone() for each in layer.buffers())]
+            layer.load_state_dict(before)
+            assert_same(got, [*step(), *layer.buffers()])
+
+
+def check_graph_replays_draw_new_noise(device):
+    if device.type != "cuda":
+        raise NeedsGpu
+    logits = torch.zeros(500, 8, device=device)
+    graph, (drawn, seeded) = capture(
+        lambda: [route(logits, 2, noise="gaussian", seed=seed).experts for seed in (None, 5)]
+    )
+    graph.replay()
+    first = drawn.clone()
+    graph.replay()
+    assert not torch.equal(drawn, first)
+    assert torch.equal(seeded, route(logits, 2, noise="gaussian", seed=5).experts)
 
 
 def check_moe_over_a_process_group(device):
@@ -261,24 +458,52 @@ def check_moe_over_a_process_group(device):
 CHECKS = {name[6:]: each for name, each in globals().copy().items() if name.startswith("check_")}
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--emulate", type=int, default=0)
-    parser.add_argument("names", nargs="*", default=list(CHECKS))
-    options = parser.parse_args()
-    failures = 0
-    for portable, name in itertools.product((False, True), options.names):
+def run_here(name, emulates):
+    """On the architecture's own kernels and then the portable ones. Returns whether both passed."""
+    for portable in (False, True):
         try:
-            with target(options.emulate, portable) as device:
+            with target(emulates, portable) as device:
                 CHECKS[name](device)
-            verdict = "emulated" if options.emulate else "passed"
+            verdict = "emulated" if emulates else "passed"
         except NeedsGpu:
             verdict = "skipped"
         except Exception:
             traceback.print_exc()
-            verdict, failures = "FAILED", failures + 1
+            verdict = "FAILED"
         print(f"{verdict:9}{name}{', on the portable kernels' if portable else ''}", flush=True)
-    return 1 if failures else 0
+        if verdict == "FAILED":
+            return False
+    return True
+
+
+def run_apart(name, emulates, seconds):
+    command = [sys.executable, __file__, "--emulate", str(emulates), name]
+    try:
+        status = subprocess.run(command, timeout=seconds, check=False).returncode
+    except subprocess.TimeoutExpired:
+        print(f"FAILED   {name}: it did not end in {seconds:g} s", flush=True)
+        return False
+    if status < 0:
+        print(f"FAILED   {name}: signal {-status} ended it", flush=True)
+    return status == 0
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--list", action="store_true", help="print the checks' names")
+    parser.add_argument("--emulate", type=int, default=0, metavar="ARCHITECTURE", help="as 90")
+    parser.add_argument("--seconds", type=float, default=120, help="for each of several checks")
+    parser.add_argument("names", nargs="*", default=list(CHECKS), metavar="NAME")
+    options = parser.parse_args()
+    if unknown := [name for name in options.names if name not in CHECKS]:
+        parser.error(f"there is no check named {unknown[0]}; --list gives them")
+    if options.list:
+        print(*CHECKS, sep="\n")
+        return 0
+    if len(options.names) == 1:
+        return 0 if run_here(options.names[0], options.emulate) else 1
+    passed = [run_apart(name, options.emulate, options.seconds) for name in options.names]
+    return 0 if all(passed) else 1
 
 
 if __name__ == "__main__":

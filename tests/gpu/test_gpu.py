@@ -1,5 +1,10 @@
 """checks.py on the emulator, and on a GPU if there is one."""
 
+import os
+import subprocess
+import sys
+
+import checks
 import pytest
 import torch
 import transformers
@@ -42,5 +47,22 @@ def test_the_plugin(where):
 
 
 def test_an_old_gpu_is_refused():
-    with target(75) as device, refused("compute capability 7.5"):
+    with refused("compute capability 7.5"), target(75) as device:
         CHECKS["expert_layer"](device)
+
+
+def run_checks(*arguments, **variables):
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)} | variables
+    command = [sys.executable, checks.__file__, *arguments]
+    return subprocess.run(command, capture_output=True, text=True, env=environment, check=False)
+
+
+def test_the_checks_are_listed():
+    assert run_checks("--list").stdout.split() == list(CHECKS)
+
+
+def test_a_check_that_fails_does_not_stop_the_next():
+    names = "random_numbers_are_the_cpus", "float32_products"
+    run = run_checks("--emulate", "90", *names, TURNOUT_EMULATOR="broken=JitterRows")
+    assert run.returncode == 1
+    assert run.stdout.split()[:4] == ["FAILED", names[0], "emulated", names[1]]

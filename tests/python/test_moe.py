@@ -170,6 +170,14 @@ def test_a_layer_made_on_the_meta_device_trains_as_its_source_does(assign):
     assert_same(one_step(layer, flat(layer)), one_step(source, flat(source)))
 
 
+def test_a_step_without_passes_keeps_the_last_counts():
+    layer = MoE(8, 6, 4, bias_rate=0.25, balance_loss="batch")
+    one_step(layer, flat(layer))
+    before = copy.deepcopy(list(layer.buffers()))
+    layer.end_step()
+    assert_same(list(layer.buffers()), before)
+
+
 def test_adapters_reach_the_gate():
     model = torch.nn.Sequential(MoE(8, 6, 4, shared_width=3, residual=True))
     config = peft.LoraConfig(r=2, target_modules=["gate", "coefficient"], init_lora_weights=False)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, distributed, nn
 
 from turnout import _core
+from turnout.torch._device import place_of
 from turnout.torch._handoff import lend_dense, lend_output
 
 _MOST_PASSES_IN_A_STEP = 2048
@@ -29,6 +30,13 @@ class Balance(nn.Module):  # type: ignore[misc]
         # The step so far. Not buffers, which DistributedDataParallel would overwrite.
         self.counts = torch.zeros(experts, dtype=torch.int64, device="cpu")
         self.passes = torch.zeros((), dtype=torch.int64, device="cpu")
+        self._follow_buffers()
+
+    def _follow_buffers(self) -> None:
+        """The counts are added up where they arise, so that no pass waits for a GPU."""
+        buffer = next(self.buffers(), None)
+        if buffer is not None and not buffer.is_meta:
+            self.counts = self.counts.to(buffer.device)
 
     def reset_parameters(self) -> None:
         for buffer in self.buffers():
@@ -43,16 +51,15 @@ class Balance(nn.Module):  # type: ignore[misc]
     def end_step(self, group: Any) -> None:
         if not self.is_counting:
             return
+        self._follow_buffers()  # Some wrappers move buffers without the module's knowing.
         if distributed.is_available() and distributed.is_initialized():
-            counts = self.counts.to(next(self.buffers()).device)  # NCCL takes no CPU tensor.
-            distributed.all_reduce(counts, group=group)
-            self.counts.copy_(counts)
+            distributed.all_reduce(self.counts, group=group)
         if self.bias_rate:
-            bias, totals = self.bias.cpu(), lend_dense(self.counts, torch.int64)
-            _core.update_router_bias(totals, self.bias_rate, lend_output(bias))
-            self.bias.copy_(bias)
-        if self.previous_counts is not None and self.counts.any():
-            self.previous_counts.copy_(self.counts)
+            totals = lend_dense(self.counts, torch.int64)
+            with place_of(self.bias) as place:
+                _core.update_router_bias(place, totals, self.bias_rate, lend_output(self.bias))
+        if self.previous_counts is not None:
+            self.previous_counts.copy_(self.counts.where(self.counts.any(), self.previous_counts))
         self.counts.zero_()
         self.passes.zero_()
 
@@ -60,6 +67,7 @@ class Balance(nn.Module):  # type: ignore[misc]
         super()._load_from_state_dict(*arguments, **keywords)
         if (bias := self._buffers["bias"]) is not None:  # With `assign`, it has the file's type.
             self._buffers["bias"] = bias.float()
+        self._follow_buffers()
 
     # In bfloat16 a bias of 7 could not move by 0.001.
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
@@ -67,13 +75,15 @@ class Balance(nn.Module):  # type: ignore[misc]
             changed = fn(tensor)
             return changed if changed.dtype == tensor.dtype else tensor.to(changed.device)
 
-        return super()._apply(keeping_type, recurse)
+        super()._apply(keeping_type, recurse)
+        self._follow_buffers()
+        return self
 
 
 def _add_counts(counts: Tensor, totals: Tensor, passes: Tensor) -> None:
-    totals += counts.cpu()
+    totals += counts.to(totals.device)
     passes += 1
-    if passes == _MOST_PASSES_IN_A_STEP:
+    if passes.item() == _MOST_PASSES_IN_A_STEP:
         warnings.warn(
             "MoE.end_step is not being called, so nothing balances the load", stacklevel=1
         )

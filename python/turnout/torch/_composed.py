@@ -49,9 +49,15 @@ def _recomputed(activate: Callable[[Tensor], Tensor], rows: Tensor, scales: Tens
     def scaled(inner: Tensor, factors: Tensor) -> Tensor:
         return (activate(inner) * factors).to(inner.dtype)
 
-    if is_transforming() or not torch.is_grad_enabled():
+    if is_transforming() or not torch.is_grad_enabled() or _is_captured(rows):
         return scaled(rows, scales)
     return checkpoint(scaled, rows, scales, use_reentrant=False)
+
+
+def _is_captured(rows: Tensor) -> bool:
+    """A checkpoint reads the generator's state, which a graph's capture may not allow."""
+    is_eager = rows.is_cuda and not torch.compiler.is_compiling()
+    return bool(is_eager and torch.cuda.is_current_stream_capturing())
 
 
 def _project(rows: Tensor, projection: Projection, offs: Tensor, bias_scales: Tensor) -> Tensor:
@@ -64,7 +70,7 @@ def _project(rows: Tensor, projection: Projection, offs: Tensor, bias_scales: Te
         out = out + times(times(rows, lora.a.mT) * lora.scale, lora.b.mT)
     if bias is not None:  # As a product of depth 1, its gradient is summed in f32.
         left, right = bias_scales.to(rows.dtype), bias.unsqueeze(1)
-        if on_gpu(rows):  # Widths are multiples of 8 there.
+        if on_gpu(rows):  # Tensor cores take widths that are multiples of 8.
             left, right = functional.pad(left, (0, 7)), functional.pad(right, (0, 0, 0, 7))
         out = out + times(left, right)
     return out

@@ -1,10 +1,8 @@
 """Where a call's kernels run: on PyTorch's threads, or on its current CUDA stream."""
 
 import contextlib
-import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -50,28 +48,9 @@ def place_of(operand: Tensor) -> Iterator[GpuPlace | int]:
     if not on_gpu(operand):
         yield torch.get_num_threads()
         return
-    if operand.is_floating_point() and operand.dtype != torch.bfloat16:
-        raise TypeError(
-            f"on a GPU, turnout multiplies in bfloat16, not {operand.dtype}; convert the input, "
-            "or use torch.autocast with that type"
-        )
     # The kernels' library changes the thread's device.
     with torch.cuda.device(operand.device if operand.is_cuda else -1):
         yield GpuPlace(operand.device)
-
-
-def via_host(operator: Callable[..., Any]) -> Callable[..., Any]:
-    """For kernels that only the CPU has. Results go to the first argument's device."""
-
-    @functools.wraps(operator)
-    def moved(*arguments: Any) -> Any:
-        device = arguments[0].device
-        results = operator(*(a.cpu() if isinstance(a, Tensor) else a for a in arguments))
-        if isinstance(results, Tensor):
-            return results.to(device)
-        return tuple(result.to(device) for result in results)
-
-    return moved
 
 
 # Where an index repeats, each device has its own way to add in a fixed order.
@@ -93,7 +72,7 @@ def reserve_sms(count: int) -> None:
 
 
 def synchronize() -> None:
-    """Wait for the current GPU, and raise if a kernel has met a bad expert id or offset."""
+    """Wait for the current GPU, and raise if a kernel has met a bad expert id, offset or count."""
     if choices.emulates:
         _core.report_faults(GpuPlace(torch.device("cpu")))
     elif torch.cuda.is_initialized():

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from turnout import _core
-from turnout.torch._device import via_host
-from turnout.torch._handoff import lend_dense, lend_output
+from turnout.torch._device import on_gpu, place_of
+from turnout.torch._handoff import lend_dense, lend_output, lend_seed
 
 _OPTIONS = "str settings, SymInt top_k, bool training, SymInt length, Tensor? seed"
 
@@ -46,10 +46,6 @@ def checked_gate(
             stacklevel=1,
         )
     return gate
-
-
-def seed_value(seed: Tensor | None) -> int:
-    return 0 if seed is None else int(seed) % 2**64
 
 
 def _empty_results(
@@ -96,9 +92,10 @@ def _forward(
     ]:
         if tensor is not None:
             tensors[name] = lend_dense(tensor, dtype)
-    gate.forward(torch.get_num_threads(), tensors, length, seed_value(seed))
+    with place_of(logits) as place:
+        gate.forward(place, tensors | {"seed": lend_seed(seed)}, length)
     _, _, _, counts, dropped, *_ = results
-    if 0 < dropped == counts.sum():
+    if not on_gpu(logits) and 0 < dropped == counts.sum():  # A GPU would have to be waited for.
         warnings.warn(
             "every route was dropped; raise capacity_factor or min_capacity", stacklevel=1
         )
@@ -129,10 +126,13 @@ def _backward(
         "selected": lend_dense(selected, torch.int64),
         "pressure": lend_dense(pressure, torch.float32),
         "d_weights": lend_dense(d_weights, torch.float32),
+        "d_losses": lend_dense(d_losses, torch.float32),
+        "seed": lend_seed(seed),
         "d_logits": lend_output(d_logits),
     }
     gate = _gate_of(settings, logits.shape[1], top_k, False, training)
-    gate.backward(torch.get_num_threads(), tensors, length, seed_value(seed), *d_losses.tolist())
+    with place_of(logits) as place:
+        gate.backward(place, tensors, length)
     return d_logits
 
 
@@ -153,7 +153,7 @@ def _differentiate(
 
 gate_forward = torch.library.custom_op(
     "turnout::route",
-    via_host(_forward),
+    _forward,
     mutates_args=(),
     schema=f"(Tensor logits, {_OPTIONS}, Tensor? mask, Tensor? bias, Tensor? previous_counts)"
     " -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
@@ -163,7 +163,7 @@ gate_forward.register_autograd(_differentiate, setup_context=_save)
 
 _gate_backward = torch.library.custom_op(
     "turnout::route_backward",
-    via_host(_backward),
+    _backward,
     mutates_args=(),
     schema=f"(Tensor logits, {_OPTIONS}, Tensor chosen, Tensor selected, Tensor pressure,"
     " Tensor d_weights, Tensor d_losses) -> Tensor",

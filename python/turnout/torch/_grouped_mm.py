@@ -63,8 +63,7 @@ def _empty_result(a: Tensor, b: Tensor, offs: Tensor, dtype: torch.dtype) -> Ten
 def _multiply(a: Tensor, b: Tensor, offs: Tensor, dtype: torch.dtype) -> Tensor:
     if a.dtype == torch.float64:
         return _multiply_doubles(a, b.double(), offs).to(dtype)
-    is_bf16 = on_gpu(a) and b.dim() == 3  # There, only weight gradients come out in f32.
-    out = _empty_result(a, b, offs, torch.bfloat16 if is_bf16 else kernel_dtype(dtype))
+    out = _empty_result(a, b, offs, kernel_dtype(dtype))
     multiply_into(out, a, b, offs)
     return out.to(dtype)
 

@@ -45,6 +45,10 @@ def lend_offsets(ends: Tensor) -> object:
     return _lend(torch.nn.functional.pad(_backed(ends).long(), (1, 0)))
 
 
+def lend_seed(seed: Tensor | None) -> object:
+    return None if seed is None else lend_dense(seed.reshape(1), torch.int64)
+
+
 def lend_output(tensor: Tensor | None) -> object:
     return None if tensor is None else to_dlpack(_backed(tensor))
 
@@ -85,7 +89,9 @@ def _lend(tensor: Tensor) -> object:
     if on_gpu(tensor) and tensor.dtype == torch.bfloat16:
         flips = is_transposed(tensor)
         rows = tensor.mT if flips else tensor
-        rows = rows if _suits_gpu(rows) else rows.clone(memory_format=torch.contiguous_format)
-        return to_dlpack(rows.mT if flips else rows)
+        # A copy costs far less than missing the tensor cores, but it cannot mend an odd width.
+        if rows.shape[-1] * rows.element_size() % _GPU_ALIGNMENT == 0 and not _suits_gpu(rows):
+            rows = rows.clone(memory_format=torch.contiguous_format)
+            return to_dlpack(rows.mT if flips else rows)
     is_aligned = tensor.data_ptr() % tensor.element_size() == 0
     return to_dlpack(tensor if is_aligned else tensor.clone(memory_format=torch.contiguous_format))

@@ -6,15 +6,16 @@ import torch
 from torch import Tensor
 
 from turnout import _core
-from turnout.torch._device import via_host
-from turnout.torch._gate import empty_floats, seed_value
-from turnout.torch._handoff import lend_dense, lend_output
+from turnout.torch._device import place_of
+from turnout.torch._gate import empty_floats
+from turnout.torch._handoff import lend_dense, lend_output, lend_seed
 
 
 def _jitter(x: Tensor, spread: float, seed: Tensor) -> Tensor:
     out = empty_floats(x)
     rows = lend_dense(x, torch.float32)
-    _core.jitter(torch.get_num_threads(), rows, spread, seed_value(seed), lend_output(out))
+    with place_of(x) as place:
+        _core.jitter(place, rows, spread, lend_seed(seed), lend_output(out))
     return out
 
 
@@ -29,7 +30,7 @@ def _differentiate(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
 
 jitter = torch.library.custom_op(
     "turnout::jitter",
-    via_host(_jitter),
+    _jitter,
     mutates_args=(),
     schema="(Tensor x, float spread, Tensor seed) -> Tensor",
 )

@@ -75,8 +75,8 @@ def route(
     _check_tensors(logits, mask, bias, previous_counts, options.get("balance_loss") == "batch")
     _check_values(top_k, logits.shape[-1], seed, training, options)
     is_random = options.get("noise") is not None or options.get("drop_policy") == "random"
-    if seed is not None:
-        drawn = torch.tensor(seed, device=logits.device)
+    if seed is not None:  # torch.tensor would copy from the host, which a graph cannot capture.
+        drawn = logits.new_full((), seed, dtype=torch.int64)
     else:
         drawn = new_seed(logits) if is_random and training else None
     rows = as_rows(logits)
