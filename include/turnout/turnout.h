@@ -79,6 +79,9 @@ struct GenerateOptions {
   bool chat = false;  // The prompt is a user's message, for the model's chat template.
   /// After a `prompt`, sees the new text as it is made.
   std::function<void(std::string_view)> on_text{};
+  std::string device = "auto";  // Or cpu, cuda or cuda:N.
+  /// Notices and warnings, a line at a time.
+  std::function<void(std::string_view)> on_message{};
 };
 
 /// Returns the new tokens. It ends early after an end-of-text token. `on_token` sees each token as

@@ -24,9 +24,10 @@ const cpu::Simd& chosen_simd() {
 
 }  // namespace
 
+std::shared_ptr<Backend> cpu_backend() { return std::make_shared<cpu::CpuBackend>(chosen_simd()); }
+
 Context cpu_context(int threads, Mode mode) {
-  return {std::make_shared<cpu::CpuBackend>(chosen_simd()),
-          threads > 0 ? threads : cpu::default_threads(), mode};
+  return {cpu_backend(), threads > 0 ? threads : cpu::default_threads(), mode};
 }
 
 int default_thread_count() { return cpu::default_threads(); }

@@ -9,8 +9,9 @@
 
 namespace turnout {
 
-/// `threads` of 0 means every usable core. The instruction set is the environment's TURNOUT_KERNEL,
-/// or else the best one.
+/// Its instruction set is the environment's TURNOUT_KERNEL, or else the best one.
+std::shared_ptr<Backend> cpu_backend();
+/// `threads` of 0 means every usable core.
 Context cpu_context(int threads = 0, Mode mode = Mode::real);
 
 /// Every usable core.

@@ -11,6 +11,7 @@
 #include <thread>
 
 #include "backend/factory.h"
+#include "backend/gpus.h"
 #include "cli/progress.h"
 #include "comm/launcher.h"
 #include "comm/mpi_transport.h"
@@ -115,6 +116,7 @@ ExitStatus run_generate(GenerateOptions options) {
   options.on_text = [&](std::string_view text) {
     print_now(std::exchange(pending, "").append(text));
   };
+  options.on_message = [](std::string_view message) { fmt::print(stderr, "{}\n", message); };
   generate(options, [&](std::int64_t token) {
     if (!options.prompt_ids.empty()) options.on_text(fmt::format(" {}", token));
   });
@@ -177,7 +179,16 @@ ExitStatus run_info() {
   fmt::print("threads    {}\n", context.threads());
   fmt::print("memory     {}\n", format_bytes(usable_memory_bytes()));
   const std::string mpi = mpi_library();
-  fmt::print("back ends  cpu (OpenMP); {}; no CUDA\n", mpi.empty() ? "no MPI" : mpi);
+  fmt::print("back ends  cpu (OpenMP); {}\n", mpi.empty() ? "no MPI" : mpi);
+  try {
+    for (int index = 0; const GpuInfo& gpu : list_gpus(GpuKind::cuda)) {
+      fmt::print("cuda:{:<5} {}, compute capability {}.{}, {}\n", index++, gpu.name,
+                 gpu.architecture / 10, gpu.architecture % 10, format_bytes(gpu.total_bytes));
+    }
+    fmt::print("{}\n", gpu_library_versions(GpuKind::cuda));
+  } catch (const InputError& error) {
+    fmt::print("cuda       none: {}\n", error.what());
+  }
   return flush_result();
 }
 

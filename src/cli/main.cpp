@@ -52,6 +52,7 @@ CLI::App* add_generate(CLI::App& app, GenerateOptions& options) {
   verb->add_option("--top_k,--top-k", options.top_k, "Sample from the likeliest k; 0: from all");
   verb->add_option("--seed", options.seed, "Decides the sample");
   verb->add_option("--precision", options.precision, "bf16 or f32");
+  verb->add_option("--device", options.device, "auto, cpu, cuda or cuda:N");
   verb->add_option("--threads", options.threads, "0: every usable core");
   return verb;
 }

@@ -6,6 +6,7 @@
 #include <array>
 #include <set>
 
+#include "comm/device_link.h"
 #include "core/error.h"
 
 namespace turnout {
@@ -15,16 +16,6 @@ using Seconds = std::chrono::duration<double>;
 
 constexpr std::array<std::string_view, 6> kChannelNames{
     "control", "tokens", "weights", "gradients", "to the next stage", "to the stage before"};
-
-void copy_to_self(const Exchange& exchange, Index self) {
-  auto send = exchange.sends.begin();
-  for (const Message& receive : exchange.receives) {
-    if (receive.peer != self) continue;
-    send = std::ranges::find(send, exchange.sends.end(), self, &Message::peer);
-    expect(send != exchange.sends.end());
-    copy_on_host(send++->data, receive.data);
-  }
-}
 
 }  // namespace
 
@@ -39,7 +30,13 @@ Pending::~Pending() {
 }
 
 void Pending::wait() {
-  if (flight_) communicator_->wait(*flight_);
+  if (!flight_) return;
+  communicator_->wait(*flight_);
+  if (flight_->finish) {
+    flight_->finish();
+    const std::scoped_lock lock(communicator_->mutex_);
+    communicator_->throw_if_stopped();
+  }
   flight_.reset();
 }
 
@@ -72,32 +69,67 @@ void Communicator::begin_timeline() {
 
 void Communicator::abandon() {
   const std::scoped_lock lock(mutex_);
-  if (transport_ != nullptr) transport_->is_abandoned = true;
+  if (transport_ == nullptr) return;
+  transport_->withdraw();
+  transport_->is_abandoned = true;
+}
+
+void Communicator::fail(std::exception_ptr cause) {
+  const std::scoped_lock lock(mutex_);
+  if (!failure_) failure_ = std::move(cause);
+  transport_->is_abandoned = true;
+}
+
+void Communicator::check() {
+  const std::scoped_lock lock(mutex_);
+  throw_if_stopped();
+  transport_->progress();
+}
+
+void Communicator::throw_if_stopped() const {
+  if (failure_) std::rethrow_exception(failure_);
+  if (transport_->is_abandoned) throw std::runtime_error("this rank is cut off from the others");
 }
 
 Pending Communicator::start(const Exchange& exchange) {
   Pending pending;
+  if (exchange.empty()) return pending;
+  const Message& any = exchange.sends.empty() ? exchange.receives[0] : exchange.sends[0];
+  const bool is_on_device = any.data.device() != Device::cpu;
   const auto is_remote = [&](const Message& message) { return message.peer != rank_; };
   const bool sends = std::ranges::any_of(exchange.sends, is_remote);
-  if (sends || std::ranges::any_of(exchange.receives, is_remote)) {
-    const auto channel = static_cast<int>(exchange.channel);
-    const auto tag = static_cast<int>(channel + std::ssize(kChannelNames) * exchange.lane);
+  if (is_on_device || sends || std::ranges::any_of(exchange.receives, is_remote)) {
+    const std::string_view lane = sends ? kChannelNames[static_cast<int>(exchange.channel)] : "";
     pending.communicator_ = this;
-    pending.flight_ =
-        std::make_shared<Flight>(Flight{exchange.name, sends ? kChannelNames[channel] : "", now()});
-    {
-      const std::scoped_lock lock(mutex_);
-      expect(!transport_->is_abandoned);
-      for (const Message& message : exchange.receives) post(*pending.flight_, message, tag, false);
-      for (const Message& message : exchange.sends) post(*pending.flight_, message, tag, true);
-      flights_.push_back(pending.flight_);
-      active_at_ = now();
-      poll();
-    }
-    wake_.notify_one();
+    pending.flight_ = std::make_shared<Flight>(Flight{exchange.name, lane, now()});
   }
-  copy_to_self(exchange, rank_);
+  for (const Message& send : exchange.sends) bytes_sent_ += is_remote(send) ? send.data.bytes() : 0;
+  if (is_on_device) {
+    expect(device_link != nullptr);
+    pending.flight_->finish = device_link->start(exchange, pending.flight_->lane);
+    return pending;
+  }
+  if (pending.flight_) start_on_host(exchange, pending.flight_);
+  exchange.for_each_to_self(rank_, copy_on_host);
+  if (exchange.readback.first) {
+    pending.flight_->finish = [copy = exchange.readback] { copy_on_host(copy.first, copy.second); };
+  }
   return pending;
+}
+
+void Communicator::start_on_host(const Exchange& exchange, const std::shared_ptr<Flight>& flight) {
+  const auto tag = static_cast<int>(static_cast<int>(exchange.channel) +
+                                    std::ssize(kChannelNames) * exchange.lane);
+  {
+    const std::scoped_lock lock(mutex_);
+    throw_if_stopped();
+    for (const Message& message : exchange.receives) post(*flight, message, tag, false);
+    for (const Message& message : exchange.sends) post(*flight, message, tag, true);
+    flights_.push_back(flight);
+    active_at_ = now();
+    poll();
+  }
+  wake_.notify_one();
 }
 
 // The pieces follow from the shape alone, so both ends cut alike. Large matrices of a stack go one
@@ -111,7 +143,6 @@ void Communicator::post(Flight& flight, const Message& message, int tag, bool is
   if (data.bytes() <= largest_message_ && !goes_singly) {
     flight.transfers.emplace_back(
         peer, is_send ? transport_->send(peer, tag, data) : transport_->receive(peer, tag, data));
-    if (is_send) bytes_sent_ += data.bytes();
     return;
   }
   const Index rows = goes_singly ? 0 : largest_message_ / row_bytes;
@@ -143,8 +174,7 @@ void Communicator::wait(Flight& flight) {
   for (const double start = now();;) {
     {
       const std::scoped_lock lock(mutex_);
-      if (failure_) std::rethrow_exception(failure_);
-      expect(!transport_->is_abandoned);
+      throw_if_stopped();
       if (flight.finished < flight.transfers.size()) poll();
       if (flight.finished == flight.transfers.size()) return;
       if (now() - start > timeout_) report_stall(flight);
@@ -165,7 +195,7 @@ void Communicator::report_stall(Flight& flight) {
   throw std::runtime_error(
       fmt::format("'{}' timed out after {:g} s, waiting for rank{} {}; look for a rank that has "
                   "hung or lost its network, or raise comm.timeout",
-                  flight.name, timeout_, silent.size() > 1 ? "s" : "", fmt::join(silent, ", ")));
+                  flight.name, timeout(), silent.size() > 1 ? "s" : "", fmt::join(silent, ", ")));
 }
 
 // It sleeps between polls, because it shares a core with the work that it is meant to hide behind;

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <atomic>
 #include <condition_variable>
+#include <functional>
 #include <list>
 #include <thread>
 
@@ -9,6 +11,8 @@
 #include "comm/transport.h"
 
 namespace turnout {
+
+class DeviceLink;
 
 /// Seconds that a rank waits for another.
 constexpr double kDefaultTimeout = 1800;
@@ -28,7 +32,8 @@ class Communicator {
     Pending& operator=(Pending&& other) noexcept;
     ~Pending();
 
-    /// Does nothing the second time. Throws if the exchange stalls.
+    /// Does nothing the second time. Throws if the exchange stalls. For device tensors, it is the
+    /// kernels' stream that waits.
     void wait();
 
    private:
@@ -53,7 +58,12 @@ class Communicator {
 
   /// Stops all traffic for good, because this rank cannot keep in step with the others.
   void abandon();
+  /// Any thread may call these two. The first abandons the transport for a cause, which all later
+  /// exchanges throw; the second throws if that or the transport has failed.
+  void fail(std::exception_ptr cause);
+  void check();
 
+  double timeout() const { return timeout_; }
   void set_timeout(double seconds) { timeout_ = seconds; }
   /// To other ranks, so far.
   Index bytes_sent() const { return bytes_sent_; }
@@ -63,6 +73,8 @@ class Communicator {
 
   /// The message of the last error that every rank is known to have thrown.
   std::string shared_error;
+  /// What carries exchanges of device tensors. It sets this itself.
+  DeviceLink* device_link = nullptr;
 
  private:
   struct Flight {
@@ -71,8 +83,11 @@ class Communicator {
     double started_at;
     std::vector<std::pair<Index, std::unique_ptr<Transfer>>> transfers{};  // With their peers.
     std::size_t finished = 0;
+    std::function<void()> finish{};  // What is left for the caller's wait.
   };
 
+  void start_on_host(const Exchange& exchange, const std::shared_ptr<Flight>& flight);
+  void throw_if_stopped() const;
   void post(Flight& flight, const Message& message, int tag, bool is_send);
   void poll();
   void wait(Flight& flight);
@@ -82,7 +97,7 @@ class Communicator {
   Transport* transport_;
   Index rank_, ranks_, largest_message_;
   Index bytes_sent_ = 0;
-  double timeout_ = kDefaultTimeout;
+  std::atomic<double> timeout_ = kDefaultTimeout;
 
   std::mutex mutex_;  // For the transport, and all below.
   std::condition_variable wake_;

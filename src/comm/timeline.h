@@ -6,32 +6,54 @@
 #include <vector>
 
 #include "core/clock.h"
+#include "ops/backend.h"
 
 namespace turnout {
 
 /// What one rank did and when. Any thread may add to it.
 class Timeline {
  public:
-  struct Event {
+  struct Span {
     std::string_view lane;
     std::string name;
     double start, end;
   };
 
-  /// An event that ends now. `lane` must be a literal.
+  using Mark = std::shared_ptr<Event>;
+
+  /// One that ends now. `lane` must be a literal.
   void add(std::string_view lane, std::string name, double start) {
     const std::scoped_lock lock(mutex_);
-    events_.push_back({lane, std::move(name), start, now()});
+    entries_.push_back({{lane, std::move(name), start, now()}});
   }
 
-  std::vector<Event> take() {
+  /// One between two timed events.
+  void add(std::string_view lane, std::string name, Mark start, Mark end) {
     const std::scoped_lock lock(mutex_);
-    return std::exchange(events_, {});
+    entries_.push_back({{lane, std::move(name), 0, 0}, std::move(start), std::move(end)});
+  }
+
+  /// It waits for the events.
+  std::vector<Span> take() {
+    std::unique_lock lock(mutex_);
+    std::vector<Entry> entries = std::exchange(entries_, {});
+    lock.unlock();
+    std::vector<Span> spans;
+    for (auto& [span, start, end] : entries) {
+      if (start) span = {span.lane, span.name, start->seconds(), end->seconds()};
+      spans.push_back(std::move(span));
+    }
+    return spans;
   }
 
  private:
+  struct Entry {
+    Span span;
+    Mark start{}, end{};
+  };
+
   std::mutex mutex_;
-  std::vector<Event> events_;
+  std::vector<Entry> entries_;
 };
 
 }  // namespace turnout

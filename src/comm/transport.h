@@ -26,6 +26,8 @@ class Transport {
   virtual std::unique_ptr<Transfer> receive(Index peer, int tag, const Tensor& data) = 0;
   /// Moves along what was reported as sent but is still queued.
   virtual void progress() = 0;
+  /// Before this rank frees messages that are unfinished, for peers that would copy them.
+  virtual void withdraw() {}
 
   /// Set once a rank has failed alone. Transfers may then point at freed memory, so no more calls
   /// are allowed.

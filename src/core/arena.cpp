@@ -68,6 +68,11 @@ void Arena::borrow(void* data, Index bytes) {
   blocks_ = {{0, bytes, {std::shared_ptr<void>(), static_cast<std::byte*>(data)}}};
 }
 
+bool Arena::has_room_for(Index bytes) const {
+  return !blocks_.empty() &&
+         used_ + footprint(bytes) <= blocks_.back().first + blocks_.back().bytes;
+}
+
 std::byte* Arena::place(std::string_view name, Index bytes) {
   Index end = 0;
   for (const Block& block : blocks_) {

@@ -38,6 +38,8 @@ class Arena {
   void reserve(Index bytes);
   /// As `reserve`, in memory that the caller owns.
   void borrow(void* data, Index bytes);
+  /// Without growing.
+  bool has_room_for(Index bytes) const;
   Index peak_bytes() const { return peak_; }
   /// For tests: fills each later buffer with NaN when it is handed out and when it is freed, so
   /// that reading it too early or too late shows.

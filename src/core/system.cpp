@@ -162,6 +162,8 @@ std::string host_name() {
   return name.data();
 }
 
+bool has_nvidia_device() { return access("/dev/nvidiactl", F_OK) == 0; }
+
 std::string allowed_cores() { return status_field("Cpus_allowed:"); }
 
 bool has_arm_bf16() {

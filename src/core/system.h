@@ -69,6 +69,8 @@ Index usable_memory_bytes();
 Index peak_resident_bytes();
 
 std::string host_name();
+/// Whether NVIDIA's kernel module shows a GPU, whatever libraries there are.
+bool has_nvidia_device();
 /// The affinity mask, as text that is equal for processes that share their cores.
 std::string allowed_cores();
 /// Whether this is AArch64 with the bf16, f16, dot product and AES instructions.

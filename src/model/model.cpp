@@ -123,10 +123,7 @@ void Model::run_block(const Action& action, PassState& state) const {
   const FeedForward& feed_forward = blocks_[action.site.layer].feed_forward;
   PassState::Block& block = state.blocks[action.site.layer];
   if (action.is(Phase::forward, Node::route) && feed_forward.router()) {
-    block.feed_forward.routing.report = {
-        state.lasting.allocate("router losses", DType::f32, {kRouterLosses}),
-        state.lasting.allocate("router counts", DType::i64, {experts_}),
-        state.lasting.allocate("dropped routes", DType::i64, {1})};
+    block.feed_forward.routing.packed_report = allocate_report(state.lasting, experts_);
   }
   const bool attends = node == Node::attention;
   const auto forward = [&](const Pass& on) {
@@ -171,12 +168,7 @@ void Model::run_head(const Action& action, PassState& state) const {
   PassState::Head& head = state.heads[depth];
   const Tensor& weight = pass.parameters.value(head_);
   const Tensor& input = head.input.out;
-  const Tensor& ids = depth == 0 ? pass.batch.targets : pass.batch.ahead[depth - 1].targets;
-  std::vector<Index> scored;
-  for (Index i = 0; i < ids.size(0); ++i) {
-    if (ids.data<Index>()[i] != kNoTarget) scored.push_back(i);
-  }
-  const Targets targets{ids, {scored.data(), DType::i64, {std::ssize(scored)}}};
+  const Targets& targets = depth == 0 ? pass.batch.targets : pass.batch.ahead[depth - 1].targets;
   if (action.phase == Phase::backward_input) {
     const Tensor d_input = pass.rows(pass.transient, "head.d_input", hidden_);
     const auto [d_weight, write] = pass.parameters.gradient(head_);

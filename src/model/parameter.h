@@ -3,6 +3,7 @@
 #include <string>
 #include <vector>
 
+#include "ops/backend.h"
 #include "plan/action.h"
 #include "plan/placement.h"
 
@@ -40,6 +41,7 @@ struct Parameter {
   Placement placement{};
   const Parameter* lender = nullptr;  // An earlier use on the same stage, whose values it shares.
 
+  Backend* backend = nullptr;  // Whose memory holds the tensors below.
   // The stored part. `value` has the type that is multiplied; `gradient` is f32, or absent.
   Tensor value{}, gradient{};
   Range owned{};
@@ -56,6 +58,14 @@ struct Parameter {
   }
   Tensor owned_part(const Tensor& stored) const {
     return stored.flattened().slice(0, owned.first, owned.count);
+  }
+  /// A contiguous view of one of its tensors, as the host can read it: itself, or a copy in `room`.
+  Tensor on_host(const Tensor& view, std::vector<std::byte>& room) const {
+    if (view.device() == Device::cpu) return view;
+    room.resize(view.bytes());
+    const Tensor copy(room.data(), view.dtype(), view.shape());
+    backend->download(view, copy);
+    return copy;
   }
 };
 

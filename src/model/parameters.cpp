@@ -100,8 +100,11 @@ void Parameters::place(const Layout& layout, Index rank) {
   }
 }
 
-void Parameters::allocate(Arena& arena, DType precision, bool for_training) {
-  for (Weight& each : weights_) allocate(arena, each, precision, for_training);
+void Parameters::allocate(Backend& backend, Arena& arena, DType precision, bool for_training) {
+  for (Weight& each : weights_) {
+    for (Parameter* part : each.parts) part->backend = &backend;
+    allocate(arena, each, precision, for_training);
+  }
 }
 
 void Parameters::allocate(Arena& arena, Weight& weight, DType precision, bool for_training) const {

@@ -54,7 +54,8 @@ class Parameters {
   /// After the last declaration.
   void freeze(const Tuning& tuning);
   void place(const Layout& layout, Index rank);
-  void allocate(Arena& arena, DType precision, bool for_training);
+  /// The arena is in the back end's memory.
+  void allocate(Backend& backend, Arena& arena, DType precision, bool for_training);
 
   Index rank() const { return rank_; }
   /// On every rank, all of the model's, without second uses.

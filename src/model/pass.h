@@ -6,19 +6,21 @@
 #include "moe/router.h"
 #include "moe/token_exchange.h"
 #include "ops/attention.h"
+#include "ops/vocabulary.h"
 
 namespace turnout {
 
 /// What one depth of multi-token prediction reads and predicts. All are i64 [tokens].
 struct Lookahead {
-  Tensor tokens, targets;
+  Tensor tokens;
+  Targets targets;
   Tensor mask;  // 0 where the document has ended.
 };
 
 /// Tokens from one or more documents, end to end. All are i64 [tokens].
 struct MicroBatch {
   Tensor tokens;
-  Tensor targets;    // kNoTarget masks the loss.
+  Targets targets;
   Tensor positions;  // Within the document.
   Documents documents;
   std::vector<Lookahead> ahead{};  // From depth 1.
@@ -62,6 +64,7 @@ struct Pass {
 
   Arena& saved;      // From a node's forward action to its backward ones.
   Arena& transient;  // From one action to the next few.
+  Arena& pinned;     // For what the host reads during the pass.
   /// The residual stream, f32 [tokens, hidden]. Each node adds to it in place. On the way back it
   /// holds the stream's gradient.
   Tensor stream{};
@@ -70,9 +73,9 @@ struct Pass {
   bool saves() const { return &saved != &transient; }
   /// The same pass on another stream, saving into the transient arena.
   Pass without_saving(const Tensor& other_stream) const {
-    return {context,      parameters, purpose,      precision, batch,
-            loss_weights, cache,      rotary_table, routing,   remat,
-            expert_group, outgoing,   transient,    transient, other_stream};
+    return {context,   parameters,   purpose, precision,   batch,        loss_weights,
+            cache,     rotary_table, routing, remat,       expert_group, outgoing,
+            transient, transient,    pinned,  other_stream};
   }
 
   /// [tokens, columns], in the pass's precision.

@@ -4,6 +4,18 @@
 
 namespace turnout {
 
+Tensor allocate_report(Arena& arena, Index experts) {
+  return arena.allocate("router.report", DType::i64, {experts + 2});
+}
+
+GateReport unpack_report(const Tensor& packed) {
+  static_assert(kRouterLosses * sizeof(float) == sizeof(Index));
+  const Index experts = packed.size(0) - 2;
+  return {{packed.slice(0, experts + 1, 1).data(), DType::f32, {kRouterLosses}, packed.device()},
+          packed.slice(0, 0, experts),
+          packed.slice(0, experts, 1)};
+}
+
 // The bias has DeepSeek-V3's name, and the coefficient DeepSpeed's.
 RoutingNode::RoutingNode(Parameters& parameters, const std::string& mlp, const ModelConfig& config,
                          Index layer)
@@ -48,8 +60,8 @@ void RoutingNode::forward(const Pass& pass, const Tensor& input, State& state) c
   const auto map = [&](const Tensor& from, const Tensor& to, Write write) {
     map_.forward(pass, state.map, from, to, write);
   };
-  state.router =
-      router_.forward(pass.context, pass.saved, pass.purpose, map, input, gate, state.report);
+  state.router = router_.forward(pass.context, pass.saved, pass.purpose, map, input, gate,
+                                 unpack_report(state.packed_report));
   state.routed = {state.router.routing.chosen, state.router.routing.weights};
   if (!shares_) return;
 

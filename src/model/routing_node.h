@@ -10,12 +10,17 @@
 
 namespace turnout {
 
+/// A gate's report lies in one i64 [experts + 2], so that one copy takes it to the host: the
+/// counts, the dropped routes, and both losses in the last word.
+Tensor allocate_report(Arena& arena, Index experts);
+GateReport unpack_report(const Tensor& packed);
+
 /// A sparse layer's router with its parameters, and any learned share of its shared
 /// expert.
 class RoutingNode {
  public:
   struct State {
-    GateReport report;  // Given.
+    Tensor packed_report;  // Given.
     Linear::State map, shares;
     Router::Saved router;
     ResidualMix mix;

@@ -7,7 +7,7 @@ namespace turnout {
 void SpreadExperts::announce(const Pass& pass, const Routes& routes, State& state) const {
   state = {};
   if (const Index per_rank = pass.parameters.experts_per_rank(layer_); per_rank > 0) {
-    state.exchange.emplace(pass.context, pass.saved, pass.expert_group,
+    state.exchange.emplace(pass.context, pass.saved, pass.pinned, pass.expert_group,
                            ExpertSplit{layer_, experts_, per_rank}, routes.chosen, pass.outgoing);
   }
 }

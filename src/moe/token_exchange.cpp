@@ -2,31 +2,37 @@
 
 #include <algorithm>
 
+#include "ops/elementwise.h"
 #include "ops/permute.h"
 
 namespace turnout {
 
-TokenExchange::TokenExchange(Context& context, Arena& saved, const ExpertGroup& group,
-                             const ExpertSplit& split, const Tensor& chosen, Exchange& outgoing)
-    : group_(&group), split_(split) {
+TokenExchange::TokenExchange(Context& context, Arena& saved, Arena& pinned,
+                             const ExpertGroup& group, const ExpertSplit& split,
+                             const Tensor& chosen, Exchange& outgoing)
+    : group_(&group), split_(split), is_dry_run_(context.is_dry_run()) {
   const Index ranks = std::ssize(group.ranks);
   const Index most = split.most_destinations(group.dispatcher, chosen.size(1));
   plan_ = RoutePlan::allocate(saved, chosen.size(0), most, ranks);
-  sending_ = saved.allocate("dispatch.sending", DType::i64, {ranks, 2});
-  arriving_ = saved.allocate("dispatch.arriving", DType::i64, {ranks, 2});
+  const Tensor counts = saved.allocate("dispatch.counts", DType::i64, {2, ranks, 2});
+  const Tensor on_host = pinned.allocate("dispatch.counts", DType::i64, counts.shape());
+  sending_ = on_host[0];
+  arriving_ = on_host[1];
   const Arena::Scope scope(context.workspace());
   const Tensor destinations =
       context.workspace().allocate("dispatch.destinations", DType::i64, {chosen.size(0), most});
-  find_destinations(context, chosen, split.per_rank, sends_to_all(), destinations, sending_);
+  find_destinations(context, chosen, split.per_rank, sends_to_all(), destinations, counts[0]);
   plan_routes(context, destinations, plan_);
-  for (Index i = 0; i < ranks && !context.is_dry_run(); ++i) {
-    outgoing.sends.push_back({group.ranks[i], sending_[i]});
-    outgoing.receives.push_back({group.ranks[i], arriving_[i]});
+  if (is_dry_run_) return;
+  outgoing.readback = {counts, on_host};
+  for (Index i = 0; i < ranks; ++i) {
+    outgoing.sends.push_back({group.ranks[i], counts[0][i]});
+    outgoing.receives.push_back({group.ranks[i], counts[1][i]});
   }
 }
 
 TokenLoad TokenExchange::load() const {
-  if (sending_.data() == nullptr) return group_->assumed_loads.at(split_.layer);
+  if (is_dry_run_) return group_->assumed_loads.at(split_.layer);
   TokenLoad load;
   for (Index i = 0; i < sending_.size(0); ++i) {
     load.sent += sending_.row<Index>(i)[0];
@@ -36,16 +42,16 @@ TokenLoad TokenExchange::load() const {
   return load;
 }
 
-void TokenExchange::cancel() {
+void TokenExchange::cancel(Context& context) {
   for (const Tensor& counts : {sending_, arriving_}) {
     std::fill_n(counts.data<Index>(), counts.elements(), 0);
   }
-  std::fill_n(plan_.route_row.data<Index>(), plan_.route_row.elements(), -1);
+  fill(context, plan_.route_row, -1);
 }
 
 void TokenExchange::cut_by_rank(const Tensor& rows, const Tensor& counts,
                                 std::vector<Message>& messages) const {
-  for (Index i = 0, first = 0; i < counts.size(0) && sending_.data() != nullptr; ++i) {
+  for (Index i = 0, first = 0; i < counts.size(0) && !is_dry_run_; ++i) {
     const Index tokens = counts.row<Index>(i)[0];
     messages.push_back({group_->ranks[i], rows.slice(0, first, tokens)});
     first += tokens;
@@ -59,7 +65,7 @@ Tensor TokenExchange::send_out(Context& context, Arena& scratch, Arena& kept, co
       kept.allocate("dispatch.arrived", rows.dtype(), {counted.tokens, rows.size(1)});
   cut_by_rank(arrived, arriving_, outgoing.receives);
   if (sends_to_all()) {
-    for (Index i = 0; i < sending_.size(0) && sending_.data() != nullptr; ++i) {
+    for (Index i = 0; i < sending_.size(0) && !is_dry_run_; ++i) {
       outgoing.sends.push_back({group_->ranks[i], rows.slice(0, 0, sending_.row<Index>(i)[0])});
     }
     return arrived;

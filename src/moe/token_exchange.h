@@ -20,7 +20,7 @@ struct ExpertGroup {
   std::vector<Index> ranks{};
   Index position = 0;  // This rank's.
   Dispatcher dispatcher = Dispatcher::all_to_all;
-  std::vector<TokenLoad> assumed_loads{};  // By layer, on Device::none, which has no counts.
+  std::vector<TokenLoad> assumed_loads{};  // By layer, for a dry run, which has no counts.
 };
 
 /// A layer's experts, in equal runs over the group.
@@ -43,14 +43,14 @@ struct ExpertSplit {
 class TokenExchange {
  public:
   /// Decides where the tokens go, and adds the messages that tell each rank how many.
-  TokenExchange(Context& context, Arena& saved, const ExpertGroup& group, const ExpertSplit& split,
-                const Tensor& chosen, Exchange& outgoing);
+  TokenExchange(Context& context, Arena& saved, Arena& pinned, const ExpertGroup& group,
+                const ExpertSplit& split, const Tensor& chosen, Exchange& outgoing);
 
   // The rest need those counts to have arrived.
 
   TokenLoad load() const;
   /// If every rank of the group calls this, no token travels.
-  void cancel();
+  void cancel(Context& context);
 
   /// Sends each row of [tokens, columns] where its token goes. Returns [load().tokens, columns],
   /// in `kept`.
@@ -71,7 +71,8 @@ class TokenExchange {
   const ExpertGroup* group_;
   ExpertSplit split_;
   RoutePlan plan_;             // With ranks in place of experts.
-  Tensor sending_, arriving_;  // i64 [ranks, 2]: tokens and routes.
+  Tensor sending_, arriving_;  // i64 [ranks, 2] on the host: tokens and routes.
+  bool is_dry_run_;
 };
 
 }  // namespace turnout

@@ -20,6 +20,7 @@ class Context {
       : backend_(std::move(backend)), threads_(threads), mode_(mode), workspace_(new_arena()) {}
 
   Backend& backend() const { return *backend_; }
+  const std::shared_ptr<Backend>& shared_backend() const { return backend_; }
   /// The host's.
   int threads() const { return threads_; }
   void set_threads(int threads) { threads_ = threads; }

@@ -1,19 +1,24 @@
 #include "train/agreement.h"
 
+#include "comm/thread_ranks.h"
 #include "comm/world.h"
 #include "core/error.h"
+#include "train/planning/devices.h"
 
 namespace turnout {
 
-Transport* join_ranks(const Settings& settings) {
-  const auto timeout = [&] {
-    try {
-      return parse_options(settings).comm_timeout;
-    } catch (const InputError&) {
-      return kDefaultTimeout;
-    }
-  };
-  return join_world(timeout());
+void on_run_ranks(const Settings& settings, Purpose purpose,
+                  FunctionRef<void(Communicator&)> work) {
+  // Bad settings are refused later, by all the ranks together.
+  Options options;
+  try {
+    options = parse_options(settings);
+  } catch (const InputError&) {  // NOLINT(bugprone-empty-catch)
+  }
+  Transport* world = join_world(options.comm_timeout);
+  const Index threads = world != nullptr ? 1 : local_ranks(options, purpose);
+  if (threads == 1) return on_ranks(world, work);
+  run_on_threads(threads, [&](Transport& transport) { on_ranks(&transport, work); });
 }
 
 void require_same_facts(Communicator& comm, const std::map<std::string, std::string>& facts) {
@@ -32,6 +37,7 @@ void require_same_facts(Communicator& comm, const std::map<std::string, std::str
 }
 
 void require_same_settings(Communicator& comm, Options options) {
+  options.device.index.reset();
   std::map<std::string, std::string> texts{{"from", options.from}};
   for (const Setting& setting : settings_of(options)) {
     const bool may_differ = setting.name == "threads" || setting.name == "time_limit" ||

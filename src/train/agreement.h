@@ -3,6 +3,7 @@
 #include <map>
 
 #include "comm/communicator.h"
+#include "moe/router.h"
 #include "train/options.h"
 
 // Bringing a command's ranks together. Those that were started with other settings, or that see
@@ -11,9 +12,9 @@
 
 namespace turnout {
 
-/// `join_world`, within the settings' `comm.timeout`. Bad settings are left for the ranks to refuse
-/// together.
-Transport* join_ranks(const Settings& settings);
+/// Runs `work` as each of the ranks that a launcher started. Without one, the ranks are threads,
+/// one for each GPU that the mesh needs, and the caller's is rank 0.
+void on_run_ranks(const Settings& settings, Purpose purpose, FunctionRef<void(Communicator&)> work);
 
 void require_same_facts(Communicator& comm, const std::map<std::string, std::string>& facts);
 

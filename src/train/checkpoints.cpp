@@ -105,15 +105,15 @@ Checkpoint Checkpoint::find(const Path& path, const Notify& notify, Communicator
                        : Checkpoints(first.parent_path()).latest(notify, comm).value();
 }
 
-void Checkpoint::load_into(const Engine& engine) const {
+void Checkpoint::load_into(Engine& engine) const {
   const TensorFiles files(folder, kMomentsStem);
   for (const StoredTensor& moment : engine.optimizer().moments()) {
     files.read(moment, engine.comm().rank());
   }
-  require(route_counts.empty() || std::ssize(route_counts) == engine.route_counts().elements(),
+  require(route_counts.empty() || route_counts.size() == engine.route_counts().size(),
           "{}: its {} do not fit the model; restore it", (folder / kStateFile).string(),
           kCountsKey);
-  std::ranges::copy(route_counts, engine.route_counts().data<Index>());
+  if (!route_counts.empty()) engine.set_route_counts(route_counts);
 }
 
 ModelSource open_start(const Options& options, ModelPart part) {
@@ -193,8 +193,7 @@ void Checkpoints::save(const RunRecord& record, const RunPosition& position,
                   {"files", checksums_of(folder, writers, comm)}};
     if (!position.warned.empty()) state[kWarnedKey] = position.warned;
     if (source.config.router.options.training.balance_loss == GateOptions::BalanceLoss::batch) {
-      const auto* counts = engine.route_counts().data<Index>();
-      state[kCountsKey] = std::vector(counts, counts + engine.route_counts().elements());
+      state[kCountsKey] = engine.route_counts();
     }
     on_leader(comm, "saving", [&] {
       for (const auto& [name, writer] : writers) expect(state["files"].contains(name));

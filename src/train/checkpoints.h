@@ -31,7 +31,7 @@ struct Checkpoint {
   static Path locate(const Path& path);
   RunRecord record() const { return RunRecord::read(folder / RunRecord::kFile); }
   /// All but the weights.
-  void load_into(const Engine& engine) const;
+  void load_into(Engine& engine) const;
 };
 
 /// What `model` or `from` names, to look at. A checkpoint is not verified.

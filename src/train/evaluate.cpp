@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "comm/world.h"
+#include "comm/collectives.h"
 #include "core/error.h"
 #include "io/text.h"
 #include "train/agreement.h"
@@ -151,7 +151,7 @@ Evaluation evaluate(const Settings& settings, const Notify& notify, Communicator
   const Scored data =
       made_together(comm, "reading data", [&] { return Scored(options, source, say); });
   require_same_facts(comm, {{"model", source.fingerprint()}, {"data", data.fingerprint()}});
-  const auto engine = load_engine(source, options, Purpose::score, comm);
+  const auto engine = load_engine(source, options, Purpose::score, comm, say);
   const auto losses = score(*engine, data.sequences(), options.microbatch, [] { return false; });
   const Index needed = engine->refused_bytes();
   return made_together(comm, "scoring", [&] {
@@ -168,8 +168,13 @@ Evaluation evaluate(const Settings& settings, const Notify& notify, Communicator
 
 Evaluation evaluate(const Settings& settings,
                     const std::function<void(std::string_view)>& on_message) {
-  return on_ranks(join_ranks(settings),
-                  [&](Communicator& comm) { return evaluate(settings, on_message, comm); });
+  Evaluation result;
+  const std::thread::id caller = std::this_thread::get_id();
+  on_run_ranks(settings, Purpose::score, [&](Communicator& comm) {
+    Evaluation own = evaluate(settings, on_message, comm);
+    if (std::this_thread::get_id() == caller) result = std::move(own);
+  });
+  return result;
 }
 
 }  // namespace turnout

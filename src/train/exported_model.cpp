@@ -44,6 +44,18 @@ std::string checksum_of_files(Communicator& comm, const Path& folder) {
   });
 }
 
+// A piece at a time, because the host may have to download it.
+void add_master(const Parameter& parameter, Checksum& checksum) {
+  constexpr Index kPieceElements = Index{1} << 24;
+  const Index elements = parameter.master.elements();
+  std::vector<std::byte> room;
+  for (Index first = 0; first == 0 || first < elements; first += kPieceElements) {
+    const Tensor piece = parameter.on_host(
+        parameter.master.slice(0, first, std::min(kPieceElements, elements - first)), room);
+    checksum.add({piece.data<char>(), static_cast<std::size_t>(piece.bytes())});
+  }
+}
+
 void carry_over(const Path& folder, const Path& staging) {
   if (!fs::is_directory(folder)) return;
   for (const auto& entry : fs::directory_iterator(folder)) {
@@ -60,8 +72,7 @@ void export_model(Communicator& comm, const Path& folder, const ModelSource& sou
   // The step is not enough, because going back to an earlier checkpoint repeats step numbers.
   const std::string weights = joint_checksum(comm, [&](Checksum& own) {
     for (const Parameter& parameter : parameters.all()) {
-      if (parameter.is_frozen) continue;
-      own.add({parameter.master.data<char>(), static_cast<std::size_t>(parameter.master.bytes())});
+      if (!parameter.is_frozen) add_master(parameter, own);
     }
   });
   Json note = {{"step", step},

@@ -115,8 +115,9 @@ std::vector<Index> generate(const GenerateOptions& options,
           "temperature must be 0 or more");
   require(options.top_k >= 0, "top_k must be 0 or more");
   Communicator alone;
-  Options common = parse_options(
-      {{"precision", options.precision}, {"threads", std::to_string(options.threads)}});
+  Options common = parse_options({{"precision", options.precision},
+                                  {"device", options.device},
+                                  {"threads", std::to_string(options.threads)}});
   const ModelSource source = open_trained(trained_model_folder(options.model, alone));
   const ModelConfig& config = source.config;
   Transcript transcript(options, source);
@@ -128,7 +129,10 @@ std::vector<Index> generate(const GenerateOptions& options,
   const Index window = std::min(config.max_positions, prompt_length + options.tokens);
   common.seq_len = window;
   common.microbatch = 1;
-  const auto engine = load_engine(source, common, Purpose::generate, alone);
+  const auto engine =
+      load_engine(source, common, Purpose::generate, alone, [&](std::string_view message) {
+        if (options.on_message) options.on_message(message);
+      });
   // A model may have rows past its 256 bytes; they stand for no text.
   const Index choices =
       transcript.is_bytes() ? std::min<Index>(256, config.vocabulary) : config.vocabulary;
@@ -144,10 +148,12 @@ std::vector<Index> generate(const GenerateOptions& options,
     batch.add_document(std::span(text).last(unread), kNoTarget, cached);
     Index token = 0;
     engine->execute(schedule, {&batch, 1}, Purpose::generate, {}, [&](const PassState& state) {
-      const float* logits = state.last_logits.data<float>();
-      token = sample({logits, logits + choices}, options,
-                     RandomStream(options.seed, 0, "sample").uniform(made));
+      engine->readback().fetch(state.last_logits, [&](const Tensor& logits) {
+        token = sample({logits.data<float>(), static_cast<std::size_t>(choices)}, options,
+                       RandomStream(options.seed, 0, "sample").uniform(made));
+      });
     });
+    engine->readback().finish();
     cached += unread;
     if (on_token) on_token(token);
     if (transcript.add(token, made + 1 == options.tokens)) break;

@@ -38,16 +38,19 @@ ModelSource open_trained(const Path& folder) {
 }
 
 std::unique_ptr<Engine> load_engine(const ModelSource& source, const Options& options,
-                                    Purpose purpose, Communicator& comm) {
-  const Resources resources = Resources::of(options, comm);
+                                    Purpose purpose, Communicator& comm, const Notify& notify) {
+  const PlacedRun placed =
+      place_run(options, source.config, purpose, Resources::of(options, comm), comm, notify);
+  const Resources& resources = placed.resources;
   auto engine = made_together(comm, "loading", [&] {
-    const auto plan = plan_run(options, source.config, purpose, resources);
-    const std::string misfit = explain_misfit(*plan, options, resources);
+    const std::string misfit = explain_misfit(*placed.plan, options, resources);
     require(misfit.empty(), "{}", misfit);
-    auto made = RunPlan::make_engine(plan, comm, resources.memory_limit);
+    if (resources.gpu) notify("device: " + resources.backend->description(resources.threads));
+    auto made = RunPlan::make_engine(placed.plan, comm, resources.memory_limit);
     source.fill_masters(made->context(), made->parameters(), 0);
     return made;
   });
+  engine->connect(resources.peer_access);
   engine->adopt_masters();
   return engine;
 }

@@ -3,7 +3,7 @@
 #include <memory>
 
 #include "model/files/source.h"
-#include "train/planning/fit.h"
+#include "train/planning/devices.h"
 
 // Opening a trained model to run it forward. Functions that take `comm` are collective.
 
@@ -13,8 +13,8 @@ namespace turnout {
 Path trained_model_folder(const Path& path, Communicator& comm);
 ModelSource open_trained(const Path& folder);
 
-/// For passes of `microbatch` sequences of `seq_len`.
+/// For passes of `microbatch` sequences of `seq_len`. It says which GPU it takes, if any.
 std::unique_ptr<Engine> load_engine(const ModelSource& source, const Options& options,
-                                    Purpose purpose, Communicator& comm);
+                                    Purpose purpose, Communicator& comm, const Notify& notify);
 
 }  // namespace turnout

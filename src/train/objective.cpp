@@ -10,9 +10,10 @@
 namespace turnout {
 namespace {
 
-double summed_loss(const PassState::Head& head) {
-  const float* losses = head.token_losses.data<float>();
-  return std::accumulate(losses, losses + head.token_losses.size(0), 0.0);
+void add_loss(Readback& readback, const PassState::Head& head, double& total) {
+  readback.fetch(head.token_losses, [&total](const Tensor& losses) {
+    total += std::accumulate(losses.data<float>(), losses.data<float>() + losses.size(0), 0.0);
+  });
 }
 
 double share_of(double count) { return 1 / std::max(count, 1.0); }
@@ -39,19 +40,24 @@ std::vector<double> count_targets(const Engine& engine, std::span<const TokenBat
 // the order of the micro-batches, whatever the schedule.
 class StepTotals {
  public:
-  explicit StepTotals(const ModelConfig& config)
-      : config_(config), values_(block_start(config.blocks())) {}
+  explicit StepTotals(Engine& engine)
+      : config_(engine.config()),
+        readback_(engine.readback()),
+        values_(block_start(config.blocks())) {}
 
   void add(const PassState& state) {
     if (state.heads.contains(0)) values_[kTokens] += static_cast<double>(state.pass.batch.size());
-    for (const auto& [depth, head] : state.heads) values_[kHeads + depth] += summed_loss(head);
+    for (const auto& [depth, head] : state.heads)
+      add_loss(readback_, head, values_[kHeads + depth]);
     for (const auto& [layer, block] : state.blocks) {
       if (config_.has_router(layer)) add(block.feed_forward, &values_[block_start(layer)]);
     }
   }
 
   void finish(Engine& engine) {
-    values_[kGradientSquares] = engine.optimizer().gradient_squares(engine.context());
+    readback_.fetch(engine.optimizer().gradient_squares(engine.context()),
+                    [&](const Tensor& sum) { values_[kGradientSquares] = *sum.data<double>(); });
+    readback_.finish();
     sum_over_ranks(engine.comm(), values_, "summing the losses");
   }
 
@@ -84,22 +90,27 @@ class StepTotals {
     return kHeads + config_.mtp_depth + 1 + block * (kCounts + config_.experts);
   }
 
-  static void add(const FeedForward::State& block, double* totals) {
-    const GateReport& report = block.routing.report;
-    const std::span counts(report.counts.data<Index>(), report.counts.size(0));
-    std::transform(counts.begin(), counts.end(), totals + kCounts, totals + kCounts, std::plus{});
-    const Index dropped = *report.dropped.data<Index>();
-    const Index rows = block.experts.exchange
-                           ? block.experts.arrivals.rows
-                           : std::accumulate(counts.begin(), counts.end(), -dropped);
-    totals[kBalance] += report.losses.data<float>()[kBalanceLoss];
-    totals[kZ] += report.losses.data<float>()[kZLoss];
-    totals[kDropped] += static_cast<double>(dropped);
-    totals[kRecomputed] += static_cast<double>(
-        std::max<Index>(rows - block.experts.stack.batch.preactivations.size(0), 0));
+  void add(const FeedForward::State& block, double* totals) {
+    const bool is_exchanged = block.experts.exchange.has_value();
+    const Index arrived = block.experts.arrivals.rows;
+    const Index saved = block.experts.stack.batch.preactivations.size(0);
+    const Index experts = config_.experts;
+    readback_.fetch(block.routing.packed_report, [=](const Tensor& packed) {
+      const GateReport report = unpack_report(packed);
+      const std::span counts(report.counts.data<Index>(), experts);
+      std::transform(counts.begin(), counts.end(), totals + kCounts, totals + kCounts, std::plus{});
+      const Index dropped = *report.dropped.data<Index>();
+      const Index rows =
+          is_exchanged ? arrived : std::accumulate(counts.begin(), counts.end(), -dropped);
+      totals[kBalance] += report.losses.data<float>()[kBalanceLoss];
+      totals[kZ] += report.losses.data<float>()[kZLoss];
+      totals[kDropped] += static_cast<double>(dropped);
+      totals[kRecomputed] += static_cast<double>(std::max<Index>(rows - saved, 0));
+    });
   }
 
   const ModelConfig& config_;
+  Readback& readback_;
   std::vector<double> values_;
 };
 
@@ -131,7 +142,7 @@ Losses compute_gradients(Engine& engine, const Schedule& schedule,
     const double each = options.mtp_weight / static_cast<double>(engine.config().mtp_depth);
     inputs.weights.token.push_back(static_cast<float>(each * share_of(count)));
   }
-  StepTotals totals(engine.config());
+  StepTotals totals(engine);
   engine.execute(schedule, batches, Purpose::train, inputs,
                  [&](const PassState& state) { totals.add(state); });
   totals.finish(engine);
@@ -139,9 +150,11 @@ Losses compute_gradients(Engine& engine, const Schedule& schedule,
 }
 
 void rebalance_routers(Engine& engine, const std::vector<LayerLoad>& loads, double bias_rate) {
+  std::vector<Index> counts = engine.route_counts();
   for (const LayerLoad& load : loads) {
-    std::ranges::copy(load.counts, engine.route_counts().row<Index>(load.layer));
+    std::ranges::copy(load.counts, counts.begin() + load.layer * engine.config().experts);
   }
+  engine.set_route_counts(std::move(counts));
   if (bias_rate > 0) engine.update_router_biases(bias_rate);
 }
 
@@ -164,8 +177,9 @@ std::optional<Losses> score(Engine& engine, const Sequences& sequences, Index mi
     });
     engine.execute(engine.schedule(Purpose::score, std::ssize(batches)), batches, Purpose::score,
                    {}, [&](const PassState& state) {
-                     if (!state.heads.empty()) loss += summed_loss(state.heads.at(0));
+                     if (!state.heads.empty()) add_loss(engine.readback(), state.heads.at(0), loss);
                    });
+    engine.readback().finish();
     if (engine.refused_bytes() > 0) return std::nullopt;
   }
   std::array sums{loss, targets};

@@ -8,6 +8,7 @@
 #include "moe/router_options.h"
 #include "plan/layout.h"
 #include "plan/outline.h"
+#include "train/device_setting.h"
 #include "turnout/turnout.h"
 
 namespace turnout {
@@ -37,6 +38,7 @@ struct Options {
   double val_fraction = kUnset;
   Index eval_every = kUnset, save_every = 0, keep_checkpoints = 2;
   double time_limit = 0;
+  DeviceSetting device;
   Index threads = 0, memory_limit = kUnset;
   DType precision = DType::bf16, save_dtype = DType::bf16;
   OptimizerOptions optimizer;

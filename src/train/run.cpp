@@ -10,6 +10,7 @@
 #include "train/defaults.h"
 #include "train/exported_model.h"
 #include "train/model_settings.h"
+#include "train/planning/devices.h"
 #include "train/planning/forecast.h"
 #include "train/watch/trace.h"
 
@@ -177,27 +178,35 @@ Run Run::open(const Settings& settings, const Notify& notify, Communicator& comm
   run.folder = std::move(folder);
   require_same_facts(comm, run.record.fingerprints);
   resources.data_bytes = run.data.bytes_held();
-  run.resources = resources;
+  std::optional<DeviceSetting> ran_on;
+  if (earlier && run.position.step > 0) {
+    ran_on = DeviceSetting::parse(earlier->values.contains("device") ? earlier->values.at("device")
+                                                                     : "cpu");
+  }
+  const PlacedRun placed =
+      place_run(run.options, run.source.config, Purpose::train, resources, comm, notify, ran_on);
+  const auto& plan = placed.plan;
+  run.resources = resources = placed.resources;
 
   std::vector<RunRecord::Change> changes;
-  const auto plan = made_together(comm, "planning", [&] {
-    auto chosen = plan_run(run.options, run.source.config, Purpose::train, resources);
-    run.record.values["mesh.data"] = std::to_string(chosen->layout().mesh.size(Axis::data));
+  together(comm, "planning", [&] {
+    run.record.values["device"] = resources.device_name();
+    run.record.values["mesh.data"] = std::to_string(plan->layout().mesh.size(Axis::data));
     if (earlier)
       changes = run.record.continue_from(*earlier, run.position.step, run.folder->path());
     require(run.options.steps >= run.position.step,
             "steps is {}, but the run in {} has taken {}; raise steps, or choose another out",
             run.options.steps, run.options.out, run.position.step);
-    const std::string misfit = explain_misfit(*chosen, run.options, resources);
+    const std::string misfit = explain_misfit(*plan, run.options, resources);
     require(misfit.empty(), "{}", misfit);
-    require_room_on_disk(run, chosen->parameters());
-    forecast(*chosen);  // It checks the schedules.
-    return chosen;
+    require_room_on_disk(run, plan->parameters());
+    forecast(*plan);  // It checks the schedules.
   });
   together(comm, "loading", [&] {
     run.engine = RunPlan::make_engine(plan, comm, resources.memory_limit);
     load_state(run, run.folder->resumed());
   });
+  run.engine->connect(resources.peer_access);
   run.engine->adopt_masters();
   run.worst_case_bytes = plan->worst_case_bytes();
 

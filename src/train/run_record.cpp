@@ -102,6 +102,7 @@ std::vector<RunRecord::Change> RunRecord::continue_from(const RunRecord& earlier
   // A run from before a setting existed was as that setting's default is.
   Options defaults;
   defaults.mesh = {};
+  defaults.device.is_auto = false;
   for (const Setting& setting : settings_of(defaults)) {
     if (setting.on_resume == OnResume::ignore) continue;
     const std::string name(setting.name);

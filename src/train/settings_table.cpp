@@ -88,12 +88,15 @@ Rows machine_rows(Options& o) {
   using namespace codec;
   using enum OnResume;
   return {
+      {"device", log_afresh, device_codec(o.device),
+       "`cpu`, `cuda` or `cuda:N`. `auto` takes GPUs if each rank can have one and the run fits, "
+       "but a resume stays where it ran"},
       {"threads", ignore, whole(o.threads, 0, 1024),
        "For each rank; 0: OMP_NUM_THREADS, or else the cores that the affinity mask and the cgroup "
        "allow"},
       {"memory_limit", ignore, size(o.memory_limit),
        "Refuse a run whose planned peak on a rank is higher, as in `500MB` or `8GiB`",
-       "a rank's share of the machine or cgroup"},
+       "what is free on its GPU, or a rank's share of the machine or cgroup"},
       {"precision", refuse, float_type(o.precision),
        "`bf16` or `f32` operands. Sums, master weights, gradients, the residual stream and router "
        "scores are always f32"},

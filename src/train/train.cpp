@@ -4,7 +4,7 @@
 #include <cmath>
 #include <numeric>
 
-#include "comm/world.h"
+#include "comm/collectives.h"
 #include "core/clock.h"
 #include "core/error.h"
 #include "core/system.h"
@@ -268,8 +268,16 @@ TrainResult train(const Settings& settings, const TrainCallbacks& callbacks, Com
 }
 
 TrainResult train(const Settings& settings, const TrainCallbacks& callbacks) {
-  return on_ranks(join_ranks(settings),
-                  [&](Communicator& comm) { return train(settings, callbacks, comm); });
+  TrainResult result;
+  const std::thread::id caller = std::this_thread::get_id();
+  on_run_ranks(settings, Purpose::train, [&](Communicator& comm) {
+    if (std::this_thread::get_id() == caller) {
+      result = train(settings, callbacks, comm);
+    } else {
+      train(settings, {}, comm);
+    }
+  });
+  return result;
 }
 
 }  // namespace turnout

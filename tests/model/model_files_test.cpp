@@ -58,9 +58,8 @@ const Family& qwen() { return *Family::find("qwen3_moe"); }
 struct Weights {
   Weights(const std::string& json, int seed, const Layout& layout = {}, Index rank = 0)
       : model(parameters, ModelConfig::parse(json, "")) {
-    Context context = cpu_context(1);
     parameters.place(layout, rank);
-    parameters.allocate(arena, DType::f32, false);
+    parameters.allocate(context.backend(), arena, DType::f32, false);
     for (const Parameter& parameter : parameters.all())
       initialize(context, parameter, rank, seed, 1);
   }
@@ -76,6 +75,7 @@ struct Weights {
     StoredWeights(folder, qwen()).load(parameters, [](const Parameter&) { return true; });
   }
 
+  Context context = cpu_context(1);
   Arena arena;
   Parameters parameters;
   Model model;

@@ -267,9 +267,9 @@ TEST_F(Ranks, ThePlanKnowsWhatEachRankStoresAndSends) {
     EXPECT_EQ(forecast(*plan).traffic[comm.rank() / 8].total(), sent);
     const ArenaSizes used = engine.arena_sizes();
     const LivePasses live = plan->live_passes(comm.rank() / 8);
-    EXPECT_EQ(memory.peak() - memory.process, used.state + used.workspace + used.weight_traffic +
-                                                  used.stage_link + live.in_flight * used.saved +
-                                                  live.working * used.transient);
+    EXPECT_EQ(
+        memory.peak() - memory.process,
+        used.state + used.buffers() + live.in_flight * used.saved + live.working * used.transient);
   });
 }
 

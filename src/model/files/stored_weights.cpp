@@ -109,7 +109,8 @@ void StoredWeights::load(const Parameters& parameters, Wanted wanted,
 
 void StoredWeights::check_repeat(const Parameter& parameter, const Alias& alias, Index rank) const {
   Arena arena;
-  const Tensor& master = parameter.master;
+  std::vector<std::byte> room;
+  const Tensor master = parameter.on_host(parameter.master, room);
   const Tensor repeat = arena.allocate(alias.name, master.dtype(), master.shape());
   files_.read({alias.name, parameter.shape, &parameter, repeat}, rank);
   require(std::equal(master.data(), master.data() + master.bytes(), repeat.data()),

@@ -75,23 +75,29 @@ void TensorFiles::read(const StoredTensor& tensor, Index rank) const {
   TensorValues reader = this->values(tensor);
   const Parameter& parameter = *tensor.parameter;
   const Box stored = parameter.placement.stored(rank);
-  std::vector<float> values;
+  std::vector<float> values, staged;
   for (Index at = 0; at < tensor.shape.elements(); at += kReadElements) {
     const Range piece{tensor.offset + at, std::min(kReadElements, tensor.shape.elements() - at)};
     const Range wanted = parameter.placement.owned_among(rank, piece);
     if (wanted.count == 0) continue;
     values.resize(piece.count);
     reader.read(at, values);
+    const Tensor target = tensor.owned.slice(0, wanted.first - parameter.owned.first, wanted.count);
+    const bool is_staged = target.device() != Device::cpu;
+    if (is_staged) staged.resize(wanted.count);
+    const Tensor filled =
+        is_staged ? Tensor(staged.data(), target.dtype(), target.shape()) : target;
     stored.for_each_run(wanted, [&](Range run, Index offset) {
       const auto from = std::span(values).subspan(offset - piece.first, run.count);
-      const Index position = run.first - parameter.owned.first;
-      if (tensor.owned.dtype() == DType::f32) {
-        std::ranges::copy(from, tensor.owned.data<float>() + position);
+      const Index position = run.first - wanted.first;
+      if (filled.dtype() == DType::f32) {
+        std::ranges::copy(from, filled.data<float>() + position);
       } else {
-        std::ranges::transform(from, tensor.owned.data<Bf16>() + position,
+        std::ranges::transform(from, filled.data<Bf16>() + position,
                                [](float value) { return Bf16::round(value); });
       }
     });
+    if (is_staged) parameter.backend->upload(filled, target);
   }
 }
 

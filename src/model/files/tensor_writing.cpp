@@ -96,6 +96,7 @@ class ShardWave {
   void take_round() {
     Exchange exchange{.name = "saving", .channel = Channel::weights};
     std::deque<std::vector<float>> widened;
+    std::deque<std::vector<std::byte>> downloaded;
     for (Index writer = 0; writer < std::ssize(shards_); ++writer) {
       const Shard& shard = shards_[writer];
       if (shard.is_finished()) continue;
@@ -103,8 +104,9 @@ class ShardWave {
       if (tensor.produce) continue;
       const Range mine = tensor.parameter->placement.owned_among(comm_.rank(), shard.piece());
       if (mine.count == 0) continue;
-      const Tensor part =
-          tensor.owned.slice(0, mine.first - tensor.parameter->owned.first, mine.count);
+      const Tensor part = tensor.parameter->on_host(
+          tensor.owned.slice(0, mine.first - tensor.parameter->owned.first, mine.count),
+          downloaded.emplace_back());
       exchange.sends.push_back({writer, as_f32(part, widened.emplace_back())});
     }
     const bool writes = own_ != nullptr && !own_->is_finished();

@@ -3,8 +3,8 @@
 #include "train/engine/engine.h"
 
 #include <algorithm>
+#include <numeric>
 
-#include "backend/factory.h"
 #include "comm/collectives.h"
 #include "ops/elementwise.h"
 
@@ -15,11 +15,22 @@ const Parameters& allocated(Parameters& parameters, Arena& arena, Index reserved
                             const EngineOptions& options, Index rank) {
   arena.reserve(reserved_bytes);
   parameters.place(options.layout, rank);
-  parameters.allocate(arena, options.precision, options.purpose == Purpose::train);
+  parameters.allocate(*options.backend, arena, options.precision,
+                      options.purpose == Purpose::train);
   return parameters;
 }
 
 }  // namespace
+
+Index ArenaSizes::buffers() const {
+  return std::accumulate(weight_traffic.begin(), weight_traffic.end(), workspace + stage_link);
+}
+
+bool ArenaSizes::is_within(const ArenaSizes& reserved) const {
+  return state <= reserved.state && saved <= reserved.saved && transient <= reserved.transient &&
+         workspace <= reserved.workspace && stage_link <= reserved.stage_link &&
+         std::ranges::equal(weight_traffic, reserved.weight_traffic, std::less_equal{});
+}
 
 Outline outline_of(const ModelConfig& config, const EngineOptions& options,
                    const Parameters& placed) {
@@ -29,8 +40,12 @@ Outline outline_of(const ModelConfig& config, const EngineOptions& options,
 }
 
 Engine::Engine(const ModelConfig& config, const EngineOptions& options, Communicator& comm,
-               const ArenaSizes& reserved)
-    : Engine(config, options, &comm, comm.rank(), reserved) {}
+               const ArenaSizes& reserved, const LivePasses& passes)
+    : Engine(config, options, &comm, comm.rank(), reserved) {
+  for (Index i = 0; i < passes.in_flight; ++i) add_slot();
+  for (Index i = 0; i < passes.working; ++i)
+    idle_transients_.push_back(new_arena(reserved.transient));
+}
 
 Engine::Engine(const ModelConfig& config, const EngineOptions& options, Index rank)
     : Engine(config, options, nullptr, rank, {}) {}
@@ -41,7 +56,7 @@ Engine::Engine(const ModelConfig& config, const EngineOptions& options, Communic
       options_(options),
       reserved_(reserved),
       comm_(comm != nullptr ? *comm : alone_),
-      context_(cpu_context(options.threads, comm != nullptr ? Mode::real : Mode::dry_run)),
+      context_(options.backend, options.threads, comm != nullptr ? Mode::real : Mode::dry_run),
       state_(context_.new_arena()),
       model_(parameters_, config),
       optimizer_(state_, allocated(parameters_, state_, reserved.state, options, rank)),
@@ -51,9 +66,10 @@ Engine::Engine(const ModelConfig& config, const EngineOptions& options, Communic
       rotary_table_(state_.allocate("rotary table", DType::f32,
                                     {options.positions, config.attention.rope.width()})),
       route_counts_(state_.allocate("route counts", DType::i64, {config.blocks(), config.experts})),
+      readback_(context_),
       weight_traffic_(context_, comm_, parameters_, layout().mesh, reserved.weight_traffic),
-      stage_link_(context_, comm_, layout(), rank, config.hidden) {
-  if (comm != nullptr) std::fill_n(route_counts_.data<Index>(), route_counts_.elements(), 0);
+      stage_link_(context_, comm_, layout(), rank, config.hidden, reserved.stage_link) {
+  if (comm != nullptr) set_route_counts(std::vector<Index>(route_counts_.elements()));
   context_.workspace().reserve(reserved.workspace);
   const AttentionConfig& attention = config.attention;
   fill_rotary_table(context_, attention.rope.frequencies(),
@@ -67,8 +83,27 @@ Engine::Engine(const ModelConfig& config, const EngineOptions& options, Communic
   }
 }
 
+void Engine::connect(PeerAccess access) {
+  if (comm_.ranks() == 1 || !context_.backend().has_peer_groups()) return;
+  const std::vector<Index> sharers = weight_traffic_.peers(), neighbours = stage_link_.peers();
+  const std::vector<Index> none;
+  const bool trains = options_.purpose == Purpose::train;
+  std::vector<Index> expert_ranks = outline_.travelling.empty() ? none : group_.ranks;
+  std::erase(expert_ranks, comm_.rank());
+  device_link_.emplace(comm_, context_.backend(),
+                       ChannelPeers{{Channel::tokens, expert_ranks},
+                                    {Channel::weights, sharers},
+                                    {Channel::gradients, trains ? sharers : none},
+                                    {Channel::forward, neighbours},
+                                    {Channel::backward, trains ? neighbours : none}},
+                       access);
+}
+
 Schedule Engine::schedule(Purpose purpose, Index microbatches) const {
-  const Index stage = layout().stage_of(parameters_.rank());
+  return schedule_of(layout().stage_of(parameters_.rank()), purpose, microbatches);
+}
+
+Schedule Engine::schedule_of(Index stage, Purpose purpose, Index microbatches) const {
   return purpose == Purpose::train ? training_schedule(outline_, stage, microbatches)
                                    : forward_schedule(outline_, stage, microbatches);
 }
@@ -82,10 +117,21 @@ void Engine::adopt_masters() {
 }
 
 void Engine::update(const AdamWStep& step) {
-  const double start = now();
+  const Timeline::Mark start = mark_time();
   optimizer_.update(context_, step);
-  if (Timeline* timeline = comm_.timeline()) timeline->add("compute", "update", start);
+  if (start) comm_.timeline()->add("compute", "update", start, mark_time());
   weight_traffic_.publish(WeightTraffic::Which::unfrozen);
+}
+
+// Null unless the run is traced.
+Timeline::Mark Engine::mark_time() {
+  return comm_.timeline() != nullptr ? context_.backend().stream().record(Timing::on) : nullptr;
+}
+
+void Engine::set_route_counts(std::vector<Index> counts) {
+  host_route_counts_ = std::move(counts);
+  context_.backend().upload({host_route_counts_.data(), DType::i64, route_counts_.shape()},
+                            route_counts_);
 }
 
 void Engine::update_router_biases(double rate) {
@@ -101,9 +147,12 @@ Index Engine::refused_bytes() {
 ArenaSizes Engine::arena_sizes() {
   ArenaSizes sizes{.state = state_.peak_bytes(),
                    .workspace = context_.workspace().peak_bytes(),
-                   .weight_traffic = weight_traffic_.peak_bytes(),
-                   .stage_link = stage_link_.peak_bytes()};
-  for (const Slot& slot : slots_) sizes.saved = std::max(sizes.saved, slot.saved.peak_bytes());
+                   .stage_link = stage_link_.peak_bytes(),
+                   .weight_traffic = weight_traffic_.peak_bytes()};
+  for (const Slot& slot : slots_) {
+    sizes.saved = std::max(sizes.saved, slot.saved.peak_bytes());
+    sizes.pinned = std::max(sizes.pinned, slot.pinned.peak_bytes());
+  }
   for (const Arena& arena : idle_transients_) {
     sizes.transient = std::max(sizes.transient, arena.peak_bytes());
   }
@@ -112,6 +161,8 @@ ArenaSizes Engine::arena_sizes() {
 
 void Engine::poison() {
   poisoned_ = true;
+  for (Slot& slot : slots_) slot.saved.poison();
+  for (Arena& arena : idle_transients_) arena.poison();
   context_.workspace().poison();
   weight_traffic_.poison();
   stage_link_.poison();

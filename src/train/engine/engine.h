@@ -3,9 +3,12 @@
 #include <deque>
 #include <optional>
 
+#include "backend/factory.h"
+#include "comm/device_link.h"
 #include "plan/schedule.h"
 #include "train/engine/memory_guard.h"
 #include "train/engine/optimizer.h"
+#include "train/engine/readback.h"
 #include "train/engine/stage_link.h"
 #include "train/engine/weight_traffic.h"
 
@@ -14,10 +17,11 @@ namespace turnout {
 struct EngineOptions {
   Purpose purpose = Purpose::train;
   DType precision = DType::bf16;
-  int threads = 0;
+  int threads = 1;
   Index positions = 0;  // The longest document, with what is cached of it.
   Remat remat{};
   Layout layout{};
+  std::shared_ptr<Backend> backend = cpu_backend();
 };
 
 /// What a training step's passes need beyond their tokens.
@@ -31,7 +35,14 @@ struct StepInputs {
 struct ArenaSizes {
   Index state = 0;                 // Weights, gradients and moments.
   Index saved = 0, transient = 0;  // Of the largest pass.
-  Index workspace = 0, weight_traffic = 0, stage_link = 0;
+  Index workspace = 0, stage_link = 0;
+  WeightTraffic::LaneBytes weight_traffic{};
+  Index pinned = 0;  // Of a pass, on the host.
+
+  /// Workspace and transfers.
+  Index buffers() const;
+  /// Whether no arena is larger than its like in `reserved`.
+  bool is_within(const ArenaSizes& reserved) const;
 
   bool operator==(const ArenaSizes&) const = default;
 };
@@ -42,16 +53,20 @@ Outline outline_of(const ModelConfig& config, const EngineOptions& options,
 /// One rank's part of a model with its memory, and the one executor of schedules.
 class Engine {
  public:
-  /// `reserved` is taken in advance, as address space. Past it, the arenas grow as they are used.
+  /// `reserved` is taken in advance, with arenas for so many passes. Past it, the arenas grow as
+  /// they are used.
   Engine(const ModelConfig& config, const EngineOptions& options, Communicator& comm,
-         const ArenaSizes& reserved = {});
-  /// On Device::none, standing in for any rank.
+         const ArenaSizes& reserved = {}, const LivePasses& passes = {});
+  /// For a dry run, standing in for any rank.
   Engine(const ModelConfig& config, const EngineOptions& options, Index rank);
+
+  /// Collective, before any other exchange. It does nothing if the host's transport carries them.
+  void connect(PeerAccess access);
 
   /// This rank's.
   Schedule schedule(Purpose purpose, Index microbatches) const;
   /// Collective. Runs the actions on this rank's `batches`. `on_done` sees each pass after its last
-  /// action.
+  /// action, which may only be queued: it reads results through `readback`.
   void execute(const Schedule& schedule, std::span<const TokenBatch> batches, Purpose purpose,
                const StepInputs& inputs, FunctionRef<void(const PassState&)> on_done);
 
@@ -59,8 +74,9 @@ class Engine {
   void adopt_masters();
   void update(const AdamWStep& step);
 
-  /// i64 [blocks, experts]: the last step's routes, which the routers balance against.
-  const Tensor& route_counts() const { return route_counts_; }
+  /// [blocks, experts]: the last step's routes, which the routers balance against.
+  const std::vector<Index>& route_counts() const { return host_route_counts_; }
+  void set_route_counts(std::vector<Index> counts);
   void update_router_biases(double rate);
 
   /// All ranks set one, or none. A pass in which it refuses tokens goes on without them, and its
@@ -73,11 +89,12 @@ class Engine {
   const Layout& layout() const { return options_.layout; }
   Communicator& comm() const { return comm_; }
   Context& context() { return context_; }
+  Readback& readback() { return readback_; }
   Parameters& parameters() { return parameters_; }
   const Optimizer& optimizer() const { return optimizer_; }
   KeyValueCache& cache() { return cache_; }
 
-  /// For Device::none.
+  /// For a dry run.
   void assume_loads(std::vector<TokenLoad> loads) { group_.assumed_loads = std::move(loads); }
   ArenaSizes arena_sizes();
   /// For tests: all later scratch, activations and messages start and end as NaN.
@@ -86,18 +103,21 @@ class Engine {
  private:
   // One pass in flight. What is pending is last, so that it is dropped before its memory.
   struct Slot {
-    Arena saved;
+    Arena saved, pinned;
     Arena transient;  // From the pool, while the pass is working.
     bool is_working = false;
     MicroBatch batch{};
     std::optional<PassState> state{};
     std::vector<Pending> tokens{};
-    StageLink::Crossing crossing{};
   };
 
   Engine(const ModelConfig& config, const EngineOptions& options, Communicator* comm, Index rank,
          const ArenaSizes& reserved);
 
+  Schedule schedule_of(Index stage, Purpose purpose, Index microbatches) const;
+  TransferSteps transfers_of(const Schedule& schedule, Purpose purpose, Index microbatches);
+  Timeline::Mark mark_time();
+  Slot& add_slot();
   Slot& begin_pass(const TokenBatch& batch, Index microbatch, Purpose purpose,
                    const StepInputs& inputs);
   void set_working(Slot& slot, bool is_working);
@@ -118,14 +138,19 @@ class Engine {
   Outline outline_;
   ExpertGroup group_;
   Tensor rotary_table_, route_counts_;
+  std::vector<Index> host_route_counts_;
   KeyValueCache cache_;
+  Readback readback_;
   std::optional<MemoryGuard> guard_;
   Exchange outgoing_;
   std::vector<Arena> idle_transients_;
   bool poisoned_ = false;
+  std::map<std::pair<Purpose, Index>, TransferSteps> paired_transfers_;  // And by micro-batches.
   WeightTraffic weight_traffic_;
-  StageLink stage_link_;
   std::deque<Slot> slots_;
+  // These two go before the memory that their transfers are in.
+  StageLink stage_link_;
+  std::optional<DeviceLink> device_link_;
 };
 
 }  // namespace turnout

@@ -6,24 +6,10 @@
 #include <algorithm>
 
 #include "train/engine/engine.h"
+#include "train/engine/micro_batch.h"
 
 namespace turnout {
 namespace {
-
-// Kernels only read a micro-batch, so on the CPU it can stay where it is.
-MicroBatch view_of(const TokenBatch& batch, Device device) {
-  const auto view = [device](const std::vector<Index>& values) {
-    return Tensor(const_cast<Index*>(values.data()), DType::i64, {std::ssize(values)}, device);
-  };
-  MicroBatch viewed{view(batch.tokens),
-                    view(batch.targets),
-                    view(batch.positions),
-                    {view(batch.document_offsets), batch.longest_document}};
-  for (const TokenBatch::Shifted& shifted : batch.ahead) {
-    viewed.ahead.push_back({view(shifted.tokens), view(shifted.targets), view(shifted.mask)});
-  }
-  return viewed;
-}
 
 std::string with_microbatch(const Action& action) {
   return fmt::format("{}, micro-batch {}", name_of(action), action.microbatch);
@@ -38,14 +24,18 @@ Arena Engine::new_arena(Index bytes) {
   return arena;
 }
 
+Engine::Slot& Engine::add_slot() {
+  Slot& slot = slots_.emplace_back(
+      Slot{new_arena(reserved_.saved), context_.new_pinned_arena(), context_.new_arena()});
+  slot.pinned.reserve(reserved_.pinned);
+  return slot;
+}
+
 Engine::Slot& Engine::begin_pass(const TokenBatch& batch, Index microbatch, Purpose purpose,
                                  const StepInputs& inputs) {
   const auto idle = std::ranges::find_if(slots_, [](const Slot& slot) { return !slot.state; });
-  Slot& slot = idle != slots_.end()
-                   ? *idle
-                   : slots_.emplace_back(
-                         Slot{new_arena(reserved_.saved), Arena(host_memory(), Mode::dry_run)});
-  slot.batch = view_of(batch, Device::cpu);
+  Slot& slot = idle != slots_.end() ? *idle : add_slot();
+  slot.batch = upload_batch(context_, slot.saved, batch);
   // A step's micro-batches have equal room, so this is the same under every layout.
   const Index first_token = purpose == Purpose::train
                                 ? layout().microbatch_of(parameters_.rank(), microbatch) *
@@ -65,7 +55,8 @@ Engine::Slot& Engine::begin_pass(const TokenBatch& batch, Index microbatch, Purp
       .expert_group = group_,
       .outgoing = outgoing_,
       .saved = purpose == Purpose::train ? slot.saved : slot.transient,
-      .transient = slot.transient};
+      .transient = slot.transient,
+      .pinned = slot.pinned};
   slot.state.emplace(PassState{pass, slot.saved});
   return slot;
 }
@@ -74,7 +65,7 @@ void Engine::set_working(Slot& slot, bool is_working) {
   if (std::exchange(slot.is_working, is_working) == is_working) return;
   if (!is_working) {
     slot.transient.clear();
-    idle_transients_.push_back(std::exchange(slot.transient, Arena(host_memory(), Mode::dry_run)));
+    idle_transients_.push_back(std::exchange(slot.transient, context_.new_arena()));
   } else if (idle_transients_.empty()) {
     slot.transient = new_arena(reserved_.transient);
   } else {
@@ -94,7 +85,7 @@ void Engine::admit_tokens(Index layer, TokenExchange& exchange) {
     votes.receives.push_back({group_.ranks[i], all[i]});
   }
   comm_.run(votes);
-  if (std::ranges::count(refusals, 1) > 0) exchange.cancel();
+  if (std::ranges::count(refusals, 1) > 0) exchange.cancel(context_);
 }
 
 void Engine::run(const Action& action, Slot& slot) {
@@ -107,15 +98,12 @@ void Engine::run(const Action& action, Slot& slot) {
     auto& exchange = state.blocks[action.site.layer].feed_forward.experts.exchange;
     if (exchange) admit_tokens(action.site.layer, *exchange);
   }
-  stage_link_.await(action, slot.crossing);
   weight_traffic_.lend(action);
 
-  const double start = now();
+  const Timeline::Mark start = mark_time();
   model_.run(action, state);
-  stage_link_.run(action, state, slot.crossing);
-  if (Timeline* timeline = comm_.timeline()) {
-    timeline->add("compute", with_microbatch(action), start);
-  }
+  stage_link_.run(action, state);
+  if (start) comm_.timeline()->add("compute", with_microbatch(action), start, mark_time());
 
   if (!outgoing_.empty()) {
     outgoing_.name = "exchange after " + with_microbatch(action);
@@ -125,17 +113,38 @@ void Engine::run(const Action& action, Slot& slot) {
   weight_traffic_.scatter(action);
 }
 
+TransferSteps Engine::transfers_of(const Schedule& schedule, Purpose purpose, Index microbatches) {
+  const Pipeline& pipeline = layout().pipeline;
+  const Index stage = layout().stage_of(parameters_.rank());
+  if (!device_link_ || pipeline.stages == 1) {
+    return eager_transfers(schedule, pipeline, stage, microbatches);
+  }
+  TransferSteps& paired = paired_transfers_[{purpose, microbatches}];
+  if (!paired.empty()) return paired;
+  std::vector<Schedule> all;
+  for (Index each = 0; each < pipeline.stages; ++each) {
+    all.push_back(schedule_of(each, purpose, microbatches));
+  }
+  expect(all[stage] == schedule);
+  return paired = paired_transfers(all, pipeline, stage, microbatches);
+}
+
 void Engine::execute(const Schedule& schedule, std::span<const TokenBatch> batches, Purpose purpose,
                      const StepInputs& inputs, FunctionRef<void(const PassState&)> on_done) {
   const Index chunks = layout().pipeline.chunks;
   const std::vector<Ending> endings = endings_of(schedule, chunks);
   std::vector<Slot*> slot_of(batches.size() * chunks);
+  const TransferSteps transfers = transfers_of(schedule, purpose, std::ssize(batches));
   stage_link_.begin(batches);
+  stage_link_.take(transfers[0]);
   for (std::size_t i = 0; i < schedule.size(); ++i) {
     const Action& action = schedule[i];
     if (action.phase == Phase::gather) weight_traffic_.gather(action.site);
     if (action.phase == Phase::reduce) weight_traffic_.reduce(action.site);
-    if (!action.belongs_to_pass()) continue;
+    if (!action.belongs_to_pass()) {
+      stage_link_.take(transfers[i + 1]);
+      continue;
+    }
 
     Slot*& slot = slot_of.at(action.microbatch * chunks + action.chunk);
     if (slot == nullptr) {
@@ -143,14 +152,14 @@ void Engine::execute(const Schedule& schedule, std::span<const TokenBatch> batch
     }
     set_working(*slot, true);
     run(action, *slot);
+    stage_link_.take(transfers[i + 1]);
     if (endings[i] != Ending::nothing) set_working(*slot, false);
     if (endings[i] != Ending::pass) continue;
     on_done(slot->state.value());
-    slot->crossing.sending.wait();
     slot->state.reset();
     slot->saved.clear();
+    slot->pinned.clear();
   }
-  stage_link_.finish();
   if (purpose == Purpose::train) weight_traffic_.finish_gradients();
 }
 

@@ -4,7 +4,8 @@
 
 namespace turnout {
 
-Optimizer::Optimizer(Arena& arena, const Parameters& parameters) {
+Optimizer::Optimizer(Arena& arena, const Parameters& parameters)
+    : squares_(arena.allocate("gradient norm", DType::f64, {1})) {
   for (const Parameter& parameter : parameters.all()) {
     if (!parameter.gradient) continue;
     const auto moment = [&](const char* suffix) {
@@ -25,10 +26,9 @@ void Optimizer::reset(Context& context) const {
   for (const StoredTensor& moment : moments_) fill(context, moment.owned, 0);
 }
 
-double Optimizer::gradient_squares(Context& context) const {
-  double sum = 0;
-  sum_of_squares(context, gradients_, {&sum, DType::f64, {1}});
-  return sum;
+Tensor Optimizer::gradient_squares(Context& context) const {
+  sum_of_squares(context, gradients_, squares_);
+  return squares_;
 }
 
 void Optimizer::update(Context& context, const AdamWStep& step) const {

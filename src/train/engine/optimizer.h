@@ -13,8 +13,9 @@ class Optimizer {
   Optimizer(Arena& arena, const Parameters& parameters);
 
   void reset(Context& context) const;
-  /// Summed over the ranks, it counts each element of the gradient once.
-  double gradient_squares(Context& context) const;
+  /// Into f64 [1], which lasts until the next call. Summed over the ranks, it counts each element
+  /// of the gradient once.
+  Tensor gradient_squares(Context& context) const;
   void update(Context& context, const AdamWStep& step) const;
 
   /// Named as PyTorch names them, after their parameter.
@@ -23,6 +24,7 @@ class Optimizer {
  private:
   std::vector<AdamWTensors> tensors_;
   std::vector<Tensor> gradients_;
+  Tensor squares_;
   std::vector<StoredTensor> moments_;
 };
 

@@ -9,7 +9,7 @@
 namespace turnout {
 
 StageLink::StageLink(Context& context, Communicator& comm, const Layout& layout, Index rank,
-                     Index hidden)
+                     Index hidden, Index reserved_bytes)
     : context_(context),
       comm_(comm),
       mesh_(layout.mesh),
@@ -18,69 +18,71 @@ StageLink::StageLink(Context& context, Communicator& comm, const Layout& layout,
       stages_(layout.pipeline.stages),
       hidden_(hidden),
       arena_(context.new_arena()),
-      inboxes_(layout.pipeline.chunks) {}
+      inboxes_(layout.pipeline.chunks) {
+  arena_.reserve(reserved_bytes);
+}
 
-Pending StageLink::start(Channel channel, Index part, bool sends, const Tensor& data,
-                         Index microbatch) {
-  if (context_.is_dry_run()) return {};
-  const bool is_forward = channel == Channel::forward;
-  const Index peer = mesh_.moved(rank_, Axis::stage, (part + (is_forward == sends)) % stages_);
-  Exchange exchange{fmt::format("{} of micro-batch {} between stages",
-                                is_forward ? "activations" : "gradient", microbatch),
-                    channel, part / stages_};
-  (sends ? exchange.sends : exchange.receives).push_back({peer, data});
-  return comm_.start(exchange);
+std::vector<Index> StageLink::peers() const {
+  if (stages_ == 1) return {};
+  if (stages_ == 2) return {rank_at(stage_ + 1)};
+  return {rank_at(stage_ + 1), rank_at(stage_ + stages_ - 1)};
 }
 
 void StageLink::begin(std::span<const TokenBatch> batches) {
   batches_ = batches;
   arena_.clear();
+  lent_.clear();
   Index tokens = 0;
   for (const TokenBatch& batch : batches) tokens = std::max(tokens, std::ssize(batch.tokens));
   const Index first_chunk = stage_ == 0 ? 1 : 0;
   if (first_chunk == std::ssize(inboxes_)) return;
-  outbox_.room = arena_.allocate("pipeline outbox", DType::f32, {tokens, hidden_});
+  outbox_ = arena_.allocate("pipeline outbox", DType::f32, {tokens, hidden_});
   for (Index chunk = first_chunk; chunk < std::ssize(inboxes_); ++chunk) {
-    inboxes_[chunk].room = arena_.allocate("pipeline inbox", DType::f32, {tokens, hidden_});
-    expect_input(0, chunk);
+    inboxes_[chunk] = arena_.allocate("pipeline inbox", DType::f32, {tokens, hidden_});
   }
 }
 
-void StageLink::expect_input(Index microbatch, Index chunk) {
-  if (microbatch == std::ssize(batches_)) return;
-  const Tensor rows = inboxes_[chunk].room.slice(0, 0, std::ssize(batches_[microbatch].tokens));
-  inboxes_[chunk].pending =
-      start(Channel::forward, chunk * stages_ + stage_ - 1, false, rows, microbatch);
-}
-
-void StageLink::await(const Action& action, Crossing& crossing) {
-  if (action.site.node == Node::enter) {
-    (action.phase == Phase::forward ? inboxes_[action.chunk] : outbox_).pending.wait();
-  } else if (action.is(Phase::backward_input, Node::leave)) {
-    crossing.sending.wait();
-    crossing.receiving.wait();
-  }
-}
-
-void StageLink::run(const Action& action, const PassState& state, Crossing& crossing) {
+void StageLink::run(const Action& action, const PassState& state) {
   const Tensor& stream = state.pass.stream;
   const Index part = action.chunk * stages_ + stage_;
+  const StageTransfer gradient{false, part, action.microbatch};
   if (action.is(Phase::forward, Node::enter)) {
-    copy(context_, inboxes_[action.chunk].room.slice(0, 0, stream.size(0)), stream);
-    expect_input(action.microbatch + 1, action.chunk);
+    copy(context_, inboxes_[action.chunk].slice(0, 0, stream.size(0)), stream);
   } else if (action.is(Phase::forward, Node::leave)) {
-    if (state.pass.purpose == Purpose::train) {
-      crossing.gradient = state.lasting.allocate("pipeline gradient", DType::f32, stream.shape());
-      crossing.receiving =
-          start(Channel::backward, part, false, crossing.gradient, action.microbatch);
-    }
-    crossing.sending = start(Channel::forward, part, true, stream, action.microbatch);
+    lent_[{true, part, action.microbatch}] = stream;
+    if (state.pass.purpose != Purpose::train) return;
+    lent_[gradient] = state.lasting.allocate("pipeline gradient", DType::f32, stream.shape());
   } else if (action.site.node == Node::leave) {
-    copy(context_, crossing.gradient, stream);
+    copy(context_, lent_.at(gradient), stream);
   } else if (action.site.node == Node::enter) {
-    const Tensor rows = outbox_.room.slice(0, 0, stream.size(0));
-    copy(context_, stream, rows);
-    outbox_.pending = start(Channel::backward, part - 1, true, rows, action.microbatch);
+    copy(context_, stream, outbox_.slice(0, 0, stream.size(0)));
+  }
+}
+
+Tensor StageLink::buffer_of(const TransferStep& step) const {
+  const auto [is_forward, part, microbatch] = step.transfer;
+  const bool is_before_cut = is_forward == (step.kind == TransferStep::Kind::send);
+  if (is_before_cut) return lent_.at(step.transfer);
+  const Tensor& room = is_forward ? inboxes_[(part + 1) / stages_] : outbox_;
+  return room.slice(0, 0, std::ssize(batches_[microbatch].tokens));
+}
+
+void StageLink::take(std::span<const TransferStep> steps) {
+  if (context_.is_dry_run()) return;
+  for (const TransferStep& step : steps) {
+    const auto [is_forward, part, microbatch] = step.transfer;
+    if (step.kind == TransferStep::Kind::wait) {
+      pending_.at(step.transfer).wait();
+      pending_.erase(step.transfer);
+      continue;
+    }
+    const bool sends = step.kind == TransferStep::Kind::send;
+    Exchange exchange{fmt::format("{} of micro-batch {} between stages",
+                                  is_forward ? "activations" : "gradient", microbatch),
+                      is_forward ? Channel::forward : Channel::backward, part / stages_};
+    (sends ? exchange.sends : exchange.receives)
+        .push_back({rank_at(part + (is_forward == sends ? 1 : 0)), buffer_of(step)});
+    pending_[step.transfer] = comm_.start(exchange);
   }
 }
 

@@ -2,41 +2,32 @@
 
 #include "comm/communicator.h"
 #include "model/model.h"
+#include "plan/transfer_order.h"
 #include "train/engine/token_batch.h"
 
 namespace turnout {
 
-/// Carries the stream to the next stage of a pipeline, and its gradient back. Every receive is
-/// started ahead of time, so a transfer needs nothing of a rank that is busy.
+/// Carries the stream to the next stage of a pipeline, and its gradient back.
 class StageLink {
  public:
-  /// What one pass has on its way.
-  struct Crossing {
-    Tensor gradient{};
-    Pending sending{}, receiving{};
-  };
+  StageLink(Context& context, Communicator& comm, const Layout& layout, Index rank, Index hidden,
+            Index reserved_bytes);
 
-  StageLink(Context& context, Communicator& comm, const Layout& layout, Index rank, Index hidden);
+  /// The ranks before and after this one; none without a pipeline.
+  std::vector<Index> peers() const;
 
   /// Each chunk must take the micro-batches in order.
   void begin(std::span<const TokenBatch> batches);
-  /// Returns when what an `enter` or `leave` action needs is there.
-  void await(const Action& action, Crossing& crossing);
-  void run(const Action& action, const PassState& state, Crossing& crossing);
-  void finish() { outbox_.pending.wait(); }
+  /// Moves the stream of an `enter` or `leave` action from or to its transfer's buffer.
+  void run(const Action& action, const PassState& state);
+  void take(std::span<const TransferStep> steps);
 
   Index peak_bytes() const { return arena_.peak_bytes(); }
   void poison() { arena_.poison(); }
 
  private:
-  struct Mailbox {
-    Tensor room{};
-    Pending pending{};
-  };
-
-  void expect_input(Index microbatch, Index chunk);
-  /// A transfer across the cut that follows `part`.
-  Pending start(Channel channel, Index part, bool sends, const Tensor& data, Index microbatch);
+  Tensor buffer_of(const TransferStep& step) const;
+  Index rank_at(Index part) const { return mesh_.moved(rank_, Axis::stage, part % stages_); }
 
   Context& context_;
   Communicator& comm_;
@@ -44,8 +35,11 @@ class StageLink {
   Index rank_, stage_, stages_, hidden_;
   std::span<const TokenBatch> batches_;
   Arena arena_;
-  std::vector<Mailbox> inboxes_;  // By chunk.
-  Mailbox outbox_;                // For gradients, so that their pass can end.
+  std::vector<Tensor> inboxes_;  // By chunk.
+  Tensor outbox_;                // For gradients, so that their pass can end.
+  /// What a pass lends at its `leave`: its stream to send, and room for that stream's gradient.
+  std::map<StageTransfer, Tensor> lent_;
+  std::map<StageTransfer, Pending> pending_;
 };
 
 }  // namespace turnout

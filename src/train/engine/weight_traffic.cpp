@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "comm/device_link.h"
 #include "core/error.h"
 #include "ops/elementwise.h"
 
@@ -30,15 +31,47 @@ Tensor owned_by(Index peer, const Parameter& parameter, const Tensor& stored) {
 }  // namespace
 
 WeightTraffic::WeightTraffic(Context& context, Communicator& comm, Parameters& parameters,
-                             const Mesh& mesh, Index reserved_bytes)
+                             const Mesh& mesh, const LaneBytes& reserved)
     : context_(context),
       comm_(comm),
       parameters_(parameters),
       mesh_(mesh),
       rank_(parameters.rank()) {
-  for (int i = 0; i < kLanes * kUses; ++i) {
-    lanes_.emplace_back(Lane{context.new_arena()}).arena.reserve(reserved_bytes);
+  for (const Index bytes : reserved) {
+    lanes_.emplace_back(Lane{context.new_arena()}).arena.reserve(bytes);
   }
+}
+
+std::vector<Index> WeightTraffic::peers() const {
+  std::set<Index> peers;
+  for (const Weight& weight : parameters_.weights()) {
+    for (const Parameter* part : weight.parts) {
+      const Parameter* original = part->original;
+      if (original != nullptr && original->placement.is_on(rank_)) peers.insert(counterpart(*part));
+      if (!part->placement.is_on(rank_)) continue;
+      if (original != nullptr) peers.insert(counterpart(*original));
+      std::ranges::copy(sharers_of(*part), std::inserter(peers, peers.end()));
+      std::ranges::copy(other_replicas_of(*part), std::inserter(peers, peers.end()));
+    }
+  }
+  peers.erase(rank_);
+  return {peers.begin(), peers.end()};
+}
+
+// Slices are contiguous if only the first axis is split.
+Tensor WeightTraffic::staging_for(std::span<Weight* const> weights, Arena& arena,
+                                  bool of_gradients) const {
+  if (!context_.backend().has_peer_groups()) return {};
+  Index bytes = 0;
+  for (const Weight* weight : weights) {
+    for (const Parameter* part : weight->parts) {
+      const Shape used = part->placement.used(rank_).shape();
+      if (part->value.shape().with(0, used[0]) == used) continue;
+      const Index element = size_of(of_gradients ? DType::f32 : part->value.dtype());
+      bytes += used.elements() * element + part->placement.sharers() * staging_bytes(1);
+    }
+  }
+  return bytes > 0 ? arena.allocate("packed slices", DType::i64, {ceil_div(bytes, 8)}) : Tensor();
 }
 
 std::vector<Index> WeightTraffic::sharers_of(const Parameter& parameter) const {
@@ -71,9 +104,11 @@ void WeightTraffic::gather(Site site) {
   Lane& values = lane(site.node, kValues);
   settle(values);
   Exchange exchange{name_of(Action{Phase::gather, site}), Channel::weights};
+  std::vector<Weight*> gathered;
   for (const WeightId id : parameters_.at(site)) {
     Weight& weight = parameters_.weight(id);
     if (!weight.is_gathered) continue;
+    gathered.push_back(&weight);
     const Parameter& first = *weight.parts.front();
     weight.value = values.arena.allocate(first.name, first.value.dtype(), weight.shape);
     for_each_part(weight, weight.value, rank_, [&](const Parameter& part, const Tensor& used) {
@@ -83,6 +118,7 @@ void WeightTraffic::gather(Site site) {
       }
     });
   }
+  exchange.staging = staging_for(gathered, values.arena, false);
   values.pending = comm_.start(exchange);
 }
 
@@ -133,6 +169,7 @@ void WeightTraffic::scatter(const Action& action) {
           {part.gradient, terms, is_first ? Write::overwrite : Write::accumulate});
     });
   }
+  exchange.staging = staging_for(written, gradients.arena, true);
   gradients.pending = comm_.start(exchange);
 }
 
@@ -218,9 +255,9 @@ void WeightTraffic::publish(Which which) {
   comm_.run(exchange);
 }
 
-Index WeightTraffic::peak_bytes() const {
-  Index bytes = 0;
-  for (const Lane& each : lanes_) bytes += each.arena.peak_bytes();
+WeightTraffic::LaneBytes WeightTraffic::peak_bytes() const {
+  LaneBytes bytes{};
+  for (std::size_t i = 0; i < bytes.size(); ++i) bytes[i] = lanes_[i].arena.peak_bytes();
   return bytes;
 }
 

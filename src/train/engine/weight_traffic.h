@@ -15,8 +15,14 @@ namespace turnout {
 ///   publish  owned → stored   after the update
 class WeightTraffic {
  public:
+  enum Use : std::uint8_t { kValues, kEarlyGradients, kLateGradients, kReductions, kUses };
+  using LaneBytes = std::array<Index, kLanes * kUses>;
+
   WeightTraffic(Context& context, Communicator& comm, Parameters& parameters, const Mesh& mesh,
-                Index reserved_bytes);
+                const LaneBytes& reserved);
+
+  /// The other ranks that weights or gradients go to or come from.
+  std::vector<Index> peers() const;
 
   void gather(Site site);
   /// Before an action: waits for its weights, and lends it room for split ones' gradients.
@@ -29,7 +35,7 @@ class WeightTraffic {
   enum class Which : std::uint8_t { all, unfrozen };
   void publish(Which which);
 
-  Index peak_bytes() const;
+  LaneBytes peak_bytes() const;
   void poison();
 
  private:
@@ -46,14 +52,14 @@ class WeightTraffic {
     Pending pending{};
   };
 
-  enum Use : std::uint8_t { kValues, kEarlyGradients, kLateGradients, kReductions, kUses };
-
   Lane& lane(Node node, Use use) { return lanes_[lane_of(node) * kUses + use]; }
   Lane& gradient_lane(const Action& action);
   std::vector<Weight*> split_gradients_of(const Action& action);
   /// Waits, adds up, and frees the buffer.
   void settle(Lane& lane);
   void add_second_uses();
+  /// For the other ranks' slices of these weights, if those are strided and must be packed.
+  Tensor staging_for(std::span<Weight* const> weights, Arena& arena, bool of_gradients) const;
   /// Nobody, where there are only shapes.
   std::vector<Index> sharers_of(const Parameter& parameter) const;
   std::vector<Index> other_replicas_of(const Parameter& parameter) const;

@@ -19,6 +19,10 @@ int fit_of(const RunPlan& plan, Index limit) {
 }  // namespace
 
 std::string limit_of(const Options& options, const Resources& resources) {
+  if (resources.gpu && resources.memory_limit != options.memory_limit) {
+    return fmt::format("the GPU has {} free{}", format_bytes(resources.memory_limit),
+                       resources.ranks > 1 ? " for a rank" : "");
+  }
   return fmt::format("{} {}",
                      options.memory_limit != kUnset ? "memory_limit is"
                      : resources.ranks > 1
@@ -33,13 +37,30 @@ Resources Resources::of(const Options& options, Communicator& comm) {
           options.memory_limit != kUnset ? options.memory_limit : share.memory_bytes};
 }
 
+Resources Resources::on_gpu(const Options& options, GpuKind kind, const Context& context,
+                            Index free_bytes, PeerAccess access) const {
+  const Index limit = options.memory_limit != kUnset ? options.memory_limit : kNoLimit;
+  return {ranks, threads, std::min(limit, free_bytes), data_bytes, context.shared_backend(),
+          kind,  access};
+}
+
+Index Resources::process_bytes() const {
+  // Not measured: 2 MiB of rounding for each arena, and NCCL's buffers for five communicators.
+  constexpr Index kLoneGpu = Index{128} << 20, kGpuWithPeers = Index{2} << 30;
+  // Measured on Linux with Open MPI 5. Each arena's last huge page is counted here too.
+  constexpr Index kLoneProcess = Index{16} << 20, kRankProcess = Index{48} << 20;
+  if (gpu) return ranks > 1 && peer_access == PeerAccess::nccl ? kGpuWithPeers : kLoneGpu;
+  return data_bytes + (ranks > 1 ? kRankProcess : kLoneProcess);
+}
+
 std::shared_ptr<const RunPlan> plan_run(const Options& options, const ModelConfig& config,
                                         Purpose purpose, const Resources& resources) {
   RunShape shape{
       .engine = {purpose, options.precision, resources.threads, options.seq_len, options.remat,
-                 arrange(options, config, resources.ranks, purpose == Purpose::train)},
+                 arrange(options, config, resources.ranks, purpose == Purpose::train),
+                 resources.backend},
       .microbatch = options.microbatch,
-      .data_bytes = resources.data_bytes};
+      .process_bytes = resources.process_bytes()};
   Layout& layout = shape.engine.layout;
   const auto plan_with = [&](bool overlap) {
     layout.pipeline.overlap = overlap;

@@ -17,9 +17,19 @@ struct Resources {
   int threads = 1;
   Index memory_limit = kNoLimit;  // For each rank.
   Index data_bytes = 0;
+  std::shared_ptr<Backend> backend = cpu_backend();
+  std::optional<GpuKind> gpu{};  // If so, the limit and the plan are of its memory.
+  PeerAccess peer_access = PeerAccess::nccl;
 
   /// Collective. `threads` and `memory_limit` are the settings', or else this rank's share.
   static Resources of(const Options& options, Communicator& comm);
+  /// The same ranks, each on a GPU that has so many bytes for it.
+  Resources on_gpu(const Options& options, GpuKind kind, const Context& context, Index free_bytes,
+                   PeerAccess access) const;
+
+  std::string device_name() const { return std::string(gpu ? name_of(*gpu) : "cpu"); }
+  /// What a rank takes outside its arenas.
+  Index process_bytes() const;
 };
 
 /// For example "memory_limit is 8.0 GiB".

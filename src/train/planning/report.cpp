@@ -14,7 +14,7 @@
 #include "train/defaults.h"
 #include "train/model_settings.h"
 #include "train/planning/arrange.h"
-#include "train/planning/fit.h"
+#include "train/planning/devices.h"
 #include "train/planning/report_forms.h"
 
 namespace turnout {
@@ -48,10 +48,10 @@ PlanReport report_plan(const Settings& settings, const PlanRequest& request) {
   const Index ranks = request.ranks > 0 ? request.ranks : fewest_ranks(options);
   const Index threads =
       options.threads > 0 ? options.threads : std::max<Index>(default_thread_count() / ranks, 1);
-  const Resources resources{ranks, static_cast<int>(threads),
-                            options.memory_limit != kUnset ? options.memory_limit : kNoLimit,
-                            bytes_held_of(options.data) + bytes_held_of(options.val_data)};
-  const auto plan = plan_run(options, source.config, Purpose::train, resources);
+  const Resources host{ranks, static_cast<int>(threads),
+                       options.memory_limit != kUnset ? options.memory_limit : kNoLimit,
+                       bytes_held_of(options.data) + bytes_held_of(options.val_data)};
+  const auto [resources, plan] = place_on_paper(options, source.config, host);
   const Forecast expected = forecast(*plan, request.speeds);
   std::vector<std::string> warnings = warnings_about(*plan, options, resources);
   if (!settings.contains("batch") && may_be_chats(options.data)) {
@@ -65,8 +65,8 @@ PlanReport report_plan(const Settings& settings, const PlanRequest& request) {
   if (!request.drawing.empty()) {
     replace_file(drawing, draw_schedules(plan->schedules(), expected.simulation));
   }
-  return {request.as_json ? plan_as_json(*plan, expected, warnings)
-                          : plan_as_text(*plan, expected, request.speeds),
+  return {request.as_json ? plan_as_json(*plan, resources.device_name(), expected, warnings)
+                          : plan_as_text(*plan, resources.device_name(), expected, request.speeds),
           warnings};
 }
 

@@ -4,8 +4,9 @@
 
 namespace turnout {
 
-std::string plan_as_text(const RunPlan& plan, const Forecast& forecast, const Speeds& speeds);
-std::string plan_as_json(const RunPlan& plan, const Forecast& forecast,
+std::string plan_as_text(const RunPlan& plan, std::string_view device, const Forecast& forecast,
+                         const Speeds& speeds);
+std::string plan_as_json(const RunPlan& plan, std::string_view device, const Forecast& forecast,
                          const std::vector<std::string>& warnings);
 
 /// How many layers each part of the pipeline has.

@@ -36,10 +36,11 @@ Json json_of(const RankMemory& memory) {
 
 }  // namespace
 
-std::string plan_as_json(const RunPlan& plan, const Forecast& forecast,
+std::string plan_as_json(const RunPlan& plan, std::string_view device, const Forecast& forecast,
                          const std::vector<std::string>& warnings) {
   const Layout& layout = plan.layout();
   Json all = {{"parameters", plan.parameters().count()},
+              {"device", device},
               {"microbatch", plan.shape().microbatch},
               {"microbatches", plan.shape().microbatches},
               {"overlap", layout.pipeline.overlap},

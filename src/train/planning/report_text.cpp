@@ -153,9 +153,11 @@ std::string describe_layout(const RunPlan& plan) {
   return fmt::format("layout: {}", fmt::join(facts, "; "));
 }
 
-std::string plan_as_text(const RunPlan& plan, const Forecast& forecast, const Speeds& speeds) {
-  std::string text = fmt::format(
-      "model: {}\n{}\n", plan.config().summary(plan.parameters().count()), describe_layout(plan));
+std::string plan_as_text(const RunPlan& plan, std::string_view device, const Forecast& forecast,
+                         const Speeds& speeds) {
+  std::string text =
+      fmt::format("model: {}\ndevice: {}\n{}\n", plan.config().summary(plan.parameters().count()),
+                  device, describe_layout(plan));
   text += tensor_table(plan) + memory_table(plan) + stage_table(plan, forecast);
   return text +
          fmt::format(

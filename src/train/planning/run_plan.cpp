@@ -8,14 +8,6 @@
 namespace turnout {
 namespace {
 
-// Measured on Linux with Open MPI 5. Each arena's last huge page is counted here too.
-constexpr Index kLoneProcessBytes = Index{16} << 20;
-constexpr Index kRankProcessBytes = Index{48} << 20;
-
-Index buffer_bytes(const ArenaSizes& sizes) {
-  return sizes.workspace + sizes.weight_traffic + sizes.stage_link;
-}
-
 bool takes_the_same(const Parameter& a, const Parameter& b) {
   return a.kind == b.kind && a.is_frozen == b.is_frozen &&
          (a.adapts == nullptr) == (b.adapts == nullptr) &&
@@ -95,8 +87,7 @@ void RunPlan::add_working_memory() {
           tile_of(config_.experts, each, layout().mesh.index(rank, Axis::expert)).count);
     }
     RankMemory& memory = ranks_[rank];
-    memory.process =
-        shape_.data_bytes + (ranks_.size() > 1 ? kRankProcessBytes : kLoneProcessBytes);
+    memory.process = shape_.process_bytes;
     if (const auto [first, is_new] = first_alike.emplace(traits, rank); !is_new) {
       const RankMemory& alike = ranks_[first->second];
       memory.activations = alike.activations;
@@ -111,9 +102,9 @@ void RunPlan::add_working_memory() {
     const Index tables = usual.state - memory.weights - memory.gradients - memory.optimizer;
     expect(tables >= 0);
     memory.activations = activation_bytes(usual, rank);
-    memory.buffers = buffer_bytes(usual) + tables;
+    memory.buffers = usual.buffers() + tables;
     memory.worst_activations = activation_bytes(worst, rank) - memory.activations;
-    memory.worst_buffers = buffer_bytes(worst) - buffer_bytes(usual);
+    memory.worst_buffers = worst.buffers() - usual.buffers();
   }
 }
 
@@ -160,21 +151,53 @@ Index RunPlan::worst_case_bytes() const {
   return std::ranges::max_element(ranks_, {}, &RankMemory::worst_case)->worst_case();
 }
 
+ArenaSizes RunPlan::sizes_with(Index rank, std::vector<TokenLoad> loads) const {
+  Engine dry_run(config_, shape_.engine, rank);
+  return measure(dry_run, std::move(loads));
+}
+
+Index RunPlan::total_bytes(const ArenaSizes& sizes, Index rank) const {
+  return sizes.state + activation_bytes(sizes, rank) + sizes.buffers() + ranks_[rank].process;
+}
+
+// Bisects how far every layer's load can go from balanced to worst.
+ArenaSizes RunPlan::largest_within(Index rank, Index limit) const {
+  constexpr Index kSteps = 256;
+  const std::vector<TokenLoad> balanced = balanced_loads(rank), worst = loads(rank, worst_load);
+  const auto sizes_at = [&](Index step) {
+    const auto between = [step](Index low, Index high) {
+      return low + (high - low) * step / kSteps;
+    };
+    std::vector<TokenLoad> mixed(worst.size());
+    std::ranges::transform(balanced, worst, mixed.begin(), [&](const auto& low, const auto& high) {
+      return TokenLoad{between(low.sent, high.sent), between(low.tokens, high.tokens),
+                       between(low.routes, high.routes)};
+    });
+    return sizes_with(rank, std::move(mixed));
+  };
+  Index fitting = 0;
+  for (Index stride = kSteps; stride > 0 && fitting < kSteps; stride /= 2) {
+    if (total_bytes(sizes_at(fitting + stride), rank) <= limit) fitting += stride;
+  }
+  return sizes_at(fitting);
+}
+
 std::unique_ptr<Engine> RunPlan::make_engine(const std::shared_ptr<const RunPlan>& plan,
                                              Communicator& comm, Index memory_limit) {
   const Index rank = comm.rank();
-  const auto sizes_with = [plan, rank](std::vector<TokenLoad> loads) {
-    Engine shapes(plan->config_, plan->shape_.engine, rank);
-    return plan->measure(shapes, std::move(loads));
-  };
-  auto engine = std::make_unique<Engine>(plan->config_, plan->shape_.engine, comm,
-                                         sizes_with(plan->loads(rank, worst_load)));
-  if (plan->worst_case_bytes() <= memory_limit) return engine;
+  const bool always_fits = plan->worst_case_bytes() <= memory_limit;
+  const ArenaSizes reserved =
+      always_fits || plan->shape_.engine.backend->memory().traits.overcommits
+          ? plan->sizes_with(rank, plan->loads(rank, worst_load))
+          : plan->largest_within(rank, memory_limit);
+  auto engine = std::make_unique<Engine>(plan->config_, plan->shape_.engine, comm, reserved,
+                                         plan->live_passes(plan->layout().stage_of(rank)));
+  if (always_fits) return engine;
   engine->set_guard({plan->balanced_loads(rank), memory_limit,
-                     [plan, rank, sizes_with](const std::vector<TokenLoad>& loads) {
-                       const ArenaSizes sizes = sizes_with(loads);
-                       return sizes.state + plan->activation_bytes(sizes, rank) +
-                              buffer_bytes(sizes) + plan->ranks_[rank].process;
+                     [plan, rank, reserved, memory_limit](const std::vector<TokenLoad>& loads) {
+                       const ArenaSizes sizes = plan->sizes_with(rank, loads);
+                       const Index bytes = plan->total_bytes(sizes, rank);
+                       return sizes.is_within(reserved) ? bytes : std::max(bytes, memory_limit + 1);
                      }});
   return engine;
 }

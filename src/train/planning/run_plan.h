@@ -7,9 +7,9 @@ namespace turnout {
 
 struct RunShape {
   EngineOptions engine{};
-  Index microbatch = 1;    // Sequences in a pass.
-  Index microbatches = 1;  // In a step, for each rank.
-  Index data_bytes = 0;    // That each rank holds in memory.
+  Index microbatch = 1;     // Sequences in a pass.
+  Index microbatches = 1;   // In a step, for each rank.
+  Index process_bytes = 0;  // What each rank takes outside its arenas.
 };
 
 /// In bytes, for balanced routing.
@@ -17,7 +17,7 @@ struct RankMemory {
   Index parameters = 0;  // Elements, not bytes.
   Index weights = 0, gradients = 0, optimizer = 0, activations = 0;
   Index buffers = 0;  // For transfers, and kernels' scratch.
-  Index process = 0;  // Code, MPI, data, and partly used pages.
+  Index process = 0;  // Code, MPI or NCCL, data, and partly used pages.
   /// What the worst routing adds.
   Index worst_activations = 0, worst_buffers = 0;
 
@@ -26,7 +26,7 @@ struct RankMemory {
 };
 
 /// What a run will store and do on every rank. It needs no other rank and none of that memory:
-/// sizes come from running the model on Device::none, so they cannot drift from a real run's.
+/// sizes come from a dry run of the model on its back end, so they cannot drift from a real run's.
 class RunPlan {
  public:
   RunPlan(ModelConfig config, RunShape shape);
@@ -50,7 +50,8 @@ class RunPlan {
   std::vector<TokenLoad> balanced_loads(Index rank) const;
 
   /// An engine with room for the worst routing. If that is above `memory_limit`, it has a guard,
-  /// which keeps the plan alive.
+  /// which keeps the plan alive; and a GPU, whose memory cannot be overcommitted, gets room for the
+  /// most uneven routing that fits.
   static std::unique_ptr<Engine> make_engine(const std::shared_ptr<const RunPlan>& plan,
                                              Communicator& comm, Index memory_limit);
 
@@ -59,6 +60,9 @@ class RunPlan {
   std::vector<TokenLoad> loads(Index rank, const Estimate& estimate) const;
   ArenaSizes measure(Engine& engine, std::vector<TokenLoad> loads) const;
   Index activation_bytes(const ArenaSizes& sizes, Index rank) const;
+  ArenaSizes sizes_with(Index rank, std::vector<TokenLoad> loads) const;
+  Index total_bytes(const ArenaSizes& sizes, Index rank) const;
+  ArenaSizes largest_within(Index rank, Index limit) const;
   void add_state(const Parameter& parameter, Index times);
   void add_states();
   void add_working_memory();

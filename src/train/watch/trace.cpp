@@ -27,7 +27,7 @@ class TraceRows {
     double free_at = 0;
   };
 
-  std::size_t place(const Timeline::Event& event) {
+  std::size_t place(const Timeline::Span& event) {
     auto row = std::ranges::find_if(rows, [&](const Row& each) {
       return each.lane == event.lane && each.free_at <= event.start;
     });
@@ -63,7 +63,7 @@ Trace::Trace(Communicator& comm) : comm_(comm), origin_(common_instant(comm)) {
 void Trace::begin_step() { comm_.timeline()->take(); }
 
 void Trace::end_step() {
-  std::ranges::sort(steps_.emplace_back(comm_.timeline()->take()), {}, &Timeline::Event::start);
+  std::ranges::sort(steps_.emplace_back(comm_.timeline()->take()), {}, &Timeline::Span::start);
   if (steps_.size() > kTracedSteps) steps_.pop_front();
 }
 
@@ -75,7 +75,7 @@ std::string Trace::own_events() const {
       rank)};
   TraceRows rows;
   for (const auto& step : steps_) {
-    for (const Timeline::Event& event : step) {
+    for (const Timeline::Span& event : step) {
       lines.push_back(fmt::format(
           R"({{"ph": "X", "name": "{}", "cat": "{}", "pid": {}, "tid": {}, "ts": {:.3f}, "dur": {:.3f}}})",
           event.name, event.lane == "compute" ? "compute" : "communication", rank,

@@ -29,7 +29,7 @@ class Trace {
 
   Communicator& comm_;
   double origin_;
-  std::deque<std::vector<Timeline::Event>> steps_;
+  std::deque<std::vector<Timeline::Span>> steps_;
 };
 
 }  // namespace turnout

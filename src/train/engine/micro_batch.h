@@ -1,0 +1,12 @@
+#pragma once
+
+#include "model/pass.h"
+#include "train/engine/token_batch.h"
+
+namespace turnout {
+
+/// Puts a batch where kernels read it, in one transfer. It takes as much of the arena for any
+/// documents and targets as for the most that its tokens can have.
+MicroBatch upload_batch(Context& context, Arena& arena, const TokenBatch& batch);
+
+}  // namespace turnout
