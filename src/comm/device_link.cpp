@@ -37,7 +37,7 @@ DeviceLink::DeviceLink(Communicator& comm, Backend& backend, const ChannelPeers&
 DeviceLink::~DeviceLink() {
   comm_.device_link = nullptr;
   try {
-    if (std::uncaught_exceptions() > 0) return abort();
+    if (std::uncaught_exceptions() > 0) abort();
     for (const auto& [channel, lane] : lanes_) lane.stream->record(Timing::off)->wait();
   } catch (const std::exception&) {
     abort();

@@ -7,8 +7,8 @@
 #include "train/options.h"
 
 // Bringing a command's ranks together. Those that were started with other settings, or that see
-// other files, would compute nonsense, so what differs from rank 0's is refused by name. All of
-// these are collective.
+// other files, would compute nonsense, so what differs from rank 0's is refused by name. The
+// checks are collective.
 
 namespace turnout {
 

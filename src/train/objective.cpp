@@ -43,7 +43,7 @@ class StepTotals {
   explicit StepTotals(Engine& engine)
       : config_(engine.config()),
         readback_(engine.readback()),
-        values_(block_start(config.blocks())) {}
+        values_(block_start(config_.blocks())) {}
 
   void add(const PassState& state) {
     if (state.heads.contains(0)) values_[kTokens] += static_cast<double>(state.pass.batch.size());

@@ -3,10 +3,12 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <deque>
 #include <numeric>
 
 #include "core/random.h"
 #include "plan/simulator.h"
+#include "plan/transfer_order.h"
 
 namespace turnout::testing {
 namespace {
@@ -41,6 +43,73 @@ double idle_time(const Pipeline& pipeline, Index microbatches) {
 Index live_on_first_stage(const Pipeline& pipeline, Index microbatches) {
   return count_live(training_schedule(outline_with(pipeline), 0, microbatches), pipeline.chunks)
       .in_flight;
+}
+
+// Whether the stages finish if each send and receive blocks its stage until the other end has
+// reached its own, which is the worst that NCCL and CUDA can do.
+bool finishes_when_blocking(const std::vector<TransferSteps>& stages) {
+  std::vector<std::deque<TransferStep>> posts(stages.size());
+  for (std::size_t stage = 0; stage < stages.size(); ++stage) {
+    for (const auto& steps : stages[stage]) {
+      std::ranges::copy_if(steps, std::back_inserter(posts[stage]),
+                           [](const auto& step) { return step.kind != TransferStep::Kind::wait; });
+    }
+  }
+  for (bool moved = true; std::exchange(moved, false);) {
+    for (auto& one : posts) {
+      for (auto& other : posts) {
+        if (one.empty() || other.empty() || one[0].kind == other[0].kind) continue;
+        if (one[0].transfer != other[0].transfer) continue;
+        one.pop_front();
+        other.pop_front();
+        moved = true;
+      }
+    }
+  }
+  return std::ranges::all_of(posts, [](const auto& left) { return left.empty(); });
+}
+
+// By kind and transfer, the action that a step comes before.
+std::map<std::pair<TransferStep::Kind, StageTransfer>, Index> places_of(const TransferSteps& all) {
+  std::map<std::pair<TransferStep::Kind, StageTransfer>, Index> places;
+  for (Index i = 0; i < std::ssize(all); ++i) {
+    for (const auto& [kind, transfer] : all[i]) {
+      const bool is_started = places.contains({TransferStep::Kind::send, transfer}) ||
+                              places.contains({TransferStep::Kind::receive, transfer});
+      EXPECT_EQ(is_started, kind == TransferStep::Kind::wait);
+      places[{kind, transfer}] = i;
+    }
+  }
+  return places;
+}
+
+TEST(Schedules, PairedTransfersFinishEvenIfEachBlocks) {
+  for (Index i = 0; i < 60; ++i) {
+    const auto draw = [&](const char* what, Index count) -> Index {
+      return static_cast<Index>(RandomStream(0, i, what).bits(0) % count);
+    };
+    Pipeline pipeline{.stages = 2 + draw("stages", 4), .chunks = 1 + draw("chunks", 3)};
+    pipeline.overlap = draw("overlap", 2) == 1;
+    pipeline.zero_bubble = !pipeline.overlap && pipeline.chunks == 1 && draw("bubble", 2) == 1;
+    const Index microbatches = pipeline.stages + draw("passes", 7);
+    const Outline outline = outline_with(pipeline, 1 + draw("layers", 2));
+    std::vector<Schedule> schedules = schedules_of(outline, microbatches);
+    for (Index stage = 0; i % 3 == 0 && stage < pipeline.stages; ++stage) {
+      schedules[stage] = forward_schedule(outline, stage, microbatches);
+    }
+    std::vector<TransferSteps> eager, paired;
+    for (Index stage = 0; stage < pipeline.stages; ++stage) {
+      eager.push_back(eager_transfers(schedules[stage], pipeline, stage, microbatches));
+      paired.push_back(paired_transfers(schedules, pipeline, stage, microbatches));
+      const auto late = places_of(paired.back());
+      for (const auto& [step, place] : places_of(eager.back())) {
+        EXPECT_TRUE(step.first == TransferStep::Kind::wait ? late.at(step) == place
+                                                           : late.at(step) >= place);
+      }
+    }
+    EXPECT_TRUE(finishes_when_blocking(paired)) << i;
+    EXPECT_TRUE(i % 3 == 0 || !finishes_when_blocking(eager)) << i;
+  }
 }
 
 TEST(Schedules, BubblesAndLivePassesAreThePublishedOnes) {
