@@ -1,5 +1,6 @@
 // Whole runs on the emulator. tests/program/test_devices.py has MPI, chats and the messages.
 
+#include "comm/collectives.h"
 #include "emulator/emulator.h"
 #include "support/ranks_test.h"
 
