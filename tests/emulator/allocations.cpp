@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <cstring>
-#include <utility>
 
 namespace turnout::emulator {
 namespace {
@@ -30,7 +29,7 @@ void* Allocations::allocate(cuda::MemoryKind kind, int device, Index bytes) {
   mprotect(data, span_of(bytes), PROT_READ | PROT_WRITE);
   const bool is_device = kind == cuda::MemoryKind::device;
   if (is_device) std::memset(data, 0xff, std::min(bytes, kMostPoisoned));
-  if (is_device && protects_ && !is_open_) mprotect(data, span_of(bytes), PROT_NONE);
+  if (is_device && protects_) mprotect(data, span_of(bytes), PROT_NONE);
   blocks_.emplace(static_cast<char*>(data), Block{bytes, kind, device});
   return data;
 }
@@ -57,11 +56,19 @@ Index Allocations::used_on(int device) const {
   return bytes;
 }
 
-void Allocations::set_open(bool is_open) {
-  if (std::exchange(is_open_, is_open) == is_open || !protects_) return;
+void Allocations::open(int device) {
+  if (protects_ && open_.insert(device).second) protect(device, PROT_READ | PROT_WRITE);
+}
+
+void Allocations::close() {
+  for (const int device : open_) protect(device, PROT_NONE);
+  open_.clear();
+}
+
+void Allocations::protect(int device, int rights) const {
   for (const auto& [start, block] : blocks_) {
-    if (block.kind != cuda::MemoryKind::device) continue;
-    mprotect(start, span_of(block.bytes), is_open ? PROT_READ | PROT_WRITE : PROT_NONE);
+    if (block.kind != cuda::MemoryKind::device || block.device != device) continue;
+    mprotect(start, span_of(block.bytes), rights);
   }
 }
 

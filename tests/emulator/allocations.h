@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <set>
 
 #include "backend/cuda/driver.h"
 
@@ -22,9 +23,9 @@ class Allocations {
   bool holds(const void* data, Index bytes) const;
   Index used_on(int device) const;
 
-  /// For queued work.
-  void open() { set_open(true); }
-  void close() { set_open(false); }
+  /// For a device's queued work.
+  void open(int device);
+  void close();
 
  private:
   struct Block {
@@ -33,9 +34,10 @@ class Allocations {
     int device;
   };
 
-  void set_open(bool is_open);
+  void protect(int device, int rights) const;
 
-  bool protects_, is_open_ = false;
+  bool protects_;
+  std::set<int> open_;
   std::map<char*, Block, std::less<>> blocks_;
 };
 

@@ -208,9 +208,9 @@ class Emulator final : public Driver {
       if (!holds(transfer.data, transfer.bytes, stream)) return kNotOurs;
       if (transfer.bytes > 0) messages.push_back({transfer});
     }
-    const auto move = [this, peers = group.peers, messages]() mutable {
-      memory_.open();
-      const bool has_moved = peers->failure == nullptr && peers->advance(messages);
+    const auto move = [this, peers = group.peers, messages, device = selected]() mutable {
+      const bool has_moved =
+          peers->failure == nullptr && peers->advance(messages, [&] { memory_.open(device); });
       const bool is_done = std::ranges::all_of(messages, &Peers::Moving::is_done);
       if (is_done || peers->failure != nullptr) return Progress::done;
       return has_moved ? Progress::some : Progress::none;
@@ -309,7 +309,7 @@ class Emulator final : public Driver {
       return "the stream belongs to another device";
     }
     submit(stream, {[this, device, call = std::move(call)] {
-             memory_.open();
+             memory_.open(device);
              if (failure_on(device) == nullptr) devices_[device].failure = call();
              return Progress::done;
            }});

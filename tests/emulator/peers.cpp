@@ -64,12 +64,13 @@ Peers::~Peers() {
 
 Peers::Wire& Peers::wire(int from, int to) const { return (&room_->wires[0])[from * ranks_ + to]; }
 
-bool Peers::send(Moving& message) {
+bool Peers::send(Moving& message, FunctionRef<void()> open) {
   const auto& [is_send, peer, data, bytes] = message.transfer;
   Wire& out = wire(rank_, peer);
   if (out.filled > 0) return false;
   if (message.moved == bytes) return message.is_done = true;
   const Index piece = std::min(Wire::kBytes, bytes - message.moved);
+  open();
   std::memcpy(out.data, static_cast<const char*>(data) + message.moved, piece);
   out.message_bytes = bytes;
   out.filled = piece;
@@ -77,7 +78,7 @@ bool Peers::send(Moving& message) {
   return true;
 }
 
-bool Peers::receive(Moving& message) {
+bool Peers::receive(Moving& message, FunctionRef<void()> open) {
   const auto& [is_send, peer, data, bytes] = message.transfer;
   Wire& in = wire(peer, rank_);
   const Index piece = in.filled;
@@ -87,6 +88,7 @@ bool Peers::receive(Moving& message) {
     failure = "NCCL: a send and its receive have different sizes";
     return true;
   }
+  open();
   std::memcpy(static_cast<char*>(data) + message.moved, in.data, piece);
   in.filled = 0;
   message.moved += piece;
@@ -94,13 +96,13 @@ bool Peers::receive(Moving& message) {
   return true;
 }
 
-bool Peers::advance(std::span<Moving> group) {
+bool Peers::advance(std::span<Moving> group, FunctionRef<void()> open) {
   bool has_moved = false;
   std::set<std::pair<bool, int>> busy;
   for (Moving& message : group) {
     if (message.is_done || busy.contains({message.transfer.is_send, message.transfer.peer}))
       continue;
-    has_moved |= message.transfer.is_send ? send(message) : receive(message);
+    has_moved |= message.transfer.is_send ? send(message, open) : receive(message, open);
     if (!message.is_done) busy.emplace(message.transfer.is_send, message.transfer.peer);
   }
   return has_moved;

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "backend/cuda/driver.h"
+#include "core/function_ref.h"
 
 namespace turnout::emulator {
 
@@ -27,8 +28,9 @@ class Peers {
   Peers& operator=(const Peers&) = delete;
   ~Peers();
 
-  /// Moves what can move without waiting, and returns whether anything did.
-  bool advance(std::span<Moving> group);
+  /// Moves what can move without waiting, and returns whether anything did. It calls `open` before
+  /// it touches a message.
+  bool advance(std::span<Moving> group, FunctionRef<void()> open);
   /// Whether another rank's GPU is waiting for this one.
   bool is_awaited() const;
   bool is_peer(int rank) const { return rank >= 0 && rank < ranks_ && rank != rank_; }
@@ -40,8 +42,8 @@ class Peers {
   struct Room;
 
   Wire& wire(int from, int to) const;
-  bool send(Moving& message);
-  bool receive(Moving& message);
+  bool send(Moving& message, FunctionRef<void()> open);
+  bool receive(Moving& message, FunctionRef<void()> open);
 
   int rank_, ranks_;
   std::size_t bytes_;

@@ -121,8 +121,8 @@ std::string Gpu::description(int /*threads*/) const {
 }
 
 const Kernels& Gpu::kernels() const {
-  static const Kernels table{TURNOUT_FOR_EACH_KERNEL(TURNOUT_LIST_KERNEL)};
-  return table;
+  static constexpr Kernels kTable{TURNOUT_FOR_EACH_KERNEL(TURNOUT_LIST_KERNEL)};
+  return kTable;
 }
 
 std::unique_ptr<Stream> Gpu::new_stream() {

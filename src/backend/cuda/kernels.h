@@ -5,7 +5,6 @@
 
 namespace turnout::cuda {
 
-#define TURNOUT_DECLARE_UNWRITTEN(name) [[gnu::weak]] decltype(::turnout::name) name;
-TURNOUT_FOR_EACH_KERNEL(TURNOUT_DECLARE_UNWRITTEN)
+TURNOUT_FOR_EACH_KERNEL(TURNOUT_DECLARE_KERNEL)
 
 }  // namespace turnout::cuda

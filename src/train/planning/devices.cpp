@@ -27,6 +27,13 @@ std::vector<GpuInfo> gpus_if_any(GpuKind kind) {
   }
 }
 
+// Whether to say why `auto` takes the CPU. Hiding the GPUs is the usual way to ask for that.
+bool may_expect_gpu() {
+  const char* visible = std::getenv("CUDA_VISIBLE_DEVICES");
+  if (visible != nullptr && *visible == '\0') return false;
+  return has_nvidia_device() || !gpus_if_any(GpuKind::cuda).empty();
+}
+
 GpuRequest request_for(const Options& options, GpuKind kind, int index, Index ranks) {
   const bool is_fast = options.precision == DType::bf16;
   return {kind, index, ranks > 1 ? kSmsForNccl : 0, {is_fast, is_fast, is_fast}};
@@ -47,7 +54,8 @@ KernelUse use_of(const Options& options, const ModelConfig& config, Purpose purp
           .value_dim = attention.value_dim,
           .rope_dim = attention.rope.width(),
           .lora_rank = config.tuning.lora_rank,
-          .gate = purpose == Purpose::train ? router.training : router.evaluation};
+          .gate = purpose == Purpose::train ? router.training : router.evaluation,
+          .vocabulary = config.vocabulary};
 }
 
 // Ranks that see the same GPUs take them in turn, so it also suits a launcher that gives each rank
@@ -160,7 +168,7 @@ PlacedRun place_run(const Options& options, const ModelConfig& config, Purpose p
       on_leader(comm, "opening GPUs",
                 [&] { refuse("device is {}, but {}", device.to_string(), error.what()); });
     }
-    if (before || has_nvidia_device() || !gpus_if_any(*device.gpu).empty()) {
+    if (before || may_expect_gpu()) {
       notify(fmt::format("warning: this runs on the CPU, because {}", error.what()));
     }
     return plan_on(host);
