@@ -35,7 +35,11 @@ constexpr int kWarp = 32;
 
 constexpr unsigned kAllLanes = 0xffffffffU;
 
-TURNOUT_DEVICE int thread() { return static_cast<int>(threadIdx.x); }
+TURNOUT_DEVICE int thread() {
+  const int number = static_cast<int>(threadIdx.x);
+  __builtin_assume(number >= 0 && number < 1024);  // So that dividing it is one shift.
+  return number;
+}
 TURNOUT_DEVICE int block_x() { return static_cast<int>(blockIdx.x); }
 TURNOUT_DEVICE int block_y() { return static_cast<int>(blockIdx.y); }
 TURNOUT_DEVICE int block_z() { return static_cast<int>(blockIdx.z); }
