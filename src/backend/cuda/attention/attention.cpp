@@ -1,6 +1,9 @@
 #include <utility>
 
 #include "backend/cuda/attention/delta.h"
+#include "backend/cuda/attention/mma_backward.h"
+#include "backend/cuda/attention/mma_forward.h"
+#include "backend/cuda/attention/mma_shapes.h"
 #include "backend/cuda/attention/plain.h"
 #include "backend/cuda/kernels.h"
 
@@ -45,10 +48,12 @@ class TileLauncher {
     start(kernel, attention_.queries.size(1), group * key_heads_in_cache(1), slices);
   }
 
-  // They own keys, and read the queries and d_out of a group of heads.
+  // They own keys, and read the queries and d_out of a group of heads, which `splits` of them
+  // share.
   template <class Kernel>
-  void over_keys(Kernel kernel, Index slices = 1) {
-    start(kernel, attention_.keys.size(1), key_heads_in_cache(kernel.problem.group), slices);
+  void over_keys(Kernel kernel, Index slices, Index splits = 1) {
+    start(kernel, attention_.keys.size(1) * splits,
+          key_heads_in_cache(kernel.problem.group) * splits, slices);
   }
 
  private:
@@ -88,10 +93,81 @@ Index plain_slices(const Heads& result) {
   return std::max<Index>(ceil_div(result.first.width, PlainTile::kColumns), 1);
 }
 
+// Calls `work` with the first shape that holds the heads, if there is one.
+template <class... Shapes, class Work>
+bool with_shape(ShapeList<Shapes...> /*shapes*/, const Problem& problem, Work work) {
+  const auto attempt = [&]<class Instance>(Instance shape) {
+    const bool fits = problem.keys.first.width <= Instance::kHeadDim &&
+                      problem.values.first.width <= Instance::kValueDim;
+    if (fits) work(shape);
+    return fits;
+  };
+  return (attempt(Shapes{}) || ...);
+}
+
+bool suits_tensor_cores(const Context& context, std::initializer_list<Heads> inputs,
+                        std::initializer_list<Heads> results) {
+  const auto has_whole_packs = [](const Heads& heads) {
+    return heads.first.is_aligned && heads.first.width % kPackElements == 0;
+  };
+  const auto is_tile_source = [&](const Heads& heads) {
+    return has_whole_packs(heads) && heads.first.is_bf16 && heads.first.stride >= 0 &&
+           heads.first.stride < Index{1} << 31;
+  };
+  return Gpu::of(context).fast().attention && std::ranges::all_of(inputs, is_tile_source) &&
+         std::ranges::all_of(results, has_whole_packs);
+}
+
 void run_forward(Context& context, const Attention& attention) {
   const Problem problem = problem_of(attention);
   TileLauncher launcher(context, attention);
+  const auto run_mma = [&]<class Instance>(Instance) {
+    launcher.over_queries(MmaForward<Instance>{problem, {}});
+  };
+  if (suits_tensor_cores(context, {problem.queries, problem.keys, problem.values}, {problem.out}) &&
+      with_shape(MmaShapes{}, problem, run_mma)) {
+    return;
+  }
   launcher.over_queries(PlainForward{{}, problem, {}}, plain_slices(problem.out));
+}
+
+// With few key heads and tokens there are too few tiles of keys to fill a GPU, and the first of a
+// document keeps the rest waiting. Then several blocks split each group of query heads, and write
+// shares of dK and dV in f32. This many rows of shares are 1,024 blocks, or 64 MiB, at a width of
+// 128.
+constexpr Index kMostShareRows = Index{1} << 16;
+// Below so many tokens for each split, a block is too short to be worth splitting.
+constexpr Index kTokensPerSplit = 128;
+
+template <class Instance>
+void run_mma_over_keys(Context& context, TileLauncher& launcher, const Problem& problem,
+                       const Gradients& gradients, Index key_heads) {
+  using Kernel = MmaKeyValueGradient<Instance>;
+  const Index tokens = gradients.delta.tokens, rows = tokens * key_heads;
+  if (problem.group == 0 || rows == 0) return;
+  const Index splits =
+      largest_divisor(problem.group, std::min(kMostShareRows / rows, tokens / kTokensPerSplit));
+  // The room is taken with or without a split, so that fewer tokens never need more.
+  const Index room = problem.group > 1 ? std::min(rows * problem.group, kMostShareRows) : 0;
+  const auto shares_of = [&](const Heads& result) {
+    const Index width = result.first.width;
+    const Tensor shares =
+        context.workspace().allocate("attention.shares", DType::f32, {room, width});
+    if (splits == 1) return result;
+    return heads_of(
+        shares.slice(0, 0, rows * splits).reshaped({tokens, key_heads * splits, width}));
+  };
+  Gradients written = gradients;
+  written.d_keys = shares_of(gradients.d_keys);
+  written.d_values = shares_of(gradients.d_values);
+  launcher.over_keys(Kernel{problem, written, static_cast<int>(problem.group / splits), {}},
+                     Kernel::kSlices, splits);
+  if (splits == 1) return;
+  for (const auto& [shares, result] : {std::pair(written.d_keys, gradients.d_keys),
+                                       std::pair(written.d_values, gradients.d_values)}) {
+    launch_each(context, rows * result.first.width / kPackElements,
+                AddShares{shares, result, static_cast<int>(key_heads), static_cast<int>(splits)});
+  }
 }
 
 void run_backward(Context& context, const Attention& attention, const Tensor& d_out,
@@ -107,6 +183,15 @@ void run_backward(Context& context, const Attention& attention, const Tensor& d_
   launch(context, {ceil_div(tokens, Delta::kRows), heads},
          Delta{problem.out, gradients.d_out, gradients.delta});
   TileLauncher launcher(context, attention);
+  const auto run_mma = [&]<class Instance>(Instance) {
+    run_mma_over_keys<Instance>(context, launcher, problem, gradients, attention.keys.size(1));
+    launcher.over_queries(MmaQueryGradient<Instance>{problem, gradients, {}});
+  };
+  if (suits_tensor_cores(context, {problem.queries, problem.keys, problem.values, gradients.d_out},
+                         {gradients.d_queries, gradients.d_keys, gradients.d_values}) &&
+      with_shape(MmaShapes{}, problem, run_mma)) {
+    return;
+  }
   launcher.over_keys(PlainKeyValueGradient<true>{{}, problem, gradients, {}},
                      plain_slices(gradients.d_keys));
   launcher.over_keys(PlainKeyValueGradient<false>{{}, problem, gradients, {}},

@@ -6,11 +6,17 @@
 
 namespace turnout::cuda::flash {
 
-/// Positions are 32-bit, with room for the sum of two.
+/// Positions are 32-bit, with room for the sum of three.
 constexpr Index kMostKeys = Index{1} << 29;
+/// A position so far from any other that no mask joins them.
+constexpr int kNowhere = 2 * kMostKeys;
 
 TURNOUT_DEVICE int lesser(int a, int b) { return a < b ? a : b; }
 TURNOUT_DEVICE int greater(int a, int b) { return a > b ? a : b; }
+
+/// For a value that all lanes share. The compiler then knows it, so it can use one register for the
+/// whole warp, and need not provide for lanes that branch apart.
+TURNOUT_DEVICE int uniform(int value) { return simt::shuffle(value, 0); }
 
 struct Span {
   int first, end;
@@ -33,8 +39,14 @@ struct Mask {
   TURNOUT_DEVICE bool shows(int query, int key) const {
     return static_cast<unsigned>(query + lead - key) < static_cast<unsigned>(window);
   }
-  TURNOUT_DEVICE bool shows_all(Span queries, Span keys) const {
-    return shows(queries.first, keys.end - 1) && shows(queries.end - 1, keys.first);
+  /// With positions that count from these two.
+  TURNOUT_DEVICE Mask from(int query, int key) const { return {lead + query - key, window}; }
+  /// Of the first so many queries and keys.
+  TURNOUT_DEVICE bool shows_all(int queries, int keys) const {
+    return lead >= keys - 1 && lead + queries <= window;
+  }
+  TURNOUT_DEVICE bool shows_any(int queries, int keys) const {
+    return lead + queries > 0 && lead - (keys - 1) < window;
   }
   /// Those that any of the queries sees.
   TURNOUT_DEVICE Span keys_of(Span queries) const {

@@ -83,6 +83,10 @@ struct Task {
   int start, length;  // Of the document. A block with a length of 0 has nothing to do.
   int head;
   Span rows;
+
+  TURNOUT_DEVICE int first_token() const { return start + rows.first; }
+  /// At most `count` rows, from the tile's row `row` on.
+  TURNOUT_DEVICE Span part(int row, int count) const { return rows.part(rows.first + row, count); }
 };
 
 /// Blocks start in the order of x and then y. So y counts sections of heads whose inputs fit in L2
@@ -103,7 +107,10 @@ struct Schedule {
     return task_of(tile, ((tile.length - 1) / kRows - tile.level) * kRows, kRows);
   }
 
-  TURNOUT_DEVICE ListedTile listed() const { return tiles[simt::block_x() / section_heads]; }
+  TURNOUT_DEVICE ListedTile listed() const {
+    const ListedTile tile = tiles[simt::block_x() / section_heads];
+    return {uniform(tile.start), uniform(tile.length), uniform(tile.level)};
+  }
 
   TURNOUT_DEVICE Task task_of(ListedTile tile, int first, int rows) const {
     return {tile.start, tile.length,
