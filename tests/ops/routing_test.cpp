@@ -55,12 +55,16 @@ struct RouterReference {
 
 class Gates : public KernelTest {
  protected:
-  void run(const GateOptions& options, const GateInputs& inputs) {
+  void allocate(const GateOptions& options, const GateInputs& inputs) {
     routing = Routing::allocate(arena, options, inputs);
     report = {empty({2}, DType::f32), empty({inputs.logits.size(1)}, DType::i64),
               empty({1}, DType::i64)};
     gradients = {random(routing.weights.shape(), DType::f32), 3, 0.5};
     d_logits = empty(inputs.logits.shape(), DType::f32);
+  }
+
+  void run(const GateOptions& options, const GateInputs& inputs) {
+    allocate(options, inputs);
     run_on_any_threads({routing.chosen, routing.weights, report.losses, report.counts, d_logits},
                        [&](Context& own) {
                          route_forward(own, options, inputs, routing, report);
@@ -302,6 +306,8 @@ class GpuGates : public Gates {
  protected:
   enum class Logits : std::uint8_t { normal, repeated_rows, tied, not_finite };
 
+  GpuGates() { reversed_.workspace().poison(); }
+
   bool one_in(Index count) { return between(1, count) == 1; }
 
   GateOptions draw_options(Index groups, Index size, Logits kind) {
@@ -349,7 +355,11 @@ class GpuGates : public Gates {
   }
 
   void compare_with_the_cpu(const GateOptions& options, const GateInputs& inputs) {
-    run(options, inputs);
+    allocate(options, inputs);
+    Context& gpu = one_in(2) ? context : reversed_;
+    route_forward(gpu, options, inputs, routing, report);
+    route_backward(gpu, options, inputs, routing, gradients, d_logits);
+    gpu.backend().synchronize();
     // The emulator's memory is open to the host, so both back ends read the same inputs.
     Context cpu = cpu_context(1);
     Arena host;
@@ -372,10 +382,13 @@ class GpuGates : public Gates {
     }
     EXPECT_TRUE(agree(d_logits, d_want, 1));
   }
+
+ private:
+  Context reversed_ = emulated_context("order=early,protect=0,reversed=1");
 };
 
 TEST_P(GpuGates, AnyOptionsGiveWhatTheCpuGives) {
-  for (int trial = 0; trial < 300 && !HasFailure(); ++trial) {
+  for (int trial = 0; trial < 600 && !HasFailure(); ++trial) {
     SCOPED_TRACE(trial);
     const Arena::Scope scope(arena);
     const Index tokens = trial < 8 ? trial / 4 : between(2, 20), groups = between(1, 4);
