@@ -114,7 +114,8 @@ TEST(SelfCheck, AFastKernelThatFailsIsSwitchedOff) {
   };
   for (const auto& [options, name, left] :
        {Breakage{"broken=cuBLASLt", "dense", {.dense = false}},
-        Breakage{"broken=CUTLASS,refuses=1", "grouped", {.grouped = false}}}) {
+        Breakage{"broken=CUTLASS,refuses=1", "grouped", {.grouped = false}},
+        Breakage{"broken=Mma", "attention", {.attention = false}}}) {
     Context gpu = emulated_context(options);
     const Index free = free_gpu_bytes(gpu);
     KernelUse use = tiny_model();
