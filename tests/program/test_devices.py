@@ -31,7 +31,7 @@ def emulating(options):
 def run(tmp_path):
     return {
         "model": write_config(tmp_path / "config.json", **ALIGNED),
-        "data": write_shard(tmp_path / "tokens.bin", torch.arange(400) * 7 % 256),
+        "data": write_shard(tmp_path / "tokens.bin", torch.arange(40_000) * 7 % 256),
         "out": tmp_path / "run",
         "steps": 1,
         "batch": 2,
@@ -104,13 +104,14 @@ def test_threads_and_processes_as_ranks_give_the_same_bits(tmp_path, chats):
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3"])
-def test_eval_and_generate_give_what_the_cpu_does(tmp_path, run, family):
+def test_eval_and_generate_give_what_the_cpu_does(tmp_path, family):
     torch.manual_seed(0)
     make_model(family, tmp_path / "model")
+    data = write_shard(tmp_path / "tokens.bin", torch.randint(300, (200,)))
 
     def on(device):
         common = {"precision": "f32", "device": device}
-        scoring = {"model": tmp_path / "model", "data": run["data"], "seq_len": 40}
+        scoring = {"model": tmp_path / "model", "data": data, "seq_len": 40}
         scored = turnout("eval", common | scoring, "--json")
         words = [tmp_path / "model", "--prompt_ids", 5, 6, 7]
         sampled = turnout("generate", common | {"tokens": 6, "temperature": 0}, *words)
