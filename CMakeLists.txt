@@ -3,8 +3,9 @@ project(turnout VERSION 0.1.0 LANGUAGES NONE)
 include(cmake/Compiler.cmake)
 
 set(TURNOUT_MPI AUTO CACHE STRING "Run on several ranks: ON, OFF, or AUTO if MPI is found")
+set(TURNOUT_CUDA AUTO CACHE STRING "Run on GPUs: ON, OFF, or AUTO if nvcc and a GPU are found")
+set(TURNOUT_CUDA_ARCHITECTURES "" CACHE STRING "As in 80;90;100; by default, this machine's GPUs'")
 option(TURNOUT_BUILD_PYTHON "Build the Python package's module" OFF)
-option(TURNOUT_CUDA "Build the Python package's GPU kernels, which need nvcc and CUTLASS" OFF)
 option(TURNOUT_BUILD_TESTS "Build the tests" OFF)
 option(TURNOUT_BUILD_BENCHMARKS "Build the benchmarks, which need oneDNN" OFF)
 set(TURNOUT_SANITIZE "" CACHE STRING "Sanitizers to build with, as in address,undefined")
@@ -21,6 +22,7 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
 include(GNUInstallDirs)
 include(cmake/Dependencies.cmake)
+include(cmake/Cuda.cmake)
 include(cmake/FolderUnits.cmake)
 
 # Set after the dependencies, so that those built from source keep their own flags.

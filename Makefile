@@ -6,13 +6,18 @@ DEMO := build/demo
 FUZZER := $(RUN) build/fuzz/bin/turnout_fuzzer
 FUZZ_READERS ?= $$($(FUZZER))
 FUZZ_SECONDS ?= 60
+# The CUDA back end is built for this machine's GPUs, if it has nvcc. `make CUDA_ARCHITECTURES=90`
+# builds it for others, and so do later builds, until `make clean`.
+EVERY_GPU := 80;90;100
+FOR_GPUS := $(if $(CUDA_ARCHITECTURES),-DTURNOUT_CUDA=ON -DTURNOUT_CUDA_ARCHITECTURES='$(CUDA_ARCHITECTURES)')
 
 .PHONY: all demo dev test test-slow test-arm wheel test-wheel cuda test-cuda gpu-bundle bench format lint sanitize races fuzz clean
 .NOTPARALLEL:
 
 all:
 	@scripts/setup
-	@test -f build/release/build.ninja || $(RUN) cmake --preset release
+	@test -f build/release/build.ninja -a -z '$(CUDA_ARCHITECTURES)' || \
+		$(RUN) cmake --preset release $(FOR_GPUS)
 	@$(RUN) cmake --build --preset release --target turnout_cli
 
 demo: all
@@ -23,7 +28,7 @@ demo: all
 dev:
 	@scripts/setup dev
 	@$(RUN) cmake --preset release -DTURNOUT_BUILD_TESTS=ON -DTURNOUT_BUILD_BENCHMARKS=ON \
-		-DTURNOUT_BUILD_PYTHON=ON -DTURNOUT_WARNINGS_AS_ERRORS=ON --log-level=WARNING
+		-DTURNOUT_BUILD_PYTHON=ON -DTURNOUT_WARNINGS_AS_ERRORS=ON $(FOR_GPUS) --log-level=WARNING
 	@$(RUN) cmake --build --preset release
 
 test: dev
@@ -43,29 +48,35 @@ wheel:
 	@scripts/setup dev
 	@rm -rf build/unrepaired dist
 	$(RUN) python -m pip wheel . --quiet --no-deps --wheel-dir build/unrepaired \
-		-C build-dir=build/wheel -C cmake.define.TURNOUT_MPI=OFF
+		-C build-dir=build/wheel -C cmake.define.TURNOUT_MPI=OFF -C cmake.define.TURNOUT_CUDA=OFF
 	$(RUN) auditwheel repair --wheel-dir dist build/unrepaired/*.whl
 
 test-wheel: wheel
 	$(RUN) pytest -q tests/wheel
 
-# Builds some rows of src/backend/cuda/gemm/instances.h, or all. ccache keeps each by its content.
-define build_cuda
-	@$(RUN) cmake -S src/backend/cuda/device -B build/cuda -G Ninja --log-level=WARNING \
-		"-DTURNOUT_CUDA_INSTANCES=$(1)"
-	@$(RUN) cmake --build build/cuda --parallel $(CORES)
+# As `make dev`, with the CUDA back end for every GPU, though this machine may have none.
+cuda:
+	@$(MAKE) --no-print-directory dev CUDA_ARCHITECTURES='$(EVERY_GPU)'
+
+# Configures a build of libturnout_cuda.so for every GPU, apart from the release build.
+define configure_cuda
+	@scripts/setup dev
+	@$(RUN) cmake --preset release -B $(1) -DTURNOUT_CUDA=ON -DTURNOUT_MPI=OFF $(2) \
+		-DTURNOUT_CUDA_ARCHITECTURES='$(EVERY_GPU)' -DTURNOUT_WARNINGS_AS_ERRORS=ON --log-level=WARNING
 endef
 
-cuda: dev
-	$(call build_cuda,)
-	cp build/cuda/libturnout_cuda.so python/turnout/
-
-# Each architecture's weight gradient. It needs nvcc, but no GPU.
+# It needs nvcc, but no GPU. Of gemm/instances.h it builds each architecture's f32 weight gradient;
+# CUDA_INSTANCES="$(seq -s ';' 0 15)" tests them all.
+CUDA_INSTANCES ?= 5;11;15
 test-cuda: dev
-	$(call build_cuda,4;9;13)
+	$(call configure_cuda,build/cuda-tests,-DTURNOUT_BUILD_TESTS=ON \
+		-DTURNOUT_CUDA_INSTANCES='$(CUDA_INSTANCES)')
+	@$(RUN) cmake --build build/cuda-tests --parallel $(CORES) --target turnout_cuda_tests
 	$(RUN) pytest -q tests/cuda_build
 
-gpu-bundle: wheel cuda
+gpu-bundle: wheel
+	$(call configure_cuda,build/cuda)
+	@$(RUN) cmake --build build/cuda --parallel $(CORES) --target turnout_cuda
 	$(RUN) python scripts/gpu_bundle.py
 
 bench: dev

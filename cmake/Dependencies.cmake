@@ -2,7 +2,8 @@
 include(FetchContent)
 
 # Downloads by itself, because FetchContent's own failure would not say what to install.
-# The arguments after `sha256` are the dependency's options to switch off.
+# The arguments after `sha256` are the dependency's options to switch off, or HEADERS_ONLY to leave
+# its CMake files unread.
 function(turnout_fetch name what debian_package project_path sha256)
   string(TOUPPER ${name} upper)
   set(url https://github.com/${project_path}.tar.gz)
@@ -16,16 +17,21 @@ function(turnout_fetch name what debian_package project_path sha256)
     endif()
     file(RENAME ${archive}.part ${archive})
   endif()
+  cmake_parse_arguments(fetch HEADERS_ONLY "" "" ${ARGN})
+  set(project_folder .)
+  if(fetch_HEADERS_ONLY)
+    set(project_folder include)
+  endif()
   FetchContent_Declare(${name} SYSTEM URL ${archive} URL_HASH SHA256=${sha256}
-    DOWNLOAD_EXTRACT_TIMESTAMP OFF)
+    SOURCE_SUBDIR ${project_folder} DOWNLOAD_EXTRACT_TIMESTAMP OFF)
   set(BUILD_SHARED_LIBS OFF)
   set(CMAKE_POLICY_DEFAULT_CMP0077 NEW)
-  foreach(switch IN LISTS ARGN)
+  foreach(switch IN LISTS fetch_UNPARSED_ARGUMENTS)
     set(${switch} OFF CACHE BOOL "")
   endforeach()
   FetchContent_MakeAvailable(${name})
   FetchContent_GetProperties(${name} SOURCE_DIR folder)
-  if(EXISTS ${folder}/CMakeLists.txt)
+  if(EXISTS ${folder}/${project_folder}/CMakeLists.txt)
     # Keeps its install rules, and the targets that we do not link, out of our build.
     set_property(DIRECTORY ${folder} PROPERTY EXCLUDE_FROM_ALL ON)
   endif()

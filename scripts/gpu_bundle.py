@@ -26,7 +26,7 @@ def main() -> int:
             package.extractall(
                 folder, [name for name in package.namelist() if ".data/" not in name]
             )
-        shutil.copy(ROOT / "build/cuda/libturnout_cuda.so", Path(folder) / "turnout")
+        shutil.copy(ROOT / "build/cuda/bin/libturnout_cuda.so", Path(folder) / "turnout")
         archive.add(folder, f"{NAME}/python")
         for name in FILES:
             archive.add(ROOT / name, f"{NAME}/{name}")

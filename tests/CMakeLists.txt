@@ -1,9 +1,12 @@
 add_compile_definitions(TURNOUT_FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/fixtures")
 
 add_subdirectory(emulator)
+if(TURNOUT_CUDA_INSTANCES)
+  add_subdirectory(cuda_build)
+endif()
 
 file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS *.cpp)
-list(FILTER test_sources EXCLUDE REGEX "/tests/(fuzz/fuzzer.cpp$|emulator/)")
+list(FILTER test_sources EXCLUDE REGEX "/tests/(fuzz/fuzzer.cpp$|emulator/|cuda_build/)")
 add_executable(turnout_tests ${test_sources})
 target_include_directories(turnout_tests PRIVATE .)
 # The references are plain loops: unoptimised they run in seconds, and compile in far less time.

@@ -121,9 +121,18 @@ std::filesystem::path own_folder() {
 }
 
 std::filesystem::path find_own_module(std::string_view file_name) {
-  for (const char* folder : {".", "../lib", "../lib64"}) {
-    auto module = own_folder() / folder / file_name;
-    if (std::filesystem::exists(module)) return module;
+  const std::filesystem::path own = own_folder();
+  std::vector folders{own, own / "../lib", own / "../lib64", own / "../turnout"};
+  for (const char* libraries : {"../lib", "../lib64"}) {
+    std::error_code absent;
+    for (const auto& entry : std::filesystem::directory_iterator(own / libraries, absent)) {
+      if (!entry.path().filename().string().starts_with("python3")) continue;
+      folders.push_back(entry.path() / "site-packages/turnout");
+      folders.push_back(entry.path() / "dist-packages/turnout");
+    }
+  }
+  for (const auto& folder : folders) {
+    if (std::error_code ignored; exists(folder / file_name, ignored)) return folder / file_name;
   }
   return {};
 }

@@ -56,7 +56,8 @@ void* find_loaded_symbol(const char* library, const char* name);
 void* load_symbol(const std::filesystem::path& library, const char* name);
 /// Of the program or library that this code is linked into.
 std::filesystem::path own_folder();
-/// A module of ours, in that folder or in its ../lib. Empty if it was not built.
+/// A module of ours, in that folder, in its ../lib, or in the Python package that pip installed
+/// with the program. Empty if it was not built.
 std::filesystem::path find_own_module(std::string_view file_name);
 
 /// As std::atexit, with the exit status.

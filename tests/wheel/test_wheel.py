@@ -42,7 +42,8 @@ def test_it_is_portable_and_typed(wheel):
     names = zipfile.ZipFile(wheel).namelist()
     assert "manylinux" in wheel.name
     assert {"turnout/py.typed", "turnout/_core.pyi"} <= set(names)
-    assert not [name for name in names if "libmpi" in name or "libstdc++" in name]
+    for unwanted in ("libmpi", "libstdc++", "libturnout_emulator"):
+        assert not [name for name in names if unwanted in name]
 
 
 def test_the_program_and_train_need_nothing_else(run):

@@ -83,7 +83,10 @@ struct RadixSort {
   int count, bits, key_bytes = 4;
 };
 
-constexpr Index scratch_bytes_of(const GroupedProduct& /*product*/) { return Index{1} << 20; }
+/// Each SM's tensor maps. Blackwell's kernels have a set for each stage, and need the most.
+constexpr Index scratch_bytes_of(const GroupedProduct& product) {
+  return Index{product.multiprocessors} * 16 * 1024;
+}
 /// A second copy of the pairs, the tiles' look-back tables, and the histograms.
 constexpr Index scratch_bytes_of(const RadixSort& sort) {
   return Index{sort.count} * (sort.key_bytes + 4 + 8) + (Index{1} << 20);
@@ -109,8 +112,9 @@ class Driver {
   virtual Failure describe(int device, DeviceFacts& facts) = 0;
   /// Gives the device's one flag. It may be called while a graph is being captured.
   virtual Failure select(int device, FaultFlag& fault) = 0;
-  /// Loads all of our kernels, and cuBLASLt, so that no first use takes memory or waits for the
-  /// GPU. Fails if this build has no code for the device.
+  /// Loads our kernels, CUTLASS's and CUB's, so that no first use takes memory or waits for the
+  /// GPU. cuBLASLt is started too, if it is there, but loads each of its kernels when that is first
+  /// used. Fails if this build has no code for the device.
   virtual Failure load_kernels() = 0;
   /// The versions and paths of the driver and of the libraries that are loaded, a line each.
   virtual const char* versions() = 0;
@@ -146,6 +150,7 @@ class Driver {
   /// Waits for all the ranks. The group's kernels take at most `multiprocessors`.
   virtual Failure join_group(const std::array<char, 128>& id, int rank, int ranks,
                              int multiprocessors, GroupHandle& group) = 0;
+  /// The first in each direction between two ranks connects them, so it waits for the peer's call.
   virtual Failure exchange(GroupHandle group, const PeerTransfer* transfers, int count,
                            StreamHandle stream) = 0;
   virtual Failure check_group(GroupHandle group) = 0;

@@ -1,64 +1,78 @@
-# libturnout_cuda.so. It needs nothing else of turnout's, so it also builds alone.
-cmake_minimum_required(VERSION 3.25)
-project(turnout_cuda LANGUAGES NONE)
+# libturnout_cuda.so. It links nothing else of turnout's. cmake/Cuda.cmake has found the tools.
 
-include(CheckLanguage)
-if(NOT CMAKE_CUDA_HOST_COMPILER AND DEFINED ENV{CXX})
-  set(CMAKE_CUDA_HOST_COMPILER $ENV{CXX})
-endif()
-set(CMAKE_CUDA_ARCHITECTURES 80)
-check_language(CUDA)
-if(NOT CMAKE_CUDA_COMPILER)
-  unset(CMAKE_CUDA_COMPILER CACHE)
-  message(FATAL_ERROR "turnout's GPU kernels need nvcc 12.8 or later, on PATH or named in CUDACXX.")
-endif()
-enable_language(CUDA)
-if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.8)
-  message(FATAL_ERROR "turnout's GPU kernels need nvcc 12.8 or later, not ${CMAKE_CUDA_COMPILER_VERSION}.")
-endif()
-find_path(CUTLASS_INCLUDE_DIR cutlass/version.h)
-if(NOT CUTLASS_INCLUDE_DIR)
-  message(FATAL_ERROR "turnout's GPU kernels need CUTLASS 4.3. Install it (conda-forge: cutlass), "
-    "or name its include folder in CUTLASS_INCLUDE_DIR.")
-endif()
-find_program(CMAKE_CUDA_COMPILER_LAUNCHER ccache)
-if(NOT CMAKE_CUDA_COMPILER_LAUNCHER)
-  set(CMAKE_CUDA_COMPILER_LAUNCHER "")
-endif()
-
-# Of each row of instances.h. Code for 90a and 100a runs on those alone.
-set(architectures 100a 100a 100a 100a 100a 90a 90a 90a 90a 90a 80 80 80 80)
-set(TURNOUT_CUDA_INSTANCES "" CACHE STRING "The rows of instances.h to build; by default, all")
-set(instances "${TURNOUT_CUDA_INSTANCES}")
-if(instances STREQUAL "")
-  set(instances 0 1 2 3 4 5 6 7 8 9 10 11 12 13)
-endif()
-list(JOIN instances ", " built)
-file(CONFIGURE OUTPUT built_instances.h CONTENT "#define TURNOUT_BUILT_INSTANCES ${built}\n")
-
-# The host's flags are not nvcc's.
+# The project's flags are the host compiler's, and not nvcc's.
+get_directory_property(host_options COMPILE_OPTIONS)
+list(FILTER host_options EXCLUDE REGEX sanitize)
 set_directory_properties(PROPERTIES COMPILE_OPTIONS "" LINK_OPTIONS "")
-function(turnout_compile_for target architectures)
-  set_target_properties(${target} PROPERTIES CUDA_ARCHITECTURES "${architectures}" CUDA_STANDARD 20
-    POSITION_INDEPENDENT_CODE ON CUDA_VISIBILITY_PRESET hidden)
-  target_include_directories(${target} PRIVATE ../../.. ${CMAKE_CURRENT_BINARY_DIR})
-  target_include_directories(${target} SYSTEM PRIVATE ${CUTLASS_INCLUDE_DIR})
-  # Without NDEBUG, CUTLASS's assertions serialise wgmma. Uncompressed, the PTX can be checked.
+
+# Code for 90a and 100a runs on those alone. That for 80 comes with PTX, which any later GPU runs.
+set(all_code "")
+set(portable_code "")
+foreach(architecture IN LISTS cuda_architectures)
+  if(architecture MATCHES "^(90|100)$")
+    list(APPEND all_code ${architecture}a-real)
+  else()
+    string(REGEX REPLACE "^80-real$" 80 code ${architecture}-real)
+    list(APPEND all_code ${code})
+    list(APPEND portable_code ${code})
+  endif()
+endforeach()
+
+function(turnout_add_cuda_objects target code)
+  add_library(${target} OBJECT ${ARGN})
+  # clang-tidy reads the exported commands, and cannot read nvcc's.
+  set_target_properties(${target} PROPERTIES CUDA_ARCHITECTURES "${code}" CUDA_STANDARD 20
+    CUDA_VISIBILITY_PRESET hidden EXPORT_COMPILE_COMMANDS OFF)
+  target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR}/src)
+  # Without NDEBUG, CUTLASS's assertions serialise wgmma.
   target_compile_definitions(${target} PRIVATE NDEBUG)
-  target_compile_options(${target} PRIVATE -O2 --expt-relaxed-constexpr -Xfatbin=-compress=false)
+  target_compile_options(${target} PRIVATE --expt-relaxed-constexpr -Xfatbin=-compress-all)
+  target_sources(turnout_cuda PRIVATE $<TARGET_OBJECTS:${target}>)
 endfunction()
 
-add_library(turnout_cuda MODULE library.cu)
-turnout_compile_for(turnout_cuda "80;90-real;100-real")
-target_link_options(turnout_cuda PRIVATE -static-libstdc++ -static-libgcc LINKER:--exclude-libs,ALL
-  LINKER:--no-undefined)
-set_target_properties(turnout_cuda PROPERTIES SKIP_BUILD_RPATH ON)
-foreach(number IN LISTS instances)
-  list(GET architectures ${number} architecture)
-  string(REPLACE a "" plain ${architecture})
-  add_library(turnout_cuda_${number} OBJECT instance.cu)
-  turnout_compile_for(turnout_cuda_${number} ${architecture})
-  target_compile_definitions(turnout_cuda_${number} PRIVATE TURNOUT_INSTANCE=${number}
-    TURNOUT_ARCHITECTURE=${plain})
-  target_sources(turnout_cuda PRIVATE $<TARGET_OBJECTS:turnout_cuda_${number}>)
+file(GLOB host_sources CONFIGURE_DEPENDS *.cpp)
+add_library(turnout_cuda MODULE ${host_sources})
+list(JOIN cuda_architectures ", sm_" built_for)
+cmake_path(GET CMAKE_CUDA_COMPILER PARENT_PATH toolkit)
+target_compile_definitions(turnout_cuda PRIVATE TURNOUT_BUILT_FOR="sm_${built_for}"
+  TURNOUT_TOOLKIT="${toolkit}/..")
+target_compile_options(turnout_cuda PRIVATE ${host_options})
+target_include_directories(turnout_cuda PRIVATE ${PROJECT_SOURCE_DIR}/src)
+target_include_directories(turnout_cuda SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+target_link_directories(turnout_cuda PRIVATE ${CMAKE_CUDA_IMPLICIT_LINK_DIRECTORIES})
+target_link_libraries(turnout_cuda PRIVATE cudart_static rt Threads::Threads ${CMAKE_DL_LIBS})
+target_link_options(turnout_cuda PRIVATE -static-libstdc++ -static-libgcc LINKER:--no-undefined
+  LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
+set_target_properties(turnout_cuda PROPERTIES SKIP_BUILD_RPATH ON LINKER_LANGUAGE CXX
+  LIBRARY_OUTPUT_DIRECTORY ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
+
+file(GLOB_RECURSE kernels CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/backend/cuda/*.cu)
+list(FILTER kernels EXCLUDE REGEX /backend/cuda/device/)
+turnout_add_cuda_objects(turnout_cuda_kernels "${all_code}" ${kernels})
+turnout_add_cuda_objects(turnout_cuda_calls "${all_code}" own_kernels.cu sort.cu)
+target_compile_definitions(turnout_cuda_calls PRIVATE CCCL_DISABLE_NVTX)
+
+set(TURNOUT_CUDA_INSTANCES "" CACHE STRING "For tests: the only rows of instances.h to build")
+mark_as_advanced(TURNOUT_CUDA_INSTANCES)
+set(table ${PROJECT_SOURCE_DIR}/src/backend/cuda/gemm/instances.h)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${table})
+file(STRINGS ${table} rows REGEX "^ +{([0-9]+|kPortable), ")
+set(number -1)
+foreach(row IN LISTS rows)
+  math(EXPR number "${number} + 1")
+  string(REPLACE kPortable 80 row "${row}")
+  string(REGEX MATCH "[0-9]+" architecture "${row}")
+  set(code "")
+  if(architecture EQUAL 80)
+    set(code ${portable_code})
+  elseif(architecture IN_LIST cuda_architectures)
+    set(code ${architecture}a-real)
+  endif()
+  if(code AND (TURNOUT_CUDA_INSTANCES STREQUAL "" OR number IN_LIST TURNOUT_CUDA_INSTANCES))
+    turnout_add_cuda_objects(turnout_cuda_${number} "${code}" instance.cu)
+    target_include_directories(turnout_cuda_${number} SYSTEM PRIVATE ${CUTLASS_INCLUDE_DIR})
+    # Direct calls reach driver_api.cpp, which notes their failures.
+    target_compile_definitions(turnout_cuda_${number} PRIVATE TURNOUT_INSTANCE=${number}
+      TURNOUT_ARCHITECTURE=${architecture} CUTLASS_ENABLE_DIRECT_CUDA_DRIVER_CALL)
+  endif()
 endforeach()

@@ -7,11 +7,12 @@
 #include <cstring>
 #include <type_traits>
 
-#include "backend/cuda/device/instance.h"
+#include "backend/cuda/device/failure.h"
+#include "backend/cuda/gemm/instances.h"
 
 // Our products in CUTLASS's terms, where B is [k, n].
 
-namespace turnout::cuda {
+namespace turnout::cuda::device {
 
 using Element = cutlass::bfloat16_t;
 using RowMajor = cutlass::layout::RowMajor;
@@ -34,10 +35,26 @@ Theirs read_as(const Ours& ours) {
   return theirs;
 }
 
-inline const char* failure_of(cutlass::Status status) {
+inline Failure refusal_of(cutlass::Status status) {
   if (status == cutlass::Status::kSuccess) return nullptr;
-  const char* cause = failure_of(cudaGetLastError());
-  return cause != nullptr ? cause : cutlassGetStatusString(status);
+  return within("it refuses the product", cutlassGetStatusString(status));
 }
 
-}  // namespace turnout::cuda
+/// Loads the kernel on this thread's device, and lets it have its shared memory there.
+template <class Params>
+cudaError_t load_kernel(void (*kernel)(Params), int shared_bytes) {
+  const auto* function = reinterpret_cast<const void*>(kernel);
+  cudaFuncAttributes attributes{};
+  const cudaError_t error = cudaFuncGetAttributes(&attributes, function);
+  if (error != cudaSuccess) return error;
+  return cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes);
+}
+
+/// CUTLASS drops CUDA's error. Most would stop the kernel from loading too, which tells them.
+inline Failure launch_failure(cutlass::Status status, cudaError_t (*load)()) {
+  if (status == cutlass::Status::kSuccess) return nullptr;
+  const Failure cause = failure_of(load());
+  return cause != nullptr ? cause : within("its launch failed", cutlassGetStatusString(status));
+}
+
+}  // namespace turnout::cuda::device

@@ -10,7 +10,7 @@
 // The kernel for sm_80 and later. Its 64 KiB of shared memory fit all of them. It has the members
 // of tma_product.h's.
 
-namespace turnout::cuda {
+namespace turnout::cuda::device {
 
 template <int kNumber>
 struct CutlassProduct {
@@ -31,21 +31,34 @@ struct CutlassProduct {
       cutlass::gemm::kernel::GroupScheduleMode::kDeviceOnly>::GemmKernel;
   using Gemm = cutlass::gemm::device::GemmGrouped<Kernel>;
 
-  // The GPU spreads blocks over all SMs, so here a reserve is a share of each and not whole ones.
-  static const char* run(const ProductLaunch& launch, Scratch& scratch, cudaStream_t stream) {
-    if (scratch.data == nullptr) return nullptr;
-    const int blocks = Gemm::sufficient(nullptr, 0, launch.multiprocessors);
-    if (blocks == 0) return "the portable kernel cannot run on this GPU";
-    const GroupProblems& problems = launch.problems;
+  static typename Gemm::Arguments arguments_of(const GroupedProduct& product, int blocks) {
+    const GroupProblems& problems = product.problems;
     auto** out = reinterpret_cast<Out**>(problems.out);
-    const typename Gemm::Arguments arguments(
-        reinterpret_cast<cutlass::gemm::GemmCoord*>(problems.shapes), launch.groups, blocks,
-        {launch.alpha, launch.beta}, reinterpret_cast<Element**>(problems.a),
+    return typename Gemm::Arguments(
+        reinterpret_cast<cutlass::gemm::GemmCoord*>(problems.shapes), product.groups, blocks,
+        {product.alpha, product.beta}, reinterpret_cast<Element**>(problems.a),
         reinterpret_cast<Element**>(problems.b), out, out, problems.a_strides, problems.b_strides,
         problems.out_strides, problems.out_strides);
+  }
+
+  static Failure check(const GroupedProduct& product, Scratch scratch) {
+    const auto arguments = arguments_of(product, product.multiprocessors);
+    if (const Failure refusal = refusal_of(Gemm::can_implement(arguments))) return refusal;
+    return check_scratch(scratch, Gemm::get_workspace_size(arguments));
+  }
+
+  static cudaError_t load() {
+    return load_kernel(cutlass::Kernel<Kernel>, sizeof(typename Kernel::SharedStorage));
+  }
+
+  // The GPU spreads blocks over all SMs, so here a reserve is a share of each and not whole ones.
+  static Failure run(const GroupedProduct& product, Scratch scratch, cudaStream_t stream) {
+    const int blocks = Gemm::sufficient(nullptr, 0, product.multiprocessors);
+    if (blocks == 0) return launch_failure(cutlass::Status::kErrorArchMismatch, load);
     Gemm gemm;
-    const char* failure = failure_of(gemm.initialize(arguments, nullptr, stream));
-    return failure != nullptr ? failure : failure_of(gemm.run(stream));
+    cutlass::Status status = gemm.initialize(arguments_of(product, blocks), scratch.data, stream);
+    if (status == cutlass::Status::kSuccess) status = gemm.run(stream);
+    return launch_failure(status, load);
   }
 
   static std::array<int, 3> shape_from(const std::array<std::int32_t, 3>& ours) {
@@ -58,4 +71,4 @@ struct CutlassProduct {
   }
 };
 
-}  // namespace turnout::cuda
+}  // namespace turnout::cuda::device

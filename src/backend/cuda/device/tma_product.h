@@ -10,10 +10,11 @@
 #include <cutlass/gemm/device/gemm_universal_adapter.h>
 
 #include "backend/cuda/device/cutlass_terms.h"
+#include "backend/cuda/device/driver_api.h"
 
 // The warp-specialised kernels of Hopper and Blackwell.
 
-namespace turnout::cuda {
+namespace turnout::cuda::device {
 
 template <Instance::Schedule>
 struct Policies;
@@ -73,8 +74,8 @@ struct CutlassProduct {
   using StrideOut = typename Kernel::InternalStrideD;
   static_assert(Kernel::SharedStorageSize <= 227 * 1024);
 
-  static const char* run(const ProductLaunch& launch, Scratch& scratch, cudaStream_t stream) {
-    const GroupProblems& problems = launch.problems;
+  static typename Gemm::Arguments arguments_of(const GroupedProduct& product) {
+    const GroupProblems& problems = product.problems;
     auto* out_strides = reinterpret_cast<StrideOut*>(problems.out_strides);
     const auto as_inputs = [](void** pointers) {
       return const_cast<const Element**>(reinterpret_cast<Element**>(pointers));
@@ -83,21 +84,34 @@ struct CutlassProduct {
     // With no shapes on the host, it starts a block on each SM that it is told of.
     typename Gemm::Arguments arguments{
         cutlass::gemm::GemmUniversalMode::kGrouped,
-        {launch.groups, reinterpret_cast<Shape*>(problems.shapes), nullptr},
+        {product.groups, reinterpret_cast<Shape*>(problems.shapes), nullptr},
         {as_inputs(problems.a), reinterpret_cast<StrideA*>(problems.a_strides),
          as_inputs(problems.b), reinterpret_cast<StrideB*>(problems.b_strides)},
         {{}, const_cast<const Out**>(out), out_strides, out, out_strides}};
-    arguments.epilogue.thread.alpha = launch.alpha;
-    arguments.epilogue.thread.beta = launch.beta;
-    arguments.hw_info.device_id = launch.device;
-    arguments.hw_info.sm_count = launch.multiprocessors;
-    if (scratch.data == nullptr) {
-      scratch.bytes = static_cast<Index>(Gemm::get_workspace_size(arguments));
-      return failure_of(Gemm::can_implement(arguments));
-    }
+    arguments.epilogue.thread.alpha = product.alpha;
+    arguments.epilogue.thread.beta = product.beta;
+    arguments.hw_info.device_id = product.device;
+    arguments.hw_info.sm_count = product.multiprocessors;
+    return arguments;
+  }
+
+  // It needs the real pointers: with a null `out`, CUTLASS refuses to accumulate.
+  static Failure check(const GroupedProduct& product, Scratch scratch) {
+    const auto arguments = arguments_of(product);
+    if (const Failure refusal = refusal_of(Gemm::can_implement(arguments))) return refusal;
+    return check_scratch(scratch, Gemm::get_workspace_size(arguments));
+  }
+
+  static cudaError_t load() {
+    return load_kernel(cutlass::device_kernel<Kernel>, Kernel::SharedStorageSize);
+  }
+
+  static Failure run(const GroupedProduct& product, Scratch scratch, cudaStream_t stream) {
     Gemm gemm;
-    const char* failure = failure_of(gemm.initialize(arguments, scratch.data, stream));
-    return failure != nullptr ? failure : failure_of(gemm.run(stream));
+    cutlass::Status status = gemm.initialize(arguments_of(product), scratch.data, stream);
+    if (const Failure failure = take_tensor_map_failure()) return failure;
+    if (status == cutlass::Status::kSuccess) status = gemm.run(stream);
+    return launch_failure(status, load);
   }
 
   static std::array<int, 3> shape_from(const std::array<std::int32_t, 3>& ours) {
@@ -115,4 +129,4 @@ struct CutlassProduct {
   }
 };
 
-}  // namespace turnout::cuda
+}  // namespace turnout::cuda::device

@@ -1,0 +1,26 @@
+#pragma once
+
+#include "backend/cuda/device/failure.h"
+
+// CUTLASS's grouped products: those rows of gemm/instances.h that this build has.
+
+namespace turnout::cuda::device {
+
+struct BuiltInstance {
+  /// CUTLASS's own checks, and its scratch against what the host gave. It needs no GPU.
+  Failure (*check)(const GroupedProduct& product, Scratch scratch);
+  Failure (*run)(const GroupedProduct& product, Scratch scratch, cudaStream_t stream);
+  cudaError_t (*load)();
+  /// Whether CUTLASS reads GroupProblems as the emulator does. It needs no GPU.
+  bool (*agrees_on_layouts)();
+};
+
+/// instance.cu calls it while the library loads.
+void register_instance(int number, const BuiltInstance& instance);
+
+bool instances_agree_on_layouts();
+/// Those that the host will choose on such a GPU.
+Failure load_instances(int architecture);
+Failure run_grouped(const GroupedProduct& product, Scratch scratch, cudaStream_t stream);
+
+}  // namespace turnout::cuda::device
