@@ -1,6 +1,20 @@
+import os
+
 import pytest
 import torch
 from support import ROOT, write_config
+
+VISIBLE_GPUS = os.environ.get("CUDA_VISIBLE_DEVICES")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    """Only tests/gpu sees the machine's GPUs, so that elsewhere device=auto means the CPU."""
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    if item.path.parent.name == "gpu":
+        del os.environ["CUDA_VISIBLE_DEVICES"]
+        if VISIBLE_GPUS is not None:
+            os.environ["CUDA_VISIBLE_DEVICES"] = VISIBLE_GPUS
 
 
 @pytest.fixture

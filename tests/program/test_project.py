@@ -7,8 +7,15 @@ import pytest
 from support import ROOT
 
 # What a file in each of these may include: those before it, and its own.
-LAYERS = ["turnout", "core", "kernels", "plan", "comm", "io", "moe", "model", "train"]
+LAYERS = ["turnout", "core", "ops", "backend", "plan", "comm", "io", "moe", "model", "train"]
 FRONTS = ["cli", "bindings"]  # Nothing includes them, and neither includes the other.
+BACKENDS = ("backend/cpu/", "backend/cuda/")  # Only backend/'s other files include either.
+
+
+def crosses_the_seam(file, name):
+    if not name.startswith(BACKENDS) or file.startswith(name[: name.index("/", 8) + 1]):
+        return False
+    return file.startswith(BACKENDS) or not file.startswith("backend/")
 
 
 def misplaced_includes(root):
@@ -22,8 +29,10 @@ def misplaced_includes(root):
         for mark, name in re.findall(r'#\s*include\s*(["<])([^">]+/[^">]+)', path.read_text()):
             first, *rest = name.split("/")
             is_ours = mark == '"' or first in (*LAYERS, *FRONTS)
-            if is_ours and (first not in allowed or ".." in rest):
-                found.append(f"{path.relative_to(root)}: {name}")
+            file = str(path.relative_to(root))
+            is_hidden = crosses_the_seam(file.removeprefix("src/"), name)
+            if is_ours and (first not in allowed or ".." in rest or is_hidden):
+                found.append(f"{file}: {name}")
     return found
 
 
@@ -51,8 +60,10 @@ def test_each_folder_includes_only_those_before_it():
 @pytest.mark.parametrize(
     ("file", "name"),
     [
-        ("src/core/a.h", '"kernels/context.h"'),
-        ("src/kernels/cuda/device/a.cu", '"plan/mesh.h"'),
+        ("src/core/a.h", '"ops/context.h"'),
+        ("src/backend/cuda/device/a.cu", '"plan/mesh.h"'),
+        ("src/backend/cuda/a.cpp", '"backend/cpu/parallel.h"'),
+        ("src/train/a.cpp", '"backend/cuda/gpu.h"'),
         ("src/io/a.cpp", "<model/config.h>"),
         ("src/io/a.cpp", '"../model/config.h"'),
         ("src/io/a.cpp", '"core/../model/config.h"'),
