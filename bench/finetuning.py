@@ -98,6 +98,7 @@ def main() -> None:
         run = (
             f"--lora.rank={RANK} --steps={options.steps} --batch=1 --shuffle=false --val_fraction=0"
         )
+        run += " --device=cpu"
         subprocess.check_output(["turnout", "train", *given, *run.split(), f"--out={scratch}/run"])
         lines = [*map(json.loads, Path(scratch, "run", "metrics.jsonl").read_text().splitlines())]
     show(

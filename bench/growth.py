@@ -21,7 +21,8 @@ CONFIG = {
     "num_experts": 8,
     "num_experts_per_tok": 2,
 }
-TRAIN = "train --model=config.json --out=run --seq_len=32 --threads=1 --optimizer.schedule=constant"
+MACHINE = "--device=cpu --threads=1"
+TRAIN = f"train --model=config.json --out=run --seq_len=32 {MACHINE} --optimizer.schedule=constant"
 TEXT = bytes(random.Random(0).choices(b"abcdefghijklmnopqrstuvwxyz \n", k=1_000_000))
 
 # From a size to the commands that are measured, by name. They run in order, in an empty folder.
@@ -75,7 +76,7 @@ def experts(count: int) -> dict[str, str]:
     write_text("a.txt", 10**6)
     Path("config.json").write_text(json.dumps(CONFIG | {"num_experts": count}))
     return train_and_resume("--data=a.txt") | {
-        "load": "generate run --tokens=1 --threads=1",
+        "load": f"generate run --tokens=1 {MACHINE}",
         "report": "report run",
     }
 

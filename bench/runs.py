@@ -48,7 +48,7 @@ def run_turnout(
         folder = Path(scratch)
         (folder / "config.json").write_text(json.dumps(config))
         (folder / "tokens.bin").write_bytes(header.tobytes() + tokens.tobytes())
-        words += " --model=config.json --data=tokens.bin --out=run --optimizer.lr=1e-4"
+        words += " --model=config.json --data=tokens.bin --out=run --optimizer.lr=1e-4 --device=cpu"
         command = [*launcher, "turnout", *words.split()]
         printed = subprocess.check_output(command, cwd=folder, env=os.environ | _AS_ROOT)
         if words.startswith("plan"):

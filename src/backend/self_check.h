@@ -47,4 +47,15 @@ struct KernelTiming {
 KernelTiming time_kernel_case(Context& gpu, const KernelUse& use, std::string_view name,
                               Index tokens);
 
+struct GpuCeilings {
+  double flops_per_second = 0;
+  double bytes_per_second = 0;  // Those read and those written.
+};
+
+/// From a product of [side, side] matrices, and a copy of twice as many floats as one has.
+GpuCeilings measure_gpu_ceilings(Context& gpu, DType precision, Index side);
+
+/// After an illegal access, CUDA fails every call until the process ends.
+bool is_gpu_stopped(Context& gpu);
+
 }  // namespace turnout

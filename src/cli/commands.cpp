@@ -171,6 +171,12 @@ ExitStatus run_bench(const BenchRequest& request) {
   return flush_result();
 }
 
+ExitStatus run_check(const CheckRequest& request) {
+  require_one_process("check");
+  check_kernels_on_gpu(request);
+  return flush_result();
+}
+
 ExitStatus run_info() {
   const Context context = cpu_context();
   fmt::print("version    {}\n", version());

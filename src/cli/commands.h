@@ -1,6 +1,7 @@
 #pragma once
 
 #include "cli/bench.h"
+#include "cli/check.h"
 #include "model/files/conversions.h"
 #include "train/data/prepare_command.h"
 #include "train/planning/report.h"
@@ -23,6 +24,7 @@ ExitStatus run_upcycle(const std::string& model, const Upcycling& options,
                        const Destination& destination);
 ExitStatus run_report(const Path& run_folder, Path page);
 ExitStatus run_bench(const BenchRequest& request);
+ExitStatus run_check(const CheckRequest& request);
 ExitStatus run_info();
 
 /// Prints the error, once however many ranks have it.

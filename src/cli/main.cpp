@@ -1,4 +1,4 @@
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <CLI/CLI.hpp>
 
@@ -108,6 +108,25 @@ CLI::App* add_bench(CLI::App& app, BenchRequest& request) {
   return verb;
 }
 
+CLI::App* add_check(CLI::App& app, CheckRequest& request) {
+  CLI::App* verb =
+      app.add_subcommand("check", "Check a GPU's kernels against the CPU's, or time them");
+  verb->add_option("cases", request.cases, "By default, all of them");
+  add_typed(verb, "--shape", codec::choice(request.shape, check_shape_names()),
+            fmt::format("{} [{}]", fmt::join(check_shape_names(), ", "), request.shape));
+  add_typed(verb, "--device", device_codec(request.device), "cuda or cuda:N [cuda]");
+  add_typed(verb, "--precision", codec::float_type(request.precision), "bf16 or f32 [bf16]");
+  add_typed(verb, "--lora_rank,--lora-rank", codec::whole(request.lora_rank, 0, 1024),
+            "With adapters of this rank [0]");
+  verb->add_flag("--list", request.lists, "Only name the cases");
+  CLI::Option* time =
+      verb->add_flag("--time", request.times, "Time them at full size, beside their rooflines");
+  add_typed(verb, "--tokens", codec::whole(request.tokens, 1, 1 << 20), "To time them on [16384]")
+      ->needs(time);
+  verb->add_flag("--json", request.as_json, "Print each line as JSON");
+  return verb;
+}
+
 // Names the nearest verb or option for the first word that was not expected.
 std::string explain_extras(const CLI::App& app) {
   const bool has_verb = !app.get_subcommands().empty();
@@ -148,6 +167,8 @@ int run(int argc, char** argv) {
   add_typed(report, "--out", codec::path(page), "By default, report.html in that folder");
   BenchRequest bench_request;
   const CLI::App* bench = add_bench(app, bench_request);
+  CheckRequest check_request;
+  const CLI::App* check = add_check(app, check_request);
   const CLI::App* info = app.add_subcommand("info", "Show the kernel, threads and back ends");
 
   try {
@@ -169,10 +190,11 @@ int run(int argc, char** argv) {
   if (*upcycle) return run_upcycle(conversion.model, upcycling, conversion.destination(*upcycle));
   if (*report) return run_report(run_folder, page);
   if (*bench) return run_bench(bench_request);
+  if (*check) return run_check(check_request);
   if (*info) return run_info();
   throw InputError(
-      "give a command: train, plan, eval, generate, prepare, export, upcycle, report, bench or "
-      "info; see --help");
+      "give a command: train, plan, eval, generate, prepare, export, upcycle, report, bench, "
+      "check or info; see --help");
 }
 
 }  // namespace

@@ -18,16 +18,6 @@ Case find_case(const KernelUse& use, std::string_view name) {
   return *found;
 }
 
-// After an illegal access, CUDA fails every call until the process ends.
-bool is_spoiled(Context& gpu) {
-  try {
-    gpu.backend().stream().record(Timing::off)->wait();
-    return false;
-  } catch (const std::runtime_error&) {
-    return true;
-  }
-}
-
 // A case with the CPU's results, which any number of the GPU's runs are held against.
 class Comparison {
  public:
@@ -49,7 +39,7 @@ class Comparison {
       return trial.difference_from(reference_);
     } catch (const std::exception& error) {
       // A fault that this run raised must not be laid on the next.
-      if (!is_spoiled(gpu_)) *cuda::Gpu::of(gpu_).fault().word = 0;
+      if (!is_gpu_stopped(gpu_)) *cuda::Gpu::of(gpu_).fault().word = 0;
       return error.what();
     }
   }
@@ -58,7 +48,7 @@ class Comparison {
   std::optional<std::string> failure_with(const FastKernels& fast) const {
     cuda::Gpu::of(gpu_).fast() = fast;
     const std::optional<std::string> found = failure();
-    if (!found || !is_spoiled(gpu_)) return found;
+    if (!found || !is_gpu_stopped(gpu_)) return found;
     refuse(
         "{}: checking {} stopped the GPU ({}); set TURNOUT_PLAIN_KERNELS=dense,grouped,attention, "
         "or any of the three, to leave those fast kernels aside, or use device=cpu",
@@ -108,6 +98,15 @@ bool passes(Context& gpu, const KernelUse& use, const Case& its_case, const Noti
 
 }  // namespace
 }  // namespace check
+
+bool is_gpu_stopped(Context& gpu) {
+  try {
+    gpu.backend().stream().record(Timing::off)->wait();
+    return false;
+  } catch (const std::runtime_error&) {
+    return true;
+  }
+}
 
 // Once a fast kernel is off, earlier cases reach plain ones that they did not, so all run again.
 void check_gpu_kernels(Context& gpu, const KernelUse& use, const Notify& notify) {
