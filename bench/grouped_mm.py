@@ -2,7 +2,6 @@
 
 import argparse
 import itertools
-import json
 import statistics
 import time
 from collections.abc import Callable
@@ -60,7 +59,7 @@ def contenders(a: Tensor, b: Tensor, ends: list[int]) -> dict[str, Callable[[], 
     }
 
 
-def compare(label: str, a: Tensor, b: Tensor, ends: list[int], as_json: bool) -> None:
+def compare(label: str, a: Tensor, b: Tensor, ends: list[int]) -> None:
     operations = 2 * a.numel() * b.shape[-1]
     rates = {}
     for name, work in contenders(a, b, ends).items():
@@ -68,9 +67,6 @@ def compare(label: str, a: Tensor, b: Tensor, ends: list[int], as_json: bool) ->
         is_missing = a.is_cuda and torch.cuda.get_device_capability(a.device)[0] not in (9, 10)
         is_timed = name != "grouped_mm" or not is_missing
         rates[name] = operations / seconds(work, a.device) / 1e9 if is_timed else float("nan")
-    if as_json:
-        print(json.dumps({"product": label, "gflops": rates}), flush=True)
-        return
     ratios = (rates["turnout"] / rates[name] for name in ("grouped_mm", "dense"))
     cells = [*(f"{rate:12.0f}" for rate in rates.values()), *(f"{each:12.2f}" for each in ratios)]
     print(f"{label:36}{''.join(cells)}", flush=True)
@@ -82,7 +78,6 @@ def main() -> None:
     parser.add_argument("--dtype", help="by default bfloat16 on a GPU, and float32 on the CPU")
     parser.add_argument("--shapes", nargs="+", default=SHAPES, metavar="NxK")
     parser.add_argument("--groups", type=int, default=16)
-    parser.add_argument("--json", action="store_true", help="print each row as JSON")
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument("--total-M", type=int, help="rows to share out: forward and input gradient")
     mode.add_argument("--total-K", type=int, help="depth to share out: the weight gradient")
@@ -95,10 +90,9 @@ def main() -> None:
         )
     dtype = getattr(torch, options.dtype or ("bfloat16" if device.type == "cuda" else "float32"))
     torch.manual_seed(0)
-    if not options.json:
-        print(f"{total} rows in {options.groups} random groups, {dtype} on {device}, in GFLOP/s")
-        heads = ("turnout", "grouped_mm", "each group", "dense", "/grouped_mm", "/dense")
-        print(" " * 36 + "".join(f"{head:>12}" for head in heads))
+    print(f"{total} rows in {options.groups} random groups, {dtype} on {device}, in GFLOP/s")
+    heads = ("turnout", "grouped_mm", "each group", "dense", "/grouped_mm", "/dense")
+    print(" " * 36 + "".join(f"{head:>12}" for head in heads))
     for shape in options.shapes:
         n, k = (int(each) for each in shape.split("x"))
         ends = random_ends(total, options.groups)
@@ -107,10 +101,10 @@ def main() -> None:
             for size in ((total, k), (total, n), (options.groups, n, k))
         )
         if not options.total_K:
-            compare(f"{shape} forward", x, weights.mT, ends, options.json)
-            compare(f"{shape} input gradient", d_out, weights, ends, options.json)
+            compare(f"{shape} forward", x, weights.mT, ends)
+            compare(f"{shape} input gradient", d_out, weights, ends)
         if not options.total_M:
-            compare(f"{shape} weight gradient", d_out.T, x, ends, options.json)
+            compare(f"{shape} weight gradient", d_out.T, x, ends)
 
 
 if __name__ == "__main__":
