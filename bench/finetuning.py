@@ -12,6 +12,8 @@ from array import array
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+from runs import with_lora
+
 RANK, SEQ_LEN = 16, 1024
 UNTRAINED = 1 << 31
 
@@ -35,7 +37,6 @@ def run_peft(
     name: str, recipe: str, sequences: list[list[list[int]]]
 ) -> tuple[list[float], float, int]:
     """Each step's tokens a second, the first loss, and the peak bytes."""
-    import peft
     import torch
     import transformers
 
@@ -44,14 +45,7 @@ def run_peft(
     model = transformers.AutoModelForCausalLM.from_pretrained(
         name, dtype=dtype, experts_implementation=experts
     )
-    stacks = ["experts.gate_up_proj", "experts.down_proj"]
-    attention = ["q_proj", "k_proj", "v_proj", "o_proj"]
-    model = peft.get_peft_model(
-        model,
-        peft.LoraConfig(
-            r=RANK, lora_alpha=2 * RANK, target_modules=attention, target_parameters=stacks
-        ),
-    )
+    model = with_lora(model, RANK)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trained, 2e-4, fused=True)
     speeds, losses = [], []

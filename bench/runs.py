@@ -36,18 +36,34 @@ def keep_freed_memory() -> None:
     libc.mallopt(m_mmap_max, 0)
 
 
+def write_random_tokens(path: Path, vocabulary: int, count: int) -> None:
+    header = array.array("i", [20240801, 7, count] + [0] * 253)
+    tokens = array.array("I", random.Random(0).choices(range(vocabulary), k=count))
+    path.write_bytes(header.tobytes() + tokens.tobytes())
+
+
+def with_lora(model: Any, rank: int) -> Any:
+    """PEFT's adapters on what turnout adapts by default."""
+    import peft
+
+    config = peft.LoraConfig(
+        r=rank,
+        lora_alpha=2 * rank,
+        target_modules=["q_proj", "k_proj", "v_proj", "o_proj"],
+        target_parameters=["experts.gate_up_proj", "experts.down_proj"],
+    )
+    return peft.get_peft_model(model, config)
+
+
 def run_turnout(
     words: str, launcher: Sequence[str] = (), vocabulary: int = VOCABULARY
 ) -> list[dict[str, Any]]:
     """`words` is a command. Returns the lines of a run's metrics, or a plan."""
-    count = 1 << 18
-    header = array.array("i", [20240801, 7, count] + [0] * 253)
-    tokens = array.array("I", random.Random(0).choices(range(vocabulary), k=count))
     config = {"model_type": "qwen3_moe", **CONFIG, "vocab_size": vocabulary}
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         (folder / "config.json").write_text(json.dumps(config))
-        (folder / "tokens.bin").write_bytes(header.tobytes() + tokens.tobytes())
+        write_random_tokens(folder / "tokens.bin", vocabulary, 1 << 18)
         words += " --model=config.json --data=tokens.bin --out=run --optimizer.lr=1e-4 --device=cpu"
         command = [*launcher, "turnout", *words.split()]
         printed = subprocess.check_output(command, cwd=folder, env=os.environ | _AS_ROOT)

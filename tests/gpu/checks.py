@@ -9,7 +9,6 @@ import contextlib
 import copy
 import itertools
 import random
-import subprocess
 import sys
 import tempfile
 import traceback
@@ -18,6 +17,7 @@ from unittest import mock
 import torch
 import turnout.torch
 from dense_gate import dense_layer, dense_route, random_options
+from jobs import parse_names, run_jobs, run_process
 from layers import (
     LAYOUTS,
     TOLERANCE,
@@ -476,34 +476,21 @@ def run_here(name, emulates):
     return True
 
 
-def run_apart(name, emulates, seconds):
-    command = [sys.executable, __file__, "--emulate", str(emulates), name]
-    try:
-        status = subprocess.run(command, timeout=seconds, check=False).returncode
-    except subprocess.TimeoutExpired:
-        print(f"FAILED   {name}: it did not end in {seconds:g} s", flush=True)
-        return False
-    if status < 0:
-        print(f"FAILED   {name}: signal {-status} ended it", flush=True)
-    return status == 0
+def run_apart(name, options):
+    command = [sys.executable, __file__, "--emulate", options.emulate, name]
+    printed, cause = run_process(command, options.seconds)
+    if cause and "FAILED" not in printed:
+        printed += f"FAILED   {name}: {cause}"
+    return cause is None, printed
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--list", action="store_true", help="print the checks' names")
     parser.add_argument("--emulate", type=int, default=0, metavar="ARCHITECTURE", help="as 90")
-    parser.add_argument("--seconds", type=float, default=120, help="for each of several checks")
-    parser.add_argument("names", nargs="*", default=list(CHECKS), metavar="NAME")
-    options = parser.parse_args()
-    if unknown := [name for name in options.names if name not in CHECKS]:
-        parser.error(f"there is no check named {unknown[0]}; --list gives them")
-    if options.list:
-        print(*CHECKS, sep="\n")
-        return 0
+    options = parse_names(parser, CHECKS)
     if len(options.names) == 1:
         return 0 if run_here(options.names[0], options.emulate) else 1
-    passed = [run_apart(name, options.emulate, options.seconds) for name in options.names]
-    return 0 if all(passed) else 1
+    return run_jobs(lambda name: run_apart(name, options), options.names)
 
 
 if __name__ == "__main__":

@@ -65,4 +65,5 @@ def test_a_check_that_fails_does_not_stop_the_next():
     names = "random_numbers_are_the_cpus", "float32_products"
     run = run_checks("--emulate", "90", *names, TURNOUT_EMULATOR="broken=JitterRows")
     assert run.returncode == 1
-    assert run.stdout.split()[:4] == ["FAILED", names[0], "emulated", names[1]]
+    assert f"FAILED   {names[0]}" in run.stdout
+    assert f"emulated {names[1]}" in run.stdout
