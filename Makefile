@@ -74,7 +74,7 @@ test-cuda: dev
 	@$(RUN) cmake --build build/cuda-tests --parallel $(CORES) --target turnout_cuda_tests
 	$(RUN) pytest -q tests/cuda_build
 
-gpu-bundle: wheel
+gpu-bundle: dev wheel
 	$(call configure_cuda,build/cuda)
 	@$(RUN) cmake --build build/cuda --parallel $(CORES) --target turnout_cuda
 	$(RUN) python scripts/gpu_bundle.py
