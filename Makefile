@@ -75,7 +75,7 @@ test-cuda: dev
 	$(RUN) pytest -q tests/cuda_build
 
 gpu-bundle: dev wheel
-	$(call configure_cuda,build/cuda)
+	$(call configure_cuda,build/cuda,-DTURNOUT_BUILD_TESTS=ON)
 	@$(RUN) cmake --build build/cuda --parallel $(CORES) --target turnout_cuda
 	$(RUN) python scripts/gpu_bundle.py
 

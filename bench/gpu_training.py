@@ -40,7 +40,7 @@ TOY = GRANITE | {"vocab_size": 259, "hidden_size": 64, "intermediate_size": 16}
 TOY |= {"num_hidden_layers": 1, "num_attention_heads": 4, "num_key_value_heads": 2}
 STEPS, WARM_STEPS, LORA_RANK = 5, 2, 16
 # Each one's share of the time. Autocast keeps f32 master weights, as turnout does.
-SHARES = {"turnout": 2, "autocast": 1.5, "bf16": 1.5, "autocast-compiled": 4, "bf16-compiled": 4}
+SHARES = {"turnout": 2, "bf16": 1.5, "autocast": 1.5, "bf16-compiled": 5, "autocast-compiled": 3}
 Timing = tuple[int, float]  # A micro-batch, and the seconds of a step.
 
 
@@ -141,9 +141,12 @@ def run_child(job: Job, task: str, seconds: float) -> Iterator[Timing]:
     """What it had measured when it ended, or its time did."""
     command = [sys.executable, __file__, *sys.argv[1:], "--child", task, str(job.folder)]
     try:
-        printed = subprocess.run(command, stdout=subprocess.PIPE, timeout=seconds).stdout
+        printed = subprocess.check_output(command, stderr=subprocess.PIPE, timeout=seconds)
     except subprocess.TimeoutExpired as late:
         printed = late.stdout or b""
+    except subprocess.CalledProcessError as error:
+        printed = error.stdout
+        print(error.stderr[-2000:].decode(errors="replace"), flush=True)
     yield from (tuple(json.loads(x)) for x in printed.splitlines() if x.startswith(b"["))
 
 

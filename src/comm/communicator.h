@@ -50,6 +50,9 @@ class Communicator {
 
   Index rank() const { return rank_; }
   Index ranks() const { return ranks_; }
+  bool ranks_are_threads() const {
+    return transport_ != nullptr && transport_->ranks_are_threads();
+  }
   /// The rank that writes what only one should.
   bool leads() const { return rank_ == 0; }
 

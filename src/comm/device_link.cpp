@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "comm/collectives.h"
-#include "comm/one_device_group.h"
+#include "comm/thread_groups.h"
 #include "core/error.h"
 
 namespace turnout {
@@ -50,8 +50,10 @@ std::unique_ptr<PeerGroup> DeviceLink::join(PeerAccess access) {
   on_leader(comm_, "starting NCCL", [&] { id = backend_.new_group_id(); });
   const std::string own = comm_.leads() ? std::string(id.data(), id.size()) : "";
   std::ranges::copy(from_every_rank(comm_, own, "starting NCCL")[0], id.begin());
-  return made_together(comm_, "starting NCCL",
-                       [&] { return backend_.join_group(id, comm_.rank(), comm_.ranks()); });
+  auto group = made_together(comm_, "starting NCCL",
+                             [&] { return backend_.join_group(id, comm_.rank(), comm_.ranks()); });
+  if (comm_.ranks_are_threads()) return launching_together(comm_, std::move(group));
+  return group;
 }
 
 // NCCL has no strides, so a strided message travels as a contiguous copy.

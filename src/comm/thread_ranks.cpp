@@ -50,6 +50,7 @@ class ThreadTransport final : public Transport {
   ThreadTransport(Wires& wires, Index rank, Index ranks)
       : wires_(wires), rank_(rank), ranks_(ranks) {}
 
+  bool ranks_are_threads() const override { return true; }
   Index rank() const override { return rank_; }
   Index ranks() const override { return ranks_; }
 

@@ -22,6 +22,7 @@ class Transport {
 
   virtual Index rank() const = 0;
   virtual Index ranks() const = 0;
+  virtual bool ranks_are_threads() const { return false; }
   virtual std::unique_ptr<Transfer> send(Index peer, int tag, const Tensor& data) = 0;
   virtual std::unique_ptr<Transfer> receive(Index peer, int tag, const Tensor& data) = 0;
   /// Moves along what was reported as sent but is still queued.

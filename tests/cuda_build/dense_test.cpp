@@ -23,6 +23,7 @@ struct SeenProduct {
   std::array<const void*, 5> pointers;
   float alpha, beta;
   std::uint64_t algorithm;
+  Index multiprocessors;
 };
 
 std::atomic<int> handles_made = 0, questions = 0;
@@ -93,7 +94,8 @@ cublasStatus_t mock_matmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t operati
       {a, b, c, d, scratch},
       *static_cast<const float*>(alpha),
       *static_cast<const float*>(beta),
-      algorithm->data[0]};
+      algorithm->data[0],
+      read(CUBLASLT_MATMUL_DESC_SM_COUNT_TARGET)};
   return CUBLAS_STATUS_SUCCESS;
 }
 
@@ -103,7 +105,7 @@ TURNOUT_MOCK(cublasLtMatmul, mock_matmul);
 
 cuda::DenseProduct dense_product(Index n) {
   return {true,       false,      24, n,  40, DType::bf16, DType::f32, address(1),
-          address(2), address(3), 48, 56, 28, 2,           1};
+          address(2), address(3), 48, 56, 28, 2,           1,          124};
 }
 
 std::string multiply(const cuda::DenseProduct& product) {
@@ -121,6 +123,7 @@ TEST(Dense, DescribesTheMatricesAsTheyLieAndSumsInF32) {
   EXPECT_EQ(seen_product.pointers, (std::array<const void*, 5>{address(1), address(2), address(3),
                                                                address(3), address(4)}));
   EXPECT_EQ(std::pair(seen_product.alpha, seen_product.beta), std::pair(2.F, 1.F));
+  EXPECT_EQ(seen_product.multiprocessors, 124);
   EXPECT_EQ(seen_preference, (std::array<Index, 6>{1 << 20, CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE,
                                                    16, 16, 16, 16}));
   std::swap(product.transposes_a, product.transposes_b);

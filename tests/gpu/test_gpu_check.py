@@ -23,7 +23,9 @@ def cases(*words):
 def test_check_runs_every_case_and_names_those_that_fail():
     names = cases()
     assert turnout("check", TOY).stdout.splitlines()[1:] == [f"passed {name}" for name in names]
-    done = run("turnout", "check", "--shape=toy", "--device=emulator", "--json", emulator="broken=AdamW")
+    done = run(
+        "turnout", "check", "--shape=toy", "--device=emulator", "--json", emulator="broken=AdamW"
+    )
     lines = [json.loads(line) for line in done.stdout.splitlines()[1:]]
     assert (done.returncode, [line["case"] for line in lines]) == (1, names)
     [failed] = (line["case"] for line in lines if "failure" in line)
@@ -59,15 +61,20 @@ def test_the_stages_end_within_eight_minutes():
 
 
 def test_a_fault_that_stops_the_gpu_hides_no_other_case_or_stage():
-    done = run("scripts/gpu-check", "--rehearse", "racecheck", "grouped", emulator="faults=RmsNorm")
+    done = run(
+        "scripts/gpu-check", "--rehearse", "racecheck", "grouped", emulator="broken=AdamW,faults=1"
+    )
     assert done.returncode == 1
     failed = [line for line in done.stdout.splitlines() if line.startswith("FAILED   toy, ")]
     total = len(cases("--lora_rank=8"))
     assert failed
-    assert all("norm" in line.lower() for line in failed)
+    assert all("adamw" in line.lower() for line in failed)
     assert f"{total - len(failed)} of {total} cases agree" in done.stdout
     verdicts = [line.split() for line in done.stdout.splitlines()[-3:-1]]
-    assert [(line[0], line[-1]) for line in verdicts] == [("racecheck", "FAILED"), ("grouped", "passed")]
+    assert [(line[0], line[-1]) for line in verdicts] == [
+        ("racecheck", "FAILED"),
+        ("grouped", "passed"),
+    ]
 
 
 def test_a_case_that_hangs_is_named(tmp_path):

@@ -60,7 +60,9 @@ def config_of(family, unit):
         },
     }[family]
     widths = {"hidden_size": 4 * unit, "intermediate_size": 2 * unit}
-    return {"model_type": family, "moe_intermediate_size": 2 * unit, **COMMON, **widths, **own}
+    if family in ("qwen3_moe", "qwen2_moe", "deepseek_v3"):
+        widths["moe_intermediate_size"] = 2 * unit
+    return {"model_type": family, **COMMON, **widths, **own}
 
 
 def write_chats(path, longest):
@@ -106,7 +108,9 @@ class Lab:
 
     def train(self, out, device, changes):
         """Each step's metrics, without its timings."""
-        self.turnout("train", self.settings | changes | {"out": self.folder / out, "device": device})
+        self.turnout(
+            "train", self.settings | changes | {"out": self.folder / out, "device": device}
+        )
         lines = map(json.loads, (self.folder / out / "metrics.jsonl").read_text().splitlines())
         return [{key: line[key] for key in line.keys() - TIMINGS} for line in lines]
 

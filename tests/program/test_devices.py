@@ -45,7 +45,9 @@ def run(tmp_path):
 @pytest.fixture
 def chats(tmp_path):
     torch.manual_seed(0)
-    records = [{"messages": chat_of(f"{i}. {ask}", reply)} for i in range(8) for ask, reply in PAIRS]
+    records = [
+        {"messages": chat_of(f"{i}. {ask}", reply)} for i in range(8) for ask, reply in PAIRS
+    ]
     return {
         "model": make_chat_model(tmp_path / "base", **ALIGNED),
         "data": write_jsonl(tmp_path / "chats.jsonl", records),
@@ -156,7 +158,7 @@ def test_a_fast_kernel_that_fails_gives_way_and_a_plain_one_stops_the_run(tmp_pa
         ("architecture=75", {}, "compute capability 7.5; turnout's kernels need 8.0"),
         ("gpus=2", {"device": "emulator:2"}, "there is no GPU 2"),
         ("gpus=1", {"mesh.data": 2}, "needs 2 GPUs, but this machine has 1"),
-        ("memory_mib=150", {"seq_len": 32, "batch": 1024, "microbatch": 1024}, "with microbatch="),
+        ("memory_mib=534", {"seq_len": 32, "batch": 1024, "microbatch": 1024}, "with microbatch="),
         ("", {"device": "gpu"}, "auto, cpu, cuda or cuda:N"),
         ("", {"device": "cuda:-1"}, "auto, cpu, cuda or cuda:N"),
     ],
@@ -192,4 +194,6 @@ def test_plan_sizes_a_gpu_with_none_at_hand(run):
     cpu, gpu = planned("cpu"), planned("cuda")
     assert (cpu["device"], gpu["device"]) == ("cpu", "cuda")
     assert gpu["ranks"][0]["weights_bytes"] == cpu["ranks"][0]["weights_bytes"]
-    assert gpu["ranks"][0]["buffers_bytes"] > cpu["ranks"][0]["buffers_bytes"] + 2**24  # cuBLASLt's.
+    assert (
+        gpu["ranks"][0]["buffers_bytes"] > cpu["ranks"][0]["buffers_bytes"] + 2**24
+    )  # cuBLASLt's.

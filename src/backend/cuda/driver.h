@@ -57,6 +57,7 @@ struct DenseProduct {
   void* c;
   Index lda, ldb, ldc;
   float alpha, beta;
+  int multiprocessors;  // That it should be sized for.
 };
 
 /// The arrays that CUTLASS reads on the GPU, each with an entry for every group.
@@ -161,7 +162,7 @@ class Driver {
 };
 
 /// Raise it with any change to these types.
-constexpr int kDriverVersion = 2;
+constexpr int kDriverVersion = 3;
 /// The one symbol of libturnout_cuda.so, and of the emulator. The driver lasts until exit.
 constexpr const char* kOpenDriverSymbol = "turnout_open_driver";
 using OpenDriver = Failure(int version, Driver** driver);

@@ -45,8 +45,9 @@ Resources Resources::on_gpu(const Options& options, GpuKind kind, const Context&
 }
 
 Index Resources::process_bytes() const {
-  // Not measured: 2 MiB of rounding for each arena, and NCCL's buffers for five communicators.
-  constexpr Index kLoneGpu = Index{128} << 20, kGpuWithPeers = Index{2} << 30;
+  // Not measured: the kernels that cuBLASLt loads as it meets shapes, 2 MiB of rounding for each
+  // arena, and NCCL's buffers for five communicators.
+  constexpr Index kLoneGpu = Index{512} << 20, kGpuWithPeers = Index{2} << 30;
   // Measured on Linux with Open MPI 5. Each arena's last huge page is counted here too.
   constexpr Index kLoneProcess = Index{16} << 20, kRankProcess = Index{48} << 20;
   if (gpu) return ranks > 1 && peer_access == PeerAccess::nccl ? kGpuWithPeers : kLoneGpu;

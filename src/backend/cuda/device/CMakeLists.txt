@@ -17,6 +17,10 @@ foreach(architecture IN LISTS cuda_architectures)
     list(APPEND portable_code ${code})
   endif()
 endforeach()
+# The tests and scripts/gpu-check run the portable kernels on every GPU.
+if(TURNOUT_BUILD_TESTS AND NOT TURNOUT_CUDA_INSTANCES)
+  set(portable_code ${all_code})
+endif()
 
 function(turnout_add_cuda_objects target code)
   add_library(${target} OBJECT ${ARGN})

@@ -61,8 +61,9 @@ class Descriptors {
     b = layout(p.input, p.transposes_b, p.k, p.n, p.ldb);
     c = layout(p.output, false, p.m, p.n, p.ldc);
     if (status != CUBLAS_STATUS_SUCCESS) return;
-    transpose(CUBLASLT_MATMUL_DESC_TRANSA, p.transposes_a);
-    transpose(CUBLASLT_MATMUL_DESC_TRANSB, p.transposes_b);
+    set(CUBLASLT_MATMUL_DESC_TRANSA, p.transposes_a ? CUBLAS_OP_T : CUBLAS_OP_N);
+    set(CUBLASLT_MATMUL_DESC_TRANSB, p.transposes_b ? CUBLAS_OP_T : CUBLAS_OP_N);
+    set(CUBLASLT_MATMUL_DESC_SM_COUNT_TARGET, p.multiprocessors);
     prefer<std::uint64_t>(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, scratch_bytes);
     // The other schemes round partial sums to the output's type. Unsplit sums are always allowed.
     prefer<std::uint32_t>(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
@@ -105,9 +106,8 @@ class Descriptors {
     return created;
   }
 
-  void transpose(cublasLtMatmulDescAttributes_t operand, bool is_transposed) {
-    const std::int32_t value = is_transposed ? CUBLAS_OP_T : CUBLAS_OP_N;
-    keep(lt_.set_operation(operation, operand, &value, sizeof value));
+  void set(cublasLtMatmulDescAttributes_t attribute, std::int32_t value) {
+    keep(lt_.set_operation(operation, attribute, &value, sizeof value));
   }
 
   template <class Value>
@@ -142,8 +142,18 @@ class Chooser {
   /// The heuristic's first answer. Choosing by timing would keep runs from repeating.
   Failure choose(const DenseProduct& p, Index scratch_bytes, const Descriptors& descriptors,
                  cublasLtMatmulAlgo_t& algorithm) {
-    const Key key{p.transposes_a,   p.transposes_b,    p.m,          p.n, p.k, p.lda, p.ldb, p.ldc,
-                  size_of(p.input), size_of(p.output), scratch_bytes};
+    const Key key{p.transposes_a,
+                  p.transposes_b,
+                  p.m,
+                  p.n,
+                  p.k,
+                  p.lda,
+                  p.ldb,
+                  p.ldc,
+                  size_of(p.input),
+                  size_of(p.output),
+                  scratch_bytes,
+                  p.multiprocessors};
     const std::scoped_lock lock(mutex_);
     if (const auto found = chosen_.find(key); found != chosen_.end()) {
       algorithm = found->second;
@@ -164,7 +174,7 @@ class Chooser {
   }
 
  private:
-  using Key = std::array<Index, 11>;
+  using Key = std::array<Index, 12>;
   static constexpr std::size_t kMostShapes = 1 << 14;
 
   cublasLtHandle_t handle_ = nullptr;

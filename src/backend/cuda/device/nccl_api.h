@@ -18,12 +18,14 @@ struct Nccl {
   using Id = std::array<char, 128>;
   struct Communicator;
 
-  static constexpr int kOldestVersion = 21700;
+  // Earlier ones keep a non-blocking group's job in the caller's thread-local storage, and we
+  // close communicators on other threads.
+  static constexpr int kOldestVersion = 22700;
 
-  /// As that version had it. Later ones take the defaults for what they have added.
+  /// As version 2.17 had it. Later ones take the defaults for what they have added.
   struct Config {
     std::size_t size = sizeof(Config);
-    unsigned magic = 0xcafebeef, version = kOldestVersion;
+    unsigned magic = 0xcafebeef, version = 21700;
     int blocking, cluster_size, fewest_blocks = INT_MIN, most_blocks;  // INT_MIN is the default.
     const char* network = nullptr;
   };

@@ -131,7 +131,8 @@ void multiply_dense(Context& context, const Tensor& left, const Tensor& right, c
                                .ldb = *ldb,
                                .ldc = *ldc,
                                .alpha = factor,
-                               .beta = write == Write::accumulate && !rounds_after ? 1.0F : 0.0F});
+                               .beta = write == Write::accumulate && !rounds_after ? 1.0F : 0.0F,
+                               .multiprocessors = gpu.multiprocessors()});
   if (rounds_after) sum_product_parts(context, sums, {}, out, write);
 }
 

@@ -43,7 +43,9 @@ class ProductGroups {
     require(count_ <= kMostGroups, "there are {} groups; on a GPU there may be at most {}", count_,
             kMostGroups);
     if (Gpu::of(context).fast().grouped) {
-      count_in_workspace(context, scratch_bytes_of(GroupedProduct{}));
+      GroupedProduct whole{};
+      whole.multiprocessors = Gpu::of(context).multiprocessors();
+      count_in_workspace(context, scratch_bytes_of(whole));
     }
   }
 
