@@ -104,6 +104,8 @@ def test_the_keys_of_metrics_and_of_json_output(settings):
     keys = list(keys_in("metrics", train(settings | trained)))
     for verb in ("plan", "eval"):
         keys += keys_in(verb, json.loads(turnout(verb, settings, "--json").stdout))
+    timed = turnout("check", {"shape": "toy", "device": "emulator"}, "copy", "--time", "--json")
+    keys += keys_in("check", [*map(json.loads, timed.stdout.splitlines())])
     assert_pinned("key", keys)
 
 
