@@ -68,8 +68,16 @@ std::vector<GpuInfo> list_gpus(GpuKind kind) {
 std::string gpu_library_versions(GpuKind kind) { return cuda::open_driver(kind).versions(); }
 
 Context gpu_context(const GpuRequest& request, int threads) {
-  auto gpu = std::make_shared<cuda::Gpu>(cuda::open_driver(request.kind),
-                                         with_plain_kernels_of_environment(request));
+  std::shared_ptr<cuda::Gpu> gpu;
+  try {
+    gpu = std::make_shared<cuda::Gpu>(cuda::open_driver(request.kind),
+                                      with_plain_kernels_of_environment(request));
+  } catch (const InputError&) {
+    throw;
+  } catch (const std::runtime_error& error) {
+    refuse("GPU {} cannot be opened ({}); see in nvidia-smi whether another program holds it",
+           request.index, error.what());
+  }
   if (const cuda::Failure failure = gpu->driver().load_kernels()) {
     refuse("{}: {}", gpu->description(threads), failure);
   }

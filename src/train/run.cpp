@@ -190,7 +190,7 @@ Run Run::open(const Settings& settings, const Notify& notify, Communicator& comm
 
   std::vector<RunRecord::Change> changes;
   together(comm, "planning", [&] {
-    run.record.values["device"] = resources.device_name();
+    run.record.values["device"] = placed.device.to_string();
     run.record.values["mesh.data"] = std::to_string(plan->layout().mesh.size(Axis::data));
     if (earlier)
       changes = run.record.continue_from(*earlier, run.position.step, run.folder->path());

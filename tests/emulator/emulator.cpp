@@ -66,6 +66,7 @@ class Emulator final : public Driver {
   }
 
   Failure select(int device, FaultFlag& fault) override {
+    if (options_.busy != 0) return "CUDA-capable device(s) is/are busy or unavailable";
     fault.word = &devices_.at(selected = device).fault;
     return nullptr;
   }
@@ -362,6 +363,7 @@ bool parse(const std::string& text, Options& options) {
   const std::map<std::string, int*> numbers{{"seed", &options.seed},
                                             {"reversed", &options.reversed},
                                             {"protect", &options.protect},
+                                            {"busy", &options.busy},
                                             {"refuses", &options.refuses},
                                             {"faults", &options.faults},
                                             {"gpus", &options.gpus},

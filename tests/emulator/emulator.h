@@ -19,6 +19,7 @@ struct Options {
   int gpus = 8;
   int architecture = 90;
   int memory_mib = 16384;
+  int busy = 0;  // 1 is as if another process held each GPU in exclusive mode.
   /// Kernels whose names hold this do nothing. The libraries are "cuBLASLt", "CUTLASS" and "CUB".
   /// A semicolon stands for a comma.
   std::string broken;

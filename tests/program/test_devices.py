@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -141,10 +142,57 @@ def test_a_resume_stays_where_it_ran_if_it_can(run):
     assert "on the CPU, because CUDA finds no GPU" in resume(6, "gpus=0")
 
 
+@pytest.fixture
+def on_auto(tmp_path, run, monkeypatch):
+    """Runs a copy of the program that takes the emulator for CUDA, and gives all that it said."""
+    built = Path(shutil.which("turnout")).parent
+    (tmp_path / "bin").mkdir()
+    shutil.copy(built / "turnout", tmp_path / "bin")
+    (tmp_path / "bin/libturnout_cuda.so").symlink_to(built / "libturnout_emulator.so")
+    monkeypatch.setenv("PATH", f"{tmp_path / 'bin'}:{os.environ['PATH']}")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+
+    def said(verb, options, changes, status=0):
+        settings = run | {"device": "auto"} | changes
+        done = turnout(verb, settings, env=emulating(options), status=status)
+        return done.stdout + done.stderr
+
+    return said
+
+
+def test_auto_says_why_it_is_not_on_the_gpu(on_auto):
+    large = {"seq_len": 32, "batch": 1024, "microbatch": 1024}
+    assert "runs on the CPU, because on the GPU" in on_auto("plan", "memory_mib=1580", large)
+    assert "warning" not in on_auto("plan", "memory_mib=1580", {})
+    assert "needs 4 GPUs, but this machine has 2" in on_auto("train", "gpus=2", {"mesh.data": 4}, 2)
+    assert "on the CPU, because GPU 0 cannot be opened" in on_auto("train", "busy=1", {})
+    assert "stays on the CPU, where it ran" in on_auto("train", "", {"steps": 2})
+    assert "on cuda:0" in on_auto("train", "", {"steps": 3, "device": "cuda"})
+
+
+def test_a_resume_keeps_the_gpu_that_was_chosen_if_it_is_there(on_auto):
+    on_auto("train", "", {"device": "cuda:3"})
+    for steps in (2, 3):
+        assert "on cuda:3" in on_auto("train", "", {"steps": steps})
+    assert "on cuda:0" in on_auto("train", "gpus=1", {"steps": 4})
+
+
+def test_plan_divides_a_gpu_among_the_ranks_that_share_it(on_auto):
+    shared = {"device": "cuda:0", "mesh.data": 2}
+    assert "warning" not in on_auto("plan", "memory_mib=2200", shared)
+    assert "free for a rank" in on_auto("plan", "memory_mib=2000", shared)
+
+
+def test_the_plain_product_is_checked_though_every_width_suits_the_fast_one(run):
+    done = turnout("train", run, env=emulating("broken=PlainProduct"), status=2)
+    assert "project.narrow" in done.stderr
+
+
 def test_a_fast_kernel_that_fails_gives_way_and_a_plain_one_stops_the_run(tmp_path, run):
     [want] = train(run)
     done = turnout("train", run | {"out": tmp_path / "plain"}, env=emulating("broken=CUTLASS"))
     assert "CUTLASS" in done.stdout + done.stderr
+    assert "plain one takes its place" in done.stdout + done.stderr
     assert metrics(tmp_path / "plain")[0]["loss"] == pytest.approx(want["loss"], rel=2**-8)
     done = turnout("train", run | {"out": tmp_path / "no"}, env=emulating("broken=AdamW"), status=2)
     assert "adamw" in done.stderr.lower()

@@ -7,12 +7,18 @@
 namespace turnout::check {
 namespace {
 
-// A linear layer from the hidden width. A router's has f32 weights and logits.
+// A router has f32 weights and logits. A shared expert's gate has one column, so it takes the plain
+// product even in a run whose other widths suit cuBLASLt.
+enum class Layer : std::uint8_t { usual, router, narrow };
+
+// A linear layer from the hidden width.
 struct LinearLayer {
-  LinearLayer(const Sizes& sizes, bool is_router)
-      : dtype(is_router ? DType::f32 : sizes.precision),
-        width(is_router ? sizes.experts : sizes.heads * sizes.head_dim),
-        rank(is_router ? 0 : sizes.lora_rank) {}
+  LinearLayer(const Sizes& sizes, Layer layer)
+      : dtype(layer == Layer::router ? DType::f32 : sizes.precision),
+        width(layer == Layer::usual    ? sizes.heads * sizes.head_dim
+              : layer == Layer::router ? sizes.experts
+                                       : 1),
+        rank(layer == Layer::usual ? sizes.lora_rank : 0) {}
 
   DType dtype;
   Index width, rank;
@@ -21,8 +27,8 @@ struct LinearLayer {
 enum class Pass : std::uint8_t { forward, forward_with_bias, input_gradient };
 
 // What accumulates is the f32 residual stream, or its gradient.
-void project_case(Trial& trial, const Sizes& sizes, bool is_router, Pass pass, Write write) {
-  const auto [dtype, width, rank] = LinearLayer(sizes, is_router);
+void project_case(Trial& trial, const Sizes& sizes, Layer layer, Pass pass, Write write) {
+  const auto [dtype, width, rank] = LinearLayer(sizes, layer);
   const bool is_back = pass == Pass::input_gradient;
   const Index rows = sizes.tokens, n = is_back ? sizes.hidden : width;
   const Index k = is_back ? width : sizes.hidden;
@@ -48,8 +54,9 @@ void project_case(Trial& trial, const Sizes& sizes, bool is_router, Pass pass, W
 }
 
 // A router's gradient has few tiles and a long sum, which kernels cut into parts.
-void weight_gradient_case(Trial& trial, const Sizes& sizes, bool is_router, Write write) {
-  const auto [dtype, width, rank] = LinearLayer(sizes, is_router);
+void weight_gradient_case(Trial& trial, const Sizes& sizes, Layer layer, Write write) {
+  const auto [dtype, width, rank] = LinearLayer(sizes, layer);
+  const bool is_router = layer == Layer::router;
   const Index rows = is_router ? std::max<Index>(sizes.tokens, 1100) : sizes.tokens;
   const Index m = rank > 0 ? rank : width, n = is_router ? sizes.short_hidden : sizes.hidden;
   const Tensor d_out = trial.input(dtype, {rows, m}, spread_for_depth(rows));
@@ -115,19 +122,25 @@ void grouped_gradient_case(Trial& trial, const Sizes& sizes, DType dtype, Write 
 }  // namespace
 
 void add_product_cases(const KernelUse& use, Cases& cases) {
-  cases.add_both_writes("project", project_case, false, Pass::forward);
-  cases.add("project.bias", project_case, false, Pass::forward_with_bias, Write::overwrite);
+  cases.add_both_writes("project", project_case, Layer::usual, Pass::forward);
+  cases.add("project.bias", project_case, Layer::usual, Pass::forward_with_bias, Write::overwrite);
+  cases.add("project.narrow", project_case, Layer::narrow, Pass::forward, Write::overwrite);
   if (use.trains) {
-    cases.add_both_writes("project.input_gradient", project_case, false, Pass::input_gradient);
-    cases.add_both_writes("matmul.weight_gradient", weight_gradient_case, false);
+    cases.add_both_writes("project.narrow.input_gradient", project_case, Layer::narrow,
+                          Pass::input_gradient);
+    cases.add_both_writes("matmul.narrow.weight_gradient", weight_gradient_case, Layer::narrow);
+    cases.add_both_writes("project.input_gradient", project_case, Layer::usual,
+                          Pass::input_gradient);
+    cases.add_both_writes("matmul.weight_gradient", weight_gradient_case, Layer::usual);
   }
   if (use.experts == 0) return;
-  cases.add("project.router", project_case, true, Pass::forward, Write::overwrite);
+  cases.add("project.router", project_case, Layer::router, Pass::forward, Write::overwrite);
   cases.add("grouped_forward", grouped_case, false, true);
   cases.add("grouped_forward.few_rows", grouped_case, false, false);
   if (!use.trains) return;
-  cases.add_both_writes("project.router.input_gradient", project_case, true, Pass::input_gradient);
-  cases.add_both_writes("matmul.router.weight_gradient", weight_gradient_case, true);
+  cases.add_both_writes("project.router.input_gradient", project_case, Layer::router,
+                        Pass::input_gradient);
+  cases.add_both_writes("matmul.router.weight_gradient", weight_gradient_case, Layer::router);
   cases.add("grouped_input_gradient", grouped_case, true, true);
   cases.add("grouped_input_gradient.few_rows", grouped_case, true, false);
   cases.add_both_writes("grouped_weight_gradient", grouped_gradient_case, DType::f32);

@@ -83,10 +83,10 @@ bool passes(Context& gpu, const KernelUse& use, const Case& its_case, const Noti
     const auto found = after.*is_on ? comparison.failure_with(after) : std::nullopt;
     if (!found) continue;
     after.*is_on = false;
-    notify(
-        fmt::format("warning: on {}, the fast {} kernel ({}) fails the check of {}: {}; a slower "
-                    "one takes its place",
-                    device, name, what, its_case.name, *found));
+    notify(fmt::format(
+        "warning: on {}, the fast {} kernel ({}) fails the check of {}: {}; its slower, "
+        "plain one takes its place",
+        device, name, what, its_case.name, *found));
   }
   cuda::Gpu::of(gpu).fast() = after;
   require(after != before,

@@ -124,6 +124,24 @@ void check_kernels(const Resources& resources, const KernelUse& use, Communicato
   }
 }
 
+// What `auto` tries first. A GPU's index is kept only for one rank, on a machine that has it.
+DeviceSetting preferred_device(const std::optional<DeviceSetting>& before, Index ranks) {
+  DeviceSetting device = before.value_or(DeviceSetting{false, GpuKind::cuda});
+  if (device.index && (ranks > 1 || *device.index >= std::ssize(gpus_if_any(*device.gpu)))) {
+    device.index.reset();
+  }
+  return device;
+}
+
+std::string too_large_for_gpu(const PlacedRun& placed, const Options& options) {
+  return "warning: this runs on the CPU, because on the GPU " +
+         explain_misfit(*placed.plan, options, placed.resources);
+}
+
+DeviceSetting device_of(const Resources& resources, const DeviceSetting& wanted) {
+  return {false, resources.gpu, resources.gpu ? wanted.index : std::nullopt};
+}
+
 }  // namespace
 
 Index local_ranks(const Options& options, Purpose purpose) {
@@ -139,9 +157,9 @@ Index local_ranks(const Options& options, Purpose purpose) {
   }
   const Index gpus = std::ssize(gpus_if_any(device.gpu.value_or(GpuKind::cuda)));
   if (gpus >= ranks) return ranks;
-  require(device.is_auto || gpus == 0 || purpose != Purpose::train,
+  require(gpus == 0 || purpose != Purpose::train,
           "the mesh {} needs {} GPUs, but this machine has {}; shrink it, or start its ranks on "
-          "several machines with mpirun or srun",
+          "several machines with mpirun or srun, or here on the CPU with device=cpu and mpirun",
           options.mesh.to_string(), ranks, gpus);
   return 1;
 }
@@ -149,15 +167,19 @@ Index local_ranks(const Options& options, Purpose purpose) {
 PlacedRun place_run(const Options& options, const ModelConfig& config, Purpose purpose,
                     const Resources& host, Communicator& comm, const Notify& notify,
                     const std::optional<DeviceSetting>& before) {
-  const auto plan_on = [&](const Resources& resources) {
-    return PlacedRun{resources, made_together(comm, "planning", [&] {
-                       return plan_run(options, config, purpose, resources);
-                     })};
-  };
   const bool is_auto = options.device.is_auto;
-  const DeviceSetting device =
-      is_auto ? before.value_or(DeviceSetting{false, GpuKind::cuda}) : options.device;
-  if (!device.gpu) return plan_on(host);
+  const DeviceSetting device = is_auto ? preferred_device(before, comm.ranks()) : options.device;
+  const auto plan_on = [&](const Resources& resources) {
+    const auto plan = [&] { return plan_run(options, config, purpose, resources); };
+    return PlacedRun{resources, made_together(comm, "planning", plan),
+                     device_of(resources, device)};
+  };
+  if (!device.gpu) {
+    if (is_auto && may_expect_gpu()) {
+      notify("warning: this stays on the CPU, where it ran; device=cuda moves it to the GPU");
+    }
+    return plan_on(host);
+  }
 
   std::optional<Resources> gpu;
   try {
@@ -180,10 +202,7 @@ PlacedRun place_run(const Options& options, const ModelConfig& config, Purpose p
     if (!is_auto) return placed;
     PlacedRun on_cpu = plan_on(host);
     if (on_cpu.plan->fullest().peak() > host.memory_limit) return placed;
-    on_leader(comm, "planning", [&] {
-      notify("warning: this runs on the CPU, because on the GPU " +
-             explain_misfit(*placed.plan, options, *gpu));
-    });
+    on_leader(comm, "planning", [&] { notify(too_large_for_gpu(placed, options)); });
     return on_cpu;
   }
   // A plain kernel may take other workspace than the fast one that it replaces.
@@ -193,9 +212,11 @@ PlacedRun place_run(const Options& options, const ModelConfig& config, Purpose p
   return placed;
 }
 
-PlacedRun place_on_paper(const Options& options, const ModelConfig& config, const Resources& host) {
+PlacedRun place_on_paper(const Options& options, const ModelConfig& config, const Resources& host,
+                         const Notify& notify) {
   const auto plan_on = [&](const Resources& resources) {
-    return PlacedRun{resources, plan_run(options, config, Purpose::train, resources)};
+    return PlacedRun{resources, plan_run(options, config, Purpose::train, resources),
+                     device_of(resources, options.device)};
   };
   const DeviceSetting& device = options.device;
   if (!device.is_auto && !device.gpu) return plan_on(host);
@@ -206,13 +227,17 @@ PlacedRun place_on_paper(const Options& options, const ModelConfig& config, cons
   // A CUDA context and the libraries' code take about this much before a run measures what is free.
   constexpr Index kContextBytes = Index{1} << 30;
   const int index = device.index.value_or(0);
+  const Index sharers = device.index ? host.ranks : 1;
   const Index bytes = index < std::ssize(gpus)
-                          ? std::max<Index>(gpus[index].total_bytes - kContextBytes, 0)
+                          ? std::max<Index>(gpus[index].total_bytes - kContextBytes, 0) / sharers
                           : kNoLimit;
   const Context context = nominal_gpu_context(request_for(options, kind, index, host.ranks));
-  PlacedRun placed = plan_on(host.on_gpu(options, kind, context, bytes, PeerAccess::nccl));
+  PlacedRun placed = plan_on(host.on_gpu(options, kind, context, bytes,
+                                         sharers > 1 ? PeerAccess::one_device : PeerAccess::nccl));
   const bool fits = placed.plan->fullest().peak() <= placed.resources.memory_limit;
-  return fits || !device.is_auto ? placed : plan_on(host);
+  if (fits || !device.is_auto) return placed;
+  notify(too_large_for_gpu(placed, options));
+  return plan_on(host);
 }
 
 }  // namespace turnout

@@ -8,12 +8,13 @@
 namespace turnout {
 
 /// How many threads one process starts as ranks: one for each rank of the mesh, if each can have a
-/// GPU, and else 1. Training refuses a `device` that has too few.
+/// GPU, and else 1. Training refuses a machine that has some, but too few.
 Index local_ranks(const Options& options, Purpose purpose);
 
 struct PlacedRun {
   Resources resources;
   std::shared_ptr<const RunPlan> plan;  // It may not fit.
+  DeviceSetting device;                 // Never `auto`. It has an index only if the user chose one.
 };
 
 /// Collective. Opens each rank's GPU, checks the kernels that the run will use, and plans it there.
@@ -24,6 +25,7 @@ PlacedRun place_run(const Options& options, const ModelConfig& config, Purpose p
                     const std::optional<DeviceSetting>& before = {});
 
 /// The same choice for `turnout plan`, which opens no GPU and needs none.
-PlacedRun place_on_paper(const Options& options, const ModelConfig& config, const Resources& host);
+PlacedRun place_on_paper(const Options& options, const ModelConfig& config, const Resources& host,
+                         const Notify& notify);
 
 }  // namespace turnout

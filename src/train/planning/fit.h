@@ -27,7 +27,6 @@ struct Resources {
   Resources on_gpu(const Options& options, GpuKind kind, const Context& context, Index free_bytes,
                    PeerAccess access) const;
 
-  std::string device_name() const { return std::string(gpu ? name_of(*gpu) : "cpu"); }
   /// What a rank takes outside its arenas.
   Index process_bytes() const;
 };

@@ -51,9 +51,11 @@ PlanReport report_plan(const Settings& settings, const PlanRequest& request) {
   const Resources host{ranks, static_cast<int>(threads),
                        options.memory_limit != kUnset ? options.memory_limit : kNoLimit,
                        bytes_held_of(options.data) + bytes_held_of(options.val_data)};
-  const auto [resources, plan] = place_on_paper(options, source.config, host);
+  std::vector<std::string> warnings;
+  const auto [resources, plan, device] = place_on_paper(
+      options, source.config, host, [&](std::string_view line) { warnings.emplace_back(line); });
   const Forecast expected = forecast(*plan, request.speeds);
-  std::vector<std::string> warnings = warnings_about(*plan, options, resources);
+  std::ranges::move(warnings_about(*plan, options, resources), std::back_inserter(warnings));
   if (!settings.contains("batch") && may_be_chats(options.data)) {
     warnings.emplace_back(
         "warning: data is not read here, and train takes a smaller batch for a small set of chats; "
@@ -65,8 +67,8 @@ PlanReport report_plan(const Settings& settings, const PlanRequest& request) {
   if (!request.drawing.empty()) {
     replace_file(drawing, draw_schedules(plan->schedules(), expected.simulation));
   }
-  return {request.as_json ? plan_as_json(*plan, resources.device_name(), expected, warnings)
-                          : plan_as_text(*plan, resources.device_name(), expected, request.speeds),
+  return {request.as_json ? plan_as_json(*plan, device.to_string(), expected, warnings)
+                          : plan_as_text(*plan, device.to_string(), expected, request.speeds),
           warnings};
 }
 

@@ -20,6 +20,14 @@ Tensor overlaid_on_logits(const Tensor& logits, DType dtype) {
   return Tensor(logits.data(), dtype, {logits.size(0), room}, logits.device()).slice(1, 0, width);
 }
 
+// cuBLAS keeps its fastest kernels for sizes that are multiples of 8, so the last few rows of an
+// odd vocabulary, as Granite's is, get products of their own. Calls `multiply(first, count)`.
+void for_each_vocabulary_part(Index vocabulary, FunctionRef<void(Index, Index)> multiply) {
+  const Index whole = vocabulary / kPackElements * kPackElements;
+  if (whole > 0) multiply(0, whole);
+  if (whole < vocabulary) multiply(whole, vocabulary - whole);
+}
+
 template <class... Arguments>
 void launch_cross_entropy(const Context& context, const Shape& logits,
                           const Arguments&... arguments) {
@@ -60,7 +68,10 @@ void head_cross_entropy(Context& context, const Tensor& input, const Head& head,
     const Tensor logits = all_logits.slice(0, 0, count);
     const Tensor padded_d_logits = overlaid_on_logits(logits, input.dtype());
     turnout::gather_rows(context, input, picks, rows);
-    turnout::matmul(context, rows, head.weight.transposed(), logits.slice(1, 0, vocabulary));
+    for_each_vocabulary_part(vocabulary, [&](Index from, Index width) {
+      turnout::matmul(context, rows, head.weight.slice(0, from, width).transposed(),
+                      logits.slice(1, from, width));
+    });
     launch_cross_entropy(context, logits.shape(), rows_of(logits),
                          gradients.input ? rows_of(padded_d_logits) : Rows{}, pointer<Index>(picks),
                          pointer<Index>(targets.ids), pointer<float>(losses), tokens,
@@ -69,13 +80,19 @@ void head_cross_entropy(Context& context, const Tensor& input, const Head& head,
     if (!gradients.input) continue;
     const Tensor d_logits = padded_d_logits.slice(1, 0, vocabulary);
     const Tensor d_rows = all_d_rows.slice(0, 0, count);
-    turnout::matmul(context, d_logits, head.weight, d_rows);
+    for_each_vocabulary_part(vocabulary, [&](Index from, Index width) {
+      turnout::matmul(context, d_logits.slice(1, from, width), head.weight.slice(0, from, width),
+                      d_rows, from == 0 ? Write::overwrite : Write::accumulate);
+    });
     launch_each_cell(
         context, count, ceil_div(hidden, kPackElements),
         ScatterScored{rows_of(d_rows), rows_of(gradients.input), pointer<Index>(picks), tokens});
     if (!gradients.weight) continue;
-    turnout::matmul(context, d_logits.transposed(), rows, gradients.weight,
-                    first == 0 ? gradients.write : Write::accumulate);
+    for_each_vocabulary_part(vocabulary, [&](Index from, Index width) {
+      turnout::matmul(context, d_logits.slice(1, from, width).transposed(), rows,
+                      gradients.weight.slice(0, from, width),
+                      first == 0 ? gradients.write : Write::accumulate);
+    });
   }
 }
 
