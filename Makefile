@@ -74,9 +74,12 @@ test-cuda: dev
 	@$(RUN) cmake --build build/cuda-tests --parallel $(CORES) --target turnout_cuda_tests
 	$(RUN) pytest -q tests/cuda_build
 
-gpu-bundle: dev wheel
-	$(call configure_cuda,build/cuda,-DTURNOUT_BUILD_TESTS=ON)
-	@$(RUN) cmake --build build/cuda --parallel $(CORES) --target turnout_cuda
+# The emulator, for rehearsing, must load beside the other machine's C++ library.
+OWN_RUNTIME := -static-libstdc++ -static-libgcc -Wl,--exclude-libs,ALL
+gpu-bundle: wheel
+	$(call configure_cuda,build/cuda,-DTURNOUT_BUILD_TESTS=ON \
+		-DCMAKE_SHARED_LINKER_FLAGS='$(OWN_RUNTIME)')
+	@$(RUN) cmake --build build/cuda --parallel $(CORES) --target turnout_cuda turnout_emulator
 	$(RUN) python scripts/gpu_bundle.py
 
 bench: dev

@@ -16,7 +16,7 @@ FILES = [
     *(f"tests/python/{name}.py" for name in ("dense_gate", "layers")),
     *(f"bench/{name}.py" for name in ("gpu_training", "grouped_mm", "runs")),
 ]
-LIBRARIES = ["build/cuda/bin/libturnout_cuda.so", "build/release/bin/libturnout_emulator.so"]
+LIBRARIES = ["libturnout_cuda.so", "libturnout_emulator.so"]
 MOST_MIB = 50
 
 
@@ -26,7 +26,7 @@ def unpack_wheel(folder: Path) -> None:
         package.extractall(folder, [name for name in package.namelist() if ".data/" not in name])
     (folder / "turnout.scripts/turnout").chmod(0o755)
     for name in LIBRARIES:
-        shutil.copy(ROOT / name, folder / "turnout")
+        shutil.copy(ROOT / "build/cuda/bin" / name, folder / "turnout")
 
 
 def install_peers(folder: Path) -> None:
