@@ -33,7 +33,8 @@ def system_includes(compiler: str) -> list[str]:
 def flags_of(command: str) -> list[str]:
     """Those that change what the code means; clang does not know all the others."""
     words = shlex.split(command)
-    flags = [word for word in words if word.startswith(("-D", "-I", "-std", "-fopenmp"))]
+    flags = ["-xc++"]  # The emulator compiles .cu files as C++.
+    flags += [word for word in words if word.startswith(("-D", "-I", "-std", "-fopenmp"))]
     return flags + [f"-isystem{words[i + 1]}" for i, word in enumerate(words) if word == "-isystem"]
 
 

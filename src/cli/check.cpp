@@ -138,6 +138,7 @@ std::optional<std::string> run_case(Context& gpu, const CheckRequest& request,
 
 std::vector<std::string> check_shape_names() {
   std::vector<std::string> names;
+  names.reserve(kModelShapes.size());
   for (const ModelShape& shape : kModelShapes) names.emplace_back(shape.name);
   return names;
 }

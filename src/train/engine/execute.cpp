@@ -122,6 +122,7 @@ TransferSteps Engine::transfers_of(const Schedule& schedule, Purpose purpose, In
   TransferSteps& paired = paired_transfers_[{purpose, microbatches}];
   if (!paired.empty()) return paired;
   std::vector<Schedule> all;
+  all.reserve(pipeline.stages);
   for (Index each = 0; each < pipeline.stages; ++each) {
     all.push_back(schedule_of(each, purpose, microbatches));
   }

@@ -203,9 +203,11 @@ void route_backward(Context& context, const GateOptions& options, const GateInpu
   const Tensor scratch = worker_scratch(context, "router.scores", 3 * experts);
   if (context.is_dry_run()) return;
   const auto real_tokens = static_cast<float>(count_real_tokens(routing.selected));
-  const float* given = gradients.losses.data<float>();
-  const float d_balance = gradients.losses ? given[kBalanceLoss] : gradients.balance_loss;
-  const float d_z = gradients.losses ? given[kZLoss] : gradients.z_loss;
+  float d_balance = gradients.balance_loss, d_z = gradients.z_loss;
+  if (gradients.losses) {
+    d_balance = gradients.losses.data<float>()[kBalanceLoss];
+    d_z = gradients.losses.data<float>()[kZLoss];
+  }
 
   parallel_rows(context, {gate.tokens, experts}, [&](Index token, Index, int worker) {
     auto* out = d_logits.row<float>(token);

@@ -10,6 +10,7 @@ Exported<MmaForward<Shapes>..., MmaQueryGradient<Shapes>..., MmaKeyValueGradient
          ForEach<AddShares>>
     kernels_for(ShapeList<Shapes...>);
 
-const decltype(kernels_for(MmaShapes{})) mma_kernels;
+using MmaKernels = decltype(kernels_for(MmaShapes{}));
+const MmaKernels mma_kernels;
 
 }  // namespace turnout::cuda::flash
