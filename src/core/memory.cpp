@@ -1,6 +1,6 @@
 #include "core/memory.h"
 
-#include <algorithm>
+#include <cstring>
 
 #include "core/system.h"
 
@@ -16,7 +16,9 @@ class HostMemory final : public Memory {
     return {pages, pages->data()};
   }
 
-  void poison(std::span<std::byte> bytes) override { std::ranges::fill(bytes, std::byte{0xff}); }
+  void poison(std::span<std::byte> bytes) override {
+    if (!bytes.empty()) std::memset(bytes.data(), 0xff, bytes.size());
+  }
 };
 
 }  // namespace
