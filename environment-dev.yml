@@ -11,6 +11,7 @@ dependencies:
   - ccache=4
   - pytorch-cpu=2.13
   - transformers=5.17
+  - pyarrow=25 # PyPI's loads the system's libstdc++, which is too old for this PyTorch.
   - pytest=9
   - ruff=0.16
   - nanobind=2.12
@@ -21,5 +22,7 @@ dependencies:
       - accelerate==1.16.*
       - auditwheel==6.*
       - mypy==2.*
-      - pyarrow==27.*
+      - ijson==3.6.*
+      - datasets==5.2.*
+      - trl==1.20.* # For the real chat templates that it ships.
       - tensorboard==2.22.*
