@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <functional>
+#include <limits>
 #include <map>
 #include <optional>
 #include <string>
@@ -45,6 +46,9 @@ struct TrainCallbacks {
   std::function<void(std::string_view)> on_message{};
   /// Asked after each step, and during validation. On true the run saves and stops.
   std::function<bool()> should_stop{};
+  /// Asked often before the first step, while files are tokenised, hashed and loaded. On true,
+  /// `train` returns unfinished, with step 0 and no model.
+  std::function<bool()> should_cancel{};
 };
 
 struct TrainResult {
@@ -62,7 +66,8 @@ struct Evaluation {
 };
 
 /// Scores `model` on the validation data, or else on `data`. Given a training call's settings, it
-/// scores what that call left. `on_message` is told of records that are left out or cut.
+/// scores what that call left, on what it held out. `on_message` is told of records that are left
+/// out or cut.
 TURNOUT_API Evaluation evaluate(const Settings& settings,
                                 const std::function<void(std::string_view)>& on_message = {});
 
@@ -71,8 +76,10 @@ struct GenerateOptions {
   std::string prompt{};                    // A newline if there is no other.
   std::vector<std::int64_t> prompt_ids{};  // In place of `prompt`.
   std::int64_t tokens = 256;
-  double temperature = 0.8;  // 0 always takes the likeliest token.
-  std::int64_t top_k = 40;   // 0 samples from all tokens.
+  /// 0 always takes the likeliest token. By default it is 0.8, or 0 if the model's
+  /// generation_config.json has `do_sample: false`.
+  double temperature = std::numeric_limits<double>::quiet_NaN();
+  std::int64_t top_k = 40;  // 0 samples from all tokens.
   std::uint64_t seed = 0;
   std::string precision = "bf16";
   int threads = 0;    // 0 uses every core.
@@ -84,8 +91,8 @@ struct GenerateOptions {
   std::function<void(std::string_view)> on_message{};
 };
 
-/// Returns the new tokens. It ends early after an end-of-text token. `on_token` sees each token as
-/// it is made.
+/// Returns the new tokens. It ends early after an end-of-text token, or at the model's last
+/// position. `on_token` sees each token as it is made.
 TURNOUT_API std::vector<std::int64_t> generate(
     const GenerateOptions& options, const std::function<void(std::int64_t)>& on_token = {});
 

@@ -43,5 +43,6 @@ def train(
     on_step: Callable[[dict[str, Any], bytes], object],  # With a progress line, if one is due.
     on_message: Callable[[bytes], object],
     should_stop: Callable[[], bool],
+    is_signalled: Callable[[], bool],
     /,
 ) -> tuple[bool, int, bytes]: ...

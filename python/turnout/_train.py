@@ -1,9 +1,13 @@
 """The C++ trainer."""
 
+import contextlib
 import json
 import numbers
 import os
+import re
+import signal
 import sys
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +15,9 @@ from typing import Any
 
 from turnout import _core
 from turnout._threads import share_torch_threads
+
+_STOPPED_EARLY = 75
+_CONTROL_CODE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,7 +64,8 @@ def train(
     Without `on_step` and `on_message`, progress and notices are printed.
 
     The run saves and stops after the step in which `should_stop` returns true. It does the same on
-    Ctrl-C or when a callback raises, and then that exception is raised.
+    Ctrl-C or when a callback raises, and then that exception is raised. SIGTERM, SIGHUP and
+    SIGUSR1 raise SystemExit(75) in the same way, unless the program handles them itself.
     """
     callbacks = {"on_step": on_step, "on_message": on_message, "should_stop": should_stop}
     for name, callback in callbacks.items():
@@ -75,14 +83,37 @@ def train(
     show_message = _print_message if on_message is None else on_message
     share_torch_threads()
     _core.prefer_python(os.fsencode(sys.executable or ""), os.fsencode(Path(__file__).parents[1]))
-    finished, step, model = _core.train(
-        b"" if run_file is None else _encode("the run file", run_file),
-        list(_flatten("", settings)),
-        show_step,
-        lambda message: show_message(message.decode(errors="replace")),
-        lambda: should_stop is not None and bool(should_stop()),
-    )
+    with _noting_signals() as received:
+        finished, step, model = _core.train(
+            b"" if run_file is None else _encode("the run file", run_file),
+            list(_flatten("", settings)),
+            show_step,
+            lambda message: show_message(message.decode(errors="replace")),
+            lambda: bool(received or (should_stop is not None and should_stop())),
+            lambda: bool(received),
+        )
+    if received:
+        raise SystemExit(_STOPPED_EARLY)
     return TrainResult(finished=finished, step=step, model=Path(os.fsdecode(model)))
+
+
+@contextlib.contextmanager
+def _noting_signals() -> Iterator[list[int]]:
+    """Takes over the signals that would end the process. Only the main thread may."""
+    received: list[int] = []
+    taken = [
+        number
+        for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
+        if threading.current_thread() is threading.main_thread()
+        and signal.getsignal(number) is signal.SIG_DFL
+    ]
+    for number in taken:
+        signal.signal(number, lambda arrived, _: received.append(arrived))
+    try:
+        yield received
+    finally:
+        for number in taken:
+            signal.signal(number, signal.SIG_DFL)
 
 
 def _flatten(prefix: str, settings: Mapping[str, object]) -> Iterator[tuple[bytes, bytes]]:
@@ -111,4 +142,5 @@ def _encode(name: str, value: object) -> bytes:
 
 
 def _print_message(message: str) -> None:
+    message = _CONTROL_CODE.sub("?", message)
     print(message, file=sys.stderr if message.startswith("warning") else sys.stdout, flush=True)

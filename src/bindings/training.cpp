@@ -55,7 +55,7 @@ class PythonCalls {
 nb::tuple run_training(const nb::bytes& run_file,
                        const std::vector<std::pair<nb::bytes, nb::bytes>>& given,
                        const nb::callable& on_step, const nb::callable& on_message,
-                       const nb::callable& should_stop) {
+                       const nb::callable& should_stop, const nb::callable& is_signalled) {
   Settings settings;
   for (const auto& [name, value] : given) settings.emplace(text_from(name), text_from(value));
   settings = settings_over_file(text_from(run_file), settings);
@@ -70,14 +70,18 @@ nb::tuple run_training(const nb::bytes& run_file,
   callbacks.on_message = [&](std::string_view message) {
     python.attempt([&] { on_message(bytes_from(message)); });
   };
-  callbacks.should_stop = [&] {
-    bool is_asked = false;
-    python.attempt([&] {
-      if (PyErr_CheckSignals() != 0) nb::raise_python_error();
-      is_asked = should_stop().is(Py_True);
-    });
-    return is_asked || python.has_failed();
+  const auto asking = [&](const nb::callable& question) {
+    return [&python, &question] {
+      bool is_asked = false;
+      python.attempt([&] {
+        if (PyErr_CheckSignals() != 0) nb::raise_python_error();
+        is_asked = question().is(Py_True);
+      });
+      return is_asked;
+    };
   };
+  callbacks.should_stop = [&] { return asking(should_stop)() || python.has_failed(); };
+  callbacks.should_cancel = [&] { return asking(is_signalled)() || python.has_failed(); };
   const TrainResult result = [&] {
     const nb::gil_scoped_release released;
     return train(settings, callbacks);

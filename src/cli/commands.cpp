@@ -1,6 +1,7 @@
 #include "cli/commands.h"
 
 #include <fmt/ranges.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -8,6 +9,8 @@
 #include <cmath>
 #include <csignal>
 #include <cstdio>
+#include <iostream>
+#include <iterator>
 #include <thread>
 
 #include "backend/factory.h"
@@ -17,6 +20,7 @@
 #include "comm/mpi_transport.h"
 #include "comm/world.h"
 #include "core/error.h"
+#include "core/interruption.h"
 #include "core/system.h"
 #include "io/atomic.h"
 #include "io/json.h"
@@ -29,16 +33,33 @@
 namespace turnout::cli {
 namespace {
 
-std::atomic<bool> stop_requested = false;
+std::atomic<int> stop_signal = 0;
 
 // A repeated signal does not hurry the exit: launchers often deliver one twice.
 void stop_on_signals() {
-  const auto request_stop = [](int /*signal*/) { stop_requested = true; };
+  const auto request_stop = [](int signal) { stop_signal = signal; };
   for (const int signal : {SIGINT, SIGTERM, SIGUSR1}) std::signal(signal, request_stop);
   if (std::signal(SIGHUP, request_stop) == SIG_IGN) std::signal(SIGHUP, SIG_IGN);  // Under nohup.
   // These would end the process. Ignored, they make a write fail.
   for (const int signal : {SIGPIPE, SIGXFSZ}) std::signal(signal, SIG_IGN);
 }
+
+bool is_stop_requested() { return stop_signal != 0; }
+
+// A signal first unwinds the work, so that it leaves no partial files, and then ends the process.
+void interruptibly(FunctionRef<void()> work) {
+  stop_on_signals();
+  try {
+    const InterruptionScope scope(is_stop_requested);
+    work();
+  } catch (const Interrupted&) {
+    std::signal(stop_signal, SIG_DFL);
+    std::raise(stop_signal);
+    throw;
+  }
+}
+
+void tell(std::string_view message) { fmt::print(stderr, "{}\n", printable(message)); }
 
 Index launched_rank() {
   const auto launch = find_launch();
@@ -56,6 +77,16 @@ void print_now(std::string_view text) {
   std::fflush(stdout);
 }
 
+// Without the line end that `echo` adds.
+std::string piped_text() {
+  struct stat input{};
+  if (fstat(STDIN_FILENO, &input) != 0 || !(S_ISFIFO(input.st_mode) || S_ISREG(input.st_mode)))
+    return "";
+  std::string text(std::istreambuf_iterator<char>(std::cin), {});
+  if (text.ends_with('\n')) text.pop_back();
+  return text;
+}
+
 ExitStatus flush_result() {
   if (std::fflush(stdout) != 0 || std::ferror(stdout) != 0) {
     throw std::runtime_error("cannot write to standard output");
@@ -71,12 +102,14 @@ ExitStatus run_train(const Settings& settings) {
   const TrainResult result =
       train(settings, {.on_step = [&](const StepReport& report) { progress.show(report); },
                        .on_message = [&](std::string_view message) { progress.say(message); },
-                       .should_stop = [] { return stop_requested.load(); }});
+                       .should_stop = is_stop_requested,
+                       .should_cancel = is_stop_requested});
   if (launched_rank() > 0) return result.finished ? kDone : kStoppedEarly;
   progress.say(
-      result.finished
-          ? fmt::format("done: the {} is in {}", result.model.filename().string(),
-                        result.model.string())
+      result.finished ? fmt::format("done: the {} is in {}", result.model.filename().string(),
+                                    result.model.string())
+      : result.model.empty()
+          ? "stopped before taking a step; the same command goes on"
           : fmt::format("saved and stopped after step {}; the same command resumes", result.step));
   return result.finished ? kDone : kStoppedEarly;
 }
@@ -85,15 +118,14 @@ ExitStatus run_plan(const Settings& settings, const PlanRequest& request) {
   const auto launch = find_launch();
   if (launch && launch->rank > 0 && launch->variable != kTorchCount) return kDone;
   const PlanReport report = report_plan(settings, request);
-  fmt::print("{}", report.text);
+  fmt::print("{}", printable(report.text));
   const ExitStatus status = flush_result();
-  for (const std::string& warning : report.warnings) fmt::print(stderr, "{}\n", warning);
+  for (const std::string& warning : report.warnings) tell(warning);
   return status;
 }
 
 ExitStatus run_eval(const Settings& settings, bool as_json) {
-  const Evaluation result =
-      evaluate(settings, [](std::string_view message) { fmt::print(stderr, "{}\n", message); });
+  const Evaluation result = evaluate(settings, tell);
   if (launched_rank() > 0) return kDone;
   const double perplexity = std::exp(result.loss);
   if (as_json) {
@@ -103,20 +135,23 @@ ExitStatus run_eval(const Settings& settings, bool as_json) {
                                   {"model", result.model.string()}}));
   } else {
     fmt::print("loss {:.6f}  perplexity {:.4f}  tokens {}  model {}\n", result.loss, perplexity,
-               result.tokens, result.model.string());
+               result.tokens, printable(result.model.string()));
   }
   return flush_result();
 }
 
 ExitStatus run_generate(GenerateOptions options) {
   require_one_process("generate");
+  if (options.prompt.empty() && options.prompt_ids.empty()) options.prompt = piped_text();
+  const bool on_terminal = isatty(STDOUT_FILENO) == 1;
   // Held back until the first token, so that an error is not preceded by half a line.
   std::string pending =
       options.chat ? "" : options.prompt + fmt::format("{}", fmt::join(options.prompt_ids, " "));
   options.on_text = [&](std::string_view text) {
-    print_now(std::exchange(pending, "").append(text));
+    const std::string all = std::exchange(pending, "").append(text);
+    print_now(on_terminal ? printable(all) : all);
   };
-  options.on_message = [](std::string_view message) { fmt::print(stderr, "{}\n", message); };
+  options.on_message = tell;
   generate(options, [&](std::int64_t token) {
     if (!options.prompt_ids.empty()) options.on_text(fmt::format(" {}", token));
   });
@@ -128,7 +163,10 @@ ExitStatus run_prepare(const Settings& settings, PrepareRequest request) {
   require_one_process("prepare");
   Progress progress;
   request.colours = isatty(STDOUT_FILENO) == 1 && std::getenv("NO_COLOR") == nullptr;
-  prepare_data(settings, request, [&](std::string_view message) { progress.say(message); });
+  request.show = [](std::string_view sample) { print_now(std::string(sample) + "\n"); };
+  interruptibly([&] {
+    prepare_data(settings, request, [&](std::string_view message) { progress.say(message); });
+  });
   return flush_result();
 }
 
@@ -141,16 +179,20 @@ ExitStatus run_export(const std::string& model, Destination destination) {
             "out is not set; name a new folder, as in --out merged");
     destination.folder = Path(model) / "merged";
   }
-  write_merged(std::move(source), destination);
-  fmt::print("done: the model is in {}\n", destination.folder.string());
+  interruptibly([&] { write_merged(std::move(source), destination); });
+  fmt::print("done: the model is in {}\n", printable(destination.folder.string()));
   return flush_result();
 }
 
 ExitStatus run_upcycle(const std::string& model, const Upcycling& options,
                        const Destination& destination) {
   require_one_process("upcycle");
-  const std::string summary = write_upcycled(ModelSource::open(model), options, destination);
-  fmt::print("model: {}\ndone: the model is in {}\n", summary, destination.folder.string());
+  Communicator alone;
+  const ModelSource dense = open_trained(trained_model_folder(model, alone));
+  std::string summary;
+  interruptibly([&] { summary = write_upcycled(dense, options, destination); });
+  fmt::print("model: {}\ndone: the model is in {}\n", summary,
+             printable(destination.folder.string()));
   return flush_result();
 }
 
@@ -161,7 +203,7 @@ ExitStatus run_report(const Path& run_folder, Path page) {
           "out is '{}'; it must be a file that ends in .html, in a folder that you can write to",
           page.string());
   replace_file(std::filesystem::absolute(page), html);
-  fmt::print("{}\n", page.string());
+  fmt::print("{}\n", printable(page.string()));
   return flush_result();
 }
 
@@ -209,7 +251,8 @@ ExitStatus fail(const std::exception& error, ExitStatus status) {
     line = fmt::format("rank {}: {}", rank, line);
   }
   // A name from a file could hold a line break, or a terminal's control codes.
-  std::ranges::replace_if(line, [](unsigned char letter) { return letter < ' '; }, '?');
+  line = printable(line);
+  std::ranges::replace(line, '\n', '?');
   std::fprintf(stderr, "turnout: %s\n", line.c_str());
   abort_if_abandoned(status);
   return status;

@@ -43,12 +43,13 @@ CLI::App* add_generate(CLI::App& app, GenerateOptions& options) {
   verb->option_defaults()->always_capture_default();
   verb->add_option("model,--model", options.model, "A Hugging Face folder or id, or a run's folder")
       ->required();
-  verb->add_option("--prompt", options.prompt, "Text to continue");
+  verb->add_option("--prompt", options.prompt, "Text to continue; by default, what is piped in");
   verb->add_flag("--chat", options.chat, "Reply to the prompt, through the chat template");
   verb->add_option("--prompt_ids,--prompt-ids", options.prompt_ids, "Token ids, as 1,2,3")
       ->delimiter(',');
   verb->add_option("--tokens", options.tokens, "How many to make");
-  verb->add_option("--temperature", options.temperature, "0 takes the likeliest token");
+  add_typed(verb, "--temperature", codec::real(options.temperature, 0),
+            "0 takes the likeliest token [0.8; 0 if the model has do_sample: false]");
   verb->add_option("--top_k,--top-k", options.top_k, "Sample from the likeliest k; 0: from all");
   verb->add_option("--seed", options.seed, "Decides the sample");
   verb->add_option("--precision", options.precision, "bf16 or f32");
@@ -67,20 +68,18 @@ CLI::App* add_prepare(CLI::App& app, PrepareRequest& request) {
 
 struct ConversionArguments {
   std::string model, out;
-  DType dtype = DType::bf16;
+  std::optional<StoredType> type;
 
   CLI::App* add_verb(CLI::App& app, const char* name, const char* description, const char* source) {
     CLI::App* verb = app.add_subcommand(name, description);
     add_typed(verb, "model,--model", codec::path(model), source)->required();
     add_typed(verb, "--out", codec::path(out), "A new folder");
-    add_typed(verb, "--save_dtype,--save-dtype", codec::float_type(dtype),
-              "bf16 or f32; by default bf16 if the source is");
+    add_typed(verb, "--save_dtype,--save-dtype", codec::stored_type(type),
+              "bf16, f16 or f32; by default the source's");
     return verb;
   }
 
-  Destination destination(const CLI::App& verb) const {
-    return {out, verb.count("--save_dtype") > 0 ? std::optional(dtype) : std::nullopt};
-  }
+  Destination destination() const { return {out, type}; }
 };
 
 CLI::App* add_upcycle(CLI::App& app, ConversionArguments& arguments, Upcycling& options) {
@@ -186,8 +185,8 @@ int run(int argc, char** argv) {
   if (*eval) return run_eval(settings_from(with_folder_as_model(eval->remaining())), as_json);
   if (*generate) return run_generate(generate_options);
   if (*prepare) return run_prepare(settings_from(prepare->remaining()), prepare_request);
-  if (*merge) return run_export(conversion.model, conversion.destination(*merge));
-  if (*upcycle) return run_upcycle(conversion.model, upcycling, conversion.destination(*upcycle));
+  if (*merge) return run_export(conversion.model, conversion.destination());
+  if (*upcycle) return run_upcycle(conversion.model, upcycling, conversion.destination());
   if (*report) return run_report(run_folder, page);
   if (*bench) return run_bench(bench_request);
   if (*check) return run_check(check_request);

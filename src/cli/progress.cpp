@@ -6,6 +6,7 @@
 #include <cstdio>
 
 #include "comm/launcher.h"
+#include "io/text.h"
 
 namespace turnout::cli {
 namespace {
@@ -32,7 +33,7 @@ void Progress::show(const StepReport& report) {
 
 void Progress::say(std::string_view message) {
   end_line();
-  write(message.starts_with("warning") ? stderr : stdout, fmt::format("{}\n", message));
+  write(message.starts_with("warning") ? stderr : stdout, printable(message) + "\n");
 }
 
 void Progress::end_line() {

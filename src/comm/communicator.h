@@ -66,6 +66,10 @@ class Communicator {
   void fail(std::exception_ptr cause);
   void check();
 
+  /// While the lock is held this rank makes no call to MPI, so the user's code may. The holder must
+  /// not use the communicator.
+  [[nodiscard]] std::unique_lock<std::mutex> pause() { return std::unique_lock(mutex_); }
+
   double timeout() const { return timeout_; }
   void set_timeout(double seconds) { timeout_ = seconds; }
   /// To other ranks, so far.

@@ -1,8 +1,11 @@
 #include "comm/launcher.h"
 
+#include <algorithm>
 #include <array>
 #include <charconv>
 #include <cstdlib>
+
+#include "core/error.h"
 
 namespace turnout {
 namespace {
@@ -37,6 +40,21 @@ std::optional<Launch> find_launch() {
     return Launch{count_name, *tasks, *rank, count_name == kCountAndRank.back().first && rank == 0};
   }
   return std::nullopt;
+}
+
+void refuse_unknown_launcher() {
+  const bool has_count = std::ranges::any_of(kCountAndRank, [](const auto& names) {
+    return names.first != kTorchCount && number_in(names.first) && number_in(names.second);
+  });
+  // MPI sets such variables itself in a program that starts it alone.
+  const char* job = std::getenv("PMIX_NAMESPACE");
+  if (has_count || (job != nullptr && std::string_view(job).starts_with("singleton"))) return;
+  for (const char* name : {"PMIX_RANK", "PMI_RANK", "PALS_RANKID", "ALPS_APP_PE"}) {
+    require(!number_in(name),
+            "{0} is set, but nothing says how many processes there are, so each would work alone; "
+            "start turnout with mpirun or srun, or unset {0} for one process",
+            name);
+  }
 }
 
 }  // namespace turnout

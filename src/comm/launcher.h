@@ -18,5 +18,8 @@ struct Launch {
 
 /// Nothing if the process was started alone.
 std::optional<Launch> find_launch();
+/// Refuses a launcher that gives this process a rank, but does not say of how many. Each process
+/// would take itself for the only one.
+void refuse_unknown_launcher();
 
 }  // namespace turnout

@@ -38,7 +38,10 @@ Transport* open_mpi_within(double seconds, Index rank) {
 
 Transport* join_world(double timeout) {
   const std::optional<Launch> launch = find_launch();
-  if (!launch) return nullptr;
+  if (!launch) {
+    refuse_unknown_launcher();
+    return nullptr;
+  }
   const std::string started =
       fmt::format("{} says that {} processes were asked for", launch->variable, launch->tasks);
   Transport* transport = open_mpi_within(timeout, launch->rank);

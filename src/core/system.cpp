@@ -17,6 +17,8 @@
 #include <string>
 #include <vector>
 
+#include "core/cgroups.h"
+
 #ifdef __x86_64__
 #include <cpuid.h>
 #endif
@@ -26,19 +28,6 @@
 
 namespace turnout {
 namespace {
-
-// This process's cgroup (version 2) and those above it; a limit in any of them applies.
-std::vector<std::filesystem::path> cgroup_folders() {
-  std::vector<std::filesystem::path> folders{"/sys/fs/cgroup"};
-  std::ifstream table("/proc/self/cgroup");
-  for (std::string line; std::getline(table, line);) {
-    if (!line.starts_with("0::/")) continue;
-    for (const auto& part : std::filesystem::path(line.substr(4))) {
-      folders.push_back(folders.back() / part);
-    }
-  }
-  return folders;
-}
 
 std::string status_field(std::string_view key) {
   std::ifstream status("/proc/self/status");
@@ -140,24 +129,12 @@ std::filesystem::path find_own_module(std::string_view file_name) {
 void call_at_exit(void (*handler)(int status, void* unused)) { on_exit(handler, nullptr); }
 
 int within_core_quota(int cores) {
-  for (const auto& folder : cgroup_folders()) {
-    Index quota = 0;
-    Index period = 0;
-    if (std::ifstream(folder / "cpu.max") >> quota >> period) {
-      cores = static_cast<int>(std::clamp<Index>(ceil_div(quota, period), 1, cores));
-    }
-  }
-  return cores;
+  return static_cast<int>(std::min<Index>(cores, CgroupLimits::read().cores));
 }
 
 Index usable_memory_bytes() {
-  Index bytes = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
-  const auto lower_to = [&](const std::filesystem::path& file) {
-    if (Index limit = 0; std::ifstream(file) >> limit) bytes = std::min(bytes, limit);
-  };
-  for (const auto& folder : cgroup_folders()) lower_to(folder / "memory.max");
-  lower_to("/sys/fs/cgroup/memory/memory.limit_in_bytes");  // Version 1.
-  return bytes;
+  return std::min<Index>(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE),
+                         CgroupLimits::read().memory_bytes);
 }
 
 // getrusage would report the parent's peak if that was higher when it started this program.

@@ -4,6 +4,7 @@
 
 #include <vector>
 
+#include "core/error.h"
 #include "core/system.h"
 
 namespace turnout {
@@ -42,6 +43,17 @@ void undo_replacing(const Path& path) {
   fs::remove_all(old);
 }
 
+void move_entries(const Path& from, const Path& to) {
+  const std::vector<Path> entries(fs::directory_iterator(from), {});
+  for (const Path& entry : entries) {
+    require(!fs::exists(fs::symlink_status(to / entry.filename())),
+            "out: {} appeared while the folder was being written; choose another out",
+            (to / entry.filename()).string());
+  }
+  for (const Path& entry : entries) fs::rename(entry, to / entry.filename());
+  sync_folder(to);
+}
+
 }  // namespace
 
 void replace_file(const Path& path, std::string_view bytes) {
@@ -78,6 +90,42 @@ void replace_folder(Communicator& comm, const Path& path, FunctionRef<void(const
     fs::remove_all(staging);
     fs::remove_all(old);
   });
+}
+
+void create_folder(const Path& path, FunctionRef<void(const Path&)> fill) {
+  const auto require_unused = [&] {
+    require(!fs::exists(path) || (fs::is_directory(path) && fs::is_empty(path)),
+            "out: {} exists, and is not an empty folder; remove it, or choose another out",
+            path.string());
+  };
+  require_unused();
+  const Path work = partial_path(path), staging = work / "new";
+  fs::create_directories(work);
+  std::optional<OutputFile> lock(std::in_place, work / "lock", OutputFile::Mode::append);
+  require(try_lock(lock->descriptor()) != Lock::held_by_another,
+          "out: another process is writing {}; wait for it, or choose another out", path.string());
+  const auto clean_up = [&] {
+    remove_quietly(staging);
+    remove_quietly(work / "lock");
+    lock.reset();
+    std::error_code in_use;
+    fs::remove(work, in_use);
+  };
+  try {
+    require_unused();
+    fs::remove_all(staging);
+    fs::create_directory(staging);
+    fill(staging);
+    sync_folder(staging);
+    std::error_code has_files;  // Or it is a mount point.
+    fs::rename(staging, path, has_files);
+    if (has_files) move_entries(staging, path);
+    sync_folder(path.parent_path());
+  } catch (...) {
+    clean_up();
+    throw;
+  }
+  clean_up();
 }
 
 void remove_folder(const Path& path) {

@@ -15,6 +15,10 @@ void replace_file_by_copy(const Path& path, const Path& source);
 /// given.
 void replace_folder(Communicator& comm, const Path& path, FunctionRef<void(const Path&)> fill);
 
+/// For a folder that is absent or empty, and that no other process is creating. Whatever is put in
+/// it meanwhile is kept.
+void create_folder(const Path& path, FunctionRef<void(const Path&)> fill);
+
 void remove_folder(const Path& path);
 
 /// Undoes what a crash left of the above, for the targets in `folder` whose names match the glob.

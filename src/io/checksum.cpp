@@ -5,6 +5,8 @@
 #define XXH_INLINE_ALL
 #include <xxhash.h>
 
+#include "core/interruption.h"
+
 namespace turnout {
 
 Checksum& Checksum::add(std::string_view bytes) {
@@ -15,9 +17,19 @@ Checksum& Checksum::add(std::string_view bytes) {
 Checksum& Checksum::add(Index number) { return add(std::to_string(number)); }
 
 Checksum& Checksum::add_file(const Path& path) {
-  constexpr Index kPiece = Index{1} << 20;
   const InputFile file(path);
-  for (Index at = 0; at < file.size(); at += kPiece) add(file.read_up_to(at, kPiece));
+  return add_range(file, 0, file.size());
+}
+
+Checksum& Checksum::add_range(const InputFile& file, Index offset, Index bytes) {
+  constexpr Index kPiece = Index{1} << 20;
+  std::string piece;
+  for (Index at = 0; at < bytes; at += kPiece) {
+    check_interruption();
+    piece.resize(std::min(kPiece, bytes - at));
+    file.read(offset + at, std::ssize(piece), piece.data());
+    add(piece);
+  }
   return *this;
 }
 

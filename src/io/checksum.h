@@ -14,8 +14,10 @@ class Checksum {
  public:
   Checksum& add(std::string_view bytes);
   Checksum& add(Index number);
-  /// In pieces of 1 MiB.
+  /// These two go in pieces of 1 MiB, and can be interrupted.
   Checksum& add_file(const Path& path);
+  Checksum& add_range(const InputFile& file, Index offset, Index bytes);
+  std::uint64_t value() const { return value_; }
   std::string hex() const;
 
  private:

@@ -123,6 +123,13 @@ Codec real_or_infinite(double& target) {
   });
 }
 
+Codec positive_or_infinite(double& target) {
+  return make(target, "a number above 0, or inf", [](const std::string& text) {
+    const auto value = text == "inf" ? std::optional<double>(INFINITY) : number<double>(text);
+    return value && *value > 0 ? value : std::nullopt;
+  });
+}
+
 Codec flag(bool& target) {
   Codec codec = make(target, "true or false", truth);
   codec.is_flag = true;
@@ -210,6 +217,14 @@ Codec float_type(DType& target) {
     if (text != "bf16" && text != "f32") return std::nullopt;
     return text == "bf16" ? DType::bf16 : DType::f32;
   });
+}
+
+Codec stored_type(std::optional<StoredType>& target) {
+  return {[&target](const std::string& text) {
+            target = stored_type_named(text);
+            return target ? "" : "bf16, f16 or f32";
+          },
+          [&target] { return std::string(target ? name_of(*target) : ""); }};
 }
 
 Codec duration(double& target) {

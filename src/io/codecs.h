@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "core/dtype.h"
+#include "io/stored_type.h"
 
 // How each kind of setting is read from text and shown as text.
 
@@ -29,6 +30,7 @@ Codec whole(Index& target, Index lowest, Index highest = Index{1} << 40);
 Codec real(double& target, double lowest, double limit = 1e30);
 Codec positive(double& target);
 Codec real_or_infinite(double& target);
+Codec positive_or_infinite(double& target);
 Codec flag(bool& target);
 /// true, false, or auto for neither.
 Codec flag_or_auto(std::optional<bool>& target);
@@ -45,6 +47,7 @@ Codec path(std::string& target);
 Codec paths(std::vector<std::string>& target);
 Codec choice(std::string& target, const std::vector<std::string>& choices);
 Codec float_type(DType& target);
+Codec stored_type(std::optional<StoredType>& target);
 /// Seconds, as 90, 90s, 3m, 2h, 1d or 1:30:00.
 Codec duration(double& target);
 /// Bytes, as 1000, 500MB or 8GiB.

@@ -18,14 +18,16 @@ DataFile::DataFile(const Path& path)
 
 std::string DataFile::read(Index offset, Index bytes) const {
   offset = std::min(offset, size_);
-  if (!copy_.empty()) return copy_.substr(offset, bytes);
-  const InputFile file(absolute_path_);
-  require(file.size() == size_ && file.modified_at() == modified_at_,
-          "{}: it changed while it was in use; restore it, and run the command again",
-          path_.string());
+  if (copy_) return copy_->substr(offset, bytes);
   std::string part(std::min(bytes, size_ - offset), '\0');
-  if (!mapping_ || !mapping_->copy(offset, std::ssize(part), part.data()))
-    file.read(offset, std::ssize(part), part.data());
+  retrying_reads([&] {
+    const InputFile file(absolute_path_);
+    require(file.size() == size_ && file.modified_at() == modified_at_,
+            "{}: it changed while it was in use; restore it, and run the command again",
+            path_.string());
+    if (!mapping_ || !mapping_->copy(offset, std::ssize(part), part.data()))
+      file.read(offset, std::ssize(part), part.data());
+  });
   return part;
 }
 

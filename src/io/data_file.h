@@ -17,7 +17,9 @@ class DataFile {
   const Path& path() const { return path_; }
   Index size() const { return size_; }
   /// After this, changes to the file do not matter.
-  void keep_in_memory() { copy_ = read(0, size_); }
+  void keep_in_memory() {
+    if (!copy_) copy_ = std::make_shared<std::string>(read(0, size_));
+  }
   /// As much of the range as lies within the file. Refuses a file that has changed.
   std::string read(Index offset, Index bytes) const;
 
@@ -25,7 +27,7 @@ class DataFile {
   Path path_, absolute_path_;
   Index size_ = 0, modified_at_ = 0;
   std::shared_ptr<const FileMapping> mapping_;
-  std::string copy_;
+  std::shared_ptr<const std::string> copy_;
 };
 
 /// Element `index` of an array that need not be aligned.

@@ -8,16 +8,28 @@
 #include <algorithm>
 #include <climits>
 #include <system_error>
+#include <thread>
 #include <utility>
 
 #include "core/error.h"
+#include "core/interruption.h"
 
 namespace turnout {
 namespace {
 
 [[noreturn]] void cannot_read(const Path& path) {
-  const std::string reason = std::generic_category().message(errno);
-  refuse("{}: cannot read it ({}); check the path and its permissions", path.string(), reason);
+  const int cause = errno;
+  const bool is_absent = cause == ENOENT || cause == ENOTDIR;
+  const std::string message = fmt::format(
+      "{}: cannot read it ({}); {}", path.string(), std::generic_category().message(cause),
+      is_absent || cause == EACCES ? "check the path and its permissions"
+                                   : "check its file system, and run the command again");
+  if (is_absent) throw InputError(message);
+  throw ReadFailure(message);
+}
+
+Index modification_time(const struct stat& status) {
+  return status.st_mtim.tv_sec * Index{1000000000} + status.st_mtim.tv_nsec;
 }
 
 [[noreturn]] void cannot_write(const Path& path) {
@@ -26,6 +38,17 @@ namespace {
 }
 
 }  // namespace
+
+void retrying_reads(FunctionRef<void()> read) {
+  for (const int milliseconds : {10, 200, 1000}) {
+    try {
+      return read();
+    } catch (const ReadFailure&) {
+      std::this_thread::sleep_for(std::chrono::milliseconds(milliseconds));
+    }
+  }
+  read();
+}
 
 Descriptor::Descriptor(Descriptor&& other) noexcept : number_(std::exchange(other.number_, -1)) {}
 
@@ -48,7 +71,13 @@ InputFile::InputFile(Path path)
   require(S_ISREG(status.st_mode), "{}: this is a folder, pipe or device; give a regular file",
           path_.string());
   size_ = status.st_size;
-  modified_at_ = status.st_mtim.tv_sec * Index{1000000000} + status.st_mtim.tv_nsec;
+  modified_at_ = modification_time(status);
+}
+
+bool InputFile::has_changed() const {
+  struct stat status{};
+  if (fstat(descriptor_.number(), &status) != 0) cannot_read(path_);
+  return status.st_size != size_ || modification_time(status) != modified_at_;
 }
 
 void InputFile::read(Index offset, Index bytes, void* target) const {
@@ -122,8 +151,11 @@ Lock try_lock(const Descriptor& descriptor) {
   return errno == EWOULDBLOCK ? Lock::held_by_another : Lock::unsupported;
 }
 
-void wait_for_lock(const Descriptor& descriptor) {
-  while (flock(descriptor.number(), LOCK_EX) != 0 && errno == EINTR) continue;
+Lock wait_for_lock(const Descriptor& descriptor) {
+  for (;; std::this_thread::sleep_for(std::chrono::milliseconds(50))) {
+    if (const Lock result = try_lock(descriptor); result != Lock::held_by_another) return result;
+    check_interruption();
+  }
 }
 
 bool can_be_written(const Path& path) {

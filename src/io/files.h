@@ -4,7 +4,9 @@
 #include <string>
 #include <string_view>
 
+#include "core/function_ref.h"
 #include "core/integers.h"
+#include "turnout/error.h"
 
 // Reading and writing files. Failing to read is an InputError; failing to write is a
 // std::system_error. Both name the file.
@@ -12,6 +14,16 @@
 namespace turnout {
 
 using Path = std::filesystem::path;
+
+/// A file is there, but the system did not give it. That says nothing of its contents.
+class ReadFailure : public InputError {
+ public:
+  using InputError::InputError;
+};
+
+/// Calls `read` again, a few times, after a ReadFailure: on a network's file system, a stale handle
+/// or a timeout passes. It must open its files itself.
+void retrying_reads(FunctionRef<void()> read);
 
 class Descriptor {
  public:
@@ -34,6 +46,8 @@ class InputFile {
   const Descriptor& descriptor() const { return descriptor_; }
   /// In nanoseconds.
   Index modified_at() const { return modified_at_; }
+  /// Whether the open file has been written to since it was opened.
+  bool has_changed() const;
   void read(Index offset, Index bytes, void* target) const;
   /// As much of the range as lies within the file.
   std::string read_up_to(Index offset, Index bytes) const;
@@ -75,8 +89,8 @@ Descriptor open_folder(const Path& folder);
 enum class Lock : std::uint8_t { taken, held_by_another, unsupported };
 /// The system drops the lock when the descriptor closes, however the process ends.
 Lock try_lock(const Descriptor& descriptor);
-/// Returns at once where there are no locks.
-void wait_for_lock(const Descriptor& descriptor);
+/// Returns at once where there are no locks. It can be interrupted.
+Lock wait_for_lock(const Descriptor& descriptor);
 
 /// Whether a file of this absolute path could be made or replaced.
 bool can_be_written(const Path& path);

@@ -8,8 +8,7 @@ namespace turnout {
 
 constexpr std::string_view kByteOrderMark = "\xef\xbb\xbf";  // In UTF-8.
 
-/// Refuses bytes that are plainly not 8-bit text, and says what they seem to be.
-/// `offset` is where in the file they are.
+/// Refuses bytes that are plainly not 8-bit text. `offset` is where in the file they are.
 void require_plain_text(std::string_view bytes, const Path& source, Index offset = 0);
 
 }  // namespace turnout

@@ -1,5 +1,6 @@
 #include "io/python_helper.h"
 
+#include <poll.h>
 #include <spawn.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
@@ -8,8 +9,11 @@
 #include <array>
 #include <csignal>
 #include <mutex>
+#include <thread>
 
+#include "core/clock.h"
 #include "core/error.h"
+#include "core/interruption.h"
 #include "core/system.h"
 
 namespace turnout {
@@ -57,13 +61,18 @@ Path PythonHelper::path_from(const Json& bytes) {
 
 PythonHelper::PythonHelper(const std::string& purpose) {
   for (const auto& [python, folder] : interpreters()) {
-    if (start(python, folder) && receive() == Json{{"protocol", kProtocol}}) return;
+    try {
+      if (start(python, folder) && receive() == Json{{"protocol", kProtocol}}) return;
+    } catch (const Interrupted&) {
+      stop();
+      throw;
+    }
     stop();
   }
-  refuse(
+  throw NoPython(fmt::format(
       "{} needs this version of turnout's Python package; in a clone, run \"pip install "
       "'.[data]'\". If it is installed, set TURNOUT_PYTHON to that python",
-      purpose);
+      purpose));
 }
 
 // Both directions use the child's standard input. Whatever it prints goes to standard error.
@@ -92,7 +101,11 @@ void PythonHelper::stop() {
   received_.clear();
   if (process_ == 0) return;
   kill(process_, SIGTERM);
-  while (waitpid(process_, nullptr, 0) < 0 && errno == EINTR) continue;
+  // Python cannot handle a signal while it is within a library's native code.
+  for (const double start = now(); waitpid(process_, nullptr, WNOHANG) == 0;) {
+    if (now() - start > 1) kill(process_, SIGKILL);
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
   process_ = 0;
 }
 
@@ -100,6 +113,9 @@ Json PythonHelper::receive() {
   std::array<char, 1 << 16> buffer{};
   std::size_t end = received_.find('\n');
   while (end == std::string::npos) {
+    check_interruption();
+    pollfd readable{socket_.number(), POLLIN, 0};
+    if (poll(&readable, 1, 100) <= 0) continue;
     const ssize_t got = recv(socket_.number(), buffer.data(), buffer.size(), 0);
     if (got == 0 || (got < 0 && errno != EINTR)) return {};
     received_.append(buffer.data(), std::max<ssize_t>(got, 0));
@@ -123,6 +139,9 @@ Json PythonHelper::ask(const Json& request, const Notify& notify) {
     if (answer.contains("failure")) throw std::runtime_error(answer["failure"].get<std::string>());
     if (notify) notify(answer.value("message", ""));
   }
+  // A terminal or a scheduler signals each process in turn, so ours may be about to come.
+  std::this_thread::sleep_for(std::chrono::milliseconds(500));
+  check_interruption();
   throw std::runtime_error("Python was stopped before it had finished; run the command again");
 }
 

@@ -5,17 +5,23 @@
 
 namespace turnout {
 
+class NoPython : public InputError {
+ public:
+  using InputError::InputError;
+};
+
 /// The Python package in a process of its own, for what needs Hugging Face's libraries. Requests
 /// and answers are lines of JSON; python/turnout/_helper is the other side.
 class PythonHelper {
  public:
-  /// Refuses if the package is not found. `purpose` starts that message, as in "tokenising a.txt".
+  /// Throws NoPython if the package is not found. `purpose` starts that message, as in "tokenising
+  /// a.txt".
   explicit PythonHelper(const std::string& purpose);
   PythonHelper(const PythonHelper&) = delete;
   PythonHelper& operator=(const PythonHelper&) = delete;
   ~PythonHelper() { stop(); }
 
-  /// `notify` gets what it says on the way.
+  /// `notify` gets what it says on the way. It can be interrupted.
   Json ask(const Json& request, const Notify& notify = {});
 
   /// For a caller that is itself Python: its interpreter, and the folder that holds the package.

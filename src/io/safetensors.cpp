@@ -8,6 +8,8 @@
 #include <cmath>
 
 #include "core/error.h"
+#include "io/cache.h"
+#include "io/checksum.h"
 #include "io/json.h"
 #include "io/plain_text.h"
 
@@ -126,11 +128,23 @@ void SafetensorsReader::read(const std::string& name, Index first, std::span<flo
           file_.path().native(), name);
 }
 
+std::uint64_t SafetensorsReader::content_sum() const {
+  const std::string hex = remembered_hash(file_.path(), "tensors", [&] {
+    std::uint64_t sum = 0;
+    for (const auto& [name, entry] : entries_) {
+      sum +=
+          Checksum().add(name).add(entry.dtype).add_range(file_, entry.offset, entry.bytes).value();
+    }
+    return fmt::format("{:016x}", sum);
+  });
+  return std::stoull(hex, nullptr, 16);
+}
+
 SafetensorsWriter::SafetensorsWriter(const Path& path, const std::vector<Entry>& entries)
     : file_(path) {
   Json header = {{"__metadata__", {{"format", "pt"}}}};
   for (const Entry& entry : entries) {
-    header[entry.name] = {{"dtype", entry.dtype == DType::f32 ? "F32" : "BF16"},
+    header[entry.name] = {{"dtype", names_of(entry.type).safetensors},
                           {"shape", std::vector(entry.shape.begin(), entry.shape.end())},
                           {"data_offsets", {bytes_left_, bytes_left_ + entry.bytes()}}};
     bytes_left_ += entry.bytes();
@@ -151,11 +165,21 @@ void SafetensorsWriter::append(const Entry& entry, std::span<const float> values
     throw std::runtime_error(entry.name + " is no longer finite, so it was not saved; earlier " +
                              "checkpoints are intact. Lower optimizer.lr and run again");
   }
-  const Index bytes = std::ssize(values) * size_of(entry.dtype);
+  const Index bytes = std::ssize(values) * size_of(entry.type);
   bytes_left_ -= bytes;
-  if (entry.dtype == DType::f32) return write(values.data(), bytes);
+  if (entry.type == StoredType::f32) return write(values.data(), bytes);
   halves_.resize(values.size());
-  std::ranges::transform(values, halves_.begin(), [](float value) { return Bf16::round(value); });
+  if (entry.type == StoredType::bf16) {
+    std::ranges::transform(values, halves_.begin(),
+                           [](float value) { return Bf16::round(value).bits; });
+  } else {
+    constexpr float kLargestF16 = 65504;
+    require(std::ranges::all_of(values, [](float value) { return std::abs(value) <= kLargestF16; }),
+            "{} is too large for f16; set save_dtype to bf16 or f32", entry.name);
+    std::ranges::transform(values, halves_.begin(), [](float value) {
+      return hwy::BitCastScalar<std::uint16_t>(hwy::F16FromF32(value));
+    });
+  }
   write(halves_.data(), bytes);
 }
 

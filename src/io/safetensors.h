@@ -6,6 +6,7 @@
 
 #include "core/tensor.h"
 #include "io/files.h"
+#include "io/stored_type.h"
 
 namespace turnout {
 
@@ -28,6 +29,9 @@ class SafetensorsReader {
   /// Elements from `first` on, of a tensor that has been checked. Refuses any that is not finite.
   void read(const std::string& name, Index first, std::span<float> values) const;
 
+  /// The sum of a hash of each whole tensor, so it does not depend on how tensors are sharded.
+  std::uint64_t content_sum() const;
+
  private:
   InputFile file_;
   std::map<std::string, Entry> entries_;
@@ -39,14 +43,15 @@ class SafetensorsWriter {
   struct Entry {
     std::string name;
     Shape shape;
-    DType dtype;  // f32 or bf16
+    StoredType type;
 
-    Index bytes() const { return shape.elements() * size_of(dtype); }
+    Index bytes() const { return shape.elements() * size_of(type); }
   };
 
   SafetensorsWriter(const Path& path, const std::vector<Entry>& entries);
 
-  /// The next values, which belong to `entry`. Throws rather than write one that is not finite.
+  /// The next values, which belong to `entry`. Throws rather than write one that is not finite
+  /// in its type.
   void append(const Entry& entry, std::span<const float> values);
   /// Syncs.
   void finish();
@@ -56,7 +61,7 @@ class SafetensorsWriter {
 
   OutputFile file_;
   Index bytes_left_ = 0;
-  std::vector<Bf16> halves_;
+  std::vector<std::uint16_t> halves_;
 };
 
 }  // namespace turnout

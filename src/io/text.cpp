@@ -28,6 +28,18 @@ std::size_t edit_distance(std::string_view from, std::string_view to) {
 
 }  // namespace
 
+std::string printable(std::string_view text) {
+  std::string shown;
+  for (const unsigned char letter : text) {
+    // In UTF-8 the C1 controls are 0xc2 and then 0x80 to 0x9f.
+    const bool ends_c1 = shown.ends_with('\xc2') && letter >= 0x80 && letter < 0xa0;
+    if (ends_c1) shown.pop_back();
+    const bool is_c0 = (letter < ' ' && letter != '\n' && letter != '\t') || letter == 127;
+    shown += is_c0 || ends_c1 ? '?' : static_cast<char>(letter);
+  }
+  return shown;
+}
+
 std::string lowercase(std::string_view text) {
   std::string lower(text);
   for (char& letter : lower) {

@@ -4,6 +4,8 @@
 #include <vector>
 
 #include "core/error.h"
+#include "core/interruption.h"
+#include "io/cache.h"
 #include "io/plain_text.h"
 
 namespace turnout {
@@ -40,6 +42,7 @@ void TokenFile::check_sample() {
   checksum_.add(width).add(size());
   std::vector<Index> tokens;
   for (Index i = 0; i < parts; ++i) {
+    check_interruption();
     const Index offset = spread(i, parts, all) * kPartBytes;
     const std::string part =
         file_.read(layout_.first_byte + offset, std::min(kPartBytes, bytes - offset));
@@ -74,11 +77,51 @@ void TokenFile::require_sound_index(bool is_sound) const {
          (layout_.index ? *layout_.index : file_).path().string());
 }
 
+Fingerprint TokenFile::fingerprint() const {
+  // A prepared file's note is left out, because it can change while the tokens stay the same.
+  Checksum whole;
+  whole.add(remembered_hash(path(), "tokens", [&] {
+    const Index bytes = file_.size() - layout_.first_byte - std::ssize(note());
+    return Checksum().add_range(InputFile(path()), layout_.first_byte, bytes).hex();
+  }));
+  if (layout_.index) whole.add(content_hash(layout_.index->path()));
+  return {checksum_.hex(), whole.hex()};
+}
+
+TokenFile::Run TokenFile::run_holding(Index Run::* counted, Index number) const {
+  return runs_.empty() ? Run{} : *std::prev(std::ranges::upper_bound(runs_, number, {}, counted));
+}
+
 Index TokenFile::document_end(Index document) const {
   if (!layout_.document_end) return size();
-  const Index end = layout_.document_end(layout_.index ? *layout_.index : file_, document);
-  require_sound_index(end >= 0 && end <= size());
-  return end;
+  const Run run = run_holding(&Run::document, document);
+  const Index end = layout_.document_end(layout_.index ? *layout_.index : file_,
+                                         document + run.documents_skipped);
+  require_sound_index(end >= run.tokens_skipped && end - run.tokens_skipped <= size());
+  return end - run.tokens_skipped;
+}
+
+bool TokenFile::record_goes_on(Index document) const {
+  return has_records() &&
+         layout_.record_goes_on(file_,
+                                document + run_holding(&Run::document, document).documents_skipped);
+}
+
+TokenFile TokenFile::select(const std::vector<bool>& is_kept) const {
+  expect(runs_.empty() && std::ssize(is_kept) == documents());
+  TokenFile selection = *this;
+  Index kept = 0, tokens = 0;
+  for (Index first = 0, end = 0; first < documents(); first = end) {
+    while (end < documents() && is_kept[end] == is_kept[first]) ++end;
+    if (!is_kept[first]) continue;
+    const Index start = document_start(first), length = document_end(end - 1) - start;
+    require_sound_index(length >= 0);
+    selection.runs_.push_back({kept, tokens, first - kept, start - tokens});
+    kept += end - first;
+    tokens += length;
+  }
+  selection.runs_.push_back({kept, tokens, 0, 0});
+  return selection;
 }
 
 Index TokenFile::document_holding(Index token) const {
@@ -97,6 +140,7 @@ void TokenFile::keep_in_memory() {
 
 void TokenFile::read(Index first, std::span<Index> tokens) const {
   expect(first >= 0 && first + std::ssize(tokens) <= size());
+  first += run_holding(&Run::token, first).tokens_skipped;
   decode(file_.read(layout_.first_byte + first * layout_.token_bytes,
                     std::ssize(tokens) * layout_.token_bytes),
          first, tokens.data());

@@ -16,7 +16,7 @@ constexpr std::int32_t kMagic16 = 20240520;
 constexpr std::int32_t kMagic32 = 20240801;
 constexpr std::int32_t kMagicEvaluation = 20240522;
 constexpr std::string_view kPreparedMagic = "turnout\0"sv;
-constexpr int kPreparedVersion = 1;
+constexpr int kPreparedVersion = 2;
 
 template <class Integer>
 Integer integer_in(const DataFile& file, Index offset) {
@@ -56,6 +56,8 @@ TokenLayout prepared_layout(const DataFile& file, std::string_view header) {
   };
   const Index has_chats = field(2), tokens = field(3), documents = field(4), note_bytes = field(5);
   const Index ends = kHeaderBytes + 4 * tokens, note = ends + 8 * documents;
+  // From version 2, this bit of a document's end is set if the next is from the same record.
+  const Index goes_on = integer_at<Index>(header, 1) > 1 ? Index{1} << 62 : 0;
   check(has_chats <= 1 && note + note_bytes == file.size());
   require(note_bytes <= kConfigLimits.bytes, "{}: its note has {} bytes, above the limit of {}",
           file.path().string(), note_bytes, kConfigLimits.bytes);
@@ -66,8 +68,12 @@ TokenLayout prepared_layout(const DataFile& file, std::string_view header) {
           .has_mask = true,
           .documents = documents,
           .document_end =
-              [ends](const DataFile& own, Index document) {
-                return integer_in<Index>(own, ends + 8 * document);
+              [=](const DataFile& own, Index document) {
+                return integer_in<Index>(own, ends + 8 * document) & ~goes_on;
+              },
+          .record_goes_on =
+              [=](const DataFile& own, Index document) {
+                return (integer_in<Index>(own, ends + 8 * document) & goes_on) != 0;
               },
           .note = file.read(note, note_bytes)};
 }

@@ -28,6 +28,8 @@ struct TokenLayout {
   std::optional<DataFile> index{};
   /// Where a document ends, in tokens, given the file that lists it. Unset if there is one.
   std::function<Index(const DataFile&, Index)> document_end{};
+  /// Whether the next document is from the same record. Only a prepared file has records.
+  std::function<bool(const DataFile&, Index)> record_goes_on{};
   std::string note{};  // A prepared file's JSON.
 
   /// Nothing for a file that has no header of tokens.

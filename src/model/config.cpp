@@ -136,7 +136,12 @@ ModelConfig ModelConfig::parse(const std::string& json, const Path& origin) {
   config.family = &family_of(object, origin);
   KeyReader keys(object, config.family->defaults(), origin.string());
   keys.take("model_type");
-  keys.only("architectures", Json::array({config.family->architecture}));
+  // A trainer that wraps the class, as FSDP does, puts its own name before it.
+  for (const Json& name : keys.take("architectures")) {
+    keys.check(name.is_string() && name.get<std::string>().ends_with(config.family->architecture),
+               "architectures",
+               fmt::format("that is not implemented, so use a {}", config.family->architecture));
+  }
   keys.check(keys.is_none("quantization_config"), "quantization_config",
              "quantised weights cannot be trained, so use the model's bf16 release");
   config.vocabulary = keys.count("vocab_size", 1, kLargestVocabulary);
@@ -199,6 +204,7 @@ std::string ModelConfig::to_json(std::string_view torch_dtype) const {
   if (object.contains("num_mtp_layers")) object["num_mtp_layers"] = mtp_depth;
   object["dtype"] = torch_dtype;
   if (object.contains("torch_dtype")) object["torch_dtype"] = torch_dtype;
+  remove_local_paths(object);
   return format_json(object);
 }
 

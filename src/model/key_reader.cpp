@@ -27,6 +27,14 @@ bool is_inert(std::string_view key) {
 
 }  // namespace
 
+bool remove_local_paths(Json& config) {
+  return std::erase_if(config.get_ref<Json::object_t&>(), [](const auto& entry) {
+           const auto& [key, value] = entry;
+           return (key.ends_with("_path") || key.ends_with("_file") || key.ends_with("_dir")) &&
+                  value.is_string() && value.template get<std::string>().starts_with('/');
+         }) > 0;
+}
+
 Json KeyReader::take(const char* key) {
   taken_.emplace_back(key);
   Json value = object_.value(key, Json());

@@ -44,4 +44,8 @@ class KeyReader {
   std::vector<std::string_view> taken_;
 };
 
+/// transformers notes in a config where it read it, and such a path often holds a user's name.
+/// Returns whether there was any.
+bool remove_local_paths(Json& config);
+
 }  // namespace turnout

@@ -18,7 +18,6 @@ Parameter factor_of(const Parameter& matrix, bool is_a, Index rank) {
               is_a ? ".lora_A" : ".lora_B");
   return {.name = name,
           .shape = matrix.shape.with(matrix.shape.rank() - (is_a ? 2 : 1), rank),
-
           .adapts = &matrix};
 }
 
@@ -27,39 +26,50 @@ Parameter factor_of(const Parameter& matrix, bool is_a, Index rank) {
 Matrix::Matrix(Parameters& parameters, WeightId weight, const Tuning& tuning) : weight_(weight) {
   const std::vector<Parameter*> parts = parameters.weight(weight).parts;
   std::vector<Parameter> a, b;
-  std::vector<Range> blocks;
+  std::vector<Block> blocks;
+  Index rank = 0;
+  float scale = 0;
   for (Index row = 0; const Parameter* part : parts) {
     if (tuning.adapts(*part)) {
-      a.push_back(factor_of(*part, true, tuning.lora_rank));
-      b.push_back(factor_of(*part, false, tuning.lora_rank));
-      blocks.push_back({row, part->shape[0]});
+      const LoraSize size = tuning.size_of(*part);
+      if (blocks.empty()) scale = size.scale();
+      a.push_back(factor_of(*part, true, size.rank));
+      b.push_back(factor_of(*part, false, size.rank));
+      blocks.push_back({{row, part->shape[0]}, {rank, size.rank}, size.scale() / scale});
+      rank += size.rank;
     }
     row += part->shape[0];
   }
   if (blocks.empty()) return;
   const Site site = parts.front()->site;
-  adapter_ = {parameters.declare_stacked(site, a),
-              parameters.declare_stacked(site, b),
-              tuning.lora_rank,
-              tuning.lora_scale(),
-              blocks,
-              parts.size() == 1};
+  adapter_ = {parameters.declare_stacked(site, a), {}, rank, scale, parts.size() == 1};
+  for (Index first = 0, end = 0; first < std::ssize(blocks); first = end) {
+    while (end < std::ssize(blocks) && blocks[end].columns.count == blocks[first].columns.count)
+      ++end;
+    adapter_->b.push_back({parameters.declare_stacked(site, {b.begin() + first, b.begin() + end}),
+                           {blocks.begin() + first, blocks.begin() + end}});
+  }
 }
 
-void Matrix::for_each_block(const Tensor& stored, const Tensor& padded,
-                            FunctionRef<void(const Tensor&, const Tensor&)> visit) const {
-  Index row = 0, column = 0;
-  for (const auto& [first, count] : adapter_->blocks) {
-    visit(stored.slice(0, row, count),
-          padded.slice(0, first, count).slice(1, column, adapter_->rank));
-    row += count;
-    column += adapter_->rank;
+void Matrix::for_each_block(const StoredB& b, const Tensor& stored, const Tensor& padded,
+                            FunctionRef<void(const Tensor&, const Tensor&)> visit) {
+  for (Index row = 0; const auto& [rows, columns, scale] : b.blocks) {
+    visit(stored.slice(0, row, rows.count),
+          padded.slice(0, rows.first, rows.count).slice(1, columns.first, columns.count));
+    row += rows.count;
+  }
+}
+
+void Matrix::scale_blocks(const Pass& pass, const Tensor& padded) const {
+  for (const StoredB& b : adapter_->b) {
+    for (const auto& [rows, columns, scale] : b.blocks) {
+      if (scale != 1) scale_in_place(pass.context, padded.slice(0, rows.first, rows.count), scale);
+    }
   }
 }
 
 Tensor Matrix::padded_b(const Pass& pass, DType dtype) const {
-  return pass.context.workspace().allocate(
-      "lora.padded", dtype, {shape(pass)[0], adapter_->rank * std::ssize(adapter_->blocks)});
+  return pass.context.workspace().allocate("lora.padded", dtype, {shape(pass)[0], adapter_->rank});
 }
 
 Projection Matrix::value(const Pass& pass) const {
@@ -73,13 +83,16 @@ Projection Matrix::value(const Pass& pass) const {
     copy(pass.context, factor, out);
     return out;
   };
-  const Tensor& stored = pass.parameters.value(adapter_->b);
-  const Tensor b = adapter_->is_whole ? rounded(stored) : padded_b(pass, weight.dtype());
+  const Tensor b = adapter_->is_whole ? rounded(pass.parameters.value(adapter_->b.front().id))
+                                      : padded_b(pass, weight.dtype());
   if (!adapter_->is_whole) {
     fill(pass.context, b, 0);
-    for_each_block(stored, b, [&](const Tensor& from, const Tensor& to) {
-      copy_part(pass.context, from, to);
-    });
+    for (const StoredB& each : adapter_->b) {
+      for_each_block(
+          each, pass.parameters.value(each.id), b,
+          [&](const Tensor& from, const Tensor& to) { copy_part(pass.context, from, to); });
+    }
+    scale_blocks(pass, b);
   }
   return {weight, as_stack(rounded(pass.parameters.value(adapter_->a))), as_stack(b),
           adapter_->scale};
@@ -87,7 +100,7 @@ Projection Matrix::value(const Pass& pass) const {
 
 Tensor Matrix::low_rank(Arena& arena, DType dtype, Index rows) const {
   if (!adapter_) return {};
-  return arena.allocate("lora.rows", dtype, {rows, adapter_->rank * std::ssize(adapter_->blocks)});
+  return arena.allocate("lora.rows", dtype, {rows, adapter_->rank});
 }
 
 bool Matrix::is_trained(const Pass& pass) const {
@@ -99,19 +112,27 @@ void Matrix::write_gradients(const Pass& pass,
   const GradientTarget weight = pass.parameters.gradient(weight_);
   if (weight.tensor) compute({as_stack(weight.tensor)}, weight.write);
   if (!adapter_) return;
-  const GradientTarget a = pass.parameters.gradient(adapter_->a),
-                       b = pass.parameters.gradient(adapter_->b);
+  const GradientTarget a = pass.parameters.gradient(adapter_->a);
   if (!a.tensor) return;
   compute({{}, as_stack(a.tensor)}, a.write);
-  if (adapter_->is_whole) return compute({{}, {}, as_stack(b.tensor)}, b.write);
+  if (adapter_->is_whole) {
+    const GradientTarget b = pass.parameters.gradient(adapter_->b.front().id);
+    return compute({{}, {}, as_stack(b.tensor)}, b.write);
+  }
 
   const Arena::Scope scope(pass.context.workspace());
   const Tensor padded = padded_b(pass, DType::f32);
-  const Tensor term = pass.context.workspace().allocate("lora.d_b", DType::f32, b.tensor.shape());
   compute({{}, {}, as_stack(padded)}, Write::overwrite);
-  for_each_block(term, padded,
-                 [&](const Tensor& to, const Tensor& from) { copy_part(pass.context, from, to); });
-  copy(pass.context, term, b.tensor, b.write);
+  scale_blocks(pass, padded);
+  for (const StoredB& each : adapter_->b) {
+    const GradientTarget b = pass.parameters.gradient(each.id);
+    if (!b.tensor) continue;
+    const Tensor term = pass.context.workspace().allocate("lora.d_b", DType::f32, b.tensor.shape());
+    for_each_block(each, term, padded, [&](const Tensor& to, const Tensor& from) {
+      copy_part(pass.context, from, to);
+    });
+    copy(pass.context, term, b.tensor, b.write);
+  }
 }
 
 }  // namespace turnout

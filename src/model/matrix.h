@@ -26,17 +26,31 @@ class Matrix {
   void write_gradients(const Pass& pass, FunctionRef<void(const Projection&, Write)> compute) const;
 
  private:
+  struct Block {
+    Range rows;     // Of the weight.
+    Range columns;  // Of the padded B, one for each of its rank.
+    float scale;    // Relative to the adapter's.
+  };
+
+  /// Blocks whose B lie end to end, which takes equal ranks.
+  struct StoredB {
+    WeightId id;
+    std::vector<Block> blocks;
+  };
+
   struct Adapter {
-    WeightId a, b;
-    Index rank;  // Of each block.
+    WeightId a;
+    std::vector<StoredB> b;
+    Index rank;  // Of all blocks together.
     float scale;
-    std::vector<Range> blocks;  // Rows of the weight.
-    bool is_whole;              // One block, of all the rows.
+    bool is_whole;  // One block, of all the rows.
   };
 
   /// Gives each block within the stored B and within a padded one.
-  void for_each_block(const Tensor& stored, const Tensor& padded,
-                      FunctionRef<void(const Tensor&, const Tensor&)> visit) const;
+  static void for_each_block(const StoredB& b, const Tensor& stored, const Tensor& padded,
+                             FunctionRef<void(const Tensor&, const Tensor&)> visit);
+  /// Multiplies each block's rows of a padded B, or of its gradient, by the block's scale.
+  void scale_blocks(const Pass& pass, const Tensor& padded) const;
   Tensor padded_b(const Pass& pass, DType dtype) const;
 
   WeightId weight_;

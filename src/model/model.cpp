@@ -1,5 +1,6 @@
 #include "model/model.h"
 
+#include "core/error.h"
 #include "ops/elementwise.h"
 #include "ops/gemm.h"
 #include "ops/vocabulary.h"
@@ -38,15 +39,16 @@ Model::Model(Parameters& parameters, const ModelConfig& config)
       embedding_scale_(
           static_cast<float>(config.multipliers.embedding / config.multipliers.residual)),
       logit_scale_(static_cast<float>(config.multipliers.logits)),
-      embedding_(parameters.declare({Node::embed}, "model.embed_tokens.weight",
-                                    {config.vocabulary, config.hidden})),
+      embedding_(
+          parameters.declare({Node::embed}, kEmbeddingName, {config.vocabulary, config.hidden})),
       final_norms_{RmsNorm(parameters, {Node::head}, "model.norm.weight", config)},
-      head_(config.tied_embeddings ? parameters.declare_second_use({Node::head}, embedding_)
-                                   : parameters.declare({Node::head}, "lm_head.weight",
-                                                        {config.vocabulary, config.hidden})) {
-  if (config.tied_embeddings) parameters.add_alias(embedding_, {"lm_head.weight", false});
+      head_(config.tied_embeddings
+                ? parameters.declare_second_use({Node::head}, embedding_)
+                : parameters.declare({Node::head}, kHeadName, {config.vocabulary, config.hidden})) {
+  if (config.tied_embeddings) parameters.add_alias(embedding_, {kHeadName, false});
   for (Index layer = 0; layer < config.layers; ++layer) add_block(parameters, config);
   if (config.mtp_depth > 0) add_prediction_layers(parameters, config);
+  add_token_rows(parameters, config);
   parameters.freeze(config.tuning);
 }
 
@@ -54,6 +56,18 @@ void Model::add_block(Parameters& parameters, const ModelConfig& config) {
   const Index layer = std::ssize(blocks_);
   blocks_.push_back({SelfAttention(parameters, block_name(layer), config, layer),
                      FeedForward(parameters, block_name(layer), config, layer)});
+}
+
+void Model::add_token_rows(Parameters& parameters, const ModelConfig& config) {
+  for (const auto& [name, ids] : config.tuning.trained_tokens) {
+    const bool is_head = name == kHeadName;
+    require(std::ranges::max(ids) < config.vocabulary && !(is_head && config.tied_embeddings),
+            "the adapter's trainable_token_indices for {} do not fit the model; merge it with PEFT",
+            name);
+    (is_head ? head_rows_ : embedding_rows_).emplace(parameters, is_head ? head_ : embedding_, ids);
+  }
+  if (embedding_rows_ && config.tied_embeddings)
+    head_rows_ = embedding_rows_->second_use(parameters, head_);
 }
 
 // They are all in the last chunk, where every schedule takes them in the same order. So they can
@@ -106,12 +120,14 @@ void Model::update_router_biases(Context& context, const Parameters& parameters,
 
 void Model::run_embedding(Phase phase, const Pass& pass) const {
   if (phase == Phase::forward) {
+    if (embedding_rows_) embedding_rows_->write_into_table(pass);
     embed_forward(pass.context, pass.parameters.value(embedding_), pass.batch.tokens, pass.stream);
     scale_in_place(pass.context, pass.stream, embedding_scale_);
   } else if (phase == Phase::backward_weights) {
     const auto [d_table, write] = pass.parameters.gradient(embedding_);
-    if (!d_table) return;
+    if (!d_table && !embedding_rows_) return;
     scale_in_place(pass.context, pass.stream, embedding_scale_);
+    if (embedding_rows_) return embedding_rows_->backward_embedding(pass, pass.stream);
     embed_backward(pass.context, pass.stream, pass.batch.tokens, padding_token_, d_table, write);
   }
 }
@@ -169,11 +185,16 @@ void Model::run_head(const Action& action, PassState& state) const {
   const Tensor& weight = pass.parameters.value(head_);
   const Tensor& input = head.input.out;
   const Targets& targets = depth == 0 ? pass.batch.targets : pass.batch.ahead[depth - 1].targets;
+  const bool multiplies = action.phase == Phase::backward_input || pass.purpose != Purpose::train;
+  if (head_rows_ && multiplies) head_rows_->write_into_table(pass);
   if (action.phase == Phase::backward_input) {
     const Tensor d_input = pass.rows(pass.transient, "head.d_input", hidden_);
-    const auto [d_weight, write] = pass.parameters.gradient(head_);
+    const auto [d_weight, write] =
+        pass.parameters.gradient(head_rows_ ? head_rows_->weight() : head_);
+    HeadGradients gradients{pass.loss_weights.token[depth], d_input, d_weight, write};
+    if (head_rows_) gradients.runs = head_rows_->runs();
     head_cross_entropy(pass.context, input, {weight, logit_scale_}, targets, head.token_losses,
-                       {pass.loss_weights.token[depth], d_input, d_weight, write});
+                       gradients);
     if (depth < std::ssize(merges_)) copy(pass.context, pass.stream, d_input, Write::accumulate);
     fill(pass.context, pass.stream, 0);
     final_norms_[depth].backward(pass, head.input, d_input, pass.stream);

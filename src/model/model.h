@@ -3,6 +3,7 @@
 #include "model/feed_forward.h"
 #include "model/merge_node.h"
 #include "model/self_attention.h"
+#include "model/token_rows.h"
 
 namespace turnout {
 
@@ -52,6 +53,7 @@ class Model {
   };
 
   void add_block(Parameters& parameters, const ModelConfig& config);
+  void add_token_rows(Parameters& parameters, const ModelConfig& config);
   void add_prediction_layers(Parameters& parameters, const ModelConfig& config);
 
   void run_embedding(Phase phase, const Pass& pass) const;
@@ -66,6 +68,7 @@ class Model {
   std::vector<RmsNorm> final_norms_;  // By depth.
   std::vector<MergeNode> merges_;     // From depth 1.
   WeightId head_;
+  std::optional<TokenRows> embedding_rows_, head_rows_;
 };
 
 }  // namespace turnout

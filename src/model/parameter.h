@@ -15,6 +15,7 @@ enum class ParameterKind : std::uint8_t {
   gain,            // Ones at first; always f32.
   bias,            // Zeros at first; always f32.
   balancing_bias,  // Likewise, also on disk. It has no gradient.
+  token_rows,      // Those of the matrix that it adapts, at first; always f32.
 };
 
 /// Another name under which a file may repeat a tensor.
@@ -33,7 +34,8 @@ struct Parameter {
   /// Set in a second use: the same values with a gradient of their own, so that the uses can run in
   /// any order and on different stages.
   Parameter* original = nullptr;
-  /// Set in the two factors of an adapter: the matrix that it adapts. They are kept only in f32.
+  /// Set in an adapter's two factors and in token rows: the matrix that they adapt. They are kept
+  /// only in f32.
   const Parameter* adapts = nullptr;
   bool is_frozen = false;
 
@@ -51,6 +53,8 @@ struct Parameter {
   /// The name without its last part.
   std::string module_name() const { return name.substr(0, name.rfind('.')); }
   bool is_trained() const { return !is_frozen && kind != ParameterKind::balancing_bias; }
+  /// Whether memory holds it only in bf16.
+  bool is_rounded() const { return is_frozen && value.dtype() == DType::bf16; }
   /// Whether it is the factor that the input meets.
   bool is_lora_a() const { return adapts != nullptr && name.find(".lora_A") != std::string::npos; }
   DType dtype(DType precision) const {

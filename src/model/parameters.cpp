@@ -60,20 +60,38 @@ void Parameters::freeze(const Tuning& tuning) {
   tuning.check(parameters_);
 }
 
-// An adapter is split as its matrix is, but never along its rank.
+// Unless a pattern names an adapter, it is split as its matrix is, but never along its rank. Token
+// rows are too few to split.
 void Parameters::choose_shardings(const Layout& layout) {
-  std::vector<NamedShape> shapes;
-  for (const Parameter& parameter : parameters_) {
-    if (parameter.adapts == nullptr) shapes.push_back({parameter.name, parameter.shape});
-  }
-  std::vector<Sharding> shardings = plan_sharding(shapes, layout.sharding, layout.mesh);
-  for (auto next = shardings.begin(); Parameter& parameter : parameters_) {
-    if (parameter.adapts == nullptr) {
-      parameter.sharding = std::move(*next++);
-      continue;
+  const auto names_adapters = [](const auto& rule) {
+    return rule.first.find("lora") != std::string::npos ||
+           rule.first.find("trainable_tokens") != std::string::npos;
+  };
+  const auto plan_for = [&](bool are_adapters) {
+    std::vector<NamedShape> shapes;
+    for (const Parameter& each : parameters_) {
+      if ((each.adapts != nullptr) == are_adapters) shapes.push_back({each.name, each.shape});
     }
+    ShardingRules rules = layout.sharding;
+    if (std::ranges::any_of(parameters_, &Parameter::is_lora_a)) {
+      std::erase_if(rules.patterns,
+                    [&](const auto& rule) { return names_adapters(rule) != are_adapters; });
+    }
+    return shapes.empty() ? std::vector<Sharding>() : plan_sharding(shapes, rules, layout.mesh);
+  };
+  const std::vector<Sharding> of_model = plan_for(false), of_adapters = plan_for(true);
+  auto next_of_model = of_model.begin(), next_of_adapters = of_adapters.begin();
+  for (Parameter& parameter : parameters_) {
+    parameter.sharding = *(parameter.adapts == nullptr ? next_of_model : next_of_adapters)++;
+    if (parameter.adapts == nullptr || parameter.sharding.origin == Sharding::Origin::given)
+      continue;
     parameter.sharding = parameter.adapts->sharding;
-    parameter.sharding.spec[parameter.shape.rank() - (parameter.is_lora_a() ? 2 : 1)].clear();
+    Spec& spec = parameter.sharding.spec;
+    if (parameter.kind == ParameterKind::token_rows) {
+      spec = Spec(2);
+    } else {
+      spec[parameter.shape.rank() - (parameter.is_lora_a() ? 2 : 1)].clear();
+    }
   }
 }
 

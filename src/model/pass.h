@@ -24,6 +24,9 @@ struct MicroBatch {
   Tensor positions;  // Within the document.
   Documents documents;
   std::vector<Lookahead> ahead{};  // From depth 1.
+  /// Each token's place among the embedding's trained rows, or else their count. Absent if there
+  /// are none.
+  Tensor trained_rows{};
 
   Index size() const { return tokens.size(0); }
 };

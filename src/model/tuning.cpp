@@ -54,12 +54,17 @@ bool is_every_matrix(const std::string& target) { return target == "all-linear";
 
 }  // namespace
 
+bool Tuning::is_named_frozen(const Parameter& parameter) const {
+  return any_selects(freeze, parameter, "freeze");
+}
+
 bool Tuning::adapts(const Parameter& matrix) const {
   if (lora_rank == 0) return false;
   if (!adapted.empty()) return adapted.contains(matrix.name);
-  if (any_selects(freeze, matrix, "freeze")) return false;
+  if (is_named_frozen(matrix)) return false;
   const bool takes_all = lora_targets.empty() || std::ranges::any_of(lora_targets, is_every_matrix);
   if (!is_in_router(matrix)) return takes_all || any_selects(lora_targets, matrix, "lora.targets");
+  if (adapts_router) return true;
   // Only by its own name: "mlp" or "layers.3" would not be expected to reach it.
   return std::ranges::any_of(lora_targets, [&](const std::string& target) {
     return (target.ends_with("router") || target.ends_with("gate") ||
@@ -69,8 +74,8 @@ bool Tuning::adapts(const Parameter& matrix) const {
 }
 
 bool Tuning::freezes(const Parameter& parameter) const {
-  if (parameter.adapts != nullptr) return any_selects(freeze, *parameter.adapts, "freeze");
-  return lora_rank > 0 || any_selects(freeze, parameter, "freeze");
+  if (parameter.adapts != nullptr) return is_named_frozen(*parameter.adapts);
+  return lora_rank > 0 || is_named_frozen(parameter);
 }
 
 void Tuning::check(const std::deque<Parameter>& parameters) const {
@@ -83,7 +88,7 @@ void Tuning::check(const std::deque<Parameter>& parameters) const {
   }
   for (const std::string& target : lora_targets) {
     require(is_every_matrix(target) || any([&](const Parameter& each) {
-              return each.adapts != nullptr && sides_selected(target, *each.adapts) > 0;
+              return each.is_lora_a() && sides_selected(target, *each.adapts) > 0;
             }),
             "lora.targets: '{}' matches no matrix that can take an adapter and is not frozen; give "
             "parts of names, such as q_proj, self_attn, experts or router",

@@ -2,6 +2,7 @@
 
 #include "core/error.h"
 #include "ops/checks.h"
+#include "ops/gemm.h"
 #include "ops/kernels.h"
 
 namespace turnout {
@@ -21,6 +22,15 @@ void embed_backward(Context& context, const Tensor& d_out, const Tensor& ids, In
   kernels_of(context).embed_backward(context, d_out, ids, frozen_id, d_table, write);
 }
 
+void multiply_head_runs(Context& context, const Tensor& d_logits, const Tensor& input,
+                        const HeadGradients& gradients, Write write) {
+  for (Index row = 0; const auto& [first, count] : gradients.runs) {
+    matmul(context, d_logits.slice(1, first, count).transposed(), input,
+           gradients.weight.slice(0, row, count), write);
+    row += count;
+  }
+}
+
 void head_cross_entropy(Context& context, const Tensor& input, const Head& head,
                         const Targets& targets, const Tensor& losses,
                         const HeadGradients& gradients) {
@@ -32,7 +42,13 @@ void head_cross_entropy(Context& context, const Tensor& input, const Head& head,
   check_dense("scored", targets.scored, DType::i64, {std::min(targets.scored.size(0), tokens)});
   check_dense("losses", losses, DType::f32, {tokens});
   if (gradients.input) check_dense_floats("d_input", gradients.input, input.shape());
-  if (gradients.weight) check_dense_floats("d_weight", gradients.weight, head.weight.shape());
+  Index rows = gradients.runs.empty() ? vocabulary : 0;
+  for (const auto& [first, count] : gradients.runs) {
+    require(first >= 0 && count > 0 && first + count <= vocabulary, "the head has no rows {} to {}",
+            first, first + count - 1);
+    rows += count;
+  }
+  if (gradients.weight) check_dense_floats("d_weight", gradients.weight, {rows, hidden});
   kernels_of(context).head_cross_entropy(context, input, head, targets, losses, gradients);
 }
 

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <span>
+
 #include "ops/context.h"
 
 // The two ends of a language model, where token ids meet a [vocabulary, hidden] matrix.
@@ -17,11 +19,22 @@ void embed_backward(Context& context, const Tensor& d_out, const Tensor& ids, In
                     const Tensor& d_table, Write write);
 
 struct HeadGradients {
+  /// Neighbouring rows of the head.
+  struct Run {
+    Index first, count;
+  };
+
   float scale = 0;  // The gradient of each token's loss.
   Tensor input;     // [tokens, hidden]; absent when only the loss is wanted
   Tensor weight;    // [vocabulary, hidden]; may be absent
   Write write = Write::overwrite;
+  /// If there are any, `weight` is the gradient of only these rows, end to end.
+  std::span<const Run> runs{};
 };
+
+/// For back ends: a block's term of the gradient of those runs, d_logits[:, run]ᵀ · input.
+void multiply_head_runs(Context& context, const Tensor& d_logits, const Tensor& input,
+                        const HeadGradients& gradients, Write write);
 
 struct Head {
   Tensor weight;  // [vocabulary, hidden]

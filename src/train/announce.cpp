@@ -15,13 +15,16 @@ void describe_data(const Run& run, const Notify& notify) {
            static_cast<double>(options.batch) /
            static_cast<double>(run.data.training_sequences(source));
   };
-  const Index held_out = run.data.validation_corpus() ? 0 : run.data.validation().count();
+  const Index held_out = run.data.validation_corpus() ? 0 : run.data.validation().count;
   const std::string steps =
       fmt::format("{}{} steps of {} x {}",
                   held_out > 0 ? fmt::format("{} of {} sequences held out; ", held_out,
                                              held_out + run.data.training_sequences())
                                : "",
                   options.steps, options.batch, options.seq_len);
+  if (options.max_len > options.seq_len)
+    notify(fmt::format("a chat longer than seq_len is a sequence of its own, of up to {} tokens",
+                       options.max_len));
   if (sources.size() == 1)
     return notify(
         fmt::format("data: {}; {} are {:.3g} epochs", sources[0].summary(), steps, epochs(0)));
@@ -59,6 +62,10 @@ void describe_run(const Run& run, const RunPlan& plan, const Notify& notify) {
         1e-6 * static_cast<double>(parameters.trained_count()),
         run.source.has_lora() ? fmt::format(" in adapters of rank {}", options.lora_rank) : ""));
   }
+  for (const auto& [matrix, ids] : config.tuning.trained_tokens) {
+    notify(fmt::format("  and {} token rows of {}; lora.new_tokens=false leaves them", ids.size(),
+                       matrix));
+  }
   if (run.resources.ranks > 1) notify(describe_layout(plan));
   if (!options.router.empty() || config.router.options.has_bias) {
     std::string line = "router:";
@@ -87,12 +94,8 @@ void announce_resume(const Run& run, const std::vector<RunRecord::Change>& chang
   for (const RunRecord::Change& change : changes) {
     notify(fmt::format("{} changes from {} to {}", change.setting, change.from, change.to));
   }
-  if (!changes.empty() && run.position.decay < 1) {
-    notify(
-        fmt::format("the learning rate has decayed to {:.3g} of optimizer.lr and will not rise; "
-                    "to warm up again, start a new run with 'from'",
-                    run.position.decay));
-  }
+  if (run.position.step > 0 && run.position.rate.restart == run.position.step)
+    notify("the learning rate had decayed, so it warms up again for the steps that are left");
 }
 
 }  // namespace turnout

@@ -14,7 +14,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr int kCheckpointVersion = 1;
+constexpr int kCheckpointVersion = 2;
 constexpr const char* kStateFile = "state.json";
 constexpr std::string_view kMomentsStem = "optimizer";
 constexpr const char* kCountsKey = "route_counts";
@@ -54,18 +54,61 @@ Checkpoint verified_share(const Path& folder, const Communicator& comm) {
       if (i++ % comm.ranks() != comm.rank()) continue;
       check(checksum == Checksum().add_file(folder / name).hex(), name);
     }
-    const RunPosition position{state.at("step"), state.at("lr_decay"),
-                               state.value(kWarnedKey, std::set<std::string>())};
-    require(position.step > 0 && position.decay >= 0 && position.decay <= 1,
-            "{}: its step or lr_decay is out of range; restore it", state_file.string());
+    const Index step = state.at("step");
+    const RunPosition position{step,
+                               {state.value("lr_restart", Index{0}), state.at("lr_decay")},
+                               state.value(kWarnedKey, std::set<std::string>()),
+                               DivergenceWatch::from_json(state.value("watch", Json::object())),
+                               state.value("sound_step", step)};
+    const auto is_taken = [&](Index other) { return other >= 0 && other <= step; };
+    require(
+        step > 0 && position.rate.decay >= 0 && position.rate.decay <= 1 &&
+            std::ranges::all_of(std::array{position.rate.restart, position.sound_step,
+                                           position.watch.calm_step, position.watch.soaring_steps},
+                                is_taken),
+        "{}: a step or lr_decay is out of range; restore it", state_file.string());
     return {folder, position, state.value(kCountsKey, std::vector<Index>())};
   } catch (const Json::exception& error) {
     refuse("{}: it is damaged ({}); restore it from a copy", state_file.string(), error.what());
   }
 }
 
+// Only an InputError means damage.
 Checkpoint verified(const Path& folder, Communicator& comm) {
-  return made_together(comm, "checking a checkpoint", [&] { return verified_share(folder, comm); });
+  return made_together(comm, "checking a checkpoint", [&] {
+    Checkpoint checkpoint;
+    try {
+      retrying_reads([&] { checkpoint = verified_share(folder, comm); });
+    } catch (const ReadFailure& error) {
+      throw std::runtime_error(error.what());
+    }
+    return checkpoint;
+  });
+}
+
+// The names in it that the run did not write, or that have been written to since.
+std::vector<Path> users_entries(const Path& checkpoint) {
+  std::error_code unreadable;
+  const auto saved_at = fs::last_write_time(checkpoint / kStateFile, unreadable);
+  if (unreadable || fs::is_symlink(checkpoint)) return {};
+  const Json state =
+      Json::parse(read_file(checkpoint / kStateFile, kListingLimits.bytes), {}, false);
+  const Json listed = state.contains("files") ? state["files"] : Json::object();
+  std::vector<Path> theirs;
+  for (const auto& entry : fs::directory_iterator(checkpoint)) {
+    const std::string name = entry.path().filename();
+    const bool is_newer = fs::last_write_time(entry, unreadable) > saved_at;
+    const bool is_ours = listed.contains(name)
+                             ? !is_newer || listed[name] == Checksum().add_file(entry).hex()
+                             : name == kStateFile || (name == kNamedTemplatesFolder && !is_newer);
+    if (!is_ours) theirs.push_back(entry);
+  }
+  return theirs;
+}
+
+Path unused_name(Path wanted) {
+  while (fs::exists(wanted)) wanted += "-again";
+  return wanted;
 }
 
 // Each rank sums the files that it wrote, which its machine may still have in memory. Only the
@@ -75,6 +118,7 @@ Json checksums_of(const Path& folder, const Writers& writers, Communicator& comm
   together(comm, "saving", [&] {
     for (const auto& entry : fs::directory_iterator(folder)) {
       const std::string name = entry.path().filename();
+      if (entry.is_directory()) continue;
       if ((writers.contains(name) ? writers.at(name) : 0) != comm.rank()) continue;
       own[name] = Checksum().add_file(entry).hex();
     }
@@ -169,27 +213,28 @@ std::optional<Checkpoint> Checkpoints::latest(const Notify& notify, Communicator
   return std::nullopt;
 }
 
-void Checkpoints::set_aside_after(Index step) const {
+void Checkpoints::set_aside_after(Index step, const std::string& why) const {
   for (const auto& [its_step, path] : list()) {
-    if (its_step <= step) continue;
-    Path aside = folder_ / ("damaged-" + path.filename().string());
-    while (fs::exists(aside)) aside += "-again";
-    fs::rename(path, aside);
+    if (its_step > step)
+      fs::rename(path, unused_name(folder_ / (why + "-" + path.filename().string())));
   }
 }
 
 void Checkpoints::save(const RunRecord& record, const RunPosition& position,
-                       const ModelSource& source, Engine& engine, Index keep) const {
+                       const ModelSource& source, Engine& engine) const {
   Communicator& comm = engine.comm();
   replace_folder(comm, folder_of(position.step), [&](const Path& folder) {
     Writers writers =
-        source.write(comm, folder, engine.parameters(), DType::f32, WeightForm::checkpoint);
-    writers.merge(
-        write_tensor_files(comm, folder, kMomentsStem, engine.optimizer().moments(), DType::f32));
+        source.write(comm, folder, engine.parameters(), StoredType::f32, WeightForm::checkpoint);
+    writers.merge(write_tensor_files(comm, folder, kMomentsStem, engine.optimizer().moments(),
+                                     StoredType::f32));
     on_leader(comm, "saving", [&] { record.write(folder / RunRecord::kFile); });
     Json state = {{kFormatVersionKey, kCheckpointVersion},
                   {"step", position.step},
-                  {"lr_decay", position.decay},
+                  {"lr_decay", position.rate.decay},
+                  {"lr_restart", position.rate.restart},
+                  {"watch", position.watch.to_json()},
+                  {"sound_step", position.sound_step},
                   {"files", checksums_of(folder, writers, comm)}};
     if (!position.warned.empty()) state[kWarnedKey] = position.warned;
     if (source.config.router.options.training.balance_loss == GateOptions::BalanceLoss::batch) {
@@ -201,11 +246,19 @@ void Checkpoints::save(const RunRecord& record, const RunPosition& position,
       write_file(folder / kStateFile, format_json(state));
     });
   });
-  on_leader(comm, "removing old checkpoints", [&] {
-    for (auto all = list(); std::ssize(all) > keep; all.erase(all.begin())) {
-      remove_folder(all.begin()->second);
+}
+
+void Checkpoints::prune(Index keep, Index spared) const {
+  for (auto all = list(); std::ssize(all) > keep; all.erase(all.begin())) {
+    const auto& [step, folder] = *all.begin();
+    if (step == spared) continue;
+    const Path kept = unused_name(folder_ / ("kept-" + folder.filename().string()));
+    for (const Path& entry : users_entries(folder)) {
+      fs::create_directory(kept);
+      fs::rename(entry, kept / entry.filename());
     }
-  });
+    remove_folder(folder);
+  }
 }
 
 }  // namespace turnout

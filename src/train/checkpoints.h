@@ -4,7 +4,9 @@
 
 #include "core/notify.h"
 #include "model/files/source.h"
+#include "train/divergence.h"
 #include "train/engine/engine.h"
+#include "train/learning_rate.h"
 #include "train/run_record.h"
 
 // docs/formats.md describes what is stored.
@@ -13,9 +15,12 @@ namespace turnout {
 
 /// Where a run stands, beyond its tensors.
 struct RunPosition {
-  Index step = 0;                  // Steps taken.
-  double decay = 1;                // See learning_rate.
+  Index step = 0;  // Steps taken.
+  RateState rate{};
   std::set<std::string> warned{};  // See LoadWatch.
+  DivergenceWatch watch{};
+  /// Of the last checkpoint whose weights were sound. It is kept until there is a later one.
+  Index sound_step = 0;
 };
 
 /// A checkpoint whose files match their checksums. Its folder is also a Hugging Face model.
@@ -52,12 +57,14 @@ class Checkpoints {
   /// Collective. The latest that is intact; damaged ones are reported. Refuses if there are only
   /// damaged ones.
   std::optional<Checkpoint> latest(const Notify& notify, Communicator& comm) const;
-  /// Renames those past `step`, which are damaged, so that they are neither used nor lost.
-  void set_aside_after(Index step) const;
-  /// Collective and atomic. Older ones are removed, down to `keep`, only once the new one is on the
-  /// disk.
+  /// Renames those past `step`, so that they are neither used nor lost. `why` starts their names.
+  void set_aside_after(Index step, const std::string& why) const;
+  /// Collective and atomic.
   void save(const RunRecord& record, const RunPosition& position, const ModelSource& source,
-            Engine& engine, Index keep) const;
+            Engine& engine) const;
+  /// Removes all but the latest `keep` and that of step `spared`. Files that the user put or
+  /// changed in one stay, in a folder of another name.
+  void prune(Index keep, Index spared) const;
 
  private:
   Path folder_;

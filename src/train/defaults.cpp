@@ -28,17 +28,17 @@ void default_out(Options& options) {
 }
 
 void default_seq_len(Options& options, const ModelConfig& config) {
+  unless_given(options.max_len, options.seq_len);
   unless_given(options.seq_len, std::min<Index>(config.max_positions, 1024));
 }
 
-bool may_hold_out(const Options& options) {
-  if (!options.val_data.empty()) return false;
-  return options.val_fraction == kUnset ? options.lora_rank > 0 : options.val_fraction > 0;
+void default_max_len(Options& options, Index longest) {
+  unless_given(options.max_len, std::max(options.seq_len, longest));
 }
 
 // Enough to show a trend: a fiftieth, but from 4 to 32 sequences, and never above a tenth.
 void default_held_out(Options& options, Index sequences) {
-  const bool holds_out = may_hold_out(options) && sequences >= 4;
+  const bool holds_out = options.lora_rank > 0 && sequences >= 4;
   const double all = static_cast<double>(std::max<Index>(sequences, 1));
   unless_given(options.val_fraction,
                holds_out ? two_digits(std::min(std::clamp(all / 50, 4.0, 32.0) / all, 0.1)) : 0);
@@ -54,11 +54,12 @@ void default_batch(Options& options, Index chat_sequences) {
 
 void default_sizes(Options& options, const ModelConfig& config) {
   default_seq_len(options, config);
+  default_max_len(options, 0);
   default_batch(options, 0);
   // With frozen weights, activations are most of what can be saved.
   const Index tokens_in_a_pass = options.lora_rank > 0 ? 1024 : 4096;
   unless_given(options.microbatch,
-               largest_divisor(options.batch, tokens_in_a_pass / options.seq_len));
+               largest_divisor(options.batch, tokens_in_a_pass / options.longest_sequence()));
 }
 
 void default_training(Options& options, const ModelConfig& config, bool is_trained,
@@ -86,7 +87,12 @@ void default_training(Options& options, const ModelConfig& config, bool is_train
 
   // transformers pools all layers into one loss, which is top_k at perfect balance.
   const auto sparse_layers = std::max<Index>(std::ranges::count(config.is_sparse, true), 1);
-  unless_given(options.aux_weight, config.aux_loss_coefficient * static_cast<double>(config.top_k) /
+  // A published config often has no coefficient, but without one a random router soon starves most
+  // experts.
+  const bool needs_balancing =
+      !is_trained && config.aux_loss_coefficient == 0 && options.bias_rate == 0;
+  const double coefficient = needs_balancing ? 0.01 : config.aux_loss_coefficient;
+  unless_given(options.aux_weight, coefficient * static_cast<double>(config.top_k) /
                                        static_cast<double>(sparse_layers));
 }
 

@@ -1,91 +1,18 @@
-#include <algorithm>
 #include <cmath>
 
 #include "comm/collectives.h"
 #include "core/error.h"
 #include "io/text.h"
 #include "train/agreement.h"
+#include "train/data/selection.h"
 #include "train/defaults.h"
 #include "train/inference.h"
 #include "train/objective.h"
 #include "train/run.h"
+#include "train/scored_run.h"
 
 namespace turnout {
 namespace {
-
-std::optional<RunRecord> record_in(const Path& folder) {
-  if (!std::filesystem::exists(folder / RunRecord::kFile)) return std::nullopt;
-  return RunRecord::read(folder / RunRecord::kFile);
-}
-
-Options recorded(const RunRecord& record, std::initializer_list<const char*> names) {
-  Settings taken;
-  for (const char* name : names) {
-    if (record.values.contains(name)) taken.emplace(name, record.values.at(name));
-  }
-  return parse_options(taken, std::string(RunRecord::kFile) + ": ");
-}
-
-bool is_same_data(const RunRecord& record, const Options& options) {
-  return recorded(record, {"data"}).data == options.data;
-}
-
-bool is_training_command(const Settings& settings) {
-  return std::ranges::any_of(settings, [](const auto& setting) {
-    return implies_training(canonical_name(setting.first));
-  });
-}
-
-bool is_same_model(const std::string& first, const std::string& second) {
-  std::error_code absent;
-  return first == second || std::filesystem::equivalent(first, second, absent);
-}
-
-// With the settings of a training command, what that command left, on what it held out; otherwise
-// the model named.
-Path path_to_score(const Settings& settings, Options& options, const Notify& notify) {
-  const std::string key = options.start_setting();
-  std::string named = options.start();
-  const bool names_weights =
-      settings.contains(key) && (std::filesystem::is_directory(named) || is_hub_id(named));
-  if (options.out.empty() &&
-      (options.data.empty() || (names_weights && !is_training_command(settings)))) {
-    return named;
-  }
-  if (options.out.empty()) default_out(options);
-  if (!settings.contains(key)) {
-    require(std::filesystem::is_directory(options.out),
-            "out: there is no run in {}; give a run's folder as out, or trained weights as model",
-            options.out);
-    return options.out;
-  }
-  auto record = record_in(options.out);
-  if (!record || !is_same_model(record->values[key], named)) {
-    if (names_weights)
-      notify(fmt::format("warning: {} has no run that began from {}, so that itself is scored",
-                         options.out, named));
-    return named;
-  }
-  if (options.val_fraction == kUnset && options.val_data.empty() && is_same_data(*record, options))
-    options.val_fraction = recorded(*record, {"val_fraction"}).val_fraction;
-  return options.out;
-}
-
-// From the run that left this folder, if one did. A capacity makes the loss depend on both sizes.
-void take_settings_of_run(const Path& folder, Options& options) {
-  const Path exact = std::filesystem::weakly_canonical(folder);
-  auto record = record_in(exact);
-  const bool is_result =
-      exact.filename() == result_name(false) || exact.filename() == result_name(true);
-  if (!record && is_result) record = record_in(exact.parent_path());
-  if (!record) return;
-  const Options run = recorded(*record, {"seq_len", "microbatch", "chat_date", "columns"});
-  if (options.columns.empty() && is_same_data(*record, options)) options.columns = run.columns;
-  if (options.seq_len == kUnset) options.seq_len = run.seq_len;
-  if (options.microbatch == kUnset && options.seq_len == run.seq_len)
-    options.microbatch = run.microbatch;
-  if (options.chat_date.empty()) options.chat_date = run.chat_date;
-}
 
 // One process has no use for a training command's layout. Prediction layers are not scored, and are
 // loaded only for a [sharding] table that may name them.
@@ -102,29 +29,34 @@ Options scoring_options(const Settings& settings, Index ranks) {
   return options;
 }
 
-// The data that is scored.
-class Scored {
- public:
-  Scored(Options options, ModelSource& source, const Notify& notify) {
-    if (may_hold_out(options)) {
-      if (split_.emplace(options, source, notify).validation().count() > 0) return;
-      split_.reset();
-    }
-    const bool has_validation = !options.val_data.empty();
-    Preparation preparation(source, options, notify);
-    whole_ = open_corpus(preparation, has_validation ? options.val_data : options.data,
-                         has_validation ? "val_data" : "data", options.seq_len, true, notify);
-  }
-
-  Sequences sequences() const {
-    return split_ ? split_->validation() : Sequences{{{&*whole_, 0, whole_->sequences()}}};
-  }
-  std::string fingerprint() const { return split_ ? split_->fingerprint() : whole_->fingerprint(); }
-
- private:
-  std::optional<Dataset> split_;
-  std::optional<Corpus> whole_;
+struct ScoredData {
+  std::shared_ptr<TokenCache> cache;
+  Sequences sequences;
+  std::string fingerprint;
 };
+
+ScoredData open_scored(const ScoringTarget& target, Options& options, ModelSource& source,
+                       const Notify& notify) {
+  Preparation preparation(source, options, notify);
+  if (!target.splits_data) {
+    const bool has_validation = !options.val_data.empty();
+    const char* setting = has_validation ? "val_data" : "data";
+    const Corpus corpus = open_for_scoring(
+        preparation,
+        select_for_scoring(has_validation ? options.val_data : options.data, setting, notify),
+        options, setting, notify);
+    return {preparation.cache(), Sequences::of(corpus), corpus.fingerprint().text()};
+  }
+  const Dataset data(options, preparation, notify);
+  const std::string fingerprint = data.fingerprint();
+  require(!target.holder || data.validation_corpus() ||
+              matches_fingerprint(target.holder->fingerprints.at("data"), fingerprint),
+          "data: it no longer gives the tokens that the run in {} read, so what that held out is "
+          "not known; restore it, or name other data",
+          options.out);
+  require(data.validation().count > 0, "data: it is too little to hold any out; name other data");
+  return {preparation.cache(), data.validation(), fingerprint};
+}
 
 }  // namespace
 
@@ -133,26 +65,34 @@ Evaluation evaluate(const Settings& settings, const Notify& notify, Communicator
     if (notify && comm.leads()) notify(message);
   };
   Options options;
-  const Path named = made_together(comm, "reading settings", [&] {
+  const ScoringTarget target = made_together(comm, "reading settings", [&] {
     options = scoring_options(settings, comm.ranks());
     comm.set_timeout(options.comm_timeout);
-    return path_to_score(settings, options, say);
+    return find_scoring_target(settings, options);
   });
   require_same_settings(comm, options);
-  const Path folder = trained_model_folder(named, comm);
+  const Path folder = trained_model_folder(target.path, comm);
   ModelSource source = made_together(comm, "reading the model", [&] {
     ModelSource opened = open_trained(folder);
     opened.set_router(options.router, false);
     opened.config.mtp_depth = options.mtp_depth;
     take_settings_of_run(folder, options);
-    default_sizes(options, opened.config);
+    // Only max_len itself cuts what is scored.
+    const Index max_len = options.max_len;
+    default_seq_len(options, opened.config);
+    options.max_len = max_len;
     return opened;
   });
-  const Scored data =
-      made_together(comm, "reading data", [&] { return Scored(options, source, say); });
-  require_same_facts(comm, {{"model", source.fingerprint()}, {"data", data.fingerprint()}});
+  const ScoredData data = made_together(comm, "reading data",
+                                        [&] { return open_scored(target, options, source, say); });
+  default_sizes(options, source.config);
+  if (comm.ranks() > 1) {
+    const std::string model =
+        made_together(comm, "reading the model", [&] { return source.fingerprint(); });
+    require_same_facts(comm, {{"model", model}, {"data", data.fingerprint}});
+  }
   const auto engine = load_engine(source, options, Purpose::score, comm, say);
-  const auto losses = score(*engine, data.sequences(), options.microbatch, [] { return false; });
+  const auto losses = score(*engine, data.sequences, options.microbatch, [] { return false; });
   const Index needed = engine->refused_bytes();
   return made_together(comm, "scoring", [&] {
     require(needed == 0,

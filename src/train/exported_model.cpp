@@ -1,5 +1,6 @@
 #include "train/exported_model.h"
 
+#include <fmt/ranges.h>
 #include <fnmatch.h>
 
 #include <set>
@@ -13,18 +14,34 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr const char* kNoteFile = "turnout.json";
+constexpr const char* kWeightFilesKey = "files";
+constexpr const char* kOtherFilesKey = "other_files";
 
 Json note_in(const Path& folder) {
-  if (!fs::exists(folder / kNoteFile)) return Json::object();
-  const Json note = Json::parse(InputFile(folder / kNoteFile).read_up_to(0, 8192), {}, false);
+  if (!fs::exists(folder / kResultNote)) return Json::object();
+  const Json note = Json::parse(InputFile(folder / kResultNote).read_up_to(0, 1 << 16), {}, false);
   return note.is_object() ? note : Json::object();
 }
 
 bool is_weights(const std::string& name) {
   const std::string rest = name.starts_with("adapter_") ? name.substr(name.find('_') + 1) : name;
   return rest == "model.safetensors" || rest == "model.safetensors.index.json" ||
-         fnmatch("model-*-of-*.safetensors", rest.c_str(), 0) == 0;
+         fnmatch("model-*-of-*.safetensors", rest.c_str(), FNM_PATHNAME) == 0;
+}
+
+// Their paths within it, sorted. Links are not followed, and an empty folder counts as a file.
+std::set<std::string> files_below(const Path& folder) {
+  std::set<std::string> names;
+  if (!fs::is_directory(folder)) return names;
+  for (const auto& entry : fs::recursive_directory_iterator(folder)) {
+    if (entry.is_symlink() || !entry.is_directory() || fs::is_empty(entry))
+      names.insert(entry.path().lexically_relative(folder));
+  }
+  return names;
+}
+
+std::string checksum_of_file(const Path& file) {
+  return fs::is_regular_file(file) ? Checksum().add_file(file).hex() : "";
 }
 
 // Of what each rank has summed.
@@ -35,13 +52,23 @@ std::string joint_checksum(Communicator& comm, FunctionRef<void(Checksum&)> add_
   return all.hex();
 }
 
-// The ranks take the files in turn.
-std::string checksum_of_files(Communicator& comm, const Path& folder) {
-  return joint_checksum(comm, [&](Checksum& own) {
-    for (Index i = 0; const Path& file : std::set<Path>(fs::directory_iterator(folder), {})) {
-      if (is_weights(file.filename()) && i++ % comm.ranks() == comm.rank()) own.add_file(file);
+// The ranks take the files in turn, and the sum of their hashes is the same for any number of
+// ranks. The first release chained them instead, so a note from it can be checked only by as many
+// ranks.
+std::array<std::string, 2> checksums_of_weights(Communicator& comm, const Path& folder) {
+  std::uint64_t own_sum = 0, sum = 0;
+  const std::string chained = joint_checksum(comm, [&](Checksum& own) {
+    const bool is_first_release =
+        !note_in(folder).empty() && !note_in(folder).contains(kOtherFilesKey);
+    for (Index i = 0; const std::string& name : files_below(folder)) {
+      if (!is_weights(name) || i++ % comm.ranks() != comm.rank()) continue;
+      if (is_first_release) own.add_file(folder / name);
+      own_sum += Checksum().add(name).add(checksum_of_file(folder / name)).value();
     }
   });
+  for (const std::string& part : from_every_rank(comm, std::to_string(own_sum), "exporting"))
+    sum += std::stoull(part);
+  return {fmt::format("{:016x}", sum), chained};
 }
 
 // A piece at a time, because the host may have to download it.
@@ -56,48 +83,102 @@ void add_master(const Parameter& parameter, Checksum& checksum) {
   }
 }
 
-void carry_over(const Path& folder, const Path& staging) {
-  if (!fs::is_directory(folder)) return;
-  for (const auto& entry : fs::directory_iterator(folder)) {
-    const std::string name = entry.path().filename();
-    if (is_weights(name) || fs::exists(staging / name)) continue;
-    fs::copy(entry, staging / name, fs::copy_options::recursive | fs::copy_options::copy_symlinks);
-  }
+void copy_entry(const Path& from, const Path& to) {
+  fs::create_directories(to.parent_path());
+  if (fs::is_symlink(from) || !fs::is_directory(from)) fs::remove(to);
+  // A link costs no room and keeps the file's times, but not every file system has them.
+  std::error_code no_links;
+  fs::create_hard_link(from, to, no_links);
+  if (no_links) fs::copy(from, to, fs::copy_options::copy_symlinks | fs::copy_options::recursive);
 }
+
+// An earlier result that is about to be replaced by the one in `staging`.
+class EarlierResult {
+ public:
+  EarlierResult(Path folder, bool are_weights_ours)
+      : folder_(std::move(folder)), note_(note_in(folder_)), are_weights_ours_(are_weights_ours) {}
+
+  // What the user added stays. So does a file that they changed, unless the run's own version of it
+  // has changed too. That file, and weights that the run did not write, go to a folder beside it.
+  void keep_users_files(const Path& staging, const Json& written, const Notify& notify) const {
+    std::vector<std::string> displaced;
+    for (const std::string& name : files_below(folder_)) {
+      if (name == kResultNote) continue;
+      if (is_weights(name)) {
+        if (!are_weights_ours_) displaced.push_back(name);
+        continue;
+      }
+      const Json before = noted_checksum(name), now = written.value(name, Json());
+      const bool is_ours = before.is_string() && before == checksum_of_file(folder_ / name);
+      if (is_ours || (now.is_string() && now == checksum_of_file(folder_ / name))) continue;
+      const bool clashes = now.is_null() ? fs::is_directory(staging / name) : now != before;
+      clashes ? displaced.push_back(name) : copy_entry(folder_ / name, staging / name);
+    }
+    if (displaced.empty()) return;
+    Path aside = folder_.string() + "-kept";
+    while (fs::exists(aside)) aside += "-again";
+    for (const std::string& name : displaced) copy_entry(folder_ / name, aside / name);
+    notify(fmt::format("{}: {} may have been changed by hand, and {} kept in {}", folder_.string(),
+                       fmt::join(displaced, ", "), displaced.size() > 1 ? "are" : "is",
+                       aside.string()));
+  }
+
+ private:
+  Json noted_checksum(const std::string& name) const {
+    const Json others = note_.value(kOtherFilesKey, Json());
+    return others.contains(name) ? others[name] : Json();
+  }
+
+  Path folder_;
+  Json note_;
+  bool are_weights_ours_;
+};
 
 }  // namespace
 
-void export_model(Communicator& comm, const Path& folder, const ModelSource& source,
-                  const Parameters& parameters, Index step, DType dtype) {
+Path place_of_result(Path folder) {
+  constexpr int kMostLinks = 40;
+  for (int links = 0; fs::is_symlink(folder) && links < kMostLinks; ++links)
+    folder = ((folder.parent_path() / fs::read_symlink(folder)) / "").parent_path();
+  return folder;
+}
+
+void export_model(Communicator& comm, const Path& result, const ModelSource& source,
+                  const Parameters& parameters, Index step, StoredType type, const Notify& notify) {
+  const Path folder = made_together(comm, "exporting", [&] { return place_of_result(result); });
   // The step is not enough, because going back to an earlier checkpoint repeats step numbers.
   const std::string weights = joint_checksum(comm, [&](Checksum& own) {
     for (const Parameter& parameter : parameters.all()) {
       if (!parameter.is_frozen) add_master(parameter, own);
     }
   });
-  Json note = {{"step", step},
-               {"dtype", name_of(dtype)},
-               {"weights", weights},
-               {"base", source.has_lora() ? source.base.name : ""}};
-  const auto is_noted = [&] {
+  const auto is_noted = [&](const Json& wanted) {
     const bool matches = made_together(comm, "exporting", [&] {
       const Json stored = comm.leads() ? note_in(folder) : Json::object();
-      return std::ranges::all_of(note.items(), [&](const auto& item) {
+      return std::ranges::all_of(wanted.items(), [&](const auto& item) {
         return stored.value(item.key(), Json()) == item.value();
       });
     });
     return on_any_rank(comm, matches, "exporting");
   };
-  if (is_noted()) {
-    note["files"] = checksum_of_files(comm, folder);
-    if (is_noted()) return;
-  }
+  Json note = {{"step", step},
+               {"dtype", name_of(type)},
+               {"weights", weights},
+               {"base", source.has_lora() ? source.base.name : ""}};
+  const bool are_weights_ours = std::ranges::any_of(
+      checksums_of_weights(comm, folder),
+      [&](const std::string& each) { return is_noted({{kWeightFilesKey, each}}); });
+  if (are_weights_ours && is_noted(note)) return;
   replace_folder(comm, folder, [&](const Path& staging) {
-    source.write(comm, staging, parameters, dtype, WeightForm::exported);
-    note["files"] = checksum_of_files(comm, staging);
+    source.write(comm, staging, parameters, type, WeightForm::exported);
+    note[kWeightFilesKey] = checksums_of_weights(comm, staging)[0];
     on_leader(comm, "exporting", [&] {
-      write_file(staging / kNoteFile, format_json(note));
-      carry_over(folder, staging);
+      Json& written = note[kOtherFilesKey] = Json::object();
+      for (const std::string& name : files_below(staging)) {
+        if (!is_weights(name)) written[name] = checksum_of_file(staging / name);
+      }
+      write_file(staging / kResultNote, format_json(note));
+      EarlierResult(folder, are_weights_ours).keep_users_files(staging, written, notify);
     });
   });
 }

@@ -4,8 +4,8 @@
 
 #include "core/error.h"
 #include "core/random.h"
+#include "model/files/tokenizer.h"
 #include "ops/vocabulary.h"
-#include "train/data/tokenizer.h"
 #include "train/inference.h"
 
 namespace turnout {
@@ -108,10 +108,11 @@ Index sample(std::span<const float> logits, const GenerateOptions& options, doub
 
 }  // namespace
 
-std::vector<Index> generate(const GenerateOptions& options,
+std::vector<Index> generate(const GenerateOptions& given,
                             const std::function<void(Index)>& on_token) {
+  GenerateOptions options = given;
   require(options.tokens >= 0 && options.tokens <= Index{1} << 40, "tokens must be from 0 to 2^40");
-  require(options.temperature >= 0 && std::isfinite(options.temperature),
+  require(!(options.temperature < 0) && !std::isinf(options.temperature),
           "temperature must be 0 or more");
   require(options.top_k >= 0, "top_k must be 0 or more");
   Communicator alone;
@@ -120,6 +121,7 @@ std::vector<Index> generate(const GenerateOptions& options,
                                   {"threads", std::to_string(options.threads)}});
   const ModelSource source = open_trained(trained_model_folder(options.model, alone));
   const ModelConfig& config = source.config;
+  if (std::isnan(options.temperature)) options.temperature = source.tokenizer.is_greedy() ? 0 : 0.8;
   Transcript transcript(options, source);
   const std::vector<Index>& text = transcript.tokens;
   const Index prompt_length = std::ssize(text);
@@ -137,10 +139,14 @@ std::vector<Index> generate(const GenerateOptions& options,
   const Index choices =
       transcript.is_bytes() ? std::min<Index>(256, config.vocabulary) : config.vocabulary;
 
+  // Any other model would lose the start of its prompt, and with it what it was asked.
+  const bool slides = source.tokenizer.kind() == TokenizerFiles::Kind::bytes && !options.chat;
+  const Index wanted =
+      slides ? options.tokens : std::min(options.tokens, window - prompt_length + 1);
   const Schedule schedule = engine->schedule(Purpose::generate, 1);
   Index& cached = engine->cache().length;
-  for (Index made = 0, unread = prompt_length; made < options.tokens; ++made, unread = 1) {
-    if (cached + unread > window) {  // Full: go on from the latest half.
+  for (Index made = 0, unread = prompt_length; made < wanted; ++made, unread = 1) {
+    if (cached + unread > window) {  // Full: a model of bytes goes on from the latest half.
       cached = 0;
       unread = ceil_div(window, 2);
     }
@@ -156,7 +162,12 @@ std::vector<Index> generate(const GenerateOptions& options,
     engine->readback().finish();
     cached += unread;
     if (on_token) on_token(token);
-    if (transcript.add(token, made + 1 == options.tokens)) break;
+    if (transcript.add(token, made + 1 == wanted))
+      return {text.begin() + prompt_length, text.end()};
+  }
+  if (wanted < options.tokens && options.on_message) {
+    options.on_message(
+        fmt::format("stopped at the model's max_position_embeddings, {}", config.max_positions));
   }
   return {text.begin() + prompt_length, text.end()};
 }

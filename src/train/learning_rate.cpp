@@ -17,13 +17,16 @@ double shape_of(const std::string& schedule, double progress) {
 
 }  // namespace
 
-double learning_rate(const OptimizerOptions& options, Index step, Index steps, double& decay) {
-  if (step <= options.warmup) {
-    return options.lr * decay * static_cast<double>(step) / static_cast<double>(options.warmup);
-  }
+double learning_rate(const OptimizerOptions& options, Index step, Index steps, RateState& state) {
+  step -= state.restart;
+  steps -= state.restart;
+  const Index warmup = state.restart > 0 ? std::min(options.warmup, steps / 2) : options.warmup;
+  double& decay = state.decay;
+  if (step <= warmup)
+    return options.lr * decay * static_cast<double>(step) / static_cast<double>(warmup);
   // The first step after the warm-up has the peak rate, and the last has the final one.
-  const double progress = static_cast<double>(step - options.warmup - 1) /
-                          static_cast<double>(std::max<Index>(steps - options.warmup - 1, 1));
+  const double progress = static_cast<double>(step - warmup - 1) /
+                          static_cast<double>(std::max<Index>(steps - warmup - 1, 1));
   const double fallen = (1 - options.final_lr_ratio) * (1 - shape_of(options.schedule, progress));
   decay = std::min(decay, 1 - fallen);
   return options.lr * decay;

@@ -1,6 +1,8 @@
 #include "train/model_settings.h"
 
 #include "core/error.h"
+#include "core/interruption.h"
+#include "model/files/untrained.h"
 
 namespace turnout {
 namespace {
@@ -38,6 +40,30 @@ auto lasting_part(const RouterConfig& router) {
                     gate.top_groups, gate.group_best, gate.capacity_factor);
 }
 
+// Of `candidates`, those that the data feeds to the model, or else those that it has it predict.
+std::set<Index> tokens_in(const Dataset& data, const std::vector<Index>& candidates,
+                          bool as_targets) {
+  constexpr Index kPiece = 1 << 16;
+  std::set<Index> found;
+  if (candidates.empty()) return found;
+  const std::set<Index> wanted(candidates.begin(), candidates.end());
+  std::vector<Index> tokens;
+  for (const Corpus& source : data.sources()) {
+    for (const TokenFile& file : source.files()) {
+      for (Index at = 0; at < file.size(); at += kPiece) {
+        check_interruption();
+        tokens.resize(std::min(kPiece, file.size() - at));
+        file.read(at, tokens);
+        for (const Index token : tokens) {
+          const Index id = token < 0 && !as_targets ? ~token : token;
+          if (wanted.contains(id)) found.insert(id);
+        }
+      }
+    }
+  }
+  return found;
+}
+
 }  // namespace
 
 void apply_model_settings(ModelSource& source, Options& options) {
@@ -50,6 +76,21 @@ void apply_model_settings(ModelSource& source, Options& options) {
   options.router = source.config.router.settings;
   source.config.mtp_depth = options.mtp_depth;
   source.config.tuning.freeze = options.freeze;
+}
+
+void adapt_untrained_parts(ModelSource& source, const Options& options, const Dataset& data) {
+  Tuning& tuning = source.config.tuning;
+  if (!source.has_lora() || source.adapter) return;
+  tuning.adapts_router = options.lora_targets.empty() && has_untrained_router(source);
+  for (const std::string matrix : {kEmbeddingName, kHeadName}) {
+    const bool is_head = matrix == kHeadName;
+    if (!options.lora_new_tokens || (is_head && source.config.tied_embeddings) ||
+        tuning.is_named_frozen({matrix, {}})) {
+      continue;
+    }
+    const std::set<Index> ids = tokens_in(data, untrained_tokens(source, matrix), is_head);
+    if (!ids.empty()) tuning.trained_tokens[matrix] = {ids.begin(), ids.end()};
+  }
 }
 
 }  // namespace turnout

@@ -118,7 +118,7 @@ class StepTotals {
 // that predicts nothing.
 TokenBatch scoring_batch(const Sequences& sequences, Index microbatch, Index number) {
   TokenBatch batch;
-  for (Index i = number * microbatch; i < std::min((number + 1) * microbatch, sequences.count());
+  for (Index i = number * microbatch; i < std::min((number + 1) * microbatch, sequences.count);
        ++i) {
     sequences.append(i, batch);
   }
@@ -161,7 +161,7 @@ void rebalance_routers(Engine& engine, const std::vector<LayerLoad>& loads, doub
 std::optional<Losses> score(Engine& engine, const Sequences& sequences, Index microbatch,
                             FunctionRef<bool()> give_up) {
   const Layout& layout = engine.layout();
-  const Index rounds = ceil_div(ceil_div(sequences.count(), microbatch), layout.batch_shares());
+  const Index rounds = ceil_div(ceil_div(sequences.count, microbatch), layout.batch_shares());
   const Index at_once = layout.pipeline.stages > 1 ? 4 * layout.pipeline.stages : 1;
   double loss = 0, targets = 0;
   for (Index done = 0; done < rounds; done += at_once) {

@@ -13,10 +13,10 @@ void warn_of_data(const Run& run, const Notify& notify) {
   const auto& validation = run.data.validation_corpus();
   if (!validation) return;
   std::set<std::string> validated;
-  for (const TokenFile& file : validation->files()) validated.insert(file.fingerprint());
+  for (const TokenFile& file : validation->files()) validated.insert(file.fingerprint().whole);
   for (const Corpus& source : run.data.sources()) {
     const auto both = std::ranges::find_if(source.files(), [&](const TokenFile& file) {
-      return file.size() > 0 && validated.contains(file.fingerprint());
+      return file.size() > 0 && validated.contains(file.fingerprint().whole);
     });
     if (both != source.files().end())
       notify(fmt::format("warning: {} is in both data and val_data", both->name.string()));
@@ -38,12 +38,7 @@ void warn_of_updates(const Run& run, const Notify& notify) {
 
 void warn_of_prediction_layers(const Run& run, const Notify& notify) {
   const Index stored = run.source.stored_mtp_depth();
-  if (stored > run.options.mtp_depth && !run.source.has_lora()) {
-    notify(
-        fmt::format("warning: the model has {0} layers of multi-token prediction, and those past "
-                    "mtp.depth={1} are neither trained nor saved; set mtp.depth={0} to keep them",
-                    stored, run.options.mtp_depth));
-  } else if (run.source.weights && stored < run.options.mtp_depth) {
+  if (run.source.weights && stored < run.options.mtp_depth) {
     notify(
         fmt::format("multi-token prediction starts from random weights at depth {}", stored + 1));
   }

@@ -1,10 +1,13 @@
 #pragma once
 
+#include <algorithm>
 #include <filesystem>
+#include <limits>
 #include <string>
 #include <vector>
 
 #include "comm/communicator.h"
+#include "io/format_version.h"
 #include "moe/router_options.h"
 #include "plan/layout.h"
 #include "plan/outline.h"
@@ -24,6 +27,13 @@ struct OptimizerOptions {
   double beta1 = kUnset, beta2 = 0.99, eps = 1e-8, weight_decay = 0.1, clip = 1;
 };
 
+/// What bears on reading a run's data, and is not a setting.
+struct Circumstances {
+  int rules = kLatestRules;
+  bool is_resumed = false;  // Its tokens are then checked by their fingerprint.
+  double deadline = std::numeric_limits<double>::infinity();  // Of `time_limit`, by `now()`.
+};
+
 /// Every setting, typed. settings_table.cpp names and describes them.
 struct Options {
   std::string model = "tiny", from, out;
@@ -32,15 +42,16 @@ struct Options {
   std::string chat_template, chat_date;
   Index steps = kUnset;
   double epochs = kUnset;
-  Index seq_len = kUnset, batch = kUnset, microbatch = kUnset;
+  Index seq_len = kUnset, max_len = kUnset, batch = kUnset, microbatch = kUnset;
   Index seed = 0;
   bool shuffle = true;
   double val_fraction = kUnset;
   Index eval_every = kUnset, save_every = 0, keep_checkpoints = 2;
-  double time_limit = 0;
+  double time_limit = 0, max_loss_rise = 2;
   DeviceSetting device;
   Index threads = 0, memory_limit = kUnset;
-  DType precision = DType::bf16, save_dtype = DType::bf16;
+  DType precision = DType::bf16;
+  std::optional<StoredType> save_dtype;
   OptimizerOptions optimizer;
   double aux_weight = kUnset, z_weight = 0, bias_rate = 0;
   RouterSettings router;
@@ -50,6 +61,7 @@ struct Options {
   Index lora_rank = 0;
   double lora_alpha = kUnset;
   std::vector<std::string> lora_targets, freeze;
+  bool lora_new_tokens = true;
 
   Mesh mesh{{1, kUnset, 1, 1}};
   std::map<std::string, Spec> sharding;
@@ -60,6 +72,10 @@ struct Options {
   double comm_timeout = kDefaultTimeout;
   std::string trace;
 
+  Circumstances circumstances;
+
+  /// Once the defaults are filled in.
+  Index longest_sequence() const { return std::max(seq_len, max_len); }
   /// Which of `model` and `from` a run starts from, and its value.
   std::string start_setting() const { return from.empty() ? "model" : "from"; }
   const std::string& start() const { return from.empty() ? model : from; }

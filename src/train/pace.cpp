@@ -29,7 +29,7 @@ double Pace::seconds_left() const {
   const double each = validation_seconds_ > 0
                           ? validation_seconds_
                           : step_seconds_ / 2.5 *
-                                static_cast<double>(run_.data.validation().count()) /
+                                static_cast<double>(run_.data.validation().count) /
                                 static_cast<double>(options.batch);
   return static_cast<double>(options.steps - done) * step_seconds_ +
          static_cast<double>(validations) * each;

@@ -4,9 +4,11 @@
 
 #include "comm/collectives.h"
 #include "core/error.h"
+#include "io/atomic.h"
 #include "io/text.h"
 #include "train/agreement.h"
 #include "train/announce.h"
+#include "train/data/selection.h"
 #include "train/defaults.h"
 #include "train/exported_model.h"
 #include "train/model_settings.h"
@@ -64,8 +66,8 @@ Origin reopen_origin(const Options& options, const RunRecord& earlier, const Che
   if (is_preset(name)) return from_checkpoint(name);
   ModelSource source = ModelSource::open(name);
   const std::string fingerprint = source.fingerprint();
-  const bool is_same =
-      earlier.fingerprints.contains(key) && earlier.fingerprints.at(key) == fingerprint;
+  const bool is_same = earlier.fingerprints.contains(key) &&
+                       matches_fingerprint(earlier.fingerprints.at(key), fingerprint);
   if (!is_same || !StoredAdapter::exists(resumed.folder)) return from_checkpoint(fingerprint);
   source.set_adapter(StoredAdapter(resumed.folder));
   return {std::move(source), true, {{key, fingerprint}}};
@@ -80,10 +82,23 @@ void require_same_tuning(const Settings& settings, const Options& options,
   }
 }
 
+// With no config.json beside it, transformers may take the tokenizer for one of another class.
+void fit_tokenizer_to_adapter(ModelSource& source, Tokenizer& tokenizer, const Notify& notify) {
+  if (!source.has_lora() || !source.tokenizer.has_own_vocabulary()) return;
+  try {
+    source.tokenizer.replace(tokenizer.files_for(""));
+  } catch (const NoPython&) {
+    source.tokenizer.remove_vocabulary();
+    notify("without Python the tokenizer is not copied to the adapter; use the base model's");
+  }
+}
+
 // `start` is the checkpoint that `from` names, if that is needed.
 Run read_input(const Settings& settings, Options options, const RunFolder& folder,
-               const std::optional<Checkpoint>& start, const Notify& notify) {
+               const std::optional<Checkpoint>& start, const Notify& notify, bool leads) {
   const auto& resumed = folder.resumed();
+  options.circumstances.is_resumed = resumed.has_value();
+  if (folder.record()) options.circumstances.rules = folder.record()->rules;
   if (resumed) require_same_tuning(settings, options, folder);
   Origin origin = resumed ? reopen_origin(options, *folder.record(), *resumed)
                           : open_origin(options, start, notify);
@@ -92,21 +107,26 @@ Run read_input(const Settings& settings, Options options, const RunFolder& folde
           "lora.targets is set, but the adapter has its own; leave it out");
   apply_model_settings(source, options);
   default_seq_len(options, source.config);
-  Dataset data(options, source, notify);
+  Preparation preparation(source, options, notify);
+  Dataset data(options, preparation, notify);
   data.require_enough(options);
+  adapt_untrained_parts(source, options, data);
+  if (source.has_lora()) source.identify_base();
+  if (leads) fit_tokenizer_to_adapter(source, preparation.tokenizer(), notify);
+  if (!options.save_dtype) options.save_dtype = source.result_type();
   default_sizes(options, source.config);
   default_training(options, source.config, origin.is_trained, data.training_sequences(),
-                   data.validation().count());
+                   data.validation().count);
   // The saved model describes how it was trained.
   Index& positions = source.config.max_positions;
-  positions = source.is_preset ? options.seq_len : std::max(positions, options.seq_len);
+  positions = std::max(source.is_preset ? 0 : positions, options.longest_sequence());
 
   RunRecord record = RunRecord::describe(settings, options);
   record.began_trained = origin.is_trained;
   record.fingerprints = origin.fingerprints;
   record.fingerprints["data"] = data.fingerprint();
   if (const auto& corpus = data.validation_corpus()) {
-    record.fingerprints["val_data"] = corpus->fingerprint();
+    record.fingerprints["val_data"] = corpus->fingerprint().text();
   }
   if (!options.trace.empty()) options.trace = Trace::file_for(options.trace, folder.path());
   return {nullptr,
@@ -116,6 +136,11 @@ Run read_input(const Settings& settings, Options options, const RunFolder& folde
           std::move(data),
           resumed ? resumed->position : RunPosition{},
           {}};
+}
+
+Index steps_of(const RunRecord& record) {
+  const auto steps = record.values.find("steps");
+  return steps == record.values.end() ? 0 : parse_options({*steps}, "run.json: ").steps;
 }
 
 void require_room_on_disk(const Run& run, const Parameters& parameters) {
@@ -154,12 +179,15 @@ void saying_what_is_kept(const Run& run, FunctionRef<void()> write) {
 
 }  // namespace
 
-Run Run::open(const Settings& settings, const Notify& notify, Communicator& comm) {
+Run Run::open(const Settings& settings, const Notify& notify, Communicator& comm,
+              double started_at) {
   const auto parse = [&](const Settings& all) {
     return made_together(comm, "reading settings", [&] {
       Options options = parse_options(all);
       comm.set_timeout(options.comm_timeout);
       default_out(options);
+      require_out_apart_from_data(options);
+      if (options.time_limit > 0) options.circumstances.deadline = started_at + options.time_limit;
       return options;
     });
   };
@@ -173,8 +201,9 @@ Run Run::open(const Settings& settings, const Notify& notify, Communicator& comm
   if (!folder->resumed() && !options.from.empty())
     start = Checkpoint::find(options.from, notify, comm);
 
-  Run run = made_together(comm, "reading the input",
-                          [&] { return read_input(settings, options, *folder, start, notify); });
+  Run run = made_together(comm, "reading the input", [&] {
+    return read_input(settings, options, *folder, start, notify, comm.leads());
+  });
   run.folder = std::move(folder);
   require_same_facts(comm, run.record.fingerprints);
   resources.data_bytes = run.data.bytes_held();
@@ -197,6 +226,8 @@ Run Run::open(const Settings& settings, const Notify& notify, Communicator& comm
     require(run.options.steps >= run.position.step,
             "steps is {}, but the run in {} has taken {}; raise steps, or choose another out",
             run.options.steps, run.options.out, run.position.step);
+    if (run.position.rate.decay < 1 && run.options.steps > steps_of(*earlier))
+      run.position.rate = {.restart = run.position.step};
     const std::string misfit = explain_misfit(*plan, run.options, resources);
     require(misfit.empty(), "{}", misfit);
     require_room_on_disk(run, plan->parameters());
@@ -212,19 +243,20 @@ Run Run::open(const Settings& settings, const Notify& notify, Communicator& comm
 
   on_leader(comm, "starting", [&] {
     run.folder->begin(run.record, run.position.step);
+    if (run.source.has_lora())
+      replace_file(run.folder->path() / kBaseFolderFile, run.source.base.folder.string() + "\n");
     announce(run, *plan, notify);
     if (earlier) announce_resume(run, changes, notify);
   });
-  // These hold files open that may be in a checkpoint that is later removed.
-  run.source.weights.reset();
-  run.source.adapter.reset();
+  together(comm, "starting",
+           [&] { run.source.keep_only_what_is_copied(run.engine->parameters()); });
   return run;
 }
 
 Run::DiskBytes Run::disk_bytes(const Parameters& parameters) const {
   const Index trained = parameters.trained_count(),
               stored = source.has_lora() ? trained : parameters.count();
-  return {4 * stored + 8 * trained, size_of(options.save_dtype) * stored};
+  return {4 * stored + 8 * trained, size_of(*options.save_dtype) * stored};
 }
 
 void Run::log(FunctionRef<void(MetricsLog&)> write) const {
@@ -232,17 +264,22 @@ void Run::log(FunctionRef<void(MetricsLog&)> write) const {
       *this, [&] { on_leader(engine->comm(), "logging", [&] { write(folder->metrics()); }); });
 }
 
-void Run::save_checkpoint() const {
+// Older checkpoints go only once the new one is on the disk, and nothing is read from them.
+void Run::save_checkpoint() {
   log([](MetricsLog& metrics) { metrics.sync(); });
   saying_what_is_kept(*this, [&] {
-    folder->checkpoints().save(record, position, source, *engine, options.keep_checkpoints);
+    const Checkpoints& all = folder->checkpoints();
+    all.save(record, position, source, *engine);
+    together(engine->comm(), "saving", [&] { source.copy_from(all.folder_of(position.step)); });
+    on_leader(engine->comm(), "removing old checkpoints",
+              [&] { all.prune(options.keep_checkpoints, position.sound_step); });
   });
 }
 
-void Run::export_model() const {
+void Run::export_model(const Notify& notify) const {
   saying_what_is_kept(*this, [&] {
     turnout::export_model(engine->comm(), result(), source, engine->parameters(), position.step,
-                          options.save_dtype);
+                          *options.save_dtype, notify);
   });
 }
 

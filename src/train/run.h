@@ -1,5 +1,6 @@
 #pragma once
 
+#include "core/clock.h"
 #include "train/data/dataset.h"
 #include "train/planning/fit.h"
 #include "train/run_folder.h"
@@ -18,8 +19,10 @@ struct Run {
   Index worst_case_bytes = 0;
   std::unique_ptr<Engine> engine{};
 
-  /// Checks all the input, and only then starts or resumes what is in `out`.
-  static Run open(const Settings& settings, const Notify& notify, Communicator& comm);
+  /// Checks all the input, and only then starts or resumes what is in `out`. It can be
+  /// interrupted. `time_limit` counts from `started_at`.
+  static Run open(const Settings& settings, const Notify& notify, Communicator& comm,
+                  double started_at = now());
 
   struct DiskBytes {
     Index checkpoint, result;
@@ -31,12 +34,12 @@ struct Run {
   /// If one of these three cannot write, its error also says what is kept.
   void log(FunctionRef<void(MetricsLog&)> write) const;
   /// With the metrics up to it.
-  void save_checkpoint() const;
-  void export_model() const;
+  void save_checkpoint();
+  void export_model(const Notify& notify) const;
 };
 
 /// `turnout::train`, on these ranks.
-TrainResult train(const Settings& settings, const TrainCallbacks& callbacks, Communicator& comm);
+TrainResult train(const Settings& settings, const TrainCallbacks& given, Communicator& comm);
 Evaluation evaluate(const Settings& settings, const Notify& notify, Communicator& comm);
 
 }  // namespace turnout

@@ -5,6 +5,7 @@
 #include "core/error.h"
 #include "io/atomic.h"
 #include "io/format_version.h"
+#include "train/exported_model.h"
 
 namespace turnout {
 namespace {
@@ -85,6 +86,13 @@ RunFolder::CreatedPaths::~CreatedPaths() {
 void RunFolder::refuse_foreign_entries() const {
   require(!fs::exists(path_) || fs::is_directory(path_), "out: {} is a file; choose a folder",
           path_.string());
+  for (const Path& result : {path_ / result_name(false), path_ / result_name(true)}) {
+    require(!fs::is_symlink(result) || !has_content(result / "config.json") ||
+                fs::exists(result / kResultNote),
+            "out: {} is a link to a model that no run left, and the result would replace that; "
+            "remove the link",
+            result.string());
+  }
   if (fs::exists(path_ / kRecordFile)) return;
   for (const auto& [step, folder] : checkpoints_.list()) {
     if (fs::exists(folder / kRecordFile)) return;
@@ -123,14 +131,16 @@ void RunFolder::create_and_lock() {
 // Before the free room is measured: half a checkpoint may be what fills the disk.
 void RunFolder::recover() const {
   if (!record_) return;
-  for (const char* name : {result_name(false), result_name(true), kRecordFile})
-    recover_from_crash(path_, name);
+  for (const char* name : {result_name(false), result_name(true), kRecordFile}) {
+    const Path place = place_of_result(path_ / name);
+    recover_from_crash(place.parent_path(), place.filename());
+  }
   recover_from_crash(path_ / kCheckpoints, "step-*");
 }
 
 void RunFolder::begin(const RunRecord& record, Index step) {
   created_.innermost_first.clear();
-  checkpoints_.set_aside_after(step);
+  checkpoints_.set_aside_after(step, "damaged");
   record.write(path_ / kRecordFile);
   metrics_->mirror_to(path_ / "tensorboard", step);
   if (!metrics_->keep_up_to(step)) {

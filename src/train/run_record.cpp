@@ -1,12 +1,13 @@
 #include "train/run_record.h"
 
 #include "io/atomic.h"
+#include "io/fingerprint.h"
 #include "io/format_version.h"
 
 namespace turnout {
 namespace {
 
-constexpr int kRecordVersion = 1;
+constexpr int kRecordVersion = 2;
 
 std::string value_or(const std::map<std::string, std::string>& map, const std::string& key,
                      const std::string& fallback = "none") {
@@ -29,6 +30,7 @@ std::set<std::string> names_in(const Settings& settings) {
 RunRecord RunRecord::describe(const Settings& given, Options resolved) {
   RunRecord record;
   record.given = names_in(given);
+  record.rules = resolved.circumstances.rules;
   const std::vector<Setting> table = settings_of(resolved);
   for (const Setting& setting : table) {
     const auto value = setting.value();
@@ -47,6 +49,13 @@ RunRecord RunRecord::read(const Path& file) {
     stored.at("given").get_to(record.given);
     stored.at("fingerprints").get_to(record.fingerprints);
     stored.at("began_trained").get_to(record.began_trained);
+    const Json rules = stored[kFormatVersionKey] == 1 ? Json(1) : stored.at("rules");
+    require(is_whole_within(rules, 1, kLatestRules),
+            "{}: its rules are damaged; restore it, or start a new run with 'from'", file.string());
+    record.rules = rules;
+    // In version 1, seq_len also cut the chats.
+    if (record.values.contains("seq_len"))
+      record.values.emplace("max_len", record.values["seq_len"]);
     for (const Json& change : stored.at("changes")) {
       require(is_whole_within(change.at("after_step"), 0, Index{1} << 62),
               "{}: its after_step is damaged; restore it, or start a new run with 'from'",
@@ -69,6 +78,7 @@ void RunRecord::write(const Path& file) const {
   replace_file(file, format_json({{kFormatVersionKey, kRecordVersion},
                                   {"settings", values},
                                   {"given", given},
+                                  {"rules", rules},
                                   {"fingerprints", fingerprints},
                                   {"began_trained", began_trained},
                                   {"changes", history}}));
@@ -110,13 +120,19 @@ std::vector<RunRecord::Change> RunRecord::continue_from(const RunRecord& earlier
     const std::string before = value_or(earlier.values, name, name == "model" ? "none" : usual);
     const std::string now = value_or(values, name);
     const bool is_content = setting.on_resume == OnResume::compare_content;
-    const bool differs = is_content
-                             ? value_or(earlier.fingerprints, name) != value_or(fingerprints, name)
-                             : before != now;
+    const bool differs = is_content ? !matches_fingerprint(value_or(earlier.fingerprints, name),
+                                                           value_or(fingerprints, name))
+                                    : before != now;
     if (differs && (is_content || setting.on_resume == OnResume::refuse)) {
       refuse_other_run(out, before == now ? fmt::format("what {} ({}) holds has changed", name, now)
                                           : fmt::format("its {} is {}, not {}", name, before, now));
     }
+    const bool is_over = std::to_string(step) == value_or(values, "steps");
+    require(
+        !is_over || before == now || !(name.starts_with("optimizer.") || name == "microbatch"),
+        "out: the run in {} is finished, and its {} was {}, not {}; choose another out, or give "
+        "it more steps",
+        out.string(), name, before, now);
     if (before != now) fresh.push_back({step, name, before, now});
   }
   changes = earlier.changes;

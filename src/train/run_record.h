@@ -22,6 +22,7 @@ struct RunRecord {
   std::map<std::string, std::string> fingerprints;  // Of what model, data and val_data hold.
   bool began_trained = false;                       // Or with random weights.
   std::vector<Change> changes;
+  int rules = kLatestRules;
 
   static RunRecord describe(const Settings& given, Options resolved);
   static RunRecord read(const Path& file);

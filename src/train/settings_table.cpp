@@ -53,14 +53,18 @@ Rows batch_rows(Options& o) {
   using enum OnResume;
   constexpr Index kMostSequences = Index{1} << 24;
   return {
-      {"seq_len", refuse, whole(o.seq_len, 1, kMostSequences), "Tokens in a sequence",
+      {"seq_len", refuse, whole(o.seq_len, 1, kMostSequences),
+       "Tokens that are packed into a sequence",
        "the model's max_position_embeddings, at most 1024"},
+      {"max_len", refuse, whole(o.max_len, 1, kMostSequences),
+       "Cut chats to this many tokens. One that is longer than `seq_len` is a sequence of its own",
+       "`seq_len` if that is given; else no chat is cut"},
       {"batch", refuse, whole(o.batch, 1, kMostSequences), "Sequences in a step, over all ranks",
        "8; for chats 4, 2 or 1, if an epoch would have under 32 steps"},
       {"microbatch", log, whole(o.microbatch, 1, kMostSequences),
        "Sequences in a pass on one rank; lower it to save memory. Router losses are taken over "
        "each pass",
-       "the largest divisor of `batch` within 4096 tokens; with LoRA 1024"},
+       "the largest divisor of `batch` within 4096 tokens at `max_len`; with LoRA 1024"},
       {"seed", refuse, whole(o.seed, 0, std::numeric_limits<Index>::max()),
        "Decides the random start and the order of the data"},
       {"shuffle", refuse, flag(o.shuffle), "Take sequences in a new random order each epoch"},
@@ -72,7 +76,7 @@ Rows upkeep_rows(Options& o) {
   using enum OnResume;
   return {
       {"val_fraction", refuse, real(o.val_fraction, 0, 1),
-       "In place of `val_data`: hold out this last part of `data`",
+       "In place of `val_data`: hold out this part of `data`",
        "0; with LoRA 2%, but 4 to 32 sequences and at most a tenth"},
       {"eval_every", log, whole(o.eval_every, 0),
        "Steps between validations. The last step always validates, and with 0 no other does",
@@ -81,6 +85,8 @@ Rows upkeep_rows(Options& o) {
       {"keep_checkpoints", log, whole(o.keep_checkpoints, 1), "How many of the latest to keep"},
       {"time_limit", ignore, duration(o.time_limit),
        "Save and stop within this time, as in `90s`, `45m`, `2h` or `1:30:00`", "no limit"},
+      {"max_loss_rise", log, positive_or_infinite(o.max_loss_rise),
+       "The run has diverged if its loss stays this far above its best; `inf` never stops it"},
   };
 }
 
@@ -100,8 +106,9 @@ Rows machine_rows(Options& o) {
       {"precision", refuse, float_type(o.precision),
        "`bf16` or `f32` operands. Sums, master weights, gradients, the residual stream and router "
        "scores are always f32"},
-      {"save_dtype", log, float_type(o.save_dtype),
-       "`bf16` or `f32`, for the model or adapter that is left"},
+      {"save_dtype", log, stored_type(o.save_dtype),
+       "`bf16`, `f16` or `f32`, for the model or adapter that is left",
+       "the source's, but f32 for an adapter of f16; bf16 from a random start"},
   };
 }
 
@@ -132,7 +139,8 @@ Rows router_rows(Options& o) {
   using enum OnResume;
   Rows rows{
       {"router.aux_weight", refuse, real(o.aux_weight, 0), "Multiplies the balance loss",
-       "router_aux_loss_coef x top-k / MoE layers, which is transformers' strength"},
+       "router_aux_loss_coef x top-k / MoE layers, which is transformers' strength. From a random "
+       "start a coefficient of 0 counts as 0.01, unless `router.bias_rate` is set"},
       {"router.z_weight", refuse, real(o.z_weight, 0), "Multiplies the z-loss"},
       {"router.bias_rate", refuse, real(o.bias_rate, 0, 1),
        "Step of the balancing bias; 0: it stays"},
@@ -169,7 +177,9 @@ Rows tuning_rows(Options& o) {
       {"lora.alpha", refuse, real(o.lora_alpha, 1e-9, 1e9), "Adapters are scaled by alpha / rank",
        "twice the rank"},
       {"lora.targets", refuse, words(o.lora_targets), "What gets adapters, as in `q_proj,experts`",
-       "attention, the experts and other MLPs"},
+       "attention, the experts and other MLPs; also a router that was never trained"},
+      {"lora.new_tokens", refuse, flag(o.lora_new_tokens),
+       "Also train the rows of added tokens that the data has and the base never trained"},
       {"freeze", refuse, words(o.freeze), "What is not trained, as in `router,embed_tokens`"},
   };
 }

@@ -7,6 +7,7 @@
 #include "comm/collectives.h"
 #include "core/clock.h"
 #include "core/error.h"
+#include "core/interruption.h"
 #include "core/system.h"
 #include "io/text.h"
 #include "train/agreement.h"
@@ -21,20 +22,19 @@ namespace {
 
 class Trainer {
  public:
-  Trainer(const Settings& settings, const TrainCallbacks& callbacks, Communicator& comm)
+  Trainer(Run run, const TrainCallbacks& callbacks, double started_at)
       : callbacks_(callbacks),
-        comm_(comm),
-        run_(Run::open(
-            settings, [this](std::string_view message) { say(message); }, comm)),
+        comm_(run.engine->comm()),
+        run_(std::move(run)),
         options_(run_.options),
         engine_(*run_.engine),
         schedule_(engine_.schedule(
             Purpose::train, engine_.layout().microbatches_in(options_.batch, options_.microbatch))),
-        pace_(run_, started_at_),
+        pace_(run_, started_at),
         load_watch_(run_.source.config.router.options.training, run_.position.warned),
         first_step_(run_.position.step),
         saved_step_(first_step_) {
-    if (!options_.trace.empty()) trace_.emplace(comm);
+    if (!options_.trace.empty()) trace_.emplace(comm_);
   }
 
   TrainResult train() {
@@ -43,7 +43,8 @@ class Trainer {
     while (run_.position.step < options_.steps && !stopping_) {
       const std::optional<StepReport> report = take_step();
       if (!report) break;
-      if (on_any_rank(comm_, pace_.is_time_to_save(), "deciding to save")) save();
+      if (run_.position.watch.is_overdue(run_.position.step)) judge_lasting_rise();
+      if (on_any_rank(comm_, pace_.is_time_to_save(), "deciding to save")) check_and_save();
       stopping_ = saving_on_failure([&] {
         return all_stop([&] {
           if (callbacks_.on_step && comm_.leads()) callbacks_.on_step(*report);
@@ -51,9 +52,15 @@ class Trainer {
         });
       });
     }
-    save();
+    check_and_save();
     explain_stop_for_memory();
-    run_.export_model();
+    if (run_.position.sound_step == run_.position.step) {
+      run_.export_model([this](std::string_view message) { say(message); });
+    } else {
+      on_leader(comm_, "stopping", [&] {
+        say(fmt::format("the loss is in a spike, so {} is left as it was", run_.result().string()));
+      });
+    }
     if (trace_) {
       trace_->is_empty() ? say("warning: no step was taken, so there is no trace")
                          : trace_->write(options_.trace);
@@ -101,7 +108,7 @@ class Trainer {
     } catch (...) {
       if (!is_shared_failure(comm_)) throw;
       log(report, losses, seconds, sent);
-      save();
+      save_unchecked();
       throw;
     }
     require_finite(report.val_loss.value_or(0), "validation loss", step);
@@ -116,12 +123,14 @@ class Trainer {
     require_finite(std::accumulate(losses.mtp.begin(), losses.mtp.end(), all), "loss", step);
     require_finite(losses.gradient_norm, "gradient", step);
     const OptimizerOptions& adam = options_.optimizer;
-    const double rate = learning_rate(adam, step, options_.steps, run_.position.decay);
+    const double rate = learning_rate(adam, step, options_.steps, run_.position.rate);
     const double clipped = std::min(1.0, adam.clip / (losses.gradient_norm + 1e-6));
     engine_.update({step, rate, adam.beta1, adam.beta2, adam.eps, adam.weight_decay,
                     adam.clip > 0 ? clipped : 1});
     rebalance_routers(engine_, losses.loads, options_.bias_rate);
     run_.position.step = step;
+    if (losses.targets > 0)
+      run_.position.watch.note(step, losses.cross_entropy, options_.max_loss_rise);
     return rate;
   }
 
@@ -142,19 +151,61 @@ class Trainer {
     run_.log([&](MetricsLog& metrics) { metrics.append(report, details); });
   }
 
-  // The weights that gave this are not saved: a resume from them would only fail again.
   void require_finite(double value, std::string_view what, Index step) const {
-    if (std::isfinite(value)) return;
-    const bool checkpoint_is_at_fault = saved_step_ > 0 && saved_step_ == run_.position.step;
+    if (!std::isfinite(value)) stop_diverged(step, fmt::format("the {} is not finite", what));
+  }
+
+  // The weights that gave this are not saved: a resume from them would only fail again.
+  [[noreturn]] void stop_diverged(Index step, const std::string& symptom) const {
+    const Checkpoints& checkpoints = run_.folder->checkpoints();
+    const Index sound = run_.position.sound_step;
+    const bool checkpoint_is_at_fault = sound > 0 && sound == run_.position.step;
     const std::string message = fmt::format(
-        "step {}: the {} is not finite, so the run stops without saving; {}", step, what,
+        "step {}: {}, so the run stops without saving; {}", step, symptom,
         checkpoint_is_at_fault
             ? fmt::format("move {} away, because its weights give this, then lower optimizer.lr "
                           "and run again",
-                          run_.folder->checkpoints().folder_of(saved_step_).string())
-            : fmt::format("lower optimizer.lr and run again, to go on from step {}",
-                          saved_step_ + 1));
+                          checkpoints.folder_of(sound).string())
+            : fmt::format("lower optimizer.lr and run again, to go on from step {}", sound + 1));
+    on_leader(comm_, "stopping", [&] { checkpoints.set_aside_after(sound, "diverged"); });
     together(comm_, "stopping", [&] { throw std::runtime_error(message); });
+    std::terminate();
+  }
+
+  // Scores them on the last batch that went well. Returns that loss if it is too high.
+  std::optional<double> loss_of_unsound_weights() {
+    const DivergenceWatch& watch = run_.position.watch;
+    if (watch.calm_step == 0 || std::isinf(options_.max_loss_rise) || engine_.refused_bytes() > 0)
+      return std::nullopt;
+    const auto losses = saving_on_failure([&] {
+      return score(engine_, run_.data.step_sequences(watch.calm_step), options_.microbatch,
+                   [] { return false; });
+    });
+    if (!losses || watch.are_weights_sound(losses->cross_entropy, options_.max_loss_rise))
+      return std::nullopt;
+    return losses->cross_entropy;
+  }
+
+  [[noreturn]] void stop_risen(double loss) const {
+    require_finite(loss, "loss", run_.position.step);
+    stop_diverged(run_.position.step,
+                  fmt::format("the loss has diverged from {:.3g} to {:.3g}, past max_loss_rise",
+                              run_.position.watch.lowest_mean, loss));
+  }
+
+  void judge_lasting_rise() {
+    if (const auto loss = loss_of_unsound_weights()) stop_risen(*loss);
+    run_.position.watch.forget();
+  }
+
+  // A spike may pass, so it is saved too, but never in place of the last sound weights.
+  void check_and_save() {
+    if (run_.position.step == saved_step_) return;
+    const double start = now();
+    const auto loss = loss_of_unsound_weights();
+    if (loss && (!std::isfinite(*loss) || run_.position.step == options_.steps)) stop_risen(*loss);
+    save(!loss);
+    pace_.note_save(now() - start);
   }
 
   // With no step taken, it is an error: a script that requeues early stops would never end.
@@ -174,7 +225,7 @@ class Trainer {
 
   bool validates_at(Index step) const {
     const bool is_due = options_.eval_every > 0 && step % options_.eval_every == 0;
-    return run_.data.validation().count() > 0 && (is_due || step == options_.steps);
+    return run_.data.validation().count > 0 && (is_due || step == options_.steps);
   }
 
   // If it is due. A stop does not wait for it: the resume does it again, and completes the log.
@@ -193,8 +244,7 @@ class Trainer {
 
   // So that a fine-tune's gain shows. A stop skips it, and then takes effect after the first step.
   void validate_start() {
-    if (first_step_ > 0 || !run_.record.began_trained || run_.data.validation().count() == 0)
-      return;
+    if (first_step_ > 0 || !run_.record.began_trained || run_.data.validation().count == 0) return;
     const auto losses = score(engine_, run_.data.validation(), options_.microbatch,
                               [&] { return all_stop([&] { return must_stop(); }); });
     if (!losses || !std::isfinite(losses->cross_entropy)) return;
@@ -231,20 +281,23 @@ class Trainer {
     try {
       return work();
     } catch (...) {
-      if (is_shared_failure(comm_)) save();
+      if (is_shared_failure(comm_)) save_unchecked();
       throw;
     }
   }
 
-  void save() {
-    if (run_.position.step == saved_step_) return;
-    const double start = now();
-    run_.save_checkpoint();
-    saved_step_ = run_.position.step;
-    pace_.note_save(now() - start);
+  // After an error the data may be unreadable, so the last loss stands in for a check.
+  void save_unchecked() {
+    if (run_.position.step != saved_step_)
+      save(run_.position.watch.calm_step == run_.position.step);
   }
 
-  const double started_at_ = now();
+  void save(bool is_sound) {
+    if (is_sound) run_.position.sound_step = run_.position.step;
+    run_.save_checkpoint();
+    saved_step_ = run_.position.step;
+  }
+
   const TrainCallbacks& callbacks_;
   Communicator& comm_;
   Run run_;
@@ -261,10 +314,44 @@ class Trainer {
   bool stopping_ = false, owes_validation_ = false;
 };
 
+// The user's code may call MPI itself, which it may not do while our thread does.
+template <class Result, class... Args>
+std::function<Result(Args...)> with_mpi_paused(std::function<Result(Args...)> callback,
+                                               Communicator& comm) {
+  if (!callback) return {};
+  return [&comm, callback = std::move(callback)](Args... args) {
+    const auto paused = comm.pause();
+    return callback(args...);
+  };
+}
+
+// Nothing if any rank was interrupted.
+std::optional<Run> open_unless_interrupted(const Settings& settings,
+                                           const TrainCallbacks& callbacks, Communicator& comm,
+                                           double started_at) {
+  const Notify say = [&callbacks, &comm](std::string_view message) {
+    if (callbacks.on_message && comm.leads()) callbacks.on_message(message);
+  };
+  try {
+    const InterruptionScope scope(callbacks.should_cancel);
+    return Run::open(settings, say, comm, started_at);
+  } catch (const std::runtime_error& error) {
+    // Other ranks have only its message.
+    const bool is_interruption = std::string_view(error.what()).ends_with(Interrupted().what());
+    if (!is_interruption || !is_shared_failure(comm)) throw;
+    return std::nullopt;
+  }
+}
+
 }  // namespace
 
-TrainResult train(const Settings& settings, const TrainCallbacks& callbacks, Communicator& comm) {
-  return Trainer(settings, callbacks, comm).train();
+TrainResult train(const Settings& settings, const TrainCallbacks& given, Communicator& comm) {
+  const double started_at = now();
+  const TrainCallbacks callbacks{
+      with_mpi_paused(given.on_step, comm), with_mpi_paused(given.on_message, comm),
+      with_mpi_paused(given.should_stop, comm), with_mpi_paused(given.should_cancel, comm)};
+  std::optional<Run> run = open_unless_interrupted(settings, callbacks, comm, started_at);
+  return run ? Trainer(std::move(*run), callbacks, started_at).train() : TrainResult{};
 }
 
 TrainResult train(const Settings& settings, const TrainCallbacks& callbacks) {

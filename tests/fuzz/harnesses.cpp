@@ -90,7 +90,7 @@ void read_index(std::string_view input, const Path& folder) {
   }
   put(index_file(folder / "m", kWeightsStem), input);
   const StoredWeights weights(folder / "m", *Family::find("llama"));
-  expect(!weights.has("c") && !weights.has("e") && !weights.fingerprint().empty());
+  expect(!weights.has("c") && !weights.has("e") && !weights.fingerprint().whole.empty());
 }
 
 Inputs index_seeds() {
@@ -109,10 +109,11 @@ void read_tokens(std::string_view input, const Path& folder) {
   source.config.vocabulary = 400;
   Options options;
   // Text is opened directly, which spares each input the making of a tokenizer.
-  const Corpus corpus(TokenLayout::read(DataFile(path))
-                          ? Preparation(source, options, [](std::string_view) {}).open({path}, "")
-                          : std::vector{TokenFile(path, 400)},
-                      16, true);
+  const Corpus corpus(
+      TokenLayout::read(DataFile(path))
+          ? Preparation(source, options, [](std::string_view) {}).open(std::vector{path})
+          : std::vector{TokenFile(path, 400)},
+      {16}, true);
   for (Index sequence = 0; sequence < std::min<Index>(corpus.sequences(), 32); ++sequence) {
     TokenBatch batch;
     corpus.append(sequence, batch);
@@ -195,8 +196,8 @@ void read_adapter(std::string_view input, const Path& folder) {
   put(folder / "adapter_config.json", config);
   if (base) put(folder / "turnout_base.json", *base);
   const StoredAdapter adapter(folder);
-  const auto scale = static_cast<float>(adapter.tuning().lora_scale());
-  expect(std::isfinite(scale) && scale > 0 && !adapter.fingerprint().empty());
+  const auto scale = adapter.tuning().adapted.begin()->second.scale();
+  expect(std::isfinite(scale) && scale > 0 && !adapter.fingerprint().whole.empty());
   expect(!base || !adapter.base().fingerprint.empty());
 }
 
@@ -260,7 +261,8 @@ void read_checkpoint(std::string_view input, const Path& folder) {
 
   Communicator alone;
   const Checkpoint found = Checkpoint::find(folder, [](std::string_view) {}, alone);
-  expect(found.position.step >= 0 && found.position.decay >= 0 && found.position.decay <= 1);
+  expect(found.position.step >= 0 && found.position.rate.decay >= 0 &&
+         found.position.rate.decay <= 1);
   expect(std::ranges::all_of(found.route_counts, [](Index count) { return count >= 0; }));
   for (const auto& [name, checksum] : state["files"].items()) expect(is_file_name(name));
   const RunRecord earlier = found.record();

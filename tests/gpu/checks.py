@@ -435,7 +435,7 @@ def check_moe_over_a_process_group(device):
         out, aux_loss, _ = layer(x)
         (out.float().square().sum() + aux_loss).backward()
         found = [out, *(each.grad for each in layer.parameters()), layer.balance.counts.clone()]
-        return [each.cpu() for each in found]
+        return [getattr(each, "to_local", each.detach)().cpu() for each in found]
 
     with tempfile.TemporaryDirectory() as folder:
         backend = "nccl" if device.type == "cuda" else "gloo"

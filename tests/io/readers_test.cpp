@@ -27,7 +27,7 @@ class Readers : public ScratchTest {
   }
 
   void write_pair(const Path& path) const {
-    const SafetensorsWriter::Entry entry{"a", {2}, DType::f32};
+    const SafetensorsWriter::Entry entry{"a", {2}, StoredType::f32};
     SafetensorsWriter file(path, {entry});
     file.append(entry, values);
     file.finish();

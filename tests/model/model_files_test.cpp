@@ -64,11 +64,12 @@ struct Weights {
       initialize(context, parameter, rank, seed, 1);
   }
 
-  void write(Communicator& comm, const Path& folder, DType dtype, WeightForm form,
+  void write(Communicator& comm, const Path& folder, StoredType dtype, WeightForm form,
              Index shard_bytes = kShardBytes) const {
     const FileStyle style{.is_fused = form == WeightForm::checkpoint};
-    write_tensor_files(comm, folder, kWeightsStem, exported_tensors(parameters, qwen(), style),
-                       dtype, shard_bytes);
+    write_tensor_files(comm, folder, kWeightsStem,
+                       exported_tensors(parameters, qwen(), style, StoredType::f32), dtype,
+                       shard_bytes);
   }
 
   void load(const Path& folder) const {
@@ -92,7 +93,7 @@ TEST_F(WeightFiles, WhatAnyRanksWriteInAnyFormOthersLoad) {
       std::filesystem::create_directories(folder);
       on_thread_ranks(4, [&](Communicator& comm) {
         Weights(small_config(), 1, writing, comm.rank())
-            .write(comm, folder, DType::f32, form, shard_bytes);
+            .write(comm, folder, StoredType::f32, form, shard_bytes);
       });
       EXPECT_EQ(std::filesystem::exists(folder / "model.safetensors"), shard_bytes > 500);
       for (Index rank = 0; rank < 6; ++rank) {
@@ -115,7 +116,7 @@ TEST_F(WeightFiles, WeightsOfAnotherModelAreRefused) {
   const auto loading = [&](const std::string& stored, const std::string& wanted) {
     return [=, this] {
       Communicator alone;
-      Weights(stored, 1).write(alone, folder, DType::bf16, WeightForm::exported);
+      Weights(stored, 1).write(alone, folder, StoredType::bf16, WeightForm::exported);
       Weights(wanted, 1).load(folder);
     };
   };

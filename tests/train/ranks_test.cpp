@@ -169,7 +169,7 @@ TEST_F(Ranks, AFullDiskOnAnyRankIsEveryRanksError) {
     const auto run = turnout::Run::open(with("run", "mesh.fsdp=2"), [](std::string_view) {}, comm);
     const auto save = [&] {
       return write_tensor_files(comm, folder, "shard", run.engine->optimizer().moments(),
-                                DType::f32, 5000);
+                                StoredType::f32, 5000);
     };
     const auto [name, writer] = *std::next(save().begin());
     ASSERT_EQ(writer, 1);

@@ -53,8 +53,8 @@ TEST(LearningRate, SchedulesRiseHoldAndFall) {
     const OptimizerOptions options{
         .lr = 1, .schedule = schedule, .warmup = 2, .final_lr_ratio = 0.2};
     std::vector<double> all;
-    double decay = 1;
-    for (Index step = 1; step <= 13; ++step) all.push_back(learning_rate(options, step, 13, decay));
+    RateState state;
+    for (Index step = 1; step <= 13; ++step) all.push_back(learning_rate(options, step, 13, state));
     return all;
   };
   const auto expect_near = [](const std::vector<double>& all, const std::map<int, double>& want) {
@@ -105,7 +105,8 @@ TEST_F(RunTest, EachSequenceIsTakenOnceAnEpochByAnyRanks) {
   options.batch = 16;
   ModelSource source = ModelSource::open("tiny");
   source.config.vocabulary = std::ssize(tokens);
-  const Dataset data(options, source, {});
+  Preparation preparation(source, options, {});
+  const Dataset data(options, preparation, {});
   std::vector<Index> drawn;
   for (Index step = 1; step <= 125; ++step) {
     const Layout layout{{{1, step <= 20 ? 4 : 2, 1, 1}}};
@@ -135,7 +136,8 @@ TEST_F(RunTest, EveryStretchOfDrawsIsBlendedAndEachSourceGoesThroughItsEpochs) {
   options.data_weights = {5, 0.3, 2.7};
   options.seq_len = options.batch = 1;
   ModelSource source = ModelSource::open("tiny");
-  const Dataset data(options, source, {});
+  Preparation preparation(source, options, {});
+  const Dataset data(options, preparation, {});
   std::array<std::vector<Index>, 3> drawn;
   for (Index step = 1; step <= 400; ++step) {
     const Index token = data.step_batches(step, 1)[0].tokens.at(0);
@@ -158,12 +160,13 @@ TEST_F(RunTest, BlendedSourcesShareOneBudgetOfMemory) {
   options.data_weights = {1, 1};
   options.seq_len = 8;
   ModelSource source = ModelSource::open("tiny");
-  EXPECT_EQ(Dataset(options, source, {}).bytes_held(), kBytes);
+  Preparation preparation(source, options, {});
+  EXPECT_EQ(Dataset(options, preparation, {}).bytes_held(), kBytes);
 }
 
 TEST_F(RunTest, NoTokenSeesOrPredictsAnotherFile) {
   const Corpus corpus({{write("1", "abc"), 256}, {write("2", ""), 256}, {write("3", "defg"), 256}},
-                      5, true);
+                      {5}, true);
   TokenBatch batch;
   ASSERT_EQ(corpus.sequences(), 2);
   for (const Index sequence : {0, 1}) corpus.append(sequence, batch);

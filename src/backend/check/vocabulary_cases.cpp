@@ -30,7 +30,7 @@ void embed_backward_case(Trial& trial, const Sizes& sizes, Write write) {
 }
 
 // With no `write`, it takes the loss alone.
-void head_case(Trial& trial, const Sizes& sizes, std::optional<Write> write) {
+void run_head(Trial& trial, const Sizes& sizes, std::optional<Write> write, bool has_runs) {
   const Index tokens = sizes.is_real ? sizes.tokens : 11;
   const Index hidden = sizes.short_hidden, words = sizes.vocabulary;
   std::vector<Index> ids = draw_integers(tokens, words), scored;
@@ -45,14 +45,27 @@ void head_case(Trial& trial, const Sizes& sizes, std::optional<Write> write) {
   const Head head{trial.input(sizes.precision, {words, hidden}, spread_for_depth(hidden)), 4};
   const Tensor losses = trial.output("losses", DType::f32, {tokens}, {0, hidden});
   HeadGradients gradients{0.25F, {}, {}};
+  const std::array<HeadGradients::Run, 2> runs{{{words - 3, 2}, {1, 1}}};
+  if (has_runs) gradients.runs = runs;
   if (write) {
     gradients.input = trial.output("d_input", sizes.precision, input.shape(), {2, words + hidden});
-    gradients.weight = trial.output("d_weight", DType::f32, head.weight.shape(),
+    gradients.weight = trial.output("d_weight", DType::f32, {has_runs ? 3 : words, hidden},
                                     {1, tokens + 4 * hidden}, *write, {0.05F});
     gradients.write = *write;
   }
   trial.run([&] { head_cross_entropy(trial.context(), input, head, targets, losses, gradients); },
-            {(write ? 3 : 1) * product_flops(std::ssize(scored), words, hidden)});
+            {(!write     ? 1
+              : has_runs ? 2
+                         : 3) *
+             product_flops(std::ssize(scored), words, hidden)});
+}
+
+void head_case(Trial& trial, const Sizes& sizes, std::optional<Write> write) {
+  run_head(trial, sizes, write, false);
+}
+
+void head_runs_case(Trial& trial, const Sizes& sizes, Write write) {
+  run_head(trial, sizes, write, true);
 }
 
 }  // namespace
@@ -63,6 +76,7 @@ void add_vocabulary_cases(const KernelUse& use, Cases& cases) {
   if (!use.trains) return;
   cases.add_both_writes("embed_backward", embed_backward_case);
   cases.add_both_writes("head_cross_entropy", head_case);
+  cases.add_both_writes("head_cross_entropy.token_rows", head_runs_case);
 }
 
 }  // namespace turnout::check

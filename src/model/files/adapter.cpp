@@ -1,28 +1,29 @@
 #include "model/files/adapter.h"
 
-#include <cmath>
+#include <fmt/ranges.h>
+
 #include <limits>
 
 #include "comm/collectives.h"
+#include "core/error.h"
 #include "io/checksum.h"
-#include "io/format_version.h"
-#include "model/key_reader.h"
 
 namespace turnout {
 namespace {
 
-constexpr const char* kAdapterConfig = "adapter_config.json";
 constexpr std::string_view kAdapterStem = "adapter_model";
-constexpr const char* kBaseFile = "turnout_base.json";
-constexpr int kBaseVersion = 1;
 constexpr std::string_view kPeftPrefix = "base_model.model.";
 
 std::string without_last_part(const std::string& name) { return name.substr(0, name.rfind('.')); }
 
 // PEFT wraps a module once for each stack that it adapts, and gate_up_proj's wrapper is the inner.
 // Its B is [out, rank · experts], with the expert changing fastest.
-StoredTensor as_in_peft(const Parameter& factor, const std::set<std::string>& adapted) {
+StoredTensor as_in_peft(const Parameter& factor, const std::map<std::string, LoraSize>& adapted) {
   const std::string module = factor.adapts->module_name();
+  if (factor.kind == ParameterKind::token_rows) {
+    return {fmt::format("{}{}.token_adapter.trainable_tokens_delta", kPeftPrefix, module),
+            factor.shape, &factor, factor.master};
+  }
   const bool is_inner =
       factor.adapts->name.ends_with(".gate_up_proj") && adapted.contains(module + ".down_proj");
   StoredTensor tensor{fmt::format("{}{}{}.lora_{}.weight", kPeftPrefix, module,
@@ -43,29 +44,6 @@ Path with_adapter_weights(const Path& folder) {
   return folder;
 }
 
-// The system would end a path at a zero.
-bool is_usable_text(const Json& value) {
-  const std::string text = value.is_string() ? value.get<std::string>() : "";
-  return !text.empty() && text.find('\0') == std::string::npos;
-}
-
-// Others of PEFT's options only say how training began or went.
-void require_plain_lora(KeyReader& keys, const Json& config) {
-  keys.only("peft_type", "LORA");
-  keys.only("bias", "none");
-  for (const char* key : {"use_dora", "lora_bias", "fan_in_fan_out", "use_qalora", "rank_pattern",
-                          "alpha_pattern", "modules_to_save", "trainable_token_indices",
-                          "layer_replication", "alora_invocation_tokens", "arrow_config"}) {
-    const Json value = config.value(key, Json());
-    keys.check(value.empty() || value == false, key,
-               "only plain LoRA is implemented, so merge this adapter with PEFT");
-  }
-  const Json start = config.value("init_lora_weights", Json());
-  keys.check(!start.is_string() || start == "gaussian" || start == "eva" || start == "orthogonal",
-             "init_lora_weights",
-             "that changes the base weights too, so merge this adapter with PEFT");
-}
-
 }  // namespace
 
 bool StoredAdapter::exists(const Path& folder) {
@@ -74,52 +52,38 @@ bool StoredAdapter::exists(const Path& folder) {
 
 StoredAdapter::StoredAdapter(const Path& folder)
     : folder_(folder), files_(with_adapter_weights(folder), kAdapterStem) {
-  Json config = read_json_object(folder / kAdapterConfig, kConfigLimits);
-  KeyReader keys(config, {{"r", 8}, {"lora_alpha", 8}}, (folder / kAdapterConfig).string());
-  require_plain_lora(keys, config);
-  tuning_.lora_rank = keys.count("r", 1, 4096);
-  tuning_.lora_alpha =
-      keys.number("lora_alpha") * (keys.flag("use_rslora") ? std::sqrt(tuning_.lora_rank) : 1);
-  const Json name = keys.take("base_model_name_or_path");
-  keys.check(is_usable_text(name), "base_model_name_or_path", "it must name the base model");
-  base_.name = name;
+  const AdapterConfig config(folder);
+  base_ = config.base();
+  tuning_.lora_rank = config.size_of("").rank;
+  tuning_.lora_alpha = config.size_of("").alpha;
   find_adapted(config);
-  if (!std::filesystem::exists(folder / kBaseFile)) return;
-  const Json note = read_json_object(folder / kBaseFile, kConfigLimits);
-  check_format_version(note, kBaseVersion, folder / kBaseFile);
-  require(is_usable_text(note.value("folder", Json())) &&
-              is_usable_text(note.value("fingerprint", Json())),
-          "{}: it is damaged; restore or remove it", (folder / kBaseFile).string());
-  base_.folder = note["folder"].get<std::string>();
-  base_.fingerprint = note["fingerprint"];
+  for (const std::string name : {kEmbeddingName, kHeadName}) {
+    const auto ids = config.trainable_tokens(without_last_part(name), name == kEmbeddingName);
+    // PEFT stores the rows of a tied head only once, as the embedding's.
+    const bool is_stored = files_.names().contains(fmt::format(
+        "{}{}.token_adapter.trainable_tokens_delta", kPeftPrefix, without_last_part(name)));
+    if (!ids.empty() && (is_stored || name == kEmbeddingName)) tuning_.trained_tokens[name] = ids;
+  }
 }
 
-void StoredAdapter::find_adapted(const Json& config) {
+void StoredAdapter::find_adapted(const AdapterConfig& config) {
   constexpr std::string_view kSuffix = ".lora_A.weight";
-  std::set<std::string> targets;
-  for (const Json& target : config.value("target_parameters", Json())) {
-    if (target.is_string()) targets.insert(target.get<std::string>());
-  }
-  // A target is the last parts of a name.
-  const auto is_target = [&](std::string name) {
-    while (!targets.contains(name)) {
-      if (name.find('.') == std::string::npos) return false;
-      name.erase(0, name.find('.') + 1);
-    }
-    return true;
-  };
   for (const auto& [name, file] : files_.names()) {
     if (!name.starts_with(kPeftPrefix) || !name.ends_with(kSuffix)) continue;
     const std::string module =
         without_last_part(without_last_part(name.substr(kPeftPrefix.size())));
-    if (module.ends_with(".experts.base_layer")) {
-      tuning_.adapted.insert(without_last_part(module) + ".gate_up_proj");
-    } else if (module.ends_with(".experts")) {
-      const std::string down = module + ".down_proj";
-      tuning_.adapted.insert(is_target(down) ? down : module + ".gate_up_proj");
-    } else {
-      tuning_.adapted.insert(module + ".weight");
+    const bool is_inner = module.ends_with(".experts.base_layer");
+    if (!is_inner && !module.ends_with(".experts")) {
+      const std::string weight = module + ".weight";
+      tuning_.adapted[weight] = config.size_of(config.targets_parameter(weight) ? weight : module);
+      continue;
     }
+    config.require_current_stacks();
+    const std::string stack = is_inner ? without_last_part(module) + ".gate_up_proj"
+                              : config.targets_parameter(module + ".down_proj")
+                                  ? module + ".down_proj"
+                                  : module + ".gate_up_proj";
+    tuning_.adapted[stack] = config.size_of(stack);
   }
   require(!tuning_.adapted.empty(), "{}: it has no LoRA tensors; is it the right folder?",
           folder_.string());
@@ -139,7 +103,6 @@ void StoredAdapter::check(const Parameters& parameters) const {
 }
 
 void StoredAdapter::load(const Parameters& parameters) const {
-  check(parameters);
   for (const Parameter& factor : parameters.all()) {
     if (factor.adapts != nullptr)
       files_.read(as_in_peft(factor, tuning_.adapted), parameters.rank());
@@ -153,47 +116,27 @@ std::vector<float> StoredAdapter::values(const Parameter& factor) const {
   return all;
 }
 
-std::string StoredAdapter::fingerprint() const {
-  return Checksum().add(fmt::format("{}", tuning_.lora_alpha)).add(files_.fingerprint()).hex();
+Fingerprint StoredAdapter::fingerprint() const {
+  const Fingerprint tensors = files_.fingerprint();
+  Checksum whole;
+  for (const auto& [name, size] : tuning_.adapted) whole.add(fmt::format("{}", size.alpha));
+  return {Checksum().add(fmt::format("{}", tuning_.lora_alpha)).add(tensors.sampled).hex(),
+          whole.add(fmt::format("{}", tuning_.trained_tokens)).add(tensors.whole).hex()};
 }
 
 Writers write_adapter(Communicator& comm, const Path& folder, const Parameters& parameters,
-                      const Tuning& tuning, const BaseModel& base, DType dtype) {
-  std::set<std::string> adapted;
-  // Whole names, because PEFT takes a short one such as up_proj to mean the experts' too.
-  Json modules = Json::array(), tensors = Json::array();
+                      const Tuning& tuning, const BaseModel& base, StoredType type) {
+  on_leader(comm, "saving", [&] { write_adapter_config(folder, parameters, tuning, base); });
+  std::map<std::string, LoraSize> adapted;
   for (const Parameter& factor : parameters.all()) {
-    if (!factor.is_lora_a()) continue;
-    const Parameter& matrix = *factor.adapts;
-    adapted.insert(matrix.name);
-    const bool is_bare = matrix.shape.rank() == 3 || matrix.name.ends_with(".gate.weight") ||
-                         matrix.name.ends_with(".router.weight");
-    is_bare ? tensors.push_back(matrix.name) : modules.push_back(matrix.module_name());
+    if (factor.is_lora_a()) adapted[factor.adapts->name] = tuning.size_of(*factor.adapts);
   }
-  on_leader(comm, "saving", [&] {
-    const bool is_whole = tuning.lora_alpha == std::floor(tuning.lora_alpha);
-    write_file(folder / kAdapterConfig,
-               format_json({{"peft_type", "LORA"},
-                            {"task_type", "CAUSAL_LM"},
-                            {"base_model_name_or_path", base.name},
-                            {"r", tuning.lora_rank},
-                            {"lora_alpha", is_whole ? Json(std::llround(tuning.lora_alpha))
-                                                    : Json(tuning.lora_alpha)},
-                            {"lora_dropout", 0.0},
-                            {"bias", "none"},
-                            {"inference_mode", true},
-                            {"target_modules", modules},
-                            {"target_parameters", tensors.empty() ? Json() : tensors}}));
-    write_file(folder / kBaseFile, format_json({{kFormatVersionKey, kBaseVersion},
-                                                {"folder", base.folder.string()},
-                                                {"fingerprint", base.fingerprint}}));
-  });
   std::vector<StoredTensor> factors;
   for (const Parameter& factor : parameters.all()) {
     if (factor.adapts != nullptr) factors.push_back(as_in_peft(factor, adapted));
   }
   // PEFT reads no shards.
-  return write_tensor_files(comm, folder, kAdapterStem, factors, dtype,
+  return write_tensor_files(comm, folder, kAdapterStem, factors, type,
                             std::numeric_limits<Index>::max());
 }
 

@@ -1,20 +1,11 @@
 #pragma once
 
-#include "io/json.h"
+#include "model/files/adapter_config.h"
 #include "model/files/tensor_files.h"
-#include "model/parameters.h"
 
 // LoRA adapters in PEFT's format.
 
 namespace turnout {
-
-/// The model that an adapter is for.
-struct BaseModel {
-  std::string name;  // A hub id or an absolute path.
-  // Empty for an adapter that turnout did not write.
-  Path folder{};
-  std::string fingerprint{};
-};
 
 class StoredAdapter {
  public:
@@ -28,14 +19,15 @@ class StoredAdapter {
 
   /// Refuses a tensor that is missing or misshapen, or that the model has no place for.
   void check(const Parameters& parameters) const;
-  /// Checks likewise, and fills the factors' masters.
+  /// After checking, fills the masters of the factors and the token rows.
   void load(const Parameters& parameters) const;
   /// A whole factor, as it is in memory.
   std::vector<float> values(const Parameter& factor) const;
-  std::string fingerprint() const;
+  StoredType type() const { return files_.usual_type(); }
+  Fingerprint fingerprint() const;
 
  private:
-  void find_adapted(const Json& config);
+  void find_adapted(const AdapterConfig& config);
 
   Path folder_;
   TensorFiles files_;
@@ -45,6 +37,6 @@ class StoredAdapter {
 
 /// Collective. The leading rank writes the files that the result does not list.
 Writers write_adapter(Communicator& comm, const Path& folder, const Parameters& parameters,
-                      const Tuning& tuning, const BaseModel& base, DType dtype);
+                      const Tuning& tuning, const BaseModel& base, StoredType type);
 
 }  // namespace turnout

@@ -1,34 +1,29 @@
 #include "model/files/conversions.h"
 
-#include "core/error.h"
 #include "io/atomic.h"
 
 namespace turnout {
 
 void write_converted(const ModelSource& model, const Parameters& parameters,
-                     const StoredWeights& source, const Destination& destination,
-                     FunctionRef<StoredWeights::Reader(const Parameter&)> reader_of) {
+                     const StoredWeights& source, const std::vector<std::string>& unused,
+                     const Destination& destination,
+                     const std::function<ValueReader(const Parameter&)>& reader_of) {
+  FileStyle style = source.style();
+  style.is_fused = model.style.is_fused;
+  style.repeats_tied_head = model.style.repeats_tied_head;
+  const StoredType type = destination.type.value_or(style.type);
+  std::vector<StoredTensor> tensors =
+      exported_tensors(parameters, *model.config.family, style, type);
+  produce_from(tensors, [](const Parameter&) { return true; }, reader_of);
+  std::ranges::move(source.copies_of(unused), std::back_inserter(tensors));
+
   namespace fs = std::filesystem;
   const Path folder = (fs::weakly_canonical(fs::absolute(destination.folder)) / "").parent_path();
-  require(!fs::exists(folder) || (fs::is_directory(folder) && fs::is_empty(folder)),
-          "out: {} exists, and is not an empty folder; remove it, or choose another out",
-          destination.folder.string());
-  const DType dtype = destination.dtype.value_or(source.is_bf16() ? DType::bf16 : DType::f32);
-
-  const Parameter* current = nullptr;
-  StoredWeights::Reader reader;
-  std::vector<StoredTensor> tensors =
-      exported_tensors(parameters, *model.config.family, model.style);
-  for (StoredTensor& tensor : tensors) {
-    tensor.produce = [&, parameter = tensor.parameter](Index first, std::span<float> values) {
-      if (std::exchange(current, parameter) != parameter) reader = reader_of(*parameter);
-      reader(first, values);
-    };
-  }
-  Communicator alone;
-  replace_folder(alone, folder, [&](const Path& staging) {
-    model.write_description(staging, dtype);
-    write_tensor_files(alone, staging, kWeightsStem, tensors, dtype);
+  create_folder(folder, [&](const Path& staging) {
+    Communicator alone;
+    model.write_description(staging, type);
+    write_tensor_files(alone, staging, kWeightsStem, tensors, type);
+    source.require_unchanged();
   });
 }
 

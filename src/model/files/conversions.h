@@ -7,8 +7,8 @@
 namespace turnout {
 
 struct Destination {
-  Path folder;                   // It must be new or empty.
-  std::optional<DType> dtype{};  // By default bf16 if the source is, and else f32.
+  Path folder;                       // It must be new or empty.
+  std::optional<StoredType> type{};  // By default the source's.
 };
 
 /// Writes the model in its source's style, with any adapter added to the weights.
@@ -25,9 +25,10 @@ struct Upcycling {
 std::string write_upcycled(const ModelSource& dense, const Upcycling& options,
                            const Destination& destination);
 
-/// Writes `model`, whose values `reader_of` gives. One parameter's reader lives at a time.
+/// Writes `model`, whose values `reader_of` gives, and copies the `unused` tensors of `source`.
 void write_converted(const ModelSource& model, const Parameters& parameters,
-                     const StoredWeights& source, const Destination& destination,
-                     FunctionRef<StoredWeights::Reader(const Parameter&)> reader_of);
+                     const StoredWeights& source, const std::vector<std::string>& unused,
+                     const Destination& destination,
+                     const std::function<ValueReader(const Parameter&)>& reader_of);
 
 }  // namespace turnout

@@ -18,11 +18,11 @@ class MergedMatrices {
         base_(source.weights->reader(*a.adapts)),
         a_(source.adapter->values(a)),
         b_(source.adapter->values(b)),
-        rank_(source.config.tuning.lora_rank),
+        rank_(b.shape[b.shape.rank() - 1]),
         rows_(b.shape[b.shape.rank() - 2]),
         columns_(a.shape[a.shape.rank() - 1]) {
     scale_in_place(context, {a_.data(), DType::f32, {std::ssize(a_)}},
-                   source.config.tuning.lora_scale());
+                   source.config.tuning.size_of(*a.adapts).scale());
   }
 
   void operator()(Index first, std::span<float> values) {
@@ -49,24 +49,41 @@ class MergedMatrices {
   Index rank_, rows_, columns_, expert_ = -1;
 };
 
+// The table, with the adapter's rows in place of its own.
+ValueReader with_token_rows(const ModelSource& source, const Parameter& rows) {
+  const Index width = rows.shape[1];
+  std::map<Index, Index> row_of;
+  for (Index row = 0; const Index id : source.config.tuning.trained_tokens.at(rows.adapts->name))
+    row_of[id] = row++;
+  return [=, table = source.weights->reader(*rows.adapts), trained = source.adapter->values(rows)](
+             Index first, std::span<float> values) {
+    table(first, values);
+    read_by_blocks(width, first, values, [&](Index id, Index at, std::span<float> part) {
+      if (row_of.contains(id))
+        std::copy_n(trained.begin() + row_of.at(id) * width + at, part.size(), part.begin());
+    });
+  };
+}
+
 }  // namespace
 
 void write_merged(ModelSource source, const Destination& destination) {
-  source.config.mtp_depth = source.stored_mtp_depth();
+  // A checkpoint has its prediction layers as they are in memory, so they too are converted.
+  if (std::filesystem::exists(source.weights->folder() / kStyleFile))
+    source.config.mtp_depth = source.stored_mtp_depth();
   Parameters parameters;
   const Model declares(parameters, source.config);
-  source.weights->check(parameters, [](const Parameter& each) { return each.adapts == nullptr; });
-  if (source.adapter) source.adapter->check(parameters);
-  std::map<const Parameter*, std::array<const Parameter*, 2>> factors;
-  for (const Parameter& factor : parameters.all()) {
-    if (factor.adapts != nullptr) factors[factor.adapts][factor.is_lora_a() ? 0 : 1] = &factor;
+  std::map<const Parameter*, std::vector<const Parameter*>> adapters;  // A and B, or token rows.
+  for (const Parameter& each : parameters.all()) {
+    if (each.adapts != nullptr) adapters[each.adapts].push_back(&each);
   }
   Context context = cpu_context();
-  write_converted(source, parameters, *source.weights, destination,
-                  [&](const Parameter& parameter) -> StoredWeights::Reader {
-                    if (!factors.contains(&parameter)) return source.weights->reader(parameter);
-                    const auto [a, b] = factors.at(&parameter);
-                    return MergedMatrices(context, source, *a, *b);
+  write_converted(source, parameters, *source.weights, source.check(parameters), destination,
+                  [&](const Parameter& parameter) -> ValueReader {
+                    if (!adapters.contains(&parameter)) return source.weights->reader(parameter);
+                    const std::vector<const Parameter*>& own = adapters.at(&parameter);
+                    if (own.size() == 1) return with_token_rows(source, *own[0]);
+                    return MergedMatrices(context, source, *own[0], *own[1]);
                   });
 }
 

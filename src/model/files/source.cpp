@@ -1,6 +1,7 @@
 #include "model/files/source.h"
 
-#include "comm/collectives.h"
+#include <algorithm>
+
 #include "core/error.h"
 #include "io/checksum.h"
 #include "model/initialization.h"
@@ -12,39 +13,91 @@ ModelConfig read_config(const Path& path) {
   return ModelConfig::parse(read_file(path, kConfigLimits.bytes), path);
 }
 
-// A checkpoint's tensors are as in memory, so this file keeps the style of the run's source.
-constexpr const char* kStyleFile = "turnout_style.json";
+ModelSource open_whole(const Path& folder, ModelPart part) {
+  ModelSource source{read_config(folder / "config.json")};
+  source.is_trained = true;
+  if (part != ModelPart::config) source.tokenizer = TokenizerFiles(folder);
+  if (part != ModelPart::weights) return source;
+  const StoredWeights& weights = source.weights.emplace(folder, *source.config.family);
+  source.style = std::filesystem::exists(folder / kStyleFile)
+                     ? FileStyle::from_json(read_json_object(folder / kStyleFile))
+                     : weights.style();
+  // An adapter repeats this name, and may be published, so it tells nothing of this machine.
+  const Path given = (folder / "").lexically_normal().parent_path();
+  source.base.folder = std::filesystem::canonical(folder);
+  const bool is_below = given.is_relative() && !given.string().starts_with("..");
+  source.base.name = Path(".") / (is_below ? given : source.base.folder.filename());
+  return source;
+}
 
-FileStyle style_of(const StoredWeights& weights) {
-  const Path& folder = weights.folder();
-  if (!std::filesystem::exists(folder / kStyleFile)) {
-    return TensorFiles::exist(folder, "optimizer") ? FileStyle{} : weights.style();
+// Hugging Face's cache names a snapshot's folder after its commit.
+void name_by_hub_id(BaseModel& base, const std::string& id) {
+  const std::size_t at = id.find('@');
+  base.name = id.substr(0, at);
+  base.revision = at == std::string::npos ? "" : id.substr(at + 1);
+  if (base.folder.parent_path().filename() == "snapshots") base.commit = base.folder.filename();
+}
+
+// Empty unless it is the adapter of a run, or one of its checkpoints.
+Path run_holding(const Path& adapter) {
+  const Path parent =
+      std::filesystem::absolute(adapter / "").lexically_normal().parent_path().parent_path();
+  const Path run = parent.filename() == "checkpoints" ? parent.parent_path() : parent;
+  return std::filesystem::exists(run / "run.json") ? run : Path();
+}
+
+bool has_weights(const Path& folder) {
+  std::error_code unreadable;
+  return std::filesystem::exists(folder / "config.json", unreadable) &&
+         StoredWeights::exist(folder);
+}
+
+// Only a fingerprint makes it safe to take a base from where it once was.
+Path remembered_base(const StoredAdapter& adapter, const Path& run) {
+  if (adapter.base().fingerprint.empty()) return {};
+  if (!run.empty() && std::filesystem::exists(run / kBaseFolderFile)) {
+    std::string line = read_file(run / kBaseFolderFile, kConfigLimits.bytes);
+    line.erase(line.find_last_not_of("\r\n") + 1);
+    if (has_weights(run / line)) return run / line;
   }
-  const Json stored = read_json_object(folder / kStyleFile, kConfigLimits);
-  return {stored.value("fused", Json()) == true, stored.value("repeats_tied_head", Json()) == true};
+  const BaseModel& base = adapter.base();
+  return is_hub_id(base.name) && !base.folder.empty() && has_weights(base.folder) ? base.folder
+                                                                                  : Path();
 }
 
 ModelSource open_adapter(const Path& folder, ModelPart part) {
   StoredAdapter adapter(folder);
   const BaseModel& base = adapter.base();
+  const auto at = [&](const std::string& revision) {
+    return revision.empty() ? base.name : base.name + "@" + revision;
+  };
+  const bool is_on_hub = is_hub_id(at(base.revision));
+  const Path run = run_holding(folder);
+  Path place = remembered_base(adapter, run);
+  if (place.empty()) {
+    const std::string id = at(base.commit.empty() ? base.revision : base.commit);
+    place = is_hub_id(id) ? fetch_from_hub(id, part) : Path(base.name);
+  }
   std::error_code unreadable;
-  const bool is_fetched = is_hub_id(base.name) &&
-                          std::filesystem::is_directory(base.folder, unreadable) &&
-                          StoredWeights::exist(base.folder);
-  require(
-      is_hub_id(base.name) || std::filesystem::exists(Path(base.name) / "config.json", unreadable),
-      "{}: its base model is not at {}; give the new place as base_model_name_or_path in its "
-      "adapter_config.json",
-      folder.string(), base.name);
-  const Path base_folder = is_fetched             ? base.folder
-                           : is_hub_id(base.name) ? fetch_from_hub(base.name, part)
-                                                  : Path(base.name);
-  require(std::filesystem::exists(base_folder / "config.json"),
-          "{}: its base, {}, is not a whole model; merge that first", folder.string(), base.name);
-  ModelSource source = ModelSource::open_folder(base_folder, part);
-  if (is_hub_id(base.name)) source.base.name = base.name;
+  const bool is_nested = std::filesystem::exists(place / kAdapterConfig, unreadable);
+  require(is_nested || std::filesystem::exists(place / "config.json", unreadable),
+          "{}: its base model is not at {}; {}", folder.string(), base.name,
+          run.empty() || base.fingerprint.empty()
+              ? "give its place as base_model_name_or_path in adapter_config.json"
+              : fmt::format("put the path of its folder in {}", (run / kBaseFolderFile).string()));
+  // An adapter of ours on such a base began as the one that the base holds, and replaces it.
+  require(!is_nested || (has_weights(place) && !base.fingerprint.empty()),
+          "{}: its base, {}, is an adapter too; merge that first", folder.string(), base.name);
+  ModelSource source = open_whole(place, part);
+  if (is_on_hub) name_by_hub_id(source.base, at(base.revision));
+  if (base.name.starts_with("./")) source.base.name = base.name;
   source.set_adapter(std::move(adapter));
   return source;
+}
+
+Fingerprint fingerprint_of_weights(const ModelSource& source) {
+  const auto [sampled, whole] = source.weights->fingerprint();
+  return {Checksum().add(source.signature).add(sampled).hex(), whole};
 }
 
 }  // namespace
@@ -61,7 +114,7 @@ ModelSource ModelSource::open(const std::string& name, ModelPart part) {
   if (std::filesystem::is_directory(name, unreadable)) return open_folder(name, part);
   if (is_hub_id(name)) {
     ModelSource source = open_folder(fetch_from_hub(name, part), part);
-    if (!source.adapter) source.base.name = name;
+    if (!source.adapter || source.weights_hold_adapter()) name_by_hub_id(source.base, name);
     return source;
   }
   require(std::filesystem::exists(name, unreadable),
@@ -70,38 +123,44 @@ ModelSource ModelSource::open(const std::string& name, ModelPart part) {
           name);
   require(Path(name).extension() != ".safetensors",
           "model: {} is only weights; give the folder that holds it and its config.json", name);
-  return {read_config(name)};
+  ModelSource source{read_config(name)};
+  if (part == ModelPart::config) return source;
+  if (TokenizerFiles beside(Path(name).parent_path() / ".");
+      beside.kind() != TokenizerFiles::Kind::none)
+    source.tokenizer = std::move(beside);
+  return source;
 }
 
+// As in transformers, an adapter that lies beside a whole model is applied to that.
 ModelSource ModelSource::open_folder(const Path& folder, ModelPart part) {
+  const bool has_adapter = StoredAdapter::exists(folder);
+  if (has_adapter && !has_weights(folder)) return open_adapter(folder, part);
   if (!std::filesystem::exists(folder / "config.json")) {
-    if (StoredAdapter::exists(folder)) return open_adapter(folder, part);
     for (const Path& result : {folder / "model", folder / "adapter"}) {
       require(!StoredWeights::exist(result) && !StoredAdapter::exists(result),
               "model: {} is a run's folder; its model is {}", folder.string(), result.string());
     }
   }
-  ModelSource source{read_config(folder / "config.json")};
-  if (part != ModelPart::config) source.tokenizer = TokenizerFiles(folder);
-  if (part != ModelPart::weights) return source;
-  source.style = style_of(source.weights.emplace(folder, *source.config.family));
-  const Path place = std::filesystem::canonical(folder);
-  source.base = {
-      place, place,
-      Checksum().add(source.config.signature()).add(source.weights->fingerprint()).hex()};
+  ModelSource source = open_whole(folder, part);
+  if (has_adapter) source.set_adapter(StoredAdapter(folder));
   return source;
 }
 
 void ModelSource::set_adapter(StoredAdapter stored) {
-  const std::string& wanted = stored.base().fingerprint;
-  require(!weights || wanted.empty() || wanted == base.fingerprint,
-          "{}: it was trained on other weights than those in {}; restore that model. To use it on "
-          "these all the same, remove turnout_base.json from a copy of it",
-          stored.folder().string(), base.name);
+  if (const std::string& wanted = stored.base().fingerprint; weights && !wanted.empty()) {
+    identify_base();
+    require(matches_fingerprint(wanted, base.fingerprint),
+            "{}: it was trained on other weights than those in {}; restore that model. To use it "
+            "on these all the same, remove {} from a copy of it",
+            stored.folder().string(), base.folder.string(), kBaseNote);
+  }
   config.tuning = stored.tuning();
-  if (TokenizerFiles own(stored.folder()); own.kind() != TokenizerFiles::Kind::none)
-    tokenizer.update(own);
+  tokenizer.update(TokenizerFiles(stored.folder()));
   adapter = std::move(stored);
+}
+
+bool ModelSource::weights_hold_adapter() const {
+  return adapter && weights && adapter->folder() == weights->folder();
 }
 
 void ModelSource::set_router(const RouterSettings& given, bool needs_bias) {
@@ -120,55 +179,72 @@ Index ModelSource::stored_mtp_depth() const {
   return depth;
 }
 
-void ModelSource::fill_masters(Context& context, const Parameters& parameters,
-                               std::uint64_t seed) const {
-  const Index stored_depth = stored_mtp_depth();
-  const auto is_stored = [&](const Parameter& parameter) {
-    return weights && parameter.adapts == nullptr &&
-           config.depth_of(parameter.site) <= stored_depth &&
-           !(adds_bias && parameter.kind == ParameterKind::balancing_bias);
-  };
-  for (const Parameter& parameter : parameters.all()) {
-    if (is_stored(parameter)) continue;
-    initialize(context, parameter, parameters.rank(), seed,
-               static_cast<float>(config.initializer_range));
-  }
+bool ModelSource::stores(const Parameter& parameter) const {
+  return weights && parameter.adapts == nullptr &&
+         config.depth_of(parameter.site) <= stored_mtp_depth() &&
+         !(adds_bias && parameter.kind == ParameterKind::balancing_bias);
+}
+
+std::vector<std::string> ModelSource::check(const Parameters& parameters) const {
+  if (!weights) return {};
   std::vector<std::string> unused_blocks;
-  for (Index block = config.blocks(); block < config.layers + stored_depth; ++block) {
+  for (Index block = config.blocks(); block < config.layers + stored_mtp_depth(); ++block) {
     unused_blocks.push_back(block_name(block));
   }
-  if (weights) weights->load(parameters, is_stored, unused_blocks);
+  auto unused = weights->check(
+      parameters, [&](const Parameter& each) { return stores(each); }, unused_blocks);
+  // A run that leaves the prediction layers out keeps their copies of the embedding and the head as
+  // they were, so in its result those may lag.
+  const bool is_ours = std::filesystem::exists(weights->folder() / kResultNote) ||
+                       std::filesystem::exists(weights->folder() / kStyleFile);
+  for (const Parameter& parameter : parameters.all()) {
+    for (const Alias& alias : parameter.aliases) {
+      if (weights->has(alias.name) && !(alias.is_exported && is_ours))
+        weights->check_repeat(parameter, alias);
+    }
+  }
+  if (adapter) adapter->check(parameters);
+  return unused;
+}
+
+void ModelSource::fill_masters(Context& context, const Parameters& parameters,
+                               std::uint64_t seed) const {
+  check(parameters);
+  for (const Parameter& parameter : parameters.all()) {
+    if (parameter.kind == ParameterKind::token_rows) {
+      copy_token_rows(parameter, parameters.rank());
+    } else if (!stores(parameter)) {
+      initialize(context, parameter, parameters.rank(), seed,
+                 static_cast<float>(config.initializer_range));
+    }
+  }
+  if (weights) weights->load(parameters, [&](const Parameter& each) { return stores(each); });
   if (adapter) adapter->load(parameters);
 }
 
-std::string ModelSource::fingerprint() const {
-  if (!weights) return Checksum().add(config.signature()).add("").hex();
-  return adapter ? Checksum().add(base.fingerprint).add(adapter->fingerprint()).hex()
-                 : base.fingerprint;
-}
-
-void ModelSource::write_description(const Path& folder, DType dtype) const {
-  write_file(folder / "config.json", config.to_json(dtype == DType::f32 ? "float32" : "bfloat16"));
-  tokenizer.write(folder);
-}
-
-Writers ModelSource::write(Communicator& comm, const Path& folder, const Parameters& parameters,
-                           DType dtype, WeightForm form) const {
-  if (has_lora()) {
-    on_leader(comm, "saving", [&] { tokenizer.write(folder); });
-    return write_adapter(comm, folder, parameters, config.tuning, base, dtype);
-  }
-  const bool is_checkpoint = form == WeightForm::checkpoint;
-  on_leader(comm, "saving", [&] {
-    write_description(folder, dtype);
-    if (!is_checkpoint) return;
-    write_file(folder / kStyleFile, format_json({{"fused", style.is_fused},
-                                                 {"repeats_tied_head", style.repeats_tied_head}}));
+void ModelSource::copy_token_rows(const Parameter& rows, Index rank) const {
+  const std::vector<Index>& ids = config.tuning.trained_tokens.at(rows.adapts->name);
+  const StoredWeights::Reader table = weights->reader(*rows.adapts);
+  fill_owned(as_in_memory(rows), rank, [&](Index first, std::span<float> values) {
+    read_by_blocks(config.hidden, first, values, [&](Index row, Index at, std::span<float> part) {
+      table(ids[row] * config.hidden + at, part);
+    });
   });
-  return write_tensor_files(comm, folder, kWeightsStem,
-                            is_checkpoint ? checkpoint_tensors(parameters)
-                                          : exported_tensors(parameters, *config.family, style),
-                            dtype);
+}
+
+void ModelSource::identify_base() {
+  if (base.fingerprint.empty()) base.fingerprint = fingerprint_of_weights(*this).text();
+}
+
+std::string ModelSource::fingerprint() const {
+  if (!weights) return Checksum().add(signature).add("").hex();
+  Fingerprint all = fingerprint_of_weights(*this);
+  if (!adapter) return all.text();
+  const Fingerprint own = adapter->fingerprint();
+  // Version 1 did not see an adapter that lies beside the weights.
+  if (!weights_hold_adapter()) all.sampled = Checksum().add(all.sampled).add(own.sampled).hex();
+  all.whole = Checksum().add(all.whole).add(own.whole).hex();
+  return all.text();
 }
 
 }  // namespace turnout

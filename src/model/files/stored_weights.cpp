@@ -26,14 +26,13 @@ FileStyle StoredWeights::style() const {
   const auto is_stack = [](const auto& entry) {
     return entry.first.ends_with(".experts.down_proj");
   };
-  return {std::ranges::any_of(files_.names(), is_stack), has("lm_head.weight")};
-}
-
-bool StoredWeights::is_bf16() const {
-  return std::ranges::all_of(files_.names(), [](const auto& each) {
-    const SafetensorsReader::Entry& entry = each.second->entries().at(each.first);
-    return entry.shape.size() < 2 || entry.dtype == "BF16";
-  });
+  FileStyle style{std::ranges::any_of(files_.names(), is_stack), has(kHeadName),
+                  files_.usual_type()};
+  for (const auto& [name, file] : files_.names()) {
+    if (const auto type = files_.type_of(name); type && type != style.type)
+      style.other_types[name] = *type;
+  }
+  return style;
 }
 
 // A layer's two stacks cannot both be square, so the other one decides for one that is.
@@ -69,12 +68,30 @@ StoredWeights::Reader StoredWeights::reader(const Parameter& parameter) const {
   };
 }
 
-void StoredWeights::check(const Parameters& parameters, Wanted wanted,
-                          const std::vector<std::string>& unused_prefixes) const {
+std::vector<StoredTensor> StoredWeights::copies_of(const std::vector<std::string>& names) const {
+  std::vector<StoredTensor> copies;
+  for (const std::string& name : names) {
+    const std::vector<Index> sizes = files_.shape_of(name);
+    require(!sizes.empty() && sizes.size() <= 3,
+            "{}: {} has {} dimensions, so it cannot be copied to the result; remove it",
+            folder_.string(), name, sizes.size());
+    const Shape shape = sizes.size() == 1   ? Shape{sizes[0]}
+                        : sizes.size() == 2 ? Shape{sizes[0], sizes[1]}
+                                            : Shape{sizes[0], sizes[1], sizes[2]};
+    StoredTensor copy{.name = name, .shape = shape, .parameter = nullptr, .owned = {}};
+    copy.type = files_.type_of(name);
+    copy.produce = [values = files_.values(copy)](Index first, std::span<float> piece) mutable {
+      values.read(first, piece);
+    };
+    copies.push_back(std::move(copy));
+  }
+  return copies;
+}
+
+std::vector<std::string> StoredWeights::check(
+    const Parameters& parameters, Wanted wanted,
+    const std::vector<std::string>& unused_prefixes) const {
   auto unused = files_.names();
-  // Old releases of transformers saved these, which follow from the config.
-  std::erase_if(unused,
-                [](const auto& entry) { return entry.first.ends_with(".rotary_emb.inv_freq"); });
   for (const Parameter& parameter : parameters.all()) {
     for (const Alias& alias : parameter.aliases) unused.erase(alias.name);
     if (!wanted(parameter)) continue;
@@ -85,7 +102,11 @@ void StoredWeights::check(const Parameters& parameters, Wanted wanted,
       files_.check(tensor);
     }
   }
+  std::vector<std::string> names;
   for (const auto& entry : unused) {
+    names.push_back(entry.first);
+    // Old releases of transformers saved these, which follow from the config.
+    if (entry.first.ends_with(".rotary_emb.inv_freq")) continue;
     const auto starts_it = [&](const std::string& prefix) {
       return entry.first.starts_with(prefix);
     };
@@ -93,30 +114,28 @@ void StoredWeights::check(const Parameters& parameters, Wanted wanted,
             "{}: the model has no place for the tensor {}; check that config.json belongs to it",
             entry.second->file().path().string(), entry.first);
   }
+  return names;
 }
 
-void StoredWeights::load(const Parameters& parameters, Wanted wanted,
-                         const std::vector<std::string>& unused_prefixes) const {
-  check(parameters, wanted, unused_prefixes);
+void StoredWeights::load(const Parameters& parameters, Wanted wanted) const {
   for (const Parameter& parameter : parameters.all()) {
     if (!wanted(parameter)) continue;
     for (const StoredTensor& tensor : tensors_of(parameter)) files_.read(tensor, parameters.rank());
-    for (const Alias& alias : parameter.aliases) {
-      if (has(alias.name)) check_repeat(parameter, alias, parameters.rank());
-    }
   }
 }
 
-void StoredWeights::check_repeat(const Parameter& parameter, const Alias& alias, Index rank) const {
-  Arena arena;
-  std::vector<std::byte> room;
-  const Tensor master = parameter.on_host(parameter.master, room);
-  const Tensor repeat = arena.allocate(alias.name, master.dtype(), master.shape());
-  files_.read({alias.name, parameter.shape, &parameter, repeat}, rank);
-  require(std::equal(master.data(), master.data() + master.bytes(), repeat.data()),
-          "{}: {} differs from {}, which {}", folder_.string(), alias.name, parameter.name,
-          alias.is_exported ? "a prediction layer shares; train with mtp.depth=0"
-                            : "config.json ties it to; set tie_word_embeddings to false");
+void StoredWeights::check_repeat(const Parameter& parameter, const Alias& alias) const {
+  const Reader original = reader(parameter);
+  TensorValues repeat = files_.values({alias.name, parameter.shape, &parameter, {}});
+  for_each_piece(parameter.shape.elements(), [&](Index first, std::span<float> values) {
+    std::vector<float> repeated(values.size());
+    original(first, values);
+    repeat.read(first, repeated);
+    require(std::ranges::equal(values, repeated), "{}: {} differs from {}, which {}",
+            folder_.string(), alias.name, parameter.name,
+            alias.is_exported ? "a prediction layer shares; train with mtp.depth=0"
+                              : "config.json ties it to; set tie_word_embeddings to false");
+  });
 }
 
 }  // namespace turnout

@@ -8,8 +8,7 @@ namespace turnout {
 /// and transposed.
 class StoredWeights {
  public:
-  /// Fills values of one parameter, from an offset on.
-  using Reader = std::function<void(Index, std::span<float>)>;
+  using Reader = ValueReader;
   using Wanted = FunctionRef<bool(const Parameter&)>;
 
   static bool exist(const Path& folder);
@@ -18,24 +17,28 @@ class StoredWeights {
   const Path& folder() const { return folder_; }
   bool has(const std::string& name) const { return files_.names().contains(name); }
   FileStyle style() const;
-  bool is_bf16() const;
 
   /// Refuses a missing or misshapen tensor of a `wanted` parameter, and one that the model has no
   /// place for, unless its name starts with one of `unused_prefixes`.
-  void check(const Parameters& parameters, Wanted wanted,
-             const std::vector<std::string>& unused_prefixes = {}) const;
-  /// Checks likewise, and fills those parameters' masters.
-  void load(const Parameters& parameters, Wanted wanted,
-            const std::vector<std::string>& unused_prefixes = {}) const;
+  /// Returns the names of those, and of any others that no parameter needs.
+  std::vector<std::string> check(const Parameters& parameters, Wanted wanted,
+                                 const std::vector<std::string>& unused_prefixes = {}) const;
+  /// Refuses a copy of a parameter that differs from it.
+  void check_repeat(const Parameter& parameter, const Alias& alias) const;
+  /// After checking, fills those parameters' masters.
+  void load(const Parameters& parameters, Wanted wanted) const;
   /// It borrows this.
   Reader reader(const Parameter& parameter) const;
 
-  std::string fingerprint() const { return files_.fingerprint(); }
+  /// For writing them as they are. They borrow this.
+  std::vector<StoredTensor> copies_of(const std::vector<std::string>& names) const;
+
+  void require_unchanged() const { files_.require_unchanged(); }
+  Fingerprint fingerprint() const { return files_.fingerprint(); }
 
  private:
   std::vector<StoredTensor> tensors_of(const Parameter& parameter) const;
   bool is_transposed(const Parameter& stack) const;
-  void check_repeat(const Parameter& parameter, const Alias& alias, Index rank) const;
 
   Path folder_;
   const Family* family_;

@@ -4,6 +4,7 @@
 #include <functional>
 
 #include "comm/communicator.h"
+#include "io/fingerprint.h"
 #include "io/safetensors.h"
 #include "model/files/shard_index.h"
 #include "model/parameter.h"
@@ -12,18 +13,32 @@
 
 namespace turnout {
 
+/// Fills values of one parameter, from an offset on.
+using ValueReader = std::function<void(Index, std::span<float>)>;
+
 /// A tensor on disk: a run of the elements of a parameter, or of something laid out like one.
 struct StoredTensor {
   std::string name;
   Shape shape;
-  const Parameter* parameter;
-  Tensor owned;      // This rank's part of the whole parameter, as its master is.
-  Index offset = 0;  // Within the parameter.
+  const Parameter* parameter;  // Null for one that is only copied.
+  Tensor owned;                // This rank's part of the whole parameter, as its master is.
+  Index offset = 0;            // Within the parameter.
   /// If set, memory has matrices of this shape end to end, and the disk has each one transposed.
   Shape transposed{};
-  /// For writing what no rank holds: fills values of the parameter from an offset on.
-  std::function<void(Index, std::span<float>)> produce{};
+  /// For writing what no rank holds.
+  ValueReader produce{};
+  std::optional<StoredType> type{};  // If it is not to be written in the file's usual one.
 };
+
+/// Has the tensors of the chosen parameters written from readers. One of those lives at a time.
+void produce_from(std::vector<StoredTensor>& tensors, FunctionRef<bool(const Parameter&)> is_chosen,
+                  const std::function<ValueReader(const Parameter&)>& reader_of);
+
+/// Gives room for each piece of so many elements, with its offset.
+void for_each_piece(Index elements, const ValueReader& visit);
+
+/// Fills what the rank owns of a tensor. `read` gets offsets within the tensor.
+void fill_owned(const StoredTensor& tensor, Index rank, const ValueReader& read);
 
 /// Transposes a matrix of this shape.
 void transpose(std::vector<float>& values, Index rows, Index columns);
@@ -69,8 +84,13 @@ class TensorFiles {
   /// Checks the whole tensor's entry, and reads only what the rank owns.
   void read(const StoredTensor& tensor, Index rank) const;
 
-  /// From names, sizes and the start of each tensor: enough to tell two trained models apart.
-  std::string fingerprint() const;
+  /// Unset for a type that is not a float's.
+  std::optional<StoredType> type_of(const std::string& name) const;
+  /// The type of the most elements.
+  StoredType usual_type() const;
+  void require_unchanged() const;
+  /// The sampled part is from names, sizes and the first 4 KiB of each tensor.
+  Fingerprint fingerprint() const;
 
  private:
   void add_file(const Path& path);
@@ -88,7 +108,7 @@ using Writers = std::map<std::string, Index>;
 /// Collective. Shards of about `shard_bytes` are dealt out to the ranks, and each is sent its
 /// shard's values a few megabytes at a time.
 Writers write_tensor_files(Communicator& comm, const Path& folder, std::string_view stem,
-                           const std::vector<StoredTensor>& tensors, DType dtype,
+                           const std::vector<StoredTensor>& tensors, StoredType type,
                            Index shard_bytes = kShardBytes);
 
 }  // namespace turnout

@@ -14,6 +14,26 @@ void replace_part(std::string& name, std::string_view from, std::string_view to)
 
 }  // namespace
 
+FileStyle FileStyle::from_json(const Json& stored) {
+  const auto type_in = [](const Json& name) {
+    return stored_type_named(name.is_string() ? name.get<std::string>() : "")
+        .value_or(StoredType::bf16);
+  };
+  FileStyle style{stored.value("fused", Json()) == true,
+                  stored.value("repeats_tied_head", Json()) == true,
+                  type_in(stored.value("type", Json()))};
+  const Json others = stored.value("other_types", Json());
+  for (const auto& [name, type] : others.items()) style.other_types[name] = type_in(type);
+  return style;
+}
+
+Json FileStyle::to_json() const {
+  Json stored = {
+      {"fused", is_fused}, {"repeats_tied_head", repeats_tied_head}, {"type", name_of(type)}};
+  for (const auto& [name, other] : other_types) stored["other_types"][name] = name_of(other);
+  return stored;
+}
+
 StoredTensor as_in_memory(const Parameter& parameter) {
   return {parameter.name, parameter.shape, &parameter, parameter.master};
 }
@@ -54,7 +74,7 @@ std::vector<StoredTensor> checkpoint_tensors(const Parameters& parameters) {
 }
 
 std::vector<StoredTensor> exported_tensors(const Parameters& parameters, const Family& family,
-                                           FileStyle style) {
+                                           const FileStyle& style, StoredType type) {
   std::vector<StoredTensor> tensors;
   for (StoredTensor whole : checkpoint_tensors(parameters)) {
     std::ranges::move(style.is_fused ? std::vector{whole} : as_published(*whole.parameter, family),
@@ -63,6 +83,10 @@ std::vector<StoredTensor> exported_tensors(const Parameters& parameters, const F
       whole.name = alias.name;
       if (alias.is_exported || style.repeats_tied_head) tensors.push_back(whole);
     }
+  }
+  for (StoredTensor& tensor : tensors) {
+    const auto other = style.other_types.find(tensor.name);
+    if (type == style.type && other != style.other_types.end()) tensor.type = other->second;
   }
   return tensors;
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "io/json.h"
 #include "model/family.h"
 #include "model/files/tensor_files.h"
 #include "model/parameters.h"
@@ -12,6 +13,11 @@ namespace turnout {
 struct FileStyle {
   bool is_fused = false;  // Tensors are as in memory, not as `save_pretrained` writes them.
   bool repeats_tied_head = false;
+  StoredType type = StoredType::bf16;
+  std::map<std::string, StoredType> other_types{};  // Of the tensors that do not have that one.
+
+  static FileStyle from_json(const Json& stored);
+  Json to_json() const;
 };
 
 StoredTensor as_in_memory(const Parameter& parameter);
@@ -20,8 +26,9 @@ std::vector<StoredTensor> as_published(const Parameter& parameter, const Family&
 
 /// Without adapters.
 std::vector<StoredTensor> checkpoint_tensors(const Parameters& parameters);
-/// Likewise, and with each prediction layer's copy of what it shares, as DeepSeek writes them.
+/// Likewise, and with each prediction layer's copy of what it shares, as DeepSeek writes them. If
+/// `type` is the style's, tensors that had another keep it.
 std::vector<StoredTensor> exported_tensors(const Parameters& parameters, const Family& family,
-                                           FileStyle style);
+                                           const FileStyle& style, StoredType type);
 
 }  // namespace turnout

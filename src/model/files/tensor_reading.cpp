@@ -2,11 +2,17 @@
 #include <utility>
 
 #include "core/error.h"
+#include "core/interruption.h"
 #include "io/checksum.h"
 #include "io/limits.h"
 #include "model/files/tensor_files.h"
 
 namespace turnout {
+namespace {
+
+constexpr Index kReadElements = Index{1} << 16;
+
+}  // namespace
 
 void transpose(std::vector<float>& values, Index rows, Index columns) {
   const std::vector<float> before = values;
@@ -71,8 +77,20 @@ TensorValues TensorFiles::values(const StoredTensor& tensor) const {
 }
 
 void TensorFiles::read(const StoredTensor& tensor, Index rank) const {
-  constexpr Index kReadElements = Index{1} << 16;
-  TensorValues reader = this->values(tensor);
+  TensorValues reader = values(tensor);
+  fill_owned(tensor, rank, [&](Index at, std::span<float> piece) { reader.read(at, piece); });
+}
+
+void for_each_piece(Index elements, const ValueReader& visit) {
+  std::vector<float> values;
+  for (Index at = 0; at < elements; at += kReadElements) {
+    check_interruption();
+    values.resize(std::min(kReadElements, elements - at));
+    visit(at, values);
+  }
+}
+
+void fill_owned(const StoredTensor& tensor, Index rank, const ValueReader& read) {
   const Parameter& parameter = *tensor.parameter;
   const Box stored = parameter.placement.stored(rank);
   std::vector<float> values, staged;
@@ -80,8 +98,9 @@ void TensorFiles::read(const StoredTensor& tensor, Index rank) const {
     const Range piece{tensor.offset + at, std::min(kReadElements, tensor.shape.elements() - at)};
     const Range wanted = parameter.placement.owned_among(rank, piece);
     if (wanted.count == 0) continue;
+    check_interruption();
     values.resize(piece.count);
-    reader.read(at, values);
+    read(at, values);
     const Tensor target = tensor.owned.slice(0, wanted.first - parameter.owned.first, wanted.count);
     const bool is_staged = target.device() != Device::cpu;
     if (is_staged) staged.resize(wanted.count);
@@ -101,7 +120,28 @@ void TensorFiles::read(const StoredTensor& tensor, Index rank) const {
   }
 }
 
-std::string TensorFiles::fingerprint() const {
+std::optional<StoredType> TensorFiles::type_of(const std::string& name) const {
+  return stored_type_named(file_of_.at(name)->entries().at(name).dtype);
+}
+
+StoredType TensorFiles::usual_type() const {
+  std::array<Index, kStoredTypes.size()> elements{};
+  for (const auto& [name, reader] : file_of_) {
+    if (const auto type = type_of(name))
+      elements[static_cast<int>(*type)] += reader->entries().at(name).bytes / size_of(*type);
+  }
+  return kStoredTypes[std::ranges::max_element(elements) - elements.begin()].type;
+}
+
+void TensorFiles::require_unchanged() const {
+  for (const auto& reader : files_) {
+    require(!reader->file().has_changed(),
+            "{}: it changed while it was in use; restore it, and run the command again",
+            reader->file().path().string());
+  }
+}
+
+Fingerprint TensorFiles::fingerprint() const {
   constexpr Index kSampleBytes = 4096;
   Checksum checksum;
   for (const auto& [name, reader] : file_of_) {
@@ -109,7 +149,9 @@ std::string TensorFiles::fingerprint() const {
     checksum.add(name).add(entry.bytes);
     checksum.add(reader->file().read_up_to(entry.offset, std::min(entry.bytes, kSampleBytes)));
   }
-  return checksum.hex();
+  std::uint64_t sum = 0;
+  for (const auto& reader : files_) sum += reader->content_sum();
+  return {checksum.hex(), fmt::format("{:016x}", sum)};
 }
 
 }  // namespace turnout

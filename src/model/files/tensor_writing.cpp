@@ -3,6 +3,7 @@
 
 #include "comm/collectives.h"
 #include "core/error.h"
+#include "core/interruption.h"
 #include "model/files/tensor_files.h"
 
 namespace turnout {
@@ -36,11 +37,13 @@ struct Shard {
 };
 
 std::vector<Shard> cut_into_shards(const std::vector<StoredTensor>& tensors, std::string_view stem,
-                                   DType dtype, Index shard_bytes) {
+                                   StoredType type, Index shard_bytes) {
   std::vector<Shard> shards(1);
   for (Index in_shard = 0; const StoredTensor& tensor : tensors) {
-    const bool stays_f32 = tensor.parameter->kind == ParameterKind::balancing_bias;
-    const SafetensorsWriter::Entry entry{tensor.name, tensor.shape, stays_f32 ? DType::f32 : dtype};
+    const bool stays_f32 =
+        tensor.parameter != nullptr && tensor.parameter->kind == ParameterKind::balancing_bias;
+    const SafetensorsWriter::Entry entry{tensor.name, tensor.shape,
+                                         stays_f32 ? StoredType::f32 : tensor.type.value_or(type)};
     if ((in_shard > 0 && entry.bytes() > shard_bytes - in_shard) ||
         std::ssize(shards.back().entries) == kMostTensorsInAShard) {
       shards.emplace_back();
@@ -94,6 +97,7 @@ class ShardWave {
   }
 
   void take_round() {
+    check_interruption();
     Exchange exchange{.name = "saving", .channel = Channel::weights};
     std::deque<std::vector<float>> widened;
     std::deque<std::vector<std::byte>> downloaded;
@@ -176,10 +180,22 @@ void write_index_of(const std::vector<Shard>& shards, const Path& index) {
 
 }  // namespace
 
+void produce_from(std::vector<StoredTensor>& tensors, FunctionRef<bool(const Parameter&)> is_chosen,
+                  const std::function<ValueReader(const Parameter&)>& reader_of) {
+  const auto current = std::make_shared<std::pair<const Parameter*, ValueReader>>();
+  for (StoredTensor& tensor : tensors) {
+    if (!is_chosen(*tensor.parameter)) continue;
+    tensor.produce = [=, parameter = tensor.parameter](Index first, std::span<float> values) {
+      if (current->first != parameter) *current = {parameter, reader_of(*parameter)};
+      current->second(first, values);
+    };
+  }
+}
+
 Writers write_tensor_files(Communicator& comm, const Path& folder, std::string_view stem,
-                           const std::vector<StoredTensor>& tensors, DType dtype,
+                           const std::vector<StoredTensor>& tensors, StoredType type,
                            Index shard_bytes) {
-  std::vector<Shard> shards = cut_into_shards(tensors, stem, dtype, shard_bytes);
+  std::vector<Shard> shards = cut_into_shards(tensors, stem, type, shard_bytes);
   const Index count = std::ssize(shards);
   for (Index first = 0; first < count; first += comm.ranks()) {
     ShardWave(comm, std::span(shards).subspan(first, std::min(comm.ranks(), count - first)))

@@ -15,13 +15,15 @@ namespace {
 constexpr const char* kTokenizer = "tokenizer.json";
 constexpr const char* kTokenizerConfig = "tokenizer_config.json";
 constexpr const char* kChatTemplate = "chat_template.jinja";
+constexpr const char* kTemplateConfig = "chat_template.json";
+constexpr const char* kDefaultTemplate = "default";
 constexpr const char* kGenerationConfig = "generation_config.json";
 constexpr const char* kEndKey = "eos_token_id";
 constexpr std::array kVocabularyFiles{kTokenizer, "tokenizer.model", "vocab.json",
                                       "tiktoken.model"};
 constexpr std::array kDecidingFiles{kTokenizerConfig, "special_tokens_map.json", kChatTemplate,
-                                    "chat_template.json"};
-constexpr std::array kOtherFiles{"merges.txt", "added_tokens.json", kGenerationConfig};
+                                    kTemplateConfig, "added_tokens.json"};
+constexpr std::array kOtherFiles{"merges.txt", kGenerationConfig};
 
 bool is_model_code(const std::string& name) {
   return name.ends_with(".py") &&
@@ -54,6 +56,11 @@ TokenizerFiles::TokenizerFiles(const Path& folder) {
   for (const auto& entry : std::filesystem::directory_iterator(folder)) {
     if (is_model_code(entry.path().filename())) take(entry.path().filename());
   }
+  std::error_code absent;
+  for (const auto& entry :
+       std::filesystem::directory_iterator(folder / kNamedTemplatesFolder, absent)) {
+    if (entry.path().extension() == ".jinja") take(kNamedTemplatesFolder / entry.path().filename());
+  }
   identify(folder);
 }
 
@@ -64,15 +71,81 @@ void TokenizerFiles::identify(const Path& folder) {
   const Json::json_pointer vocabulary("/model/vocab");
   fingerprint_ =
       Checksum().add(tokenizer.contains(vocabulary) ? tokenizer[vocabulary].dump() : "").hex();
+  added_tokens_.clear();
+  for (const Json& token : tokenizer.value("added_tokens", Json())) {
+    if (token.contains("id") && is_whole_within(token["id"], 0, kLargestVocabulary))
+      added_tokens_.push_back(token["id"]);
+  }
+}
+
+// As in transformers, templates in files of their own take the place of all in a config.
+std::map<std::string, std::string> TokenizerFiles::templates() const {
+  std::map<std::string, std::string> found;
+  for (const auto& [name, content] : contents_) {
+    if (name.ends_with(".jinja"))
+      found[name == kChatTemplate ? kDefaultTemplate : Path(name).stem().string()] = content;
+  }
+  for (const char* file : {kTemplateConfig, kTokenizerConfig}) {
+    if (!found.empty()) break;
+    const Json listed = object_in(file).value("chat_template", Json());
+    if (listed.is_string()) found[kDefaultTemplate] = listed;
+    for (const Json& each : listed) {
+      if (!each.is_object()) continue;
+      const Json name = each.value("name", Json()), text = each.value("template", Json());
+      if (name.is_string() && text.is_string() && is_file_name(name.get<std::string>()))
+        found[name] = text;
+    }
+  }
+  return found;
+}
+
+void TokenizerFiles::set_templates(const std::map<std::string, std::string>& templates) {
+  if (templates == this->templates()) return;
+  std::erase_if(contents_, [](const auto& file) {
+    return file.first.ends_with(".jinja") || file.first == kTemplateConfig;
+  });
+  for (const auto& [name, text] : templates) {
+    contents_[name == kDefaultTemplate ? kChatTemplate
+                                       : fmt::format("{}/{}.jinja", kNamedTemplatesFolder, name)] =
+        text;
+  }
+}
+
+std::string TokenizerFiles::templates_fingerprint() const {
+  Checksum checksum;
+  for (const auto& [name, text] : templates()) checksum.add(name).add(text);
+  return checksum.hex();
+}
+
+void TokenizerFiles::remove_vocabulary() {
+  const auto kept = templates();
+  std::erase_if(contents_, [](const auto& file) {
+    return file.first != kGenerationConfig && !is_model_code(file.first);
+  });
+  set_templates(kept);
 }
 
 void TokenizerFiles::update(const TokenizerFiles& other) {
+  const auto theirs = other.templates(), wanted = theirs.empty() ? templates() : theirs;
+  // Without its config, a vocabulary would lose its special tokens, so the base's is kept for it.
+  if (other.kind_ != Kind::none && other.contents_.contains(kTokenizerConfig)) {
+    remove_vocabulary();
+    set_templates({});
+  }
   for (const auto& [name, content] : other.contents_) contents_[name] = content;
+  set_templates(wanted);
+  if (other.kind_ == Kind::none) return;
   kind_ = other.kind_;
   fingerprint_ = other.fingerprint_;
+  added_tokens_ = other.added_tokens_;
 }
 
-// transformers prefers this file to the one in tokenizer_config.json.
+void TokenizerFiles::replace(const Json& files) {
+  for (const auto& [name, content] : files.items()) {
+    content.is_null() ? void(contents_.erase(name)) : void(contents_[name] = content);
+  }
+}
+
 void TokenizerFiles::set_chat_template(const Path& file) {
   std::string text = read_file(file, kConfigLimits.bytes);
   require_plain_text(text, file);
@@ -80,34 +153,40 @@ void TokenizerFiles::set_chat_template(const Path& file) {
   require(text.find("messages") != std::string::npos && file.extension() != ".json",
           "chat_template: {} is not a Jinja template over `messages`; give a chat_template.jinja",
           file.string());
-  contents_[kChatTemplate] = text;
+  set_templates({{kDefaultTemplate, text}});
 }
 
 std::map<std::string, std::string> TokenizerFiles::deciding_files() const {
   std::map<std::string, std::string> files = contents_;
   std::erase_if(files, [](const auto& file) {
-    return file.first != kTokenizer && std::ranges::count(kDecidingFiles, file.first) == 0;
+    return file.first != kTokenizer && !file.first.starts_with(kNamedTemplatesFolder) &&
+           std::ranges::count(kDecidingFiles, file.first) == 0;
   });
   return files;
 }
 
 bool TokenizerFiles::template_reads_date() const {
-  return std::ranges::any_of(kDecidingFiles, [&](const char* name) {
-    return contents_.contains(name) && contents_.at(name).find("strftime_now") != std::string::npos;
+  return std::ranges::any_of(templates(), [](const auto& each) {
+    return each.second.find("strftime_now") != std::string::npos;
   });
 }
 
-Json TokenizerFiles::generation_config() const {
-  if (!contents_.contains(kGenerationConfig)) return Json::object();
-  return parse_json_object(contents_.at(kGenerationConfig), kGenerationConfig, kConfigLimits);
+Json TokenizerFiles::object_in(const char* name) const {
+  return contents_.contains(name) ? parse_json_object(contents_.at(name), name) : Json::object();
 }
 
-std::vector<Index> TokenizerFiles::end_tokens() const { return end_tokens_in(generation_config()); }
+bool TokenizerFiles::is_greedy() const {
+  return object_in(kGenerationConfig).value("do_sample", Json()) == false;
+}
+
+std::vector<Index> TokenizerFiles::end_tokens() const {
+  return end_tokens_in(object_in(kGenerationConfig));
+}
 
 // Without the file transformers takes these tokens from config.json, so a new one starts with them.
 void TokenizerFiles::add_end_token(Index token, const Json& model_config) {
   const bool has_file = contents_.contains(kGenerationConfig);
-  Json config = generation_config();
+  Json config = object_in(kGenerationConfig);
   for (const char* key : {"bos_token_id", kEndKey, "pad_token_id"}) {
     if (!has_file && !model_config.value(key, Json()).is_null()) config[key] = model_config[key];
   }
@@ -127,7 +206,12 @@ void TokenizerFiles::add_byte_tokenizer() {
 }
 
 void TokenizerFiles::write(const Path& folder) const {
-  for (const auto& [name, content] : contents_) write_file(folder / name, content);
+  for (const auto& [name, content] : contents_) {
+    std::filesystem::create_directories((folder / name).parent_path());
+    Json config = name == kTokenizerConfig ? Json::parse(content, nullptr, false) : Json();
+    const bool is_changed = config.is_object() && remove_local_paths(config);
+    write_file(folder / name, is_changed ? format_json(config) : content);
+  }
 }
 
 }  // namespace turnout

@@ -5,6 +5,7 @@
 #include "backend/factory.h"
 #include "core/error.h"
 #include "model/files/conversions.h"
+#include "model/files/tokenizer.h"
 #include "model/model.h"
 #include "ops/elementwise.h"
 
@@ -86,19 +87,22 @@ std::string write_upcycled(const ModelSource& dense, const Upcycling& options,
           options.top_k, options.experts);
   require(options.every <= dense.config.layers, "every is {}, but the model has only {} layers",
           options.every, dense.config.layers);
-  const ModelSource sparse{
+  ModelSource sparse{
       .config = sparse_config(dense.config, options, dense.weights->folder() / "config.json"),
       .tokenizer = dense.tokenizer,
       .style = {.repeats_tied_head = dense.style.repeats_tied_head}};
   Parameters before, after;
   const Model declares_before(before, dense.config), declares_after(after, sparse.config);
-  dense.weights->check(before, [](const Parameter&) { return true; });
+  const std::vector<std::string> unused = dense.check(before);
+  if (dense.tokenizer.has_own_vocabulary())
+    sparse.tokenizer.replace(
+        Tokenizer(dense, "").files_for(std::string(sparse.config.family->name)));
   std::map<std::string, const Parameter*> named;
   for (const Parameter& parameter : before.all()) named[parameter.name] = &parameter;
 
   Context context = cpu_context();
   write_converted(
-      sparse, after, *dense.weights, destination,
+      sparse, after, *dense.weights, unused, destination,
       [&](const Parameter& parameter) -> StoredWeights::Reader {
         if (named.contains(parameter.name)) return dense.weights->reader(*named.at(parameter.name));
         const auto of_mlp = [&](const char* name) {

@@ -15,8 +15,7 @@ Index entry_holding(const std::vector<Index>& starts, Index value) {
 
 // Whether a file is kept in memory after those that already are.
 bool hold(Index bytes, Index& held) {
-  constexpr Index kMostHeld = Index{64} << 20;
-  const bool fits = held + bytes <= kMostHeld;
+  const bool fits = held + bytes <= Corpus::kMostHeld;
   if (fits) held += bytes;
   return fits;
 }
@@ -42,8 +41,20 @@ Index Corpus::bytes_held_of(const std::vector<Path>& files) {
   return held;
 }
 
-Corpus::Corpus(std::vector<TokenFile> files, Index seq_len, bool keep_tails, Index held_before)
-    : seq_len_(seq_len), files_(std::move(files)) {
+std::pair<Index, Path> Corpus::longest_chat(const std::vector<TokenFile>& files) {
+  std::pair<Index, Path> longest;
+  for (const TokenFile& file : files) {
+    if (file.kind() != TokenKind::chats) continue;
+    for (Index chat = 0, start = 0; chat < file.documents(); ++chat) {
+      const Index end = file.document_end(chat), inputs = end - std::exchange(start, end) - 1;
+      if (inputs > longest.first) longest = {inputs, file.name};
+    }
+  }
+  return longest;
+}
+
+Corpus::Corpus(std::vector<TokenFile> files, Lengths lengths, bool keep_tails, Index held_before)
+    : seq_len_(lengths.seq_len), max_len_(lengths.max_len), files_(std::move(files)) {
   Index held = held_before;
   for (Index i = 0; TokenFile& file : files_) {
     first_token_.push_back(tokens() + file.size());
@@ -58,17 +69,17 @@ Corpus::Corpus(std::vector<TokenFile> files, Index seq_len, bool keep_tails, Ind
     const Index inputs =
         std::max<Index>(first_token_[stream.end_file] - first_token_[stream.first_file] - 1, 0);
     const bool drops_tail = !keep_tails && (kind == TokenKind::bytes || kind == TokenKind::shard);
-    if (drops_tail) losses_.tail_tokens += inputs % seq_len;
+    if (drops_tail) losses_.tail_tokens += inputs % seq_len_;
     first_sequence_.push_back(sequences() + (kind == TokenKind::chats ? pack_chats(stream)
-                                             : drops_tail             ? inputs / seq_len
-                                                                      : ceil_div(inputs, seq_len)));
+                                             : drops_tail ? inputs / seq_len_
+                                                          : ceil_div(inputs, seq_len_)));
   }
 }
 
 std::vector<Index> Corpus::kept_of_chat(const TokenFile& file, Index chat) const {
   const Index start = file.document_start(chat), length = file.document_end(chat) - start;
   file.require_sound_index(length > 1);
-  std::vector<Index> tokens(std::min(length, seq_len_ + 1));
+  std::vector<Index> tokens(std::min(length, max_len_ + 1));
   file.read(start, tokens);
   if (std::none_of(tokens.begin() + 1, tokens.end(), is_target)) tokens.clear();
   return tokens;
@@ -80,12 +91,11 @@ Index Corpus::pack_chats(Stream& stream) {
     const Index end = file.document_end(chat);
     Index inputs = end - start - 1;
     file.require_sound_index(inputs > 0);
-    losses_.longest_chat = std::max(losses_.longest_chat, inputs);
-    if (inputs > seq_len_) {
-      std::vector<Index> rest(inputs - seq_len_);
+    if (inputs > max_len_) {
+      std::vector<Index> rest(inputs - max_len_);
       file.read(end - std::ssize(rest), rest);
       const Index lost = std::ranges::count_if(rest, is_target);
-      inputs = kept_of_chat(file, chat).empty() ? 0 : seq_len_;
+      inputs = kept_of_chat(file, chat).empty() ? 0 : max_len_;
       losses_.cut_targets += lost;
       if (lost > 0) ++(inputs == 0 ? losses_.emptied_chats : losses_.cut_chats);
     }
@@ -93,7 +103,7 @@ Index Corpus::pack_chats(Stream& stream) {
       stream.first_chats.push_back(chat);
       room = seq_len_;
     }
-    room -= inputs;
+    room = std::max<Index>(room - inputs, 0);
     start = end;
   }
   stream.first_chats.push_back(file.documents());
@@ -120,10 +130,14 @@ std::string Corpus::summary() const {
                          : "");
 }
 
-std::string Corpus::fingerprint() const {
-  Checksum checksum;
-  for (const TokenFile& file : files_) checksum.add(file.fingerprint());
-  return checksum.hex();
+Fingerprint Corpus::fingerprint() const {
+  Checksum sampled, whole;
+  for (const TokenFile& file : files_) {
+    const Fingerprint own = file.fingerprint();
+    sampled.add(own.sampled);
+    whole.add(own.whole);
+  }
+  return {sampled.hex(), whole.hex()};
 }
 
 void Corpus::append(Index sequence, TokenBatch& batch) const {
@@ -163,18 +177,26 @@ void Corpus::append_stretch(Index at, Index end, TokenBatch& batch) const {
   }
 }
 
-Index Sequences::count() const {
-  Index all = 0;
-  for (const Part& part : parts) all += part.count;
-  return all;
+Sequences Sequences::of(Corpus corpus, Index first, Index end) {
+  return {end - first,
+          [first, shared = std::make_shared<const Corpus>(std::move(corpus))](
+              Index sequence, TokenBatch& batch) { shared->append(first + sequence, batch); }};
 }
 
-void Sequences::append(Index sequence, TokenBatch& batch) const {
-  for (const auto& [corpus, first, size] : parts) {
-    if (sequence < size) return corpus->append(first + sequence, batch);
-    sequence -= size;
+Sequences Sequences::followed_by(const Sequences& more) const {
+  return {count + more.count, [first = *this, more](Index sequence, TokenBatch& batch) {
+            sequence < first.count ? first.append(sequence, batch)
+                                   : more.append(sequence - first.count, batch);
+          }};
+}
+
+bool Sequences::has_target() const {
+  for (Index sequence = 0; sequence < count; ++sequence) {
+    TokenBatch batch;
+    append(sequence, batch);
+    if (batch.target_count > 0) return true;
   }
-  expect(false);
+  return false;
 }
 
 }  // namespace turnout

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <vector>
 
 #include "io/token_file.h"
@@ -10,23 +11,34 @@ namespace turnout {
 /// Files cut into sequences of at most `seq_len` tokens, in which no token attends to, or predicts,
 /// another document. Sequence i of a stream is its tokens i · seq_len to (i + 1) · seq_len,
 /// inclusive; a shard is a stream, and so are neighbouring files of text or of documents. Chats are
-/// not split: a sequence takes the next ones for as long as they fit.
+/// not split: a sequence takes the next ones for as long as they fit, and a chat that is longer
+/// than `seq_len` is a sequence of its own.
 class Corpus {
  public:
-  /// What is lost to `seq_len`.
+  static constexpr Index kMostHeld = Index{64} << 20;
+
+  struct Lengths {
+    Index seq_len;
+    Index max_len = seq_len;  // Of a chat; the rest of it is cut.
+  };
+
+  /// What is lost to those.
   struct Losses {
     Index tail_tokens = 0;
-    Index cut_chats = 0, emptied_chats = 0, cut_targets = 0, longest_chat = 0;
+    Index cut_chats = 0, emptied_chats = 0, cut_targets = 0;
   };
 
   /// With `keep_tails`, what is left after the last whole sequence of bytes or of a shard is a
   /// shorter one. For documents it always is. Corpora that are blended share one budget of memory,
   /// of which the earlier ones take `held_before`.
-  Corpus(std::vector<TokenFile> files, Index seq_len, bool keep_tails, Index held_before = 0);
+  Corpus(std::vector<TokenFile> files, Lengths lengths, bool keep_tails, Index held_before = 0);
 
   /// Small files are kept in memory. This is how much that is, and would be for other files.
   Index bytes_held() const { return bytes_held_; }
   static Index bytes_held_of(const std::vector<Path>& files);
+
+  /// The tokens that are read of the longest chat, and its file; 0 if there is none.
+  static std::pair<Index, Path> longest_chat(const std::vector<TokenFile>& files);
 
   const std::vector<TokenFile>& files() const { return files_; }
   Index sequences() const { return first_sequence_.back(); }
@@ -37,7 +49,7 @@ class Corpus {
   std::string summary() const;
   const Losses& losses() const { return losses_; }
   /// Of the tokens, and not of the paths.
-  std::string fingerprint() const;
+  Fingerprint fingerprint() const;
 
   void append(Index sequence, TokenBatch& batch) const;
 
@@ -52,7 +64,7 @@ class Corpus {
   std::vector<Index> kept_of_chat(const TokenFile& file, Index chat) const;
   void append_stretch(Index at, Index end, TokenBatch& batch) const;
 
-  Index seq_len_, bytes_held_ = 0;
+  Index seq_len_, max_len_, bytes_held_ = 0;
   std::vector<TokenFile> files_;
   std::vector<Index> first_token_{0};  // For each file, counting over all files.
   std::vector<Stream> streams_;
@@ -60,16 +72,16 @@ class Corpus {
   Losses losses_;
 };
 
-/// Some runs of consecutive sequences.
+/// Numbered sequences, wherever they are from.
 struct Sequences {
-  struct Part {
-    const Corpus* corpus;
-    Index first, count;
-  };
-  std::vector<Part> parts;
+  Index count = 0;
+  std::function<void(Index, TokenBatch&)> append{};
 
-  Index count() const;
-  void append(Index sequence, TokenBatch& batch) const;
+  /// Those from `first` up to `end`.
+  static Sequences of(Corpus corpus, Index first, Index end);
+  static Sequences of(const Corpus& corpus) { return of(corpus, 0, corpus.sequences()); }
+  Sequences followed_by(const Sequences& more) const;
+  bool has_target() const;
 };
 
 }  // namespace turnout

@@ -6,30 +6,53 @@
 
 #include "core/error.h"
 #include "core/random.h"
+#include "train/data/holdout.h"
+#include "train/data/selection.h"
 #include "train/defaults.h"
 
 namespace turnout {
+namespace {
 
-Corpus open_corpus(Preparation& preparation, const std::vector<std::string>& patterns,
-                   std::string_view setting, Index seq_len, bool keep_tails, const Notify& notify,
-                   Index held_before) {
-  Corpus corpus(preparation.open(patterns, setting), seq_len, keep_tails, held_before);
+// A trained model has never seen positions past its own, so going there takes a decision.
+void make_room_for_chats(const std::vector<TokenFile>& files, const ModelSource& model,
+                         Options& options) {
+  const auto [longest, file] = Corpus::longest_chat(files);
+  const Index positions = model.config.max_positions;
+  require(options.max_len != kUnset || !model.is_trained || longest <= positions,
+          "{0}: a chat has {1} tokens, but the model's max_position_embeddings is {2}; shorten it, "
+          "or set max_len={2} to cut such chats, or max_len={1} to take them whole",
+          file.string(), longest, positions);
+  default_max_len(options, longest);
+}
+
+Corpus packed(const std::vector<TokenFile>& files, const Options& options, std::string_view setting,
+              bool is_scored, const Notify& notify, Index held_before = 0) {
+  Corpus corpus(files, {options.seq_len, options.max_len}, is_scored, held_before);
   if (const Corpus::Losses& lost = corpus.losses(); lost.cut_targets > 0) {
     notify(
-        fmt::format("warning: {}: seq_len={} cuts {} of {} chats short, and leaves out {} that it "
-                    "cuts before any reply; {} reply tokens are lost. seq_len={} would keep all",
-                    setting, seq_len, lost.cut_chats, corpus.chats(), lost.emptied_chats,
-                    lost.cut_targets, lost.longest_chat));
+        fmt::format("warning: {}: max_len={} cuts {} of {} chats short, and leaves out {} that it "
+                    "cuts before any reply; {} reply tokens are lost. max_len={} would keep all",
+                    setting, options.max_len, lost.cut_chats, corpus.chats(), lost.emptied_chats,
+                    lost.cut_targets, Corpus::longest_chat(files).first));
   }
-  require(!keep_tails || corpus.sequences() > 0,
-          "{}: {} has too few tokens to score ({}); give more", setting, patterns.front(),
+  require(!is_scored || Sequences::of(corpus).has_target(),
+          "{}: {} has too few tokens to score ({}); give more", setting, corpus.name(),
           corpus.tokens());
   return corpus;
 }
 
-Dataset::Dataset(Options& options, ModelSource& source, const Notify& notify)
-    : weights_(options.data_weights),
-      seq_len_(options.seq_len),
+}  // namespace
+
+Corpus open_for_scoring(Preparation& preparation, const std::vector<Path>& files, Options& options,
+                        std::string_view setting, const Notify& notify) {
+  const std::vector<TokenFile> opened = preparation.open(files);
+  make_room_for_chats(opened, preparation.source(), options);
+  return packed(opened, options, setting, true, notify);
+}
+
+Dataset::Dataset(Options& options, Preparation& preparation, const Notify& notify)
+    : cache_(preparation.cache()),
+      weights_(options.data_weights),
       seed_(options.seed),
       mtp_depth_(options.mtp_depth),
       shuffle_(options.shuffle) {
@@ -37,35 +60,64 @@ Dataset::Dataset(Options& options, ModelSource& source, const Notify& notify)
           "data_weights has {} numbers, but data has {} entries; give one for each, and put a glob "
           "in quotes",
           weights_.size(), options.data.size());
-  Preparation preparation(source, options, notify);
-  const auto add = [&](const std::vector<std::string>& patterns) {
-    sources_.push_back(
-        open_corpus(preparation, patterns, "data", seq_len_, false, notify, bytes_held_));
-    bytes_held_ += sources_.back().bytes_held();
-    held_out_.push_back(0);
-  };
-  if (weights_.empty()) add(options.data);
-  for (std::size_t i = 0; i < weights_.size(); ++i) add({options.data[i]});
   if (weights_.empty()) weights_ = {1};
   for (auto weight = weights_.begin(); weight != weights_.end(); ++weight)
     parts_.push_back(*weight / std::accumulate(weight, weights_.end(), 0.0));
-  if (!options.val_data.empty()) {
-    validation_corpus_ =
-        open_corpus(preparation, options.val_data, "val_data", seq_len_, true, notify);
+
+  const DataFiles paths = select_for_training(options, notify);
+  std::vector<std::vector<TokenFile>> sources;
+  sources.reserve(paths.sources.size());
+  for (const auto& source : paths.sources) sources.push_back(preparation.open(source));
+  const std::vector<TokenFile> validation = preparation.open(paths.validation);
+  std::vector<TokenFile> all = validation;
+  for (const auto& files : sources) all.insert(all.end(), files.begin(), files.end());
+  make_room_for_chats(all, preparation.source(), options);
+  max_len_ = options.longest_sequence();
+
+  Index sequences = 0;
+  for (const auto& files : sources) {
+    sources_.push_back(packed(files, options, "data", false, notify, bytes_held_));
+    bytes_held_ += sources_.back().bytes_held();
+    sequences += sources_.back().sequences();
+  }
+  if (!validation.empty()) {
+    validation_corpus_ = packed(validation, options, "val_data", true, notify);
+    validation_ = Sequences::of(*validation_corpus_);
     bytes_held_ += validation_corpus_->bytes_held();
   }
-
-  default_held_out(options, training_sequences());
-  for (std::size_t i = 0; i < sources_.size(); ++i) {
-    const Index count = sources_[i].sequences();
-    if (options.val_fraction == 0 || count == 0 || (count == 1 && sources_.size() > 1)) continue;
-    held_out_[i] =
-        std::max<Index>(std::llround(options.val_fraction * static_cast<double>(count)), 1);
-  }
+  default_held_out(options, validation_corpus_ ? 0 : sequences);
+  hold_out(options);
   const bool has_chats =
       std::ranges::any_of(sources_, [](const Corpus& each) { return each.chats() > 0; });
   default_batch(options, has_chats ? training_sequences() : 0);
   batch_ = options.batch;
+}
+
+// Where there are no records to choose from, it is the end of each source, as in Megatron.
+void Dataset::hold_out(const Options& options) {
+  for (const Corpus& source : sources_) {
+    const Index count = source.sequences();
+    if (options.val_fraction == 0 || count == 0 || (count == 1 && sources_.size() > 1)) {
+      training_.push_back(Sequences::of(source));
+      continue;
+    }
+    const auto split = options.circumstances.rules > 1
+                           ? hold_out_records(source.files(), options.val_fraction)
+                           : std::nullopt;
+    if (split) {
+      // The files that are held in memory are shared with the source, and no others are added.
+      const auto sequences_of = [&](const std::vector<TokenFile>& files) {
+        return Sequences::of({files, {options.seq_len, options.max_len}, true, Corpus::kMostHeld});
+      };
+      training_.push_back(sequences_of(split->training));
+      validation_ = validation_.followed_by(sequences_of(split->held_out));
+      continue;
+    }
+    const Index kept =
+        count - std::max<Index>(std::llround(options.val_fraction * static_cast<double>(count)), 1);
+    training_.push_back(Sequences::of(source, 0, kept));
+    validation_ = validation_.followed_by(Sequences::of(source, kept, count));
+  }
 }
 
 void Dataset::require_enough(const Options& options) const {
@@ -74,12 +126,18 @@ void Dataset::require_enough(const Options& options) const {
     tokens += sources_[i].tokens();
     require(sources_.size() == 1 || training_sequences(i) > 0,
             "data: {} gives no sequence of {} to train on; leave it out, or lower seq_len",
-            options.data[i], seq_len_);
+            options.data[i], options.seq_len);
+    require(training_sequences(i) == 0 || training_[i].has_target(),
+            "data: {} has no token to predict: each document is one token long, or none is marked "
+            "for training",
+            sources_[i].name());
   }
   require(training_sequences() >= batch_,
           "data: {} has too little to train on: {} tokens give {} sequences of {}, and a batch is "
           "{}; give more data, or lower batch or seq_len",
-          options.data.front(), tokens, training_sequences(), seq_len_, batch_);
+          options.data.front(), tokens, training_sequences(), options.seq_len, batch_);
+  require(validation_.count == 0 || validation_.has_target(),
+          "val_fraction: what it holds out has no token to predict; raise it, or set it to 0");
 }
 
 Index Dataset::training_sequences() const {
@@ -92,18 +150,14 @@ double Dataset::share(Index source) const {
   return weights_[source] / std::accumulate(weights_.begin(), weights_.end(), 0.0);
 }
 
-Sequences Dataset::validation() const {
-  if (validation_corpus_) return {{{&*validation_corpus_, 0, validation_corpus_->sequences()}}};
-  Sequences held_out;
-  for (Index i = 0; i < std::ssize(sources_); ++i)
-    held_out.parts.push_back({&sources_[i], training_sequences(i), held_out_[i]});
-  return held_out;
-}
-
 std::string Dataset::fingerprint() const {
-  std::string all;
-  for (const Corpus& source : sources_) all += source.fingerprint();
-  return sources_.size() == 1 ? all : Checksum().add(all).hex();
+  Fingerprint all;
+  for (const Corpus& source : sources_) {
+    const Fingerprint own = source.fingerprint();
+    all = {all.sampled + own.sampled, all.whole + own.whole};
+  }
+  if (sources_.size() == 1) return all.text();
+  return Fingerprint{Checksum().add(all.sampled).hex(), Checksum().add(all.whole).hex()}.text();
 }
 
 // Each source takes the draws at which its running share passes a whole number, and hands the
@@ -123,8 +177,8 @@ void Dataset::append_draw(Index draw, TokenBatch& batch) const {
   const Index count = training_sequences(source);
   const RandomStream epoch_order(seed_, draw / count,
                                  source == 0 ? "shuffle" : fmt::format("shuffle {}", source));
-  sources_[source].append(shuffle_ ? epoch_order.permuted(draw % count, count) : draw % count,
-                          batch);
+  training_[source].append(shuffle_ ? epoch_order.permuted(draw % count, count) : draw % count,
+                           batch);
 }
 
 std::vector<TokenBatch> Dataset::step_batches(Index step, Index microbatch, const Layout& layout,
@@ -133,10 +187,16 @@ std::vector<TokenBatch> Dataset::step_batches(Index step, Index microbatch, cons
   for (Index nth = 0; TokenBatch& batch : batches) {
     const Index first = (step - 1) * batch_ + layout.microbatch_of(rank, nth++) * microbatch;
     for (Index draw = first; draw < first + microbatch; ++draw) append_draw(draw, batch);
-    batch.room = microbatch * seq_len_;
+    batch.room = microbatch * max_len_;
     batch.look_ahead(mtp_depth_);
   }
   return batches;
+}
+
+Sequences Dataset::step_sequences(Index step) const {
+  return {batch_, [this, step](Index sequence, TokenBatch& batch) {
+            append_draw((step - 1) * batch_ + sequence, batch);
+          }};
 }
 
 }  // namespace turnout

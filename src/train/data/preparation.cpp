@@ -2,38 +2,15 @@
 
 #include <fmt/ranges.h>
 
-#include <algorithm>
-
 #include "core/error.h"
-#include "io/atomic.h"
-#include "io/find_files.h"
 #include "io/text.h"
+#include "train/data/splits.h"
 
 namespace turnout {
 namespace {
 
-namespace fs = std::filesystem;
-
 // Raise it when the same files would get other tokens, so that the cache is not used.
-constexpr Index kPreparationVersion = 3;
-
-Path cache_folder() {
-  for (const auto& [variable, below] : {std::pair("TURNOUT_CACHE", ""),
-                                        {"XDG_CACHE_HOME", "turnout"},
-                                        {"HOME", ".cache/turnout"}}) {
-    const char* value = std::getenv(variable);
-    if (value != nullptr && *value != 0) return Path(value) / below;
-  }
-  refuse("there is nowhere to keep tokenised data; set TURNOUT_CACHE to a folder");
-}
-
-// Reading all of a huge file at each start would cost too much, so there its time stands in.
-std::string content_key(const Path& path) {
-  constexpr Index kWholeUpTo = Index{1} << 30;
-  const InputFile file(path);
-  if (file.size() <= kWholeUpTo) return Checksum().add_file(path).hex();
-  return Checksum().add(file.size()).add(file.modified_at()).add(file.read_up_to(0, 1 << 24)).hex();
-}
+constexpr Index kPreparationVersion = 4;
 
 // Returns the date that the template sees.
 const std::string& apply_chat_settings(ModelSource& source, Options& options) {
@@ -45,31 +22,16 @@ const std::string& apply_chat_settings(ModelSource& source, Options& options) {
 
 }  // namespace
 
-bool needs_parsing(const Path& path) {
-  constexpr std::array kExtensions{".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".gz"};
-  return std::ranges::count(kExtensions, lowercase(path.extension().string())) > 0;
-}
-
 Preparation::Preparation(ModelSource& source, Options& options, Notify notify)
     : source_(source),
       columns_(options.columns),
+      circumstances_(options.circumstances),
       notify_(std::move(notify)),
-      tokenizer_(source, apply_chat_settings(source, options)) {}
+      tokenizer_(source, apply_chat_settings(source, options), circumstances_.rules) {}
 
-std::vector<TokenFile> Preparation::open(const std::vector<std::string>& patterns,
-                                         std::string_view setting) {
+std::vector<TokenFile> Preparation::open(const std::vector<Path>& paths) {
   std::vector<TokenFile> files;
-  for (const std::string& pattern : patterns) {
-    const auto paths = find_files({pattern}, setting);
-    const auto text = std::ranges::find_if_not(paths, needs_parsing);
-    if (text != paths.end() && std::ranges::any_of(paths, needs_parsing)) {
-      notify_(
-          fmt::format("warning: {}: beside records, {} has files such as {}, which are read too; "
-                      "to leave them out, give a glob such as '*.jsonl'",
-                      setting, pattern, text->string()));
-    }
-    for (const Path& path : paths) review(files.emplace_back(open(path)));
-  }
+  for (const Path& path : paths) review(files.emplace_back(open(path)));
   return files;
 }
 
@@ -102,35 +64,21 @@ void Preparation::use_bytes_unless_tokenized(const Path& path) {
 Path Preparation::prepared(const Path& path) {
   if (tokenizer_key_.empty()) tokenizer_key_ = tokenizer_.fingerprint();
   const std::string name = lowercase(path.filename().string());
-  const Path unpacked = name.ends_with(".gz") ? Path(name).stem() : Path(name);
+  const Path unpacked =
+      name.ends_with(".gz") || name.ends_with(".zst") ? Path(name).stem() : Path(name);
   Checksum key;
   key.add(kPreparationVersion)
       .add(tokenizer_key_)
       .add(fmt::format("{}", columns_))
       .add(unpacked.extension().string());
-  const Path folder = cache_folder();
-  Path target = folder / (key.add(content_key(path)).hex() + std::string(kPreparedExtension));
-  std::error_code unreadable;
-  if (fs::exists(target, unreadable)) return target;
-
-  const Path lock_path = Path(target).replace_extension(".lock");
-  std::optional<OutputFile> lock;
-  try {
-    fs::create_directories(folder);
-    lock.emplace(lock_path, OutputFile::Mode::append);
-  } catch (const std::system_error& error) {
-    refuse(
-        "cannot keep tokenised data in {} ({}); set TURNOUT_CACHE to a folder that you can write "
-        "to",
-        folder.string(), error.code().message());
-  }
-  wait_for_lock(lock->descriptor());
-  // Without locks, or from another host, a partial file may be one that is still being written.
-  if (try_lock(lock->descriptor()) == Lock::taken)
-    recover_from_crash(folder, fmt::format("{}-{}-*", target.filename().string(), host_name()));
-  if (!fs::exists(target)) tokenizer_.prepare(path, target, columns_, notify_);
-  fs::remove(lock_path, unreadable);
-  return target;
+  const Index modified_at = InputFile(path).modified_at();
+  const std::string content = content_hash(path);
+  return cache_->get(key.add(content).hex(), circumstances_.deadline, [&](const Path& target) {
+    tokenizer_.prepare(path, target, columns_, notify_);
+    require(InputFile(path).modified_at() == modified_at && content_hash(path) == content,
+            "{}: it changed while it was being tokenised; run the command again once it is whole",
+            path.string());
+  });
 }
 
 void Preparation::review(const TokenFile& file) {
@@ -147,13 +95,11 @@ void Preparation::review(const TokenFile& file) {
   require(own.empty() || note.value("vocabulary", Json()) == own,
           "{}: it was prepared with another model's tokenizer; prepare it again for this one",
           name);
-  if (file.kind() == TokenKind::chats && note.contains("template") &&
-      note["template"] != tokenizer_.template_fingerprint()) {
-    notify_(fmt::format(
-        "warning: {}: it was prepared with another chat template or tokenizer_config.json; "
-        "prepare it again, unless they write chats alike",
-        name));
-  }
+  require(file.kind() != TokenKind::chats || circumstances_.is_resumed || own.empty() ||
+              tokenizer_.has_templates_of(note),
+          "{}: it was prepared with another chat template; give that one as chat_template, or "
+          "prepare it again",
+          name);
   if (const Json end = note.value("end_of_turn", Json());
       is_whole_within(end, 0, source_.config.vocabulary - 1)) {
     source_.tokenizer.add_end_token(end, Json::parse(source_.config.source));

@@ -1,14 +1,12 @@
 #pragma once
 
+#include "io/cache.h"
 #include "io/token_file.h"
 #include "model/files/source.h"
-#include "train/data/tokenizer.h"
+#include "model/files/tokenizer.h"
 #include "train/options.h"
 
 namespace turnout {
-
-/// Read as bytes, such a file would train the model on its punctuation.
-bool needs_parsing(const Path& path);
 
 /// Opens a user's files as tokens for one model. Those that need tokenising go through a cache.
 class Preparation {
@@ -17,8 +15,13 @@ class Preparation {
   /// `chat_date`, if the template reads it.
   Preparation(ModelSource& source, Options& options, Notify notify);
 
-  /// Says what was left out of the files. `setting` is for messages.
-  std::vector<TokenFile> open(const std::vector<std::string>& patterns, std::string_view setting);
+  /// Says what was left out of the files.
+  std::vector<TokenFile> open(const std::vector<Path>& paths);
+
+  const ModelSource& source() const { return source_; }
+  Tokenizer& tokenizer() { return tokenizer_; }
+  /// It must outlive the files.
+  const std::shared_ptr<TokenCache>& cache() const { return cache_; }
 
  private:
   TokenFile open(const Path& path);
@@ -28,9 +31,11 @@ class Preparation {
 
   ModelSource& source_;
   std::vector<std::string> columns_;
+  Circumstances circumstances_;
   Notify notify_;
   Tokenizer tokenizer_;
   std::string tokenizer_key_;
+  std::shared_ptr<TokenCache> cache_ = std::make_shared<TokenCache>();
   std::set<std::string> said_;
 };
 

@@ -4,6 +4,7 @@
 
 #include "core/error.h"
 #include "io/atomic.h"
+#include "io/text.h"
 #include "train/checkpoints.h"
 #include "train/data/dataset.h"
 #include "train/defaults.h"
@@ -13,26 +14,15 @@ namespace {
 
 constexpr Index kMostShown = 2048;
 
-// A control code in the data must not reach the terminal.
-std::string printable(std::string text) {
-  std::ranges::replace_if(
-      text,
-      [](unsigned char letter) {
-        return (letter < ' ' && letter != '\n' && letter != '\t') || letter == 127;
-      },
-      '?');
-  return text;
-}
-
 std::string sample_text(const TokenFile& file, Index document, Tokenizer& tokenizer, bool colours) {
   const Index start = file.document_start(document), length = file.document_end(document) - start;
   file.require_sound_index(length >= 0);
   std::vector<Index> tokens(std::min(length, kMostShown));
   file.read(start, tokens);
   if (!tokens.empty() && tokens[0] >= 0) tokens[0] = ~tokens[0];  // Nothing predicts the first.
-  std::string text =
-      fmt::format("--- {}, sample {}: {} tokens{} ---\n", file.name.string(), document + 1, length,
-                  length > kMostShown ? fmt::format(", of which the first {}", kMostShown) : "");
+  std::string text = fmt::format(
+      "--- {}, sample {}: {} tokens{} ---\n", printable(file.name.string()), document + 1, length,
+      length > kMostShown ? fmt::format(", of which the first {}", kMostShown) : "");
   // Each run is decoded with all before it, because a token's text can depend on its neighbour.
   std::vector<Index> ids;
   for (std::size_t shown = 0; ids.size() < tokens.size();) {
@@ -54,13 +44,17 @@ void copy_prepared(const std::vector<const TokenFile*>& files, const Path& folde
     require(file->name != file->path(),
             "--to: {} needs no preparing; leave it out, and train on it as it is",
             file->name.string());
-    const auto [copy, is_new] =
-        copies.emplace((folder / file->name.filename()) += kPreparedExtension, file);
+    const Path own = folder / file->name.filename();
+    // The shards of a saved data set's splits have equal names, so they keep their folder's.
+    const Path name = file->name.extension() == ".arrow"
+                          ? folder / file->name.parent_path().filename() / own.filename()
+                          : own;
+    const auto [copy, is_new] = copies.emplace(Path(name) += kPreparedExtension, file);
     require(is_new, "--to: {} and {} have the same name; prepare them into two folders",
             copy->second->name.string(), file->name.string());
   }
-  fs::create_directories(folder);
   for (const auto& [target, file] : copies) {
+    fs::create_directories(target.parent_path());
     replace_file_by_copy(fs::absolute(target), file->path());
     notify("wrote " + target.string());
   }
@@ -73,7 +67,8 @@ void prepare_data(const Settings& settings, const PrepareRequest& request, const
   require(!options.data.empty(), "data is not set; name what to prepare, as in --data chats.jsonl");
   ModelSource source = open_start(options, ModelPart::tokenizer);
   default_seq_len(options, source.config);
-  const Dataset data(options, source, notify);
+  Preparation preparation(source, options, notify);
+  const Dataset data(options, preparation, notify);
   std::vector<const Corpus*> corpora;
   for (const Corpus& corpus : data.sources()) corpora.push_back(&corpus);
   if (data.validation_corpus()) corpora.push_back(&*data.validation_corpus());
@@ -82,14 +77,13 @@ void prepare_data(const Settings& settings, const PrepareRequest& request, const
   for (const Corpus* corpus : corpora) {
     for (const TokenFile& file : corpus->files()) files.push_back(&file);
     notify(fmt::format("{}: {}, in {} sequences of up to {}", corpus->name(), corpus->summary(),
-                       corpus->sequences(), options.seq_len));
+                       corpus->sequences(), options.longest_sequence()));
   }
   if (!request.folder.empty()) copy_prepared(files, request.folder, notify);
   if (request.samples > 0) notify("What is trained stands between ⟦ and ⟧.");
-  Tokenizer tokenizer(source, options.chat_date);
   for (Index left = request.samples; const TokenFile* file : files) {
     for (Index document = 0; document < file->documents() && left > 0; ++document, --left) {
-      notify(sample_text(*file, document, tokenizer, request.colours));
+      request.show(sample_text(*file, document, preparation.tokenizer(), request.colours));
     }
   }
 }

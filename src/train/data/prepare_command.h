@@ -12,6 +12,7 @@ struct PrepareRequest {
   Index samples = 0;     // To show.
   std::string folder{};  // For copies of the prepared files.
   bool colours = false;
+  Notify show{};  // Gets each sample, in which only its colours are control codes.
 };
 
 /// Takes a training command's settings. Tokenises its data, and says what a run would make of it.

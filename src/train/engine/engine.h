@@ -22,6 +22,7 @@ struct EngineOptions {
   Remat remat{};
   Layout layout{};
   std::shared_ptr<Backend> backend = cpu_backend();
+  Index sequence_length = 0;  // For the `sequence` balance loss; by default `positions`.
 };
 
 /// What a training step's passes need beyond their tokens.

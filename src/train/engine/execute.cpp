@@ -35,7 +35,7 @@ Engine::Slot& Engine::begin_pass(const TokenBatch& batch, Index microbatch, Purp
                                  const StepInputs& inputs) {
   const auto idle = std::ranges::find_if(slots_, [](const Slot& slot) { return !slot.state; });
   Slot& slot = idle != slots_.end() ? *idle : add_slot();
-  slot.batch = upload_batch(context_, slot.saved, batch);
+  slot.batch = upload_batch(context_, slot.saved, batch, config_);
   // A step's micro-batches have equal room, so this is the same under every layout.
   const Index first_token = purpose == Purpose::train
                                 ? layout().microbatch_of(parameters_.rank(), microbatch) *
@@ -50,7 +50,9 @@ Engine::Slot& Engine::begin_pass(const TokenBatch& batch, Index microbatch, Purp
       .loss_weights = inputs.weights,
       .cache = purpose == Purpose::generate ? &cache_ : nullptr,
       .rotary_table = rotary_table_,
-      .routing = {{inputs.seed, inputs.step, 0, first_token}, options_.positions, route_counts_},
+      .routing = {{inputs.seed, inputs.step, 0, first_token},
+                  options_.sequence_length > 0 ? options_.sequence_length : options_.positions,
+                  route_counts_},
       .remat = options_.remat,
       .expert_group = group_,
       .outgoing = outgoing_,

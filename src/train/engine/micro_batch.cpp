@@ -1,12 +1,32 @@
 #include "train/engine/micro_batch.h"
 
 namespace turnout {
+namespace {
 
-MicroBatch upload_batch(Context& context, Arena& arena, const TokenBatch& batch) {
+// The padding token's embedding gets no gradient, as in PyTorch.
+std::vector<Index> trained_rows_of(const TokenBatch& batch, const ModelConfig& config) {
+  const auto found = config.tuning.trained_tokens.find(kEmbeddingName);
+  if (found == config.tuning.trained_tokens.end()) return {};
+  std::map<Index, Index> row_of;
+  for (Index row = 0; const Index id : found->second) row_of[id] = row++;
+  row_of.erase(config.padding_token);
+  std::vector<Index> rows;
+  rows.reserve(batch.tokens.size());
+  for (const Index id : batch.tokens)
+    rows.push_back(row_of.contains(id) ? row_of[id] : std::ssize(found->second));
+  return rows;
+}
+
+}  // namespace
+
+MicroBatch upload_batch(Context& context, Arena& arena, const TokenBatch& batch,
+                        const ModelConfig& config) {
+  const std::vector<Index> trained_rows = trained_rows_of(batch, config);
   const Index tokens = std::ssize(batch.tokens);
   // Five lists for the model, of which the offsets may have one more, and four for each depth.
   const Tensor room =
-      arena.allocate("micro-batch", DType::i64, {(5 + 4 * std::ssize(batch.ahead)) * tokens + 1});
+      arena.allocate("micro-batch", DType::i64,
+                     {(5 + 4 * std::ssize(batch.ahead)) * tokens + 1 + std::ssize(trained_rows)});
   std::vector<Index> packed;
   const auto add = [&](const std::vector<Index>& values) {
     packed.insert(packed.end(), values.begin(), values.end());
@@ -27,6 +47,7 @@ MicroBatch upload_batch(Context& context, Arena& arena, const TokenBatch& batch)
     uploaded.ahead.push_back(
         {add(shifted.tokens), add_targets(shifted.targets), add(shifted.mask)});
   }
+  if (!trained_rows.empty()) uploaded.trained_rows = add(trained_rows);
   if (!context.is_dry_run()) {
     const Index count = std::ssize(packed);
     context.backend().upload({packed.data(), DType::i64, {count}}, room.slice(0, 0, count));

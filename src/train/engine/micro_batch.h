@@ -1,5 +1,6 @@
 #pragma once
 
+#include "model/config.h"
 #include "model/pass.h"
 #include "train/engine/token_batch.h"
 
@@ -7,6 +8,7 @@ namespace turnout {
 
 /// Puts a batch where kernels read it, in one transfer. It takes as much of the arena for any
 /// documents and targets as for the most that its tokens can have.
-MicroBatch upload_batch(Context& context, Arena& arena, const TokenBatch& batch);
+MicroBatch upload_batch(Context& context, Arena& arena, const TokenBatch& batch,
+                        const ModelConfig& config);
 
 }  // namespace turnout

@@ -56,12 +56,12 @@ Index Resources::process_bytes() const {
 
 std::shared_ptr<const RunPlan> plan_run(const Options& options, const ModelConfig& config,
                                         Purpose purpose, const Resources& resources) {
-  RunShape shape{
-      .engine = {purpose, options.precision, resources.threads, options.seq_len, options.remat,
-                 arrange(options, config, resources.ranks, purpose == Purpose::train),
-                 resources.backend},
-      .microbatch = options.microbatch,
-      .process_bytes = resources.process_bytes()};
+  RunShape shape{.engine = {purpose, options.precision, resources.threads,
+                            options.longest_sequence(), options.remat,
+                            arrange(options, config, resources.ranks, purpose == Purpose::train),
+                            resources.backend, options.seq_len},
+                 .microbatch = options.microbatch,
+                 .process_bytes = resources.process_bytes()};
   Layout& layout = shape.engine.layout;
   const auto plan_with = [&](bool overlap) {
     layout.pipeline.overlap = overlap;

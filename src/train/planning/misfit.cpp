@@ -24,15 +24,21 @@ class RemedySearch {
 
   std::string find() {
     const bool found = change_sharding() || change_schedule() || shrink_passes() || add_ranks();
-    if (!found) return "use a smaller model or seq_len, or more memory";
+    const std::string cutting =
+        options_.max_len > options_.seq_len
+            ? fmt::format(". The longest chat has {} tokens; a lower max_len cuts it",
+                          options_.max_len)
+            : "";
+    if (!found) return "use a smaller model or seq_len, or more memory" + cutting;
     std::vector<std::string> words;
     words.reserve(changes_.size());
     for (const auto& [name, value] : changes_)
       words.push_back(value.empty() ? name : fmt::format("{}={}", name, value));
-    return fmt::format("it would fit with {}{}", fmt::join(words, " "),
+    return fmt::format("it would fit with {}{}{}", fmt::join(words, " "),
                        resources_.ranks > plan_.layout().mesh.ranks()
                            ? fmt::format(" on {} ranks", resources_.ranks)
-                           : "");
+                           : "",
+                       cutting);
   }
 
  private:

@@ -10,7 +10,7 @@
 #include "plan/drawing.h"
 #include "train/checkpoints.h"
 #include "train/data/corpus.h"
-#include "train/data/preparation.h"
+#include "train/data/splits.h"
 #include "train/defaults.h"
 #include "train/model_settings.h"
 #include "train/planning/arrange.h"
@@ -58,8 +58,8 @@ PlanReport report_plan(const Settings& settings, const PlanRequest& request) {
   std::ranges::move(warnings_about(*plan, options, resources), std::back_inserter(warnings));
   if (!settings.contains("batch") && may_be_chats(options.data)) {
     warnings.emplace_back(
-        "warning: data is not read here, and train takes a smaller batch for a small set of chats; "
-        "set batch to plan exactly");
+        "warning: data is not read here. For chats, train may take a smaller batch, and makes room "
+        "for the longest; set batch and max_len to plan exactly");
   }
   if (const std::string misfit = explain_misfit(*plan, options, resources); !misfit.empty()) {
     warnings.push_back("warning: " + misfit);

@@ -107,8 +107,10 @@ void head_cross_entropy(Context& context, const Tensor& input, const Head& head,
                              row_of(gradients.input, picks.data<Index>()[row]), hidden, false);
     });
     if (!gradients.weight) continue;
-    turnout::matmul(context, d_logits.transposed(), rows, gradients.weight,
-                    first == 0 ? gradients.write : Write::accumulate);
+    const Write write = first == 0 ? gradients.write : Write::accumulate;
+    gradients.runs.empty()
+        ? turnout::matmul(context, d_logits.transposed(), rows, gradients.weight, write)
+        : multiply_head_runs(context, d_logits, rows, gradients, write);
   }
 }
 

@@ -88,10 +88,14 @@ void head_cross_entropy(Context& context, const Tensor& input, const Head& head,
         context, count, ceil_div(hidden, kPackElements),
         ScatterScored{rows_of(d_rows), rows_of(gradients.input), pointer<Index>(picks), tokens});
     if (!gradients.weight) continue;
+    const Write write = first == 0 ? gradients.write : Write::accumulate;
+    if (!gradients.runs.empty()) {
+      multiply_head_runs(context, d_logits, rows, gradients, write);
+      continue;
+    }
     for_each_vocabulary_part(vocabulary, [&](Index from, Index width) {
       turnout::matmul(context, d_logits.slice(1, from, width).transposed(), rows,
-                      gradients.weight.slice(0, from, width),
-                      first == 0 ? gradients.write : Write::accumulate);
+                      gradients.weight.slice(0, from, width), write);
     });
   }
 }

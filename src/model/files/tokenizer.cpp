@@ -1,4 +1,4 @@
-#include "train/data/tokenizer.h"
+#include "model/files/tokenizer.h"
 
 #include <ctime>
 
@@ -6,19 +6,32 @@
 #include "io/checksum.h"
 
 namespace turnout {
+namespace {
+
+constexpr const char* kTemplatesKey = "chat_templates";
+
+}  // namespace
 
 std::string Tokenizer::fingerprint() const {
   Checksum checksum;
   for (const auto& [name, content] : files_.deciding_files()) checksum.add(name).add(content);
-  return checksum.add(model_type_).add(date_).hex();
+  return checksum.add(model_type_).add(date_).add(rules_).hex();
 }
 
-std::string Tokenizer::template_fingerprint() const {
+// Notes from the first release have only a hash of all the files beside the vocabulary.
+bool Tokenizer::has_templates_of(const Json& note) const {
+  if (note.contains(kTemplatesKey)) return note[kTemplatesKey] == files_.templates_fingerprint();
   Checksum checksum;
   for (const auto& [name, content] : files_.deciding_files()) {
-    if (name != "tokenizer.json") checksum.add(content);
+    const bool was_hashed = name != "tokenizer.json" && name != "added_tokens.json" &&
+                            name.find('/') == std::string::npos;
+    if (was_hashed) checksum.add(content);
   }
-  return checksum.hex();
+  return note.value("template", Json(checksum.hex())) == checksum.hex();
+}
+
+Json Tokenizer::files_for(const std::string& model_type) {
+  return ask({{"do", "portable"}, {"model_type", model_type}}, "copying the model's tokenizer");
 }
 
 Json Tokenizer::ask(const Json& request, const std::string& purpose, const Notify& notify) {
@@ -30,6 +43,7 @@ Json Tokenizer::ask(const Json& request, const std::string& purpose, const Notif
     helper_.emplace(purpose).ask({{"do", "open"},
                                   {"files", files_.deciding_files()},
                                   {"model_type", model_type_},
+                                  {"rules", rules_},
                                   {"date", date_.empty() ? today() : date_}});
   }
   return helper_->ask(request, notify);
@@ -41,7 +55,8 @@ void Tokenizer::prepare(const Path& source, const Path& target,
        {"source", PythonHelper::json_from(source)},
        {"target", PythonHelper::json_from(target)},
        {"columns", columns},
-       {"origin", {{"vocabulary", files_.fingerprint()}, {"template", template_fingerprint()}}}},
+       {"origin",
+        {{"vocabulary", files_.fingerprint()}, {kTemplatesKey, files_.templates_fingerprint()}}}},
       source.string() + ": tokenising it", notify);
 }
 

@@ -2,6 +2,7 @@
 
 #include <optional>
 
+#include "io/format_version.h"
 #include "io/python_helper.h"
 #include "model/files/source.h"
 
@@ -10,14 +11,21 @@ namespace turnout {
 /// A model's tokenizer and chat template. They run in Python, which starts when first needed.
 class Tokenizer {
  public:
-  /// `date` is the one that a chat template sees.
-  Tokenizer(const ModelSource& model, std::string date)
-      : files_(model.tokenizer), model_type_(model.config.family->name), date_(std::move(date)) {}
+  /// `date` is the one that a chat template sees. `rules` is the version of the rules by which
+  /// records become tokens.
+  Tokenizer(const ModelSource& model, std::string date, int rules = kLatestRules)
+      : files_(model.tokenizer),
+        model_type_(model.config.family->name),
+        date_(std::move(date)),
+        rules_(rules) {}
 
   /// Changes when any text or chat might get other ids.
   std::string fingerprint() const;
-  /// Changes with the chat template, and with the other files beside the vocabulary.
-  std::string template_fingerprint() const;
+  /// Whether a prepared file with this note was made with the same chat templates.
+  bool has_templates_of(const Json& note) const;
+  /// The files to replace, so that transformers gives the same ids in the folder of another type of
+  /// model, or with "" in that of an adapter. It chooses a tokenizer's class by that type.
+  Json files_for(const std::string& model_type);
   /// Writes the records of `source` as a prepared file.
   void prepare(const Path& source, const Path& target, const std::vector<std::string>& columns,
                const Notify& notify);
@@ -32,6 +40,7 @@ class Tokenizer {
 
   const TokenizerFiles& files_;
   std::string model_type_, date_;
+  int rules_;
   std::optional<PythonHelper> helper_;
 };
 
