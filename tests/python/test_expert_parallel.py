@@ -6,7 +6,11 @@ import multiprocessing
 import pytest
 import torch
 from torch import distributed
+from torch.distributed import checkpoint
+from torch.distributed.checkpoint.state_dict import get_state_dict
+from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils._pytree import tree_map_only
 from turnout.torch import MoE, keep_experts_from_ddp
 
 RANKS = 3
@@ -33,8 +37,10 @@ def loss_of(layer, x):
 
 def assert_same_gradients(spread, whole, own):
     for (name, ours), theirs in zip(spread.named_parameters(), whole.parameters(), strict=True):
-        want = theirs.grad[own.start : own.stop] if name.startswith("experts.") else theirs.grad
-        torch.testing.assert_close(ours.grad, want, msg=name)
+        got, want = ours.grad, theirs.grad
+        if name.startswith("experts."):
+            got, want = got.to_local(), want[own.start : own.stop]
+        torch.testing.assert_close(got, want, msg=name)
 
 
 def gradients_match(rank, options):
@@ -67,15 +73,17 @@ def ddp_averages_all_gradients_alike(rank):
     assert_same_gradients(spread, whole, spread.own_experts)
     inner = MoE(8, 6, 6, group=distributed.group.WORLD)
     keep_experts_from_ddp(inner)
-    with pytest.raises(RuntimeError, match="keep_experts_from_ddp"):
-        DistributedDataParallel(torch.nn.Sequential(inner))(inputs[rank])
+    for init_sync in (True, False):
+        with pytest.raises(RuntimeError, match="keep_experts_from_ddp"):
+            DistributedDataParallel(torch.nn.Sequential(inner), init_sync=init_sync)(inputs[rank])
 
 
 def a_whole_state_loads(rank):
     whole, spread = layers()
     whole.experts.down_proj.data += torch.arange(7.0).view(7, 1, 1)
     spread.load_state_dict(whole.state_dict())
-    assert torch.equal(spread.experts.down_proj, whole.experts.down_proj[3 * rank : 3 * rank + 3])
+    own = spread.experts.down_proj.to_local()
+    assert torch.equal(own, whole.experts.down_proj[3 * rank : 3 * rank + 3])
     spread.load_state_dict(spread.state_dict())
     states = [None] * RANKS
     distributed.all_gather_object(states, spread.state_dict())
@@ -85,6 +93,26 @@ def a_whole_state_loads(rank):
     torch.testing.assert_close(torch.compile(spread, backend="eager")(x)[0], whole(x)[0])
 
 
+def a_checkpoint_loads_on_fewer_processes(rank, folder):
+    def state_of(layer, steps):
+        optimizer = torch.optim.AdamW(layer.parameters())
+        for _ in range(steps):
+            for each in layer.parameters():
+                each.grad = each.detach().cos()
+            optimizer.step()
+        weights, moments = get_state_dict(layer, optimizer)
+        return {"weights": weights, "moments": moments["state"]}
+
+    whole, spread = layers()
+    checkpoint.save(state_of(spread, 2), checkpoint_id=folder)
+    pair = distributed.new_group([1, 2])
+    if rank > 0:
+        state = state_of(MoE(8, 6, 7, group=pair), 1)
+        checkpoint.load(state, checkpoint_id=folder, no_dist=True)
+        state = tree_map_only(DTensor, DTensor.full_tensor, state)
+        torch.testing.assert_close(state, state_of(whole, 2))
+
+
 def work(rank, store):
     torch.set_num_threads(1)
     distributed.init_process_group("gloo", f"file://{store}", rank=rank, world_size=RANKS)
@@ -92,6 +120,7 @@ def work(rank, store):
         gradients_match(rank, options)
     ddp_averages_all_gradients_alike(rank)
     a_whole_state_loads(rank)
+    a_checkpoint_loads_on_fewer_processes(rank, store.with_name("checkpoint"))
     with pytest.raises(ValueError, match="with none"):
         MoE(8, 6, 4, group=distributed.group.WORLD)
     distributed.barrier()

@@ -36,7 +36,8 @@ class MoE(nn.Module):  # type: ignore[misc]
         bias_rate: Keep a balancing bias, which `end_step` moves by this much.
         save_factor: As in `experts`.
         group: Share the experts out over these processes. All must call the layer together, and
-            an expert's gradient is that of the sum of their losses.
+            an expert's gradient is that of the sum of their losses. The experts' parameters are
+            then DTensors.
         options: As in `route`.
     """
 

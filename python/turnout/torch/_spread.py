@@ -16,7 +16,7 @@ class Spread:
     def __init__(self, experts: int, group: Any) -> None:
         if not isinstance(group, distributed.ProcessGroup):
             raise TypeError(f"group must be a ProcessGroup that this process is in, not {group!r}")
-        self.group, self.ranks = group, group.size()
+        self.group, self.ranks, self.total = group, group.size(), experts
         self.per_rank = -(-experts // self.ranks)
         if self.per_rank * (self.ranks - 1) >= experts:
             raise ValueError(
@@ -25,6 +25,17 @@ class Spread:
             )
         first = group.rank() * self.per_rank
         self.own = range(first, min(first + self.per_rank, experts))
+        self.store = distributed.distributed_c10d._get_process_group_store(group)
+        self._meshes: dict[str, Any] = {}
+
+    def mesh(self, device: torch.device) -> Any:
+        """A DTensor's mesh has a type of device, and a layer may be moved to another."""
+        kind = device.type
+        if kind == "meta":
+            kind = "cuda" if "nccl" in distributed.get_backend(self.group) else "cpu"
+        if kind not in self._meshes:
+            self._meshes[kind] = distributed.DeviceMesh.from_group(self.group, kind)
+        return self._meshes[kind]
 
     def __deepcopy__(self, _memo: object) -> "Spread":
         return self  # A copy of a model stays in its group.

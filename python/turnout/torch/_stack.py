@@ -1,5 +1,6 @@
 """A module that holds some experts' matrices."""
 
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -8,9 +9,10 @@ from torch.nn.parallel import DistributedDataParallel
 
 from turnout.torch._experts import through_experts
 from turnout.torch._layer import Activation, Projection
+from turnout.torch._shard_file import experts_in
 from turnout.torch._spread import Spread
 
-_OWN_KEY = "own_experts"
+_OWN_KEY = "own_experts"  # Some files of one process's experts say here which they are.
 
 
 class ExpertStack(nn.Module):  # type: ignore[misc]
@@ -33,7 +35,10 @@ class ExpertStack(nn.Module):  # type: ignore[misc]
         self.activation, self.gated, self.save_factor = activation, gated, save_factor
 
         def empty(*shape: int) -> nn.Parameter:
-            return nn.Parameter(torch.empty(len(self.own), *shape, **factory))
+            own = torch.empty(len(self.own), *shape, **factory)
+            return nn.Parameter(
+                own if spread is None else _placing_module().new_sharded(own, spread)
+            )
 
         columns = 2 * width if gated else width
         self.gate_up_proj, self.down_proj = empty(columns, hidden), empty(hidden, width)
@@ -41,6 +46,7 @@ class ExpertStack(nn.Module):  # type: ignore[misc]
         self.register_parameter("down_proj_bias", empty(hidden) if has_bias else None)
         self.reset_parameters()
 
+    @torch.no_grad()  # type: ignore[untyped-decorator]
     def reset_parameters(self) -> None:
         """As nn.Linear does. Other processes' experts are drawn too, so that no two start alike."""
         for weight, _, bias in self._projections():
@@ -61,35 +67,32 @@ class ExpertStack(nn.Module):  # type: ignore[misc]
         ddp = getattr(DistributedDataParallel, "_active_ddp_module", None)
         if any(each is self.down_proj for each in getattr(ddp, "_module_parameters", ())):
             raise RuntimeError(
-                "DistributedDataParallel has given every process the first one's experts; build "
-                "the model again, and call keep_experts_from_ddp on the very module that DDP wraps"
+                "DistributedDataParallel takes each process's experts for copies; first call "
+                "keep_experts_from_ddp on the very module that it wraps"
             )
-
-    def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(state, prefix, keep_vars)
-        if self.spread:
-            state[prefix + _OWN_KEY] = torch.tensor([self.own.start, self.own.stop])
 
     def _load_from_state_dict(
         self, state: dict[str, Any], prefix: str, *arguments: Any, **keywords: Any
     ) -> None:
-        if self.spread:
-            self._keep_own(state, prefix)
+        ends = state.pop(prefix + _OWN_KEY, None)
+        held = None if ends is None else range(*map(int, ends.tolist()))
+        for name, _ in self.named_parameters(prefix.rstrip(".")):
+            if isinstance(state.get(name), Tensor):
+                state[name] = self._loadable(name, state[name], held)
         super()._load_from_state_dict(state, prefix, *arguments, **keywords)
 
-    def _keep_own(self, state: dict[str, Any], prefix: str) -> None:
-        ends = state.pop(prefix + _OWN_KEY, None)
-        held = range(self.total) if ends is None else range(*ends.tolist())
-        for name, _ in self.named_parameters(prefix.rstrip(".")):
-            if name not in state:
-                continue
-            if len(state[name]) != len(held) or held not in (self.own, range(self.total)):
-                raise RuntimeError(
-                    f"{name} is not this process's experts, {self.own}, or all {self.total}; "
-                    "save a state_dict on each process, and load each on the same rank"
-                )
-            if held != self.own:
-                state[name] = state[name][self.own.start : self.own.stop].clone()
+    def _loadable(self, name: str, saved: Tensor, held: range | None) -> Tensor:
+        if self.spread is not None:
+            return _placing_module().as_sharded(name, saved, self.spread, held)
+        if hasattr(saved, "spread"):  # It comes straight from a layer with a group.
+            saved, held = saved.to_local(), saved.spread.own
+        held = experts_in(saved) or held
+        if held is not None and held != self.own:
+            raise RuntimeError(
+                f"{name} has one process's experts, {held}, and this layer has all {self.total}; "
+                "save with torch.distributed.checkpoint, or its get_model_state_dict"
+            )
+        return saved
 
     def _through_own(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         gate_up, down = self._projections()
@@ -120,7 +123,20 @@ class ExpertStack(nn.Module):  # type: ignore[misc]
         return "count={}, hidden={}, width={}".format(*self.down_proj.shape)
 
     def _projections(self) -> tuple[Projection, Projection]:
+        """Those of this process's experts."""
         return (
-            Projection(self.gate_up_proj, None, self.gate_up_proj_bias),
-            Projection(self.down_proj, None, self.down_proj_bias),
+            Projection(self._own(self.gate_up_proj), None, self._own(self.gate_up_proj_bias)),
+            Projection(self._own(self.down_proj), None, self._own(self.down_proj_bias)),
         )
+
+    def _own(self, parameter: Tensor | None) -> Tensor | None:
+        if self.spread is None or not hasattr(parameter, "to_local"):
+            return parameter
+        return parameter.to_local()  # type: ignore[union-attr]
+
+
+def _placing_module() -> ModuleType:
+    """DTensor is slow to import, and a PyTorch built without torch.distributed lacks it."""
+    from turnout.torch import _placing
+
+    return _placing
