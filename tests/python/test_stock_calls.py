@@ -169,6 +169,19 @@ def optimizers_take_the_same_steps(_):
         assert_close(spread.weights(), whole.weights())
 
 
+def misplaced_steps_are_refused(_):
+    for foreach in (False, True):
+        model = Model(distributed.group.WORLD)
+        optimizer = torch.optim.AdamW(model.moe.experts.parameters(), foreach=foreach)
+        model(torch.ones(2, 8)).backward()
+        loss = model(torch.ones(2, 8))
+        optimizer.step()
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+    with pytest.raises(RuntimeError, match="cannot trace sharded experts"):
+        torch.compile(optimizer.step, backend="eager")()
+
+
 def checkpoints_resume_with_or_without_a_group(folder):
     want = Run(False).train(0, 1, 2).weights()
     checkpoint.save(Run(True).train(0).state(), checkpoint_id=folder / "spread")
@@ -323,6 +336,7 @@ CHECKS = [
     an_overflow_in_one_process_stops_all,
     squared_norms_may_be_added_up_by_hand,
     optimizers_take_the_same_steps,
+    misplaced_steps_are_refused,
     checkpoints_resume_with_or_without_a_group,
     a_full_state_has_all_the_experts,
     one_process_cannot_save_alone,

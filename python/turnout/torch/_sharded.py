@@ -3,7 +3,6 @@
 PyTorch's own refuses any call that mixes the two, as clipping and optimisers do.
 """
 
-import contextlib
 from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
@@ -97,7 +96,7 @@ class ShardedExperts(DTensor):  # type: ignore[misc]
         if kind.__name__.startswith(("_foreach_", "_fused_", "_amp_foreach_")):
             return _over_lists(func, args, kwargs)
         if func._schema.is_mutable:
-            _check_target(func, kwargs.get("out", args[0]))
+            _before_writing(func, kwargs.get("out", args[0]))
         tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
         ours = [each for each in tensors if isinstance(each, cls)]
         first, spread = ours[0], ours[0].spread
@@ -119,14 +118,18 @@ class ShardedExperts(DTensor):  # type: ignore[misc]
             is_elementwise &= args[2].dim() == 0
         # Broadcasting to more axes would move the experts' from the front.
         is_elementwise &= min(each.dim() for each in ours) == max(each.dim() for each in tensors)
+        rule = _elementwise if is_elementwise else _as_dtensors
         # A view shares its base's version counter, which a tensor made in inference mode lacks.
-        leaves_inference = func.is_view and torch.is_inference_mode_enabled()
-        with (
-            torch.inference_mode(first.is_inference())
-            if leaves_inference
-            else contextlib.nullcontext()
-        ):
-            return (_elementwise if is_elementwise else _as_dtensors)(func, args, kwargs, ours)
+        if func.is_view and torch.is_inference_mode_enabled():
+            with torch.inference_mode(first.is_inference()):
+                return rule(func, args, kwargs, ours)
+        return rule(func, args, kwargs, ours)
+
+    def __tensor_flatten__(self) -> Any:
+        raise RuntimeError(
+            "torch.compile cannot trace sharded experts; compile the model, and leave clipping and "
+            "the optimiser's step outside"
+        )
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return as_saved(self._local_tensor, self.spread).__reduce_ex__(protocol)
@@ -195,9 +198,11 @@ def _own_part(value: Any, spread: Spread, axes: int) -> Any:
     return value
 
 
-def _check_target(func: Any, target: Any) -> None:
+def _before_writing(func: Any, target: Any) -> None:
     if not isinstance(target, DTensor):
         raise RuntimeError(f"{func} would write sharded experts to an ordinary tensor; {_ADVICE}")
+    # Autograd saved the local tensor, and would not see that it changed before the backward pass.
+    torch.autograd.graph.increment_version(target._local_tensor)
 
 
 def _elementwise(
@@ -232,7 +237,7 @@ def _over_lists(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
         return _own_part(value, ours[place].spread, ours[place].dim())
 
     for place in ours if func._schema.is_mutable else ():
-        _check_target(func, args[0][place])
+        _before_writing(func, args[0][place])
     results = call([place for place, _ in rows if place not in ours], lambda value, _: value)
     for place, own in call(list(ours), own_part).items():
         if own.dim() == 0:
