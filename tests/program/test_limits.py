@@ -7,7 +7,9 @@ import resource
 import shutil
 import struct
 
+import pyarrow
 import pytest
+from pyarrow import ipc, parquet
 from support import ROOT, turnout
 
 FIXTURES = ROOT / "tests" / "fixtures"
@@ -236,6 +238,56 @@ def test_a_record_past_a_limit_is_refused(tmp_path, name, start, repeated, words
     mebibyte = gzip.compress(repeated.encode() * (2**20 // len(repeated)))
     (tmp_path / name).write_bytes(gzip.compress(start.encode()) + mebibyte * 2048)
     assert words in capped("prepare", {"data": tmp_path / name})
+
+
+def test_a_zstd_bomb_is_refused(tmp_path):
+    mebibyte = pyarrow.compress(b"a" * 2**20, "zstd", asbytes=True)
+    for name, words in [("a.jsonl.zst", "limit of 33554432"), ("a.parquet.zst", "MiB")]:
+        (tmp_path / name).write_bytes(
+            pyarrow.compress(b'"', "zstd", asbytes=True) + mebibyte * 4096
+        )
+        assert words in capped("prepare", {"data": tmp_path / name})
+
+
+def sixteen_times(text):
+    return pyarrow.DictionaryArray.from_arrays([0] * 16, [text])
+
+
+def list_of_nulls(length):
+    return pyarrow.ListArray.from_arrays([0, length], pyarrow.nulls(length))
+
+
+@pytest.mark.parametrize(
+    ("name", "column", "words"),
+    [
+        ("a.parquet", lambda: sixteen_times("a" * (2**25 + 1)), "limit of 33554432"),
+        ("a.arrow", lambda: sixteen_times("a" * (2**25 + 1)), "limit of 33554432"),
+        ("a.parquet", lambda: pyarrow.repeat("a" * 2**26, 16), "limit of 1024 MiB"),
+        ("a.arrow", lambda: pyarrow.repeat("a" * 2**26, 16), "limit of 1024 MiB"),
+        ("a.parquet", lambda: list_of_nulls(10**7), "limit of 1000000"),
+        ("a.arrow", lambda: list_of_nulls(10**9), "limit of 1000000"),
+    ],
+    ids=["dictionary", "Arrow dictionary", "page", "batch", "run", "Arrow run"],
+)
+def test_a_small_table_of_huge_rows_is_refused(tmp_path, name, column, words):
+    table, path = pyarrow.table({"text": column()}), tmp_path / name
+    if name == "a.parquet":
+        is_encoded = pyarrow.types.is_dictionary(table["text"].type)
+        parquet.write_table(
+            table,
+            path,
+            compression="zstd",
+            use_dictionary=is_encoded,
+            store_schema=False,
+            data_page_size=1 << 30,
+        )
+    else:
+        options = ipc.IpcWriteOptions(compression="zstd")
+        with ipc.new_stream(path, table.schema, options=options) as writer:
+            writer.write(table)
+    said = capped("prepare", {"data": path})
+    assert f"{name}, row 1: " in said
+    assert words in said
 
 
 def test_an_index_names_only_files_beside_it(tmp_path, model):

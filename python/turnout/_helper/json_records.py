@@ -1,10 +1,17 @@
-"""The records of a JSON file, read one at a time wherever its lines break."""
+"""The records of a JSON file, wherever its lines break.
 
+ijson finds where each record ends and counts its values, and `json` then decodes it. ijson's own
+values would not do: it respells 1e-05, and turns half of a surrogate pair into another character.
+"""
+
+import itertools
 import json
 import re
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any, cast
+from typing import Any
+
+import ijson
 
 from turnout._core import InputError
 from turnout._helper.limits import (
@@ -15,12 +22,15 @@ from turnout._helper.limits import (
     TOO_LONG,
     TOO_MANY_VALUES,
 )
-from turnout._helper.lines import FaultAt, Placed
+from turnout._helper.lines import FaultAt, Placed, joined
 
-_SPACE = re.compile(r"\s*")
-_READ_AHEAD = 1 << 16
-# An error so near the end of what has been read may be a word or an escape that was cut.
-_LONGEST_WORD = 16
+_BLOCK_CHARACTERS = 1 << 16
+_ONES, _MANY_ONES = bytes.maketrans(b"023456789", b"1" * 9), re.compile(b"1" * 8 + b"+")
+_UNFINISHED = "\\NaInfity"  # A block that ends in these may have cut a word or an escape in two.
+_SPACE, _LIST_END = re.compile(r"\s*"), re.compile(r"[\s\[]*\]?")
+# What comes before a record: outside a list, as a list's first, and as a later one.
+_ALONE, _FIRST, _LATER = _SPACE, re.compile(r"\s*\[?\s*"), re.compile(r"[\s,]*")
+_LIST_OF_TEXTS = 'a record is a list of texts; name them, as in {"prompt": ..., "completion": ...}'
 
 
 def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -31,7 +41,7 @@ def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return fields
 
 
-class _WrittenNumber(float):
+class WrittenNumber(float):
     """As text it stays as it was written: 1.10 is not 1.1."""
 
     __slots__ = ("_text",)
@@ -43,148 +53,138 @@ class _WrittenNumber(float):
         return self._text
 
 
-_DECODER = json.JSONDecoder(object_pairs_hook=without_repeats, parse_float=_WrittenNumber)
+DECODER = json.JSONDecoder(object_pairs_hook=without_repeats, parse_float=WrittenNumber)
 
 
-def _excess_of(value: Any) -> str:
-    """The limit on nesting or on values that it passes, if any."""
-    level, values = [value], 1
-    for _ in range(DEEPEST_NESTING):
-        level = [
-            item
-            for each in level
-            if isinstance(each, dict | list)
-            for item in (each.values() if isinstance(each, dict) else each)
-        ]
-        if (values := values + len(level)) > MOST_VALUES:
-            return TOO_MANY_VALUES
-        if not level:
-            return ""
-    return TOO_DEEP if any(isinstance(each, dict | list) for each in level) else ""
+class _Unread:
+    """The text that ijson has been given, from the end of the last record."""
 
+    def __init__(self) -> None:
+        self.text, self.at, self.line = "", 0, 1
+        self.gap = _ALONE
+        self._dropped = 0  # Characters of the text's first line.
+        self._later: list[str] = []  # Joining each block to a long record would be quadratic.
 
-def _excess_of_unfinished(text: str) -> str:
-    if len(text) > LONGEST_RECORD:
-        return TOO_LONG
-    outside_quotes = text.replace("\\\\", "").replace('\\"', "").split('"')[::2]
-    marks = sum(part.count(",") + part.count("[") for part in outside_quotes)
-    # An empty list is one value, with a bracket and a comma.
-    return TOO_MANY_VALUES if marks > 2 * MOST_VALUES else ""
+    def events(self, pieces: Iterator[str]) -> Iterator[list[tuple[str, Any]]]:
+        events = ijson.sendable_list()
+        parser, kept = ijson.basic_parse_coro(events, multiple_values=True), ""
+        # A last space finishes a number, and a word that was kept back.
+        for block in itertools.chain(joined(pieces, _BLOCK_CHARACTERS), " "):
+            if len(self.text) - self.at + sum(map(len, self._later)) > LONGEST_RECORD:
+                self.skip(_SPACE)
+                if len(self.text) - self.at > LONGEST_RECORD + _BLOCK_CHARACTERS:
+                    raise InputError(TOO_LONG)
+            self._later.append(block)
+            block = kept + block
+            kept = block[-16:][len(block[-16:].rstrip(_UNFINISHED)) :]
+            try:
+                if block != kept:  # To ijson, no bytes are the end of the file.
+                    parser.send(_outline(block.removesuffix(kept)))
+            except (ijson.JSONError, ArithmeticError) as error:
+                yield events
+                raise self._fault() from error
+            yield events
+            events.clear()
+        self.skip(_SPACE)
+        if self.at < len(self.text) or self.gap is not _ALONE:
+            raise self._fault()
 
-
-class _Cursor:
-    """A place in the file, which holds little more of it than the next value."""
-
-    def __init__(self, pieces: Iterator[str]) -> None:
-        self._pieces = pieces
-        self._text, self._at = "", 0
-        self.line, self._column, self.passed = 1, 1, 0
-
-    def _read_more(self) -> bool:
-        held = [self._text[self._at :]]
-        wanted = min(max(len(held[0]), _READ_AHEAD), LONGEST_RECORD + 1 - len(held[0]))
-        for piece in self._pieces:
-            held.append(piece)
-            if (wanted := wanted - len(piece)) <= 0:
-                break
-        if len(held) > 1:
-            self._text, self._at = "".join(held), 0
-        return len(held) > 1
-
-    def _move_to(self, end: int) -> None:
-        newline = self._text.rfind("\n", self._at, end)
-        self._column = self._column + end - self._at if newline < 0 else end - newline
-        self.line += self._text.count("\n", self._at, end)
-        self.passed += end - self._at
-        self._at = end
-
-    def peek(self) -> str:
-        """The next character that is not a space; none at the end."""
-        while True:
-            self._move_to(cast(re.Match[str], _SPACE.match(self._text, self._at)).end())
-            if self._at < len(self._text) or not self._read_more():
-                return self._text[self._at : self._at + 1]
-
-    def take(self, mark: str) -> bool:
-        if is_next := self.peek() == mark:
-            self._move_to(self._at + 1)
-        return is_next
-
-    def invalid(self, cause: str, first_line: int) -> FaultAt:
-        start = "" if self.line == first_line else f", in what starts in line {first_line}"
-        return FaultAt(
-            f"line {self.line}", f"this is not valid JSON ({cause}, column {self._column}){start}"
-        )
+    def skip(self, gap: re.Pattern[str]) -> None:
+        if self._later:
+            self._dropped = self._column(self.at) - 1
+            self.text, self.at, self._later = "".join([self.text[self.at :], *self._later]), 0, []
+        if found := gap.match(self.text, self.at):
+            self.line += found[0].count("\n")
+            self.at = found.end()
 
     def record(self) -> Placed:
-        self.peek()
-        first_line = self.line
-        place = f"line {first_line}"
-        while True:
-            try:
-                value, end = _DECODER.raw_decode(self._text, self._at)
-                break
-            except json.JSONDecodeError as error:
-                is_open_text = error.msg.startswith("Unterminated")
-                if is_open_text or error.pos > len(self._text) - _LONGEST_WORD:
-                    if excess := _excess_of_unfinished(self._text[self._at :]):
-                        raise FaultAt(place, excess) from None
-                    if self._read_more():
-                        continue
-                self._move_to(max(min(error.pos, len(self._text.rstrip())), self._at))
-                raise self.invalid(error.msg.removesuffix(" at"), first_line) from error
-            except RecursionError as error:
-                raise FaultAt(place, TOO_DEEP) from error
-            except (InputError, ValueError) as error:
-                raise FaultAt(place, error) from error
-        if excess := TOO_LONG if end - self._at > LONGEST_RECORD else _excess_of(value):
-            raise FaultAt(place, excess)
-        self._move_to(end)
+        self.skip(self.gap)
+        place, start = f"line {self.line}", self.at
+        try:
+            value, self.at = DECODER.raw_decode(self.text, start)
+        except (InputError, ValueError) as error:
+            self.gap = _ALONE
+            raise self._fault() from error
+        if self.at - start > LONGEST_RECORD:
+            raise FaultAt(place, TOO_LONG)
+        self.line += self.text.count("\n", start, self.at)
         return place, value
+
+    def peek(self) -> Any:
+        self.skip(_SPACE)
+        before = self.at, self.line
+        _, value = self.record()
+        self.at, self.line = before
+        return value
+
+    def _column(self, at: int) -> int:
+        newline = self.text.rfind("\n", 0, at)
+        return at - newline + (self._dropped if newline < 0 else 0)
+
+    def _fault(self) -> FaultAt:
+        """In the words of `json`, since ijson does not say where."""
+        self.skip(_SPACE)
+        context = "[[]" if self.gap is _LATER else ""
+        try:
+            DECODER.raw_decode(context + self.text[self.at :].rstrip(" \n"))
+            cause: object = "this is not valid JSON"
+        except json.JSONDecodeError as error:
+            at = self.at + error.pos - len(context)
+            line = self.line + error.lineno - 1
+            self.skip(self.gap)
+            start = f", in what starts in line {self.line}" if self.line < line else ""
+            cause = f"{error.msg.removesuffix(' at')}, column {self._column(at)}"
+            return FaultAt(f"line {line}", f"this is not valid JSON ({cause}){start}")
+        except (InputError, ValueError, RecursionError) as error:
+            cause = error
+        self.skip(self.gap)
+        return FaultAt(f"line {self.line}", cause)
+
+
+def _outline(text: str) -> bytes:
+    """The same structure, without what ijson refuses, or the 4,301 digits on which it crashes."""
+    shown = _MANY_ONES.sub(b"1", text.encode("ascii", "replace").translate(_ONES))
+    return shown.replace(b"\\u", b"\\n").replace(b"NaN", b"null").replace(b"Infinity", b"1")
 
 
 def _is_message(value: Any) -> bool:
     return isinstance(value, dict) and any(key.strip().lower() in ("role", "from") for key in value)
 
 
-def _items(cursor: _Cursor) -> Iterator[Placed]:
-    """Of the list that has just been opened."""
-    first_line = cursor.line
-    if cursor.take("]"):
-        return
-    yield cursor.record()
-    while cursor.take(","):
-        yield cursor.record()
-    if not cursor.take("]"):
-        raise cursor.invalid("Expecting ',' or ']'", first_line)
-
-
-def _records_of_list(cursor: _Cursor) -> Iterator[Placed]:
-    """A list of messages is one chat. Any other is a list of records."""
-    start, opened_at = f"line {cursor.line}", cursor.passed
-    chat: list[Any] = []
-    has_text = False
-    for number, (place, item) in enumerate(_items(cursor)):
-        if chat or (number == 0 and _is_message(item)):
-            chat.append(item)
-            if cursor.passed - opened_at > LONGEST_RECORD:
-                raise FaultAt(start, TOO_LONG)
-        else:
-            has_text |= isinstance(item, str)
-            yield place, item
-    if chat:
-        yield start, chat
-    if has_text and cursor.peek():
-        raise FaultAt(
-            start,
-            'a record is a list of texts; name them, as in {"prompt": ..., "completion": ...}',
-        )
-
-
 def json_records(pieces: Iterator[str]) -> Iterator[Placed]:
-    cursor = _Cursor(pieces)
-    while cursor.peek():
-        if cursor.take("["):
-            yield from _records_of_list(cursor)
-        else:
-            yield cursor.record()
+    """A list of messages is one chat. Any other list that stands alone is a list of records."""
+    unread = _Unread()
+    depth = outside = values = 0  # `outside` is the depth between records.
+    texts_at = ""  # Where a list held plain texts.
+    try:
+        for events in unread.events(pieces):
+            for event, _ in events:
+                if event == "map_key":
+                    continue
+                if texts_at and depth == 0:
+                    raise FaultAt(texts_at, _LIST_OF_TEXTS)
+                if event == "end_map" or event == "end_array":
+                    depth -= 1
+                elif (values := values + 1) > MOST_VALUES:
+                    raise InputError(TOO_MANY_VALUES)
+                elif event == "start_map" or event == "start_array":
+                    if depth == 0 and event == "start_array":
+                        unread.gap, depth, outside, values = _FIRST, 1, 1, 0
+                        continue
+                    if (depth := depth + 1) > outside + DEEPEST_NESTING:
+                        raise InputError(TOO_DEEP)
+                if depth == outside:
+                    if unread.gap is _FIRST and _is_message(unread.peek()):
+                        unread.gap, outside = _ALONE, 0
+                        continue
+                    place, record = unread.record()
+                    yield place, record
+                    unread.gap, values = _LATER if outside else _ALONE, 0
+                    if outside and event == "string":
+                        texts_at = texts_at or place
+                elif depth < outside:
+                    unread.skip(_LIST_END)
+                    unread.gap, outside = _ALONE, 0
+    except InputError as error:
+        unread.skip(unread.gap)
+        raise FaultAt(f"line {unread.line}", error) from error
