@@ -177,6 +177,13 @@ def test_the_limit_on_memory_holds_for_a_page_and_not_for_a_row_group(tmp_path, 
         assert b"limit of 64 MiB" in subprocess.run(count, capture_output=True).stderr
 
 
+def test_rows_that_repeat_a_long_text_are_read_one_by_one(tmp_path):
+    texts = pyarrow.DictionaryArray.from_arrays([0] * 300 + [1] * 300, ["a", "b" * 2**20])
+    parquet.write_table(pyarrow.table({"text": texts}), tmp_path / "a.parquet", store_schema=False)
+    count = [sys.executable, "-c", COUNT_IN_LITTLE_MEMORY, tmp_path / "a.parquet"]
+    assert int(subprocess.check_output(count)) == 300 + 300 * 2**20
+
+
 def any_text(draw):
     return "".join(draw.choices([*"a ,;|\t\"'\\\n🙂é]}\u2028", "NaN"], k=draw.randrange(30))) + "."
 

@@ -1,7 +1,9 @@
 """The rows of a Parquet or Arrow file, within a limit on memory."""
 
 import contextlib
+import functools
 import io
+import itertools
 import json
 import resource
 import shutil
@@ -48,7 +50,15 @@ def _parquet_batches(file: io.BufferedIOBase) -> Iterator[pyarrow.RecordBatch]:
     for index in range(table.num_row_groups):
         group = table.metadata.row_group(index)
         rows = _BATCH_BYTES * group.num_rows // max(group.total_byte_size, 1)
-        yield from table.iter_batches(min(max(rows, 1), _BATCH_ROWS), [index], use_threads=False)
+        batches = functools.partial(table.iter_batches, row_groups=[index], use_threads=False)
+        done = 0
+        with contextlib.suppress(MemoryError):
+            for batch in batches(min(max(rows, 1), _BATCH_ROWS)):
+                yield batch
+                done += len(batch)
+            continue
+        # A group's size counts a text once, however many rows repeat it.
+        yield from itertools.islice(batches(1), done, None)
 
 
 def _arrow_batches(file: io.BufferedIOBase) -> Iterator[pyarrow.RecordBatch]:

@@ -133,7 +133,9 @@ class _Unread:
             line = self.line + error.lineno - 1
             self.skip(self.gap)
             start = f", in what starts in line {self.line}" if self.line < line else ""
-            cause = f"{error.msg.removesuffix(' at')}, column {self._column(at)}"
+            found = self.text[at : at + 20].partition("\n")[0].strip()
+            cause = error.msg.removesuffix(" at") + (f" at {found!r}" if found else "")
+            cause = f"{cause}, column {self._column(at)}"
             return FaultAt(f"line {line}", f"this is not valid JSON ({cause}){start}")
         except (InputError, ValueError, RecursionError) as error:
             cause = error
