@@ -1,44 +1,21 @@
-"""The wheel that `make wheel` left, in a plain virtual environment outside the clone."""
+"""The wheel that `make wheel` left, in plain virtual environments outside the clone."""
 
-import os
-import site
-import subprocess
-import venv
 import zipfile
 
 import pytest
+from extras import JOBS, Environment, the_wheel
 from support import ROOT
-from test_operators import THREAD_COUNT
-
-PLUG_IN = """
-import turnout.hf
-from layers import assert_near
-from models import logits_and_gradients, tiny_model
-assert turnout.__file__.startswith(sys.prefix)
-assert_near(*(logits_and_gradients(tiny_model("gpt_oss", n)) for n in ("turnout", "eager")), 2e-5)
-"""
 
 
 @pytest.fixture(scope="module")
-def wheel():
-    [path] = (ROOT / "dist").glob("*.whl")
-    return path
+def run(tmp_path_factory):
+    plain = Environment(tmp_path_factory.mktemp("plain"))
+    plain.install("--no-index", the_wheel())
+    return plain.run
 
 
-@pytest.fixture(scope="module")
-def run(wheel, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("plain")
-    venv.create(folder, with_pip=True, symlinks=True)
-    environment = {"PATH": f"{folder}/bin:{os.defpath}", "MKL_DYNAMIC": "false"}
-
-    def run(*command):
-        return subprocess.check_output(command, cwd=folder, env=environment, text=True)
-
-    run("pip", "install", "--no-index", wheel)
-    return run
-
-
-def test_it_is_portable_and_typed(wheel):
+def test_it_is_portable_and_typed():
+    wheel = the_wheel()
     names = zipfile.ZipFile(wheel).namelist()
     assert "manylinux" in wheel.name
     assert {"turnout/py.typed", "turnout/_core.pyi"} <= set(names)
@@ -57,9 +34,11 @@ def test_without_mpi_it_refuses_to_be_one_of_several(run):
     assert "built without MPI" in run("sh", "-c", f"! {launched} turnout train --data=x 2>&1")
 
 
-@pytest.mark.parametrize("first", ["torch", "turnout"])
-def test_the_plugin_runs_on_pytorchs_threads_and_not_on_the_bundled_runtimes(run, first):
-    borrowed = [*site.getsitepackages(), str(ROOT / "tests" / "python")]
-    run(
-        "python", "-c", f"import sys; sys.path += {borrowed}; import {first}{THREAD_COUNT}{PLUG_IN}"
-    )
+@pytest.mark.parametrize("extra", JOBS)
+def test_an_extra_does_its_job_with_what_pip_picks(tmp_path, extra):
+    """PyTorch alone is ours, being gigabytes. tests/slow/test_oldest_packages.py downloads it."""
+    environment = Environment(tmp_path)
+    if extra != "data":
+        environment.borrow_torch()
+    environment.install(f"{the_wheel()}[{extra}]")
+    JOBS[extra](environment)
