@@ -1,11 +1,13 @@
 """What the engine asks of Hugging Face's libraries. src/io/python_helper.h is the other side."""
 
 import contextlib
+import functools
 import json
 import os
 import signal
 import socket
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -21,8 +23,6 @@ PROTOCOL = 2
 class _Requests:
     """Each method imports what it needs, so that only that must be installed."""
 
-    tokenizer: "ModelTokenizer"
-
     def __init__(self, say: Callable[[str], None]) -> None:
         self._say = say
 
@@ -36,17 +36,34 @@ class _Requests:
 
         return list(os.fsencode(fetch_files(id, names)))
 
-    def open(self, files: dict[str, str], model_type: str, date: str) -> None:
+    def open(self, files: dict[str, str], model_type: str, date: str, rules: int = 2) -> None:
+        """`rules` is 1 for a run that must get the tokens that it got under those rules."""
+        self._files, self._model_type, self._date, self._rules = files, model_type, date, rules
+        vars(self).pop("tokenizer", None)
+
+    @functools.cached_property
+    def tokenizer(self) -> "ModelTokenizer":
         from turnout._helper.tokenizer import ModelTokenizer
 
-        self.tokenizer = ModelTokenizer(files, model_type, date)
+        return ModelTokenizer(self._files, self._model_type, self._date)
 
     def prepare(
         self, source: list[int], target: list[int], columns: list[str], origin: dict[str, str]
     ) -> None:
-        from turnout._helper.prepare import prepare
+        if self._rules == 1:
+            from turnout._helper import rules_v1
 
-        prepare(_path(source), _path(target), self.tokenizer, columns, origin, self._say)
+            tokenizer = rules_v1.Tokenizer(self._files, self._model_type, self._date)
+            rules_v1.prepare(_path(source), _path(target), tokenizer, columns, origin)
+        else:
+            from turnout._helper.prepare import prepare
+
+            prepare(_path(source), _path(target), self.tokenizer, columns, origin, self._say)
+
+    def portable(self, model_type: str) -> dict[str, str | None]:
+        from turnout._helper.tokenizer_files import portable
+
+        return portable(self._files, self._model_type, model_type)
 
     def encode(self, text: str, as_chat: bool) -> list[int]:
         return self.tokenizer.encode_prompt(text, as_chat)
@@ -55,7 +72,7 @@ class _Requests:
         return self.tokenizer.decode(ids)
 
     def end_tokens(self, as_chat: bool) -> list[int]:
-        turn = self.tokenizer.ids_of(self.tokenizer.template().end_of_turn) if as_chat else []
+        turn = self.tokenizer.ids_of(self.tokenizer.dialect().end_of_turn) if as_chat else []
         return self.tokenizer.end_tokens + turn
 
 
@@ -72,7 +89,7 @@ def _answer(requests: _Requests, request: dict[str, Any]) -> tuple[str, object]:
         return (
             "refusal",
             f"this needs the Python package {error.name}; run: {sys.executable} -m pip "
-            "install tokenizers jinja2 huggingface_hub pyarrow",
+            "install transformers jinja2 huggingface_hub pyarrow",
         )
     except Exception as error:
         return "failure", f"{type(error).__name__}: {error}"
@@ -80,7 +97,7 @@ def _answer(requests: _Requests, request: dict[str, Any]) -> tuple[str, object]:
 
 @contextlib.contextmanager
 def _signals_unwind() -> Iterator[None]:
-    """So that a partial file is removed. Later on, an exception would be printed."""
+    """So that temporary files are removed. Later on, an exception would be printed."""
     numbers = (signal.SIGINT, signal.SIGTERM)
     try:
         for number in numbers:
@@ -94,6 +111,10 @@ def _signals_unwind() -> Iterator[None]:
 def serve() -> None:
     """Answers each line on standard input, which is a socket, until it closes."""
     signal.signal(signal.SIGINT, signal.SIG_DFL)
+    # transformers would take seconds to import PyTorch, and then say that it cannot find it.
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    os.environ["TRANSFORMERS_VERBOSITY"] = "critical"
+    warnings.simplefilter("ignore")
     with socket.socket(fileno=0) as engine, engine.makefile("rb") as lines:
 
         def send(key: str, value: object) -> None:

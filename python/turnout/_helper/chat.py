@@ -1,201 +1,356 @@
-"""Rendering chats as transformers does, and finding the replies in the result."""
+"""Finding a chat's replies in what its template writes.
 
-import contextlib
-import dataclasses
-import datetime
-import json
-import re
-from collections.abc import Callable
+A reply is what the template adds to the prompt for it, up to the token that ends its turn. The
+chat's last reply gives a sample. An earlier one joins that sample if it stands there whole and
+after the same prompt, and otherwise starts another.
+"""
+
+import bisect
+import functools
+from dataclasses import dataclass, field
 from os.path import commonprefix
-from typing import Any, ClassVar, NamedTuple
-
-import jinja2
-from jinja2 import ext, nodes, parser, sandbox
+from typing import NamedTuple
 
 from turnout._core import InputError
-from turnout._helper.records import Chat, Message
+from turnout._helper.dialect import Dialect
+from turnout._helper.limits import LONGEST_RECORD
+from turnout._helper.records import Chat
+from turnout._helper.tagged_chat import THINK_TAGS, TaggedChat, Tagging, with_known_roles
+from turnout._helper.tags import PLACE, TAG_LENGTH, Kind, kind_of, untagged
+from turnout._helper.template import RefusedByTemplate, Span, bounded
 
-Span = tuple[int, int]
-
-# Noncharacters, which Unicode keeps out of text.
-_STAND_IN, _MARK = "\ufdd0\ufdd1\ufdd0", "\ufdd1\ufdd2\ufdd1"
-
-
-class _Turn(NamedTuple):
-    is_opened: bool  # The template writes the start of a reply for the model.
-    closing: str
-
-
-class _GenerationTag(ext.Extension):
-    """Templates may mark their replies with {% generation %}."""
-
-    tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
-
-    def parse(self, parser: parser.Parser) -> nodes.Node:
-        line = next(parser.stream).lineno
-        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
-        return nodes.CallBlock(self.call_method("_marked"), [], [], body).set_lineno(line)
-
-    def _marked(self, caller: Callable[[], str]) -> str:
-        return _MARK + caller() + _MARK
+MOST_MESSAGES_IN_SAMPLES = 1 << 16
+# Rendering each reply's prompt takes time in the square of a chat's length. After so many, a reply
+# that is framed like one that was rendered is taken to be like it.
+_RENDERED_REPLIES = 16
+_LONGEST_TOKEN = 128
+_ANOTHER_TEMPLATE = "give a template that writes it as chat_template"
 
 
-def _raise(message: str) -> None:
-    raise jinja2.TemplateError(message)
+class _Disturbed(Exception):
+    """The template does something else when it sees the tags."""
 
 
-def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+class _Reply(NamedTuple):
+    """A reply as the last of its chat."""
+
+    prompt: str
+    whole: str  # As the template wrote it.
+    text: str  # That, after the prompt's history and with its end of turn.
+    start: int
+    first_tag: str
+    end: int
+    marked: list[Span]
 
 
-class ChatTemplate:
-    def __init__(
-        self, source: str, variables: dict[str, str], date: str, added_tokens: list[str]
-    ) -> None:
-        environment = sandbox.ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, ext.loopcontrols]
+class _Frame(NamedTuple):
+    """What stands around a reply's own texts."""
+
+    header: str
+    lead_in: str  # It follows the header, and is trained.
+    ending: str
+
+
+@dataclass
+class _Sample:
+    text: str
+    marked: list[Span]
+    spans: dict[int, Span] = field(default_factory=dict)
+    frames: dict[tuple[object, ...], set[_Frame]] = field(default_factory=dict)
+
+    @functools.cached_property
+    def places(self) -> dict[str, int]:
+        """Where each tag first is."""
+        return {found[0]: found.start() for found in reversed([*PLACE.finditer(self.text)])}
+
+
+def samples_of(chat: Chat, dialect: Dialect) -> list[list[str]]:
+    """Each sample is in pieces, of which every second is trained. Turn markers that were in the
+    chat's own texts are still `dialect.markers`' stand-ins."""
+    if not dialect.has_end:
+        raise InputError(
+            "the chat template writes nothing after a reply, so the model could not learn to stop; "
+            "give one that writes eos_token there as chat_template"
         )
-        environment.filters["tojson"] = _to_json
-        environment.globals.update(
-            variables,
-            documents=None,
-            raise_exception=_raise,
-            strftime_now=datetime.date.fromisoformat(date).strftime,
-        )
-        try:
-            self._template = environment.from_string(source)
-        except jinja2.TemplateSyntaxError as error:
-            raise InputError(
-                f"line {error.lineno} of the chat template is not valid: {error}"
-            ) from error
-        self._added_token = re.compile(
-            "|".join(re.escape(token) for token in added_tokens if token.strip()) or "$^"
-        )
-        self._source = source
-        self._whole_forms: set[int] = set()
-        self._turn: _Turn | None = None
-        # If it needs more than one question, each chat's own messages serve.
-        with contextlib.suppress(InputError):
-            self._turn = self._turn_after([{"role": "user", "content": "?"}])
-
-    def _turn_after(self, earlier: list[Message], tools: Any = None) -> _Turn:
-        answered = self.render([*earlier, {"role": "assistant", "content": _STAND_IN}], tools)
-        opened = earlier and self.render(earlier, tools, True) != self.render(earlier, tools)
-        return _Turn(bool(opened), answered.partition(_STAND_IN)[2])
-
-    @property
-    def end_of_turn(self) -> str:
-        stop = self._added_token.search(self._turn.closing if self._turn else "")
-        return stop[0] if stop else ""
-
-    def unread_keys(self, chat: Chat) -> set[str]:
-        return {key for message in chat.messages for key in message if key not in self._source}
-
-    def roles_left_out(self, chat: Chat, text: str) -> set[str]:
-        """`text` is the chat, rendered. A message that is in it could be so by chance, so that is
-        trusted only once a chat of the same form has been shown to lose nothing."""
-        form = hash((bool(chat.tools), *((each["role"], *each) for each in chat.messages)))
-        given = [each["content"].strip() for each in chat.messages if each["role"] != "assistant"]
-        if form in self._whole_forms and all(content in text for content in given):
-            return set()
-        roles = self._roles_whose_marks_vanish(chat)
-        if not roles and all(given):
-            self._whole_forms.add(form)
-        return roles
-
-    def _roles_whose_marks_vanish(self, chat: Chat) -> set[str]:
-        marks = {
-            i: f"{_STAND_IN}{i}{_STAND_IN}"
-            for i, message in enumerate(chat.messages)
-            if message["role"] != "assistant" and message["content"].strip()
-        }
-        text = self.render(
-            [
-                message | {"content": message["content"] + marks[i]} if i in marks else message
-                for i, message in enumerate(chat.messages)
-            ],
-            chat.tools,
-        )
-        return {chat.messages[i]["role"] for i, mark in marks.items() if mark not in text}
-
-    def with_calls_shown(self, chat: Chat) -> Chat:
-        """Some templates write tool calls only if the content is null, and others fail on null."""
-        messages = list(chat.messages)
-        for i, message in enumerate(chat.messages):
-            if not message.get("tool_calls"):
+    size = sum(len(message.content) + len(message.reasoning) for message in chat.messages)
+    with bounded(len(chat.messages), size):
+        for tagging in (Tagging.AT_EDGES, Tagging.IN_MIDDLE):
+            try:
+                return _Search(chat, dialect, tagging).samples()
+            except _Disturbed:
                 continue
-            for content in [message["content"]] if message["content"] else ["", None]:
-                messages[i] = message | {"content": content}
-                if self._shows_calls(messages[: i + 1], chat.tools):
-                    break
-            else:
-                raise InputError(
-                    f"the chat template leaves out the tool calls of message {i + 1}; give one "
-                    "that writes them as chat_template"
-                )
-        return dataclasses.replace(chat, messages=messages)
+    raise InputError(
+        "the chat template rewrites the messages' texts, so that the replies cannot be found in "
+        "it; give another as chat_template"
+    )
 
-    def _shows_calls(self, messages: list[Message], tools: Any) -> bool:
-        """Whether the calls of the last message make any difference."""
-        *earlier, last = messages
-        renamed = json.loads(
-            json.dumps(last["tool_calls"], default=str).replace('"name": "', '"name": "x')
-        )
+
+class _Search:
+    def __init__(self, chat: Chat, dialect: Dialect, tagging: Tagging) -> None:
+        self._chat, self._folded = with_known_roles(chat, dialect)
+        self._messages = self._chat.messages
+        self._dialect, self._template = dialect, dialect.template
+        self._tagged = TaggedChat(self._chat, dialect, tagging)
+        self._plain = TaggedChat(self._chat, dialect, Tagging.NONE)
+
+    def samples(self) -> list[list[str]]:
+        samples: list[_Sample] = []
+        sample = self._with_trailing_messages()
+        messages = characters = 0
+        for index in reversed(self._chat.replies):
+            is_long = sample and len(sample.spans) >= _RENDERED_REPLIES
+            span = self._span_by_frame(sample, index) if sample and is_long else None
+            if not span:
+                reply = self._alone(index)
+                span = self._span_in(sample, index, reply) if sample else None
+                if not sample or not span:
+                    sample, span = self._new_sample(index, reply), (reply.start, reply.end)
+                elif is_long:
+                    self._learn_frame(sample, index, span)
+            assert sample
+            if not sample.spans:
+                self._require_prompt(sample, index)
+                samples.append(sample)
+                messages, characters = messages + index + 1, characters + len(sample.text)
+                if len(samples) > 1:
+                    _require_few(messages, characters)
+            sample.spans[index] = span
+        return [self._pieces(sample) for sample in reversed(samples)]
+
+    def _name(self, index: int) -> str:
+        return f"message {index + 1 + self._folded}"
+
+    def _with_trailing_messages(self) -> _Sample | None:
+        if self._messages[-1].is_trained:
+            return None
         try:
-            text = self.render(messages, tools)
-        except InputError:
-            if last["content"] is None:
-                return False
-            raise
-        return text != self.render([*earlier, last | {"tool_calls": renamed}], tools)
-
-    def render(self, messages: list[Message], tools: Any = None, opens_reply: bool = False) -> str:
-        return self._render_marked(messages, tools, opens_reply).replace(_MARK, "")
-
-    def _render_marked(self, messages: list[Message], tools: Any, opens_reply: bool = False) -> str:
-        try:
-            return self._template.render(
-                messages=messages, tools=tools, add_generation_prompt=opens_reply
+            text, marked = self._template.render_marked(
+                self._tagged.history, self._tagged.variables
             )
-        except (jinja2.TemplateError, TypeError, ValueError, LookupError, RecursionError) as error:
-            raise InputError(f"the chat template refuses it: {error}") from error
+            plain = self._template.render(self._plain.history, self._plain.variables)
+        except RefusedByTemplate:
+            return None  # Nothing is trained on them, or after them.
+        return _Sample(text, marked) if untagged(text) == plain else None
 
-    def render_with_replies(self, chat: Chat) -> tuple[str, list[Span]]:
-        pieces = self._render_marked(chat.messages, chat.tools).split(_MARK)
-        text = "".join(pieces)
-        # Marks do not say whose they are, so they serve only if every reply is wanted.
-        if len(pieces) > 1 and len(chat.replies) == sum(
-            message["role"] == "assistant" for message in chat.messages
-        ):
-            return text, [
-                (len("".join(pieces[:i])), len("".join(pieces[: i + 1])))
-                for i in range(1, len(pieces), 2)
-            ]
-        return text, [self._span_of(chat, reply, text) for reply in chat.replies]
+    def _new_sample(self, index: int, reply: _Reply) -> _Sample:
+        plain = self._template.render(self._plain.ending_in(index), self._plain.variables)
+        if untagged(reply.whole) != THINK_TAGS.restore(plain):
+            raise _Disturbed
+        return _Sample(reply.text, reply.marked if reply.text.startswith(reply.whole) else [])
 
-    def _span_of(self, chat: Chat, reply: int, text: str) -> Span:
-        """A reply is what changes when it is replaced. Searching for it could find the question."""
-        earlier = chat.messages[:reply]
-        replaced = [
-            *earlier,
-            {"role": "assistant", "content": _STAND_IN},
-            *chat.messages[reply + 1 :],
-        ]
-        before, found, after = self.render(replaced, chat.tools).partition(_STAND_IN)
-        if not found:
-            raise InputError(f"the chat template leaves out message {reply + 1}")
-        start = _shared_length(before, text)
-        end = max(len(text) - _shared_length(after[::-1], text[::-1]), start)
-        # The model must also write whatever follows the opening that it is given.
-        turn = self._turn or self._turn_after(earlier, chat.tools)
-        if earlier and turn.is_opened:
-            opening = self.render(earlier, chat.tools, opens_reply=True)
-            start = len(opening) if text.startswith(opening) and len(opening) <= end else start
-        # It stops at the token that ends its turn.
-        closing = text[end : end + _shared_length(turn.closing, text[end:])]
-        stop = self._added_token.search(closing)
-        return start, end + (stop.end() if stop else len(closing))
+    def _alone(self, index: int) -> _Reply:
+        tagged, message = self._tagged, self._messages[index]
+        whole, marked = self._template.render_marked(tagged.ending_in(index), tagged.variables)
+        if THINK_TAGS.are_in(whole):
+            marked = [(_restored(whole, start), _restored(whole, end)) for start, end in marked]
+            whole = THINK_TAGS.restore(whole)
+        places = [(whole.find(tag), tag) for tag in tagged.tags[index]]
+        first, first_tag = min(places)
+        if first < 0:
+            raise self._loss(index, first_tag)
+        prompt = (
+            self._template.render(tagged.history[:index], tagged.variables, True) if index else ""
+        )
+        if index and whole.startswith(prompt):
+            text, start = whole, len(prompt)
+        elif kind_of(first_tag) is Kind.REASONING and prompt.rstrip().endswith("<think>"):
+            text, start = prompt + whole[self._text_start(whole, first, first_tag) :], len(prompt)
+        elif index or kind_of(first_tag) is Kind.CONTENT:
+            text = _after_history_of(prompt, whole, first)
+            start = self._start_after(prompt, text, first_tag)
+        else:
+            raise InputError(
+                "the chat starts with reasoning or a tool call; put a prompt before it"
+            )
+        last = max(text.rfind(tag) for _, tag in places) + TAG_LENGTH
+        text += self._dialect.borrowed[bool(message.calls)]
+        end = self._end_after(text, last, index)
+        if not self._is_only(index, text, (start, end)):
+            raise InputError(
+                f"the chat template writes other messages inside {self._name(index)}, which is a "
+                "reply; give another as chat_template"
+            )
+        return _Reply(prompt, whole, text, start, first_tag, end, marked)
+
+    def _text_start(self, text: str, place: int, first_tag: str) -> int:
+        lead = self._tagged.leads.get(first_tag, "")
+        return place - len(
+            commonprefix([lead[::-1], text[max(place - len(lead), 0) : place][::-1]])
+        )
+
+    def _start_after(self, prompt: str, text: str, first_tag: str) -> int:
+        """For a reply that the template opens in another way once it is finished."""
+        if kind_of(first_tag) is Kind.CONTENT:
+            return self._text_start(text, text.find(first_tag), first_tag)
+        return self._shared(prompt, text)
+
+    def _shared(self, first: str, second: str) -> int:
+        """How long a start they share, in whole added tokens."""
+        length = _shared_length(first, second)
+        window = max(length - _LONGEST_TOKEN, 0), length + _LONGEST_TOKEN
+        for text in (first, second):
+            for token in self._dialect.tokens.pattern.finditer(text, *window):
+                if token.start() < length < token.end():
+                    return token.start()
+        return length
+
+    def _end_after(self, text: str, last: int, index: int) -> int:
+        dialect = self._dialect
+        if not dialect.end_of_turn or any(dialect.borrowed):
+            return len(text)
+        if (place := text.find(dialect.end_of_turn, last)) >= 0:
+            return place + len(dialect.end_of_turn)
+        # Calls may have an end of their own.
+        tokens = list(dialect.tokens.pattern.finditer(text, last))
+        if not tokens or tokens[-1][0] not in dialect.tokens.special:
+            raise InputError(
+                f"the chat template writes no end of turn after {self._name(index)}, so the model "
+                f"could not learn to stop; {_ANOTHER_TEMPLATE}"
+            )
+        return tokens[-1].end()
+
+    def _is_only(self, index: int, text: str, span: Span) -> bool:
+        return set(PLACE.findall(text, *span)) == set(self._tagged.tags[index])
+
+    def _span_in(self, sample: _Sample, index: int, reply: _Reply) -> Span | None:
+        text = sample.text
+        if text.startswith(reply.text[: reply.end]):
+            return reply.start, reply.end
+        place = text.find(reply.first_tag)
+        if self._messages[index].reasoning or place < 0:
+            return None
+        # Only the template's own words may differ: an empty <think>, or which token ends the turn.
+        own_place = reply.text.find(reply.first_tag)
+        own_start = self._text_start(reply.text, own_place, reply.first_tag)
+        body, end = reply.text[own_start : reply.end], self._dialect.end_of_turn
+        place -= own_place - own_start
+        if not text.startswith(body, place) and body.endswith(end):
+            body = body.removesuffix(end) + self._dialect.earlier_end
+        if place < 0 or not text.startswith(body, place):
+            return None
+        if index and text.startswith(reply.prompt):
+            start = len(reply.prompt)
+        else:
+            history = self._tagged.history[:index]
+            closed = self._template.render(history, self._tagged.variables) if index else ""
+            if not text.startswith(reply.prompt[: self._shared(reply.prompt, closed)]):
+                return None
+            start = self._start_after(reply.prompt, text, reply.first_tag)
+        span = start, place + len(body)
+        return span if self._is_only(index, text, span) else None
+
+    def _form(self, index: int) -> tuple[object, ...]:
+        roles = (message.role for message in self._messages[max(index - 1, 0) : index + 2])
+        return (*roles, *{kind_of(tag): None for tag in self._tagged.tags[index]})
+
+    def _own_places(self, sample: _Sample, index: int) -> Span:
+        places = [sample.places[tag] for tag in self._tagged.tags[index]]
+        return min(places), max(places) + TAG_LENGTH
+
+    def _learn_frame(self, sample: _Sample, index: int, span: Span) -> None:
+        text, (start, end) = sample.text, span
+        first, last = self._own_places(sample, index)
+        tokens, window = self._dialect.tokens.pattern, max(start - _LONGEST_TOKEN, 0)
+        before = [found.start() for found in tokens.finditer(text, window, start)][-1:]
+        before += [found.end() for found in PLACE.finditer(text, window, start)][-1:]
+        after = [found[0] for found in tokens.finditer(text, last, end) if found.end() == end]
+        ending = after[0] if after else self._dialect.closing
+        if before and ending and text.find(ending, last) + len(ending) == end:
+            frame = _Frame(text[max(before) : start], text[start:first], ending)
+            sample.frames.setdefault(self._form(index), set()).add(frame)
+
+    def _span_by_frame(self, sample: _Sample, index: int) -> Span | None:
+        # If anything of its turn was dropped, its prompt may have been another.
+        for earlier in range(index, max(index - 2 * _RENDERED_REPLIES, -1), -1):
+            if any(tag not in sample.places for tag in self._tagged.tags[earlier]):
+                return None
+            if self._messages[earlier].role == "user" and not self._messages[earlier - 2].calls:
+                break
+        text, (first, last) = sample.text, self._own_places(sample, index)
+        for header, lead_in, ending in sorted(sample.frames.get(self._form(index), ())):
+            if text.endswith(header + lead_in, 0, first) and (end := text.find(ending, last)) >= 0:
+                span = first - len(lead_in), end + len(ending)
+                if self._is_only(index, text, span):
+                    return span
+        return None
+
+    def _require_prompt(self, sample: _Sample, reply: int) -> None:
+        """A template may drop the reasoning of earlier replies, and what they say beside a call."""
+        present = set(PLACE.findall(sample.text))
+        for tag in self._tagged.context_tags:
+            if tag not in present:
+                name = "tools" if kind_of(tag) is Kind.TOOL else "documents"
+                raise InputError(
+                    f"the chat template leaves out '{name}'; {_ANOTHER_TEMPLATE}, or move the "
+                    f"{name} into a message"
+                )
+        for index, tags in enumerate(self._tagged.tags[:reply]):
+            message = self._messages[index]
+            for tag in (tag for tag in tags if tag not in present):
+                is_aside = message.calls or "</think>" in message.content
+                is_spared = kind_of(tag) is Kind.REASONING or (
+                    kind_of(tag) is Kind.CONTENT and message.role == "assistant" and is_aside
+                )
+                if not is_spared:
+                    raise self._loss(index, tag)
+
+    def _loss(self, index: int, tag: str) -> InputError:
+        message, name = self._messages[index], self._name(index)
+        what, advice = f"the text of {name}", ""
+        if kind_of(tag) is Kind.REASONING:
+            what, advice = f"the reasoning of {name}", ", or remove the reasoning"
+        elif kind_of(tag) is Kind.CALL:
+            what = f"the tool calls of {name}"
+            if len(message.calls) > 1 or message.content.strip():
+                advice = ", or give each call a message of its own, with no text"
+        elif message.calls:
+            advice = ", or remove the text beside the tool calls"
+        elif message.role != "assistant":
+            what = f"{name}, which is the {message.role}'s"
+            advice = ", or move the text into a user's message" if message.role != "user" else ""
+        return InputError(f"the chat template leaves out {what}; {_ANOTHER_TEMPLATE}{advice}")
+
+    def _as_marked(self, sample: _Sample, index: int, span: Span) -> list[Span]:
+        """A template's {% generation %} marks decide, if they hold this reply and nothing else."""
+        low = bisect.bisect_right(sample.marked, span[0], key=lambda each: each[1])
+        high = bisect.bisect_left(sample.marked, span[1], key=lambda each: each[0])
+        spans, own = sample.marked[low:high], self._tagged.tags[index]
+        inside = {tag for each in spans for tag in PLACE.findall(sample.text, *each)}
+        if own[-1] not in inside or not inside <= set(own):
+            return [span]
+        return [*spans[:-1], (spans[-1][0], max(spans[-1][1], span[1]))]
+
+    def _pieces(self, sample: _Sample) -> list[str]:
+        cuts = [0]
+        for index, span in sorted(sample.spans.items()):
+            for start, end in self._as_marked(sample, index, span) if sample.marked else [span]:
+                cuts += max(start, cuts[-1]), max(end, cuts[-1])
+        ends = [*cuts[1:], len(sample.text)]
+        return [untagged(sample.text[start:end]) for start, end in zip(cuts, ends, strict=True)]
+
+
+def _require_few(messages: int, characters: int) -> None:
+    if messages > MOST_MESSAGES_IN_SAMPLES or characters > LONGEST_RECORD:
+        raise InputError(
+            "the chat template rewrites earlier turns, so each needs a sample of its own, and "
+            f"together they pass the limit of {MOST_MESSAGES_IN_SAMPLES} messages or "
+            f"{LONGEST_RECORD} characters; split the chat"
+        )
+
+
+def _restored(text: str, place: int) -> int:
+    return len(THINK_TAGS.restore(text[:place]))
+
+
+def _after_history_of(prompt: str, whole: str, reply: int) -> str:
+    """`whole`, with the messages before its reply as `prompt` has them."""
+    for found in reversed([*PLACE.finditer(whole, 0, reply)]):
+        if (place := prompt.rfind(found[0])) >= 0:
+            return prompt[:place] + whole[found.start() :]
+    return whole
 
 
 def _shared_length(first: str, second: str) -> int:
-    return len(first) if second.startswith(first) else len(commonprefix([first, second]))
+    """Halving compares whole slices, which is far quicker than a loop over characters."""
+    lengths = range(min(len(first), len(second)))
+    return bisect.bisect_left(lengths, True, key=lambda i: not second.startswith(first[: i + 1]))

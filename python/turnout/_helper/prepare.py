@@ -1,37 +1,30 @@
 """Turning a user's file into tokens, and counting what is left out."""
 
-import bisect
-import errno
-import os
-import socket
 import time
+from array import array
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
-
-from tokenizers import Encoding
+from typing import Any, NamedTuple
 
 from turnout._core import InputError
-from turnout._helper.chat import Span
+from turnout._helper.chat import samples_of
 from turnout._helper.files import read_records
 from turnout._helper.limits import LONGEST_RECORD, TOO_LONG
 from turnout._helper.lines import FaultAt
-from turnout._helper.prepared_file import UNTRAINED, PreparedWriter
-from turnout._helper.records import Chat, RecordReader
-from turnout._helper.tokenizer import ModelTokenizer
+from turnout._helper.prepared_file import UNTRAINED, PreparedWriter, writing
+from turnout._helper.records import Chat, Excluded, RecordReader, require_read
+from turnout._helper.tokenizer import ModelTokenizer, Text
 
-_BATCH_CHARACTERS = 1 << 20
+_BATCH_CHARACTERS = 1 << 18
 _SECONDS_BETWEEN_MESSAGES = 10
 _MOST_NAMED = 5
+_LEADS_ON = tuple("=>([{")  # A prompt that ends in one of these is meant to be continued directly.
 
 
-@dataclass
-class _Sample:
+class _Record(NamedTuple):
     place: str
-    text: str
-    replies: list[Span] | None = None  # None trains all of it.
-    is_templated: bool = False  # It then has its special tokens already.
+    samples: list[Text]
+    is_templated: bool  # It then has its special tokens already.
 
 
 class _Preparation:
@@ -42,118 +35,126 @@ class _Preparation:
         self.records = 0
         self.has_chats: bool | None = None
         self.end_of_turn = ""
-        self._losses: dict[str, tuple[int, list[str]]] = {}  # How many, and the first.
-        self._oddities: list[str] = []
+        self._counts: dict[str, tuple[int, list[str]]] = {}  # How many, and the first.
 
-    def batches(self, source: Path) -> Iterator[list[_Sample]]:
-        batch: list[_Sample] = []
+    def batches(self, source: Path) -> Iterator[list[_Record]]:
+        batch: list[_Record] = []
         size = 0
-        for place, record in read_records(source):
+        for place, value in read_records(source):
             self.records += 1
             try:
-                sample = self._sample(place, self._reader.read(record))
+                record = self._record(place, value)
             except InputError as error:
                 raise FaultAt(place, error) from error
-            if sample:
-                batch.append(sample)
-                size += len(sample.text)
+            if record:
+                batch.append(record)
+                size += sum(len(sample.text) for sample in record.samples)
             if size >= _BATCH_CHARACTERS:
                 yield batch
                 batch, size = [], 0
         yield batch
 
-    def _sample(self, place: str, content: str | Chat) -> _Sample | None:
+    def _record(self, place: str, value: Any) -> _Record | None:
+        if self.records == 1 and isinstance(value, str) and self._reader.starts_with_record(value):
+            raise InputError(
+                "it would be trained as plain text, but holds JSON records; name the file .jsonl, "
+                'or, to train on the JSON itself, put it in the "text" of a record'
+            )
+        content = self._reader.read(value)
+        if isinstance(content, Excluded):
+            self._count(place, f"left out {{}} records, as their '{content.mark}' asks")
+            return None
         is_chat = isinstance(content, Chat)
         if not (content.replies if isinstance(content, Chat) else content.strip()):
             self._leave_out(place, "no reply to train on" if is_chat else "no text")
             return None
         if self.has_chats not in (None, is_chat):
             raise InputError("chats and plain texts are mixed; put them in two files")
-        if (
-            self.has_chats is None
-            and isinstance(content, str)
-            and content.lstrip().startswith(('{"', '[{"'))
-        ):
-            self._oddities.append(
-                "it is trained on as plain text, but starts like JSON; if it holds records, "
-                "name it .jsonl"
-            )
         self.has_chats = is_chat
-        if isinstance(content, Chat) and any(
-            message["role"] == "user" and not message["content"].strip()
-            for message in content.messages
-        ):
-            self._count(place, "a prompt is empty in {} records")
         if isinstance(content, str):
-            sample = _Sample(place, content)
-        elif content.is_pair and not self._tokenizer.has_template:
-            prompt, completion = (message["content"] for message in content.messages)
-            sample = _Sample(place, prompt + completion, [(len(prompt), len(prompt + completion))])
+            record = _Record(place, [Text(content)], False)
         else:
-            sample = self._templated(place, content)
-        if len(sample.text) > LONGEST_RECORD:
-            raise InputError(TOO_LONG)
-        try:
-            sample.text.encode()
-        except UnicodeError as error:
-            raise InputError(
-                "it has half of a surrogate pair, which is no character; mend its \\u escapes"
-            ) from error
-        return sample
+            if any(m.role == "user" and not m.content.strip() for m in content.messages):
+                self._count(place, "a prompt is empty in {} records")
+            is_templated = not content.is_pair or self._tokenizer.has_template
+            samples = self._templated(content) if is_templated else [_joined(content)]
+            record = _Record(place, samples, is_templated)
+        for sample in record.samples:
+            _require_text(sample.text)
+        return record
 
-    def _templated(self, place: str, chat: Chat) -> _Sample:
-        template = self._tokenizer.template(bool(chat.tools))
-        chat = template.with_calls_shown(chat)
-        self._reader.unused |= template.unread_keys(chat)
-        text, replies = template.render_with_replies(chat)
-        for role in sorted(template.roles_left_out(chat, text)):
-            self._count(place, f"the chat template leaves out a {role} message in {{}} records")
-        self.end_of_turn = self.end_of_turn or template.end_of_turn
-        return _Sample(place, text, replies, is_templated=True)
+    def _templated(self, chat: Chat) -> list[Text]:
+        dialect = self._tokenizer.dialect(bool(chat.tools))
+        self._reader.unused |= require_read(chat, dialect.template.reads)
+        self.end_of_turn = self.end_of_turn or dialect.end_of_turn
+        return [Text.joined(pieces, dialect.markers) for pieces in samples_of(chat, dialect)]
 
-    def write(self, batch: list[_Sample]) -> None:
-        for sample, encoding in zip(
-            batch, self._tokenizer.encode_all([each.text for each in batch]), strict=True
-        ):
-            tokens = encoding.ids if sample.replies is None else _masked(encoding, sample.replies)
-            if not sample.is_templated:
-                mask = 0 if sample.replies is None else UNTRAINED
-                tokens = [
-                    *(token | mask for token in self._tokenizer.opening),
-                    *tokens,
-                    *self._tokenizer.closing,
-                ]
-            if min(tokens[1:], default=UNTRAINED) >= UNTRAINED:
-                self._leave_out(sample.place, "no token to predict")
-                continue
-            self._writer.add(tokens)
+    def write(self, batch: list[_Record]) -> None:
+        encoded = self._tokenizer.encode_all([each for record in batch for each in record.samples])
+        for place, samples, is_templated in batch:
+            written = 0
+            for sample in samples:
+                try:
+                    tokens = next(encoded)
+                except InputError as error:
+                    raise FaultAt(place, error) from error
+                if not is_templated:
+                    self._enclose(tokens, 0 if sample.spans is None else UNTRAINED)
+                if any(tokens[i] < UNTRAINED for i in range(len(tokens) - 1, 0, -1)):
+                    self._writer.add(tokens, continues_record=written > 0)
+                    written += 1
+            if not written:
+                self._leave_out(place, "no token to predict")
+
+    def _enclose(self, tokens: "array[int]", mask: int) -> None:
+        """A text that was formatted for the model has its first and last tokens already."""
+        opening, closing = self._tokenizer.opening, self._tokenizer.closing
+        if [token & ~UNTRAINED for token in tokens[: len(opening)]] != opening:
+            tokens[:0] = array("I", (token | mask for token in opening))
+        # A file ends in a line break, even after its end of text.
+        end = len(tokens)
+        while end > max(len(tokens) - 4, 0) and self._is_space(tokens[end - 1]):
+            end -= 1
+        if closing and tokens[max(end - len(closing), 0) : end].tolist() == closing:
+            del tokens[end:]
+        else:
+            tokens.extend(closing)
+
+    def _is_space(self, token: int) -> bool:
+        return token < UNTRAINED and not self._tokenizer.decode([token]).strip()
 
     def _leave_out(self, place: str, reason: str) -> None:
         self._count(place, f"left out {{}} records, for having {reason}")
 
-    def _count(self, place: str, loss: str) -> None:
-        """`loss` has a {} for how many records it concerns."""
-        count, places = self._losses.get(loss, (0, []))
-        self._losses[loss] = count + 1, [*places, place][:_MOST_NAMED]
+    def _count(self, place: str, notice: str) -> None:
+        """`notice` has a {} for how many records it concerns."""
+        count, places = self._counts.get(notice, (0, []))
+        self._counts[notice] = count + 1, [*places, place][:_MOST_NAMED]
 
     def warnings(self) -> list[str]:
         counted = [
-            f"{loss.format(f'{count} of {self.records}')}: "
+            f"{notice.format(f'{count} of {self.records}')}: "
             f"{', '.join(places)}{', ...' if count > len(places) else ''}"
-            for loss, (count, places) in self._losses.items()
+            for notice, (count, places) in self._counts.items()
         ]
-        return [*self._oddities, *counted, *([] if self.records else ["it is empty"])]
+        return [*counted, *([] if self.records else ["it is empty"])]
 
 
-def _masked(encoding: Encoding, replies: list[Span]) -> list[int]:
-    """A token is trained if any of it lies in a reply."""
-    ids, offsets = encoding.ids, encoding.offsets
-    tokens = [token | UNTRAINED for token in ids]
-    for start, end in replies:
-        first = bisect.bisect_right(offsets, start, key=lambda offset: offset[1])
-        last = bisect.bisect_left(offsets, end, key=lambda offset: offset[0])
-        tokens[first:last] = ids[first:last]
-    return tokens
+def _joined(pair: Chat) -> Text:
+    prompt, completion = (message.whole_text for message in pair.messages)
+    is_apart = not prompt[-1:].strip() or completion[0].isspace() or prompt.endswith(_LEADS_ON)
+    return Text.joined([prompt if is_apart else f"{prompt}\n", completion])
+
+
+def _require_text(text: str) -> None:
+    if len(text) > LONGEST_RECORD:
+        raise InputError(TOO_LONG)
+    try:
+        text.encode()
+    except UnicodeError as error:
+        raise InputError(
+            "it has half of a surrogate pair, which is no character; mend its \\u escapes"
+        ) from error
 
 
 def prepare(
@@ -164,34 +165,19 @@ def prepare(
     origin: dict[str, str],
     say: Callable[[str], None],
 ) -> None:
-    """`target` appears whole, or not at all. `origin` names the tokenizer and template in it."""
+    """`origin` names the tokenizer and template in `target`."""
     reader = RecordReader(columns)
-    partial = target.with_name(f".partial-{target.name}-{socket.gethostname()}-{os.getpid()}")
     said_at = time.monotonic()
-    try:
-        with partial.open("wb") as file:
-            writer = PreparedWriter(file)
-            preparation = _Preparation(tokenizer, reader, writer)
-            for batch in preparation.batches(source):
-                preparation.write(batch)
-                if time.monotonic() - said_at > _SECONDS_BETWEEN_MESSAGES:
-                    said_at = time.monotonic()
-                    say(f"tokenising {source}: {preparation.records} records so far")
-            note: dict[str, Any] = {**origin, "warnings": preparation.warnings()}
-            if reader.unused:
-                note["unused"] = ", ".join(ascii(name[:40]) for name in sorted(reader.unused)[:20])
-            for token in tokenizer.ids_of(preparation.end_of_turn):
-                note["end_of_turn"] = token
-            writer.finish(bool(preparation.has_chats), note)
-        partial.replace(target)
-    except FaultAt as fault:
-        raise InputError(f"{source}, {fault}") from fault
-    except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            raise
-        raise OSError(
-            f"{source}: tokenising it into {target.parent} failed ({error.strerror}); make room, "
-            "or set TURNOUT_CACHE to another folder"
-        ) from error
-    finally:
-        partial.unlink(missing_ok=True)
+    with writing(source, target) as writer:
+        preparation = _Preparation(tokenizer, reader, writer)
+        for batch in preparation.batches(source):
+            preparation.write(batch)
+            if time.monotonic() - said_at > _SECONDS_BETWEEN_MESSAGES:
+                said_at = time.monotonic()
+                say(f"tokenising {source}: {preparation.records} records so far")
+        note: dict[str, Any] = {**origin, "warnings": preparation.warnings()}
+        if reader.unused:
+            note["unused"] = ", ".join(ascii(name[:40]) for name in sorted(reader.unused)[:20])
+        for token in tokenizer.ids_of(preparation.end_of_turn):
+            note["end_of_turn"] = token
+        writer.finish(bool(preparation.has_chats), note)

@@ -1,14 +1,21 @@
 """Writing a prepared file. docs/formats.md describes it."""
 
+import contextlib
+import errno
 import json
 import os
 import struct
 from array import array
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any, BinaryIO
 
-_VERSION = 1
+from turnout._core import InputError
+from turnout._helper.lines import FaultAt
+
 _HEADER = struct.Struct("<8s5Q")
 UNTRAINED = 1 << 31
+_RECORD_GOES_ON = 1 << 62
 
 
 class PreparedWriter:
@@ -16,10 +23,14 @@ class PreparedWriter:
         self._file = file
         self._ends = array("Q")
         self._tokens = 0
+        self._version = 1  # Earlier releases can read the file unless it needs more.
         file.write(bytes(_HEADER.size))
 
-    def add(self, document: list[int]) -> None:
-        self._file.write(array("I", document))
+    def add(self, document: Sequence[int], continues_record: bool = False) -> None:
+        if continues_record:
+            self._ends[-1] |= _RECORD_GOES_ON
+            self._version = 2
+        self._file.write(document if isinstance(document, array) else array("I", document))
         self._tokens += len(document)
         self._ends.append(self._tokens)
 
@@ -28,8 +39,24 @@ class PreparedWriter:
         self._file.write(self._ends)
         self._file.write(text)
         self._file.seek(0)
-        self._file.write(
-            _HEADER.pack(b"turnout", _VERSION, has_chats, self._tokens, len(self._ends), len(text))
-        )
+        counts = self._tokens, len(self._ends), len(text)
+        self._file.write(_HEADER.pack(b"turnout", self._version, has_chats, *counts))
         self._file.flush()
         os.fsync(self._file.fileno())
+
+
+@contextlib.contextmanager
+def writing(source: Path, target: Path) -> Iterator[PreparedWriter]:
+    """Names `source` in what goes wrong. The engine removes a target that is left unfinished."""
+    try:
+        with target.open("wb") as file:
+            yield PreparedWriter(file)
+    except FaultAt as fault:
+        raise InputError(f"{source}, {fault}") from fault
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        raise OSError(
+            f"{source}: tokenising it into {target.parent} failed ({error.strerror}); make room, "
+            "or set TURNOUT_CACHE to another folder"
+        ) from error

@@ -2,13 +2,23 @@
 
 import contextlib
 import json
-from dataclasses import dataclass
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 from turnout._core import InputError
 from turnout._helper.limits import MOST_MESSAGES
-
-Message = dict[str, Any]
+from turnout._helper.marks import take_marks
+from turnout._helper.messages import (
+    REASONING_KEYS,
+    Message,
+    excerpt,
+    fields_of,
+    parsed,
+    read_message,
+    text_of,
+)
 
 # The fields that each kind of record is known by, tried in this order.
 _KINDS = [
@@ -27,20 +37,40 @@ _KINDS = [
     {"text": "text"},
     {"text": "content"},
 ]
-_ROLES = {
-    **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model"), "assistant"),
-    **dict.fromkeys(("tool", "function", "observation"), "tool"),
-    **{role: role for role in ("system", "developer", "ipython")},
+_SYSTEM = ("system", "system_prompt", "system_message", "system_instruction")
+_HISTORY = ("history", "chat_history")
+# These follow a prompt, in this order.
+_MORE_PROMPT = (
+    *("instruction", "input", "context", "contexts", "passage", "passages", "background"),
+    *("document", "article", "schema", "prompt", "question", "query", "choices", "options"),
+)
+_NEVER_DROPPED = {
+    *(*_SYSTEM, *_HISTORY, *_MORE_PROMPT, *REASONING_KEYS),
+    *("tools", "documents", "completion", "response"),
 }
+_ONLY_IN_MESSAGES = {"functions", "function_calls", "tool_responses", "refusal", "images"}
+_EMPTY: tuple[Any, ...] = (None, "", [], {})
 
 
 @dataclass
 class Chat:
     messages: list[Message]
-    replies: list[int]  # The messages to train on.
-    tools: Any = None
     is_pair: bool = False  # A prompt and a completion, which need no template.
+    tools: list[dict[str, Any]] = field(default_factory=list)
+    documents: list[dict[str, Any]] = field(default_factory=list)
+    variables: dict[str, Any] = field(default_factory=dict)  # For the template.
+
+    @property
+    def replies(self) -> list[int]:
+        """The messages to train on."""
+        return [i for i, message in enumerate(self.messages) if message.is_trained]
+
+
+@dataclass
+class Excluded:
+    """A record that asks not to be trained."""
+
+    mark: str
 
 
 class RecordReader:
@@ -59,24 +89,45 @@ class RecordReader:
             )
         self._kinds = [named] if named else _KINDS
 
-    def read(self, record: Any) -> str | Chat:
+    def read(self, record: Any) -> str | Chat | Excluded:
         if isinstance(record, str):
             return record
-        fields = _fields({"messages": record} if isinstance(record, list) else record, "a record")
+        fields = fields_of({"messages": record} if isinstance(record, list) else record, "a record")
+        if self._kinds is _KINDS:
+            _refuse_preferences(fields)
         kind = self._kind_of(fields)
-        parts = {part: fields.pop(name) for part, name in kind.items()}
+        parts = {part: fields[name] for part, name in kind.items()}
+        fields = {
+            name: value
+            for name, value in fields.items()
+            if name not in kind.values() and value not in _EMPTY
+        }
+        if "text" in parts and fields.pop("label", None) is not None:
+            self.unused.add("label")  # A text's label is its class.
+        for mark, is_wanted in take_marks(fields, "the record").items():
+            if not is_wanted:
+                return Excluded(mark)
         result: str | Chat
         if "text" in parts:
-            result = _text(parts["text"], kind["text"])
+            result = text_of(parts["text"], kind["text"])
         else:
             result = (
-                _chat(parts["messages"], kind["messages"])
+                Chat(_messages(parts["messages"], kind["messages"]))
                 if "messages" in parts
                 else _exchange(parts, kind, fields)
             )
             _add_context(result, fields)
-        self.unused.update(name for name, value in fields.items() if value not in (None, ""))
+        if self._kinds is _KINDS:
+            _refuse_dropped(result, kind, fields)
+        self.unused.update(fields)
         return result
+
+    def starts_with_record(self, text: str) -> bool:
+        if start := re.match(r'\s*\[?\s*(?=\{\s*")', text):
+            with contextlib.suppress(ValueError, RecursionError, InputError):
+                first, _ = json.JSONDecoder().raw_decode(text, start.end())
+                return bool(self._kind_of(fields_of(first, "a record")))
+        return False
 
     def _kind_of(self, fields: dict[str, Any]) -> dict[str, str]:
         present = [kind for kind in self._kinds if all(name in fields for name in kind.values())]
@@ -93,125 +144,179 @@ class RecordReader:
             )
         # In a table, a row has every column, and those of other kinds are empty.
         return next(
-            (kind for kind in present if any(_parsed(fields[name]) for name in kind.values())),
+            (kind for kind in present if any(parsed(fields[name]) for name in kind.values())),
             present[0],
         )
 
 
-def _excerpt(value: Any) -> str:
-    return json.dumps(value, default=str)[:60]
+def require_read(chat: Chat, reads: Callable[[str], bool]) -> set[str]:
+    """Refuses text for the prompt that the template has no name for. Returns the other fields that
+    it has no name for."""
+    unread = set()
+    for name, value in chat.variables.items():
+        if not reads(name):
+            if not isinstance(value, bool) and name != "reasoning_effort":
+                raise InputError(
+                    f"the chat template does not read '{name[:40]}' of chat_template_kwargs; move "
+                    "it into a message, or remove it"
+                )
+            unread.add(name)
+    for number, message in enumerate(chat.messages, 1):
+        for name, value in message.others.items():
+            if value not in _EMPTY and not reads(name):
+                if name in _NEVER_DROPPED or name in _ONLY_IN_MESSAGES:
+                    raise InputError(
+                        f"the chat template does not read '{name}' of message {number}; move it "
+                        "into the message's content, or remove it"
+                    )
+                unread.add(name)
+    return unread
 
 
-def _fields(value: Any, what: str) -> dict[str, Any]:
-    if not isinstance(value, dict):
-        raise InputError(f"{what} must be an object, not {_excerpt(value)}")
-    fields = {key.strip().lower(): item for key, item in value.items()}
-    if len(fields) < len(value):
-        raise InputError(f"{what} has two keys that differ only in case or spaces; remove one")
-    return fields
-
-
-def _text(value: Any, name: str) -> str:
-    if value is None or isinstance(value, str):
-        return value or ""
-    if isinstance(value, int | float) and not isinstance(value, bool):
-        return str(value)
-    if isinstance(value, list) and all(isinstance(part, dict) for part in value):
-        parts = [_fields(part, name) for part in value]
-        if all(
-            part.get("type", "text") == "text" and isinstance(part.get("text"), str)
-            for part in parts
-        ):
-            return "".join(part["text"] for part in parts)
-    raise InputError(f"{name} must be text, not {_excerpt(value)}")
-
-
-def _parsed(value: Any) -> Any:
-    """A table holds a list as its JSON."""
-    if isinstance(value, str) and value.lstrip().startswith("["):
-        with contextlib.suppress(ValueError, RecursionError):
-            return json.loads(value)
-    return value
-
-
-def _calls(value: Any, name: str) -> list[Any]:
-    with contextlib.suppress(ValueError, TypeError, RecursionError):
-        calls = json.loads(value)
-        calls = calls if isinstance(calls, list) else [calls]
-        if all(isinstance(call, dict) and "name" in call for call in calls):
-            return [{"type": "function", "function": call} for call in calls]
-    raise InputError(f"the value of {name} must be the JSON of a call, with its name")
-
-
-def _message(value: Any, name: str) -> tuple[Message, bool]:
-    """The message, and whether it is to be trained on."""
-    fields = {key: item for key, item in _fields(value, name).items() if item is not None}
-    given = fields.pop("role", None) or fields.pop("from", None)
-    if given == "function_call":  # ShareGPT's, whose value is the calls as JSON.
-        given, fields["tool_calls"] = "assistant", _calls(fields.pop("value", None), name)
-    role = _ROLES.get(str(given).strip().lower())
-    if role is None:
-        raise InputError(
-            f"the role of {name} is {'missing' if given is None else repr(given)}; it must be "
-            "system, user, assistant or tool"
-        )
-    key = next((key for key in ("content", "value", "text") if key in fields), None)
-    if key is None and "tool_calls" not in fields:
-        raise InputError(f"{name} has no content")
-    content = "" if key is None else _text(fields.pop(key), f"the content of {name}")
-    weight = fields.pop("weight", 1)
-    if weight not in (0, 1):
-        raise InputError(f"the weight of {name} is {weight!r}; it must be 0 or 1")
-    says_something = bool(content.strip() or fields.get("tool_calls"))
-    return {
-        "role": role,
-        "content": content,
-        **fields,
-    }, role == "assistant" and weight == 1 and says_something
-
-
-def _chat(value: Any, name: str) -> Chat:
-    value = _parsed(value) or []
-    if not isinstance(value, list):
-        raise InputError(f"{name} must be a list of messages, not {_excerpt(value)}")
-    if len(value) > MOST_MESSAGES:
-        raise InputError(
-            f"{name} has {len(value)} messages, above the limit of {MOST_MESSAGES}; split the chat"
-        )
-    read = [_message(each, f"message {number}") for number, each in enumerate(value, 1)]
-    return Chat(
-        [message for message, _ in read], [i for i, (_, is_reply) in enumerate(read) if is_reply]
+def _refuse_preferences(fields: dict[str, Any]) -> None:
+    chosen = parsed(fields.get("chosen"))
+    if (
+        not chosen
+        or not fields.get("rejected")
+        or str(chosen).lower() in ("true", "false", "1", "0")
+    ):
+        return
+    prompt = next((name for name in ("prompt", "question", "instruction") if name in fields), None)
+    is_whole = isinstance(chosen, list) and len(chosen) > 1
+    columns = (
+        "messages=chosen"
+        if is_whole
+        else f"prompt={prompt},completion=chosen"
+        if prompt
+        else "text=chosen"
     )
+    raise InputError(
+        "it has 'chosen' and 'rejected', but turnout does not train on preferences; to train on "
+        f"the chosen replies, give --columns {columns}"
+    )
+
+
+def _refuse_dropped(result: str | Chat, kind: dict[str, str], fields: dict[str, Any]) -> None:
+    """Data sets often repeat a part of the chat in a field of its own, which loses nothing."""
+    for name in sorted(fields.keys() & _NEVER_DROPPED):
+        value = fields[name]
+        texts = [result] if isinstance(result, str) else [m.whole_text for m in result.messages]
+        if not isinstance(value, str) or not any(value.strip() in text for text in texts):
+            used = " and ".join(map(repr, kind.values()))
+            columns = ",".join(f"{part}={column}" for part, column in kind.items())
+            raise InputError(
+                f"it has '{name}' beside {used}, and turnout cannot tell where that belongs; "
+                f"write it into {used}, or leave it out with --columns {columns}"
+            )
+
+
+def _require_few(count: int, name: str) -> None:
+    if count > MOST_MESSAGES:
+        raise InputError(
+            f"{name} has {count} messages, above the limit of {MOST_MESSAGES}; split the chat"
+        )
+
+
+def _messages(value: Any, name: str) -> list[Message]:
+    value = parsed(value) or []
+    if not isinstance(value, list):
+        raise InputError(f"{name} must be a list of messages, not {excerpt(value)}")
+    _require_few(len(value), name)
+    return [read_message(each, f"message {number}") for number, each in enumerate(value, 1)]
+
+
+def _as_prompt(messages: list[Message]) -> list[Message]:
+    for message in messages:
+        message.is_trained &= message.is_marked
+    return messages
 
 
 def _exchange(parts: dict[str, Any], kind: dict[str, str], fields: dict[str, Any]) -> Chat:
     """Each side is text, or a list of messages."""
 
-    def side(part: str, role: str) -> Chat:
+    def side(part: str, role: str, keys: tuple[str, ...] = ()) -> list[Message]:
         value = parts[part]
-        if isinstance(value, list):
-            return _chat(value, kind[part])
-        return _chat([{"role": role, "content": _text(value, kind[part])}], kind[part])
+        if _holds_messages(value):
+            return _messages(value, kind[part])
+        message = {"role": role, "content": text_of(value, kind[part])}
+        reasoning = {key: fields.pop(key) for key in keys if key in fields}
+        return [read_message(message | reasoning, kind[part])]
 
-    prompt, completion = side("prompt", "user"), side("completion", "assistant")
-    is_pair = not any(isinstance(value, list) for value in parts.values())
-    for name in ("input", "context") if is_pair and kind["prompt"] == "instruction" else ():
-        if more := _text(fields.pop(name, None), name):
-            prompt.messages[0]["content"] += f"\n\n{more}"
-    return Chat(
-        prompt.messages + completion.messages,
-        [len(prompt.messages) + i for i in completion.replies],
-        is_pair=is_pair,
+    prompt, completion = side("prompt", "user"), side("completion", "assistant", REASONING_KEYS)
+    is_text = not _holds_messages(parts["prompt"])
+    for name in _MORE_PROMPT if is_text else ():
+        if not isinstance(fields.get(name), str | int | float):
+            continue
+        more = text_of(fields.pop(name), name)
+        is_alpaca = kind["prompt"] == "instruction" and name in ("input", "context")
+        if is_alpaca or more.strip() not in prompt[0].content:
+            prompt[0].content += f"\n\n{more}"
+    is_pair = is_text and not _holds_messages(parts["completion"])
+    return Chat(_as_prompt(prompt) + completion, is_pair)
+
+
+def _holds_messages(value: Any) -> bool:
+    """A text may be the JSON of something else, and stays text."""
+    if isinstance(value, list):
+        return True
+    items = parsed(value)
+    return (
+        isinstance(items, list)
+        and bool(items)
+        and all(isinstance(item, dict) and {"role", "content"} <= item.keys() for item in items)
     )
 
 
+def _history(value: Any, name: str) -> list[Message]:
+    """Messages, or Alpaca's pairs of a prompt and its reply."""
+    value = parsed(value)
+    if isinstance(value, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in value):
+        value = [
+            {"role": role, "content": text}
+            for pair in value
+            for role, text in zip(("user", "assistant"), pair, strict=True)
+        ]
+    return _as_prompt(_messages(value, name))
+
+
+def _objects(value: Any, name: str) -> list[dict[str, Any]]:
+    value = parsed(value) or []
+    if isinstance(value, list):
+        items = [
+            {"text": item} if name == "documents" and isinstance(item, str) else parsed(item)
+            for item in value
+        ]
+        if all(isinstance(item, dict) for item in items):
+            return items
+    raise InputError(f"{name} must be a list of objects, not {excerpt(value)}")
+
+
 def _add_context(chat: Chat, fields: dict[str, Any]) -> None:
-    chat.tools = _parsed(fields.pop("tools", None)) or None
-    if not isinstance(chat.tools, list | None):
-        raise InputError("tools must be a list")
-    if fields.get("system") and not any(message["role"] == "system" for message in chat.messages):
-        chat.messages.insert(
-            0, {"role": "system", "content": _text(fields.pop("system"), "system")}
-        )
-        chat.replies = [i + 1 for i in chat.replies]
-        chat.is_pair = False
+    if not fields:
+        return
+    variables = parsed(fields.pop("chat_template_kwargs", {}))
+    if not isinstance(variables, dict):
+        raise InputError(f"chat_template_kwargs must be an object, not {excerpt(variables)}")
+    chat.variables = {name: value for name, value in variables.items() if value is not None}
+    for name in ("enable_thinking", "reasoning_effort"):
+        if name in fields:
+            value = fields.pop(name)
+            flag = {"true": True, "false": False}.get(str(value).lower(), value)
+            chat.variables.setdefault(name, flag)
+    for source in (fields, chat.variables):
+        for name in ("tools", "functions"):
+            chat.tools += _objects(source.pop(name, None), name)
+        chat.documents += _objects(source.pop("documents", None), "documents")
+
+    count = len(chat.messages)
+    has_system = bool(chat.messages) and chat.messages[0].role in ("system", "developer")
+    for name in _HISTORY:
+        if name in fields:
+            chat.messages[has_system:has_system] = _history(fields.pop(name), name)
+    for name in _SYSTEM:
+        if name in fields and not any(message.role == "system" for message in chat.messages):
+            chat.messages.insert(0, Message("system", text_of(fields.pop(name), name)))
+    _require_few(len(chat.messages), "the chat")
+    chat.is_pair &= len(chat.messages) == count and not (
+        chat.tools or chat.documents or chat.variables
+    )

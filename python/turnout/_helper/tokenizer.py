@@ -1,145 +1,145 @@
-"""A model's tokenizer, from the contents of its files."""
+"""A model's tokenizer and chat templates, from the contents of their files."""
 
 import functools
+import itertools
 import json
-from typing import Any
+from array import array
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
-from tokenizers import AddedToken, Encoding, Tokenizer
+from tokenizers import Tokenizer
 
 from turnout._core import InputError
-from turnout._helper.chat import ChatTemplate
-
-# In the order in which transformers gives ids to those that lack one.
-_NAMED_TOKENS = [f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
-
-
-def _content(token: Any) -> Any:
-    return token.get("content") if isinstance(token, dict) else token
+from turnout._helper.dialect import AddedTokens, Dialect
+from turnout._helper.encoding import Span, encode_all
+from turnout._helper.tags import StandIns
+from turnout._helper.template import Template, bounded
+from turnout._helper.tokenizer_files import load, object_in
 
 
-def _object_in(files: dict[str, str], name: str) -> dict[str, Any]:
-    try:
-        return dict(json.loads(files.get(name, "{}").removeprefix("\ufeff")))
-    except (ValueError, TypeError) as error:
-        raise InputError(
-            f"the model's {name} is not a JSON object ({error}); download it again"
-        ) from error
+class Text(NamedTuple):
+    text: str
+    spans: list[Span] | None = None  # What is trained, if not all.
+    # Set if turn markers in it are to stay text. The real ones then go under these other names.
+    aliases: StandIns | None = None
+
+    @classmethod
+    def joined(cls, pieces: list[str], markers: StandIns | None = None) -> "Text":
+        """Every second piece is trained. `markers` stand for turn markers that are text."""
+        aliases = None
+        if markers and any(map(markers.are_in, pieces)):
+            aliases = _aliases_of(markers)
+            pieces = [markers.restore(aliases.hide(piece)) for piece in pieces]
+        ends = list(itertools.accumulate(map(len, pieces)))
+        return cls("".join(pieces), list(zip(ends[0::2], ends[1::2], strict=False)), aliases)
 
 
-def _as_llama(definition: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]:
-    """For a Llama, transformers lets the config say where SentencePiece's first space goes."""
-    steps = json.dumps([definition.get("normalizer"), definition.get("pre_tokenizer")])
-    is_llama = str(config.get("tokenizer_class")).startswith("LlamaTokenizer")
-    if not is_llama or not ('"Prepend"' in steps or '"Metaspace"' in steps):
-        return {}
-    scheme = "always" if config.get("legacy") else "first"
-    return {
-        "normalizer": None,
-        "pre_tokenizer": {
-            "type": "Metaspace",
-            "replacement": "\u2581",
-            "prepend_scheme": scheme if config.get("add_prefix_space", True) else "never",
-            "split": False,
-        },
-    }
+@functools.lru_cache(8)
+def _aliases_of(markers: StandIns) -> StandIns:
+    return StandIns(list(markers.tags), 2)
 
 
 class ModelTokenizer:
     """`opening` goes before a plain text, and `closing` after it."""
 
     def __init__(self, files: dict[str, str], model_type: str, date: str) -> None:
-        self._files, self._date = files, date
-        self._config = _object_in(files, "tokenizer_config.json")
-        given = {key: value for key, value in self._config.items() if value is not None}
-        named = {
-            key: _content(value) if key.endswith("_token") else value
-            for key, value in (_object_in(files, "special_tokens_map.json") | given).items()
-        }
-        self._special = {
-            key: value
-            for key, value in named.items()
-            if key.endswith("_token") and isinstance(value, str)
-        }
+        self._date = date
+        self._theirs = load(files, model_type)
+        if not self._theirs.chat_template:  # transformers reads this file only for a processor.
+            self._theirs.chat_template = object_in(files, "chat_template.json").get("chat_template")
+        self._backend = self._theirs.backend_tokenizer
+        self._named: dict[str, str] = self._theirs.special_tokens_map
+        self._dialects: dict[bool, Dialect] = {}
+        self._aliased: dict[StandIns, Any] = {}
 
-        definition = _object_in(files, "tokenizer.json") | {"truncation": None, "padding": None}
-        if model_type == "llama":
-            definition |= _as_llama(definition, given)
-        extra = named.get("extra_special_tokens") or named.get("additional_special_tokens") or []
-        self._unsplit = [
-            *(self._special[key] for key in _NAMED_TOKENS if key in self._special),
-            *map(_content, extra if isinstance(extra, list) else []),
-        ]
-        probe = self._built(definition).encode("a")
+        probe = self._backend.encode("a")
         own = [i for i, sequence in enumerate(probe.sequence_ids) if sequence is not None]
         self.opening: list[int] = probe.ids[: own[0]] if own else []
-        # Post-processors also trim offsets, which say where the replies are.
-        self._tokenizer = self._built(definition | {"post_processor": None})
-        self.end_tokens = self.ids_of(self._special.get("eos_token", ""))
+        self.end_tokens = self.ids_of(self._named.get("eos_token", ""))
         self.closing: list[int] = (probe.ids[own[-1] + 1 :] if own else []) or self.end_tokens
-
-    def _built(self, definition: dict[str, Any]) -> Tokenizer:
-        try:
-            tokenizer = Tokenizer.from_str(json.dumps(definition))
-        except Exception as error:
-            raise InputError(
-                f"tokenizers cannot read the model's tokenizer.json ({error}); upgrade tokenizers"
-            ) from error
-        known = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
-        listed = sorted(
-            self._config.get("added_tokens_decoder", {}).items(), key=lambda item: int(item[0])
-        )
-        tokenizer.add_tokens(
-            [AddedToken(**token) for _, token in listed if token["content"] not in known]
-        )
-        known.update(token["content"] for _, token in listed)
-        tokenizer.add_special_tokens([token for token in self._unsplit if token not in known])
-        return tokenizer
-
-    @functools.cached_property
-    def _templates(self) -> dict[str, ChatTemplate]:
-        source = (
-            self._files.get("chat_template.jinja")
-            or _object_in(self._files, "chat_template.json").get("chat_template")
-            or self._config.get("chat_template")
-        )
-        sources = (
-            {"default": source}
-            if isinstance(source, str)
-            else {each["name"]: each["template"] for each in source or []}
-        )
-        added = [token.content for token in self._tokenizer.get_added_tokens_decoder().values()]
-        return {
-            name: ChatTemplate(sources[name], self._special, self._date, added)
-            for name in ("default", "tool_use")
-            if name in sources
-        }
+        # Post-processors also trim offsets, which say where the replies are.
+        self._backend.post_processor = None
+        self._backend.encode_special_tokens = False
 
     @property
     def has_template(self) -> bool:
-        return "default" in self._templates
+        return bool(self._theirs.chat_template)
 
-    def template(self, has_tools: bool = False) -> ChatTemplate:
+    def dialect(self, has_tools: bool = False) -> Dialect:
+        if has_tools not in self._dialects:
+            added = self._theirs.added_tokens_decoder.values()
+            tokens = AddedTokens({token.content: token.special for token in added}, self._named)
+            template = Template(self._template_source(has_tools), self._named, self._date)
+            with bounded():
+                self._dialects[has_tools] = Dialect(template, tokens)
+        return self._dialects[has_tools]
+
+    def _template_source(self, has_tools: bool) -> str:
         if not self.has_template:
             raise InputError(
                 "this is a chat, but the model has no chat template; use its instruct "
                 "version, or give one as chat_template"
             )
-        return self._templates[
-            "tool_use" if has_tools and "tool_use" in self._templates else "default"
-        ]
+        try:
+            return str(self._theirs.get_chat_template(tools=[] if has_tools else None))
+        except ValueError as error:
+            names = ", ".join(sorted(self._theirs.chat_template))
+            raise InputError(
+                f"the model has the chat templates {names}, but no default; give one as "
+                "chat_template"
+            ) from error
 
     def ids_of(self, token: str) -> list[int]:
         """Its id, if it has one."""
-        found = self._tokenizer.token_to_id(token)
+        found = self._backend.token_to_id(token)
         return [] if found is None else [found]
 
-    def encode_all(self, texts: list[str]) -> list[Encoding]:
-        return list(self._tokenizer.encode_batch(texts))
+    def _backend_for(self, aliases: StandIns | None) -> Any:
+        """A copy in which the turn markers have other names, so that their own are plain text."""
+        if aliases is None:
+            return self._backend
+        if aliases not in self._aliased:
+            definition, names = json.loads(self._backend.to_str()), aliases.tags
+            model = definition["model"]
+            for token in definition["added_tokens"]:
+                if token["content"] in names:
+                    token |= {"content": names[token["content"]], "single_word": False}
+            if isinstance(model["vocab"], dict):
+                model["vocab"] = {names.get(piece, piece): i for piece, i in model["vocab"].items()}
+            else:
+                model["vocab"] = [
+                    [names.get(piece, piece), score] for piece, score in model["vocab"]
+                ]
+            if model.get("unk_token") in names:
+                model["unk_token"] = names[model["unk_token"]]
+            if "merges" in model:
+                merges = model["merges"]
+                model["merges"] = [m for m in merges if names.keys().isdisjoint([*m, "".join(m)])]
+            self._aliased[aliases] = Tokenizer.from_str(json.dumps(definition))
+        return self._aliased[aliases]
+
+    def encode_all(self, texts: list[Text]) -> Iterator["array[int]"]:
+        """The top bit is set in each token that is not trained."""
+        results = {
+            aliases: encode_all(
+                self._backend_for(aliases),
+                [(each.text, each.spans) for each in texts if each.aliases is aliases],
+            )
+            for aliases in {each.aliases for each in texts}
+        }
+        return (next(results[each.aliases]) for each in texts)
 
     def encode_prompt(self, text: str, as_chat: bool) -> list[int]:
-        if as_chat:
-            text = self.template().render([{"role": "user", "content": text}], opens_reply=True)
-        return [*([] if as_chat else self.opening), *self._tokenizer.encode(text).ids]
+        if not as_chat:
+            [ids] = self.encode_all([Text(text)])
+            is_opened = ids[: len(self.opening)].tolist() == self.opening
+            return [*([] if is_opened else self.opening), *ids]
+        dialect = self.dialect()
+        with bounded(1, len(text)):
+            message = {"role": "user", "content": dialect.markers.hide(text)}
+            prompt = dialect.template.render([message], {}, opens_reply=True)
+        [ids] = self.encode_all([Text.joined([prompt], dialect.markers)._replace(spans=None)])
+        return ids.tolist()
 
     def decode(self, ids: list[int]) -> str:
-        return str(self._tokenizer.decode(ids, skip_special_tokens=False))
+        return str(self._backend.decode(ids, skip_special_tokens=False))

@@ -1,0 +1,159 @@
+"""What a template expects and how it ends a turn, found by giving it small chats."""
+
+import itertools
+import json
+import re
+from dataclasses import dataclass
+from os.path import commonprefix
+from typing import Any
+
+from turnout._core import InputError
+from turnout._helper.messages import REASONING_KEYS
+from turnout._helper.tags import Kind, StandIns, any_of, tag
+from turnout._helper.template import RefusedByTemplate, Template
+
+# The names under which templates take the request to reason.
+THINKING = {"enable_thinking": True, "thinking": True}
+
+_SYSTEM, _ASKED, _REPLY, _AGAIN, _NAME, _VALUE = (tag(Kind.CONTENT, i) for i in range(6))
+_ABOUT_REASONING = re.compile("think|thought|reason", re.IGNORECASE)
+_CALL_ID = "call12345"  # Mistral's templates insist on nine characters.
+
+
+def _said(role: str, content: Any, **more: Any) -> dict[str, Any]:
+    return {"role": role, "content": content, **more}
+
+
+class AddedTokens:
+    """Those of a tokenizer that could frame a turn. Some also add words, or runs of spaces."""
+
+    def __init__(self, is_special: dict[str, bool], named: dict[str, str]) -> None:
+        self.special = {token for token, flag in is_special.items() if flag and token.strip()}
+        self.named = {token for token in named.values() if token in is_special and token.strip()}
+        self.end_of_text = named.get("eos_token")
+        bracketed = {token for token in is_special if token.strip().startswith(("<", "["))}
+        self.pattern = any_of([*self.special | self.named | bracketed])
+
+
+@dataclass
+class CallForm:
+    is_nested: bool = True  # The name and arguments are under `function`.
+    no_content: str | None = ""
+    takes_object: bool = True
+    takes_text: bool = False
+
+
+class Dialect:
+    def __init__(self, template: Template, tokens: AddedTokens) -> None:
+        self.template, self.tokens = template, tokens
+        self._start = [_said("user", _ASKED)]
+        self.roles = {
+            role
+            for role in ("system", "developer")
+            if _SYSTEM in self._try([_said(role, _SYSTEM), *self._start], opens_reply=True)
+        }
+        if "system" in self.roles:  # A default system prompt could mention any token.
+            self._start.insert(0, _said("system", _SYSTEM))
+        self.reasoning_key = next(
+            (
+                key
+                for key in REASONING_KEYS
+                if _VALUE
+                in self._after_start(_said("assistant", _REPLY, **{key: _VALUE}), **THINKING)
+            ),
+            None,
+        )
+        self.takes_flat_tools = _NAME in self._try(self._start, tools=[self._tool()["function"]])
+        self.calls = self._call_form()
+        self._find_ends()
+
+    def _try(self, messages: list[dict[str, Any]], opens_reply: bool = False, **more: Any) -> str:
+        try:
+            return self.template.render(messages, more, opens_reply)
+        except RefusedByTemplate:
+            return ""
+
+    def _after_start(self, *messages: dict[str, Any], **more: Any) -> str:
+        return self._try([*self._start, *messages], **more)
+
+    @staticmethod
+    def _tool() -> dict[str, Any]:
+        properties = {"key": {"type": "string", "description": "A key"}}
+        parameters = {"type": "object", "properties": properties, "required": ["key"]}
+        function = {"name": _NAME, "description": "A tool", "parameters": parameters}
+        return {"type": "function", "function": function}
+
+    @staticmethod
+    def _call(form: CallForm, arguments: Any) -> dict[str, Any]:
+        function = {"name": _NAME, "arguments": arguments}
+        call = {"type": "function", "function": function} if form.is_nested else function
+        return _said("assistant", form.no_content, tool_calls=[{"id": _CALL_ID, **call}])
+
+    def _call_form(self) -> CallForm:
+        arguments = {"key": _VALUE}
+        for is_nested, no_content in itertools.product((True, False), ("", None)):
+            form = CallForm(is_nested, no_content)
+            as_object = self._after_start(self._call(form, arguments))
+            as_text = self._after_start(self._call(form, json.dumps(arguments)))
+            # Jinja prints an object as Python does, which is not what a model writes.
+            form.takes_object = _VALUE in as_object and str(arguments) not in as_object
+            form.takes_text = as_text == as_object if form.takes_object else _VALUE in as_text
+            if form.takes_object or form.takes_text:
+                return form
+            if _NAME in as_object or _NAME in as_text:
+                return CallForm(is_nested, no_content, False, False)
+        return CallForm()
+
+    def _find_ends(self) -> None:
+        """Finds what closes a reply, and which tokens frame turns."""
+        find, reply = self.tokens.pattern.findall, _said("assistant", _REPLY)
+        answered = self.template.render([*self._start, reply], {})
+        if _REPLY not in answered:
+            raise InputError(
+                "the chat template leaves out the text of replies; give another as chat_template"
+            )
+        prompt = self._try(self._start, opens_reply=True)
+        continued = self._after_start(reply, _said("user", _AGAIN))
+        closing = answered.rpartition(_REPLY)[2]
+        between = continued.rpartition(_REPLY)[2].partition(_AGAIN)[0]
+        last, earlier = find(closing), find(between)
+
+        # A template may close a reply and then its turn, and may close the chat or open a reply
+        # after that.
+        shared = [
+            a
+            for a, _ in itertools.takewhile(
+                lambda p: p[0] == p[1], zip(last, earlier, strict=False)
+            )
+        ]
+        opening = find(prompt.rpartition(_ASKED)[2])[1:]
+        own = [token for token in shared if token not in opening]
+        ends = [token for token in shared if token == self.tokens.end_of_text] or own[-1:] or last
+        self.end_of_turn: str = ends[0] if ends else ""
+        # gpt-oss ends the last reply with one token, and the earlier ones with another.
+        self.earlier_end: str = earlier[0] if last and earlier and not shared else self.end_of_turn
+
+        given = {"key": _VALUE}
+        call = self._call(self.calls, given if self.calls.takes_object else json.dumps(given))
+        result = _said("tool", _AGAIN, tool_call_id=_CALL_ID)
+        called = self._after_start(call).partition(_VALUE)[2]
+        used = self._after_start(call, result, reply).partition(_VALUE)[2]
+        # GLM's models end a turn by opening the next one: the user's, or after a call the tool's.
+        self.borrowed = ("", "")
+        if not last:
+            self.borrowed = self._opener(closing, between), self._opener(called, used)
+            self.end_of_turn = self.earlier_end = self.borrowed[0].strip()
+        self.closing = closing
+        self.has_end = bool(closing or self.end_of_turn)
+
+        frames = find(answered) + find(prompt) + earlier
+        around_result = find(called)[-1:] + find(used[len(commonprefix([called, used])) :])
+        frames += [token for token in around_result if token in self.tokens.special]
+        markers = {token for token in frames if not _ABOUT_REASONING.search(token)}
+        markers |= self.tokens.named | set(find("".join([self.end_of_turn, *self.borrowed])))
+        self.markers = StandIns(sorted(markers), 0)
+
+    def _opener(self, closing: str, continued: str) -> str:
+        rest = continued[len(commonprefix([closing, continued])) :]
+        token = self.tokens.pattern.search(rest)
+        return rest[: token.end()] if token and not rest[: token.start()].strip() else ""

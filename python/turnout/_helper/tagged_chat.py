@@ -1,0 +1,169 @@
+"""A chat in the form that its template reads, with a tag on each text that must not be lost."""
+
+import dataclasses
+import enum
+import json
+from typing import Any
+
+from turnout._core import InputError
+from turnout._helper.dialect import THINKING, Dialect
+from turnout._helper.messages import Message, excerpt, parsed
+from turnout._helper.records import Chat
+from turnout._helper.tags import Kind, StandIns, tag
+
+# Templates cut a reply at these, which is right only once it is history.
+THINK_TAGS = StandIns(["<think>", "</think>"], 1)
+
+
+class Tagging(enum.Enum):
+    NONE = enum.auto()
+    AT_EDGES = enum.auto()
+    IN_MIDDLE = enum.auto()  # For a template that looks at how a text starts or ends.
+
+
+def with_known_roles(chat: Chat, dialect: Dialect) -> tuple[Chat, int]:
+    """Instructions that the template has no role for open the user's first message. Also returns
+    how many messages fewer there are."""
+    messages = [
+        dataclasses.replace(message, role="system")
+        if message.role == "developer" and "developer" not in dialect.roles
+        else message
+        for message in chat.messages
+    ]
+    roles = [message.role for message in messages[:2]]
+    if "system" in dialect.roles or roles != ["system", "user"]:
+        return dataclasses.replace(chat, messages=messages), 0
+    system, user, *rest = messages
+    content = "\n\n".join(filter(None, (system.content, user.content)))
+    return dataclasses.replace(
+        chat, messages=[dataclasses.replace(user, content=content), *rest]
+    ), 1
+
+
+class TaggedChat:
+    def __init__(self, chat: Chat, dialect: Dialect, tagging: Tagging) -> None:
+        self._chat, self._dialect, self._tagging = chat, dialect, tagging
+        self._hide = dialect.markers.hide
+        self.tags: list[list[str]] = [[] for _ in chat.messages]
+        self.leads: dict[str, str] = {}  # The part of a text that comes before its first tag.
+        self.context_tags: list[str] = []
+        self.history = [self._message(i, False) for i in range(len(chat.messages))]
+        self.variables = self._variables()
+
+    def ending_in(self, reply: int) -> list[dict[str, Any]]:
+        message = self._chat.messages[reply]
+        is_as_history = not message.reasoning and "think>" not in message.content
+        return [
+            *self.history[:reply],
+            self.history[reply] if is_as_history else self._message(reply, True),
+        ]
+
+    def _tagged(self, text: str, kind: Kind, owner: int, tags: list[str]) -> str:
+        text = self._hide(text)
+        core = text.strip()
+        if self._tagging is Tagging.NONE or not core:
+            return text
+        # Outer spaces stay outside, for the template to trim.
+        start = len(text) - len(text.lstrip())
+        end = start + len(core)
+        if self._tagging is Tagging.IN_MIDDLE:
+            start = end = start + _middle(core)
+        first, last = tag(kind, owner, 0), tag(kind, owner, 1)
+        tags += first, last
+        self.leads[first] = text[:start]
+        return f"{text[:start]}{first}{text[start:end]}{last}{text[end:]}"
+
+    def _named(self, function: dict[str, Any], mark: str, tags: list[str]) -> dict[str, Any]:
+        if self._tagging is Tagging.NONE or not isinstance(function.get("name"), str):
+            return function
+        tags.append(mark)
+        return function | {"name": function["name"] + mark}
+
+    def _message(self, index: int, is_last: bool) -> dict[str, Any]:
+        message, key = self._chat.messages[index], self._dialect.reasoning_key
+        tags = self.tags[index] = []
+        reasoning = message.reasoning and self._tagged(
+            message.reasoning, Kind.REASONING, index, tags
+        )
+        content = self._tagged(message.content, Kind.CONTENT, index, tags)
+        fields = {"role": message.role, "content": content}
+        if message.others:
+            fields = self._hide(message.others) | fields
+        if reasoning and key:
+            fields[key] = reasoning
+        elif reasoning:
+            fields["content"] = reasoning.join(message.frame) + content
+        if is_last and not _is_empty_thought(message):
+            fields["content"] = THINK_TAGS.hide(fields["content"])
+        if message.calls:
+            calls = [self._call(call, index, i) for i, call in enumerate(message.calls)]
+            content = fields["content"] or self._dialect.calls.no_content
+            return fields | {"content": content, "tool_calls": calls}
+        return fields
+
+    def _call(self, call: dict[str, Any], index: int, number: int) -> dict[str, Any]:
+        form, arguments = self._dialect.calls, call["function"]["arguments"]
+        if not form.takes_object and not form.takes_text:
+            if parsed(arguments):
+                raise InputError(
+                    "the chat template leaves out the arguments of tool calls; give one that "
+                    "writes them as chat_template"
+                )
+        elif isinstance(arguments, str) and not form.takes_text:
+            arguments = parsed(arguments)
+            if not isinstance(arguments, dict):
+                raise InputError(
+                    f"the arguments of a tool call must be a JSON object, not {excerpt(arguments)}"
+                )
+        elif not isinstance(arguments, str) and not form.takes_object:
+            arguments = json.dumps(arguments, ensure_ascii=False, default=str)
+        call = self._hide(call | {"function": call["function"] | {"arguments": arguments}})
+        function = self._named(call["function"], tag(Kind.CALL, index, number), self.tags[index])
+        if form.is_nested:
+            return call | {"function": function}
+        return {key: call[key] for key in call if key not in ("type", "function")} | function
+
+    def _tool(self, tool: dict[str, Any], number: int) -> dict[str, Any]:
+        mark = tag(Kind.TOOL, 0, number)
+        if isinstance(tool.get("function"), dict):
+            return tool | {"function": self._named(tool["function"], mark, self.context_tags)}
+        tool = self._named(tool, mark, self.context_tags)
+        return tool if self._dialect.takes_flat_tools else {"type": "function", "function": tool}
+
+    def _document(self, document: dict[str, Any], number: int) -> dict[str, Any]:
+        texts = [key for key, value in document.items() if isinstance(value, str)]
+        if not texts:
+            return document
+        key = "text" if "text" in texts else max(texts, key=lambda key: len(document[key]))
+        text = self._tagged(document[key], Kind.DOCUMENT, number % 100_000, self.context_tags)
+        return document | {key: text}
+
+    def _variables(self) -> dict[str, Any]:
+        chat = self._chat
+        # A reply with reasoning was generated with reasoning switched on.
+        reasons = any(message.reasoning and message.is_trained for message in chat.messages)
+        is_chosen = chat.variables.keys() & THINKING.keys()
+        variables: dict[str, Any] = dict(THINKING) if reasons and not is_chosen else {}
+        if chat.variables:
+            variables |= self._hide(chat.variables)
+        if chat.tools:
+            variables["tools"] = [self._tool(t, i) for i, t in enumerate(self._hide(chat.tools))]
+        if chat.documents:
+            documents = enumerate(self._hide(chat.documents))
+            variables["documents"] = [self._document(each, i) for i, each in documents]
+        return variables
+
+
+def _is_empty_thought(message: Message) -> bool:
+    """Such a reply has no reasoning to lose, and the template writes that in its own way."""
+    before, closer, _ = message.content.partition("</think>")
+    return not message.reasoning and bool(closer) and before.strip() in ("", "<think>")
+
+
+def _middle(text: str) -> int:
+    """At a space if there is one, so as not to break a word that the template looks for."""
+    half = len(text) // 2
+    for space in (text.find(" ", half), text.rfind(" ", 0, half), text.find("\n")):
+        if space > 0:
+            return space
+    return (len(text) + 1) // 2
