@@ -21,10 +21,19 @@ namespace {
 
 constexpr int kProtocol = 2;
 
-// The current folder is taken off the path, so that no file of the user's is run as a module.
+// The current folder is taken off the path, so that no file of the user's is run as a module. If this
+// process is killed, the socket closes, and then the child ends whatever it is doing.
 constexpr const char* kStartScript = R"(
-import importlib.util, sys
+import sys
 sys.path = [folder for folder in sys.path + sys.argv[1:] if folder]
+import importlib.util, os, select, threading
+def end_with_engine():
+    closed = select.poll()
+    closed.register(os.dup(0), select.POLLRDHUP)
+    closed.poll()
+    threading.Event().wait(1)
+    os._exit(1)
+threading.Thread(target=end_with_engine, daemon=True).start()
 if importlib.util.find_spec("turnout"):
     from turnout._helper import serve
     serve()

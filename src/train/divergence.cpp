@@ -12,7 +12,7 @@ constexpr double kSoaringFactor = 4;
 }  // namespace
 
 void DivergenceWatch::note(Index step, double loss, double max_rise) {
-  if (calm_step == 0) mean = lowest_mean = loss;
+  if (calm_step == 0) start_from(step, loss);
   const double limit = lowest_mean + max_rise;
   soaring_steps = loss > kSoaringFactor * limit ? soaring_steps + 1 : 0;
   if (loss > limit) return;
@@ -28,6 +28,10 @@ bool DivergenceWatch::is_overdue(Index step) const {
 // That batch's loss may have been just within the limit, so there is a margin.
 bool DivergenceWatch::are_weights_sound(double loss, double max_rise) const {
   return loss <= lowest_mean + 1.25 * max_rise;
+}
+
+bool DivergenceWatch::is_data_harder(double on_calm, double on_high, double max_rise) const {
+  return on_calm <= lowest_mean + max_rise && on_high > on_calm + max_rise / 2;
 }
 
 Json DivergenceWatch::to_json() const {

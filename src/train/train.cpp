@@ -43,7 +43,7 @@ class Trainer {
     while (run_.position.step < options_.steps && !stopping_) {
       const std::optional<StepReport> report = take_step();
       if (!report) break;
-      if (run_.position.watch.is_overdue(run_.position.step)) judge_lasting_rise();
+      judge_high_loss(report->loss);
       if (on_any_rank(comm_, pace_.is_time_to_save(), "deciding to save")) check_and_save();
       stopping_ = saving_on_failure([&] {
         return all_stop([&] {
@@ -172,18 +172,22 @@ class Trainer {
     std::terminate();
   }
 
-  // Scores them on the last batch that went well. Returns that loss if it is too high.
-  std::optional<double> loss_of_unsound_weights() {
-    const DivergenceWatch& watch = run_.position.watch;
-    if (watch.calm_step == 0 || std::isinf(options_.max_loss_rise) || engine_.refused_bytes() > 0)
-      return std::nullopt;
+  // Of the weights as they are now, on that step's batch. Nothing if a rank had no room for it.
+  std::optional<double> loss_on_batch_of(Index step) {
+    if (engine_.refused_bytes() > 0) return std::nullopt;
     const auto losses = saving_on_failure([&] {
-      return score(engine_, run_.data.step_sequences(watch.calm_step), options_.microbatch,
+      return score(engine_, run_.data.step_sequences(step), options_.microbatch,
                    [] { return false; });
     });
-    if (!losses || watch.are_weights_sound(losses->cross_entropy, options_.max_loss_rise))
-      return std::nullopt;
-    return losses->cross_entropy;
+    return losses ? std::optional(losses->cross_entropy) : std::nullopt;
+  }
+
+  // On the last batch that went well. Nothing if the weights are sound.
+  std::optional<double> loss_of_unsound_weights() {
+    const DivergenceWatch& watch = run_.position.watch;
+    if (watch.calm_step == 0 || std::isinf(options_.max_loss_rise)) return std::nullopt;
+    const auto loss = loss_on_batch_of(watch.calm_step);
+    return loss && !watch.are_weights_sound(*loss, options_.max_loss_rise) ? loss : std::nullopt;
   }
 
   [[noreturn]] void stop_risen(double loss) const {
@@ -193,9 +197,19 @@ class Trainer {
                               run_.position.watch.lowest_mean, loss));
   }
 
-  void judge_lasting_rise() {
-    if (const auto loss = loss_of_unsound_weights()) stop_risen(*loss);
-    run_.position.watch.forget();
+  // Harder data is recognised at once, because after many steps on it the model forgets the rest.
+  void judge_high_loss(double loss) {
+    DivergenceWatch& watch = run_.position.watch;
+    const Index step = run_.position.step;
+    if (watch.calm_step == 0 || loss <= watch.lowest_mean + options_.max_loss_rise) return;
+    if (step == watch.calm_step + 1) {
+      const auto on_calm = loss_on_batch_of(watch.calm_step), on_high = loss_on_batch_of(step);
+      if (on_calm && on_high && watch.is_data_harder(*on_calm, *on_high, options_.max_loss_rise))
+        watch.start_from(step, *on_high);
+    } else if (watch.is_overdue(step)) {
+      if (const auto risen = loss_of_unsound_weights()) stop_risen(*risen);
+      watch.start_from(step, loss);
+    }
   }
 
   // A spike may pass, so it is saved too, but never in place of the last sound weights.

@@ -117,7 +117,7 @@ TEST_F(Readers, TokenFileFaultsAreNamed) {
   EXPECT_TRUE(refuses(opening("a.bin", shard_of<std::uint16_t>({1, 300})), "token 1 is 300"));
   EXPECT_TRUE(refuses(opening("a.txt", "\xff\xfeh\0i\0"s), "UTF-16"));
   EXPECT_TRUE(refuses(opening("a.txt", "h\0i\0"s), "byte 1 is zero"));
-  EXPECT_TRUE(refuses(opening("a.txt", "\x1f\x8b\x08"), "gzip"));
+  EXPECT_TRUE(refuses(opening("a.txt", "\x1f\x8b\x08\0"s), "compressed"));
   EXPECT_TRUE(refuses(opening("a.tokens", "text"), "did not write this"));
 }
 

@@ -117,7 +117,8 @@ TEST_F(WeightFiles, WeightsOfAnotherModelAreRefused) {
     return [=, this] {
       Communicator alone;
       Weights(stored, 1).write(alone, folder, StoredType::bf16, WeightForm::exported);
-      Weights(wanted, 1).load(folder);
+      write_file(folder / "config.json", wanted);
+      ModelSource::open_folder(folder).check(Weights(wanted, 1).parameters);
     };
   };
   const std::string untied = changed("true", "false");
@@ -132,11 +133,9 @@ TEST_F(WeightFiles, WeightsOfAnotherModelAreRefused) {
 TEST_F(WeightFiles, AStoredStyleIsRead) {
   const Path fixtures = TURNOUT_FIXTURES;
   std::filesystem::copy(fixtures / "run-v1/out/checkpoints/step-00000001", folder);
-  const FileStyle plain = ModelSource::open_folder(folder).style;
-  EXPECT_FALSE(plain.is_fused || plain.repeats_tied_head);
-  std::filesystem::copy(fixtures / "style-v1", folder);
+  std::filesystem::copy(fixtures / "style-v1", folder, std::filesystem::copy_options::overwrite_existing);
   const FileStyle stored = ModelSource::open_folder(folder).style;
-  EXPECT_TRUE(stored.is_fused && stored.repeats_tied_head);
+  EXPECT_TRUE(stored.is_fused && stored.repeats_tied_head && stored.type == StoredType::bf16);
 }
 
 using Tokenizers = ScratchTest;

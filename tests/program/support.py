@@ -160,6 +160,10 @@ def write_config(path, **changes):
     return path
 
 
+def change_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
 def write_shard(path, tokens):
     header = np.zeros(256, "<i4")
     header[:3] = 20240520, 1, len(tokens)

@@ -4,7 +4,7 @@ import glob
 import sys
 from pathlib import Path
 
-from huggingface_hub import errors, snapshot_download, utils
+from huggingface_hub import constants, errors, snapshot_download, utils
 
 from turnout._core import InputError
 
@@ -17,6 +17,7 @@ _TOKENIZER = [
     "merges.txt",
     "*tokens*.json",
     "chat_template.*",
+    "additional_chat_templates/*.jinja",
     "generation_config.json",
     "configuration_*.py",
     "modeling_*.py",
@@ -44,7 +45,13 @@ def _download(name: str, patterns: list[str]) -> Path:
         utils.disable_progress_bars()
     try:
         return Path(
-            snapshot_download(repository, revision=revision or None, allow_patterns=patterns)
+            snapshot_download(
+                repository,
+                revision=revision or None,
+                allow_patterns=patterns,
+                # Without this, a commit is looked up on the hub even in offline mode.
+                local_files_only=constants.HF_HUB_OFFLINE,
+            )
         )
     except errors.GatedRepoError as error:
         raise InputError(

@@ -14,7 +14,7 @@ namespace turnout {
 enum class WeightForm : std::uint8_t { checkpoint, exported };
 
 /// In a run's folder, beside its adapter and checkpoints: one line, with where their base is.
-constexpr const char* kBaseFolderFile = "base_folder.txt";
+constexpr const char* kBaseFolderFile = "base_folder";
 
 /// What the `model` setting names: a preset, a config.json, or a Hugging Face folder or id, which
 /// may be an adapter's. source.cpp opens and loads it, and source_writing.cpp writes it.

@@ -119,7 +119,7 @@ void require_out_apart_from_data(const Options& options) {
       std::error_code unreadable;
       const Path glob = fs::weakly_canonical(fs::absolute(pattern), unreadable);
       bool is_read = fs::equivalent(pattern, out, unreadable);
-      for (const char* own : {"run.json", "metrics.jsonl", "base_folder.txt", "checkpoints"})
+      for (const char* own : {"run.json", "metrics.jsonl", "base_folder", "checkpoints"})
         is_read |= fnmatch(glob.c_str(), (out / own).c_str(), FNM_PATHNAME) == 0;
       require(!is_read,
               "out: the run's own files in {} would be read as data ({}); choose another out",
