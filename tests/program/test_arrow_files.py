@@ -109,10 +109,26 @@ def test_each_type_gives_what_json_would_hold(tmp_path, column, want):
         assert json.dumps(records_in(path)) == json.dumps([{"x": each} for each in want]), path
 
 
+def test_encodings_that_only_arrow_has_are_read(tmp_path):
+    views = pyarrow.array(["a", "b"], pyarrow.string_view())
+    table = pyarrow.table(
+        {
+            "category": pyarrow.DictionaryArray.from_arrays([1], views),
+            "run": pyarrow.RunEndEncodedArray.from_arrays([1], ["c"]),
+            "view": pyarrow.ListViewArray.from_arrays([1], [1], views),
+        }
+    )
+    with ipc.new_stream(tmp_path / "a.arrow", table.schema) as writer:
+        writer.write(table)
+    assert records_in(tmp_path / "a.arrow") == [{"category": "b", "run": "c", "view": ["b"]}]
+
+
 def test_a_value_with_no_spelling_is_refused_only_if_it_is_used(tmp_path):
     columns = {
         "text": ["a"],
         "at": pyarrow.array([2**62 + 1], pyarrow.timestamp("ns", "Nowhere/Known")),
+        "id": pyarrow.array([b"0123456789abcdef"], pyarrow.uuid()),
+        "embedding": pyarrow.array([[1.0]]).cast(pyarrow.list_(pyarrow.float16())),
         "image": [{"bytes": b"\x89PNG"}],
     }
     for path in saved(pyarrow.table(columns), tmp_path):

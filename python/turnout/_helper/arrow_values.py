@@ -10,7 +10,7 @@ from turnout._core import InputError
 from turnout._helper.json_records import DECODER, WrittenNumber, without_repeats
 from turnout._helper.limits import DEEPEST_NESTING, TOO_DEEP
 
-_TEXTS = (pyarrow.string(), pyarrow.large_string(), pyarrow.string_view())
+_TEXTS = (pyarrow.string(), pyarrow.large_string())
 _BINARIES = (pyarrow.binary(), pyarrow.large_binary(), pyarrow.binary_view())
 
 
@@ -28,7 +28,13 @@ def _unwrapped(array: pyarrow.Array) -> pyarrow.Array:
     if isinstance(array, pyarrow.ExtensionArray):
         return _unwrapped(array.storage)
     if types.is_dictionary(array.type):
-        return _unwrapped(array.dictionary_decode())
+        return _unwrapped(array.dictionary).take(array.indices)
+    if types.is_run_end_encoded(array.type):
+        return _unwrapped(compute.run_end_decode(array))
+    if types.is_string_view(
+        array.type
+    ):  # polars writes these, and few of Arrow's kernels take them.
+        return array.cast(pyarrow.large_string())
     if types.is_map(array.type):
         entry = pyarrow.struct([array.type.key_field, array.type.item_field])
         return array.cast(pyarrow.list_(entry))
@@ -43,7 +49,7 @@ def size_of(array: pyarrow.Array, depth: int = 1) -> tuple[int, int]:
     """How many values it has at all depths, and how many characters at least."""
     array = _unwrapped(array)
     if array.type in _TEXTS:
-        return len(array), compute.sum(compute.utf8_length(array.cast(_TEXTS[1]))).as_py() or 0
+        return len(array), compute.sum(compute.utf8_length(array)).as_py() or 0
     if not (_is_list(array) or types.is_struct(array.type)):
         return len(array), array.nbytes // 4
     if depth > DEEPEST_NESTING:
