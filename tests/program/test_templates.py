@@ -51,11 +51,14 @@ def test_what_a_template_drops_is_never_passed_over(tmp_path, model):
     template = template_file(
         tmp_path, CHATML.replace("in messages", "in messages if m.role < 'd' or m.role > 't'")
     )
-    chat = [{"role": "system", "content": "s", "train": False}, *chat_of("q", "a")]
-    data = chats_file(tmp_path, chat_of("q", "a"), chat)
-    _, said = prepared(model, tmp_path / "out", data, chat_template=template)
-    assert "leaves out a system message in 1 of 2 records: line 2" in said
-    assert "not used: 'train'" in said
+    chat = [{"role": "system", "content": "s", "mood": "calm"}, *chat_of("q", "a")]
+    data = chats_file(tmp_path, chat_of("q", "a"), [*chat_of("q", "a"), *chat])
+    assert "line 2: the chat template leaves out message 3, which is the system's" in refusal(
+        "prepare", {"model": model, "data": data, "chat_template": template}
+    )
+    _, said = prepared(model, tmp_path / "out", chats_file(tmp_path, chat), chat_template=template)
+    assert "not used: 'mood'" in said
+    assert "transformers" not in said
     again = turnout("prepare", {"model": model, "data": tmp_path / "out/a.jsonl.tokens"})
     assert "prepared with another chat template" in again.stdout + again.stderr
 

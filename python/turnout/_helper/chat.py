@@ -148,6 +148,8 @@ class _Search:
         first, first_tag = min(places)
         if first < 0:
             raise self._loss(index, first_tag)
+        if message.reasoning and kind_of(first_tag) is Kind.CALL:  # It would follow the call.
+            raise self._loss(index, tagged.tags[index][0])
         prompt = (
             self._template.render(tagged.history[:index], tagged.variables, True) if index else ""
         )
@@ -158,6 +160,8 @@ class _Search:
         elif index or kind_of(first_tag) is Kind.CONTENT:
             text = _after_history_of(prompt, whole, first)
             start = self._start_after(prompt, text, first_tag)
+            if message.calls and len(opened := self._opened(index, prompt)) > start:
+                text, start = opened + text[start:], len(opened)
         else:
             raise InputError(
                 "the chat starts with reasoning or a tool call; put a prompt before it"
@@ -179,10 +183,25 @@ class _Search:
         )
 
     def _start_after(self, prompt: str, text: str, first_tag: str) -> int:
-        """For a reply that the template opens in another way once it is finished."""
+        """A template may open a reply in another way once it is finished."""
+        if prompt and text.startswith(prompt):
+            return len(prompt)
+        shared = self._shared(prompt, text)
         if kind_of(first_tag) is Kind.CONTENT:
-            return self._text_start(text, text.find(first_tag), first_tag)
-        return self._shared(prompt, text)
+            return max(shared, self._text_start(text, text.find(first_tag), first_tag))
+        return shared
+
+    def _opened(self, index: int, prompt: str) -> str:
+        """The prompt, as far as a plain reply would keep it. Some of DeepSeek's templates forget to
+        open the turn of any call but a chat's first."""
+        later = [{"role": "assistant", "content": "."}, {"role": "user", "content": "?"}]
+        try:
+            text = self._template.render(
+                self._tagged.history[:index] + later, self._tagged.variables
+            )
+        except RefusedByTemplate:
+            return ""
+        return prompt[: self._shared(prompt, text)]
 
     def _shared(self, first: str, second: str) -> int:
         """How long a start they share, in whole added tokens."""
@@ -217,7 +236,8 @@ class _Search:
         if text.startswith(reply.text[: reply.end]):
             return reply.start, reply.end
         place = text.find(reply.first_tag)
-        if self._messages[index].reasoning or place < 0:
+        is_in_place = text.startswith(reply.text[: reply.start])
+        if place < 0 or (self._messages[index].reasoning and not is_in_place):
             return None
         # Only the template's own words may differ: an empty <think>, or which token ends the turn.
         own_place = reply.text.find(reply.first_tag)
@@ -228,7 +248,9 @@ class _Search:
             body = body.removesuffix(end) + self._dialect.earlier_end
         if place < 0 or not text.startswith(body, place):
             return None
-        if index and text.startswith(reply.prompt):
+        if is_in_place:
+            start = reply.start
+        elif index and text.startswith(reply.prompt):
             start = len(reply.prompt)
         else:
             history = self._tagged.history[:index]
@@ -236,6 +258,8 @@ class _Search:
             if not text.startswith(reply.prompt[: self._shared(reply.prompt, closed)]):
                 return None
             start = self._start_after(reply.prompt, text, reply.first_tag)
+            if self._messages[index].calls and len(self._opened(index, reply.prompt)) > start:
+                return None
         span = start, place + len(body)
         return span if self._is_only(index, text, span) else None
 

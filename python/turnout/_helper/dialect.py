@@ -15,7 +15,7 @@ from turnout._helper.template import RefusedByTemplate, Template
 # The names under which templates take the request to reason.
 THINKING = {"enable_thinking": True, "thinking": True}
 
-_SYSTEM, _ASKED, _REPLY, _AGAIN, _NAME, _VALUE = (tag(Kind.CONTENT, i) for i in range(6))
+_SYSTEM, _ASKED, _REPLY, _AGAIN, _NAME, _VALUE, _THOUGHT = (tag(Kind.CONTENT, i) for i in range(7))
 _ABOUT_REASONING = re.compile("think|thought|reason", re.IGNORECASE)
 _CALL_ID = "call12345"  # Mistral's templates insist on nine characters.
 
@@ -54,17 +54,9 @@ class Dialect:
         }
         if "system" in self.roles:  # A default system prompt could mention any token.
             self._start.insert(0, _said("system", _SYSTEM))
-        self.reasoning_key = next(
-            (
-                key
-                for key in REASONING_KEYS
-                if _VALUE
-                in self._after_start(_said("assistant", _REPLY, **{key: _VALUE}), **THINKING)
-            ),
-            None,
-        )
         self.takes_flat_tools = _NAME in self._try(self._start, tools=[self._tool()["function"]])
         self.calls = self._call_form()
+        self._find_reasoning()
         self._find_ends()
 
     def _try(self, messages: list[dict[str, Any]], opens_reply: bool = False, **more: Any) -> str:
@@ -104,6 +96,36 @@ class Dialect:
                 return CallForm(is_nested, no_content, False, False)
         return CallForm()
 
+    def _find_reasoning(self) -> None:
+        """Finds how the template takes reasoning, and how it is asked for."""
+        self.thinking: dict[str, Any] = dict(THINKING)
+        plain, none, high = (
+            self._try(self._start, True, **effort)
+            for effort in ({}, {"reasoning_effort": "none"}, {"reasoning_effort": "high"})
+        )
+        if plain == none != high != "":
+            self.thinking["reasoning_effort"] = "high"
+
+        def is_written(*messages: dict[str, Any]) -> bool:
+            return _THOUGHT in self._after_start(*messages, **self.thinking)
+
+        reply, call = _said("assistant", _REPLY), self._fitting_call()
+        keys = (k for m in (reply, call) for k in REASONING_KEYS if is_written(m | {k: _THOUGHT}))
+        self.reasoning_key = next(keys, None)
+        part = {"type": "thinking", "thinking": _THOUGHT}
+        as_part = self._after_start(_said("assistant", [part, {"type": "text", "text": _REPLY}]))
+        is_printed = any(each in as_part for each in (str(part), json.dumps(part)))
+        self.takes_reasoning_part = _THOUGHT in as_part and not is_printed
+        inline = _said("assistant", f"<think>{_THOUGHT}</think>{_REPLY}")
+        self.keeps_think_tags = is_written(inline, _said("user", _AGAIN), reply)
+        # A model with a notation of its own for reasoning is not to be taught another.
+        source = self.template.source
+        self.takes_think_tags = "think>" in source or not re.search("think|thought", source)
+
+    def _fitting_call(self) -> dict[str, Any]:
+        given = {"key": _VALUE}
+        return self._call(self.calls, given if self.calls.takes_object else json.dumps(given))
+
     def _find_ends(self) -> None:
         """Finds what closes a reply, and which tokens frame turns."""
         find, reply = self.tokens.pattern.findall, _said("assistant", _REPLY)
@@ -133,8 +155,7 @@ class Dialect:
         # gpt-oss ends the last reply with one token, and the earlier ones with another.
         self.earlier_end: str = earlier[0] if last and earlier and not shared else self.end_of_turn
 
-        given = {"key": _VALUE}
-        call = self._call(self.calls, given if self.calls.takes_object else json.dumps(given))
+        call = self._fitting_call()
         result = _said("tool", _AGAIN, tool_call_id=_CALL_ID)
         called = self._after_start(call).partition(_VALUE)[2]
         used = self._after_start(call, result, reply).partition(_VALUE)[2]

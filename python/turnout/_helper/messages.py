@@ -24,15 +24,17 @@ class Message:
     content: str
     is_trained: bool = False
     reasoning: str = ""
-    # What goes before and after the reasoning where it is written in the content.
-    frame: tuple[str, str] = ("<think>\n", "\n</think>\n\n")
+    frame: tuple[str, str] | None = None  # What was around the reasoning, if it was in the content.
     calls: list[dict[str, Any]] = field(default_factory=list)
     others: dict[str, Any] = field(default_factory=dict)  # A template may read these too.
     is_marked: bool = False  # It asks to be trained in so many words.
 
     @property
     def whole_text(self) -> str:
-        return (self.reasoning.join(self.frame) if self.reasoning else "") + self.content
+        return self.framed(self.reasoning) + self.content
+
+    def framed(self, reasoning: str) -> str:
+        return reasoning and reasoning.join(self.frame or ("<think>\n", "\n</think>\n\n"))
 
 
 def excerpt(value: Any) -> str:

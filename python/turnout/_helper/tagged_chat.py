@@ -80,26 +80,38 @@ class TaggedChat:
         return function | {"name": function["name"] + mark}
 
     def _message(self, index: int, is_last: bool) -> dict[str, Any]:
-        message, key = self._chat.messages[index], self._dialect.reasoning_key
+        message = self._chat.messages[index]
         tags = self.tags[index] = []
         reasoning = message.reasoning and self._tagged(
             message.reasoning, Kind.REASONING, index, tags
         )
         content = self._tagged(message.content, Kind.CONTENT, index, tags)
-        fields = {"role": message.role, "content": content}
+        fields: dict[str, Any] = {"role": message.role, "content": content}
         if message.others:
             fields = self._hide(message.others) | fields
-        if reasoning and key:
-            fields[key] = reasoning
-        elif reasoning:
-            fields["content"] = reasoning.join(message.frame) + content
-        if is_last and not _is_empty_thought(message):
+        if reasoning:
+            fields |= self._with_reasoning(message, reasoning, content, is_last)
+        if is_last and isinstance(fields["content"], str) and not _is_empty_thought(message):
             fields["content"] = THINK_TAGS.hide(fields["content"])
         if message.calls:
             calls = [self._call(call, index, i) for i, call in enumerate(message.calls)]
             content = fields["content"] or self._dialect.calls.no_content
             return fields | {"content": content, "tool_calls": calls}
         return fields
+
+    def _with_reasoning(
+        self, message: Message, reasoning: str, content: str, is_last: bool
+    ) -> dict[str, Any]:
+        """Returns no fields where the template would not write it."""
+        dialect = self._dialect
+        if dialect.reasoning_key:
+            return {dialect.reasoning_key: reasoning}
+        if dialect.takes_reasoning_part:
+            part = {"type": "thinking", "thinking": reasoning}
+            return {"content": [part, {"type": "text", "text": content}]}
+        if message.frame or (dialect.takes_think_tags and (is_last or dialect.keeps_think_tags)):
+            return {"content": message.framed(reasoning) + content}
+        return {}
 
     def _call(self, call: dict[str, Any], index: int, number: int) -> dict[str, Any]:
         form, arguments = self._dialect.calls, call["function"]["arguments"]
@@ -143,7 +155,9 @@ class TaggedChat:
         # A reply with reasoning was generated with reasoning switched on.
         reasons = any(message.reasoning and message.is_trained for message in chat.messages)
         is_chosen = chat.variables.keys() & THINKING.keys()
-        variables: dict[str, Any] = dict(THINKING) if reasons and not is_chosen else {}
+        variables: dict[str, Any] = (
+            dict(self._dialect.thinking) if reasons and not is_chosen else {}
+        )
         if chat.variables:
             variables |= self._hide(chat.variables)
         if chat.tools:

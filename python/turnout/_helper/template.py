@@ -82,7 +82,7 @@ def bounded(messages: int = 0, characters: int = 0) -> Iterator[None]:
 
 class Template:
     def __init__(self, source: str, special_tokens: dict[str, str], date: str) -> None:
-        self._source = source
+        self.source = source
         self._words = set(re.findall(r"\w+", source))
         self._variables = special_tokens | {
             "strftime_now": datetime.date.fromisoformat(date).strftime
@@ -110,7 +110,7 @@ class Template:
             raise InputError(f"chat_template_kwargs cannot set '{name}'; remove it")
         try:
             [text], marked = render_jinja_template(
-                [messages], chat_template=self._source, **self._variables | variables, **options
+                [messages], chat_template=self.source, **self._variables | variables, **options
             )
         except jinja2.TemplateSyntaxError as error:
             raise InputError(
