@@ -7,10 +7,11 @@ import re
 from datetime import date
 
 import pytest
+from chats import chat_of
 from in_process import DATE, Prepared
 from real_templates import TOOLS, files_for, random_chat
 from turnout import InputError
-from turnout._helper import chat, template
+from turnout._helper import chat, layouts, template
 from turnout._helper.tokenizer import ModelTokenizer
 from turnout._helper.tokenizer_files import load
 
@@ -95,6 +96,16 @@ def test_an_ordinary_chat_is_one_sample_of_transformers_text(name):
         [text] = check(name, messages).shown
         borrowed = "<|user|>" if name.startswith("glm") else ""
         assert re.sub("[⟦⟧]", "", text) == theirs(name, messages) + borrowed
+
+
+@pytest.mark.parametrize("name", WITH_CALLS + WITHOUT_CALLS)
+def test_a_layout_gives_what_a_search_does(name, monkeypatch):
+    draw = random.Random(0)
+    texts = ["a", "b c\n", " d", "</s>e", "/nothink", "<tool_response>f</tool_response>", "1"]
+    records = [chat_of("q", *draw.choices(texts, k=draw.randrange(1, 5))) for _ in range(20)]
+    quick = Prepared(tokenizers_for(name)[0], *records).stored
+    monkeypatch.setattr(layouts, "_MOST_LAYOUTS", 0)
+    assert Prepared(tokenizers_for(name)[0], *records).stored == quick
 
 
 @pytest.mark.parametrize("name", WITH_CALLS + WITHOUT_CALLS)
@@ -203,4 +214,4 @@ def test_a_long_chat_is_rendered_no_more_often_than_a_short_one(name, calls, mon
     )
     messages = random_chat(random.Random(0), 150, calls=calls)
     check(name, messages, compares_prompts=False)
-    assert len(renders) < 130
+    assert len(renders) < 90

@@ -20,8 +20,8 @@ from turnout._helper.tags import PLACE, TAG_LENGTH, Kind, kind_of, untagged
 from turnout._helper.template import RefusedByTemplate, Span, bounded
 
 MOST_MESSAGES_IN_SAMPLES = 1 << 16
-# Rendering each reply's prompt takes time in the square of a chat's length. After so many, a reply
-# that is framed like one that was rendered is taken to be like it.
+# Rendering each reply's prompt takes time in the square of a chat's length. In a chat with more
+# replies than this, one that is framed like one that was rendered is taken to be like it.
 _RENDERED_REPLIES = 16
 _LONGEST_TOKEN = 128
 _ANOTHER_TEMPLATE = "give a template that writes it as chat_template"
@@ -97,8 +97,9 @@ class _Search:
         samples: list[_Sample] = []
         sample = self._with_trailing_messages()
         messages = characters = 0
-        for index in reversed(self._chat.replies):
-            is_long = sample and len(sample.spans) >= _RENDERED_REPLIES
+        replies = self._chat.replies
+        is_long = len(replies) > _RENDERED_REPLIES
+        for index in reversed(replies):
             span = self._span_by_frame(sample, index) if sample and is_long else None
             if not span:
                 reply = self._alone(index)

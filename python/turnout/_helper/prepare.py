@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from turnout._core import InputError
-from turnout._helper.chat import samples_of
+from turnout._helper.dialect import Dialect
 from turnout._helper.files import read_records
+from turnout._helper.layouts import Layouts
 from turnout._helper.limits import LONGEST_RECORD, TOO_LONG
 from turnout._helper.lines import FaultAt
 from turnout._helper.prepared_file import UNTRAINED, PreparedWriter, writing
@@ -35,6 +36,7 @@ class _Preparation:
         self.records = 0
         self.has_chats: bool | None = None
         self.end_of_turn = ""
+        self._layouts: dict[Dialect, Layouts] = {}
         self._counts: dict[str, tuple[int, list[str]]] = {}  # How many, and the first.
 
     def batches(self, source: Path) -> Iterator[list[_Record]]:
@@ -87,7 +89,10 @@ class _Preparation:
         dialect = self._tokenizer.dialect(bool(chat.tools))
         self._reader.unused |= require_read(chat, dialect.template.reads)
         self.end_of_turn = self.end_of_turn or dialect.end_of_turn
-        return [Text.joined(pieces, dialect.markers) for pieces in samples_of(chat, dialect)]
+        if dialect not in self._layouts:
+            self._layouts[dialect] = Layouts(dialect)
+        samples = self._layouts[dialect].samples_of(chat)
+        return [Text.joined(pieces, dialect.markers) for pieces in samples]
 
     def write(self, batch: list[_Record]) -> None:
         encoded = self._tokenizer.encode_all([each for record in batch for each in record.samples])

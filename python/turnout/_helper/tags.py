@@ -20,7 +20,9 @@ class Kind(enum.IntEnum):
     CALL = 2
     TOOL = 3
     DOCUMENT = 4
-    STAND_IN = 5  # It replaces text, where the others only mark a place.
+    # These replace text, where the others only mark a place.
+    STAND_IN = 5
+    BLANK = 6
 
 
 PLACE = re.compile(rf"{_SECRET}[0-4]\d{{10}}")

@@ -34,6 +34,10 @@ class RefusedByTemplate(InputError):
     pass
 
 
+class OverLimit(InputError):
+    pass
+
+
 class _OutOfTime(BaseException):
     """Jinja swallows an Exception while it folds constants."""
 
@@ -70,11 +74,11 @@ def bounded(messages: int = 0, characters: int = 0) -> Iterator[None]:
             signal.setitimer(signal.ITIMER_PROF, 0)
             resource.setrlimit(resource.RLIMIT_AS, (soft, hard))
     except _OutOfTime:
-        raise InputError(
+        raise OverLimit(
             f"the chat template runs for longer than the limit of {seconds:.0f} s; {_ADVICE}"
         ) from None
     except MemoryError:
-        raise InputError(
+        raise OverLimit(
             f"the chat template needs more memory than the limit of {MOST_BYTES >> 20} MiB; "
             f"{_ADVICE}"
         ) from None
@@ -121,7 +125,7 @@ class Template:
         except Exception as error:
             raise RefusedByTemplate(f"the chat template refuses it: {str(error)[:500]}") from error
         if len(text) > LONGEST_OUTPUT:
-            raise InputError(
+            raise OverLimit(
                 f"the chat template writes more than the limit of {LONGEST_RECORD} characters; "
                 f"{_ADVICE}"
             )
