@@ -35,7 +35,7 @@ test: dev
 	$(RUN) turnout_tests --gtest_brief=1
 	$(RUN) pytest -q
 
-test-slow: dev races
+test-slow: dev races wheel
 	$(RUN) pytest -q tests/slow
 	@$(RUN) cmake --build --preset races --target turnout_tests
 	$(RUN) build/races/bin/turnout_tests --gtest_brief=1 --gtest_filter='Ranks.*'

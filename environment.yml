@@ -10,6 +10,6 @@ dependencies:
   - libhwy=1.4
   - fmt=12.1
   - cli11=2.6
-  - tomlplusplus=3.3
+  - toml11=4.4
   - nlohmann_json=3.12
   - xxhash=0.8

@@ -54,8 +54,9 @@ turnout_dependency(fmt 9 libfmt-dev fmtlib/fmt/archive/12.1.0
   ea7de4299689e12b6dddd392f9896f08fb0777ac7168897a244a6d6085043fea FMT_INSTALL)
 turnout_dependency(CLI11 2.1 libcli11-dev CLIUtils/CLI11/archive/v2.6.2
   c6ea6b2e5608b3ea8617999bd5f47420c71b2ebdb8dc4767c1034d1da5785711)
-turnout_dependency(tomlplusplus 3.3 libtomlplusplus-dev marzer/tomlplusplus/archive/refs/tags/v3.3.0
-  fc1a5eb410f3c67e90e5ad1264a1386d020067cfb01b633cc8c0441789aa6cf2)
+turnout_dependency(toml11 4.4 "libtoml11-dev, if it is that new"
+  ToruNiina/toml11/archive/refs/tags/v4.4.0
+  815bfe6792aa11a13a133b86e7f0f45edc5d71eb78f5fb6686c49c7f792b9049 TOML11_INSTALL)
 turnout_dependency(nlohmann_json 3.11 nlohmann-json3-dev nlohmann/json/archive/v3.12.0
   4b92eb0c06d10683f7447ce9406cb97cd4b453be18d7279320f7b2f025c10187)
 

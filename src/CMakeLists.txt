@@ -17,7 +17,7 @@ turnout_compile_by_folder(turnout_engine)
 target_include_directories(turnout_engine SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
 target_link_libraries(turnout_engine
   PUBLIC turnout_kernels nlohmann_json::nlohmann_json Threads::Threads
-  PRIVATE hwy::hwy tomlplusplus::tomlplusplus)
+  PRIVATE hwy::hwy toml11::toml11)
 # A step spends its time in the kernels. Optimising this further would only double the build time.
 target_compile_options(turnout_engine PRIVATE $<$<CONFIG:Release>:-O1 -ftree-vectorize>)
 set_source_files_properties(version.cpp PROPERTIES

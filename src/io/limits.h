@@ -7,7 +7,7 @@
 
 namespace turnout {
 
-/// Of a JSON or TOML text. A parsed value takes up to 100 bytes, however short its text.
+/// Of a JSON text. A parsed value takes up to 100 bytes, however short its text.
 struct TextLimits {
   Index bytes, values;
 };

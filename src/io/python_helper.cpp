@@ -19,7 +19,7 @@
 namespace turnout {
 namespace {
 
-constexpr int kProtocol = 2;
+constexpr int kProtocol = 3;
 
 // The current folder is taken off the path, so that no file of the user's is run as a module. If this
 // process is killed, the socket closes, and then the child ends whatever it is doing.

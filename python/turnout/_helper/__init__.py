@@ -17,7 +17,7 @@ from turnout._core import InputError
 if TYPE_CHECKING:
     from turnout._helper.tokenizer import ModelTokenizer
 
-PROTOCOL = 2
+PROTOCOL = 3
 
 
 class _Requests:
@@ -89,7 +89,7 @@ def _answer(requests: _Requests, request: dict[str, Any]) -> tuple[str, object]:
         return (
             "refusal",
             f"this needs the Python package {error.name}; run: {sys.executable} -m pip "
-            "install transformers jinja2 huggingface_hub pyarrow",
+            "install transformers jinja2 huggingface_hub ijson pyarrow",
         )
     except Exception as error:
         return "failure", f"{type(error).__name__}: {error}"
