@@ -64,6 +64,7 @@ endif()
 add_library(turnout SHARED version.cpp)
 add_library(turnout::turnout ALIAS turnout)
 target_link_libraries(turnout PRIVATE $<BUILD_INTERFACE:$<LINK_LIBRARY:WHOLE_ARCHIVE,turnout_engine>>)
+target_link_options(turnout PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
 target_compile_features(turnout PUBLIC cxx_std_20)
 file(GLOB public_headers ${PROJECT_SOURCE_DIR}/include/turnout/*.h)
 target_sources(turnout PUBLIC FILE_SET HEADERS BASE_DIRS ${PROJECT_SOURCE_DIR}/include

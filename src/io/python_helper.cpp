@@ -21,8 +21,8 @@ namespace {
 
 constexpr int kProtocol = 3;
 
-// The current folder is taken off the path, so that no file of the user's is run as a module. If this
-// process is killed, the socket closes, and then the child ends whatever it is doing.
+// The current folder is taken off the path, so that no file of the user's is run as a module. If
+// this process is killed, the socket closes, and then the child ends whatever it is doing.
 constexpr const char* kStartScript = R"(
 import sys
 sys.path = [folder for folder in sys.path + sys.argv[1:] if folder]

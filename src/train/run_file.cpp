@@ -41,8 +41,7 @@ std::string text_of(const Toml& node, const std::string& name, const std::string
          name);
 }
 
-std::string nested_text_of(const Toml& node, const std::string& name,
-                           const std::string& origin) {
+std::string nested_text_of(const Toml& node, const std::string& name, const std::string& origin) {
   if (!node.is_array()) return fmt::format("\"{}\"", text_of(node, name, origin));
   std::vector<std::string> items;
   for (const Toml& item : node.as_array()) items.push_back(nested_text_of(item, name, origin));
@@ -62,7 +61,8 @@ void flatten(const toml::table& table, const std::string& prefix, const Path& fi
       flatten(node.as_table(), name + ".", file, keys, settings);
       continue;
     }
-    const std::string origin = fmt::format("{}:{}: ", file.string(), node.location().first_line_number());
+    const std::string origin =
+        fmt::format("{}:{}: ", file.string(), node.location().first_line_number());
     Settings values;
     if (name.starts_with(kShardingPrefix)) {
       values.emplace(name, nested_text_of(node, name, origin));

@@ -101,8 +101,7 @@ Settings RunRecord::with_its_defaults(Settings settings) const {
 void RunRecord::require_same(const RunRecord& earlier, const std::string& name,
                              const Path& out) const {
   if (!given.contains(name) && !earlier.given.contains(name)) return;
-  const std::string now = value_or(values, name),
-                    before = value_or(earlier.values, name);
+  const std::string now = value_or(values, name), before = value_or(earlier.values, name);
   if (before != now) refuse_other_run(out, fmt::format("its {} is {}, not {}", name, before, now));
 }
 

@@ -133,7 +133,7 @@ TEST_F(WeightFiles, WeightsOfAnotherModelAreRefused) {
 TEST_F(WeightFiles, AStoredStyleIsRead) {
   const Path fixtures = TURNOUT_FIXTURES;
   std::filesystem::copy(fixtures / "run-v1/out/checkpoints/step-00000001", folder);
-  std::filesystem::copy(fixtures / "style-v1", folder, std::filesystem::copy_options::overwrite_existing);
+  std::filesystem::copy(fixtures / "style-v1" / kStyleFile, folder);
   const FileStyle stored = ModelSource::open_folder(folder).style;
   EXPECT_TRUE(stored.is_fused && stored.repeats_tied_head && stored.type == StoredType::bf16);
 }

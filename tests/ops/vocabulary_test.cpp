@@ -58,6 +58,17 @@ TEST_P(Vocabulary, HeadMatchesTheReference) {
     EXPECT_TRUE(close(d.input, dx, tolerance(2)));
     EXPECT_TRUE(close(d.weight, dw, tolerance(2)));
 
+    const std::vector<HeadGradients::Run> runs{{1, 2}, {words - 1, 1}};
+    const Tensor d_rows = empty({3, hidden}, DType::f32);
+    if (words > 3) {
+      head_cross_entropy(context, input, {weight, kLogitScale}, listed, losses,
+                         {kScale, d.input, d_rows, Write::overwrite, runs});
+      Array want_rows(d_rows.shape());
+      for (Index i = 0; i < 3 * hidden; ++i)
+        want_rows(i) = dw(i < 2 * hidden ? 1 + i / hidden : words - 1, i % hidden);
+      EXPECT_TRUE(close(d_rows, want_rows, tolerance(2)));
+    }
+
     const Tensor losses_alone = empty({tokens}, DType::f32);
     head_cross_entropy(context, input, {weight, kLogitScale}, listed, losses_alone);
     EXPECT_TRUE(close(losses_alone, losses, 0));

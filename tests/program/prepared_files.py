@@ -19,7 +19,9 @@ def note_for(model):
 
 def write_prepared(path, documents, model, are_chats=True, goes_on=()):
     """`documents` are (ids, whether each is trained). After those in `goes_on`, the record does."""
-    tokens = [id + 2**31 * (not is_on) for each in documents for id, is_on in zip(*each, strict=True)]
+    tokens = [
+        id + 2**31 * (not is_on) for each in documents for id, is_on in zip(*each, strict=True)
+    ]
     ends = np.cumsum([len(ids) for ids, _ in documents]).astype("<u8")
     ends[list(goes_on)] += np.uint64(2**62)
     note = note_for(model)

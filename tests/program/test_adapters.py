@@ -157,7 +157,11 @@ def test_a_revision_goes_both_ways(tmp_path, monkeypatch):
     assert {name: getattr(ours, name) for name in names} == names
     # A tag may move, so a copy of the adapter finds its base by the commit, offline too.
     (repository / "refs/v1").write_text("2" * 40)
-    turnout("export", {"out": tmp_path / "again"}, shutil.copytree(tmp_path / "run/adapter", tmp_path / "copy"))
+    turnout(
+        "export",
+        {"out": tmp_path / "again"},
+        shutil.copytree(tmp_path / "run/adapter", tmp_path / "copy"),
+    )
 
 
 def test_it_holds_no_local_path_and_its_base_may_move(tmp_path):
@@ -197,7 +201,10 @@ def test_an_end_of_turn_that_the_base_never_trained_is_learnt(tmp_path, is_tied)
     settings = {"model": base, "data": write_jsonl(tmp_path / "a.jsonl", chats), "lora.rank": 4}
     settings |= {"batch": 1, "optimizer.lr": 0.02, "val_fraction": 0}
     train(settings | {"out": tmp_path / "control", "steps": 1})
-    assert peft.LoraConfig.from_pretrained(tmp_path / "control/adapter").trainable_token_indices is None
+    assert (
+        peft.LoraConfig.from_pretrained(tmp_path / "control/adapter").trainable_token_indices
+        is None
+    )
 
     # </s>, <|start|> and <|end|> share a row, so no frozen head can tell them apart.
     weights = load_file(base / "model.safetensors")
@@ -237,5 +244,5 @@ def test_sharding_may_name_an_adapter(tmp_path):
     got = metrics(tmp_path / "split")
     assert got[1]["grad_norm"] == pytest.approx(want[1]["grad_norm"], rel=1e-5)
     plan = json.loads(turnout("plan", settings | {"lora.rank": 2} | split, "--json").stdout)
-    [factor] = [each for each in plan["parameters"] if "0.self_attn.q_proj.lora_A" in each["name"]]
+    [factor] = [each for each in plan["tensors"] if "0.self_attn.q_proj.lora_A" in each["name"]]
     assert factor["spec"] == [[], ["fsdp"]]

@@ -22,7 +22,8 @@ def test_flags_win_over_the_run_file(settings, tmp_path):
     stored = json.loads((tmp_path / "runs" / "LICENSE" / "run.json").read_text())["settings"]
     names = ("seq_len", "steps", "optimizer.lr", "optimizer.clip")
     assert [stored[name] for name in names] == ["8", "1", "0.25", "3"]
-    assert "runs/LICENSE/model" in turnout("eval", {}, run_file, cwd=tmp_path).stdout
+    scored = turnout("eval", {"val_data": settings["data"]}, run_file, cwd=tmp_path)
+    assert "runs/LICENSE/model" in scored.stdout
 
 
 @pytest.mark.parametrize(
@@ -83,12 +84,13 @@ def test_eval_scores_the_model_that_is_named(settings, tmp_path):
     train(settings)
     train(settings | {"out": other, "steps": 1})
     assert scored()["model"] == str(run / "model")
-    assert scored(model=other)["model"] == str(other / "model")
+    assert "did not begin from" in refusal("eval", settings | {"model": other})
     assert "typo" in refusal("eval", settings | {"model": tmp_path / "typo"})
 
     want = scored()["loss"]
     settings = {"data": settings["data"], "val_fraction": 0.1}
     assert scored(f"{run}/model/")["loss"] == want
+    assert scored(other)["model"] == str(other / "model")
     shutil.rmtree(run / "model")
     shutil.copytree(other / "model", run / "model")
     assert scored(run)["model"] == str(run / "checkpoints" / "step-00000008")

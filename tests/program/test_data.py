@@ -75,7 +75,7 @@ def test_every_way_of_saving_chats_gives_transformers_tokens(tmp_path, model, to
         "clean.jsonl": lines.encode(),
         "windows.JSONL": ("\ufeff\n" + lines.replace("\n", "\n \n")).replace("\n", "\r\n").encode(),
         "wide.jsonl": lines.encode("utf-16"),
-        "unmarked.jsonl": lines.rstrip().encode("utf-16-be"),
+        "big-endian.jsonl": ("\ufeff" + lines.rstrip()).encode("utf-16-be"),
         "packed.jsonl.gz": gzip.compress(lines.encode()),
         "lines.json": lines.encode(),
         "list.json": json.dumps(RECORDS, indent=2).encode(),
@@ -143,7 +143,7 @@ MARKED = (
     ("template", "want"),
     [
         (CHATML, ["<think>a</think>same <|end|>", "<think>b</think>same<|end|>"]),
-        (THINKING, ["same <|end|>", "<think>b</think>same<|end|>"]),
+        (THINKING, ["<think>a</think>same <|end|>", "<think>b</think>same<|end|>"]),
         (INSTRUCT, ["<think>a</think>same</s>", "<think>b</think>same</s>"]),
         (MARKED, ["><think>a</think>same <|end|>", "><think>b</think>same<|end|>"]),
     ],
@@ -168,7 +168,9 @@ def test_only_replies_are_trained_whatever_the_template(tmp_path, model, templat
 
 def test_without_a_template_only_pairs_can_be_trained(tmp_path, model):
     base = shutil.copytree(model, tmp_path / "base")
-    (base / "tokenizer_config.json").write_text('{"eos_token": {"content": "</s>"}}')
+    (base / "tokenizer_config.json").write_text(
+        '{"eos_token": {"__type": "AddedToken", "content": "</s>"}}'
+    )
     assert trained_parts(
         base, write_jsonl(tmp_path / "a.jsonl", [{"prompt": "1+1=", "completion": 2}])
     ) == ["2</s>"]
@@ -215,14 +217,13 @@ def test_what_is_left_out_or_cut_is_counted_each_time(tmp_path, model):
         )
     ]
     data = write_jsonl(tmp_path / "a.jsonl", records)
-    [documents], _ = prepared(model, tmp_path / "out", data)
+    [documents], _ = prepared(model, tmp_path / "out", data, max_len=999)
     kept = [(ids[:41], trained[:41]) for ids, trained in documents]
     assert scored(model, data, seq_len=40) == loss_in_transformers(model, kept)
     lost = sum(sum(trained[41:]) for _, trained in documents)
     for verb in ("train", "eval"):
-        said = turnout(
-            verb, {"model": model, "data": data, "out": tmp_path / "run", "seq_len": 40}
-        ).stderr
+        out = {"out": tmp_path / "run"} if verb == "train" else {}
+        said = turnout(verb, {"model": model, "data": data, "seq_len": 40} | out).stderr
         assert "left out 2 of 5 records, for having no reply to train on: line 2, line 4" in said
         assert (
             f"cuts 1 of 3 chats short, and leaves out 1 that it cuts before any reply; {lost} "
@@ -429,7 +430,7 @@ def test_what_looks_like_something_else_is_not_misread(tmp_path, model):
     assert trained_parts(model, data) == ["1.10<|end|>"]
     (tmp_path / "set/README.md").write_text("About this set")
     done = turnout("prepare", {"model": model, "data": tmp_path / "set"})
-    assert "README.md, which are read too" in done.stdout + done.stderr
+    assert "leaving out README.md" in done.stdout
     (tmp_path / "spaced.csv").write_text('prompt, completion\nq, "a, b"\n, c\n')
     assert trained_parts(model, tmp_path / "spaced.csv") == ["a, b<|end|>", "c<|end|>"]
     _, said = prepared(model, tmp_path / "out", tmp_path / "spaced.csv")

@@ -202,11 +202,11 @@ def test_a_full_token_cache_is_named_and_keeps_no_part(
     assert not settings["out"].exists()
     [lock] = cache.iterdir()
     # As a kill while tokenising leaves it, and as another machine has it while at work.
-    (cache / f".partial-{lock.stem}.tokens-{socket.gethostname()}-1").touch()
-    (others := cache / f".partial-{lock.stem}.tokens-another-1").touch()
+    (cache / f"{lock.stem}.partial-{socket.gethostname()}-1").touch()
+    (others := cache / f"{lock.stem}.partial-another-1").touch()
     disk.leave()
     train(settings, ranks)
-    assert sorted(cache.iterdir()) == [others, lock.with_suffix(".tokens")]
+    assert sorted(cache.iterdir()) == [lock.with_suffix(".entry"), others]
     monkeypatch.setenv("TURNOUT_CACHE", str(tmp_path / "cache"))
     train(settings | {"out": tmp_path / "unbroken"}, ranks)
     assert results(settings["out"]) == results(tmp_path / "unbroken")

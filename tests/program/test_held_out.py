@@ -109,7 +109,9 @@ def test_the_samples_of_one_record_stay_together(tmp_path, model):
 
 
 def test_a_new_kind_at_the_end_is_trained_and_the_rest_once(tmp_path, model):
-    data = write_prepared(tmp_path / "a.tokens", random_chats(90, 0) + random_chats(10, 1, 4), model)
+    data = write_prepared(
+        tmp_path / "a.tokens", random_chats(90, 0) + random_chats(10, 1, 4), model
+    )
     settings = {"model": model, "data": data, "out": tmp_path / "run", "val_fraction": 0.1}
     lines = train(settings | {"batch": 1, "seq_len": 16})
     held_out = scored(settings)["tokens"]
@@ -133,11 +135,15 @@ def test_no_chat_is_cut_and_a_long_one_inflates_no_other_step(tmp_path, model):
     assert scored({"data": data, "seq_len": 64}, long_model)["tokens"] == 400 * 3 + 1800
 
     assert "max_len=1804 to take them whole" in refusal("prepare", {"model": model, "data": data})
-    assert "cuts 1 of 401" in turnout("prepare", {"model": model, "data": data, "max_len": 128}).stderr
+    assert (
+        "cuts 1 of 401" in turnout("prepare", {"model": model, "data": data, "max_len": 128}).stderr
+    )
 
 
 @pytest.mark.parametrize(
-    "documents", [[([5], [True])] * 99, [([5, 6, 7], [True, False, False])] * 99], ids=["one", "mask"]
+    "documents",
+    [[([5], [True])] * 99, [([5, 6, 7], [True, False, False])] * 99],
+    ids=["one", "mask"],
 )
 def test_data_with_nothing_to_predict_is_refused(tmp_path, model, documents):
     data = write_prepared(tmp_path / "a.tokens", documents, model, are_chats=False)
@@ -180,3 +186,10 @@ def test_an_out_that_would_be_read_as_data_is_refused(tmp_path, settings, glob):
     assert [file.name for file in folder.iterdir()] == ["a.txt"]
     for steps in (1, 2):
         train(settings | {"data": f"{folder}/*.txt", "out": folder, "steps": steps})
+
+
+def test_a_copy_of_the_training_data_is_refused_for_validation(tmp_path, settings):
+    copy = tmp_path / "copy.txt"
+    copy.write_bytes(settings["data"].read_bytes())
+    assert "has the same tokens as" in refusal("train", settings | {"val_data": copy})
+    assert "in both" in turnout("train", settings | {"val_data": settings["data"]}).stderr

@@ -18,7 +18,10 @@ def tokenising(tmp_path_factory):
     """Settings whose data takes many seconds to tokenise."""
     folder = tmp_path_factory.mktemp("slow")
     chats = [{"messages": chat_of(f"Say {number}", "No")} for number in range(200_000)]
-    return {"model": make_chat_model(folder / "model"), "data": write_jsonl(folder / "a.jsonl", chats)}
+    return {
+        "model": make_chat_model(folder / "model"),
+        "data": write_jsonl(folder / "a.jsonl", chats),
+    }
 
 
 def from_python(settings):
@@ -31,7 +34,9 @@ def partial_entries():
 
 def has_children(session):
     """A child that has ended may wait for a long time to be reaped."""
-    found = subprocess.run(["ps", "-o", "stat=", "-s", str(session)], capture_output=True, text=True)
+    found = subprocess.run(
+        ["ps", "-o", "stat=", "-s", str(session)], capture_output=True, text=True
+    )
     return any(not state.startswith("Z") for state in found.stdout.split())
 
 

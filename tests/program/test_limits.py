@@ -182,7 +182,7 @@ def test_as_many_tensors_as_the_largest_models_have_are_read(model):
         (lambda: "a = " + "[" * 10**6, "limit of 512"),
         (lambda: "a = " + "{a=" * 512 + "1" + "}" * 512, "limit of 1024"),
         (lambda: "".join(f"sharding.{i} = [] \n" for i in range(600)), "limit of 512"),
-        (lambda: "[sharding]\n" + "".join(f"a{i} = 'x'\n" for i in range(5000)), "limit of 4096"),
+        (lambda: "".join(f"a{i}.b.c.d.e.f.g.h.i.j = {{}}\n" for i in range(500)), "limit of 4096"),
         (lambda: "a" * 1025 + " = 1", "limit of 1024"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -99,10 +99,9 @@ def test_the_export_has_deepseeks_names_and_still_loads(settings, tmp_path):
     assert all(name.startswith(layer) for name in report["unexpected_keys"])
     turnout("generate", {"tokens": 3}, folder)
 
-    without = turnout("train", settings | {"model": folder, "out": tmp_path / "plain"})
-    assert "set mtp.depth=1 to keep them" in without.stderr
+    train(settings | {"model": folder, "out": tmp_path / "plain"})
     config = json.loads((tmp_path / "plain" / "model" / "config.json").read_text())
-    assert config["num_nextn_predict_layers"] == 0
+    assert config["num_nextn_predict_layers"] == 1
 
 
 def test_nothing_is_predicted_or_routed_across_a_documents_end(settings, tmp_path):

@@ -8,8 +8,6 @@ import random
 import pyarrow
 import pytest
 from turnout._helper import files, json_records, lines
-from turnout._helper.chat import ChatTemplate
-from turnout._helper.records import Chat
 
 
 @pytest.fixture
@@ -179,18 +177,3 @@ def test_limits_hold_for_each_record_and_not_for_their_list(tmp_path, monkeypatc
     for last, words in [('{"a":[1,2]}', "values"), ("[[[]]]", "nests"), ('{"a": [1.55]}', "long")]:
         with pytest.raises(lines.FaultAt, match=f"^line 10: .*{words}"):
             records_in(tmp_path / "a.json", start + last + "]")
-
-
-def test_a_chat_is_rendered_again_only_if_it_may_have_lost_a_message(monkeypatch):
-    source = "{% for m in messages if m.content[0] != '#' %}{{ m.content }};{% endfor %}"
-    template = ChatTemplate(source, {}, "2025-01-31", [])
-    render, calls = template.render, []
-    monkeypatch.setattr(template, "render", lambda *given: calls.append(1) or render(*given))
-
-    def lost(question):
-        chat = Chat([{"role": "user", "content": question}], [])
-        return template.roles_left_out(chat, render(chat.messages))
-
-    assert [lost("a"), lost("b"), lost("c")] == 3 * [set()]
-    assert len(calls) == 1
-    assert lost("#d") == {"user"}

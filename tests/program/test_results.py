@@ -66,7 +66,9 @@ def test_prediction_layers_that_are_not_trained_are_carried_through(tmp_path, tu
         got = weights_in(folder)
         assert got.keys() == want.keys()
         unchanged = {name for name in want if got[name].equal(want[name]) and "e_score" not in name}
-        assert unchanged == {name for name in want if ".layers.2." in name and "e_score" not in name}
+        assert unchanged == {
+            name for name in want if ".layers.2." in name and "e_score" not in name
+        }
         assert json.loads((folder / "config.json").read_text())["num_nextn_predict_layers"] == 1
     train(tuning | {"model": tmp_path / "run/model", "out": tmp_path / "next", "mtp.depth": 1})
 
@@ -179,7 +181,9 @@ def test_a_conversion_locks_its_folder_and_keeps_what_is_put_there(tmp_path, upc
     (tmp_path / "new/README.md").write_text("A card")
     upcycling.send_signal(signal.SIGCONT)
     assert upcycling.wait() == 0
-    assert {"README.md", "model.safetensors"} <= {file.name for file in (tmp_path / "new").iterdir()}
+    assert {"README.md", "model.safetensors"} <= {
+        file.name for file in (tmp_path / "new").iterdir()
+    }
     assert not list(tmp_path.glob(".*"))
 
 

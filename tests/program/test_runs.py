@@ -64,7 +64,7 @@ def test_divergence_reaches_no_checkpoint(settings, tmp_path):
 
 
 def test_a_checkpoint_that_diverges_is_named(settings):
-    settings |= {"save_every": 1, "keep_checkpoints": 8, "optimizer.lr": 1e8}
+    settings |= {"save_every": 1, "optimizer.lr": 1e8, "max_loss_rise": "inf"}
     message = turnout("train", settings, status=1).stderr
     assert str(max((settings["out"] / "checkpoints").iterdir())) in message
 
@@ -86,12 +86,13 @@ def test_files_added_to_the_model_are_kept(settings):
 
 
 @pytest.mark.parametrize("schedule", ["cosine", "wsd"])
-def test_extending_is_logged_and_never_raises_the_rate(settings, schedule):
+def test_extending_is_logged_and_decays_again(settings, schedule):
     settings |= {"optimizer.schedule": schedule, "steps": 20}
     train(settings)
     assert "steps changes from 20 to 500" in turnout("train", settings | {"steps": 500}).stdout
     rates = [line["lr"] for line in metrics(settings["out"])]
-    assert rates == sorted(rates, reverse=True)
+    assert rates[20:] == sorted(rates[20:], reverse=True)  # The run's warm-up is one step long.
+    assert [rates[20], rates[-1]] == pytest.approx([rates[0], rates[19]])
     [change] = json.loads((settings["out"] / "run.json").read_text())["changes"]
     assert change == {"after_step": 20, "setting": "steps", "from": "20", "to": "500"}
 

@@ -11,7 +11,7 @@ from support import ROOT, refusal, train, turnout
 
 CALL = {"name": "look", "arguments": {"at": 1}}
 CALLING = {"role": "assistant", "content": None, "tool_calls": [{"function": CALL}]}
-WRITES_CALL = "{{ m.tool_calls[0].function.name }}"
+WRITES_CALL = "{% set f = m.tool_calls[0].function %}{{ f.name }}{{ f.arguments | tojson }}"
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +40,7 @@ def test_tool_calls_are_trained(tmp_path, model, body):
     template = template_file(tmp_path, CHATML.replace("{{ m.content }}", body))
     shared = {"from": "function_call", "value": json.dumps(CALL)}
     data = chats_file(tmp_path, [*chat_of("q"), CALLING], [*chat_of("q"), shared])
-    assert trained_parts(model, data, chat_template=template) == 2 * ["look<|end|>"]
+    assert trained_parts(model, data, chat_template=template) == 2 * ['look{"at": 1}<|end|>']
 
 
 def test_what_a_template_drops_is_never_passed_over(tmp_path, model):
@@ -59,8 +59,8 @@ def test_what_a_template_drops_is_never_passed_over(tmp_path, model):
     _, said = prepared(model, tmp_path / "out", chats_file(tmp_path, chat), chat_template=template)
     assert "not used: 'mood'" in said
     assert "transformers" not in said
-    again = turnout("prepare", {"model": model, "data": tmp_path / "out/a.jsonl.tokens"})
-    assert "prepared with another chat template" in again.stdout + again.stderr
+    again = refusal("prepare", {"model": model, "data": tmp_path / "out/a.jsonl.tokens"})
+    assert "prepared with another chat template" in again
 
 
 def test_the_turn_ends_under_a_template_that_needs_a_system_message(tmp_path, model):

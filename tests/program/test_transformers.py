@@ -164,7 +164,9 @@ def test_a_loosely_typed_config_is_saved_as_transformers_wants_it(settings):
 
 def test_another_tokenizer_is_used_and_kept(tmp_path):
     random_model().save_pretrained(tmp_path / "start")
-    tokenizer = '{"model": {"type": "BPE", "vocab": {"the": 0}, "merges": []}}\r\n'
+    tokenizer = (
+        '{"added_tokens": [], "model": {"type": "BPE", "vocab": {"a": 0}, "merges": []}}\r\n'
+    )
     (tmp_path / "start" / "tokenizer.json").write_bytes(tokenizer.encode())
     settings = {"model": tmp_path / "start", "out": tmp_path / "run"}
     (tmp_path / "a.txt").write_text("the words")

@@ -144,7 +144,6 @@ def test_pefts_own_adapter_is_read_unless_it_is_not_plain(tmp_path, lora):
     stored = json.loads(file.read_text())
     for key, value in [
         ("use_dora", True),
-        ("rank_pattern", {"v_proj": 4}),
         ("init_lora_weights", "pissa"),
         ("peft_type", "IA3"),
     ]:

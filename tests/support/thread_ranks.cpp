@@ -26,7 +26,10 @@ class DelayedTransport final : public Transport {
 
   Index rank() const override { return inner_.rank(); }
   Index ranks() const override { return inner_.ranks(); }
-  void progress() override { inner_.progress(); }
+  void progress() override {
+    if (network_.on_progress) network_.on_progress(rank());
+    inner_.progress();
+  }
   void withdraw() override { inner_.withdraw(); }
 
   std::unique_ptr<Transfer> send(Index peer, int tag, const Tensor& data) override {

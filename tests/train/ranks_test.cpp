@@ -37,6 +37,22 @@ TEST_F(Ranks, ACheckpointResumesUnderAnyLayout) {
   expect_same_run("moved", "one");
 }
 
+// Under MPI_THREAD_SERIALIZED a callback may call MPI, so our own thread must keep still.
+TEST_F(Ranks, NothingPollsTheTransportDuringACallback) {
+  std::atomic<Index> polls = 0;
+  Index steps = 0;
+  const auto on_step = [&](const StepReport&) {
+    const Index before = polls;
+    std::this_thread::sleep_for(std::chrono::milliseconds(50));
+    EXPECT_EQ(polls, before);
+    ++steps;
+  };
+  on_thread_ranks(2,
+                  [&](Communicator& comm) { train(with("run", ""), {.on_step = on_step}, comm); },
+                  {.on_progress = [&](Index rank) { polls += rank == 0 ? 1 : 0; }});
+  EXPECT_EQ(steps, 2);
+}
+
 TEST_F(Ranks, AResumeChangesNoBit) {
   const std::string run =
       kElaborate + std::string("precision=bf16 optimizer.schedule=constant mesh.expert=2 ");

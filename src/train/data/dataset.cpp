@@ -41,6 +41,21 @@ Corpus packed(const std::vector<TokenFile>& files, const Options& options, std::
   return corpus;
 }
 
+// A file that is named on both sides is meant, as to test overfitting. A copy of one is a leak.
+void require_no_copies(const std::vector<TokenFile>& training,
+                       const std::vector<TokenFile>& validation) {
+  for (const TokenFile& held_out : validation) {
+    for (const TokenFile& file : training) {
+      require(file.size() == 0 || file.size() != held_out.size() ||
+                  std::filesystem::equivalent(file.name, held_out.name) ||
+                  file.fingerprint().whole != held_out.fingerprint().whole,
+              "{} has the same tokens as {}, so validation would score what is trained; leave one "
+              "out, or name the same file as both data and val_data",
+              held_out.name.string(), file.name.string());
+    }
+  }
+}
+
 }  // namespace
 
 Corpus open_for_scoring(Preparation& preparation, const std::vector<Path>& files, Options& options,
@@ -71,6 +86,9 @@ Dataset::Dataset(Options& options, Preparation& preparation, const Notify& notif
   const std::vector<TokenFile> validation = preparation.open(paths.validation);
   std::vector<TokenFile> all = validation;
   for (const auto& files : sources) all.insert(all.end(), files.begin(), files.end());
+  for (const auto& files : sources) {
+    if (!options.circumstances.is_resumed) require_no_copies(files, validation);
+  }
   make_room_for_chats(all, preparation.source(), options);
   max_len_ = options.longest_sequence();
 
