@@ -219,11 +219,11 @@ def test_what_is_left_out_or_cut_is_counted_each_time(tmp_path, model):
     data = write_jsonl(tmp_path / "a.jsonl", records)
     [documents], _ = prepared(model, tmp_path / "out", data, max_len=999)
     kept = [(ids[:41], trained[:41]) for ids, trained in documents]
-    assert scored(model, data, seq_len=40) == loss_in_transformers(model, kept)
+    assert scored(model, data, max_len=40) == loss_in_transformers(model, kept)
     lost = sum(sum(trained[41:]) for _, trained in documents)
     for verb in ("train", "eval"):
-        out = {"out": tmp_path / "run"} if verb == "train" else {}
-        said = turnout(verb, {"model": model, "data": data, "seq_len": 40} | out).stderr
+        out = {"out": tmp_path / "run", "seq_len": 40} if verb == "train" else {}
+        said = turnout(verb, {"model": model, "data": data, "max_len": 40} | out).stderr
         assert "left out 2 of 5 records, for having no reply to train on: line 2, line 4" in said
         assert (
             f"cuts 1 of 3 chats short, and leaves out 1 that it cuts before any reply; {lost} "

@@ -19,7 +19,7 @@ def test_a_stored_run_resumes_with_its_own_tokens_split_and_rate(tmp_path, name)
     want = json.loads((folder / "steps.json").read_text())
     assert len(metrics(folder / "run")) == len(want) - 2
     turnout("train", {"time_limit": 0.001}, "run.toml", cwd=folder, status=None)
-    turnout("train", {}, "run.toml", cwd=folder)
+    turnout("train", {"save_dtype": "f32"}, "run.toml", cwd=folder)
     for got, step in zip(metrics(folder / "run"), want, strict=True):
         assert {key: got[key] for key in step} == pytest.approx(step, rel=1e-4)
     scored = json.loads(turnout("eval", {}, "run.toml", "--json", cwd=folder).stdout)

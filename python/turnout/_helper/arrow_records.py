@@ -84,6 +84,9 @@ def _rows(batch: pyarrow.RecordBatch, first: int, is_raw: bool) -> Iterator[list
             raise InputError(TOO_MANY_VALUES if values > MOST_VALUES else TOO_LONG)
         yield batch.to_pylist() if is_raw else objects_of(array, drops_nulls=False)
         return
+    except MemoryError:  # A dictionary's or a run's one text is copied for each row.
+        if len(batch) <= 1:
+            raise
     except RecursionError:
         cause = TOO_DEEP
     except json.JSONDecodeError as error:

@@ -31,9 +31,8 @@ def _unwrapped(array: pyarrow.Array) -> pyarrow.Array:
         return _unwrapped(array.dictionary).take(array.indices)
     if types.is_run_end_encoded(array.type):
         return _unwrapped(compute.run_end_decode(array))
-    if types.is_string_view(
-        array.type
-    ):  # polars writes these, and few of Arrow's kernels take them.
+    # polars writes these, and few of Arrow's kernels take them.
+    if types.is_string_view(array.type):
         return array.cast(pyarrow.large_string())
     if types.is_map(array.type):
         entry = pyarrow.struct([array.type.key_field, array.type.item_field])
