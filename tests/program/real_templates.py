@@ -1,4 +1,4 @@
-"""The chat templates that trl ships, each with a tokenizer that has its tokens, and random chats."""
+"""The chat templates that trl ships, each with a tokenizer for its tokens, and random chats."""
 
 import importlib.util
 import itertools

@@ -31,14 +31,18 @@ def with_stale_reads(tmp_path):
     return lambda count: os.environ | {"LD_PRELOAD": str(library), "FAILURES": str(count)}
 
 
+def checkpoints_of(settings):
+    return sorted(folder.name for folder in (settings["out"] / "checkpoints").iterdir())
+
+
 def test_a_passing_read_error_is_not_damage(tmp_path, settings, with_stale_reads):
     train(settings | {"out": tmp_path / "whole"})
     turnout("train", settings | {"time_limit": 0.001}, status=75)
     failed = turnout("train", settings, status=1, env=with_stale_reads(999))
     assert "Stale file handle" in failed.stderr
-    assert os.listdir(settings["out"] / "checkpoints") == ["step-00000001"]
+    assert checkpoints_of(settings) == ["step-00000001"]
     turnout("train", settings, env=with_stale_reads(1))
-    assert sorted(os.listdir(settings["out"] / "checkpoints")) == ["step-00000001", "step-00000008"]
+    assert checkpoints_of(settings) == ["step-00000001", "step-00000008"]
     assert results(settings["out"]) == results(tmp_path / "whole")
 
 

@@ -67,7 +67,9 @@ def _parts(value: Any, name: str) -> tuple[str, str, dict[str, bool]]:
     refusal = InputError(f"{name} must be text, not {excerpt(value)}")
     if not isinstance(value, list) or not all(isinstance(part, dict) for part in value):
         raise refusal
-    texts, thoughts, marks = [], [], []
+    texts: list[str] = []
+    thoughts: list[str] = []
+    marks = []
     for part in (fields_of(part, name) for part in value):
         kind = part.get("type") or "text"
         text = next((part[key] for key in (str(kind), "text") if part.get(key) is not None), None)
@@ -97,9 +99,9 @@ def _calls(value: Any, name: str) -> list[dict[str, Any]]:
     value, calls = parsed(value), []
     for call in value if isinstance(value, list) else [value]:
         if isinstance(call, dict) and call.get("function") is None:
-            function = {key: item for key, item in call.items() if key not in ("id", "type")}
-            call = {key: call[key] for key in call.keys() - function.keys()}
-            call = dict(sorted(call.items())) | {"type": "function", "function": function}
+            flat = {key: item for key, item in call.items() if key not in ("id", "type")}
+            call = {key: call[key] for key in call.keys() - flat.keys()}
+            call = dict(sorted(call.items())) | {"type": "function", "function": flat}
         function = call["function"] if isinstance(call, dict) else None
         if not isinstance(function, dict) or not isinstance(function.get("name"), str):
             raise InputError(f"a tool call of {name} must be the JSON of a call, with its name")
@@ -169,8 +171,8 @@ def read_message(value: Any, name: str) -> Message:
     is_wanted = all(marks.values()) and all(own_marks.values())
     # A weight of 1 changes nothing, so it is no request.
     requests = [mark for mark, flag in (marks | own_marks).items() if flag and "weight" not in mark]
-    for key in ("tool_calls", "function_call"):
-        if calls := parsed(fields.pop(key, None)):
+    for calls_key in ("tool_calls", "function_call"):
+        if calls := parsed(fields.pop(calls_key, None)):
             message.calls += _calls(calls, name)
     thoughts = [thought, *(text_of(fields.pop(key, None), key) for key in REASONING_KEYS)]
     if role == "assistant":

@@ -59,7 +59,7 @@ class TaggedChat:
         ]
 
     def _tagged(self, text: str, kind: Kind, owner: int, tags: list[str]) -> str:
-        text = self._hide(text)
+        text = str(self._hide(text))
         core = text.strip()
         if self._tagging is Tagging.NONE or not core:
             return text
@@ -95,8 +95,8 @@ class TaggedChat:
             fields["content"] = THINK_TAGS.hide(fields["content"])
         if message.calls:
             calls = [self._call(call, index, i) for i, call in enumerate(message.calls)]
-            content = fields["content"] or self._dialect.calls.no_content
-            return fields | {"content": content, "tool_calls": calls}
+            beside = fields["content"] or self._dialect.calls.no_content
+            return fields | {"content": beside, "tool_calls": calls}
         return fields
 
     def _with_reasoning(
@@ -132,7 +132,7 @@ class TaggedChat:
         call = self._hide(call | {"function": call["function"] | {"arguments": arguments}})
         function = self._named(call["function"], tag(Kind.CALL, index, number), self.tags[index])
         if form.is_nested:
-            return call | {"function": function}
+            return {**call, "function": function}
         return {key: call[key] for key in call if key not in ("type", "function")} | function
 
     def _tool(self, tool: dict[str, Any], number: int) -> dict[str, Any]:
