@@ -30,8 +30,9 @@ bool is_inert(std::string_view key) {
 bool remove_local_paths(Json& config) {
   return std::erase_if(config.get_ref<Json::object_t&>(), [](const auto& entry) {
            const auto& [key, value] = entry;
+           const std::string text = value.is_string() ? value.template get<std::string>() : "";
            return (key.ends_with("_path") || key.ends_with("_file") || key.ends_with("_dir")) &&
-                  value.is_string() && value.template get<std::string>().starts_with('/');
+                  (text.starts_with('/') || text.starts_with('~') || text.find(":\\") == 1);
          }) > 0;
 }
 

@@ -61,12 +61,13 @@ Checkpoint verified_share(const Path& folder, const Communicator& comm) {
                                DivergenceWatch::from_json(state.value("watch", Json::object())),
                                state.value("sound_step", step)};
     const auto is_taken = [&](Index other) { return other >= 0 && other <= step; };
-    require(
-        step > 0 && position.rate.decay >= 0 && position.rate.decay <= 1 &&
-            std::ranges::all_of(std::array{position.rate.restart, position.sound_step,
-                                           position.watch.calm_step, position.watch.soaring_steps},
-                                is_taken),
-        "{}: a step or lr_decay is out of range; restore it", state_file.string());
+    require(step > 0 && position.rate.decay >= 0 && position.rate.decay <= 1 &&
+                std::ranges::all_of(
+                    std::array{position.rate.restart, position.sound_step, position.watch.calm_step,
+                               position.watch.raised_steps, position.watch.spike_steps,
+                               position.watch.soaring_steps},
+                    is_taken),
+            "{}: a step or lr_decay is out of range; restore it", state_file.string());
     return {folder, position, state.value(kCountsKey, std::vector<Index>())};
   } catch (const Json::exception& error) {
     refuse("{}: it is damaged ({}); restore it from a copy", state_file.string(), error.what());
@@ -140,13 +141,21 @@ Path Checkpoint::locate(const Path& path) {
       all.last_step() > 0,
       "from: {} holds no checkpoint; give a run's folder, or use model for a Hugging Face folder",
       path.string());
-  return all.folder_of(all.last_step());
+  const Index sound = all.last_sound_step();
+  require(all.list().contains(sound),
+          "{}: its checkpoints are from within a spike of the loss; resume the run, or name one to "
+          "use it all the same",
+          path.string());
+  return all.folder_of(sound);
 }
 
 Checkpoint Checkpoint::find(const Path& path, const Notify& notify, Communicator& comm) {
   const Path first = made_together(comm, "finding a checkpoint", [&] { return locate(path); });
-  return first == path ? verified(path, comm)
-                       : Checkpoints(first.parent_path()).latest(notify, comm).value();
+  if (first == path) return verified(path, comm);
+  const Checkpoints all(first.parent_path());
+  const Index sound =
+      made_together(comm, "finding a checkpoint", [&] { return all.last_sound_step(); });
+  return all.latest(notify, comm, sound).value();
 }
 
 void Checkpoint::load_into(Engine& engine) const {
@@ -184,15 +193,27 @@ Index Checkpoints::last_step() const {
   return all.empty() ? 0 : all.rbegin()->first;
 }
 
+// A damaged state is for `latest` to report.
+Index Checkpoints::last_sound_step() const {
+  const Index last = last_step();
+  if (!Checkpoint::exists(folder_of(last))) return last;
+  const Json state =
+      Json::parse(read_file(folder_of(last) / kStateFile, kListingLimits.bytes), {}, false);
+  const bool says = state.contains("sound_step") && is_whole_within(state["sound_step"], 0, last);
+  return says ? state["sound_step"].get<Index>() : last;
+}
+
 Path Checkpoints::folder_of(Index step) const {
   return folder_ / fmt::format("{}{:08}", kPrefix, step);
 }
 
-std::optional<Checkpoint> Checkpoints::latest(const Notify& notify, Communicator& comm) const {
+std::optional<Checkpoint> Checkpoints::latest(const Notify& notify, Communicator& comm,
+                                              Index up_to) const {
   std::vector<std::string> damage;
   for (auto all = list(); !all.empty(); all.erase(std::prev(all.end()))) {
     try {
       const auto& [step, folder] = *all.rbegin();
+      if (step > up_to) continue;
       Checkpoint checkpoint = verified(folder, comm);
       require(checkpoint.position.step == step, "{}: it holds step {}; restore its name",
               folder.string(), checkpoint.position.step);

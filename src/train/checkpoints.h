@@ -1,5 +1,6 @@
 #pragma once
 
+#include <limits>
 #include <optional>
 
 #include "core/notify.h"
@@ -29,7 +30,8 @@ struct Checkpoint {
   RunPosition position;
   std::vector<Index> route_counts;  // Empty unless the balance loss needs them.
 
-  /// Collective. `path` is a run's folder, its checkpoints folder, or one checkpoint.
+  /// Collective. `path` is a run's folder, its checkpoints folder, or one checkpoint. Of several it
+  /// takes the latest that is sound.
   static Checkpoint find(const Path& path, const Notify& notify, Communicator& comm);
   static bool exists(const Path& folder);
   /// The folder that `find` would try first. Nothing is read.
@@ -53,10 +55,13 @@ class Checkpoints {
   std::map<Index, Path> list() const;
   /// Of those; 0 if there is none.
   Index last_step() const;
+  /// The same, but for those that were saved within a spike.
+  Index last_sound_step() const;
   Path folder_of(Index step) const;
   /// Collective. The latest that is intact; damaged ones are reported. Refuses if there are only
   /// damaged ones.
-  std::optional<Checkpoint> latest(const Notify& notify, Communicator& comm) const;
+  std::optional<Checkpoint> latest(const Notify& notify, Communicator& comm,
+                                   Index up_to = std::numeric_limits<Index>::max()) const;
   /// Renames those past `step`, so that they are neither used nor lost. `why` starts their names.
   void set_aside_after(Index step, const std::string& why) const;
   /// Collective and atomic.

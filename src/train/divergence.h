@@ -4,24 +4,28 @@
 
 namespace turnout {
 
-/// Tells a run that has diverged from one that meets a spike, or harder data. A loss is high if it
-/// is more than `max_loss_rise` above the lowest running mean so far. High losses alone prove
-/// nothing: the weights are at fault only if they also fail on a batch that went well.
+/// Tells a run that has diverged from one that meets a spike, or harder data. A rising loss alone
+/// proves nothing: the weights are at fault only if they now also do worse on a batch from before
+/// the rise. That difference is their damage. docs/runs.md gives the rules.
 struct DivergenceWatch {
-  double mean = 0, lowest_mean = 0;
-  Index calm_step = 0;  // The last whose loss was not high; 0 before the first.
-  Index soaring_steps = 0;
+  double mean = 0;   // Of the losses, with a decay of 0.9.
+  double level = 0;  // The lowest mean since the data last became harder.
+  /// The last step at which the mean was near the level, and its loss. It is 0 before the first.
+  Index calm_step = 0;
+  double calm_loss = 0;
+  /// For how many steps the mean has been raised, or in a spike, and the loss far too high.
+  Index raised_steps = 0, spike_steps = 0, soaring_steps = 0;
 
   /// After each step, with its loss before the update.
   void note(Index step, double loss, double max_rise);
+  /// Whether it is time to measure the damage.
+  bool wants_probe(double max_rise) const;
   /// Whether the loss has been high for too long to be a spike.
-  bool is_overdue(Index step) const;
-  /// Given the loss that the weights now have on the batch of `calm_step`.
-  bool are_weights_sound(double loss, double max_rise) const;
-  /// Given the losses that the weights now have on that batch, and on one whose loss was high.
-  bool is_data_harder(double on_calm, double on_high, double max_rise) const;
-  /// For when the data has become harder, and the weights are not at fault.
-  void start_from(Index step, double loss) { *this = {loss, loss, step}; }
+  bool is_overdue(double max_rise) const;
+  bool is_data_harder(double damage, double max_rise) const;
+  bool are_weights_sound(double damage, double max_rise) const;
+  /// Takes the present mean for the level.
+  void rebase(Index step, double loss) { *this = {mean, mean, step, loss}; }
 
   Json to_json() const;
   static DivergenceWatch from_json(const Json& stored);

@@ -41,6 +41,7 @@ ScoredData open_scored(const ScoringTarget& target, Options& options, ModelSourc
   if (!target.splits_data) {
     const bool has_validation = !options.val_data.empty();
     const char* setting = has_validation ? "val_data" : "data";
+    if (has_validation && !options.data.empty()) notify("scoring val_data, and not data");
     const Corpus corpus = open_for_scoring(
         preparation,
         select_for_scoring(has_validation ? options.val_data : options.data, setting, notify),
@@ -55,6 +56,7 @@ ScoredData open_scored(const ScoringTarget& target, Options& options, ModelSourc
           "not known; restore it, or name other data",
           options.out);
   require(data.validation().count > 0, "data: it is too little to hold any out; name other data");
+  notify("scoring only what is held out of data");
   return {preparation.cache(), data.validation(), fingerprint};
 }
 

@@ -84,7 +84,9 @@ void add_master(const Parameter& parameter, Checksum& checksum) {
 }
 
 void copy_entry(const Path& from, const Path& to) {
-  fs::create_directories(to.parent_path());
+  if (fs::create_directories(to.parent_path()))
+    fs::permissions(to.parent_path(),
+                    fs::status(from.parent_path()).permissions() | fs::perms::owner_all);
   if (fs::is_symlink(from) || !fs::is_directory(from)) fs::remove(to);
   // A link costs no room and keeps the file's times, but not every file system has them.
   std::error_code no_links;
@@ -95,15 +97,19 @@ void copy_entry(const Path& from, const Path& to) {
 // An earlier result that is about to be replaced by the one in `staging`.
 class EarlierResult {
  public:
-  EarlierResult(Path folder, bool are_weights_ours)
-      : folder_(std::move(folder)), note_(note_in(folder_)), are_weights_ours_(are_weights_ours) {}
+  EarlierResult(Path folder, bool are_weights_ours, bool is_another_runs)
+      : folder_(std::move(folder)),
+        note_(note_in(folder_)),
+        are_weights_ours_(are_weights_ours),
+        is_another_runs_(is_another_runs) {}
 
   // What the user added stays. So does a file that they changed, unless the run's own version of it
   // has changed too. That file, and weights that the run did not write, go to a folder beside it.
   void keep_users_files(const Path& staging, const Json& written, const Notify& notify) const {
     std::vector<std::string> displaced;
     for (const std::string& name : files_below(folder_)) {
-      if (name == kResultNote) continue;
+      if (is_another_runs_) displaced.push_back(name);
+      if (is_another_runs_ || name == kResultNote) continue;
       if (is_weights(name)) {
         if (!are_weights_ours_) displaced.push_back(name);
         continue;
@@ -118,7 +124,7 @@ class EarlierResult {
     Path aside = folder_.string() + "-kept";
     while (fs::exists(aside)) aside += "-again";
     for (const std::string& name : displaced) copy_entry(folder_ / name, aside / name);
-    notify(fmt::format("{}: {} may have been changed by hand, and {} kept in {}", folder_.string(),
+    notify(fmt::format("{}: {} may not be this run's own, and {} kept in {}", folder_.string(),
                        fmt::join(displaced, ", "), displaced.size() > 1 ? "are" : "is",
                        aside.string()));
   }
@@ -131,7 +137,7 @@ class EarlierResult {
 
   Path folder_;
   Json note_;
-  bool are_weights_ours_;
+  bool are_weights_ours_, is_another_runs_;
 };
 
 }  // namespace
@@ -141,6 +147,17 @@ Path place_of_result(Path folder) {
   for (int links = 0; fs::is_symlink(folder) && links < kMostLinks; ++links)
     folder = ((folder.parent_path() / fs::read_symlink(folder)) / "").parent_path();
   return folder;
+}
+
+// The first release kept no list, and its notes have no other files.
+bool is_own_result(const Path& result) {
+  const Json note = note_in(result);
+  const Path list = result.parent_path() / kExportsFile;
+  if (!note.value(kWeightFilesKey, Json()).is_string()) return false;
+  return fs::exists(list)
+             ? read_file(list, kConfigLimits.bytes)
+                       .find(note[kWeightFilesKey].get<std::string>()) != std::string::npos
+             : !note.contains(kOtherFilesKey);
 }
 
 void export_model(Communicator& comm, const Path& result, const ModelSource& source,
@@ -178,7 +195,16 @@ void export_model(Communicator& comm, const Path& result, const ModelSource& sou
         if (!is_weights(name)) written[name] = checksum_of_file(staging / name);
       }
       write_file(staging / kResultNote, format_json(note));
-      EarlierResult(folder, are_weights_ours).keep_users_files(staging, written, notify);
+      const bool is_own = is_own_result(result);
+      if (fs::exists(folder))
+        fs::permissions(staging, fs::status(folder).permissions() | fs::perms::owner_all);
+      EarlierResult(folder, are_weights_ours, are_weights_ours && !is_own)
+          .keep_users_files(staging, written, notify);
+      // A kill before the folders are exchanged leaves the earlier one, so that stays listed.
+      replace_file(
+          result.parent_path() / kExportsFile,
+          fmt::format("{} {}\n", is_own ? note_in(folder)[kWeightFilesKey].get<std::string>() : "",
+                      note[kWeightFilesKey].get<std::string>()));
     });
   });
 }

@@ -18,7 +18,8 @@ std::optional<Path> exported_folder(const Path& path) {
           path.string());
   if (!fs::exists(path / RunRecord::kFile) || Checkpoint::exists(path)) return path;
   Path result = path / result_name(fs::exists(path / result_name(true)));
-  if (Checkpoints(path / Checkpoints::kFolder).last_step() > exported_step(result))
+  const Checkpoints all(path / Checkpoints::kFolder);
+  if (fs::exists(result) ? all.last_sound_step() > exported_step(result) : all.last_step() > 0)
     return std::nullopt;
   require(fs::exists(result), "{}: the run has saved nothing yet; wait for a checkpoint",
           path.string());

@@ -177,6 +177,21 @@ void saying_what_is_kept(const Run& run, FunctionRef<void()> write) {
   }
 }
 
+// People touch their files to keep them from a purge, so only other contents count as a change.
+void reopen_if_touched(Run& run) {
+  if (!run.source.weights || !run.source.weights->has_changed()) return;
+  const Path place = run.source.weights->folder();
+  run.source.copy_from(place);
+  if (Checkpoint::exists(place)) {
+    Communicator alone;
+    Checkpoint::find(place, [](std::string_view) {}, alone);
+  } else {
+    require(matches_fingerprint(run.record.fingerprints.at("model"), run.source.fingerprint()),
+            "{}: it changed while it was in use; restore it, and run the command again",
+            place.string());
+  }
+}
+
 }  // namespace
 
 Run Run::open(const Settings& settings, const Notify& notify, Communicator& comm,
@@ -269,6 +284,7 @@ void Run::save_checkpoint() {
   log([](MetricsLog& metrics) { metrics.sync(); });
   saying_what_is_kept(*this, [&] {
     const Checkpoints& all = folder->checkpoints();
+    together(engine->comm(), "saving", [&] { reopen_if_touched(*this); });
     all.save(record, position, source, *engine);
     together(engine->comm(), "saving", [&] { source.copy_from(all.folder_of(position.step)); });
     on_leader(engine->comm(), "removing old checkpoints",
@@ -276,8 +292,9 @@ void Run::save_checkpoint() {
   });
 }
 
-void Run::export_model(const Notify& notify) const {
+void Run::export_model(const Notify& notify) {
   saying_what_is_kept(*this, [&] {
+    together(engine->comm(), "exporting", [&] { reopen_if_touched(*this); });
     turnout::export_model(engine->comm(), result(), source, engine->parameters(), position.step,
                           *options.save_dtype, notify);
   });

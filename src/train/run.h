@@ -35,7 +35,7 @@ struct Run {
   void log(FunctionRef<void(MetricsLog&)> write) const;
   /// With the metrics up to it.
   void save_checkpoint();
-  void export_model(const Notify& notify) const;
+  void export_model(const Notify& notify);
 };
 
 /// `turnout::train`, on these ranks.

@@ -87,9 +87,11 @@ void RunFolder::refuse_foreign_entries() const {
   require(!fs::exists(path_) || fs::is_directory(path_), "out: {} is a file; choose a folder",
           path_.string());
   for (const Path& result : {path_ / result_name(false), path_ / result_name(true)}) {
-    require(!fs::is_symlink(result) || !has_content(result / "config.json") ||
-                fs::exists(result / kResultNote),
-            "out: {} is a link to a model that no run left, and the result would replace that; "
+    require(!fs::is_symlink(result) ||
+                !(StoredWeights::exist(result) || StoredAdapter::exists(result)) ||
+                is_own_result(result),
+            "out: {} is a link to a model that this run did not leave, and the result would "
+            "replace that; "
             "remove the link",
             result.string());
   }
@@ -131,7 +133,7 @@ void RunFolder::create_and_lock() {
 // Before the free room is measured: half a checkpoint may be what fills the disk.
 void RunFolder::recover() const {
   if (!record_) return;
-  for (const char* name : {result_name(false), result_name(true), kRecordFile}) {
+  for (const char* name : {result_name(false), result_name(true), kRecordFile, kExportsFile}) {
     const Path place = place_of_result(path_ / name);
     recover_from_crash(place.parent_path(), place.filename());
   }

@@ -1,6 +1,7 @@
 #include "train/scored_run.h"
 
 #include <algorithm>
+#include <ranges>
 
 #include "core/error.h"
 #include "model/files/hub.h"
@@ -28,12 +29,18 @@ bool is_same_place(const std::string& first, const std::string& second) {
   return first == second || std::filesystem::equivalent(first, second, absent);
 }
 
-// A record has a list of paths as one text.
-bool is_recorded(const RunRecord& record, const char* name, std::vector<std::string> paths) {
+// However they are spelt or ordered. If so, they become the run's own, whose order decides its
+// split.
+bool take_if_recorded(const RunRecord& record, const char* name, std::vector<std::string>& paths) {
   const auto stored = record.values.find(name);
   if (stored == record.values.end()) return paths.empty();
-  return codec::paths(paths).show() == stored->second ||
-         (paths.size() == 1 && is_same_place(paths.front(), stored->second));
+  if (codec::paths(paths).show() == stored->second) return true;
+  std::vector<std::string> own;
+  for (const auto path : std::views::split(stored->second, std::string_view(", ")))
+    own.emplace_back(path.begin(), path.end());
+  if (!std::ranges::is_permutation(own, paths, is_same_place)) return false;
+  paths = own;
+  return true;
 }
 
 bool is_training_command(const Settings& settings) {
@@ -84,8 +91,8 @@ ScoringTarget find_scoring_target(const Settings& settings, Options& options) {
           "the model with 'turnout eval {1} --data ...'",
           options.out, named, key);
 
-  const bool has_own_validation = is_recorded(*record, "val_data", options.val_data);
-  const bool has_own_data = is_recorded(*record, "data", options.data);
+  const bool has_own_validation = take_if_recorded(*record, "val_data", options.val_data);
+  const bool has_own_data = take_if_recorded(*record, "data", options.data);
   if (!has_own_data && !options.data.empty() && has_own_validation) options.val_data.clear();
   if (!has_own_data || !options.val_data.empty()) return {options.out};
   require(has_own_validation, "the run in {} validated on val_data, which is not set; give it",
@@ -102,7 +109,7 @@ void take_settings_of_run(const Path& folder, Options& options) {
   if (!record && is_result) record = record_in(exact.parent_path());
   if (!record) return;
   const Options run = recorded(*record, {"seq_len", "microbatch", "chat_date", "columns"});
-  if (options.columns.empty() && is_recorded(*record, "data", options.data))
+  if (options.columns.empty() && take_if_recorded(*record, "data", options.data))
     options.columns = run.columns;
   if (options.seq_len == kUnset) options.seq_len = run.seq_len;
   if (options.microbatch == kUnset && options.seq_len == run.seq_len)

@@ -182,44 +182,58 @@ class Trainer {
     return losses ? std::optional(losses->cross_entropy) : std::nullopt;
   }
 
-  // On the last batch that went well. Nothing if the weights are sound.
-  std::optional<double> loss_of_unsound_weights() {
+  // How much worse the weights now do on the last batch from before the loss rose.
+  std::optional<double> measure_damage() {
     const DivergenceWatch& watch = run_.position.watch;
     if (watch.calm_step == 0 || std::isinf(options_.max_loss_rise)) return std::nullopt;
     const auto loss = loss_on_batch_of(watch.calm_step);
-    return loss && !watch.are_weights_sound(*loss, options_.max_loss_rise) ? loss : std::nullopt;
+    return loss ? std::optional(*loss - watch.calm_loss) : std::nullopt;
   }
 
-  [[noreturn]] void stop_risen(double loss) const {
-    require_finite(loss, "loss", run_.position.step);
+  // The loss of one small batch may jump by itself, so the latest batch must agree.
+  bool is_sound_with(std::optional<double> damage) {
+    const DivergenceWatch& watch = run_.position.watch;
+    if (!damage || watch.are_weights_sound(*damage, options_.max_loss_rise)) return true;
+    const auto latest = loss_on_batch_of(run_.position.step);
+    return latest && std::isfinite(*damage) && *latest <= watch.level + options_.max_loss_rise / 2;
+  }
+
+  [[noreturn]] void stop_risen(double damage) const {
+    const double before = run_.position.watch.calm_loss;
+    require_finite(damage, "loss", run_.position.step);
     stop_diverged(run_.position.step,
-                  fmt::format("the loss has diverged from {:.3g} to {:.3g}, past max_loss_rise",
-                              run_.position.watch.lowest_mean, loss));
+                  fmt::format("the loss has diverged from {:.3g} to {:.3g}, which max_loss_rise "
+                              "does not allow",
+                              before, before + damage));
   }
 
-  // Harder data is recognised at once, because after many steps on it the model forgets the rest.
   void judge_high_loss(double loss) {
     DivergenceWatch& watch = run_.position.watch;
-    const Index step = run_.position.step;
-    if (watch.calm_step == 0 || loss <= watch.lowest_mean + options_.max_loss_rise) return;
-    if (step == watch.calm_step + 1) {
-      const auto on_calm = loss_on_batch_of(watch.calm_step), on_high = loss_on_batch_of(step);
-      if (on_calm && on_high && watch.is_data_harder(*on_calm, *on_high, options_.max_loss_rise))
-        watch.start_from(step, *on_high);
-    } else if (watch.is_overdue(step)) {
-      if (const auto risen = loss_of_unsound_weights()) stop_risen(*risen);
-      watch.start_from(step, loss);
+    const double max_rise = options_.max_loss_rise;
+    const auto damage = watch.wants_probe(max_rise) ? measure_damage() : std::nullopt;
+    if (!damage) return;
+    if (watch.is_data_harder(*damage, max_rise)) {
+      watch.rebase(run_.position.step, loss);
+    } else if (watch.is_overdue(max_rise) && !is_sound_with(damage)) {
+      stop_risen(*damage);
     }
   }
 
   // A spike may pass, so it is saved too, but never in place of the last sound weights.
   void check_and_save() {
-    if (run_.position.step == saved_step_) return;
+    RunPosition& position = run_.position;
+    const bool is_saved = position.step == saved_step_, is_last = position.step == options_.steps;
+    if (is_saved && (!is_last || position.sound_step == position.step)) return;
     const double start = now();
-    const auto loss = loss_of_unsound_weights();
-    if (loss && (!std::isfinite(*loss) || run_.position.step == options_.steps)) stop_risen(*loss);
-    save(!loss);
-    pace_.note_save(now() - start);
+    const auto damage = measure_damage();
+    const bool is_sound = is_sound_with(damage);
+    if (!is_sound && (is_last || !std::isfinite(damage.value()))) stop_risen(damage.value());
+    if (is_saved) {
+      position.sound_step = position.step;
+    } else {
+      save(is_sound);
+      pace_.note_save(now() - start);
+    }
   }
 
   // With no step taken, it is an error: a script that requeues early stops would never end.
@@ -300,10 +314,9 @@ class Trainer {
     }
   }
 
-  // After an error the data may be unreadable, so the last loss stands in for a check.
+  // After an error the data may be unreadable, so the running loss stands in for a check.
   void save_unchecked() {
-    if (run_.position.step != saved_step_)
-      save(run_.position.watch.calm_step == run_.position.step);
+    if (run_.position.step != saved_step_) save(run_.position.watch.raised_steps == 0);
   }
 
   void save(bool is_sound) {

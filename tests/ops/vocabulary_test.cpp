@@ -58,21 +58,26 @@ TEST_P(Vocabulary, HeadMatchesTheReference) {
     EXPECT_TRUE(close(d.input, dx, tolerance(2)));
     EXPECT_TRUE(close(d.weight, dw, tolerance(2)));
 
-    const std::vector<HeadGradients::Run> runs{{1, 2}, {words - 1, 1}};
-    const Tensor d_rows = empty({3, hidden}, DType::f32);
-    if (words > 3) {
-      head_cross_entropy(context, input, {weight, kLogitScale}, listed, losses,
-                         {kScale, d.input, d_rows, Write::overwrite, runs});
-      Array want_rows(d_rows.shape());
-      for (Index i = 0; i < 3 * hidden; ++i)
-        want_rows(i) = dw(i < 2 * hidden ? 1 + i / hidden : words - 1, i % hidden);
-      EXPECT_TRUE(close(d_rows, want_rows, tolerance(2)));
-    }
-
     const Tensor losses_alone = empty({tokens}, DType::f32);
     head_cross_entropy(context, input, {weight, kLogitScale}, listed, losses_alone);
     EXPECT_TRUE(close(losses_alone, losses, 0));
   }
+}
+
+TEST_P(Vocabulary, RunsOfTheHeadGetTheirRowsOfItsGradient) {
+  constexpr Index kTokens = 1030, kWords = 37, kHidden = 8;
+  const Tensor input = random({kTokens, kHidden}), weight = random({kWords, kHidden});
+  std::vector<Index> all(kTokens);
+  std::iota(all.begin(), all.end(), 0);
+  const Targets targets{random_integers(kTokens, 0, kWords - 1), integers(all)};
+  const Tensor losses = empty({kTokens}, DType::f32), d_input = empty(input.shape(), DType::f32);
+  const Tensor whole = empty(weight.shape(), DType::f32), rows = empty({4, kHidden}, DType::f32);
+  const std::vector<HeadGradients::Run> runs{{1, 3}, {kWords - 1, 1}};
+  head_cross_entropy(context, input, {weight}, targets, losses, {1, d_input, whole});
+  head_cross_entropy(context, input, {weight}, targets, losses,
+                     {1, d_input, rows, Write::overwrite, runs});
+  EXPECT_TRUE(close(rows.slice(0, 0, 3), whole.slice(0, 1, 3), tolerance(0)));
+  EXPECT_TRUE(close(rows[3], whole[kWords - 1], tolerance(0)));
 }
 
 TEST_P(Vocabulary, EmbeddingGathersRowsAndSumsTheirGradients) {

@@ -1,5 +1,6 @@
 """Adapters are read and written as PEFT does, or refused by key."""
 
+import contextlib
 import json
 import shutil
 
@@ -72,6 +73,8 @@ def test_it_merges_and_goes_on_training_as_in_peft(tmp_path, family, options, la
     settings = {"model": tmp_path / "adapter", "out": tmp_path / "run"} | layout
     train_both(model, settings, tmp_path, ranks)
     stored = load_file(tmp_path / "run/adapter/adapter_model.safetensors")
+    for name in [name for name in stored if name.endswith("tokens_delta")]:
+        assert stored.pop(f"{name}.default").equal(stored[name])
     assert_same_updates(stored, peft.get_peft_model_state_dict(model), start)
     again = peft.PeftModel.from_pretrained(load_model(tmp_path / "base"), tmp_path / "run/adapter")
     torch.testing.assert_close(logits_of(again), logits_of(model), atol=1e-3, rtol=0)
@@ -220,6 +223,11 @@ def test_an_end_of_turn_that_the_base_never_trained_is_learnt(tmp_path, is_tied)
     text = tokenizer.apply_chat_template(chats[0]["messages"], tokenize=False)
     ids = tokenizer(text.removesuffix("<|end|>\n"), add_special_tokens=False, return_tensors="pt")
     assert model(ids.input_ids).logits[0, -1].softmax(0)[3] > 0.8
+    with contextlib.chdir(tmp_path):
+        direct = transformers.AutoModelForCausalLM.from_pretrained(
+            "run/adapter", experts_implementation="eager"
+        )
+    torch.testing.assert_close(direct(ids.input_ids).logits, model(ids.input_ids).logits)
 
 
 def test_an_upcycled_models_router_is_trained(tmp_path):

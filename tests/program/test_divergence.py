@@ -1,6 +1,7 @@
 """A run that blows up stops and keeps its last good state. A spike, or harder data, does not."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -42,14 +43,40 @@ def test_a_spike_that_passes_does_not_stop_the_run(settings):
     assert checkpoints_in(settings["out"]) == ["step-00000300"]
 
 
-def test_harder_data_is_no_divergence(tmp_path, settings):
+def test_a_spike_is_not_taken_for_the_runs_result(settings):
+    settings |= {"optimizer.schedule": "constant", "optimizer.warmup": 0}
+    train(settings | {"steps": 30})
+    spike = settings | {"optimizer.lr": 3}
+    turnout("train", spike | {"steps": 99, "time_limit": 0.001}, status=75)
+
+    def scored():
+        done = turnout("eval", {"data": settings["data"]}, settings["out"], "--json")
+        return json.loads(done.stdout)["model"]
+
+    assert scored().endswith("run/model")
+    shutil.rmtree(settings["out"] / "model")
+    assert scored().endswith("step-00000030")
+    assert "has diverged" in turnout("train", spike | {"steps": 31}, status=1).stderr
+
+
+def test_a_run_that_keeps_blowing_up_is_stopped(settings):
+    """Now and then a batch is within the limit."""
+    train(settings | {"steps": 600, "optimizer.lr": 0.01})
+    good = results(settings["out"])[1]
+    settings |= {"steps": 1500, "optimizer.lr": 1, "optimizer.schedule": "constant"}
+    assert "has diverged" in turnout("train", settings, status=1).stderr
+    assert results(settings["out"])[1] == good
+
+
+@pytest.mark.parametrize("ramp", [1, 20, 60, 200])
+def test_harder_data_is_no_divergence(tmp_path, settings, ramp):
     """The loss rises by more than the limit for good, as the tokens turn from a cycle to noise."""
-    step = 4 * 32
-    cycle, noise = np.arange(60 * step) % 7, np.random.default_rng(0).integers(7, 256, 130 * step)
-    data = write_shard(tmp_path / "a.bin", [*cycle, *noise, 0])
-    settings |= {"data": data, "steps": 190, "shuffle": "false", "optimizer.warmup": 0}
+    draw, places = np.random.default_rng(0), np.arange(450 * 4 * 32 + 1)
+    is_noise = draw.random(len(places)) < (places / (4 * 32) - 100) / ramp
+    tokens = np.where(is_noise, draw.integers(7, 256, len(places)), places % 7)
+    settings |= {"data": write_shard(tmp_path / "a.bin", tokens), "steps": 450, "shuffle": "false"}
     losses = [line["loss"] for line in train(settings)]
-    assert min(losses[60:]) > losses[59] + 2.5
+    assert min(losses[300:]) > losses[99] + 4
 
 
 def test_a_finished_run_refuses_another_rate(settings):

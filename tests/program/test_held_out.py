@@ -42,14 +42,27 @@ def token_counts(settings):
         ({"README.md": 50, "train.txt": 100, "validation.txt": 200, "test.txt": 400}, [100, 200]),
         ({"train/a.txt": 100, "train/unit-test.txt": 200, "test/train.txt": 400}, [300]),
         ({"wiki.train.raw": 100, "wiki.valid.raw": 200, "all.txt": 400}, [100, 200]),
-        ({"data.txt": 100, "Dev_01.txt": 200, "test-00000-of-00001.txt": 400}, [100, 200]),
+        ({"train.en": 100, "Dev_01.en": 200, "test-00000-of-00001.en": 400}, [100, 200]),
+        ({"a.md": 100, "b.txt": 200, "the-acid-test.txt": 400, "test/want.txt": 50}, [750]),
         ({"README.md": 50, "train/loop.cpp": 100, "test/loop.cpp": 200, "latest.txt": 400}, [750]),
         ({"the-great-train-robbery.txt": 100, "another-book.txt": 200}, [300]),
     ],
-    ids=["files", "folders", "rest", "unnamed", "code", "books"],
+    ids=["files", "folders", "rest", "any extension", "texts", "code", "books"],
 )
 def test_a_folders_splits_are_respected(tmp_path, sizes, want):
     assert token_counts({"data": write_texts(tmp_path / "set", sizes)}) == want
+
+
+@pytest.mark.parametrize(
+    ("sizes", "named"),
+    [
+        ({"train.jsonl": 100, "holdout.jsonl": 200}, "holdout.jsonl"),
+        ({"all.txt": 400, "val.txt": 100, "test.txt": 200}, "all.txt"),
+        ({"a.py": 400, "package.json": 100}, "a.py"),
+    ],
+)
+def test_a_folder_that_leaves_a_doubt_is_refused(tmp_path, sizes, named):
+    assert f"set: {named} " in refusal("prepare", {"data": write_texts(tmp_path / "set", sizes)})
 
 
 def test_what_is_named_decides_over_a_folders_splits(tmp_path):
@@ -99,6 +112,31 @@ def test_records_are_held_out_by_content_and_duplicates_stay_together(tmp_path, 
     # Both copies of the same twenty, so none of them is also trained on.
     twice = held_out(random.Random(0).sample(chats * 2, 400))
     assert (twice["tokens"], twice["loss"]) == (120, pytest.approx(want["loss"], rel=1e-5))
+
+
+def test_a_record_that_is_held_out_is_trained_in_no_source(tmp_path, model):
+    chats = random_chats(200, seed=0)
+    whole, part, few = (
+        write_prepared(tmp_path / f"{count}.tokens", chats[:count], model) for count in (200, 60, 5)
+    )
+    settings = {"model": model, "seq_len": 7}  # So that each chat is a sequence.
+    run = {"data": whole, "val_data": few, "out": tmp_path / "run", "batch": 5, "epochs": 1}
+    assert "5 records of" in turnout("train", settings | run).stdout
+    assert len(metrics(tmp_path / "run")) == 195 // 5
+
+    def held_out(*words):
+        return scored(settings | {"val_fraction": 0.1}, "--data", *words)["tokens"] // 3
+
+    # The blend holds out whatever either source chose, from both.
+    assert held_out(whole, part, "--data_weights", 1, 1) > held_out(whole) + held_out(part)
+
+
+def test_a_runs_own_data_is_known_however_it_is_named(tmp_path, monkeypatch):
+    monkeypatch.chdir(write_texts(tmp_path, {"a.txt": 1000, "b.txt": 2000}))
+    settings = {"out": "run", "val_fraction": 0.1, "steps": 1}
+    turnout("train", settings, "--data", "a.txt", "b.txt")
+    want = scored(settings, "--data", "a.txt", "b.txt")
+    assert scored(settings, "--data", "./b.txt", tmp_path / "a.txt") == want
 
 
 def test_the_samples_of_one_record_stay_together(tmp_path, model):

@@ -171,6 +171,24 @@ def test_reasoning_is_the_same_under_any_key(name):
     assert re.search(r"why\W.*so", trained, re.DOTALL)
 
 
+@pytest.mark.parametrize("name", WITH_CALLS + WITHOUT_CALLS)
+def test_a_reply_may_start_with_empty_reasoning(name):
+    empty = "<think>\n\n</think>\n\n"
+    messages = chat_of("asked1x", f"{empty}reply2x", "asked3x", f"{empty}reply4x")
+    prepared = check(name, messages, compares_prompts=False)
+    assert re.sub("[⟦⟧]", "", prepared.shown[-1]).startswith(theirs(name, messages))
+
+
+@pytest.mark.parametrize("name", ["gptoss", "qwen3_coder"])
+def test_a_tools_schema_is_written_in_any_form(name):
+    function = dict(TOOLS[0]["function"])
+    schema = function.pop("parameters")
+    forms = [{"parameters": schema}, {"parameters": json.dumps(schema)}, {"input_schema": schema}]
+    records = [{"messages": chat_of("q", "a"), "tools": [function | form]} for form in forms]
+    [text] = set(Prepared(tokenizers_for(name)[0], *records).shown)
+    assert "harbour" in text
+
+
 def test_a_template_may_look_at_how_a_message_starts():
     """To Qwen3 this user's message is a tool's result, so the reasoning before it stays."""
     messages = [

@@ -33,6 +33,7 @@ def as_chat(*messages):
         ("weight", 0, 1.0),
         ("masked", True, False),
         *((name, False, True) for name in ("train", "training", "train_on_turn", "loss", "chosen")),
+        ("kto_tag", False, True),
         ("loss_mask", "0", 1),
     ],
 )
@@ -83,7 +84,8 @@ def test_what_cannot_be_obeyed_is_refused_by_name(tokenizer, record, words):
         ({"prompt": "q", "chosen": "a", "rejected": "b"}, "'rejected'", f"a{END}"),
         ({"chosen": chat_of("q", "a"), "rejected": chat_of("q", "b")}, "'rejected'", f"a{END}"),
         (CHAT | {"context": "more"}, "'context' beside 'messages'", f"a{END}"),
-        (PAIR | {"choices": ["a", "b"]}, "'choices' beside", f"a{END}"),
+        (PAIR | {"choices": {"A": "a"}}, "'choices' beside", f"a{END}"),
+        ({"question": "q", "query": "SELECT", "answer": "a"}, "'query' beside", f"a{END}"),
         ({"text": "a", "instruction": "more"}, "'instruction' beside 'text'", "<s>a</s>"),
     ],
 )
@@ -115,11 +117,30 @@ def test_the_columns_that_a_refusal_advises_work(tokenizer, record, words, want)
         (PAIR | {"reasoning": "r"}, ("user", "q", "assistant", "⟦<think>\nr\n</think>\n\na")),
         (CHAT | {"prompt": "q", "label": "maths"}, ("user", "q", "assistant", "⟦a")),
         (PAIR | {"prompt": json.dumps(chat_of("q"))}, ("user", "q", "assistant", "⟦a")),
+        (PAIR | {"choices": ["x", "y"]}, ("user", "q\n\nx\ny", "assistant", "⟦a")),
+        (
+            {"instruction": "q", "input": "i", "output": "a", "prompt": "Task: q. In: i. Out: a"},
+            ("user", "q\n\ni", "assistant", "⟦a"),
+        ),
+        (PAIR | {"input": float("nan")}, ("user", "q", "assistant", "⟦a")),
+        (PAIR | {"reasoning": "off", "thinking": True}, ("user", "q", "assistant", "⟦a")),
+        (CHAT | {"chat_template_kwargs": {"persona": ""}}, ("user", "q", "assistant", "⟦a")),
+        (
+            [{"role": "tool", "content": [{"t": 1}]}, *chat_of("q", "a")],
+            ("tool", '[{"t": 1}]', "user", "q", "assistant", "⟦a"),
+        ),
         (marked(0, weight=1), ("user", "q", "assistant", "⟦a")),
     ],
 )
 def test_every_text_of_a_prompt_is_in_it(tokenizer, record, want):
     assert Prepared(tokenizer, record).shown == [as_chat(*want)]
+
+
+def test_named_columns_take_a_context_but_no_other_version_of_the_prompt(tokenizer):
+    record = {"input": "q", "input_fr": "f", "output_fr": "a", "context": "c"}
+    prepared = Prepared(tokenizer, record, columns=["prompt=input_fr", "completion=output_fr"])
+    assert prepared.shown == [as_chat("user", "f\n\nc", "assistant", "⟦a")]
+    assert (prepared.note["unused"], prepared.note["appended"]) == ("'input'", "'context'")
 
 
 def test_documents_and_variables_reach_a_template_that_reads_them():
@@ -152,5 +173,5 @@ def test_without_a_template_a_prompt_does_not_run_into_its_completion():
 
 def test_a_text_has_one_start_and_one_end(tokenizer):
     texts = ["Ask", "<s>Ask</s>", "<s>Ask", "Ask</s>\n"]
-    prepared = Prepared(tokenizer, *({"text": text, "label": 0} for text in texts))
+    prepared = Prepared(tokenizer, *({"text": text, "label": 0, "labels": [1]} for text in texts))
     assert prepared.trained == 4 * ["<s>Ask</s>"]

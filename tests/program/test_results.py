@@ -21,6 +21,7 @@ from support import (
     write_config,
     write_shard,
 )
+from turnout import train as train_here
 
 
 @pytest.fixture
@@ -70,7 +71,7 @@ def test_prediction_layers_that_are_not_trained_are_carried_through(tmp_path, tu
             name for name in want if ".layers.2." in name and "e_score" not in name
         }
         assert json.loads((folder / "config.json").read_text())["num_nextn_predict_layers"] == 1
-    train(tuning | {"model": tmp_path / "run/model", "out": tmp_path / "next", "mtp.depth": 1})
+        train(tuning | {"model": folder, "out": tmp_path / f"from-{folder.name}", "mtp.depth": 1})
 
 
 def test_every_command_refuses_the_same_folder(tmp_path, tuning):
@@ -153,6 +154,31 @@ def test_what_the_user_changed_in_the_result_survives(tmp_path, settings):
     assert (tmp_path / "published-kept/config.json").read_text() == theirs["config.json"]
     assert (tmp_path / "published-kept/model.safetensors").read_text() == "Quantised"
     assert json.loads((model / "config.json").read_text())["dtype"] == "float32"
+
+
+def test_another_runs_result_is_never_replaced(tmp_path, settings):
+    train(settings)
+    train(settings | {"out": tmp_path / "other", "optimizer.lr": 0.5e-3})
+    model, theirs = settings["out"] / "model", tmp_path / "other/model"
+    shutil.rmtree(model)
+    model.symlink_to(theirs)
+    assert "remove the link" in refusal("train", settings | {"steps": 9})
+    model.unlink()
+    shutil.copytree(theirs, model).chmod(0o700)
+    train(settings | {"steps": 9})
+    for file in theirs.iterdir():
+        assert (settings["out"] / "model-kept" / file.name).read_bytes() == file.read_bytes()
+    assert model.stat().st_mode & 0o777 == 0o700
+
+
+def test_touching_the_files_that_frozen_weights_are_copied_from_loses_nothing(tmp_path, tuning):
+    make_model("qwen3_moe", tmp_path / "base")
+
+    def touch_all(_):
+        for file in tmp_path.rglob("*.safetensors"):
+            file.touch()
+
+    assert train_here(**tuning | {"freeze": "experts", "save_every": 1}, on_step=touch_all).finished
 
 
 def test_a_link_to_another_model_is_not_written_through(tmp_path, settings):

@@ -149,15 +149,16 @@ def squared_norms_may_be_added_up_by_hand(_):
     want = sum(each.grad.square().sum() for each in whole.model.moe.experts.parameters())
     gradients = [each.grad for each in spread.model.moe.experts.parameters()]
     for total in [
-        sum(each.float().square().sum() for each in gradients),
-        torch.tensor(sum(each.data.norm(2).item() ** 2 for each in gradients)),
-        torch.cat([each.flatten() for each in gradients]).norm() ** 2,
+        sum(each.to_local().square().sum() for each in gradients),
         torch.stack(torch._foreach_norm(gradients)).square().sum(),
         get_total_norm(gradients) ** 2,
         in_place(gradients),
     ]:
         distributed.all_reduce(total)
         assert_close(torch.tensor(total.item()), want)
+    for ambiguous in (lambda each: each.data.norm(2), lambda each: each.float().square().sum()):
+        with pytest.raises(RuntimeError, match="this process's or all"):
+            ambiguous(gradients[0])
     with pytest.raises(RuntimeError, match="remove the all_reduce"):
         distributed.all_reduce(get_total_norm(gradients) ** 2 + torch.ones(()) / RANKS)
 

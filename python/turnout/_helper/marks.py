@@ -9,7 +9,7 @@ from turnout._core import InputError
 _TRAINED_IF_SET = {
     *("train", "training", "trainable", "train_on_turn", "should_train", "learn", "chosen"),
     *("weight", "loss_weight", "sample_weight", "loss_scale", "loss_mask", "step_loss_mask"),
-    *("loss", "has_loss", "compute_loss", "calculate_loss", "desirable"),
+    *("loss", "has_loss", "compute_loss", "calculate_loss", "desirable", "kto_tag"),
 }
 _TRAINED_IF_CLEAR = {"masked", "no_loss", "no_train", "ignore", "skip", "exclude", "rejected"}
 _LIKE_A_MARK = re.compile(r"(^|_)(train(ing|able)?|loss|mask(ed|s)?|weights?|labels)(_|$)")

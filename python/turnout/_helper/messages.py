@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import re
 from dataclasses import dataclass, field
 from typing import Any
@@ -44,7 +45,10 @@ def excerpt(value: Any) -> str:
 def fields_of(value: Any, what: str) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise InputError(f"{what} must be an object, not {excerpt(value)}")
-    fields = {key.strip().lower(): item for key, item in value.items()}
+    fields = {
+        key.strip().lower(): None if isinstance(item, float) and math.isnan(item) else item
+        for key, item in value.items()  # pandas writes NaN for a missing value.
+    }
     if len(fields) < len(value):
         raise InputError(f"{what} has two keys that differ only in case or spaces; remove one")
     return fields
@@ -141,6 +145,14 @@ def _add_reasoning(message: Message, given: list[str], name: str) -> None:
     message.reasoning = thoughts[0] if thoughts else ""
 
 
+def _is_data(result: Any) -> bool:
+    """A tool may return any JSON. Only a list of text parts is content."""
+    return isinstance(result, dict) or (
+        isinstance(result, list)
+        and not (result and all(isinstance(p, dict) and p.get("type") == "text" for p in result))
+    )
+
+
 def read_message(value: Any, name: str) -> Message:
     fields = {key: item for key, item in fields_of(value, name).items() if item is not None}
     given = fields.pop("role", None) or fields.pop("from", None)
@@ -159,7 +171,7 @@ def read_message(value: Any, name: str) -> Message:
     if key is None and not fields.keys() & {"tool_calls", "function_call", *REASONING_KEYS}:
         raise InputError(f"{name} has no content")
     value = fields.pop(key) if key else None
-    if role in ("tool", "ipython") and isinstance(value, dict):
+    if role in ("tool", "ipython") and _is_data(value):
         value = json.dumps(value, ensure_ascii=False, default=str)
     content, thought, marks = _parts(value, f"the content of {name}")
     message = Message(role, content, others=fields)

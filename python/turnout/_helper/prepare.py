@@ -181,8 +181,9 @@ def prepare(
                 said_at = time.monotonic()
                 say(f"tokenising {source}: {preparation.records} records so far")
         note: dict[str, Any] = {**origin, "warnings": preparation.warnings()}
-        if reader.unused:
-            note["unused"] = ", ".join(ascii(name[:40]) for name in sorted(reader.unused)[:20])
+        for key, names in (("unused", reader.unused), ("appended", reader.appended)):
+            if names:
+                note[key] = ", ".join(ascii(name[:40]) for name in sorted(names)[:20])
         for token in tokenizer.ids_of(preparation.end_of_turn):
             note["end_of_turn"] = token
         writer.finish(bool(preparation.has_chats), note)

@@ -39,14 +39,18 @@ _KINDS = [
 ]
 _SYSTEM = ("system", "system_prompt", "system_message", "system_instruction")
 _HISTORY = ("history", "chat_history")
-# These follow a prompt, in this order.
+# These follow a prompt, in this order. The first two may also be another version of it, such as a
+# translation's source, so `columns` leaves them out.
+_ALPACA = ("instruction", "input")
 _MORE_PROMPT = (
-    *("instruction", "input", "context", "contexts", "passage", "passages", "background"),
-    *("document", "article", "schema", "prompt", "question", "query", "choices", "options"),
+    *(*_ALPACA, "context", "contexts", "passage", "passages", "background"),
+    *("document", "article", "schema", "choices", "options"),
 )
+# Where a field for reasoning has one of these, it says whether the model reasoned.
+_SWITCHES = {"on", "off", "true", "false", "yes", "no", "none", "low", "medium", "high"}
 _NEVER_DROPPED = {
     *(*_SYSTEM, *_HISTORY, *_MORE_PROMPT, *REASONING_KEYS),
-    *("tools", "documents", "completion", "response"),
+    *("tools", "documents", "completion", "response", "prompt", "question", "query"),
 }
 _ONLY_IN_MESSAGES = {"functions", "function_calls", "tool_responses", "refusal", "images"}
 _EMPTY: tuple[Any, ...] = (None, "", [], {})
@@ -76,6 +80,7 @@ class Excluded:
 class RecordReader:
     def __init__(self, columns: list[str]) -> None:
         self.unused: set[str] = set()
+        self.appended: set[str] = set()  # To prompts.
         pairs = [column.lower().partition("=") for column in columns]
         named = {part.strip(): name.strip() for part, _, name in pairs}
         if named and not (
@@ -102,8 +107,10 @@ class RecordReader:
             for name, value in fields.items()
             if name not in kind.values() and value not in _EMPTY
         }
-        if "text" in parts and fields.pop("label", None) is not None:
-            self.unused.add("label")  # A text's label is its class.
+        is_classed = "text" in parts  # A text's labels are its classes.
+        for name in [name for name in fields if _is_metadata(name, fields[name], is_classed)]:
+            del fields[name]
+            self.unused.add(name)
         for mark, is_wanted in take_marks(fields, "the record").items():
             if not is_wanted:
                 return Excluded(mark)
@@ -116,11 +123,27 @@ class RecordReader:
                 if "messages" in parts
                 else _exchange(parts, kind, fields)
             )
+            if "prompt" in parts and not _holds_messages(parts["prompt"]):
+                self._extend_prompt(result.messages[0], kind["prompt"], fields)
             _add_context(result, fields)
         if self._kinds is _KINDS:
             _refuse_dropped(result, kind, fields)
         self.unused.update(fields)
         return result
+
+    def _extend_prompt(self, prompt: Message, source: str, fields: dict[str, Any]) -> None:
+        for name in (name for name in _MORE_PROMPT if name in fields):
+            is_alpaca = source == "instruction" and name in ("input", "context")
+            value = fields[name]
+            lines = value if isinstance(value, list) else [value]
+            is_text = all(isinstance(line, str | int | float) for line in lines)
+            if not is_text or (name in _ALPACA and not is_alpaca and self._kinds is not _KINDS):
+                continue
+            del fields[name]
+            more = "\n".join(text_of(line, name) for line in lines)
+            if is_alpaca or more.strip() not in prompt.content:
+                prompt.content += f"\n\n{more}"
+                self.appended |= set() if is_alpaca else {name}
 
     def starts_with_record(self, text: str) -> bool:
         if start := re.match(r'\s*\[?\s*(?=\{\s*")', text):
@@ -149,12 +172,18 @@ class RecordReader:
         )
 
 
+def _is_metadata(name: str, value: Any, is_classed: bool) -> bool:
+    if name in REASONING_KEYS:
+        return isinstance(value, int | float) or str(value).strip().lower() in _SWITCHES
+    return is_classed and name in ("label", "labels")
+
+
 def require_read(chat: Chat, reads: Callable[[str], bool]) -> set[str]:
     """Refuses text for the prompt that the template has no name for. Returns the other fields that
     it has no name for."""
     unread = set()
     for name, value in chat.variables.items():
-        if not reads(name):
+        if value not in _EMPTY and not reads(name):
             if not isinstance(value, bool) and name != "reasoning_effort":
                 raise InputError(
                     f"the chat template does not read '{name[:40]}' of chat_template_kwargs; move "
@@ -197,11 +226,19 @@ def _refuse_preferences(fields: dict[str, Any]) -> None:
 
 
 def _refuse_dropped(result: str | Chat, kind: dict[str, str], fields: dict[str, Any]) -> None:
-    """Data sets often repeat a part of the chat in a field of its own, which loses nothing."""
+    """Data sets often repeat a part of the chat in a field of its own, or all of it as one
+    formatted text, which loses nothing."""
     for name in sorted(fields.keys() & _NEVER_DROPPED):
         value = fields[name]
         texts = [result] if isinstance(result, str) else [m.whole_text for m in result.messages]
-        if not isinstance(value, str) or not any(value.strip() in text for text in texts):
+        is_repeat = isinstance(value, str) and (
+            any(value.strip() in text for text in texts)
+            or (
+                len(texts) > 1
+                and all(part.strip() in value for text in texts for part in text.split("\n\n"))
+            )
+        )
+        if not is_repeat:
             used = " and ".join(map(repr, kind.values()))
             columns = ",".join(f"{part}={column}" for part, column in kind.items())
             raise InputError(
@@ -243,15 +280,7 @@ def _exchange(parts: dict[str, Any], kind: dict[str, str], fields: dict[str, Any
         return [read_message(message | reasoning, kind[part])]
 
     prompt, completion = side("prompt", "user"), side("completion", "assistant", REASONING_KEYS)
-    is_text = not _holds_messages(parts["prompt"])
-    for name in _MORE_PROMPT if is_text else ():
-        if not isinstance(fields.get(name), str | int | float):
-            continue
-        more = text_of(fields.pop(name), name)
-        is_alpaca = kind["prompt"] == "instruction" and name in ("input", "context")
-        if is_alpaca or more.strip() not in prompt[0].content:
-            prompt[0].content += f"\n\n{more}"
-    is_pair = is_text and not _holds_messages(parts["completion"])
+    is_pair = not _holds_messages(parts["prompt"]) and not _holds_messages(parts["completion"])
     return Chat(_as_prompt(prompt) + completion, is_pair)
 
 

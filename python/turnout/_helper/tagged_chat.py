@@ -60,11 +60,12 @@ class TaggedChat:
 
     def _tagged(self, text: str, kind: Kind, owner: int, tags: list[str]) -> str:
         text = str(self._hide(text))
-        core = text.strip()
+        # Outer spaces and an empty <think> stay outside, for the template to trim.
+        rest = text.partition("</think>")[2] if _starts_with_empty_thought(text) else text
+        core = rest.strip()
         if self._tagging is Tagging.NONE or not core:
             return text
-        # Outer spaces stay outside, for the template to trim.
-        start = len(text) - len(text.lstrip())
+        start = len(text) - len(rest.lstrip())
         end = start + len(core)
         if self._tagging is Tagging.IN_MIDDLE:
             start = end = start + _middle(core)
@@ -138,8 +139,9 @@ class TaggedChat:
     def _tool(self, tool: dict[str, Any], number: int) -> dict[str, Any]:
         mark = tag(Kind.TOOL, 0, number)
         if isinstance(tool.get("function"), dict):
-            return tool | {"function": self._named(tool["function"], mark, self.context_tags)}
-        tool = self._named(tool, mark, self.context_tags)
+            function = _with_schema(tool["function"])
+            return tool | {"function": self._named(function, mark, self.context_tags)}
+        tool = self._named(_with_schema(tool), mark, self.context_tags)
         return tool if self._dialect.takes_flat_tools else {"type": "function", "function": tool}
 
     def _document(self, document: dict[str, Any], number: int) -> dict[str, Any]:
@@ -170,8 +172,22 @@ class TaggedChat:
 
 def _is_empty_thought(message: Message) -> bool:
     """Such a reply has no reasoning to lose, and the template writes that in its own way."""
-    before, closer, _ = message.content.partition("</think>")
-    return not message.reasoning and bool(closer) and before.strip() in ("", "<think>")
+    return not message.reasoning and _starts_with_empty_thought(message.content)
+
+
+def _starts_with_empty_thought(text: str) -> bool:
+    before, closer, _ = text.partition("</think>")
+    return bool(closer) and before.strip() in ("", "<think>")
+
+
+def _with_schema(function: dict[str, Any]) -> dict[str, Any]:
+    """Templates read it as an object under `parameters`. Anthropic calls it `input_schema`."""
+    return {
+        "parameters" if key == "input_schema" and "parameters" not in function else key: (
+            parsed(value) if key in ("parameters", "input_schema") else value
+        )
+        for key, value in function.items()
+    }
 
 
 def _middle(text: str) -> int:

@@ -29,10 +29,9 @@ _DRAWS = {aten.bernoulli_, aten.normal_, aten.uniform_, aten.rand_like, aten.ran
 _FACTORIES = {aten.new_empty, aten.new_full, aten.new_ones, aten.new_zeros}
 # These take part of an axis, whose number is at this place among their arguments.
 _CUTS = {aten.select: 1, aten.slice: 1, aten.unbind: 1, aten.split: 2, aten.split_with_sizes: 2}
-# The ways to a gradient's squared norm, with the number of axes that each then leaves.
-_BY_HAND = dict.fromkeys([Tensor.norm, torch.norm, torch.linalg.norm, Tensor.sum, torch.sum], 0)
-_BY_HAND |= dict.fromkeys([Tensor.flatten, torch.flatten, Tensor.ravel, torch.ravel], 1)
-_BY_HAND |= dict.fromkeys([Tensor.view, Tensor.reshape, torch.reshape], 1)
+# On a gradient, some programs add these up over the group and others take them for the whole, so
+# either value would be silently wrong for one kind.
+_BY_HAND = {Tensor.norm, torch.norm, torch.linalg.norm, Tensor.sum, torch.sum}
 # The ways to apply an adapter's update to a weight.
 _ADAPTING = {Tensor.add, torch.add, Tensor.baddbmm, torch.baddbmm, Tensor.mul, torch.mul}
 _ADVICE = "use .to_local() for this process's experts, or .full_tensor() on every process for all"
@@ -78,10 +77,7 @@ class ShardedExperts(DTensor):  # type: ignore[misc]
             if func is torch.linalg.vector_norm and is_whole:
                 return _norms(args[:1], *args[1:], **kwargs)[0]
             if func in _BY_HAND and args and getattr(args[0], "is_gradient", False):
-                # A program that clips by hand adds these up over the group itself.
-                blank = torch.empty(args[0].shape, dtype=args[0].dtype, device="meta")
-                if func(blank, *args[1:], **kwargs).dim() == _BY_HAND[func]:
-                    return func(args[0].to_local(), *args[1:], **kwargs)
+                _require_axes_left(func, args, kwargs)
             if torch.is_grad_enabled() and func in _ADAPTING:
                 args = tree_map_only(Tensor, _with_whole_gradient, args)
             return func(*args, **kwargs)
@@ -141,6 +137,15 @@ class ShardedExperts(DTensor):  # type: ignore[misc]
         result = self.detach().clone().requires_grad_(self.requires_grad)
         result.__dict__.update(self.__dict__)
         return result
+
+
+def _require_axes_left(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    blank = torch.empty(args[0].shape, dtype=args[0].dtype, device="meta")
+    if func(blank, *args[1:], **kwargs).dim() == 0:
+        raise RuntimeError(
+            f"{func.__name__} of sharded experts' gradient could mean this process's or all; clip "
+            f"with clip_grad_norm_, call torch.linalg.vector_norm, or {_ADVICE}"
+        )
 
 
 def _with_whole_gradient(tensor: Tensor) -> Tensor:

@@ -13,6 +13,9 @@ namespace {
 
 constexpr std::string_view kAdapterStem = "adapter_model";
 constexpr std::string_view kPeftPrefix = "base_model.model.";
+// transformers' own loader looks for token rows under the adapter's name, which PEFT leaves out,
+// and would start them afresh. Each passes over the other's copy.
+constexpr const char* kAsInTransformers = ".default";
 
 std::string without_last_part(const std::string& name) { return name.substr(0, name.rfind('.')); }
 
@@ -96,6 +99,7 @@ void StoredAdapter::check(const Parameters& parameters) const {
     const StoredTensor tensor = as_in_peft(factor, tuning_.adapted);
     files_.check(tensor);
     unused.erase(tensor.name);
+    if (factor.kind == ParameterKind::token_rows) unused.erase(tensor.name + kAsInTransformers);
   }
   if (unused.empty()) return;
   refuse("{}: the model has no place for {}; if the adapter is for this model, merge it with PEFT",
@@ -134,6 +138,8 @@ Writers write_adapter(Communicator& comm, const Path& folder, const Parameters& 
   std::vector<StoredTensor> factors;
   for (const Parameter& factor : parameters.all()) {
     if (factor.adapts != nullptr) factors.push_back(as_in_peft(factor, adapted));
+    if (factor.kind == ParameterKind::token_rows)
+      factors.emplace_back(as_in_peft(factor, adapted)).name += kAsInTransformers;
   }
   // PEFT reads no shards.
   return write_tensor_files(comm, folder, kAdapterStem, factors, type,

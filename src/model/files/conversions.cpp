@@ -8,9 +8,7 @@ void write_converted(const ModelSource& model, const Parameters& parameters,
                      const StoredWeights& source, const std::vector<std::string>& unused,
                      const Destination& destination,
                      const std::function<ValueReader(const Parameter&)>& reader_of) {
-  FileStyle style = source.style();
-  style.is_fused = model.style.is_fused;
-  style.repeats_tied_head = model.style.repeats_tied_head;
+  const FileStyle& style = model.style;
   const StoredType type = destination.type.value_or(style.type);
   std::vector<StoredTensor> tensors =
       exported_tensors(parameters, *model.config.family, style, type);
@@ -23,6 +21,8 @@ void write_converted(const ModelSource& model, const Parameters& parameters,
     Communicator alone;
     model.write_description(staging, type);
     write_tensor_files(alone, staging, kWeightsStem, tensors, type);
+    // The prediction layers' copies of the embedding may lag, which the note accounts for.
+    if (!unused.empty()) write_file(staging / kResultNote, "{}\n");
     source.require_unchanged();
   });
 }

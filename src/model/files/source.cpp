@@ -40,10 +40,13 @@ void name_by_hub_id(BaseModel& base, const std::string& id) {
 
 // Empty unless it is the adapter of a run, or one of its checkpoints.
 Path run_holding(const Path& adapter) {
-  const Path parent =
-      std::filesystem::absolute(adapter / "").lexically_normal().parent_path().parent_path();
-  const Path run = parent.filename() == "checkpoints" ? parent.parent_path() : parent;
-  return std::filesystem::exists(run / "run.json") ? run : Path();
+  const Path named = std::filesystem::absolute(adapter / "").lexically_normal().parent_path();
+  for (const Path& own : {named, std::filesystem::canonical(adapter)}) {
+    Path run = own.parent_path();
+    if (run.filename() == "checkpoints") run = run.parent_path();
+    if (std::filesystem::exists(run / "run.json")) return run;
+  }
+  return {};
 }
 
 bool has_weights(const Path& folder) {

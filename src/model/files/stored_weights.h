@@ -33,6 +33,7 @@ class StoredWeights {
   /// For writing them as they are. They borrow this.
   std::vector<StoredTensor> copies_of(const std::vector<std::string>& names) const;
 
+  bool has_changed() const { return files_.has_changed(); }
   void require_unchanged() const { files_.require_unchanged(); }
   Fingerprint fingerprint() const { return files_.fingerprint(); }
 

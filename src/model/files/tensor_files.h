@@ -88,6 +88,8 @@ class TensorFiles {
   std::optional<StoredType> type_of(const std::string& name) const;
   /// The type of the most elements.
   StoredType usual_type() const;
+  /// Whether the size or the time of some file is no longer what it was.
+  bool has_changed() const;
   void require_unchanged() const;
   /// The sampled part is from names, sizes and the first 4 KiB of each tensor.
   Fingerprint fingerprint() const;

@@ -133,6 +133,10 @@ StoredType TensorFiles::usual_type() const {
   return kStoredTypes[std::ranges::max_element(elements) - elements.begin()].type;
 }
 
+bool TensorFiles::has_changed() const {
+  return std::ranges::any_of(files_, [](const auto& each) { return each->file().has_changed(); });
+}
+
 void TensorFiles::require_unchanged() const {
   for (const auto& reader : files_) {
     require(!reader->file().has_changed(),

@@ -208,7 +208,9 @@ void TokenizerFiles::add_byte_tokenizer() {
 void TokenizerFiles::write(const Path& folder) const {
   for (const auto& [name, content] : contents_) {
     std::filesystem::create_directories((folder / name).parent_path());
-    Json config = name == kTokenizerConfig ? Json::parse(content, nullptr, false) : Json();
+    Json config = name == kTokenizerConfig || name == kGenerationConfig
+                      ? Json::parse(content, nullptr, false)
+                      : Json();
     const bool is_changed = config.is_object() && remove_local_paths(config);
     write_file(folder / name, is_changed ? format_json(config) : content);
   }

@@ -90,7 +90,7 @@ std::string write_upcycled(const ModelSource& dense, const Upcycling& options,
   ModelSource sparse{
       .config = sparse_config(dense.config, options, dense.weights->folder() / "config.json"),
       .tokenizer = dense.tokenizer,
-      .style = {.repeats_tied_head = dense.style.repeats_tied_head}};
+      .style = dense.style};
   Parameters before, after;
   const Model declares_before(before, dense.config), declares_after(after, sparse.config);
   const std::vector<std::string> unused = dense.check(before);

@@ -6,7 +6,6 @@
 
 #include "core/error.h"
 #include "core/random.h"
-#include "train/data/holdout.h"
 #include "train/data/selection.h"
 #include "train/defaults.h"
 
@@ -104,37 +103,69 @@ Dataset::Dataset(Options& options, Preparation& preparation, const Notify& notif
     bytes_held_ += validation_corpus_->bytes_held();
   }
   default_held_out(options, validation_corpus_ ? 0 : sequences);
-  hold_out(options);
+  hold_out(options, notify);
   const bool has_chats =
       std::ranges::any_of(sources_, [](const Corpus& each) { return each.chats() > 0; });
   default_batch(options, has_chats ? training_sequences() : 0);
   batch_ = options.batch;
 }
 
-// Where there are no records to choose from, it is the end of each source, as in Megatron.
-void Dataset::hold_out(const Options& options) {
+// Those of val_data, but for any file that is named as data too.
+RecordSet Dataset::validated_records() const {
+  RecordSet records;
+  if (!validation_corpus_) return records;
+  for (const TokenFile& file : validation_corpus_->files()) {
+    const auto is_same = [&](const TokenFile& other) {
+      return std::filesystem::equivalent(file.name, other.name);
+    };
+    const auto has_it = [&](const Corpus& each) {
+      return std::ranges::any_of(each.files(), is_same);
+    };
+    if (file.has_records() && std::ranges::none_of(sources_, has_it))
+      records.merge(records_in(file));
+  }
+  return records;
+}
+
+// A record that is held out anywhere is trained in no source. Where there are no records to choose
+// from, the end of the source is held out, as in Megatron.
+void Dataset::hold_out(const Options& options, const Notify& notify) {
+  const bool goes_by_records = options.circumstances.rules > 1;
+  RecordSet held_out = goes_by_records ? validated_records() : RecordSet();
+  std::vector<bool> gives_its_end;
   for (const Corpus& source : sources_) {
-    const Index count = source.sequences();
-    if (options.val_fraction == 0 || count == 0 || (count == 1 && sources_.size() > 1)) {
-      training_.push_back(Sequences::of(source));
+    const bool gives =
+        options.val_fraction > 0 && source.sequences() > (sources_.size() > 1 ? 1 : 0);
+    auto chosen = gives && goes_by_records ? choose_records(source.files(), options.val_fraction)
+                                           : std::nullopt;
+    if (chosen) held_out.merge(*chosen);
+    gives_its_end.push_back(gives && !chosen);
+  }
+  // The files that are held in memory are shared with the source, and no others are added.
+  const auto sequences_of = [&](const std::vector<TokenFile>& files) {
+    return Sequences::of({files, {options.seq_len, options.max_len}, true, Corpus::kMostHeld});
+  };
+  for (std::size_t i = 0; const Corpus& source : sources_) {
+    if (gives_its_end[i++]) {
+      const Index count = source.sequences();
+      const Index share = std::llround(options.val_fraction * static_cast<double>(count));
+      const Index kept = count - std::max<Index>(share, 1);
+      training_.push_back(Sequences::of(source, 0, kept));
+      validation_ = validation_.followed_by(Sequences::of(source, kept, count));
       continue;
     }
-    const auto split = options.circumstances.rules > 1
-                           ? hold_out_records(source.files(), options.val_fraction)
-                           : std::nullopt;
-    if (split) {
-      // The files that are held in memory are shared with the source, and no others are added.
-      const auto sequences_of = [&](const std::vector<TokenFile>& files) {
-        return Sequences::of({files, {options.seq_len, options.max_len}, true, Corpus::kMostHeld});
-      };
-      training_.push_back(sequences_of(split->training));
-      validation_ = validation_.followed_by(sequences_of(split->held_out));
-      continue;
+    const RecordSplit split =
+        held_out.empty() ? RecordSplit() : split_records(source.files(), held_out);
+    training_.push_back(split.held_out.empty() ? Sequences::of(source)
+                                               : sequences_of(split.training));
+    if (split.held_out.empty()) continue;
+    if (validation_corpus_) {
+      notify(
+          fmt::format("data: {} records of {} are in the validation data too, so are not trained",
+                      split.held_out_records, source.name()));
+    } else {
+      validation_ = validation_.followed_by(sequences_of(split.held_out));
     }
-    const Index kept =
-        count - std::max<Index>(std::llround(options.val_fraction * static_cast<double>(count)), 1);
-    training_.push_back(Sequences::of(source, 0, kept));
-    validation_ = validation_.followed_by(Sequences::of(source, kept, count));
   }
 }
 

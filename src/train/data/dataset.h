@@ -3,6 +3,7 @@
 #include <optional>
 
 #include "train/data/corpus.h"
+#include "train/data/holdout.h"
 #include "train/data/preparation.h"
 
 namespace turnout {
@@ -41,7 +42,8 @@ class Dataset {
   Sequences step_sequences(Index step) const;
 
  private:
-  void hold_out(const Options& options);
+  RecordSet validated_records() const;
+  void hold_out(const Options& options, const Notify& notify);
   void append_draw(Index draw, TokenBatch& batch) const;
 
   std::shared_ptr<TokenCache> cache_;

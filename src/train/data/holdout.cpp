@@ -1,8 +1,8 @@
 #include "train/data/holdout.h"
 
 #include <algorithm>
-#include <set>
 
+#include "core/function_ref.h"
 #include "core/interruption.h"
 
 namespace turnout {
@@ -13,22 +13,29 @@ struct Record {
   Index tokens, documents;
 };
 
-void add_records_of(const TokenFile& file, std::vector<Record>& records) {
+// Only those whose length is wanted are read and hashed.
+std::vector<Record> records_of(const TokenFile& file, FunctionRef<bool(Index)> is_length_wanted) {
+  std::vector<Record> records;
   std::vector<Index> tokens;
-  for (Index document = 0, start = 0; document < file.documents();) {
+  for (Index first = 0, end = 0; file.has_records() && first < file.documents(); first = end) {
     if (records.size() % 1024 == 0) check_interruption();
+    for (end = first + 1; end < file.documents() && file.record_goes_on(end - 1);) ++end;
+    const Index length = file.document_end(end - 1) - file.document_start(first);
     Checksum checksum;
-    const Index first_document = document, first_token = start;
-    for (bool goes_on = true; goes_on && document < file.documents(); ++document) {
-      const Index end = file.document_end(document);
-      file.require_sound_index(end >= start);
-      tokens.resize(end - start);
-      file.read(std::exchange(start, end), tokens);
+    for (Index document = first; document < end && is_length_wanted(length); ++document) {
+      const Index start = file.document_start(document);
+      file.require_sound_index(file.document_end(document) >= start);
+      tokens.resize(file.document_end(document) - start);
+      file.read(start, tokens);
       checksum.add({reinterpret_cast<const char*>(tokens.data()), tokens.size() * sizeof(Index)});
-      goes_on = file.record_goes_on(document);
     }
-    records.push_back({checksum.value(), start - first_token, document - first_document});
+    records.push_back({checksum.value(), length, end - first});
   }
+  return records;
+}
+
+std::vector<Record> records_of(const TokenFile& file) {
+  return records_of(file, [](Index) { return true; });
 }
 
 // Equal records count as one, with the tokens of them all.
@@ -45,12 +52,18 @@ std::vector<Record> distinct_by_hash(std::vector<Record> records) {
 
 }  // namespace
 
-std::optional<RecordSplit> hold_out_records(const std::vector<TokenFile>& files, double fraction) {
+RecordSet records_in(const TokenFile& file) {
+  RecordSet set;
+  for (const Record& record : records_of(file)) set.emplace(record.tokens, record.hash);
+  return set;
+}
+
+std::optional<RecordSet> choose_records(const std::vector<TokenFile>& files, double fraction) {
   if (!std::ranges::all_of(files, &TokenFile::has_records)) return std::nullopt;
   std::vector<Record> records;
   double wanted = 0;
   for (const TokenFile& file : files) {
-    add_records_of(file, records);
+    std::ranges::copy(records_of(file), std::back_inserter(records));
     wanted += fraction * static_cast<double>(file.size());
   }
   const std::vector<Record> distinct = distinct_by_hash(records);
@@ -69,11 +82,31 @@ std::optional<RecordSplit> hold_out_records(const std::vector<TokenFile>& files,
     chosen.insert(std::ranges::min(distinct, {}, &Record::tokens).hash);
   if (chosen.size() == distinct.size() && !chosen.empty()) chosen.erase(chosen.begin());
 
+  RecordSet set;
+  for (const Record& record : records) {
+    if (chosen.contains(record.hash)) set.emplace(record.tokens, record.hash);
+  }
+  return set;
+}
+
+RecordSplit split_records(const std::vector<TokenFile>& files, const RecordSet& held_out) {
+  const auto is_length_wanted = [&](Index tokens) {
+    const auto next = held_out.lower_bound({tokens, 0});
+    return next != held_out.end() && next->first == tokens;
+  };
   RecordSplit split;
-  for (auto record = records.begin(); const TokenFile& file : files) {
+  for (const TokenFile& file : files) {
     std::vector<bool> is_held_out;
-    for (; std::ssize(is_held_out) < file.documents(); ++record)
-      is_held_out.insert(is_held_out.end(), record->documents, chosen.contains(record->hash));
+    const Index before = split.held_out_records;
+    for (const Record& record : records_of(file, is_length_wanted)) {
+      const bool is_in = held_out.contains({record.tokens, record.hash});
+      is_held_out.insert(is_held_out.end(), record.documents, is_in);
+      split.held_out_records += is_in ? 1 : 0;
+    }
+    if (split.held_out_records == before) {
+      split.training.push_back(file);
+      continue;
+    }
     split.held_out.push_back(file.select(is_held_out));
     is_held_out.flip();
     split.training.push_back(file.select(is_held_out));

@@ -108,9 +108,12 @@ void Preparation::review(const TokenFile& file) {
     if (warning.is_string())
       notify_(fmt::format("warning: {}: {}", name, warning.get<std::string>()));
   }
-  const Json unused = note.value("unused", Json());
-  if (unused.is_string() && said_.insert(unused).second)
-    notify_(fmt::format("{}: not used: {}", name, unused.get<std::string>()));
+  for (const auto& [key, label] :
+       {std::pair("unused", "not used"), {"appended", "added to prompts"}}) {
+    const Json fields = note.value(key, Json());
+    if (fields.is_string() && said_.insert(key + fields.get<std::string>()).second)
+      notify_(fmt::format("{}: {}: {}", name, label, fields.get<std::string>()));
+  }
 }
 
 }  // namespace turnout

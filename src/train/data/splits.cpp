@@ -6,6 +6,7 @@
 #include <array>
 #include <map>
 
+#include "core/error.h"
 #include "io/text.h"
 
 namespace turnout {
@@ -61,10 +62,36 @@ bool is_bookkeeping(const Path& path) {
           std::filesystem::exists(path.parent_path() / "dataset_info.json"));
 }
 
-bool is_data(const Path& path) {
-  return !is_bookkeeping(path) &&
-         !has_name_like(path, {"readme*", "licen[cs]e*", "requirements*.txt", "cmakelists.txt"}) &&
+bool is_card(const Path& path) {
+  return is_bookkeeping(path) || has_name_like(path, {"readme*", "licen[cs]e*"});
+}
+
+bool has_data_extension(const Path& path) {
+  return !has_name_like(path, {"requirements*.txt", "cmakelists.txt"}) &&
          (needs_parsing(path) || has_name_like(path, {"*.txt", "*.raw", "*.bin", "*.tokens"}));
+}
+
+// Books and source code have such words in their names too, so among texts one word is not enough.
+bool is_data_set(const Path& folder, std::map<Split, std::vector<Path>>& data) {
+  const auto is_any = [&](Split split, const auto& predicate) {
+    return std::ranges::any_of(data[split], predicate);
+  };
+  const auto is_just_a_split = [&](const Path& file) {
+    const Path relative = file.lexically_relative(folder);
+    return split_words().contains(lowercase(Path(relative).replace_extension().string()));
+  };
+  using enum Split;
+  const bool holds_out = !data[validation].empty() || !data[test].empty();
+  return (holds_out && !data[train].empty()) || is_any(validation, is_just_a_split) ||
+         is_any(test, is_just_a_split) ||
+         std::ranges::any_of(std::array{unnamed, train, validation, test},
+                             [&](Split split) { return is_any(split, needs_parsing); });
+}
+
+std::uintmax_t bytes_of(const std::vector<Path>& files) {
+  std::uintmax_t bytes = 0;
+  for (const Path& file : files) bytes += std::filesystem::file_size(file);
+  return bytes;
 }
 
 }  // namespace
@@ -75,24 +102,48 @@ bool needs_parsing(const Path& path) {
 }
 
 FolderSplits FolderSplits::of(const Path& folder, const std::vector<Path>& files) {
+  const auto split_in_folder = [&](const Path& file) {
+    return split_of(file.lexically_relative(folder));
+  };
+  const bool are_all_named = std::ranges::all_of(files, [&](const Path& file) {
+    return is_card(file) || split_in_folder(file) != Split::unnamed;
+  });
+  const bool takes_any_extension =
+      are_all_named && std::ranges::none_of(files, [](const Path& file) {
+        return !is_card(file) && has_data_extension(file);
+      });
   std::map<Split, std::vector<Path>> data;
-  FolderSplits splits;
-  for (const Path& file : files)
-    (is_data(file) ? data[split_of(file.lexically_relative(folder))] : splits.others)
-        .push_back(file);
-  splits.validation = data[Split::validation];
-  splits.test = data[Split::test];
+  std::vector<Path> others, strays, all_data;
+  for (const Path& file : files) {
+    if (!is_card(file) && (takes_any_extension || has_data_extension(file))) {
+      data[split_in_folder(file)].push_back(file);
+      all_data.push_back(file);
+    } else {
+      others.push_back(file);
+      if (!is_card(file)) strays.push_back(file);
+    }
+  }
+  FolderSplits splits{data[Split::train], data[Split::validation], data[Split::test], others};
   const bool holds_out = !splits.validation.empty() || !splits.test.empty();
-  const bool has_records = std::ranges::any_of(
-      files, [](const Path& file) { return is_data(file) && needs_parsing(file); });
-  // Then it is no data set, but a folder of texts, such as books or source code.
-  if (!holds_out && !has_records)
+  if (!(are_all_named && holds_out) && !is_data_set(folder, data))
     return {.train = files, .validation = {}, .test = {}, .others = {}};
 
-  splits.train = data[Split::train];
-  std::vector<Path>& rest = holds_out && !splits.train.empty() ? splits.others : splits.train;
-  std::ranges::copy(data[Split::unnamed], std::back_inserter(rest));
-  std::ranges::sort(rest);
+  const auto require_clear = [&](bool is_clear, const std::vector<Path>& some, const char* doubt) {
+    if (is_clear) return;
+    refuse("{0}: {1} {2}; name the files that you mean, or take them all as '{3}'", folder.string(),
+           some.front().lexically_relative(folder).string(), doubt, (folder / "*").string());
+  };
+  require_clear(bytes_of(strays) <= bytes_of(all_data), strays,
+                "and the like are most of it, but the rest looks like a data set");
+  const std::vector<Path>& unnamed = data[Split::unnamed];
+  if (holds_out && !splits.train.empty()) {
+    std::ranges::copy(unnamed, std::back_inserter(splits.others));
+  } else if (holds_out || !splits.train.empty()) {
+    require_clear(unnamed.empty(), unnamed,
+                  "has no split in its name, unlike other files, so it may hold held-out data");
+  } else {
+    splits.train = unnamed;
+  }
   return splits;
 }
 

@@ -14,7 +14,7 @@ struct FolderSplits {
   std::vector<Path> train, validation, test;
   std::vector<Path> others;  // A data set's card, licence and bookkeeping.
 
-  /// `files` are all that is below `folder`.
+  /// `files` are all that is below `folder`. Refuses a folder whose names leave a doubt.
   static FolderSplits of(const Path& folder, const std::vector<Path>& files);
 };
 
