@@ -49,7 +49,8 @@ bool has_untrained_router(const ModelSource& source) {
 }
 
 std::vector<Index> untrained_tokens(const ModelSource& source, const std::string& matrix) {
-  constexpr double kVanishedNorm = 0.05, kTwinCosine = 0.99;
+  // Instruction tuning leaves SmolLM2's turn markers at a cosine of 0.993 with its unused tokens.
+  constexpr double kVanishedNorm = 0.05, kTwinCosine = 0.999;
   // Untrained rows are nearly all alike, so a few of them are enough to compare with.
   constexpr Index kMostCompared = 64;
   const Parameter table{matrix, {source.config.vocabulary, source.config.hidden}};
