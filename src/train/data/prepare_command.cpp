@@ -46,7 +46,7 @@ void copy_prepared(const std::vector<const TokenFile*>& files, const Path& folde
             file->name.string());
     const Path own = folder / file->name.filename();
     // The shards of a saved data set's splits have equal names, so they keep their folder's.
-    const Path name = file->name.extension() == ".arrow"
+    const Path name = fs::exists(file->name.parent_path() / "dataset_info.json")
                           ? folder / file->name.parent_path().filename() / own.filename()
                           : own;
     const auto [copy, is_new] = copies.emplace(Path(name) += kPreparedExtension, file);
