@@ -11,6 +11,13 @@
 #include "io/plain_text.h"
 #include "train/options.h"
 
+// toml11 would recover from an error and look for more, and in 4.4 that never ends if it meets a
+// comment. The first error is all that we report.
+template <>
+void toml::detail::context<toml::type_config>::report_error(error_info error) {
+  throw syntax_error("", {std::move(error)});
+}
+
 namespace turnout {
 namespace {
 
@@ -84,9 +91,12 @@ Settings read_settings(const std::filesystem::path& run_file) {
   require_plain_text(text, run_file);
   require_few(text, "[{", kMostBrackets, run_file);
   require_few(text, ".", kMostDots, run_file);
-  const auto parsed = toml::try_parse_str(text);
-  if (parsed.is_err()) {
-    const toml::error_info& error = parsed.unwrap_err().front();
+  Settings settings;
+  Index keys = 0;
+  try {
+    flatten(toml::parse_str(text).as_table(), "", run_file, keys, settings);
+  } catch (const toml::syntax_error& errors) {
+    const toml::error_info& error = errors.errors().front();
     // A title starts with the name of the parser's function.
     const std::string& title = error.title();
     const std::size_t cause = title.starts_with("toml::") ? title.find(' ') + 1 : 0;
@@ -94,9 +104,6 @@ Settings read_settings(const std::filesystem::path& run_file) {
            error.locations().empty() ? 1 : error.locations().front().first.first_line_number(),
            title.substr(cause));
   }
-  Settings settings;
-  Index keys = 0;
-  flatten(parsed.unwrap().as_table(), "", run_file, keys, settings);
   parse_options(settings, run_file.string() + ": ");
   return settings;
 }
