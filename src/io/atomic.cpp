@@ -128,6 +128,11 @@ void create_folder(const Path& path, FunctionRef<void(const Path&)> fill) {
   clean_up();
 }
 
+Path unused_name(Path wanted) {
+  while (fs::exists(wanted)) wanted += "-again";
+  return wanted;
+}
+
 void remove_folder(const Path& path) {
   if (!fs::exists(path)) return;
   const Path leaving = partial_path(path, kRemoved);

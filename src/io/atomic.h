@@ -19,6 +19,9 @@ void replace_folder(Communicator& comm, const Path& path, FunctionRef<void(const
 /// it meanwhile is kept.
 void create_folder(const Path& path, FunctionRef<void(const Path&)> fill);
 
+/// `wanted`, lengthened until nothing has that name.
+Path unused_name(Path wanted);
+
 void remove_folder(const Path& path);
 
 /// Undoes what a crash left of the above, for the targets in `folder` whose names match the glob.

@@ -107,11 +107,6 @@ std::vector<Path> users_entries(const Path& checkpoint) {
   return theirs;
 }
 
-Path unused_name(Path wanted) {
-  while (fs::exists(wanted)) wanted += "-again";
-  return wanted;
-}
-
 // Each rank sums the files that it wrote, which its machine may still have in memory. Only the
 // leading rank gets the result.
 Json checksums_of(const Path& folder, const Writers& writers, Communicator& comm) {

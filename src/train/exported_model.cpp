@@ -121,8 +121,7 @@ class EarlierResult {
       clashes ? displaced.push_back(name) : copy_entry(folder_ / name, staging / name);
     }
     if (displaced.empty()) return;
-    Path aside = folder_.string() + "-kept";
-    while (fs::exists(aside)) aside += "-again";
+    const Path aside = unused_name(folder_.string() + "-kept");
     for (const std::string& name : displaced) copy_entry(folder_ / name, aside / name);
     notify(fmt::format("{}: {} may not be this run's own, and {} kept in {}", folder_.string(),
                        fmt::join(displaced, ", "), displaced.size() > 1 ? "are" : "is",

@@ -19,13 +19,16 @@ constexpr const char* kAsInTransformers = ".default";
 
 std::string without_last_part(const std::string& name) { return name.substr(0, name.rfind('.')); }
 
+std::string token_rows_name(const std::string& module) {
+  return fmt::format("{}{}.token_adapter.trainable_tokens_delta", kPeftPrefix, module);
+}
+
 // PEFT wraps a module once for each stack that it adapts, and gate_up_proj's wrapper is the inner.
 // Its B is [out, rank · experts], with the expert changing fastest.
 StoredTensor as_in_peft(const Parameter& factor, const std::map<std::string, LoraSize>& adapted) {
   const std::string module = factor.adapts->module_name();
   if (factor.kind == ParameterKind::token_rows) {
-    return {fmt::format("{}{}.token_adapter.trainable_tokens_delta", kPeftPrefix, module),
-            factor.shape, &factor, factor.master};
+    return {token_rows_name(module), factor.shape, &factor, factor.master};
   }
   const bool is_inner =
       factor.adapts->name.ends_with(".gate_up_proj") && adapted.contains(module + ".down_proj");
@@ -63,8 +66,7 @@ StoredAdapter::StoredAdapter(const Path& folder)
   for (const std::string name : {kEmbeddingName, kHeadName}) {
     const auto ids = config.trainable_tokens(without_last_part(name), name == kEmbeddingName);
     // PEFT stores the rows of a tied head only once, as the embedding's.
-    const bool is_stored = files_.names().contains(fmt::format(
-        "{}{}.token_adapter.trainable_tokens_delta", kPeftPrefix, without_last_part(name)));
+    const bool is_stored = files_.names().contains(token_rows_name(without_last_part(name)));
     if (!ids.empty() && (is_stored || name == kEmbeddingName)) tuning_.trained_tokens[name] = ids;
   }
 }

@@ -188,14 +188,18 @@ bool ModelSource::stores(const Parameter& parameter) const {
          !(adds_bias && parameter.kind == ParameterKind::balancing_bias);
 }
 
-std::vector<std::string> ModelSource::check(const Parameters& parameters) const {
-  if (!weights) return {};
+std::vector<std::string> ModelSource::check_entries(const Parameters& parameters) const {
   std::vector<std::string> unused_blocks;
   for (Index block = config.blocks(); block < config.layers + stored_mtp_depth(); ++block) {
     unused_blocks.push_back(block_name(block));
   }
-  auto unused = weights->check(
+  return weights->check(
       parameters, [&](const Parameter& each) { return stores(each); }, unused_blocks);
+}
+
+std::vector<std::string> ModelSource::check(const Parameters& parameters) const {
+  if (!weights) return {};
+  auto unused = check_entries(parameters);
   // A run that leaves the prediction layers out keeps their copies of the embedding and the head as
   // they were, so in its result those may lag.
   const bool is_ours = std::filesystem::exists(weights->folder() / kResultNote) ||

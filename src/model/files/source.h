@@ -72,6 +72,8 @@ struct ModelSource {
                 StoredType type, WeightForm form) const;
 
  private:
+  /// The part of `check` that reads only the files' headers.
+  std::vector<std::string> check_entries(const Parameters& parameters) const;
   void copy_token_rows(const Parameter& rows, Index rank) const;
 };
 

@@ -7,7 +7,7 @@ namespace turnout {
 
 void ModelSource::keep_only_what_is_copied(const Parameters& parameters) {
   if (weights && !has_lora()) {
-    unused_tensors = check(parameters);
+    unused_tensors = check_entries(parameters);
     // Now, so that a tensor that cannot be copied does not stop the first checkpoint.
     for (const StoredTensor& tensor : weights->copies_of(unused_tensors))
       for_each_piece(tensor.shape.elements(), tensor.produce);
