@@ -72,7 +72,7 @@ class Problem {
  private:
   Tensor random(std::string_view name, DType dtype, const Shape& shape) {
     const Tensor tensor = arena_.allocate(name, dtype, shape);
-    fill_normal(context_, tensor, RandomStream(0, 0, name), 1);
+    fill_normal(context_, tensor, CounterRng(0, 0, name), 1);
     return tensor;
   }
 

@@ -5,9 +5,7 @@ import subprocess
 from pathlib import Path
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "settings.md"
-START = (
-    "<!-- scripts/settings_page.py writes what follows, from src/train/settings_table.cpp. -->\n"
-)
+START = "<!-- scripts/settings_page.py writes what follows, from src/settings/table.cpp. -->\n"
 END = "<!-- End of what it writes. -->\n"
 HEADER = "| Setting | Default | Meaning | On a resume |\n|---|---|---|---|\n"
 SETTING = re.compile(r"  --(\S+)( \*)?(?: \[(.*)\])?\n +(.*)\n")

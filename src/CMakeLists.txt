@@ -10,8 +10,11 @@ target_link_libraries(turnout_kernels
 set_source_files_properties(backend/cpu/simd/targets.cpp PROPERTIES
   COMPILE_OPTIONS "-fno-math-errno;$<$<CONFIG:Sanitize>:-O1>")
 
-file(GLOB engine_sources CONFIGURE_DEPENDS plan/*.cpp comm/*.cpp io/*.cpp moe/*.cpp model/*.cpp
-  model/*/*.cpp train/*.cpp train/*/*.cpp)
+set(engine_folders io parallel schedule comm nn model hf data optim runtime planner settings run
+  train generate report)
+list(TRANSFORM engine_folders APPEND /*.cpp)
+file(GLOB_RECURSE engine_sources CONFIGURE_DEPENDS ${engine_folders})
+list(FILTER engine_sources EXCLUDE REGEX /comm/mpi/)
 add_library(turnout_engine STATIC ${engine_sources})
 turnout_compile_by_folder(turnout_engine)
 target_include_directories(turnout_engine SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})

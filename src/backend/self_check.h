@@ -6,7 +6,7 @@
 
 #include "core/notify.h"
 #include "ops/context.h"
-#include "ops/gate_options.h"
+#include "ops/routing_options.h"
 
 // Checks a GPU's kernels against the CPU's, and times them. check/ has the cases.
 
@@ -20,7 +20,7 @@ struct KernelUse {
   Index hidden = 0, expert_width = 0, experts = 0;
   Index heads = 0, kv_heads = 0, head_dim = 0, value_dim = 0, rope_dim = 0;
   Index lora_rank = 0;
-  GateOptions gate{};
+  RoutingOptions gate{};
   Index vocabulary = 49155;
 };
 

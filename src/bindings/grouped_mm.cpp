@@ -21,7 +21,7 @@ void grouped_mm(nb::handle place, nb::handle a, nb::handle b, nb::handle bounds,
   const Tensor offsets = call.borrow(bounds);
   const Tensor out = call.borrow_output(result);
   check_rank("a", left, 2);
-  const bool cuts_rows = right.rank() == 3;
+  const bool cuts_rows = right.ndim() == 3;
   expect(!cuts_rows || !accumulates);
   call.run_there([&](Context& context) {
     check_on_host(offsets, left.size(cuts_rows ? 0 : 1));

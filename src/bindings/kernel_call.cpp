@@ -59,7 +59,7 @@ Tensor KernelCall::borrow(nb::handle capsule) {
               ? array.device_type() == nb::device::cuda::value && array.device_id() == *cuda_device_
               : array.device_type() == nb::device::cpu::value,
           "a tensor is not on {}", cuda_device_ ? "this call's GPU" : "the CPU");
-  require(rank >= 1 && rank <= Shape::kMaxRank, "a tensor has {} axes", rank);
+  require(rank >= 1 && rank <= Shape::kMaxDims, "a tensor has {} axes", rank);
   return Tensor::strided(array.data(), dtype_of(array), {array.shape_ptr(), rank},
                          {array.stride_ptr(), rank}, is_on_gpu() ? Device::cuda : Device::cpu);
 }

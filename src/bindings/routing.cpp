@@ -7,7 +7,7 @@
 #include <sstream>
 
 #include "bindings/kernel_call.h"
-#include "moe/router_options.h"
+#include "nn/moe/router_options.h"
 
 namespace turnout::bindings {
 namespace {
@@ -23,12 +23,12 @@ RouterSettings settings_in(const std::string& lines) {
   return settings;
 }
 
-struct GateCall : KernelCall {
+struct RoutingCall : KernelCall {
   const nb::dict& named;
-  GateInputs inputs;
+  RoutingInputs inputs;
   Routing routing;
 
-  GateCall(nb::handle place, const nb::dict& tensors, Index length)
+  RoutingCall(nb::handle place, const nb::dict& tensors, Index length)
       : KernelCall(place),
         named(tensors),
         inputs{take("logits"),
@@ -37,7 +37,7 @@ struct GateCall : KernelCall {
                take("bias"),
                take("previous_counts"),
                {.seed_tensor = take("seed")}},
-        routing{take("chosen"), take("weights"), take("selected"), take("pressure")} {}
+        routing{take("chosen"), take("weights"), take("selected"), take("aux_gradient")} {}
 
   Tensor take(const char* name) { return named.contains(name) ? borrow(named[name]) : Tensor(); }
 };
@@ -51,15 +51,15 @@ class PythonGate {
   bool has_constant_weights() const { return router_.has_constant_weights(); }
 
   void forward(nb::handle place, const nb::dict& tensors, Index length) const {
-    GateCall call(place, tensors, length);
-    const GateReport report{call.take("losses"), call.take("counts"), call.take("dropped")};
+    RoutingCall call(place, tensors, length);
+    const RoutingReport report{call.take("losses"), call.take("counts"), call.take("dropped")};
     call.run_there([&](Context& context) {
       route_forward(context, options_, call.inputs, call.routing, report);
     });
   }
 
   void backward(nb::handle place, const nb::dict& tensors, Index length) const {
-    GateCall call(place, tensors, length);
+    RoutingCall call(place, tensors, length);
     const RoutingGradients gradients{.weights = call.take("d_weights"),
                                      .losses = call.take("d_losses")};
     const Tensor d_logits = call.borrow_output(tensors["d_logits"]);
@@ -70,13 +70,13 @@ class PythonGate {
 
  private:
   RouterOptions router_;
-  GateOptions options_;
+  RoutingOptions options_;
 };
 
 void jitter_rows(nb::handle place, nb::handle x, float spread, nb::handle seed, nb::handle result) {
   KernelCall call(place);
   const Tensor input = call.borrow(x);
-  const GateDraws draws{.seed_tensor = call.borrow(seed)};
+  const RoutingRng draws{.seed_tensor = call.borrow(seed)};
   const Tensor out = call.borrow_output(result);
   call.run_there([&](Context& context) { jitter(context, input, spread, draws, out); });
 }

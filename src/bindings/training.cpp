@@ -8,7 +8,7 @@
 
 #include "bindings/module.h"
 #include "io/python_helper.h"
-#include "train/options.h"
+#include "settings/given.h"
 #include "train/progress_lines.h"
 
 namespace turnout::bindings {

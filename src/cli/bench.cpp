@@ -28,7 +28,7 @@ LayerShape shape_from(const std::string& text) {
   std::vector<Index> sizes;
   bool is_valid = true;
   for (const auto part : std::views::split(text, ',')) {
-    is_valid &= codec::whole(sizes.emplace_back(), 1, 1 << 20)
+    is_valid &= codec::integer(sizes.emplace_back(), 1, 1 << 20)
                     .read(std::string(part.begin(), part.end()))
                     .empty();
   }
@@ -47,7 +47,7 @@ LayerShape shape_from(const std::string& text) {
 
 // A token's scores are noise, plus each expert's popularity.
 void choose_experts(const Tensor& chosen, Index experts, std::string_view load) {
-  const RandomStream noise(0, 0, "scores"), popularity(0, 0, "popularity");
+  const CounterRng noise(0, 0, "scores"), popularity(0, 0, "popularity");
   std::vector<float> scores(experts), offsets(experts);
   for (Index expert = 0; load == "skewed" && expert < experts; ++expert)
     offsets[expert] = popularity.normal_pair(expert).first / 2;
@@ -79,7 +79,7 @@ class TimedLayer {
     // Each slice is a copy of the first, because drawing a billion numbers would take long.
     const auto random = [&](const Shape& sizes, DType dtype, float deviation) {
       const Tensor tensor = empty(sizes, dtype);
-      fill_normal(context, tensor[0], RandomStream(0, 0, "values"), deviation);
+      fill_normal(context, tensor[0], CounterRng(0, 0, "values"), deviation);
       for (Index i = 1; i < tensor.size(0); ++i) copy(context, tensor[0], tensor[i]);
       return tensor;
     };
@@ -161,7 +161,7 @@ std::string shape_names() {
 }
 
 void bench_experts(const BenchRequest& request) {
-  const auto misfit_of = [&](const LayerShape& shape) {
+  const auto shortfall_of = [&](const LayerShape& shape) {
     const Index bytes = bytes_for(shape, request), most = usable_memory_bytes() / 10 * 8;
     return bytes <= most ? ""
                          : fmt::format("needs {}, and this machine has {} to spare",
@@ -169,8 +169,8 @@ void bench_experts(const BenchRequest& request) {
   };
   std::vector<LayerShape> shapes;
   for (const std::string& text : request.shapes) {
-    const std::string misfit = misfit_of(shapes.emplace_back(shape_from(text)));
-    require(misfit.empty(), "shape '{}' {}", text, misfit);
+    const std::string shortfall = shortfall_of(shapes.emplace_back(shape_from(text)));
+    require(shortfall.empty(), "shape '{}' {}", text, shortfall);
   }
   if (shapes.empty()) shapes.assign(kShapes.begin(), kShapes.end());
 
@@ -181,10 +181,10 @@ void bench_experts(const BenchRequest& request) {
   fmt::print("{:24} {:>9} {:>8} {:>10} {:>11} {:>6} {:>8} {:>6}\n", "shape", "ms", "forward",
              "input grad", "weight grad", "whole", "ceiling", "share");
   for (const LayerShape& shape : shapes) {
-    if (const std::string misfit = misfit_of(shape); misfit.empty()) {
+    if (const std::string shortfall = shortfall_of(shape); shortfall.empty()) {
       time_layer(shape, request);
     } else {
-      fmt::print("{:24} skipped: it {}\n", shape.name, misfit);
+      fmt::print("{:24} skipped: it {}\n", shape.name, shortfall);
     }
   }
 }

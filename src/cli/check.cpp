@@ -17,17 +17,17 @@ namespace {
 struct ModelShape {
   std::string_view name;
   Index hidden, expert_width, experts, heads, kv_heads, head_dim, value_dim, rope_dim, vocabulary;
-  GateOptions gate;
+  RoutingOptions gate;
 };
 
-constexpr GateOptions kTopEight{.top_k = 8, .normalize = true};
-constexpr GateOptions kGroupedSigmoid{.top_k = 8,
-                                      .score = GateOptions::Score::sigmoid,
-                                      .groups = 8,
-                                      .top_groups = 4,
-                                      .group_best = 2,
-                                      .normalize = true,
-                                      .scale = 2.5F};
+constexpr RoutingOptions kTopEight{.top_k = 8, .normalize = true};
+constexpr RoutingOptions kGroupedSigmoid{.top_k = 8,
+                                         .score = RoutingOptions::Score::sigmoid,
+                                         .groups = 8,
+                                         .top_groups = 4,
+                                         .group_best = 2,
+                                         .normalize = true,
+                                         .scale = 2.5F};
 
 constexpr std::array<ModelShape, 4> kModelShapes{
     {{"granite-1b", 1024, 512, 32, 16, 8, 64, 64, 64, 49155, kTopEight},

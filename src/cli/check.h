@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "core/dtype.h"
-#include "train/device_setting.h"
+#include "planner/device_setting.h"
 
 namespace turnout::cli {
 

@@ -26,9 +26,9 @@
 #include "io/json.h"
 #include "io/text.h"
 #include "ops/context.h"
-#include "train/inference.h"
-#include "train/watch/metrics_log.h"
-#include "train/watch/report_page.h"
+#include "report/report_page.h"
+#include "run/metrics/metrics_log.h"
+#include "run/trained_model.h"
 
 namespace turnout::cli {
 namespace {

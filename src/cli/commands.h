@@ -2,9 +2,9 @@
 
 #include "cli/bench.h"
 #include "cli/check.h"
-#include "model/files/conversions.h"
-#include "train/data/prepare_command.h"
-#include "train/planning/report.h"
+#include "hf/convert/conversions.h"
+#include "train/plan.h"
+#include "train/prepare.h"
 #include "turnout/turnout.h"
 
 // What each verb does once its arguments are parsed. Each returns the exit status.

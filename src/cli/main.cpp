@@ -27,7 +27,7 @@ CLI::Option* add_typed(CLI::App* verb, const std::string& names, const Codec& co
 
 CLI::App* add_plan(CLI::App& app, PlanRequest& request) {
   CLI::App* verb = add_verb_with_settings(app, "plan", "Show a run's sharding, memory and traffic");
-  add_typed(verb, "--ranks", codec::whole(request.ranks, 1, 1 << 20),
+  add_typed(verb, "--ranks", codec::integer(request.ranks, 1, 1 << 20),
             "By default, the fewest for the mesh");
   add_typed(verb, "--link", codec::speed(request.speeds.link_bytes),
             "What a rank sends a second [100Gbit]");
@@ -60,7 +60,7 @@ CLI::App* add_generate(CLI::App& app, GenerateOptions& options) {
 
 CLI::App* add_prepare(CLI::App& app, PrepareRequest& request) {
   CLI::App* verb = add_verb_with_settings(app, "prepare", "Tokenise a run's data, and show it");
-  add_typed(verb, "--show", codec::whole(request.samples, 0),
+  add_typed(verb, "--show", codec::integer(request.samples, 0),
             "Print so many samples, with what is trained marked");
   add_typed(verb, "--to", codec::path(request.folder), "Also put the token files in this folder");
   return verb;
@@ -87,11 +87,12 @@ CLI::App* add_upcycle(CLI::App& app, ConversionArguments& arguments, Upcycling& 
       arguments.add_verb(app, "upcycle", "Make a dense model an MoE with the same logits",
                          "A Hugging Face folder or id");
   verb->get_option("--out")->required();
-  add_typed(verb, "--experts", codec::whole(options.experts, 2, 1 << 16), "Copies of each MLP [8]");
-  add_typed(verb, "--top_k,--top-k", codec::whole(options.top_k, 1, 1 << 16),
+  add_typed(verb, "--experts", codec::integer(options.experts, 2, 1 << 16),
+            "Copies of each MLP [8]");
+  add_typed(verb, "--top_k,--top-k", codec::integer(options.top_k, 1, 1 << 16),
             "Experts for each token [2]");
-  add_typed(verb, "--every", codec::whole(options.every, 1), "Convert one layer in so many [1]");
-  add_typed(verb, "--seed", codec::whole(options.seed, 0), "Decides the routers' weights [0]");
+  add_typed(verb, "--every", codec::integer(options.every, 1), "Convert one layer in so many [1]");
+  add_typed(verb, "--seed", codec::integer(options.seed, 0), "Decides the routers' weights [0]");
   return verb;
 }
 
@@ -103,7 +104,8 @@ CLI::App* add_bench(CLI::App& app, BenchRequest& request) {
   add_typed(verb, "--load", codec::choice(request.load, {"even", "skewed", "hot"}),
             "even, skewed, or hot: one expert gets every token [skewed]");
   add_typed(verb, "--precision", codec::float_type(request.precision), "bf16 or f32 [bf16]");
-  add_typed(verb, "--threads", codec::whole(request.threads, 0, 4096), "0: every usable core [0]");
+  add_typed(verb, "--threads", codec::integer(request.threads, 0, 4096),
+            "0: every usable core [0]");
   return verb;
 }
 
@@ -115,12 +117,12 @@ CLI::App* add_check(CLI::App& app, CheckRequest& request) {
             fmt::format("{} [{}]", fmt::join(check_shape_names(), ", "), request.shape));
   add_typed(verb, "--device", device_codec(request.device), "cuda or cuda:N [cuda]");
   add_typed(verb, "--precision", codec::float_type(request.precision), "bf16 or f32 [bf16]");
-  add_typed(verb, "--lora_rank,--lora-rank", codec::whole(request.lora_rank, 0, 1024),
+  add_typed(verb, "--lora_rank,--lora-rank", codec::integer(request.lora_rank, 0, 1024),
             "With adapters of this rank [0]");
   verb->add_flag("--list", request.lists, "Only name the cases");
   CLI::Option* time =
       verb->add_flag("--time", request.times, "Time them at full size, beside their rooflines");
-  add_typed(verb, "--tokens", codec::whole(request.tokens, 1, 1 << 20), "To time them on [16384]")
+  add_typed(verb, "--tokens", codec::integer(request.tokens, 1, 1 << 20), "To time them on [16384]")
       ->needs(time);
   verb->add_flag("--json", request.as_json, "Print each line as JSON");
   return verb;

@@ -4,7 +4,7 @@
 
 #include "core/error.h"
 #include "io/text.h"
-#include "train/options.h"
+#include "settings/given.h"
 
 namespace turnout::cli {
 namespace {

@@ -56,7 +56,7 @@ struct PackedTexts {
 
 // Only the leading rank gets the words.
 PackedTexts pack_on_leader(Communicator& comm, std::string text, std::string_view name) {
-  PackedTexts packed(from_every_rank(comm, static_cast<double>(text.size()), name));
+  PackedTexts packed(all_gather_values(comm, static_cast<double>(text.size()), name));
   text.resize(round_up(std::ssize(text), 8));
   Exchange exchange{.name = std::string(name),
                     .sends = {{0, as_words(text.data(), std::ssize(text) / 8)}}};
@@ -72,7 +72,7 @@ PackedTexts pack_on_leader(Communicator& comm, std::string text, std::string_vie
 
 }  // namespace
 
-void sum_over_ranks(Communicator& comm, std::span<double> values, std::string_view name) {
+void all_reduce_sum(Communicator& comm, std::span<double> values, std::string_view name) {
   const Index reach = reach_of(comm);
   const Tensor own = as_words(values.data(), std::ssize(values));
   std::vector<double> theirs;
@@ -85,33 +85,34 @@ void sum_over_ranks(Communicator& comm, std::span<double> values, std::string_vi
   broadcast(comm, own, name);
 }
 
-bool on_any_rank(Communicator& comm, bool holds, std::string_view name) {
+bool any_over_ranks(Communicator& comm, bool holds, std::string_view name) {
   double count = holds ? 1 : 0;
-  sum_over_ranks(comm, {&count, 1}, name);
+  all_reduce_sum(comm, {&count, 1}, name);
   return count > 0;
 }
 
-std::vector<double> from_every_rank(Communicator& comm, double value, std::string_view name) {
+std::vector<double> all_gather_values(Communicator& comm, double value, std::string_view name) {
   std::vector<double> values(comm.ranks());
   values[comm.rank()] = value;
-  sum_over_ranks(comm, values, name);
+  all_reduce_sum(comm, values, name);
   return values;
 }
 
-std::vector<std::string> from_every_rank(Communicator& comm, const std::string& text,
-                                         std::string_view name) {
+std::vector<std::string> all_gather_values(Communicator& comm, const std::string& text,
+                                           std::string_view name) {
   PackedTexts packed = pack_on_leader(comm, text, name);
   packed.words.resize(packed.starts.back());
   broadcast(comm, packed.all(), name);
   return packed.texts();
 }
 
-std::vector<std::string> collect(Communicator& comm, std::string text, std::string_view name) {
+std::vector<std::string> gather_to_leader(Communicator& comm, std::string text,
+                                          std::string_view name) {
   const PackedTexts packed = pack_on_leader(comm, std::move(text), name);
   return comm.leads() ? packed.texts() : std::vector<std::string>();
 }
 
-void together(Communicator& comm, std::string_view name, FunctionRef<void()> work) {
+void share_failure_of(Communicator& comm, std::string_view name, FunctionRef<void()> work) {
   constexpr char kBadInput = 'i', kOther = 'o';
   std::exception_ptr own_error;
   std::string report;  // The kind, then the message.
@@ -122,9 +123,9 @@ void together(Communicator& comm, std::string_view name, FunctionRef<void()> wor
     report = dynamic_cast<const InputError*>(&error) != nullptr ? kBadInput : kOther;
     report += error.what();
   }
-  if (!on_any_rank(comm, own_error != nullptr, name)) return;
+  if (!any_over_ranks(comm, own_error != nullptr, name)) return;
 
-  const std::vector<std::string> reports = from_every_rank(comm, report, name);
+  const std::vector<std::string> reports = all_gather_values(comm, report, name);
   const auto first = std::ranges::find_if_not(reports, &std::string::empty);
   const Index rank = first - reports.begin();
   comm.shared_error = (rank == 0 ? "" : fmt::format("rank {}: ", rank)) + first->substr(1);
@@ -144,7 +145,7 @@ bool is_shared_failure(const Communicator& comm) {
 }
 
 void on_leader(Communicator& comm, std::string_view name, FunctionRef<void()> work) {
-  together(comm, name, [&] {
+  collectively(comm, name, [&] {
     if (comm.leads()) work();
   });
 }

@@ -139,7 +139,7 @@ void Communicator::post(Flight& flight, const Message& message, int tag, bool is
   if (peer == rank_ || data.elements() == 0) return;
   constexpr Index kLargeMatrix = Index{1} << 16;
   const Index row_bytes = data.bytes() / data.size(0);
-  const bool goes_singly = data.rank() == 3 && row_bytes >= kLargeMatrix;
+  const bool goes_singly = data.ndim() == 3 && row_bytes >= kLargeMatrix;
   if (data.bytes() <= largest_message_ && !goes_singly) {
     flight.transfers.emplace_back(
         peer, is_send ? transport_->send(peer, tag, data) : transport_->receive(peer, tag, data));

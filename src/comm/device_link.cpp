@@ -11,13 +11,13 @@ namespace turnout {
 DeviceLink::DeviceLink(Communicator& comm, Backend& backend, const ChannelPeers& peers,
                        PeerAccess access)
     : comm_(comm), backend_(backend) {
-  together(comm, "connecting GPUs", [&] {
+  collectively(comm, "connecting GPUs", [&] {
     greetings_ = backend.memory().allocate("connecting GPUs", 8 * (comm.ranks() + 1));
   });
   const Tensor words(greetings_.get(), DType::i64, {comm.ranks() + 1, 1},
                      backend.memory().traits.device);
   for (const auto& [channel, ranks] : peers) {
-    if (!on_any_rank(comm, !ranks.empty(), "connecting GPUs")) continue;
+    if (!any_over_ranks(comm, !ranks.empty(), "connecting GPUs")) continue;
     lanes_[channel] = {backend.new_stream(), join(access)};
   }
   watchdog_ = std::jthread([this](const std::stop_token& stop) { watch(stop); });
@@ -49,9 +49,9 @@ std::unique_ptr<PeerGroup> DeviceLink::join(PeerAccess access) {
   PeerGroup::Id id{};
   on_leader(comm_, "starting NCCL", [&] { id = backend_.new_group_id(); });
   const std::string own = comm_.leads() ? std::string(id.data(), id.size()) : "";
-  std::ranges::copy(from_every_rank(comm_, own, "starting NCCL")[0], id.begin());
-  auto group = made_together(comm_, "starting NCCL",
-                             [&] { return backend_.join_group(id, comm_.rank(), comm_.ranks()); });
+  std::ranges::copy(all_gather_values(comm_, own, "starting NCCL")[0], id.begin());
+  auto group = collectively(comm_, "starting NCCL",
+                            [&] { return backend_.join_group(id, comm_.rank(), comm_.ranks()); });
   if (comm_.ranks_are_threads()) return launching_together(comm_, std::move(group));
   return group;
 }

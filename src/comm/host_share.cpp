@@ -9,7 +9,7 @@ namespace turnout {
 namespace {
 
 Index ranks_alike(Communicator& comm, const std::string& trait) {
-  return std::ranges::count(from_every_rank(comm, trait, "comparing hosts"), trait);
+  return std::ranges::count(all_gather_values(comm, trait, "comparing hosts"), trait);
 }
 
 }  // namespace
@@ -20,7 +20,7 @@ HostShare share_of_host(Communicator& comm, int threads) {
   const auto memory = static_cast<double>(Index{usable_memory_bytes() / neighbours});
   const bool is_told = std::getenv("OMP_NUM_THREADS") != nullptr;
   return {is_told ? threads : static_cast<int>(std::max<Index>(threads / on_same_cores, 1)),
-          static_cast<Index>(std::ranges::min(from_every_rank(comm, memory, "comparing hosts")))};
+          static_cast<Index>(std::ranges::min(all_gather_values(comm, memory, "comparing hosts")))};
 }
 
 }  // namespace turnout

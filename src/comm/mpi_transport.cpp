@@ -47,7 +47,7 @@ void check_mpi(int code) {
 WireView wire_view(const Tensor& data) {
   if (data.is_contiguous()) return {data.data(), 1, 1, static_cast<int>(data.bytes()), 0, 0};
   const Index element = size_of(data.dtype());
-  const int rows = data.rank() - 2;
+  const int rows = data.ndim() - 2;
   return {data.data(),
           rows > 0 ? static_cast<int>(data.size(0)) : 1,
           static_cast<int>(data.size(rows)),

@@ -27,9 +27,9 @@ struct Board {
 std::shared_ptr<Board> share_board(Communicator& comm) {
   const auto own = std::make_shared<Board>();
   const std::string address = std::to_string(reinterpret_cast<std::uintptr_t>(&own));
-  const std::uintptr_t leaders = std::stoull(from_every_rank(comm, address, "connecting")[0]);
-  return made_together(comm, "connecting",
-                       [&] { return *std::bit_cast<const std::shared_ptr<Board>*>(leaders); });
+  const std::uintptr_t leaders = std::stoull(all_gather_values(comm, address, "connecting")[0]);
+  return collectively(comm, "connecting",
+                      [&] { return *std::bit_cast<const std::shared_ptr<Board>*>(leaders); });
 }
 
 class ThreadGroup : public PeerGroup {

@@ -5,7 +5,7 @@
 namespace turnout {
 
 // A Feistel network permutes the next power of four; values outside the range go round again.
-Index RandomStream::permuted(Index index, Index size) const {
+Index CounterRng::permuted(Index index, Index size) const {
   constexpr int kRounds = 6;
   const int half = static_cast<int>(std::bit_width(static_cast<std::uint64_t>(size)) + 1) / 2;
   const std::uint64_t mask = (std::uint64_t{1} << half) - 1;

@@ -13,9 +13,9 @@ namespace turnout {
 
 /// Random numbers as a pure function of (seed, step, purpose, index). With no state to advance,
 /// threads, layouts and resumes cannot change them.
-class RandomStream {
+class CounterRng {
  public:
-  constexpr RandomStream(std::uint64_t seed, Index step, std::string_view purpose)
+  constexpr CounterRng(std::uint64_t seed, Index step, std::string_view purpose)
       : key_(mix(mix(0, seed), step)) {
     for (const char letter : purpose) key_ = mix(key_, static_cast<unsigned char>(letter));
   }

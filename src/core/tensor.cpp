@@ -10,8 +10,8 @@
 
 namespace turnout {
 
-Shape::Shape(std::initializer_list<Index> sizes) : rank_(static_cast<int>(sizes.size())) {
-  expect(rank_ <= kMaxRank);
+Shape::Shape(std::initializer_list<Index> sizes) : ndim_(static_cast<int>(sizes.size())) {
+  expect(ndim_ <= kMaxDims);
   std::ranges::copy(sizes, sizes_.begin());
 }
 
@@ -36,7 +36,7 @@ std::string Shape::to_string() const { return fmt::format("[{}]", fmt::join(*thi
 Tensor::Tensor(void* data, DType dtype, const Shape& shape, Device device)
     : data_(data), shape_(shape), dtype_(dtype), device_(device) {
   Index stride = 1;
-  for (int axis = rank() - 1; axis >= 0; --axis) {
+  for (int axis = ndim() - 1; axis >= 0; --axis) {
     strides_[axis] = stride;
     stride *= size(axis);
   }
@@ -44,9 +44,9 @@ Tensor::Tensor(void* data, DType dtype, const Shape& shape, Device device)
 
 Tensor Tensor::strided(void* data, DType dtype, std::span<const Index> sizes,
                        std::span<const Index> strides, Device device) {
-  expect(sizes.size() <= Shape::kMaxRank && sizes.size() == strides.size());
+  expect(sizes.size() <= Shape::kMaxDims && sizes.size() == strides.size());
   Tensor view(data, dtype, {}, device);
-  view.shape_.rank_ = static_cast<int>(sizes.size());
+  view.shape_.ndim_ = static_cast<int>(sizes.size());
   std::ranges::copy(sizes, view.shape_.sizes_.begin());
   std::ranges::copy(strides, view.strides_.begin());
   return view;
@@ -54,7 +54,7 @@ Tensor Tensor::strided(void* data, DType dtype, std::span<const Index> sizes,
 
 bool Tensor::is_contiguous() const {
   Index dense = 1;
-  for (int axis = rank() - 1; axis >= 0; --axis) {
+  for (int axis = ndim() - 1; axis >= 0; --axis) {
     if (size(axis) > 1 && stride(axis) != dense) return elements() == 0;
     dense *= size(axis);
   }
@@ -62,16 +62,16 @@ bool Tensor::is_contiguous() const {
 }
 
 Tensor Tensor::operator[](Index index) const {
-  expect(rank() > 1);
+  expect(ndim() > 1);
   Tensor view = slice(0, index, 1);
   view.shape_.sizes_ = {size(1), size(2), 0};
   view.strides_ = {stride(1), stride(2), 0};
-  --view.shape_.rank_;
+  --view.shape_.ndim_;
   return view;
 }
 
 Tensor Tensor::slice(int axis, Index first, Index count) const {
-  expect(axis < rank() && first >= 0 && count >= 0 && first + count <= size(axis));
+  expect(axis < ndim() && first >= 0 && count >= 0 && first + count <= size(axis));
   Tensor view = *this;
   view.shape_.sizes_[axis] = count;
   if (data_ != nullptr) view.data_ = data() + first * stride(axis) * size_of(dtype_);
@@ -79,10 +79,10 @@ Tensor Tensor::slice(int axis, Index first, Index count) const {
 }
 
 Tensor Tensor::transposed() const {
-  expect(rank() >= 2);
+  expect(ndim() >= 2);
   Tensor view = *this;
-  std::swap(view.shape_.sizes_[rank() - 2], view.shape_.sizes_[rank() - 1]);
-  std::swap(view.strides_[rank() - 2], view.strides_[rank() - 1]);
+  std::swap(view.shape_.sizes_[ndim() - 2], view.shape_.sizes_[ndim() - 1]);
+  std::swap(view.strides_[ndim() - 2], view.strides_[ndim() - 1]);
   return view;
 }
 

@@ -15,25 +15,25 @@ enum class Device : std::uint8_t { cpu, cuda };
 
 class Shape {
  public:
-  static constexpr int kMaxRank = 3;
+  static constexpr int kMaxDims = 3;
 
   Shape() = default;
   Shape(std::initializer_list<Index> sizes);
 
-  int rank() const { return rank_; }
+  int ndim() const { return ndim_; }
   Index operator[](int axis) const { return sizes_[axis]; }
   Index elements() const;
   /// This shape with another size on one axis.
   Shape with(int axis, Index size) const;
   const Index* begin() const { return sizes_.data(); }
-  const Index* end() const { return sizes_.data() + rank_; }
+  const Index* end() const { return sizes_.data() + ndim_; }
   std::string to_string() const;
   bool operator==(const Shape&) const = default;
 
  private:
   friend class Tensor;
-  std::array<Index, kMaxRank> sizes_{};
-  int rank_ = 0;
+  std::array<Index, kMaxDims> sizes_{};
+  int ndim_ = 0;
 };
 
 /// A strided view that owns nothing. As with a pointer, a const view can still be written through.
@@ -48,11 +48,11 @@ class Tensor {
   static Tensor strided(void* data, DType dtype, std::span<const Index> sizes,
                         std::span<const Index> strides, Device device = Device::cpu);
 
-  explicit operator bool() const { return shape_.rank() > 0; }
+  explicit operator bool() const { return shape_.ndim() > 0; }
   DType dtype() const { return dtype_; }
   Device device() const { return device_; }
   const Shape& shape() const { return shape_; }
-  int rank() const { return shape_.rank(); }
+  int ndim() const { return shape_.ndim(); }
   Index size(int axis) const { return shape_[axis]; }
   /// In elements.
   Index stride(int axis) const { return strides_[axis]; }
@@ -82,7 +82,7 @@ class Tensor {
  private:
   void* data_ = nullptr;
   Shape shape_;
-  std::array<Index, Shape::kMaxRank> strides_{};
+  std::array<Index, Shape::kMaxDims> strides_{};
   DType dtype_ = DType::f32;
   Device device_ = Device::cpu;
 };

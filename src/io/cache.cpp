@@ -14,9 +14,9 @@
 #include "core/error.h"
 #include "core/interruption.h"
 #include "core/system.h"
+#include "data/token_layout.h"
 #include "io/checksum.h"
 #include "io/codecs.h"
-#include "io/token_layout.h"
 
 namespace turnout {
 namespace {

@@ -98,7 +98,7 @@ Codec list_of(std::vector<Value>& target, const char* expected, const Parse& par
 
 }  // namespace
 
-Codec whole(Index& target, Index lowest, Index highest) {
+Codec integer(Index& target, Index lowest, Index highest) {
   return make(target, fmt::format("a whole number from {} to {}", lowest, highest),
               [=](const std::string& text) {
                 const auto value = number<Index>(text);
@@ -156,7 +156,7 @@ Codec flag_or_path(std::string& target, const std::string& extension, const std:
           [&target] { return target; }, false, true};
 }
 
-Codec wholes(std::vector<Index>& target) {
+Codec integers(std::vector<Index>& target) {
   Codec codec = list_of(target, "whole numbers, as in 3,3,2, or auto",
                         [](std::string_view word) { return number<unsigned>(word); });
   codec.read = [&target, read = codec.read](const std::string& text) {
@@ -165,7 +165,7 @@ Codec wholes(std::vector<Index>& target) {
   return codec;
 }
 
-Codec words(std::vector<std::string>& target) {
+Codec strings(std::vector<std::string>& target) {
   return list_of(target, "names, as in a,b", [](std::string_view word) {
     return word.empty() ? std::nullopt : std::optional(std::string(word));
   });

@@ -25,7 +25,7 @@ struct Codec {
 
 namespace codec {
 
-Codec whole(Index& target, Index lowest, Index highest = Index{1} << 40);
+Codec integer(Index& target, Index lowest, Index highest = Index{1} << 40);
 /// From `lowest`, and below `limit`.
 Codec real(double& target, double lowest, double limit = 1e30);
 Codec positive(double& target);
@@ -37,9 +37,9 @@ Codec flag_or_auto(std::optional<bool>& target);
 /// A path with this extension, true for `usual`, or false for none.
 Codec flag_or_path(std::string& target, const std::string& extension, const std::string& usual);
 /// As 3,3,2, or one at a time; auto is none.
-Codec wholes(std::vector<Index>& target);
+Codec integers(std::vector<Index>& target);
 /// As a,b or one at a time.
-Codec words(std::vector<std::string>& target);
+Codec strings(std::vector<std::string>& target);
 Codec positives(std::vector<double>& target);
 /// As 2025-01-31.
 Codec date(std::string& target);

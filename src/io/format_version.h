@@ -23,7 +23,7 @@ inline void check_format_version(const Json& stored, int latest, const Path& fil
       version.is_number_unsigned() && version != 0,
       "{}: it has no {}, so it is damaged or not turnout's; restore it, or choose another folder",
       file.string(), kFormatVersionKey);
-  if (!is_whole_within(version, 1, latest)) {
+  if (!is_integer_within(version, 1, latest)) {
     throw NewerFormat(
         fmt::format("{}: its {} is {}, and this turnout reads up to {}; upgrade turnout",
                     file.string(), kFormatVersionKey, version.dump(), latest));

@@ -82,7 +82,7 @@ Json read_json_object(const Path& path, TextLimits limits) {
   return parse_json_object(read_file(path, limits.bytes), path, limits);
 }
 
-bool is_whole_within(const Json& value, Index lowest, Index highest) {
+bool is_integer_within(const Json& value, Index lowest, Index highest) {
   constexpr std::uint64_t kLargest = std::numeric_limits<Index>::max();
   const bool fits = value.is_number_unsigned() ? value.get<std::uint64_t>() <= kLargest
                                                : value.is_number_integer();

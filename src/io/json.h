@@ -15,7 +15,7 @@ Json parse_json_object(std::string_view text, const Path& source,
 Json read_json_object(const Path& path, TextLimits limits = kListingLimits);
 
 /// Whether it is a whole number in that range. Json's own comparisons wrap round above 2^63.
-bool is_whole_within(const Json& value, Index lowest, Index highest);
+bool is_integer_within(const Json& value, Index lowest, Index highest);
 
 /// Indented, with a final newline. Bytes that are not UTF-8 become U+FFFD.
 std::string format_json(const Json& value);

@@ -22,7 +22,7 @@ constexpr Index kLengthBytes = 8;
 
 bool is_list_of_counts(const Json& value) {
   return value.is_array() && std::ranges::all_of(value, [](const Json& item) {
-           return is_whole_within(item, 0, Index{1} << 60);
+           return is_integer_within(item, 0, Index{1} << 60);
          });
 }
 

@@ -43,13 +43,13 @@ Model::Model(Parameters& parameters, const ModelConfig& config)
           parameters.declare({Node::embed}, kEmbeddingName, {config.vocabulary, config.hidden})),
       final_norms_{RmsNorm(parameters, {Node::head}, "model.norm.weight", config)},
       head_(config.tied_embeddings
-                ? parameters.declare_second_use({Node::head}, embedding_)
+                ? parameters.declare_tied_use({Node::head}, embedding_)
                 : parameters.declare({Node::head}, kHeadName, {config.vocabulary, config.hidden})) {
   if (config.tied_embeddings) parameters.add_alias(embedding_, {kHeadName, false});
   for (Index layer = 0; layer < config.layers; ++layer) add_block(parameters, config);
   if (config.mtp_depth > 0) add_prediction_layers(parameters, config);
   add_token_rows(parameters, config);
-  parameters.freeze(config.tuning);
+  parameters.freeze(config.finetune);
 }
 
 void Model::add_block(Parameters& parameters, const ModelConfig& config) {
@@ -59,7 +59,7 @@ void Model::add_block(Parameters& parameters, const ModelConfig& config) {
 }
 
 void Model::add_token_rows(Parameters& parameters, const ModelConfig& config) {
-  for (const auto& [name, ids] : config.tuning.trained_tokens) {
+  for (const auto& [name, ids] : config.finetune.trained_tokens) {
     const bool is_head = name == kHeadName;
     require(std::ranges::max(ids) < config.vocabulary && !(is_head && config.tied_embeddings),
             "the adapter's trainable_token_indices for {} do not fit the model; merge it with PEFT",
@@ -67,13 +67,13 @@ void Model::add_token_rows(Parameters& parameters, const ModelConfig& config) {
     (is_head ? head_rows_ : embedding_rows_).emplace(parameters, is_head ? head_ : embedding_, ids);
   }
   if (embedding_rows_ && config.tied_embeddings)
-    head_rows_ = embedding_rows_->second_use(parameters, head_);
+    head_rows_ = embedding_rows_->tied_use(parameters, head_);
 }
 
 // They are all in the last chunk, where every schedule takes them in the same order. So they can
 // share the head's gradient, and one more for the embedding.
 void Model::add_prediction_layers(Parameters& parameters, const ModelConfig& config) {
-  const WeightId embedding = parameters.declare_second_use({Node::merge, 1}, embedding_);
+  const WeightId embedding = parameters.declare_tied_use({Node::merge, 1}, embedding_);
   for (Index depth = 1; depth <= config.mtp_depth; ++depth) {
     const std::string name = block_name(std::ssize(blocks_));
     if (depth > 1) parameters.use_again({Node::merge, depth}, embedding);
@@ -82,8 +82,8 @@ void Model::add_prediction_layers(Parameters& parameters, const ModelConfig& con
     parameters.add_alias(head_, {name + "shared_head.head.weight", true});
     merges_.emplace_back(parameters, name, config, depth, embedding);
     add_block(parameters, config);
-    final_norms_.emplace_back(parameters, Site{Node::head, depth}, name + "shared_head.norm.weight",
-                              config);
+    final_norms_.emplace_back(parameters, NodeId{Node::head, depth},
+                              name + "shared_head.norm.weight", config);
   }
 }
 
@@ -91,8 +91,8 @@ void Model::run(const Action& action, PassState& state) const {
   Pass& pass = state.pass;
   if (starts_branch(action) && state.transient_users == 0) pass.transient.clear();
   state.transient_users += new_transient_users(action, pass.remat);
-  if (!pass.stream) {
-    pass.stream =
+  if (!pass.residual) {
+    pass.residual =
         state.lasting.allocate("residual stream", DType::f32, {pass.batch.size(), hidden_});
   }
   switch (action.site.node) {
@@ -121,14 +121,15 @@ void Model::update_router_biases(Context& context, const Parameters& parameters,
 void Model::run_embedding(Phase phase, const Pass& pass) const {
   if (phase == Phase::forward) {
     if (embedding_rows_) embedding_rows_->write_into_table(pass);
-    embed_forward(pass.context, pass.parameters.value(embedding_), pass.batch.tokens, pass.stream);
-    scale_in_place(pass.context, pass.stream, embedding_scale_);
+    embed_forward(pass.context, pass.parameters.value(embedding_), pass.batch.tokens,
+                  pass.residual);
+    scale_in_place(pass.context, pass.residual, embedding_scale_);
   } else if (phase == Phase::backward_weights) {
     const auto [d_table, write] = pass.parameters.gradient(embedding_);
     if (!d_table && !embedding_rows_) return;
-    scale_in_place(pass.context, pass.stream, embedding_scale_);
-    if (embedding_rows_) return embedding_rows_->backward_embedding(pass, pass.stream);
-    embed_backward(pass.context, pass.stream, pass.batch.tokens, padding_token_, d_table, write);
+    scale_in_place(pass.context, pass.residual, embedding_scale_);
+    if (embedding_rows_) return embedding_rows_->backward_embedding(pass, pass.residual);
+    embed_backward(pass.context, pass.residual, pass.batch.tokens, padding_token_, d_table, write);
   }
 }
 
@@ -150,10 +151,10 @@ void Model::run_block(const Action& action, PassState& state) const {
     case Phase::forward:
       if (!pass.remat.layers || !pass.saves()) return forward(pass);
       if (attends) {
-        block.input = pass.saved.allocate("block input", DType::f32, pass.stream.shape());
-        copy(pass.context, pass.stream, block.input);
+        block.input = pass.saved.allocate("block input", DType::f32, pass.residual.shape());
+        copy(pass.context, pass.residual, block.input);
       }
-      return forward(pass.without_saving(pass.stream));
+      return forward(pass.without_saving(pass.residual));
     case Phase::recompute:  // It overwrites the gate's report with the same values.
       return forward(pass.without_saving(block.input));
     case Phase::backward_input:
@@ -167,8 +168,8 @@ void Model::run_block(const Action& action, PassState& state) const {
 
 void Model::run_merge(const Action& action, PassState& state) const {
   const Index depth = action.site.layer;
-  const MergeNode& merge = merges_[depth - 1];
-  MergeNode::State& saved = state.heads[depth].merge;
+  const MtpProjection& merge = merges_[depth - 1];
+  MtpProjection::State& saved = state.heads[depth].merge;
   if (action.phase == Phase::forward) {
     merge.forward(state.pass, state.heads[depth - 1].input.out, saved);
   } else if (action.phase == Phase::backward_input) {
@@ -184,7 +185,7 @@ void Model::run_head(const Action& action, PassState& state) const {
   PassState::Head& head = state.heads[depth];
   const Tensor& weight = pass.parameters.value(head_);
   const Tensor& input = head.input.out;
-  const Targets& targets = depth == 0 ? pass.batch.targets : pass.batch.ahead[depth - 1].targets;
+  const Targets& targets = depth == 0 ? pass.batch.targets : pass.batch.mtp[depth - 1].targets;
   const bool multiplies = action.phase == Phase::backward_input || pass.purpose != Purpose::train;
   if (head_rows_ && multiplies) head_rows_->write_into_table(pass);
   if (action.phase == Phase::backward_input) {
@@ -195,13 +196,13 @@ void Model::run_head(const Action& action, PassState& state) const {
     if (head_rows_) gradients.runs = head_rows_->runs();
     head_cross_entropy(pass.context, input, {weight, logit_scale_}, targets, head.token_losses,
                        gradients);
-    if (depth < std::ssize(merges_)) copy(pass.context, pass.stream, d_input, Write::accumulate);
-    fill(pass.context, pass.stream, 0);
-    final_norms_[depth].backward(pass, head.input, d_input, pass.stream);
+    if (depth < std::ssize(merges_)) copy(pass.context, pass.residual, d_input, Write::accumulate);
+    fill(pass.context, pass.residual, 0);
+    final_norms_[depth].backward(pass, head.input, d_input, pass.residual);
     return;
   }
   head.token_losses = state.lasting.allocate("token losses", DType::f32, {pass.batch.size()});
-  head.input = final_norms_[depth].forward(pass, pass.stream);
+  head.input = final_norms_[depth].forward(pass, pass.residual);
   if (pass.purpose == Purpose::score) {
     head_cross_entropy(pass.context, input, {weight, logit_scale_}, targets, head.token_losses);
   } else if (pass.purpose == Purpose::generate) {

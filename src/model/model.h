@@ -1,9 +1,9 @@
 #pragma once
 
-#include "model/feed_forward.h"
-#include "model/merge_node.h"
-#include "model/self_attention.h"
-#include "model/token_rows.h"
+#include "nn/mixers/attention_core.h"
+#include "nn/moe/feed_forward.h"
+#include "nn/mtp_projection.h"
+#include "nn/token_rows.h"
 
 namespace turnout {
 
@@ -16,7 +16,7 @@ struct PassState {
   };
 
   struct Head {
-    MergeNode::State merge;  // That led to it.
+    MtpProjection::State merge;  // That led to it.
     RmsNorm::Saved input;
     Tensor token_losses;  // f32 [tokens]. When training, the backward action writes them.
   };
@@ -26,7 +26,7 @@ struct PassState {
   Arena& lasting;  // For the stream and the results.
 
   // Those that this pass has reached: blocks by layer, and heads by depth. Each MoE block has a
-  // GateReport.
+  // RoutingReport.
   std::map<Index, Block> blocks{};
   std::map<Index, Head> heads{};
   Tensor last_logits{};  // f32 [1, vocabulary], when generating
@@ -65,8 +65,8 @@ class Model {
   float embedding_scale_, logit_scale_;
   WeightId embedding_;
   std::vector<Block> blocks_;
-  std::vector<RmsNorm> final_norms_;  // By depth.
-  std::vector<MergeNode> merges_;     // From depth 1.
+  std::vector<RmsNorm> final_norms_;   // By depth.
+  std::vector<MtpProjection> merges_;  // From depth 1.
   WeightId head_;
   std::optional<TokenRows> embedding_rows_, head_rows_;
 };

@@ -16,7 +16,7 @@ Index attention_elements(const AttentionConfig& attention, Index hidden) {
 }
 
 // The elements of the matrices that one token meets.
-Index matrix_elements(Site site, const ModelConfig& config) {
+Index matrix_elements(NodeId site, const ModelConfig& config) {
   const bool routes = config.has_router(site.layer);
   switch (site.node) {
     case Node::merge:
@@ -44,7 +44,7 @@ double operations_of(const Action& action, const ModelConfig& config, Index seq_
   const Node node = action.site.node;
   const double products = 2 * static_cast<double>(matrix_elements(action.site, config));
   const bool is_backward = action.phase == Phase::backward_input;
-  const bool is_frozen = config.tuning.lora_rank > 0;
+  const bool is_frozen = config.finetune.lora_rank > 0;
   if (is_frozen && action.phase == Phase::backward_weights) return 0;
   if (node == Node::head)
     return is_backward ? (is_frozen ? 2 : 3) * products : 0;  // It keeps no logits.

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "model/config.h"
+#include "hf/config/hf_config.h"
 
 namespace turnout {
 

@@ -26,12 +26,12 @@ bool is_unit_stride(const Tensor& tensor, int axis) {
 
 void check_rows(std::string_view name, const Tensor& tensor, const Shape& shape) {
   check_floats(name, tensor, shape);
-  require(is_unit_stride(tensor, tensor.rank() - 1), "{} must have a contiguous last axis", name);
+  require(is_unit_stride(tensor, tensor.ndim() - 1), "{} must have a contiguous last axis", name);
 }
 
 void check_operand(std::string_view name, const Tensor& tensor, const Shape& shape) {
   check_floats(name, tensor, shape);
-  require(is_unit_stride(tensor, tensor.rank() - 1) || is_unit_stride(tensor, tensor.rank() - 2),
+  require(is_unit_stride(tensor, tensor.ndim() - 1) || is_unit_stride(tensor, tensor.ndim() - 2),
           "{} must be contiguous along one of its last two axes", name);
 }
 
@@ -48,7 +48,7 @@ void check_dense_floats(std::string_view name, const Tensor& tensor, const Shape
 }
 
 void check_rank(std::string_view name, const Tensor& tensor, int rank) {
-  require(tensor.rank() == rank, "{} has {} axes; it must have {}", name, tensor.rank(), rank);
+  require(tensor.ndim() == rank, "{} has {} axes; it must have {}", name, tensor.ndim(), rank);
 }
 
 void check_projection(std::string_view name, const Projection& projection, const Shape& shape,
@@ -62,7 +62,7 @@ void check_projection(std::string_view name, const Projection& projection, const
 }
 
 Index check_offsets(const Tensor& offsets) {
-  require(offsets.rank() == 1 && offsets.size(0) > 0,
+  require(offsets.ndim() == 1 && offsets.size(0) > 0,
           "offsets must be a vector with one more entry than there are groups");
   check_dense("offsets", offsets, DType::i64, offsets.shape());
   return offsets.size(0) - 1;

@@ -14,7 +14,7 @@ void copy(Context& context, const Tensor& input, const Tensor& out, Write write)
 }
 
 void copy_part(Context& context, const Tensor& input, const Tensor& out) {
-  const bool has_one_head = out.rank() == 3 && std::min(input.size(1), out.size(1)) == 1;
+  const bool has_one_head = out.ndim() == 3 && std::min(input.size(1), out.size(1)) == 1;
   check_rows("out", out, out.shape());
   check_rows("input", input, has_one_head ? out.shape().with(1, input.size(1)) : out.shape());
   kernels_of(context).copy_part(context, input, out);
@@ -32,7 +32,7 @@ void fill(Context& context, const Tensor& out, float value) {
   kernels_of(context).fill(context, out, value);
 }
 
-void fill_normal(Context& context, const Tensor& out, const RandomStream& random, float deviation,
+void fill_normal(Context& context, const Tensor& out, const CounterRng& random, float deviation,
                  Index first) {
   check_dense_floats("out", out, out.shape());
   kernels_of(context).fill_normal(context, out, random, deviation, first);

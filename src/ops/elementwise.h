@@ -19,7 +19,7 @@ void scale_in_place(Context& context, const Tensor& tensor, float factor);
 void fill(Context& context, const Tensor& out, float value);
 /// With the stream's numbers from `first` on, so that a tensor can be filled in any pieces. Every
 /// back end gives the same bits.
-void fill_normal(Context& context, const Tensor& out, const RandomStream& random, float deviation,
+void fill_normal(Context& context, const Tensor& out, const CounterRng& random, float deviation,
                  Index first = 0);
 
 /// Into f64 `sum` [1], which is not finite if any element is not.

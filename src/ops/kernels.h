@@ -6,9 +6,9 @@
 #include "ops/expert_steps.h"
 #include "ops/norm.h"
 #include "ops/permute.h"
-#include "ops/residual.h"
 #include "ops/rotary.h"
 #include "ops/routing.h"
+#include "ops/shared_expert_gate.h"
 #include "ops/vocabulary.h"
 
 // The table of kernels that a back end implements. A kernel has its operation's signature, and is

@@ -9,17 +9,18 @@
 namespace turnout {
 namespace {
 
-Shape pressure_shape(const GateOptions& options, const GateInputs& inputs) {
-  const bool by_sequence = options.balance_loss == GateOptions::BalanceLoss::sequence;
+Shape pressure_shape(const RoutingOptions& options, const RoutingInputs& inputs) {
+  const bool by_sequence = options.balance_loss == RoutingOptions::BalanceLoss::sequence;
   const Index sequences = ceil_div(inputs.logits.size(0), inputs.sequence_length);
   return {by_sequence ? std::max<Index>(sequences, 1) : 1, inputs.logits.size(1)};
 }
 
-void check_draws(const GateDraws& draws) {
+void check_draws(const RoutingRng& draws) {
   if (draws.seed_tensor) check_dense("seed", draws.seed_tensor, DType::i64, {1});
 }
 
-void check_gate(const GateOptions& options, const GateInputs& inputs, const Routing& routing) {
+void check_gate(const RoutingOptions& options, const RoutingInputs& inputs,
+                const Routing& routing) {
   const Index tokens = inputs.logits.size(0), experts = inputs.logits.size(1);
   const Index top_k = options.top_k;
   require(top_k >= 1 && top_k <= experts, "top_k is {}; it must be from 1 to {}", top_k, experts);
@@ -28,36 +29,37 @@ void check_gate(const GateOptions& options, const GateInputs& inputs, const Rout
   check_dense("logits", inputs.logits, DType::f32, {tokens, experts});
   check_dense("chosen", routing.chosen, DType::i64, {tokens, top_k});
   check_dense("selected", routing.selected, DType::i64, {tokens, top_k});
-  check_dense("pressure", routing.pressure, DType::f32, pressure_shape(options, inputs));
+  check_dense("aux_gradient", routing.aux_gradient, DType::f32, pressure_shape(options, inputs));
 }
 
 }  // namespace
 
-std::string GateDraws::name_of(std::string_view purpose) const {
+std::string RoutingRng::name_of(std::string_view purpose) const {
   return fmt::format("router {} {}", layer, purpose);
 }
 
-RandomStream GateDraws::stream(std::string_view purpose) const {
+CounterRng RoutingRng::stream(std::string_view purpose) const {
   const auto* given = seed_tensor.data<std::uint64_t>();
   return {given != nullptr ? *given : seed, step, name_of(purpose)};
 }
 
-Routing Routing::allocate(Arena& arena, const GateOptions& options, const GateInputs& inputs) {
+Routing Routing::allocate(Arena& arena, const RoutingOptions& options,
+                          const RoutingInputs& inputs) {
   const Shape routes{inputs.logits.size(0), options.top_k};
-  return {
-      .chosen = arena.allocate("router.chosen", DType::i64, routes),
-      .weights = arena.allocate("router.weights", DType::f32, routes),
-      .selected = arena.allocate("router.selected", DType::i64, routes),
-      .pressure = arena.allocate("router.pressure", DType::f32, pressure_shape(options, inputs))};
+  return {.chosen = arena.allocate("router.chosen", DType::i64, routes),
+          .weights = arena.allocate("router.weights", DType::f32, routes),
+          .selected = arena.allocate("router.selected", DType::i64, routes),
+          .aux_gradient =
+              arena.allocate("router.aux_gradient", DType::f32, pressure_shape(options, inputs))};
 }
 
-void route_forward(Context& context, const GateOptions& options, const GateInputs& inputs,
-                   const Routing& routing, const GateReport& report) {
+void route_forward(Context& context, const RoutingOptions& options, const RoutingInputs& inputs,
+                   const Routing& routing, const RoutingReport& report) {
   check_gate(options, inputs, routing);
   const Index tokens = inputs.logits.size(0), experts = inputs.logits.size(1);
   if (inputs.mask) check_dense("mask", inputs.mask, DType::i64, {tokens});
   if (inputs.bias) check_dense("bias", inputs.bias, DType::f32, {experts});
-  if (options.balance_loss == GateOptions::BalanceLoss::batch) {
+  if (options.balance_loss == RoutingOptions::BalanceLoss::batch) {
     check_dense("previous_counts", inputs.previous_counts, DType::i64, {experts});
   }
   check_dense("weights", routing.weights, DType::f32, routing.chosen.shape());
@@ -67,7 +69,7 @@ void route_forward(Context& context, const GateOptions& options, const GateInput
   kernels_of(context).route_forward(context, options, inputs, routing, report);
 }
 
-void route_backward(Context& context, const GateOptions& options, const GateInputs& inputs,
+void route_backward(Context& context, const RoutingOptions& options, const RoutingInputs& inputs,
                     const Routing& routing, const RoutingGradients& gradients,
                     const Tensor& d_logits) {
   check_gate(options, inputs, routing);
@@ -77,7 +79,7 @@ void route_backward(Context& context, const GateOptions& options, const GateInpu
   kernels_of(context).route_backward(context, options, inputs, routing, gradients, d_logits);
 }
 
-void jitter(Context& context, const Tensor& input, float spread, const GateDraws& draws,
+void jitter(Context& context, const Tensor& input, float spread, const RoutingRng& draws,
             const Tensor& out, Write write) {
   check_rows("input", input, {input.size(0), input.size(1)});
   check_rows("out", out, input.shape());

@@ -2,14 +2,14 @@
 
 #include "core/random.h"
 #include "ops/context.h"
-#include "ops/gate_options.h"
+#include "ops/routing_options.h"
 
 // The gate: from logits to routes, their weights, and two losses.
 
 namespace turnout {
 
 /// Names a gate's random numbers. They depend on nothing else, so a recomputation repeats them.
-struct GateDraws {
+struct RoutingRng {
   std::uint64_t seed = 0;
   Index step = 0, layer = 0;
   Index first_token = 0;  // Of this call, among all those of the step.
@@ -18,16 +18,16 @@ struct GateDraws {
 
   std::string name_of(std::string_view purpose) const;
   /// For the host, which must be able to read any `seed_tensor`.
-  RandomStream stream(std::string_view purpose) const;
+  CounterRng stream(std::string_view purpose) const;
 };
 
-struct GateInputs {
+struct RoutingInputs {
   Tensor logits;             // f32 [tokens, experts]
   Index sequence_length;     // At least 1. The last sequence may be shorter.
   Tensor mask{};             // i64 [tokens]: 0 for padding, whose logits are not read. Optional.
   Tensor bias{};             // f32 [experts], added to the scores for selection only. Optional.
   Tensor previous_counts{};  // i64 [experts], for the whole-batch balance loss.
-  GateDraws draws{};
+  RoutingRng draws{};
 };
 
 /// The balance loss is 1 at perfect balance. The z-loss is the mean square of the logits'
@@ -35,7 +35,7 @@ struct GateInputs {
 enum RouterLoss : std::uint8_t { kBalanceLoss, kZLoss, kRouterLosses };
 
 /// What a gate measured. Each call overwrites it.
-struct GateReport {
+struct RoutingReport {
   Tensor losses;   // f32 [kRouterLosses]
   Tensor counts;   // i64 [experts]: routes that asked for each, before any were dropped
   Tensor dropped;  // i64 [1]
@@ -46,13 +46,13 @@ struct Routing {
   Tensor weights;   // f32 [tokens, top_k]; 0 for no route
   Tensor selected;  // As `chosen`, before any were dropped.
   /// f32 [1 or sequences, experts]: the balance loss's gradient by a token's probabilities.
-  Tensor pressure;
+  Tensor aux_gradient;
 
-  static Routing allocate(Arena& arena, const GateOptions& options, const GateInputs& inputs);
+  static Routing allocate(Arena& arena, const RoutingOptions& options, const RoutingInputs& inputs);
 };
 
-void route_forward(Context& context, const GateOptions& options, const GateInputs& inputs,
-                   const Routing& routing, const GateReport& report);
+void route_forward(Context& context, const RoutingOptions& options, const RoutingInputs& inputs,
+                   const Routing& routing, const RoutingReport& report);
 
 struct RoutingGradients {
   Tensor weights;  // f32 [tokens, top_k]
@@ -63,13 +63,13 @@ struct RoutingGradients {
 };
 
 /// Of `inputs` it needs the logits, the sequence length and the draws.
-void route_backward(Context& context, const GateOptions& options, const GateInputs& inputs,
+void route_backward(Context& context, const RoutingOptions& options, const RoutingInputs& inputs,
                     const Routing& routing, const RoutingGradients& gradients,
                     const Tensor& d_logits);
 
 /// Multiplies each element of [tokens, hidden] by its own draw from 1 ± `spread`. The same call on
 /// the gradient is the backward pass.
-void jitter(Context& context, const Tensor& input, float spread, const GateDraws& draws,
+void jitter(Context& context, const Tensor& input, float spread, const RoutingRng& draws,
             const Tensor& out, Write write = Write::overwrite);
 
 /// Lowers by `rate` the f32 bias of each expert whose count is above the mean, and raises those

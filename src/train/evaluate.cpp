@@ -2,14 +2,14 @@
 
 #include "comm/collectives.h"
 #include "core/error.h"
+#include "data/selection.h"
 #include "io/text.h"
-#include "train/agreement.h"
-#include "train/data/selection.h"
-#include "train/defaults.h"
-#include "train/inference.h"
-#include "train/objective.h"
+#include "run/rank_consistency.h"
+#include "run/scored_run.h"
+#include "run/trained_model.h"
+#include "settings/resolve.h"
+#include "train/objectives/causal_lm.h"
 #include "train/run.h"
-#include "train/scored_run.h"
 
 namespace turnout {
 namespace {
@@ -67,14 +67,14 @@ Evaluation evaluate(const Settings& settings, const Notify& notify, Communicator
     if (notify && comm.leads()) notify(message);
   };
   Options options;
-  const ScoringTarget target = made_together(comm, "reading settings", [&] {
+  const ScoringTarget target = collectively(comm, "reading settings", [&] {
     options = scoring_options(settings, comm.ranks());
     comm.set_timeout(options.comm_timeout);
     return find_scoring_target(settings, options);
   });
   require_same_settings(comm, options);
   const Path folder = trained_model_folder(target.path, comm);
-  ModelSource source = made_together(comm, "reading the model", [&] {
+  ModelSource source = collectively(comm, "reading the model", [&] {
     ModelSource opened = open_trained(folder);
     opened.set_router(options.router, false);
     opened.config.mtp_depth = options.mtp_depth;
@@ -85,18 +85,18 @@ Evaluation evaluate(const Settings& settings, const Notify& notify, Communicator
     options.max_len = max_len;
     return opened;
   });
-  const ScoredData data = made_together(comm, "reading data",
-                                        [&] { return open_scored(target, options, source, say); });
+  const ScoredData data =
+      collectively(comm, "reading data", [&] { return open_scored(target, options, source, say); });
   default_sizes(options, source.config);
   if (comm.ranks() > 1) {
     const std::string model =
-        made_together(comm, "reading the model", [&] { return source.fingerprint(); });
+        collectively(comm, "reading the model", [&] { return source.fingerprint(); });
     require_same_facts(comm, {{"model", model}, {"data", data.fingerprint}});
   }
   const auto engine = load_engine(source, options, Purpose::score, comm, say);
   const auto losses = score(*engine, data.sequences, options.microbatch, [] { return false; });
   const Index needed = engine->refused_bytes();
-  return made_together(comm, "scoring", [&] {
+  return collectively(comm, "scoring", [&] {
     require(needed == 0,
             "routing needs at least {} on a rank; raise memory_limit, or lower microbatch",
             format_bytes(needed));

@@ -2,20 +2,20 @@
 
 #include "core/error.h"
 #include "core/interruption.h"
-#include "model/files/untrained.h"
+#include "hf/untrained.h"
 
 namespace turnout {
 namespace {
 
 void apply_lora(ModelSource& source, Options& options) {
-  Tuning& tuning = source.config.tuning;
+  FinetuneSpec& finetune = source.config.finetune;
   if (source.adapter) {
-    if (options.lora_rank == 0) options.lora_rank = tuning.lora_rank;
-    if (options.lora_alpha == kUnset) options.lora_alpha = tuning.lora_alpha;
-    require(options.lora_rank == tuning.lora_rank && options.lora_alpha == tuning.lora_alpha,
+    if (options.lora_rank == 0) options.lora_rank = finetune.lora_rank;
+    if (options.lora_alpha == kUnset) options.lora_alpha = finetune.lora_alpha;
+    require(options.lora_rank == finetune.lora_rank && options.lora_alpha == finetune.lora_alpha,
             "{}: its lora.rank is {} and its lora.alpha {}; keep those, or merge it with 'turnout "
             "export' and start from that",
-            source.adapter->folder().string(), tuning.lora_rank, tuning.lora_alpha);
+            source.adapter->folder().string(), finetune.lora_rank, finetune.lora_alpha);
   }
   if (options.lora_rank == 0) {
     require(options.lora_alpha == kUnset && options.lora_targets.empty(),
@@ -24,9 +24,9 @@ void apply_lora(ModelSource& source, Options& options) {
     return;
   }
   if (options.lora_alpha == kUnset) options.lora_alpha = 2 * static_cast<double>(options.lora_rank);
-  tuning.lora_rank = options.lora_rank;
-  tuning.lora_alpha = options.lora_alpha;
-  tuning.lora_targets = options.lora_targets;
+  finetune.lora_rank = options.lora_rank;
+  finetune.lora_alpha = options.lora_alpha;
+  finetune.lora_targets = options.lora_targets;
   require(options.mtp_depth == 0,
           "an adapter cannot hold prediction layers; leave out mtp.depth or lora.rank");
   require(options.bias_rate == 0,
@@ -35,7 +35,7 @@ void apply_lora(ModelSource& source, Options& options) {
 
 // All of the router that outlasts training.
 auto lasting_part(const RouterConfig& router) {
-  const GateOptions& gate = router.options.evaluation;
+  const RoutingOptions& gate = router.options.evaluation;
   return std::tuple(router.foreign_settings(), gate.normalize, gate.score, gate.scale, gate.groups,
                     gate.top_groups, gate.group_best, gate.capacity_factor);
 }
@@ -75,21 +75,21 @@ void apply_model_settings(ModelSource& source, Options& options) {
           "outside training, or lora.rank");
   options.router = source.config.router.settings;
   source.config.mtp_depth = options.mtp_depth;
-  source.config.tuning.freeze = options.freeze;
+  source.config.finetune.freeze = options.freeze;
 }
 
 void adapt_untrained_parts(ModelSource& source, const Options& options, const Dataset& data) {
-  Tuning& tuning = source.config.tuning;
+  FinetuneSpec& finetune = source.config.finetune;
   if (!source.has_lora() || source.adapter) return;
-  tuning.adapts_router = options.lora_targets.empty() && has_untrained_router(source);
+  finetune.adapts_router = options.lora_targets.empty() && has_untrained_router(source);
   for (const std::string matrix : {kEmbeddingName, kHeadName}) {
     const bool is_head = matrix == kHeadName;
     if (!options.lora_new_tokens || (is_head && source.config.tied_embeddings) ||
-        tuning.is_named_frozen({matrix, {}})) {
+        finetune.is_named_frozen({matrix, {}})) {
       continue;
     }
     const std::set<Index> ids = tokens_in(data, untrained_tokens(source, matrix), is_head);
-    if (!ids.empty()) tuning.trained_tokens[matrix] = {ids.begin(), ids.end()};
+    if (!ids.empty()) finetune.trained_tokens[matrix] = {ids.begin(), ids.end()};
   }
 }
 

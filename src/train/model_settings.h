@@ -1,8 +1,8 @@
 #pragma once
 
-#include "model/files/source.h"
-#include "train/data/dataset.h"
-#include "train/options.h"
+#include "data/dataset.h"
+#include "hf/source.h"
+#include "settings/given.h"
 
 namespace turnout {
 

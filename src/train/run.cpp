@@ -4,17 +4,17 @@
 
 #include "comm/collectives.h"
 #include "core/error.h"
+#include "data/selection.h"
 #include "io/atomic.h"
 #include "io/text.h"
-#include "train/agreement.h"
-#include "train/announce.h"
-#include "train/data/selection.h"
-#include "train/defaults.h"
-#include "train/exported_model.h"
+#include "planner/devices.h"
+#include "planner/forecast.h"
+#include "run/exported_model.h"
+#include "run/metrics/trace.h"
+#include "run/rank_consistency.h"
+#include "settings/resolve.h"
 #include "train/model_settings.h"
-#include "train/planning/devices.h"
-#include "train/planning/forecast.h"
-#include "train/watch/trace.h"
+#include "train/run_summary.h"
 
 namespace turnout {
 namespace {
@@ -197,7 +197,7 @@ void reopen_if_touched(Run& run) {
 Run Run::open(const Settings& settings, const Notify& notify, Communicator& comm,
               double started_at) {
   const auto parse = [&](const Settings& all) {
-    return made_together(comm, "reading settings", [&] {
+    return collectively(comm, "reading settings", [&] {
       Options options = parse_options(all);
       comm.set_timeout(options.comm_timeout);
       default_out(options);
@@ -216,7 +216,7 @@ Run Run::open(const Settings& settings, const Notify& notify, Communicator& comm
   if (!folder->resumed() && !options.from.empty())
     start = Checkpoint::find(options.from, notify, comm);
 
-  Run run = made_together(comm, "reading the input", [&] {
+  Run run = collectively(comm, "reading the input", [&] {
     return read_input(settings, options, *folder, start, notify, comm.leads());
   });
   run.folder = std::move(folder);
@@ -233,7 +233,7 @@ Run Run::open(const Settings& settings, const Notify& notify, Communicator& comm
   run.resources = resources = placed.resources;
 
   std::vector<RunRecord::Change> changes;
-  together(comm, "planning", [&] {
+  collectively(comm, "planning", [&] {
     run.record.values["device"] = placed.device.to_string();
     run.record.values["mesh.data"] = std::to_string(plan->layout().mesh.size(Axis::data));
     if (earlier)
@@ -243,17 +243,17 @@ Run Run::open(const Settings& settings, const Notify& notify, Communicator& comm
             run.options.steps, run.options.out, run.position.step);
     if (run.position.rate.decay < 1 && run.options.steps > steps_of(*earlier))
       run.position.rate = {.restart = run.position.step};
-    const std::string misfit = explain_misfit(*plan, run.options, resources);
-    require(misfit.empty(), "{}", misfit);
+    const std::string shortfall = explain_out_of_memory(*plan, run.options, resources);
+    require(shortfall.empty(), "{}", shortfall);
     require_room_on_disk(run, plan->parameters());
     forecast(*plan);  // It checks the schedules.
   });
-  together(comm, "loading", [&] {
+  collectively(comm, "loading", [&] {
     run.engine = RunPlan::make_engine(plan, comm, resources.memory_limit);
     load_state(run, run.folder->resumed());
   });
   run.engine->connect(resources.peer_access);
-  run.engine->adopt_masters();
+  run.engine->sync_weights();
   run.worst_case_bytes = plan->worst_case_bytes();
 
   on_leader(comm, "starting", [&] {
@@ -263,8 +263,8 @@ Run Run::open(const Settings& settings, const Notify& notify, Communicator& comm
     announce(run, *plan, notify);
     if (earlier) announce_resume(run, changes, notify);
   });
-  together(comm, "starting",
-           [&] { run.source.keep_only_what_is_copied(run.engine->parameters()); });
+  collectively(comm, "starting",
+               [&] { run.source.keep_only_what_is_copied(run.engine->parameters()); });
   return run;
 }
 
@@ -284,9 +284,9 @@ void Run::save_checkpoint() {
   log([](MetricsLog& metrics) { metrics.sync(); });
   saying_what_is_kept(*this, [&] {
     const Checkpoints& all = folder->checkpoints();
-    together(engine->comm(), "saving", [&] { reopen_if_touched(*this); });
+    collectively(engine->comm(), "saving", [&] { reopen_if_touched(*this); });
     all.save(record, position, source, *engine);
-    together(engine->comm(), "saving", [&] { source.copy_from(all.folder_of(position.step)); });
+    collectively(engine->comm(), "saving", [&] { source.copy_from(all.folder_of(position.step)); });
     on_leader(engine->comm(), "removing old checkpoints",
               [&] { all.prune(options.keep_checkpoints, position.sound_step); });
   });
@@ -294,7 +294,7 @@ void Run::save_checkpoint() {
 
 void Run::export_model(const Notify& notify) {
   saying_what_is_kept(*this, [&] {
-    together(engine->comm(), "exporting", [&] { reopen_if_touched(*this); });
+    collectively(engine->comm(), "exporting", [&] { reopen_if_touched(*this); });
     turnout::export_model(engine->comm(), result(), source, engine->parameters(), position.step,
                           *options.save_dtype, notify);
   });

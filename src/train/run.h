@@ -1,9 +1,9 @@
 #pragma once
 
 #include "core/clock.h"
-#include "train/data/dataset.h"
-#include "train/planning/fit.h"
-#include "train/run_folder.h"
+#include "data/dataset.h"
+#include "planner/fit.h"
+#include "run/run_folder.h"
 
 namespace turnout {
 

@@ -10,12 +10,12 @@
 #include "core/interruption.h"
 #include "core/system.h"
 #include "io/text.h"
-#include "train/agreement.h"
-#include "train/learning_rate.h"
-#include "train/objective.h"
-#include "train/pace.h"
+#include "optim/learning_rate.h"
+#include "run/metrics/trace.h"
+#include "run/rank_consistency.h"
+#include "train/objectives/causal_lm.h"
 #include "train/run.h"
-#include "train/watch/trace.h"
+#include "train/step_timer.h"
 
 namespace turnout {
 namespace {
@@ -30,8 +30,8 @@ class Trainer {
         engine_(*run_.engine),
         schedule_(engine_.schedule(
             Purpose::train, engine_.layout().microbatches_in(options_.batch, options_.microbatch))),
-        pace_(run_, started_at),
-        load_watch_(run_.source.config.router.options.training, run_.position.warned),
+        timer_(run_, started_at),
+        load_monitor_(run_.source.config.router.options.training, run_.position.warned),
         first_step_(run_.position.step),
         saved_step_(first_step_) {
     if (!options_.trace.empty()) trace_.emplace(comm_);
@@ -44,11 +44,11 @@ class Trainer {
       const std::optional<StepReport> report = take_step();
       if (!report) break;
       judge_high_loss(report->loss);
-      if (on_any_rank(comm_, pace_.is_time_to_save(), "deciding to save")) check_and_save();
+      if (any_over_ranks(comm_, timer_.is_time_to_save(), "deciding to save")) check_and_save();
       stopping_ = saving_on_failure([&] {
         return all_stop([&] {
           if (callbacks_.on_step && comm_.leads()) callbacks_.on_step(*report);
-          return is_asked_to_stop() || pace_.lacks_time_for_a_step();
+          return is_asked_to_stop() || timer_.lacks_time_for_a_step();
         });
       });
     }
@@ -81,7 +81,7 @@ class Trainer {
     if (trace_) trace_->begin_step();
     const Index step = run_.position.step + 1;
     const auto batches = saving_on_failure([&] {
-      return made_together(comm_, "reading data", [&] {
+      return collectively(comm_, "reading data", [&] {
         return run_.data.step_batches(step, options_.microbatch, engine_.layout(), comm_.rank());
       });
     });
@@ -91,7 +91,7 @@ class Trainer {
     if (trace_) trace_->end_step();
 
     const double seconds = now() - start;
-    pace_.note_step(seconds);
+    timer_.note_step(seconds);
     StepReport report{.step = step,
                       .steps = options_.steps,
                       .loss = losses.cross_entropy,
@@ -102,7 +102,7 @@ class Trainer {
     const Index sent = comm_.bytes_sent() - sent_before;
     try {
       on_leader(comm_, "watching the load", [&] {
-        if (const auto warning = load_watch_.warning_after(step, losses.loads)) say(*warning);
+        if (const auto warning = load_monitor_.warning_after(step, losses.loads)) say(*warning);
       });
       report.val_loss = validate([&] { return must_stop(); });
     } catch (...) {
@@ -112,7 +112,7 @@ class Trainer {
       throw;
     }
     require_finite(report.val_loss.value_or(0), "validation loss", step);
-    report.seconds_left = pace_.seconds_left();
+    report.seconds_left = timer_.seconds_left();
     log(report, losses, seconds, sent);
     return report;
   }
@@ -136,7 +136,7 @@ class Trainer {
 
   void log(const StepReport& report, const Losses& losses, double seconds, Index bytes_sent) {
     const auto of_ranks = [&](Index own) {
-      const auto all = from_every_rank(comm_, static_cast<double>(own), "collecting metrics");
+      const auto all = all_gather_values(comm_, static_cast<double>(own), "collecting metrics");
       return std::vector<Index>(all.begin(), all.end());
     };
     if (rank_parameters_.empty()) rank_parameters_ = of_ranks(engine_.parameters().stored_count());
@@ -168,7 +168,7 @@ class Trainer {
                           checkpoints.folder_of(sound).string())
             : fmt::format("lower optimizer.lr and run again, to go on from step {}", sound + 1));
     on_leader(comm_, "stopping", [&] { checkpoints.set_aside_after(sound, "diverged"); });
-    together(comm_, "stopping", [&] { throw std::runtime_error(message); });
+    collectively(comm_, "stopping", [&] { throw std::runtime_error(message); });
     std::terminate();
   }
 
@@ -184,7 +184,7 @@ class Trainer {
 
   // How much worse the weights now do on the last batch from before the loss rose.
   std::optional<double> measure_damage() {
-    const DivergenceWatch& watch = run_.position.watch;
+    const DivergenceDetector& watch = run_.position.watch;
     if (watch.calm_step == 0 || std::isinf(options_.max_loss_rise)) return std::nullopt;
     const auto loss = loss_on_batch_of(watch.calm_step);
     return loss ? std::optional(*loss - watch.calm_loss) : std::nullopt;
@@ -192,7 +192,7 @@ class Trainer {
 
   // The loss of one small batch may jump by itself, so the latest batch must agree.
   bool is_sound_with(std::optional<double> damage) {
-    const DivergenceWatch& watch = run_.position.watch;
+    const DivergenceDetector& watch = run_.position.watch;
     if (!damage || watch.are_weights_sound(*damage, options_.max_loss_rise)) return true;
     const auto latest = loss_on_batch_of(run_.position.step);
     return latest && std::isfinite(*damage) && *latest <= watch.level + options_.max_loss_rise / 2;
@@ -208,7 +208,7 @@ class Trainer {
   }
 
   void judge_high_loss(double loss) {
-    DivergenceWatch& watch = run_.position.watch;
+    DivergenceDetector& watch = run_.position.watch;
     const double max_rise = options_.max_loss_rise;
     const auto damage = watch.wants_probe(max_rise) ? measure_damage() : std::nullopt;
     if (!damage) return;
@@ -232,7 +232,7 @@ class Trainer {
       position.sound_step = position.step;
     } else {
       save(is_sound);
-      pace_.note_save(now() - start);
+      timer_.note_save(now() - start);
     }
   }
 
@@ -240,7 +240,7 @@ class Trainer {
   void explain_stop_for_memory() {
     const Index needed = engine_.refused_bytes();
     if (needed == 0) return;
-    together(comm_, "stopping", [&] {
+    collectively(comm_, "stopping", [&] {
       const std::string message = fmt::format(
           "after step {}, routing needs at least {} on a rank, but {}; the run stops and loses "
           "nothing. Any routing fits in memory_limit={}MiB, or less with a lower microbatch",
@@ -266,7 +266,7 @@ class Trainer {
       stopping_ = owes_validation_ = true;
       return std::nullopt;
     }
-    pace_.note_validation(now() - start);
+    timer_.note_validation(now() - start);
     return losses->cross_entropy;
   }
 
@@ -284,7 +284,7 @@ class Trainer {
   // time_limit does not interrupt this one, or a long validation could hold a run up for ever.
   void finish_interrupted_validation() {
     const bool lacks = comm_.leads() && run_.folder->metrics().lacks_validation();
-    if (!on_any_rank(comm_, lacks, "resuming")) return;
+    if (!any_over_ranks(comm_, lacks, "resuming")) return;
     if (const auto loss = validate([&] { return is_asked_to_stop(); })) {
       require_finite(*loss, "validation loss", run_.position.step);
       run_.log([&](MetricsLog& metrics) { metrics.add_validation(*loss); });
@@ -295,12 +295,12 @@ class Trainer {
     return stopping_ || (callbacks_.should_stop && callbacks_.should_stop());
   }
 
-  bool must_stop() const { return is_asked_to_stop() || pace_.is_out_of_time(); }
+  bool must_stop() const { return is_asked_to_stop() || timer_.is_out_of_time(); }
 
   // Whether any rank wants to. Asking may call the user's code, and so may throw.
   bool all_stop(FunctionRef<bool()> wants_to) {
-    return on_any_rank(comm_, made_together(comm_, "deciding to stop", wants_to),
-                       "deciding to stop");
+    return any_over_ranks(comm_, collectively(comm_, "deciding to stop", wants_to),
+                          "deciding to stop");
   }
 
   // For what can throw between steps, while the state is whole.
@@ -331,8 +331,8 @@ class Trainer {
   const Options& options_;
   Engine& engine_;
   const Schedule schedule_;
-  Pace pace_;
-  LoadWatch load_watch_;
+  StepTimer timer_;
+  LoadMonitor load_monitor_;
   std::optional<Trace> trace_;
   std::vector<Index> rank_parameters_;
   std::optional<double> start_val_loss_;

@@ -71,7 +71,7 @@ TEST(SelfCheck, SlowRealModelsPass) {
                   .rope_dim = 64,
                   .lora_rank = 16,
                   .gate = {.top_k = 8,
-                           .score = GateOptions::Score::sigmoid,
+                           .score = RoutingOptions::Score::sigmoid,
                            .groups = 8,
                            .top_groups = 4,
                            .group_best = 2,
@@ -203,7 +203,7 @@ TEST(SelfCheck, StrayWritesAndSmallErrorsAreFound) {
 }
 
 TEST(SelfCheck, EveryKindOfGatePasses) {
-  using Gate = GateOptions;
+  using Gate = RoutingOptions;
   Context gpu = emulated_context("");
   KernelUse use = tiny_model();
   use.experts = 64;
@@ -284,7 +284,7 @@ TEST(SelfCheckDeathTest, SlowAnyBrokenKernelShows) {
   use.expert_width = 12;
   use.lora_rank = 4;
   use.vocabulary = 2051;
-  use.gate.noise = GateOptions::Noise::gaussian;
+  use.gate.noise = RoutingOptions::Noise::gaussian;
   use.gate.capacity_factor = 1;
   expect_any_broken_kernel_to_show(use, {.fast = {false, false, false}});
 }

@@ -80,10 +80,10 @@ TEST(Collectives, EveryRankGetsTheSame) {
     on_thread_ranks(ranks,
                     [&](Communicator& comm) {
                       std::vector<double> values{1, static_cast<double>(comm.rank())};
-                      sum_over_ranks(comm, values, "");
+                      all_reduce_sum(comm, values, "");
                       EXPECT_EQ(values, (std::vector{1.0 * ranks, 0.5 * ranks * (ranks - 1)}));
                       const auto texts =
-                          from_every_rank(comm, std::string(3 * comm.rank(), 'x'), "");
+                          all_gather_values(comm, std::string(3 * comm.rank(), 'x'), "");
                       for (Index rank = 0; rank < ranks; ++rank)
                         EXPECT_EQ(texts.at(rank), std::string(3 * rank, 'x'));
                     },
@@ -95,18 +95,18 @@ TEST(Collectives, OneRanksErrorBecomesEveryRanksAndTheyStayInStep) {
   std::atomic<int> told = 0;
   on_thread_ranks(4, [&](Communicator& comm) {
     try {
-      together(comm, "", [&] {
+      collectively(comm, "", [&] {
         if (comm.rank() >= 2) throw InputError("from " + std::to_string(comm.rank()));
       });
     } catch (const InputError& error) {
       told += is_shared_failure(comm) && std::string(error.what()) == "rank 2: from 2";
     }
-    EXPECT_TRUE(on_any_rank(comm, comm.rank() == 3, ""));
+    EXPECT_TRUE(any_over_ranks(comm, comm.rank() == 3, ""));
   });
   EXPECT_EQ(told, 4);
 }
 
-// tests/program/test_ranks.py starts these under mpirun.
+// tests/comm/test_ranks.py starts these under mpirun.
 
 TEST(DISABLED_OnMpi, MessagesArriveWholeHoweverTheyAreCut) {
   for (const Index largest : {100, 1000, 1 << 30}) {

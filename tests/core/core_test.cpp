@@ -34,7 +34,7 @@ TEST(Random, EverySizeIsPermuted) {
   for (const Index size : {1, 2, 3, 4, 5, 16, 17, 255, 1000}) {
     std::vector<Index> places(size), in_order(size);
     std::iota(in_order.begin(), in_order.end(), 0);
-    for (Index i = 0; i < size; ++i) places[i] = RandomStream(7, 0, "test").permuted(i, size);
+    for (Index i = 0; i < size; ++i) places[i] = CounterRng(7, 0, "test").permuted(i, size);
     EXPECT_TRUE(size < 16 || places != in_order);
     std::ranges::sort(places);
     EXPECT_EQ(places, in_order);
@@ -45,7 +45,7 @@ TEST(Random, NormalNumbersHaveTheRightMoments) {
   constexpr int kPairs = 20000;
   double sum = 0, squares = 0, fourths = 0, products = 0;
   for (int i = 0; i < kPairs; ++i) {
-    const auto [a, b] = RandomStream(1, 2, "test").normal_pair(i);
+    const auto [a, b] = CounterRng(1, 2, "test").normal_pair(i);
     sum += a + b;
     squares += a * a + b * b;
     fourths += std::pow(a, 4) + std::pow(b, 4);
@@ -59,11 +59,11 @@ TEST(Random, NormalNumbersHaveTheRightMoments) {
 }
 
 TEST(Random, SeedStepAndPurposeEachMatter) {
-  const auto bits = RandomStream(1, 2, "a").bits(0);
-  EXPECT_NE(RandomStream(2, 2, "a").bits(0), bits);
-  EXPECT_NE(RandomStream(1, 3, "a").bits(0), bits);
-  EXPECT_NE(RandomStream(1, 2, "b").bits(0), bits);
-  EXPECT_NE(RandomStream(2, 1, "a").bits(0), bits);
+  const auto bits = CounterRng(1, 2, "a").bits(0);
+  EXPECT_NE(CounterRng(2, 2, "a").bits(0), bits);
+  EXPECT_NE(CounterRng(1, 3, "a").bits(0), bits);
+  EXPECT_NE(CounterRng(1, 2, "b").bits(0), bits);
+  EXPECT_NE(CounterRng(2, 1, "a").bits(0), bits);
 }
 
 }  // namespace

@@ -5,13 +5,13 @@
 #include <cmath>
 
 #include "core/error.h"
+#include "data/corpus.h"
+#include "data/preparation.h"
 #include "io/checksum.h"
-#include "train/checkpoints.h"
-#include "train/data/corpus.h"
-#include "train/data/preparation.h"
-#include "train/defaults.h"
-#include "train/planning/fit.h"
-#include "train/watch/history.h"
+#include "planner/fit.h"
+#include "report/history.h"
+#include "run/checkpoints.h"
+#include "settings/resolve.h"
 
 namespace turnout::testing {
 namespace {
@@ -196,7 +196,7 @@ void read_adapter(std::string_view input, const Path& folder) {
   put(folder / "adapter_config.json", config);
   if (base) put(folder / "turnout_base.json", *base);
   const StoredAdapter adapter(folder);
-  const auto scale = adapter.tuning().adapted.begin()->second.scale();
+  const auto scale = adapter.finetune().adapted.begin()->second.scale();
   expect(std::isfinite(scale) && scale > 0 && !adapter.fingerprint().whole.empty());
   expect(!base || !adapter.base().fingerprint.empty());
 }

@@ -1,12 +1,12 @@
 #include <cmath>
 
+#include "data/find_files.h"
+#include "data/token_file.h"
 #include "io/atomic.h"
-#include "io/find_files.h"
 #include "io/safetensors.h"
-#include "io/token_file.h"
+#include "settings/given.h"
 #include "support/reference.h"
 #include "support/scratch.h"
-#include "train/options.h"
 
 namespace turnout::testing {
 namespace {

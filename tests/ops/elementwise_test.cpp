@@ -89,7 +89,7 @@ TEST_P(Elementwise, RandomValuesDoNotDependOnTheBackEnd) {
   // Longer than a GPU uploads at once.
   const Index size = GetParam().name == "gpu_bf16_plain" ? (Index{1} << 22) + 5 : 1001;
   const Tensor got = empty({size}), want = empty({size});
-  const RandomStream stream(3, 0, "weights");
+  const CounterRng stream(3, 0, "weights");
   fill_normal(context, got, stream, 0.02F, 7);
   Context host = cpu_context(1);
   fill_normal(host, {want.data(), dtype(), {size}}, stream, 0.02F, 7);

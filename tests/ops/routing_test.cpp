@@ -7,8 +7,8 @@
 
 #include "backend/factory.h"
 #include "ops/elementwise.h"
-#include "ops/gate_capacity.h"
-#include "ops/residual.h"
+#include "ops/routing_capacity.h"
+#include "ops/shared_expert_gate.h"
 #include "support/kernel_test.h"
 
 // tests/python/test_route.py compares every option with a dense reference. These cover each
@@ -17,13 +17,13 @@
 namespace turnout::testing {
 namespace {
 
-using Score = GateOptions::Score;
+using Score = RoutingOptions::Score;
 
 struct RouterReference {
   Array chosen, weights;
   double balance = 0, z = 0;
 
-  RouterReference(Array& logits, const GateOptions& options)
+  RouterReference(Array& logits, const RoutingOptions& options)
       : chosen(Shape{logits.size(0), options.top_k}), weights(chosen.shape()) {
     const Index tokens = logits.size(0), experts = logits.size(1), top_k = options.top_k;
     const bool is_sigmoid = options.score == Score::sigmoid;
@@ -55,7 +55,7 @@ struct RouterReference {
 
 class Gates : public KernelTest {
  protected:
-  void allocate(const GateOptions& options, const GateInputs& inputs) {
+  void allocate(const RoutingOptions& options, const RoutingInputs& inputs) {
     routing = Routing::allocate(arena, options, inputs);
     report = {empty({2}, DType::f32), empty({inputs.logits.size(1)}, DType::i64),
               empty({1}, DType::i64)};
@@ -63,7 +63,7 @@ class Gates : public KernelTest {
     d_logits = empty(inputs.logits.shape(), DType::f32);
   }
 
-  void run(const GateOptions& options, const GateInputs& inputs) {
+  void run(const RoutingOptions& options, const RoutingInputs& inputs) {
     allocate(options, inputs);
     run_on_any_threads({routing.chosen, routing.weights, report.losses, report.counts, d_logits},
                        [&](Context& own) {
@@ -73,7 +73,7 @@ class Gates : public KernelTest {
   }
 
   Routing routing;
-  GateReport report;
+  RoutingReport report;
   RoutingGradients gradients;
   Tensor d_logits;
 };
@@ -82,9 +82,9 @@ TEST_P(Gates, WeightsAndLossesMatchTheReference) {
   int trial = 0;
   for (const Shape& shape : {Shape{131, 2, 1}, Shape{5, 37, 8}, Shape{9, 4, 4}, Shape{1, 16, 2}}) {
     for (const bool normalize : {false, true}) {
-      const GateOptions options{.top_k = shape[2],
-                                .score = trial++ % 3 == 2 ? Score::sigmoid : Score::softmax,
-                                .normalize = normalize};
+      const RoutingOptions options{.top_k = shape[2],
+                                   .score = trial++ % 3 == 2 ? Score::sigmoid : Score::softmax,
+                                   .normalize = normalize};
       const Tensor logits = random({shape[0], shape[1]}, DType::f32, 2);
       run(options, {logits, 1});
       Array x = logits;
@@ -121,22 +121,22 @@ TEST_P(Gates, AnyOptionsOnAnyLogitsGiveDistinctExpertsWithinCapacity) {
     const Index tokens = trial < 2 ? trial : between(2, is_on_gpu() ? 60 : 300),
                 groups = between(1, 3);
     const Index size = between(2, 5), experts = groups * size, top_groups = between(1, groups);
-    const GateOptions options{.top_k = between(2, top_groups * size),
-                              .score = Score(between(0, 1)),
-                              .force = GateOptions::Force(trial % 9 < 3 ? trial % 9 : 0),
-                              .noise = GateOptions::Noise(between(0, 3)),
-                              .groups = groups,
-                              .top_groups = top_groups,
-                              .group_best = between(1, size),
-                              .capacity_factor = double(between(1, 12)) / 8,
-                              .drop_policy = GateOptions::DropPolicy(trial % 5),
-                              .normalize = between(0, 1) == 1,
-                              .normalize_after_drop = between(0, 1) == 1,
-                              .balance_loss = GateOptions::BalanceLoss(trial % 4),
-                              .balances_plain_top_k = between(0, 1) == 1};
-    const GateInputs inputs{random({tokens, experts}, DType::f32), between(1, 40),
-                            random_integers(tokens, 0, 4), random({experts}, DType::f32),
-                            random_integers(experts, 0, 9)};
+    const RoutingOptions options{.top_k = between(2, top_groups * size),
+                                 .score = Score(between(0, 1)),
+                                 .force = RoutingOptions::Force(trial % 9 < 3 ? trial % 9 : 0),
+                                 .noise = RoutingOptions::Noise(between(0, 3)),
+                                 .groups = groups,
+                                 .top_groups = top_groups,
+                                 .group_best = between(1, size),
+                                 .capacity_factor = double(between(1, 12)) / 8,
+                                 .drop_policy = RoutingOptions::DropPolicy(trial % 5),
+                                 .normalize = between(0, 1) == 1,
+                                 .normalize_after_drop = between(0, 1) == 1,
+                                 .balance_loss = RoutingOptions::BalanceLoss(trial % 4),
+                                 .balances_plain_top_k = between(0, 1) == 1};
+    const RoutingInputs inputs{random({tokens, experts}, DType::f32), between(1, 40),
+                               random_integers(tokens, 0, 4), random({experts}, DType::f32),
+                               random_integers(experts, 0, 9)};
     for (Index i = 0; i < inputs.logits.elements(); i += between(1, 30)) {
       inputs.logits.data<float>()[i] = i % 3 == 0 ? NAN : i % 3 == 1 ? INFINITY : -INFINITY;
     }
@@ -225,8 +225,8 @@ TEST_P(Gates, TheSharedGateIsASigmoid) {
 }
 
 TEST_P(Gates, JitterDrawsOneNumberForEachElementOfTheStep) {
-  const GateDraws draws{.seed = 5, .step = 2, .layer = 1, .first_token = Index{1} << 33};
-  const RandomStream stream = draws.stream("jitter");
+  const RoutingRng draws{.seed = 5, .step = 2, .layer = 1, .first_token = Index{1} << 33};
+  const CounterRng stream = draws.stream("jitter");
   for (const Index hidden : {1, 37, 520}) {
     for (const Write write : {Write::overwrite, Write::accumulate}) {
       const Tensor input = random({7, hidden}), out = random({7, hidden});
@@ -252,8 +252,8 @@ TEST_P(Gates, TheBiasMovesByItsRateHoweverLargeTheCounts) {
 }
 
 TEST_P(Gates, TheSeedAndTheLossesGradientsMayBeTensors) {
-  const GateOptions options{.top_k = 2, .noise = GateOptions::Noise::gaussian};
-  GateInputs inputs{.logits = random({9, 5}, DType::f32), .sequence_length = 9, .draws = {77}};
+  const RoutingOptions options{.top_k = 2, .noise = RoutingOptions::Noise::gaussian};
+  RoutingInputs inputs{.logits = random({9, 5}, DType::f32), .sequence_length = 9, .draws = {77}};
   run(options, inputs);
   inputs.draws = {.seed_tensor = integers({77})};
   const Tensor d_losses = empty({kRouterLosses}, DType::f32), again = empty({9, 5}, DType::f32);
@@ -265,8 +265,8 @@ TEST_P(Gates, TheSeedAndTheLossesGradientsMayBeTensors) {
 }
 
 TEST_P(Gates, ABadExpertOrCountIsRefused) {
-  const GateOptions options{.top_k = 2, .balance_loss = GateOptions::BalanceLoss::batch};
-  const GateInputs inputs{random({9, 3}, DType::f32), 9, {}, {}, integers({1, 2, 3})};
+  const RoutingOptions options{.top_k = 2, .balance_loss = RoutingOptions::BalanceLoss::batch};
+  const RoutingInputs inputs{random({9, 3}, DType::f32), 9, {}, {}, integers({1, 2, 3})};
   run(options, inputs);
   for (const Tensor& ids : {routing.chosen, routing.selected}) {
     const Index before = std::exchange(ids.data<Index>()[5], 1'000'000'007);
@@ -310,29 +310,30 @@ class GpuGates : public Gates {
 
   bool one_in(Index count) { return between(1, count) == 1; }
 
-  GateOptions draw_options(Index groups, Index size, Logits kind) {
-    using enum GateOptions::DropPolicy;
+  RoutingOptions draw_options(Index groups, Index size, Logits kind) {
+    using enum RoutingOptions::DropPolicy;
     const Index top_groups = between(1, groups);
-    GateOptions options{.top_k = between(1, std::min<Index>(top_groups * size, one_in(8) ? 70 : 8)),
-                        .score = Score(between(0, 1)),
-                        .force = GateOptions::Force(one_in(6) ? between(1, 2) : 0),
-                        .noise = GateOptions::Noise(one_in(2) ? between(1, 3) : 0),
-                        .noise_scale = float(between(1, 20)),
-                        .groups = groups,
-                        .top_groups = top_groups,
-                        .group_best = between(1, std::min<Index>(size, 3)),
-                        .groups_score_logits = one_in(2),
-                        .capacity_factor = one_in(3) ? INFINITY : double(between(1, 15)) / 10,
-                        .min_capacity = one_in(3) ? between(1, 4) : 0,
-                        .preset = GateOptions::Preset(between(0, 3)),
-                        .drop_policy = GateOptions::DropPolicy(between(0, 4)),
-                        .normalize = one_in(2),
-                        .normalize_after_drop = one_in(2),
-                        .least_divisor = one_in(4) ? 0.37F : 1e-20F,
-                        .scale = one_in(2) ? 2.5F : 1,
-                        .balance_loss = GateOptions::BalanceLoss(between(0, 3)),
-                        .balances_plain_top_k = one_in(3)};
-    if (options.top_k == 1 && options.noise == GateOptions::Noise::gumbel_second)
+    RoutingOptions options{
+        .top_k = between(1, std::min<Index>(top_groups * size, one_in(8) ? 70 : 8)),
+        .score = Score(between(0, 1)),
+        .force = RoutingOptions::Force(one_in(6) ? between(1, 2) : 0),
+        .noise = RoutingOptions::Noise(one_in(2) ? between(1, 3) : 0),
+        .noise_scale = float(between(1, 20)),
+        .groups = groups,
+        .top_groups = top_groups,
+        .group_best = between(1, std::min<Index>(size, 3)),
+        .groups_score_logits = one_in(2),
+        .capacity_factor = one_in(3) ? INFINITY : double(between(1, 15)) / 10,
+        .min_capacity = one_in(3) ? between(1, 4) : 0,
+        .preset = RoutingOptions::Preset(between(0, 3)),
+        .drop_policy = RoutingOptions::DropPolicy(between(0, 4)),
+        .normalize = one_in(2),
+        .normalize_after_drop = one_in(2),
+        .least_divisor = one_in(4) ? 0.37F : 1e-20F,
+        .scale = one_in(2) ? 2.5F : 1,
+        .balance_loss = RoutingOptions::BalanceLoss(between(0, 3)),
+        .balances_plain_top_k = one_in(3)};
+    if (options.top_k == 1 && options.noise == RoutingOptions::Noise::gumbel_second)
       options.noise = {};
     // Such rows give scores that differ by a rounding or a NaN's sign, which back ends need not
     // share.
@@ -354,7 +355,7 @@ class GpuGates : public Gates {
     return logits;
   }
 
-  void compare_with_the_cpu(const GateOptions& options, const GateInputs& inputs) {
+  void compare_with_the_cpu(const RoutingOptions& options, const RoutingInputs& inputs) {
     allocate(options, inputs);
     Context& gpu = one_in(2) ? context : reversed_;
     route_forward(gpu, options, inputs, routing, report);
@@ -367,7 +368,7 @@ class GpuGates : public Gates {
     const auto like = [&](const Tensor& tensor) {
       return host.allocate("test", tensor.dtype(), tensor.shape());
     };
-    const GateReport reported{like(report.losses), like(report.counts), like(report.dropped)};
+    const RoutingReport reported{like(report.losses), like(report.counts), like(report.dropped)};
     const Tensor d_want = like(d_logits);
     route_forward(cpu, options, inputs, want, reported);
     route_backward(cpu, options, inputs, want, gradients, d_want);
@@ -375,7 +376,7 @@ class GpuGates : public Gates {
     ASSERT_TRUE(close(routing.chosen, want.chosen, 0));
     EXPECT_TRUE(close(report.counts, reported.counts, 0));
     EXPECT_TRUE(close(report.dropped, reported.dropped, 0));
-    EXPECT_TRUE(close(routing.pressure, want.pressure, 0));
+    EXPECT_TRUE(close(routing.aux_gradient, want.aux_gradient, 0));
     EXPECT_TRUE(agree(routing.weights, want.weights));
     for (const RouterLoss loss : {kBalanceLoss, kZLoss}) {
       EXPECT_TRUE(agree(report.losses.slice(0, loss, 1), reported.losses.slice(0, loss, 1)));
@@ -394,7 +395,7 @@ TEST_P(GpuGates, AnyOptionsGiveWhatTheCpuGives) {
     const Index tokens = trial < 8 ? trial / 4 : between(2, 20), groups = between(1, 4);
     const Index size = between(1, one_in(4) ? 40 : 6), experts = groups * size;
     const auto kind = Logits(trial % 4);
-    const GateOptions options = draw_options(groups, size, kind);
+    const RoutingOptions options = draw_options(groups, size, kind);
     compare_with_the_cpu(options,
                          {.logits = draw_logits(tokens, experts, kind),
                           .sequence_length = between(1, 12),
@@ -408,8 +409,8 @@ TEST_P(GpuGates, AnyOptionsGiveWhatTheCpuGives) {
 TEST_P(GpuGates, AWarpTakesSeveralTokensAndASequenceSeveralBlocks) {
   compare_with_the_cpu({.top_k = 1,
                         .capacity_factor = 1,
-                        .drop_policy = GateOptions::DropPolicy::random,
-                        .balance_loss = GateOptions::BalanceLoss::sequence},
+                        .drop_policy = RoutingOptions::DropPolicy::random,
+                        .balance_loss = RoutingOptions::BalanceLoss::sequence},
                        {random({8300, 3}, DType::f32), 700, random_integers(8300, 0, 9),
                         random({3}, DType::f32, 0.1F)});
 }
@@ -420,16 +421,16 @@ TEST_P(GpuGates, ExpertsMayOutnumberTheSharedCountersAndGroupsTheLanes) {
                         .top_groups = 35,
                         .groups_score_logits = true,
                         .normalize = true,
-                        .balance_loss = GateOptions::BalanceLoss::sequence},
+                        .balance_loss = RoutingOptions::BalanceLoss::sequence},
                        {random({5, 1100}, DType::f32), 3});
 }
 
 TEST_P(GpuGates, TheWorkspaceDoesNotDependOnTheSequenceLength) {
-  const GateOptions options{.top_k = 2, .balance_loss = GateOptions::BalanceLoss::sequence};
+  const RoutingOptions options{.top_k = 2, .balance_loss = RoutingOptions::BalanceLoss::sequence};
   const auto peak = [&](Index sequence_length) {
     Context dry = context.in_mode(Mode::dry_run);
     Arena shapes = dry.new_arena();
-    const GateInputs inputs{shapes.allocate("test", DType::f32, {4096, 64}), sequence_length};
+    const RoutingInputs inputs{shapes.allocate("test", DType::f32, {4096, 64}), sequence_length};
     route_forward(
         dry, options, inputs, Routing::allocate(shapes, options, inputs),
         {shapes.allocate("test", DType::f32, {kRouterLosses}),
@@ -443,8 +444,9 @@ INSTANTIATE_TEST_SUITE_P(On, GpuGates, ::testing::Values(KernelCase{"gpu_f32", D
                          ::testing::PrintToStringParamName());
 
 TEST(Capacity, EachSystemRoundsAsItDoesItself) {
-  using enum GateOptions::Preset;
-  const auto capacity = [](GateOptions::Preset preset, Index tokens, Index top_k, double factor) {
+  using enum RoutingOptions::Preset;
+  const auto capacity = [](RoutingOptions::Preset preset, Index tokens, Index top_k,
+                           double factor) {
     return capacity_of({.top_k = top_k, .capacity_factor = factor, .preset = preset}, tokens, 4);
   };
   EXPECT_EQ(capacity(none, 50, 1, 1.2), 15);

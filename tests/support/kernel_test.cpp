@@ -61,12 +61,12 @@ KernelTest::KernelTest() {
 
 Index KernelTest::between(Index lowest, Index highest) {
   return lowest +
-         static_cast<Index>(RandomStream(1, 0, "size").bits(draws_++) % (highest - lowest + 1));
+         static_cast<Index>(CounterRng(1, 0, "size").bits(draws_++) % (highest - lowest + 1));
 }
 
 Tensor KernelTest::random(const Shape& shape, DType type, float deviation) {
   const Tensor tensor = empty(shape, type);
-  fill_normal(context, tensor, RandomStream(1, draws_++, "values"), deviation);
+  fill_normal(context, tensor, CounterRng(1, draws_++, "values"), deviation);
   return tensor;
 }
 

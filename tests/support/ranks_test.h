@@ -9,7 +9,7 @@
 #include "support/reference.h"
 #include "support/scratch.h"
 #include "support/thread_ranks.h"
-#include "train/objective.h"
+#include "train/objectives/causal_lm.h"
 #include "train/run.h"
 
 // Whole runs of a tiny model, with threads as ranks.
@@ -35,7 +35,7 @@ class Ranks : public ScratchTest {
     Json config = Json::parse(small_config());
     config.update({{"num_hidden_layers", 4}, {"num_experts", 5}, {"vocab_size", 23}});
     std::vector<std::uint16_t> tokens(300);
-    for (Index i = 0; i < 300; ++i) tokens[i] = RandomStream(0, 0, "").bits(i) % 23;
+    for (Index i = 0; i < 300; ++i) tokens[i] = CounterRng(0, 0, "").bits(i) % 23;
     base = fmt::format(
         "model={} data={} val_data={} steps=2 batch=8 microbatch=1 seq_len=5 threads=1 device=cpu "
         "precision=f32 "

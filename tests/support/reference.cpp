@@ -12,7 +12,7 @@ Array::Array(const Tensor& tensor) : Array(tensor.shape()) {
   for (Index i = 0; i < tensor.elements(); ++i) {
     Index at = 0;
     Index rest = i;
-    for (int axis = tensor.rank() - 1; axis >= 0; --axis) {
+    for (int axis = tensor.ndim() - 1; axis >= 0; --axis) {
       at += rest % tensor.size(axis) * tensor.stride(axis);
       rest /= tensor.size(axis);
     }

@@ -43,7 +43,7 @@ class DelayedTransport final : public Transport {
  private:
   std::unique_ptr<Transfer> delayed(const Tensor& data, std::unique_ptr<Transfer> transfer) {
     expect(data.bytes() <= network_.largest_message);
-    const double delay = network_.longest_delay * RandomStream(0, rank(), "").uniform(transfers_++);
+    const double delay = network_.longest_delay * CounterRng(0, rank(), "").uniform(transfers_++);
     return std::make_unique<DelayedTransfer>(std::move(transfer), now() + delay);
   }
 

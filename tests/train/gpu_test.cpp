@@ -1,4 +1,4 @@
-// Whole runs on the emulator. tests/program/test_devices.py has MPI, chats and the messages.
+// Whole runs on the emulator. tests/planner/test_devices.py has MPI, chats and the messages.
 
 #include "comm/collectives.h"
 #include "emulator/emulator.h"
@@ -124,7 +124,7 @@ TEST_F(GpuRuns, ARankThatHangsEndsTheOthersWaitOnTheGpu) {
   const auto stall = [&](Communicator& comm) {
     const auto run = turnout::Run::open(
         with("run", "device=emulator mesh.fsdp=2"), [](std::string_view) {}, comm);
-    if (comm.rank() == 1) return void(on_any_rank(comm, false, "never reached"));
+    if (comm.rank() == 1) return void(any_over_ranks(comm, false, "never reached"));
     comm.set_timeout(0.05);
     run.engine->update({.epsilon = 1});
     const auto batches = run.data.step_batches(1, 1, run.engine->layout(), 0);

@@ -1,4 +1,4 @@
-// Threads stand in for ranks here. tests/program/test_ranks.py runs the same code on MPI.
+// Threads stand in for ranks here. tests/comm/test_ranks.py runs the same code on MPI.
 
 #include <fmt/ranges.h>
 
@@ -8,10 +8,10 @@
 #include "core/random.h"
 #include "io/json.h"
 #include "ops/vocabulary.h"
+#include "planner/forecast.h"
 #include "support/ranks_test.h"
 #include "support/reference.h"
-#include "train/objective.h"
-#include "train/planning/forecast.h"
+#include "train/objectives/causal_lm.h"
 #include "train/run.h"
 
 namespace turnout::testing {
@@ -115,7 +115,7 @@ TEST_F(Ranks, UnequalMicroBatchesTrainAndScoreAsOnOneRank) {
                        const Array each = state.heads.at(0).token_losses;
                        for (const double loss : each.values()) scored += loss;
                      });
-      sum_over_ranks(comm, {&scored, 1}, "");
+      all_reduce_sum(comm, {&scored, 1}, "");
       EXPECT_EQ(losses.targets, 34);
       EXPECT_EQ(losses.loads[0].dropped > 0, !more.empty());
       if (comm.leads())

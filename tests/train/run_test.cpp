@@ -1,10 +1,10 @@
 #include <algorithm>
 #include <numeric>
 
+#include "data/dataset.h"
+#include "optim/learning_rate.h"
 #include "support/reference.h"
 #include "support/scratch.h"
-#include "train/data/dataset.h"
-#include "train/learning_rate.h"
 
 namespace turnout::testing {
 namespace {
@@ -175,10 +175,10 @@ TEST_F(RunTest, NoTokenSeesOrPredictsAnotherFile) {
   EXPECT_EQ(batch.positions, (std::vector<Index>{0, 1, 2, 0, 1, 0}));
   EXPECT_EQ(batch.document_offsets, (std::vector<Index>{0, 3, 5, 6}));
   EXPECT_EQ(batch.target_count, 5);
-  batch.look_ahead(2);
-  EXPECT_EQ(batch.ahead[0].tokens, (std::vector<Index>{'b', 'c', 0, 'e', 0, 0}));
-  EXPECT_EQ(batch.ahead[0].targets, (std::vector<Index>{'c', -1, -1, 'f', -1, -1}));
-  EXPECT_EQ(batch.ahead[1].target_count, 0);
+  batch.add_mtp_inputs(2);
+  EXPECT_EQ(batch.mtp[0].tokens, (std::vector<Index>{'b', 'c', 0, 'e', 0, 0}));
+  EXPECT_EQ(batch.mtp[0].targets, (std::vector<Index>{'c', -1, -1, 'f', -1, -1}));
+  EXPECT_EQ(batch.mtp[1].target_count, 0);
 }
 
 TEST_F(RunTest, StoppingAtEveryStepChangesNoBit) {

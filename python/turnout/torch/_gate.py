@@ -51,7 +51,7 @@ def checked_gate(
 def _empty_results(
     logits: Tensor, settings: str, top_k: int, training: bool, length: int, *_: Tensor | None
 ) -> tuple[Tensor, ...]:
-    """weights, losses, chosen, counts, dropped; then selected and pressure, for the way back."""
+    """weights, losses, chosen, counts, dropped; then selected and aux_gradient, for the way back."""
     tokens, experts = logits.shape
     parts = torch.sym_max((tokens + length - 1) // length, 1)
 
@@ -82,7 +82,7 @@ def _forward(
 ) -> tuple[Tensor, ...]:
     gate = checked_gate(settings, logits.shape[1], top_k, bias is not None, training)
     results = _empty_results(logits, settings, top_k, training, length)
-    names = ("weights", "losses", "chosen", "counts", "dropped", "selected", "pressure")
+    names = ("weights", "losses", "chosen", "counts", "dropped", "selected", "aux_gradient")
     tensors = {name: lend_output(result) for name, result in zip(names, results, strict=True)}
     for name, tensor, dtype in [
         ("logits", logits, torch.float32),
@@ -115,7 +115,7 @@ def _backward(
     seed: Tensor | None,
     chosen: Tensor,
     selected: Tensor,
-    pressure: Tensor,
+    aux_gradient: Tensor,
     d_weights: Tensor,
     d_losses: Tensor,
 ) -> Tensor:
@@ -124,7 +124,7 @@ def _backward(
         "logits": lend_dense(logits, torch.float32),
         "chosen": lend_dense(chosen, torch.int64),
         "selected": lend_dense(selected, torch.int64),
-        "pressure": lend_dense(pressure, torch.float32),
+        "aux_gradient": lend_dense(aux_gradient, torch.float32),
         "d_weights": lend_dense(d_weights, torch.float32),
         "d_losses": lend_dense(d_losses, torch.float32),
         "seed": lend_seed(seed),
@@ -138,9 +138,9 @@ def _backward(
 
 def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
     logits, *ctx.options, seed = inputs[:6]
-    _, _, chosen, *_, selected, pressure = output
-    ctx.save_for_backward(logits, seed, chosen, selected, pressure)
-    ctx.mark_non_differentiable(pressure)
+    _, _, chosen, *_, selected, aux_gradient = output
+    ctx.save_for_backward(logits, seed, chosen, selected, aux_gradient)
+    ctx.mark_non_differentiable(aux_gradient)
 
 
 def _differentiate(
@@ -165,7 +165,7 @@ _gate_backward = torch.library.custom_op(
     "turnout::route_backward",
     _backward,
     mutates_args=(),
-    schema=f"(Tensor logits, {_OPTIONS}, Tensor chosen, Tensor selected, Tensor pressure,"
+    schema=f"(Tensor logits, {_OPTIONS}, Tensor chosen, Tensor selected, Tensor aux_gradient,"
     " Tensor d_weights, Tensor d_losses) -> Tensor",
 )
 _gate_backward.register_fake(empty_floats)

@@ -33,7 +33,7 @@ std::vector<Case> cases_for(const KernelUse& use) {
 }
 
 std::vector<Index> draw_integers(Index count, Index limit) {
-  const RandomStream random(0, limit, "kernel check");
+  const CounterRng random(0, limit, "kernel check");
   std::vector<Index> values(count);
   for (Index i = 0; i < count; ++i) values[i] = static_cast<Index>(random.bits(i) % limit);
   return values;

@@ -95,7 +95,7 @@ void Trial::draw(const Tensor& tensor, Spread spread) {
   if (context_.is_dry_run()) return;
   constexpr Index kPeriod = 65521;
   const Index size = tensor.elements(), period = std::min(size, kPeriod);
-  const RandomStream random(0, std::ssize(buffers_), "kernel check");
+  const CounterRng random(0, std::ssize(buffers_), "kernel check");
   std::vector<float> wide(period + 1);
   std::vector<Bf16> rounded(period);
   for (Index i = 0; i < period; ++i) {

@@ -29,7 +29,7 @@ inline bool is_bf16(const Tensor& tensor) { return tensor.dtype() == DType::bf16
 /// A matrix indexed by (outer, depth); with three axes, the one at `group`. `row_picks` needs
 /// contiguous rows.
 inline Operand operand_of(const Tensor& tensor, Index group = 0, const Index* row_picks = nullptr) {
-  const int outer = tensor.rank() - 2;
+  const int outer = tensor.ndim() - 2;
   const bool along_depth = tensor.stride(outer + 1) == 1 || tensor.size(outer + 1) == 1;
   return {row_of(tensor, group), tensor.stride(along_depth ? outer : outer + 1), along_depth,
           row_picks};

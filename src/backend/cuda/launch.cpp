@@ -17,7 +17,7 @@ void call_library(Context& context, const Call& call, Index scratch_bytes) {
 
 bool has_aligned_rows(const Tensor& tensor) {
   auto starts = reinterpret_cast<std::intptr_t>(tensor.data());
-  for (int axis = 0; axis < tensor.rank() - 1; ++axis) {
+  for (int axis = 0; axis < tensor.ndim() - 1; ++axis) {
     if (tensor.size(axis) > 1) starts |= tensor.stride(axis) * size_of(tensor.dtype());
   }
   return starts % kPackBytes == 0;
@@ -25,10 +25,10 @@ bool has_aligned_rows(const Tensor& tensor) {
 
 Rows rows_of(const Tensor& tensor) {
   if (!tensor) return {};
-  const bool is_vector = tensor.rank() == 1;
-  const Index width = tensor.size(is_vector ? 0 : 1) * (tensor.rank() == 3 ? tensor.size(2) : 1);
+  const bool is_vector = tensor.ndim() == 1;
+  const Index width = tensor.size(is_vector ? 0 : 1) * (tensor.ndim() == 3 ? tensor.size(2) : 1);
   const Index stride = is_vector || tensor.size(0) == 1 ? 0 : tensor.stride(0);
-  expect(tensor.rank() < 3 || tensor.size(1) == 1 || tensor.stride(1) == tensor.size(2));
+  expect(tensor.ndim() < 3 || tensor.size(1) == 1 || tensor.stride(1) == tensor.size(2));
   const Index starts =
       reinterpret_cast<std::intptr_t>(tensor.data()) | stride * size_of(tensor.dtype());
   return {pointer<char>(tensor), stride, width, tensor.dtype() == DType::bf16,

@@ -10,7 +10,7 @@ namespace {
 
 template <class Unit>
 void start_strided_copy(Driver& driver, const Tensor& from, const Tensor& to, StreamHandle stream) {
-  const int rows = from.rank() - 2;
+  const int rows = from.ndim() - 2;
   const Index element = size_of(from.dtype());
   const auto view = [&](const Tensor& tensor) -> typename StridedCopy<Unit>::View {
     return {pointer<char>(tensor), tensor.stride(0) * element, tensor.stride(rows) * element};
@@ -106,7 +106,7 @@ void GpuStream::copy(const Tensor& from, const Tensor& to) {
   if (from.is_contiguous() && to.is_contiguous()) {
     return succeed(driver_.copy(to.data(), from.data(), from.bytes(), handle_));
   }
-  const Index row_bytes = from.size(from.rank() - 1) * size_of(from.dtype());
+  const Index row_bytes = from.size(from.ndim() - 1) * size_of(from.dtype());
   row_bytes % kPackBytes == 0 && has_aligned_rows(from) && has_aligned_rows(to)
       ? start_strided_copy<Words>(driver_, from, to, handle_)
       : start_strided_copy<std::uint16_t>(driver_, from, to, handle_);

@@ -28,17 +28,17 @@ struct ScratchLayout {
 
 // Memory that is prefetched a share at a time.
 struct Shares {
-  Lookahead::Runs left{};
+  Prefetcher::Runs left{};
   Index each = 0;
 
-  static Shares of_size(const Lookahead::Runs& runs, Index size) { return {runs, size}; }
-  static Shares evenly(const Lookahead::Runs& runs, Index shares) {
+  static Shares of_size(const Prefetcher::Runs& runs, Index size) { return {runs, size}; }
+  static Shares evenly(const Prefetcher::Runs& runs, Index shares) {
     return {runs, shares == 1 ? runs.count : ceil_div(runs.count, shares)};
   }
 
-  Lookahead::Runs next() {
-    const Lookahead::Runs share{left.start, left.picks, left.stride, left.bytes,
-                                std::min(each, left.count)};
+  Prefetcher::Runs next() {
+    const Prefetcher::Runs share{left.start, left.picks, left.stride, left.bytes,
+                                 std::min(each, left.count)};
     left.skip(share.count);
     return share;
   }
@@ -119,7 +119,7 @@ class TileWorker {
   }
 
   Operand output_of(const TileTask& task) const {
-    return operand_of(job_.out, job_.out.rank() == 3 ? task.group : 0)
+    return operand_of(job_.out, job_.out.ndim() == 3 ? task.group : 0)
         .from(output_row(task), task.column);
   }
 
@@ -213,7 +213,7 @@ class TileWorker {
   Index strip_rows_;
   float* scratch_;
   ScratchLayout layout_;
-  Lookahead ahead_;
+  Prefetcher ahead_;
   Shares next_left_;
   std::array<Shares, 2> next_right_;
   std::vector<Shares> outputs_;

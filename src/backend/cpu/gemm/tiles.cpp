@@ -57,7 +57,7 @@ void TiledProduct::run_into(Index groups, ProductOf product_of, const Tensor& ou
   job.streams = !job.accumulates && out.bytes() >= kStreamedBytes &&
                 is_aligned(kernel_.panel_columns * size) &&
                 is_aligned(std::bit_cast<std::uintptr_t>(out.data())) &&
-                is_aligned(out.stride(0) * size) && is_aligned(out.stride(out.rank() - 2) * size);
+                is_aligned(out.stride(0) * size) && is_aligned(out.stride(out.ndim() - 2) * size);
   run(groups, product_of, job);
 }
 

@@ -4,12 +4,12 @@
 
 namespace turnout::cpu {
 
-void jitter(Context& context, const Tensor& input, float spread, const GateDraws& draws,
+void jitter(Context& context, const Tensor& input, float spread, const RoutingRng& draws,
             const Tensor& out, Write write) {
   const Index hidden = input.size(1);
   const Arena::Scope scope(context.workspace());
   const Tensor scratch = worker_scratch(context, "jitter", hidden);
-  const RandomStream random = draws.stream("jitter");
+  const CounterRng random = draws.stream("jitter");
   parallel_rows(context, {input.size(0), hidden}, [&](Index token, Index, int worker) {
     auto* values = scratch.row<float>(worker);
     simd_of(context).scale(row_of(input, token), 1, values, hidden, false);

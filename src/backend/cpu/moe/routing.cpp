@@ -3,11 +3,11 @@
 
 #include "backend/cpu/ids.h"
 #include "backend/cpu/kernels.h"
-#include "backend/cpu/moe/gate.h"
+#include "backend/cpu/moe/routing.h"
 #include "backend/cpu/parallel.h"
 #include "backend/cpu/views.h"
 #include "core/error.h"
-#include "ops/gate_capacity.h"
+#include "ops/routing_capacity.h"
 
 namespace turnout::cpu {
 
@@ -16,7 +16,7 @@ namespace {
 // One call of a gate, and what its two passes compute for each token.
 class Gate {
  public:
-  Gate(const Context& context, const GateOptions& options, const GateInputs& inputs,
+  Gate(const Context& context, const RoutingOptions& options, const RoutingInputs& inputs,
        const Routing& routing)
       : tokens(inputs.logits.size(0)),
         experts(inputs.logits.size(1)),
@@ -27,8 +27,8 @@ class Gate {
         routing_(routing),
         noise_(inputs.draws.stream("noise")) {}
 
-  bool is_sigmoid() const { return options_.score == GateOptions::Score::sigmoid; }
-  bool has_noise() const { return options_.noise == GateOptions::Noise::gaussian; }
+  bool is_sigmoid() const { return options_.score == RoutingOptions::Score::sigmoid; }
+  bool has_noise() const { return options_.noise == RoutingOptions::Noise::gaussian; }
 
   // Returns the log-sum-exp.
   float softmax(float* logits, float* out) const {
@@ -67,8 +67,8 @@ class Gate {
   }
 
   float* pressure_on(Index token) const {
-    const bool is_shared = routing_.pressure.size(0) == 1;
-    return routing_.pressure.row<float>(is_shared ? 0 : token / inputs_.sequence_length);
+    const bool is_shared = routing_.aux_gradient.size(0) == 1;
+    return routing_.aux_gradient.row<float>(is_shared ? 0 : token / inputs_.sequence_length);
   }
 
   // The routes that a token's weights are normalised over.
@@ -99,10 +99,10 @@ class Gate {
   }
 
   const Simd& simd_;
-  const GateOptions& options_;
-  const GateInputs& inputs_;
+  const RoutingOptions& options_;
+  const RoutingInputs& inputs_;
   const Routing& routing_;
-  RandomStream noise_;
+  CounterRng noise_;
 };
 
 void count_routes(const Tensor& selected, const Tensor& counts) {
@@ -128,8 +128,8 @@ void add_up_losses(const Tensor& terms, Index real_tokens, float* losses) {
 
 }  // namespace
 
-void route_forward(Context& context, const GateOptions& options, const GateInputs& inputs,
-                   const Routing& routing, const GateReport& report) {
+void route_forward(Context& context, const RoutingOptions& options, const RoutingInputs& inputs,
+                   const Routing& routing, const RoutingReport& report) {
   const Gate gate(context, options, inputs, routing);
   Arena& workspace = context.workspace();
   const Arena::Scope scope(workspace);
@@ -173,7 +173,7 @@ void route_forward(Context& context, const GateOptions& options, const GateInput
   *report.dropped.data<Index>() =
       drop_routes(context, options, inputs.draws, capacity_of(options, real_tokens, gate.experts),
                   report.counts, routing);
-  fill_pressure(options, inputs, counted, routing.pressure);
+  fill_pressure(options, inputs, counted, routing.aux_gradient);
   parallel_rows(context, blocks, [&](Index token, Index, int) {
     if (*routing.selected.row<Index>(token) < 0) return;
     auto* scores = all_scores.row<float>(token);
@@ -191,7 +191,7 @@ void route_forward(Context& context, const GateOptions& options, const GateInput
 
 // First u, the gradient by the logarithm of each score s. Then that by the logits is u - s · Σu for
 // a softmax, and u · (1 - s) for a sigmoid. The z-loss adds a multiple of the logits' softmax.
-void route_backward(Context& context, const GateOptions& options, const GateInputs& inputs,
+void route_backward(Context& context, const RoutingOptions& options, const RoutingInputs& inputs,
                     const Routing& routing, const RoutingGradients& gradients,
                     const Tensor& d_logits) {
   const Gate gate(context, options, inputs, routing);
@@ -215,11 +215,11 @@ void route_backward(Context& context, const GateOptions& options, const GateInpu
     auto* scores = scratch.row<float>(worker);
     const Gate::Scored row = gate.score(token, scores, scores + experts);
 
-    float* pressure = gate.pressure_on(token);
+    float* aux_gradient = gate.pressure_on(token);
     const float total = gate.total(scores);
-    const float mean = simd_of(context).dot(scores, pressure, experts) / total;
+    const float mean = simd_of(context).dot(scores, aux_gradient, experts) / total;
     for (Index e = 0; e < experts; ++e) {
-      out[e] = d_balance * (scores[e] / total) * (pressure[e] - mean);
+      out[e] = d_balance * (scores[e] / total) * (aux_gradient[e] - mean);
     }
 
     const float divisor = gate.divisor(token, scores);

@@ -14,8 +14,8 @@ void copy(Context& context, const Tensor& input, const Tensor& out, Write write)
 }
 
 void copy_part(Context& context, const Tensor& input, const Tensor& out) {
-  const Index width = out.size(out.rank() - 1);
-  const Index from = input.rank() == 3 ? input.size(1) : 1, to = out.rank() == 3 ? out.size(1) : 1;
+  const Index width = out.size(out.ndim() - 1);
+  const Index from = input.ndim() == 3 ? input.size(1) : 1, to = out.ndim() == 3 ? out.size(1) : 1;
   const Arena::Scope scope(context.workspace());
   const Tensor scratch = worker_scratch(context, "summed heads", width);
   parallel_rows(context, {out.size(0), std::max(from, to) * width},
@@ -52,7 +52,7 @@ void fill(Context& context, const Tensor& out, float value) {
   });
 }
 
-void fill_normal(Context& context, const Tensor& out, const RandomStream& random, float deviation,
+void fill_normal(Context& context, const Tensor& out, const CounterRng& random, float deviation,
                  Index first) {
   const Index odd = first % 2;
   Pieces(out).for_each(context, [&](const Piece& piece) {

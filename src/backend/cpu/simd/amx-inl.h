@@ -146,7 +146,7 @@ class Outbox {
 // A strip stays in the first-level cache while the panels stream from the second. The left side's
 // words must be contiguous, and its rows readable up to a multiple of 16.
 void multiply_tiles(const PackedLeft& left, const PackedRight& right, Index words, const Tile& sums,
-                    bool accumulate, Lookahead& ahead, const Delivery* to) {
+                    bool accumulate, Prefetcher& ahead, const Delivery* to) {
   shape_tiles();
   const Index whole = words / kTileSide * kTileSide, rest = words - whole;
   const Index steps = std::max<Index>(ceil_div(words, kTileSide), 1);

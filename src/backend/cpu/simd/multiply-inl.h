@@ -30,7 +30,7 @@ struct Strip {
 // unrolled, or the sums leave their registers.
 template <bool kPairs, int kRows, int kVectors, class Finish>
 HWY_INLINE void multiply_registers(const Strip& strip, const Word* panel, const float* earlier,
-                                   Lookahead& ahead, const Finish& finish) {
+                                   Prefetcher& ahead, const Finish& finish) {
   const Index word_stride = strip.word_stride, panel_step = strip.panel_step;
   const Word* rows[kRows];
   Vector sums[kRows][kVectors];
@@ -87,7 +87,7 @@ HWY_INLINE void multiply_registers(const Strip& strip, const Word* panel, const 
 
 template <bool kPairs, int kRows, int kVectors>
 HWY_NOINLINE void multiply_to_sums(const Strip& strip, const Word* panel, float* sums,
-                                   Lookahead& ahead) {
+                                   Prefetcher& ahead) {
   const Index stride = strip.sum_stride;
   multiply_registers<kPairs, kRows, kVectors>(strip, panel, sums, ahead,
                                               [&](const Vector* row) TURNOUT_INLINE_LAMBDA {
@@ -115,7 +115,7 @@ HWY_INLINE void multiply_edge(Index rows, Index vectors, Args&&... args) {
 // A full strip and panel overwrite the output from their registers.
 template <bool kPairs, class Element, bool kStreams>
 HWY_NOINLINE void multiply_to_output(const Strip& strip, const Word* panel, const float* sums,
-                                     Lookahead& ahead, void* start, Index stride) {
+                                     Prefetcher& ahead, void* start, Index stride) {
   constexpr int kPerStore = std::is_same_v<Element, float> ? 1 : 2;
   auto* out = static_cast<Element*>(start);
   multiply_registers<kPairs, kStripRows, kPanelVectors>(
@@ -153,7 +153,7 @@ HWY_INLINE auto output_multiplier(const Delivery& to) {
 // panel at a time spreads the stores out, so that they drain during the next one's arithmetic.
 template <bool kPairs>
 void multiply(const PackedLeft& left, const PackedRight& right, Index words, const Tile& sums,
-              bool accumulate, Lookahead& ahead, const Delivery* to) {
+              bool accumulate, Prefetcher& ahead, const Delivery* to) {
   Strip strip{{}, left.word_stride, right.word_stride, words, sums.stride, accumulate};
   for (Index row = 0; row < sums.rows; row += kStripRows) {
     const Index rows = std::min(kStripRows, sums.rows - row);

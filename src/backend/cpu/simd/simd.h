@@ -4,7 +4,7 @@
 #include <span>
 #include <vector>
 
-#include "backend/cpu/simd/lookahead.h"
+#include "backend/cpu/simd/prefetcher.h"
 #include "core/dtype.h"
 #include "ops/activation.h"
 #include "ops/adamw_factors.h"
@@ -57,7 +57,7 @@ struct Operand {
   Operand transposed() const { return {start, line_stride, !lines_run_along_depth, line_picks}; }
 
   /// The memory of so much of it.
-  Lookahead::Runs runs(Index outer, Index depth) const {
+  Prefetcher::Runs runs(Index outer, Index depth) const {
     const Index size = start.is_bf16 ? 2 : 4;
     return {.start = std::bit_cast<std::uintptr_t>(start.data),
             .picks = line_picks,
@@ -149,7 +149,7 @@ struct MicroKernel {
   /// sums (+)= left · right. It may use fewer rows, columns or words than were packed. With a
   /// delivery, the result goes there and `sums` is left unspecified.
   void (*multiply_ahead)(const PackedLeft& left, const PackedRight& right, Index words,
-                         const Tile& sums, bool accumulate, Lookahead& ahead,
+                         const Tile& sums, bool accumulate, Prefetcher& ahead,
                          const Delivery* delivery);
 
   /// A step of the online softmax: raises each query's largest score, and rescales its total and
@@ -164,7 +164,7 @@ struct MicroKernel {
   /// With nothing to prefetch.
   void multiply(const PackedLeft& left, const PackedRight& right, Index words, const Tile& sums,
                 bool accumulate) const {
-    Lookahead nothing;
+    Prefetcher nothing;
     multiply_ahead(left, right, words, sums, accumulate, nothing, nullptr);
   }
   Index words(Index depth) const { return ceil_div(depth, depth_per_word); }

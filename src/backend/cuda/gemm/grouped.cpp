@@ -16,9 +16,9 @@ constexpr Index kMostGroups = 4096;
 // A matrix that the groups cut by rows, or a stack with a matrix for each, if CUTLASS can take it.
 std::optional<GroupedMatrix> cutlass_matrix(const Tensor& tensor) {
   const auto stride = library_stride(tensor);
-  if (!stride || tensor.size(tensor.rank() - 1) % kPackElements != 0) return {};
+  if (!stride || tensor.size(tensor.ndim() - 1) % kPackElements != 0) return {};
   const Index element = size_of(tensor.dtype());
-  return tensor.rank() == 3
+  return tensor.ndim() == 3
              ? GroupedMatrix{pointer<char>(tensor), *stride, tensor.stride(0) * element, 0}
              : GroupedMatrix{pointer<char>(tensor), *stride, 0, *stride * element};
 }
@@ -68,7 +68,7 @@ class ProductGroups {
     Gpu& gpu = Gpu::of(context_);
     const DType out_type = product == Product::weight_gradient_f32 ? DType::f32 : DType::bf16;
     const auto left = cutlass_matrix(a), right = cutlass_matrix(b), result = cutlass_matrix(out);
-    const Index n = out.size(out.rank() - 1);
+    const Index n = out.size(out.ndim() - 1);
     if (!gpu.fast().grouped || !left || !right || !result || a.dtype() != DType::bf16 ||
         b.dtype() != DType::bf16 || out.dtype() != out_type ||
         std::max({rows_, a.size(1), n}) >= Index{1} << 31) {

@@ -12,7 +12,7 @@ namespace turnout::cuda {
 /// The stride between rows, if a library can take this matrix or stack as it is stored: the rows
 /// are contiguous, apart, and on boundaries of 16 bytes.
 inline std::optional<Index> library_stride(const Tensor& tensor) {
-  const int rows = tensor.rank() - 2, columns = rows + 1;
+  const int rows = tensor.ndim() - 2, columns = rows + 1;
   const Index width = tensor.size(columns);
   const Index stride = tensor.size(rows) > 1 ? tensor.stride(rows) : round_up(width, kPackElements);
   const bool is_contiguous = width == 1 || tensor.stride(columns) == 1;
@@ -24,7 +24,7 @@ inline std::optional<Index> library_stride(const Tensor& tensor) {
 
 /// Of [outer, k], or of [groups, outer, k].
 inline PlainOperand plain_operand(const Tensor& tensor) {
-  const int outer = tensor.rank() - 2;
+  const int outer = tensor.ndim() - 2;
   return {pointer<void>(tensor), outer > 0 ? tensor.stride(0) : 0, tensor.stride(outer),
           tensor.stride(outer + 1), tensor.dtype() == DType::bf16};
 }

@@ -1,11 +1,11 @@
 #include "backend/cuda/moe/jitter.h"
 
 #include "backend/cuda/kernels.h"
-#include "backend/cuda/moe/gate_draws.h"
+#include "backend/cuda/moe/routing_rng.h"
 
 namespace turnout::cuda {
 
-void jitter(Context& context, const Tensor& input, float spread, const GateDraws& draws,
+void jitter(Context& context, const Tensor& input, float spread, const RoutingRng& draws,
             const Tensor& out, Write write) {
   const Arena::Scope scope(context.workspace());
   const Index tokens = input.size(0);

@@ -12,14 +12,14 @@ struct JitterRows {
 
   Rows input, out;
   Index tokens, first_token;
-  const RandomStream* random;
+  const CounterRng* random;
   float spread;
   bool accumulates;
 
   TURNOUT_DEVICE void operator()() const {
     const Index token = Index{simt::block_x()} * kWarps + simt::warp();
     if (token >= tokens) return;
-    const RandomStream stream = *random;
+    const CounterRng stream = *random;
     const Index first_draw = (first_token + token) * input.width;
     for (Index column = simt::lane() * kPackElements; column < input.width;
          column += simt::kWarp * kPackElements) {

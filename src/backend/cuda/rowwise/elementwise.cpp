@@ -30,8 +30,8 @@ void copy(Context& context, const Tensor& input, const Tensor& out, Write write)
 }
 
 void copy_part(Context& context, const Tensor& input, const Tensor& out) {
-  const Index from = input.rank() == 3 ? input.size(1) : 1, to = out.rank() == 3 ? out.size(1) : 1;
-  const Index head_packs = ceil_div(out.size(out.rank() - 1), kPackElements);
+  const Index from = input.ndim() == 3 ? input.size(1) : 1, to = out.ndim() == 3 ? out.size(1) : 1;
+  const Index head_packs = ceil_div(out.size(out.ndim() - 1), kPackElements);
   CopyHeads step{strided_heads_of(input), strided_heads_of(out), static_cast<int>(head_packs),
                  static_cast<int>(from > to ? from : 1)};
   if (from == 1) step.input.head_stride = 0;

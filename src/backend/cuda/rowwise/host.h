@@ -8,7 +8,7 @@
 namespace turnout::cuda {
 
 inline StridedHeads strided_heads_of(const Tensor& tensor) {
-  if (tensor.rank() < 3) return {rows_of(tensor)};
+  if (tensor.ndim() < 3) return {rows_of(tensor)};
   return {{pointer<char>(tensor), tensor.stride(0), tensor.size(2), tensor.dtype() == DType::bf16,
            has_aligned_rows(tensor)},
           tensor.stride(1)};

@@ -11,7 +11,7 @@ constexpr Index kHostPieceElements = Index{1} << 22;
 
 }  // namespace
 
-void fill_normal(Context& context, const Tensor& out, const RandomStream& random, float deviation,
+void fill_normal(Context& context, const Tensor& out, const CounterRng& random, float deviation,
                  Index first) {
   if (context.is_dry_run()) return;
   Context host = cpu_context(context.threads());

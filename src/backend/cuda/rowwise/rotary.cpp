@@ -8,7 +8,7 @@ namespace {
 template <bool kIsRegular, bool kIsBf16>
 Halves<kIsRegular, kIsBf16> halves_of(const Tensor& tensor) {
   if (!tensor) return {};
-  const int last = tensor.rank() - 1;
+  const int last = tensor.ndim() - 1;
   const Index half = tensor.size(last) / 2;
   return {strided_heads_of(tensor.slice(last, 0, half)),
           strided_heads_of(tensor.slice(last, half, half))};

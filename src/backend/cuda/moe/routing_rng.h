@@ -1,0 +1,27 @@
+#pragma once
+
+#include <array>
+
+#include "backend/cuda/views.h"
+#include "ops/routing.h"
+
+namespace turnout::cuda {
+
+/// Only a kernel can read a seed that is on the device, so one thread makes each stream there.
+struct MakeRandomStream {
+  const Index* seed_tensor;  // If null, the next.
+  std::uint64_t seed;
+  Index step;
+  std::array<char, 64> name;
+  std::size_t length;
+  CounterRng* out;
+
+  TURNOUT_DEVICE void operator()(Index /*i*/) const {
+    *out = CounterRng(seed_tensor != nullptr ? *seed_tensor : seed, step, {name.data(), length});
+  }
+};
+
+/// `draws.stream(purpose)`, in the workspace.
+const CounterRng* gate_stream(Context& context, const RoutingRng& draws, std::string_view purpose);
+
+}  // namespace turnout::cuda

@@ -1,0 +1,202 @@
+#include "data/corpus.h"
+
+#include <algorithm>
+
+#include "core/error.h"
+#include "ops/vocabulary.h"
+
+namespace turnout {
+namespace {
+
+// The last entry that starts at or before `value`, so empty ones are passed over.
+Index entry_holding(const std::vector<Index>& starts, Index value) {
+  return std::ranges::upper_bound(starts, value) - starts.begin() - 1;
+}
+
+// Whether a file is kept in memory after those that already are.
+bool hold(Index bytes, Index& held) {
+  const bool fits = held + bytes <= Corpus::kMostHeld;
+  if (fits) held += bytes;
+  return fits;
+}
+
+bool is_target(Index token) { return token >= 0; }
+
+// Adds all of `tokens` but the last, which is only predicted, or is kNoTarget.
+void add_tokens(std::vector<Index> tokens, TokenBatch& batch) {
+  const std::vector<Index> marked = tokens;
+  for (Index& token : tokens) token = is_target(token) ? token : ~token;
+  const Index first = std::ssize(batch.tokens), length = std::ssize(tokens) - 1;
+  batch.add_document(std::span(tokens).first(length), tokens.back());
+  for (Index i = 0; i < length; ++i) {
+    if (!is_target(marked[i + 1])) batch.mask(first + i);
+  }
+}
+
+}  // namespace
+
+Index Corpus::bytes_held_of(const std::vector<Path>& files) {
+  Index held = 0;
+  for (const Path& path : files) hold(static_cast<Index>(std::filesystem::file_size(path)), held);
+  return held;
+}
+
+std::pair<Index, Path> Corpus::longest_chat(const std::vector<TokenFile>& files) {
+  std::pair<Index, Path> longest;
+  for (const TokenFile& file : files) {
+    if (file.kind() != TokenKind::chats) continue;
+    for (Index chat = 0, start = 0; chat < file.documents(); ++chat) {
+      const Index end = file.document_end(chat), inputs = end - std::exchange(start, end) - 1;
+      if (inputs > longest.first) longest = {inputs, file.name};
+    }
+  }
+  return longest;
+}
+
+Corpus::Corpus(std::vector<TokenFile> files, Lengths lengths, bool keep_tails, Index held_before)
+    : seq_len_(lengths.seq_len), max_len_(lengths.max_len), files_(std::move(files)) {
+  Index held = held_before;
+  for (Index i = 0; TokenFile& file : files_) {
+    first_token_.push_back(tokens() + file.size());
+    if (hold(file.file_bytes(), held)) file.keep_in_memory();
+    const bool can_join = file.kind() == TokenKind::bytes || file.kind() == TokenKind::documents;
+    if (i == 0 || !can_join || files_[i - 1].kind() != file.kind()) streams_.push_back({i, i});
+    streams_.back().end_file = ++i;
+  }
+  bytes_held_ = held - held_before;
+  for (Stream& stream : streams_) {
+    const TokenKind kind = files_[stream.first_file].kind();
+    const Index inputs =
+        std::max<Index>(first_token_[stream.end_file] - first_token_[stream.first_file] - 1, 0);
+    const bool drops_tail = !keep_tails && (kind == TokenKind::bytes || kind == TokenKind::shard);
+    if (drops_tail) losses_.tail_tokens += inputs % seq_len_;
+    first_sequence_.push_back(sequences() + (kind == TokenKind::chats ? pack_chats(stream)
+                                             : drops_tail ? inputs / seq_len_
+                                                          : ceil_div(inputs, seq_len_)));
+  }
+}
+
+std::vector<Index> Corpus::kept_of_chat(const TokenFile& file, Index chat) const {
+  const Index start = file.document_start(chat), length = file.document_end(chat) - start;
+  file.require_sound_index(length > 1);
+  std::vector<Index> tokens(std::min(length, max_len_ + 1));
+  file.read(start, tokens);
+  if (std::none_of(tokens.begin() + 1, tokens.end(), is_target)) tokens.clear();
+  return tokens;
+}
+
+Index Corpus::pack_chats(Stream& stream) {
+  const TokenFile& file = files_[stream.first_file];
+  for (Index chat = 0, start = 0, room = 0; chat < file.documents(); ++chat) {
+    const Index end = file.document_end(chat);
+    Index inputs = end - start - 1;
+    file.require_sound_index(inputs > 0);
+    if (inputs > max_len_) {
+      std::vector<Index> rest(inputs - max_len_);
+      file.read(end - std::ssize(rest), rest);
+      const Index lost = std::ranges::count_if(rest, is_target);
+      inputs = kept_of_chat(file, chat).empty() ? 0 : max_len_;
+      losses_.cut_targets += lost;
+      if (lost > 0) ++(inputs == 0 ? losses_.emptied_chats : losses_.cut_chats);
+    }
+    if (inputs > room) {
+      stream.first_chats.push_back(chat);
+      room = seq_len_;
+    }
+    room = std::max<Index>(room - inputs, 0);
+    start = end;
+  }
+  stream.first_chats.push_back(file.documents());
+  return std::ssize(stream.first_chats) - 1;
+}
+
+Index Corpus::chats() const {
+  Index count = 0;
+  for (const TokenFile& file : files_)
+    count += file.kind() == TokenKind::chats ? file.documents() : 0;
+  return count;
+}
+
+std::string Corpus::name() const {
+  return files_.front().name.string() +
+         (files_.size() > 1 ? fmt::format(" and {} more", files_.size() - 1) : "");
+}
+
+std::string Corpus::summary() const {
+  return fmt::format("{}{} tokens{}", chats() > 0 ? fmt::format("{} chats, ", chats()) : "",
+                     tokens(),
+                     losses_.tail_tokens > 0
+                         ? fmt::format(" ({} after the last whole sequence)", losses_.tail_tokens)
+                         : "");
+}
+
+Fingerprint Corpus::fingerprint() const {
+  Checksum sampled, whole;
+  for (const TokenFile& file : files_) {
+    const Fingerprint own = file.fingerprint();
+    sampled.add(own.sampled);
+    whole.add(own.whole);
+  }
+  return {sampled.hex(), whole.hex()};
+}
+
+void Corpus::append(Index sequence, TokenBatch& batch) const {
+  expect(sequence >= 0 && sequence < sequences());
+  const Index number = entry_holding(first_sequence_, sequence),
+              nth = sequence - first_sequence_[number];
+  const Stream& stream = streams_[number];
+  if (stream.first_chats.empty()) {
+    const Index at = first_token_[stream.first_file] + nth * seq_len_;
+    return append_stretch(at, std::min(at + seq_len_, first_token_[stream.end_file] - 1), batch);
+  }
+  const TokenFile& file = files_[stream.first_file];
+  const Index before = std::ssize(batch.tokens);
+  for (Index chat = stream.first_chats[nth]; chat < stream.first_chats[nth + 1]; ++chat) {
+    if (std::vector<Index> tokens = kept_of_chat(file, chat); !tokens.empty())
+      add_tokens(std::move(tokens), batch);
+  }
+  file.require_sound_index(std::ssize(batch.tokens) > before);
+}
+
+void Corpus::append_stretch(Index at, Index end, TokenBatch& batch) const {
+  while (at < end) {
+    const Index number = entry_holding(first_token_, at), origin = first_token_[number];
+    const TokenFile& file = files_[number];
+    for (Index document = file.document_holding(at - origin);
+         at < std::min(end, origin + file.size()); ++document) {
+      const Index document_end = origin + file.document_end(document);
+      const Index length = std::min(end, document_end) - at;
+      file.require_sound_index(length >= 0);
+      if (length == 0) continue;
+      std::vector<Index> tokens(length + 1, kNoTarget);
+      file.read(at - origin,
+                std::span(tokens).first(at + length < document_end ? length + 1 : length));
+      add_tokens(std::move(tokens), batch);
+      at += length;
+    }
+  }
+}
+
+Sequences Sequences::of(Corpus corpus, Index first, Index end) {
+  return {end - first,
+          [first, shared = std::make_shared<const Corpus>(std::move(corpus))](
+              Index sequence, TokenBatch& batch) { shared->append(first + sequence, batch); }};
+}
+
+Sequences Sequences::followed_by(const Sequences& more) const {
+  return {count + more.count, [first = *this, more](Index sequence, TokenBatch& batch) {
+            sequence < first.count ? first.append(sequence, batch)
+                                   : more.append(sequence - first.count, batch);
+          }};
+}
+
+bool Sequences::has_target() const {
+  for (Index sequence = 0; sequence < count; ++sequence) {
+    TokenBatch batch;
+    append(sequence, batch);
+    if (batch.target_count > 0) return true;
+  }
+  return false;
+}
+
+}  // namespace turnout

@@ -1,0 +1,87 @@
+#pragma once
+
+#include <functional>
+#include <vector>
+
+#include "data/token_batch.h"
+#include "data/token_file.h"
+
+namespace turnout {
+
+/// Files cut into sequences of at most `seq_len` tokens, in which no token attends to, or predicts,
+/// another document. Sequence i of a stream is its tokens i · seq_len to (i + 1) · seq_len,
+/// inclusive; a shard is a stream, and so are neighbouring files of text or of documents. Chats are
+/// not split: a sequence takes the next ones for as long as they fit, and a chat that is longer
+/// than `seq_len` is a sequence of its own.
+class Corpus {
+ public:
+  static constexpr Index kMostHeld = Index{64} << 20;
+
+  struct Lengths {
+    Index seq_len;
+    Index max_len = seq_len;  // Of a chat; the rest of it is cut.
+  };
+
+  /// What is lost to those.
+  struct Losses {
+    Index tail_tokens = 0;
+    Index cut_chats = 0, emptied_chats = 0, cut_targets = 0;
+  };
+
+  /// With `keep_tails`, what is left after the last whole sequence of bytes or of a shard is a
+  /// shorter one. For documents it always is. Corpora that are blended share one budget of memory,
+  /// of which the earlier ones take `held_before`.
+  Corpus(std::vector<TokenFile> files, Lengths lengths, bool keep_tails, Index held_before = 0);
+
+  /// Small files are kept in memory. This is how much that is, and would be for other files.
+  Index bytes_held() const { return bytes_held_; }
+  static Index bytes_held_of(const std::vector<Path>& files);
+
+  /// The tokens that are read of the longest chat, and its file; 0 if there is none.
+  static std::pair<Index, Path> longest_chat(const std::vector<TokenFile>& files);
+
+  const std::vector<TokenFile>& files() const { return files_; }
+  Index sequences() const { return first_sequence_.back(); }
+  Index tokens() const { return first_token_.back(); }
+  Index chats() const;
+  /// For the user: its first file, and what it holds.
+  std::string name() const;
+  std::string summary() const;
+  const Losses& losses() const { return losses_; }
+  /// Of the tokens, and not of the paths.
+  Fingerprint fingerprint() const;
+
+  void append(Index sequence, TokenBatch& batch) const;
+
+ private:
+  struct Stream {
+    Index first_file, end_file;
+    std::vector<Index> first_chats{};  // Of each sequence, and then their number.
+  };
+
+  Index pack_chats(Stream& stream);
+  /// Of a chat, what a sequence holds: nothing if that would have no target.
+  std::vector<Index> kept_of_chat(const TokenFile& file, Index chat) const;
+  void append_stretch(Index at, Index end, TokenBatch& batch) const;
+
+  Index seq_len_, max_len_, bytes_held_ = 0;
+  std::vector<TokenFile> files_;
+  std::vector<Index> first_token_{0};  // For each file, counting over all files.
+  std::vector<Stream> streams_;
+  std::vector<Index> first_sequence_{0};  // For each stream.
+  Losses losses_;
+};
+
+/// Numbered sequences, wherever they are from.
+struct Sequences {
+  Index count = 0;
+  std::function<void(Index, TokenBatch&)> append{};
+
+  /// Those from `first` up to `end`.
+  static Sequences of(Corpus corpus, Index first, Index end);
+  static Sequences of(const Corpus& corpus) { return of(corpus, 0, corpus.sequences()); }
+  Sequences followed_by(const Sequences& more) const;
+  bool has_target() const;
+};
+
+}  // namespace turnout

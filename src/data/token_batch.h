@@ -1,0 +1,34 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "core/integers.h"
+
+namespace turnout {
+
+/// Sequences end to end, on the host. MicroBatch describes the members.
+struct TokenBatch {
+  struct Shifted {
+    std::vector<Index> tokens, targets, mask;
+    Index target_count = 0;
+  };
+
+  std::vector<Index> tokens, targets, positions;
+  std::vector<Index> document_offsets{0};
+  Index longest_document = 0;
+  Index target_count = 0;
+  Index room = 0;            // The tokens that it could have held, if it is not full.
+  std::vector<Shifted> mtp;  // From depth 1.
+
+  /// Adds tokens that attend only to each other. Each predicts the next, and the last `follower`,
+  /// which may be kNoTarget.
+  void add_document(std::span<const Index> ids, Index follower, Index first_position = 0);
+  /// Takes the target of one token away.
+  void mask(Index token);
+  /// After the last document. Depth k reads the token k places on, and predicts what that one
+  /// does; neither may be in another document.
+  void add_mtp_inputs(Index depth);
+};
+
+}  // namespace turnout

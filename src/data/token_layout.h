@@ -1,0 +1,41 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+
+#include "data/data_file.h"
+
+// The headers of token files. docs/data.md and docs/formats.md describe them.
+
+namespace turnout {
+
+enum class TokenKind : std::uint8_t {
+  bytes,      // Text, as it is.
+  shard,      // With no documents marked.
+  documents,  // Which may be cut anywhere.
+  chats,      // Which must stay whole.
+};
+
+struct TokenLayout {
+  TokenKind kind = TokenKind::bytes;
+  Index tokens = 0;
+  Index first_byte = 0, token_bytes = 1;
+  bool is_signed = false;
+  bool has_mask = false;  // The top bit of a token is set if it is not to be predicted.
+
+  Index documents = 1;
+  /// Where the documents are listed, if that is another file.
+  std::optional<DataFile> index{};
+  /// Where a document ends, in tokens, given the file that lists it. Unset if there is one.
+  std::function<Index(const DataFile&, Index)> document_end{};
+  /// Whether the next document is from the same record. Only a prepared file has records.
+  std::function<bool(const DataFile&, Index)> record_goes_on{};
+  std::string note{};  // A prepared file's JSON.
+
+  /// Nothing for a file that has no header of tokens.
+  static std::optional<TokenLayout> read(const DataFile& file);
+};
+
+constexpr std::string_view kPreparedExtension = ".tokens";
+
+}  // namespace turnout

@@ -1,0 +1,152 @@
+#include "hf/adapters/adapter.h"
+
+#include <fmt/ranges.h>
+
+#include <limits>
+
+#include "comm/collectives.h"
+#include "core/error.h"
+#include "io/checksum.h"
+
+namespace turnout {
+namespace {
+
+constexpr std::string_view kAdapterStem = "adapter_model";
+constexpr std::string_view kPeftPrefix = "base_model.model.";
+// transformers' own loader looks for token rows under the adapter's name, which PEFT leaves out,
+// and would start them afresh. Each passes over the other's copy.
+constexpr const char* kAsInTransformers = ".default";
+
+std::string without_last_part(const std::string& name) { return name.substr(0, name.rfind('.')); }
+
+std::string token_rows_name(const std::string& module) {
+  return fmt::format("{}{}.token_adapter.trainable_tokens_delta", kPeftPrefix, module);
+}
+
+// PEFT wraps a module once for each stack that it adapts, and gate_up_proj's wrapper is the inner.
+// Its B is [out, rank · experts], with the expert changing fastest.
+StoredTensor as_in_peft(const Parameter& factor, const std::map<std::string, LoraSize>& adapted) {
+  const std::string module = factor.adapts->module_name();
+  if (factor.kind == ParameterKind::token_rows) {
+    return {token_rows_name(module), factor.shape, &factor, factor.master};
+  }
+  const bool is_inner =
+      factor.adapts->name.ends_with(".gate_up_proj") && adapted.contains(module + ".down_proj");
+  StoredTensor tensor{fmt::format("{}{}{}.lora_{}.weight", kPeftPrefix, module,
+                                  is_inner ? ".base_layer" : "", factor.is_lora_a() ? 'A' : 'B'),
+                      factor.shape, &factor, factor.master};
+  const Shape& shape = factor.shape;
+  if (shape.ndim() < 3) return tensor;
+  tensor.shape = factor.is_lora_a() ? Shape{shape[0] * shape[1], shape[2]}
+                                    : Shape{shape[1], shape[2] * shape[0]};
+  if (!factor.is_lora_a()) tensor.transposed = {shape[0], shape[1] * shape[2]};
+  return tensor;
+}
+
+Path with_adapter_weights(const Path& folder) {
+  require(TensorFiles::exist(folder, kAdapterStem),
+          "{}: it has no {}.safetensors; save the adapter as safetensors", folder.string(),
+          kAdapterStem);
+  return folder;
+}
+
+}  // namespace
+
+bool StoredAdapter::exists(const Path& folder) {
+  return std::filesystem::exists(folder / kAdapterConfig);
+}
+
+StoredAdapter::StoredAdapter(const Path& folder)
+    : folder_(folder), files_(with_adapter_weights(folder), kAdapterStem) {
+  const AdapterConfig config(folder);
+  base_ = config.base();
+  finetune_.lora_rank = config.size_of("").rank;
+  finetune_.lora_alpha = config.size_of("").alpha;
+  find_adapted(config);
+  for (const std::string name : {kEmbeddingName, kHeadName}) {
+    const auto ids = config.trainable_tokens(without_last_part(name), name == kEmbeddingName);
+    // PEFT stores the rows of a tied head only once, as the embedding's.
+    const bool is_stored = files_.names().contains(token_rows_name(without_last_part(name)));
+    if (!ids.empty() && (is_stored || name == kEmbeddingName)) finetune_.trained_tokens[name] = ids;
+  }
+}
+
+void StoredAdapter::find_adapted(const AdapterConfig& config) {
+  constexpr std::string_view kSuffix = ".lora_A.weight";
+  for (const auto& [name, file] : files_.names()) {
+    if (!name.starts_with(kPeftPrefix) || !name.ends_with(kSuffix)) continue;
+    const std::string module =
+        without_last_part(without_last_part(name.substr(kPeftPrefix.size())));
+    const bool is_inner = module.ends_with(".experts.base_layer");
+    if (!is_inner && !module.ends_with(".experts")) {
+      const std::string weight = module + ".weight";
+      finetune_.adapted[weight] =
+          config.size_of(config.targets_parameter(weight) ? weight : module);
+      continue;
+    }
+    config.require_current_stacks();
+    const std::string stack = is_inner ? without_last_part(module) + ".gate_up_proj"
+                              : config.targets_parameter(module + ".down_proj")
+                                  ? module + ".down_proj"
+                                  : module + ".gate_up_proj";
+    finetune_.adapted[stack] = config.size_of(stack);
+  }
+  require(!finetune_.adapted.empty(), "{}: it has no LoRA tensors; is it the right folder?",
+          folder_.string());
+}
+
+void StoredAdapter::check(const Parameters& parameters) const {
+  auto unused = files_.names();
+  for (const Parameter& factor : parameters.all()) {
+    if (factor.adapts == nullptr) continue;
+    const StoredTensor tensor = as_in_peft(factor, finetune_.adapted);
+    files_.check(tensor);
+    unused.erase(tensor.name);
+    if (factor.kind == ParameterKind::token_rows) unused.erase(tensor.name + kAsInTransformers);
+  }
+  if (unused.empty()) return;
+  refuse("{}: the model has no place for {}; if the adapter is for this model, merge it with PEFT",
+         folder_.string(), unused.begin()->first);
+}
+
+void StoredAdapter::load(const Parameters& parameters) const {
+  for (const Parameter& factor : parameters.all()) {
+    if (factor.adapts != nullptr)
+      files_.read(as_in_peft(factor, finetune_.adapted), parameters.rank());
+  }
+}
+
+std::vector<float> StoredAdapter::values(const Parameter& factor) const {
+  TensorValues stored = files_.values(as_in_peft(factor, finetune_.adapted));
+  std::vector<float> all(factor.shape.elements());
+  stored.read(0, all);
+  return all;
+}
+
+Fingerprint StoredAdapter::fingerprint() const {
+  const Fingerprint tensors = files_.fingerprint();
+  Checksum whole;
+  for (const auto& [name, size] : finetune_.adapted) whole.add(fmt::format("{}", size.alpha));
+  return {Checksum().add(fmt::format("{}", finetune_.lora_alpha)).add(tensors.sampled).hex(),
+          whole.add(fmt::format("{}", finetune_.trained_tokens)).add(tensors.whole).hex()};
+}
+
+Writers write_adapter(Communicator& comm, const Path& folder, const Parameters& parameters,
+                      const FinetuneSpec& finetune, const BaseModel& base, StoredType type) {
+  on_leader(comm, "saving", [&] { write_adapter_config(folder, parameters, finetune, base); });
+  std::map<std::string, LoraSize> adapted;
+  for (const Parameter& factor : parameters.all()) {
+    if (factor.is_lora_a()) adapted[factor.adapts->name] = finetune.size_of(*factor.adapts);
+  }
+  std::vector<StoredTensor> factors;
+  for (const Parameter& factor : parameters.all()) {
+    if (factor.adapts != nullptr) factors.push_back(as_in_peft(factor, adapted));
+    if (factor.kind == ParameterKind::token_rows)
+      factors.emplace_back(as_in_peft(factor, adapted)).name += kAsInTransformers;
+  }
+  // PEFT reads no shards.
+  return write_tensor_files(comm, folder, kAdapterStem, factors, type,
+                            std::numeric_limits<Index>::max());
+}
+
+}  // namespace turnout

@@ -1,0 +1,42 @@
+#pragma once
+
+#include "hf/adapters/adapter_config.h"
+#include "hf/weights/tensor_files.h"
+
+// LoRA adapters in PEFT's format.
+
+namespace turnout {
+
+class StoredAdapter {
+ public:
+  static bool exists(const Path& folder);
+  /// Refuses any but plain LoRA.
+  explicit StoredAdapter(const Path& folder);
+
+  const Path& folder() const { return folder_; }
+  const BaseModel& base() const { return base_; }
+  const FinetuneSpec& finetune() const { return finetune_; }
+
+  /// Refuses a tensor that is missing or misshapen, or that the model has no place for.
+  void check(const Parameters& parameters) const;
+  /// After checking, fills the masters of the factors and the token rows.
+  void load(const Parameters& parameters) const;
+  /// A whole factor, as it is in memory.
+  std::vector<float> values(const Parameter& factor) const;
+  StoredType type() const { return files_.usual_type(); }
+  Fingerprint fingerprint() const;
+
+ private:
+  void find_adapted(const AdapterConfig& config);
+
+  Path folder_;
+  TensorFiles files_;
+  BaseModel base_;
+  FinetuneSpec finetune_;
+};
+
+/// Collective. The leading rank writes the files that the result does not list.
+Writers write_adapter(Communicator& comm, const Path& folder, const Parameters& parameters,
+                      const FinetuneSpec& finetune, const BaseModel& base, StoredType type);
+
+}  // namespace turnout

@@ -1,0 +1,58 @@
+#pragma once
+
+#include "io/json.h"
+#include "nn/parameters.h"
+
+// PEFT's adapter_config.json, and our turnout_base.json beside it.
+
+namespace turnout {
+
+constexpr const char* kAdapterConfig = "adapter_config.json";
+constexpr const char* kBaseNote = "turnout_base.json";
+
+/// The model that an adapter is for.
+struct BaseModel {
+  std::string name;        // A hub id, or a path.
+  std::string revision{};  // On the hub, as the user named it.
+  // The rest is empty for an adapter that turnout did not write.
+  std::string commit{};  // What that revision was.
+  std::string fingerprint{};
+  Path folder{};  // Where it is on this machine. That is never stored in an adapter.
+};
+
+class AdapterConfig {
+ public:
+  /// Refuses by its key all that is not plain LoRA, and any key that it does not know.
+  explicit AdapterConfig(const Path& folder);
+
+  const BaseModel& base() const { return base_; }
+  /// For a module or a parameter, by its whole name. With "", the config's `r` and `lora_alpha`.
+  LoraSize size_of(const std::string& name) const;
+  /// Whether `target_parameters` names it.
+  bool targets_parameter(std::string name) const;
+  /// For the embedding's or the head's module.
+  std::vector<Index> trainable_tokens(const std::string& module, bool is_embedding) const;
+  /// Refuses a version of PEFT that stored the factors of a stack of experts the other way round.
+  void require_current_stacks() const;
+
+ private:
+  /// Regular expressions, with their values, in the order in which they are tried.
+  using Patterns = std::vector<std::pair<std::string, double>>;
+
+  Patterns read_patterns(const std::string& text, const char* key) const;
+  double value_for(const std::string& name, const Patterns& patterns, double usual) const;
+  void read_base_note(const Path& file);
+
+  Path file_;
+  Json config_;
+  BaseModel base_;
+  LoraSize usual_;
+  bool is_rank_stabilised_ = false;
+  Patterns ranks_, alphas_;
+};
+
+/// Writes both files, for the adapters among `parameters`.
+void write_adapter_config(const Path& folder, const Parameters& parameters,
+                          const FinetuneSpec& finetune, const BaseModel& base);
+
+}  // namespace turnout

@@ -1,0 +1,30 @@
+#include "hf/convert/conversions.h"
+
+#include "io/atomic.h"
+
+namespace turnout {
+
+void write_converted(const ModelSource& model, const Parameters& parameters,
+                     const StoredWeights& source, const std::vector<std::string>& unused,
+                     const Destination& destination,
+                     const std::function<ValueReader(const Parameter&)>& reader_of) {
+  const FileStyle& style = model.style;
+  const StoredType type = destination.type.value_or(style.type);
+  std::vector<StoredTensor> tensors =
+      exported_tensors(parameters, *model.config.family, style, type);
+  produce_from(tensors, [](const Parameter&) { return true; }, reader_of);
+  std::ranges::move(source.copies_of(unused), std::back_inserter(tensors));
+
+  namespace fs = std::filesystem;
+  const Path folder = (fs::weakly_canonical(fs::absolute(destination.folder)) / "").parent_path();
+  create_folder(folder, [&](const Path& staging) {
+    Communicator alone;
+    model.write_description(staging, type);
+    write_tensor_files(alone, staging, kWeightsStem, tensors, type);
+    // The prediction layers' copies of the embedding may lag, which the note accounts for.
+    if (!unused.empty()) write_file(staging / kResultNote, "{}\n");
+    source.require_unchanged();
+  });
+}
+
+}  // namespace turnout

@@ -1,0 +1,85 @@
+#pragma once
+
+#include <optional>
+
+#include "hf/adapters/adapter.h"
+#include "hf/config/hf_config.h"
+#include "hf/hub.h"
+#include "hf/presets.h"
+#include "hf/tokenizers/tokenizer_files.h"
+#include "hf/weights/stored_weights.h"
+
+namespace turnout {
+
+enum class WeightForm : std::uint8_t { checkpoint, exported };
+
+/// In a run's folder, beside its adapter and checkpoints: one line, with where their base is.
+constexpr const char* kBaseFolderFile = "base_folder";
+
+/// What the `model` setting names: a preset, a config.json, or a Hugging Face folder or id, which
+/// may be an adapter's. source.cpp opens and loads it, and source_writing.cpp writes it.
+struct ModelSource {
+  ModelConfig config;
+  TokenizerFiles tokenizer{};
+  std::optional<StoredWeights> weights{};  // Absent for a random start.
+  bool is_preset = false;
+  bool is_trained = false;  // It is a folder, though its weights may not have been opened.
+  bool adds_bias = false;   // The router has a balancing bias that the weights do not.
+  FileStyle style{};
+  BaseModel base{};  // Where `weights` are from. Its fingerprint is set by `identify_base`.
+  std::optional<StoredAdapter> adapter{};
+  std::string signature = config.signature();  // From before a run changes the config.
+  std::vector<std::string> unused_tensors{};   // Of `weights`. A result keeps them as they are.
+
+  static ModelSource open(const std::string& name, ModelPart part = ModelPart::weights);
+  static ModelSource open_folder(const Path& folder, ModelPart part = ModelPart::weights);
+
+  /// Lays an adapter over the weights, in place of any other. Refuses one for other weights.
+  void set_adapter(StoredAdapter stored);
+  /// Whether the adapter lies in the same folder as the weights.
+  bool weights_hold_adapter() const;
+  /// Lays a run's settings over the model's own router.
+  void set_router(const RouterSettings& given, bool needs_bias);
+  /// The layers of multi-token prediction that the weights have.
+  Index stored_mtp_depth() const;
+  /// Refuses weights or an adapter that do not fit the config, or each other. Whatever uses their
+  /// values calls this first. Returns the names of the tensors that `parameters` do not use.
+  std::vector<std::string> check(const Parameters& parameters) const;
+  /// Fills this rank's masters from the files, and what they lack as at a random start.
+  void fill_masters(Context& context, const Parameters& parameters, std::uint64_t seed) const;
+  /// Whether `weights` have its values.
+  bool stores(const Parameter& parameter) const;
+
+  /// These two read all the weights, unless the cache remembers their hashes.
+  void identify_base();
+  /// Changes when the architecture, the weights or the adapter do.
+  std::string fingerprint() const;
+  bool has_lora() const { return config.finetune.lora_rank > 0; }
+
+  /// After loading. Closes the files, unless a result needs what only they hold: unused tensors,
+  /// and frozen weights that were rounded in memory.
+  void keep_only_what_is_copied(const Parameters& parameters);
+  /// Takes those from a checkpoint that was just written, so that the earlier files may go.
+  void copy_from(const Path& checkpoint);
+  /// What a result's tensors have, unless the user chooses.
+  StoredType result_type() const;
+  /// config.json and the tokenizer.
+  void write_description(const Path& folder, StoredType type) const;
+  /// Collective. Fills `folder` so that transformers loads it, unless it would route differently;
+  /// or with LoRA, so that PEFT does. The leading rank writes the files that the result does not
+  /// list.
+  Writers write(Communicator& comm, const Path& folder, const Parameters& parameters,
+                StoredType type, WeightForm form) const;
+
+ private:
+  /// The part of `check` that reads only the files' headers.
+  std::vector<std::string> check_entries(const Parameters& parameters) const;
+  void copy_token_rows(const Parameter& rows, Index rank) const;
+};
+
+/// A checkpoint's tensors are as in memory, so this file keeps the style of the run's source.
+constexpr const char* kStyleFile = "turnout_style.json";
+/// In a run's result: what the run wrote there.
+constexpr const char* kResultNote = "turnout.json";
+
+}  // namespace turnout

@@ -1,0 +1,63 @@
+#include <algorithm>
+
+#include "comm/collectives.h"
+#include "hf/source.h"
+
+namespace turnout {
+
+void ModelSource::keep_only_what_is_copied(const Parameters& parameters) {
+  if (weights && !has_lora()) {
+    unused_tensors = check_entries(parameters);
+    // Now, so that a tensor that cannot be copied does not stop the first checkpoint.
+    for (const StoredTensor& tensor : weights->copies_of(unused_tensors))
+      for_each_piece(tensor.shape.elements(), tensor.produce);
+  }
+  const bool is_bf16 = style.type == StoredType::bf16 && style.other_types.empty();
+  const bool rounds = !is_bf16 && std::ranges::any_of(parameters.all(), &Parameter::is_rounded);
+  if (has_lora() || (unused_tensors.empty() && !rounds)) weights.reset();
+  adapter.reset();
+}
+
+void ModelSource::copy_from(const Path& checkpoint) {
+  if (weights) weights = StoredWeights(checkpoint, *config.family);
+}
+
+// An adapter's small values would underflow in f16.
+StoredType ModelSource::result_type() const {
+  const StoredType type = adapter ? adapter->type() : style.type;
+  return has_lora() && type == StoredType::f16 ? StoredType::f32 : type;
+}
+
+void ModelSource::write_description(const Path& folder, StoredType type) const {
+  ModelConfig described = config;
+  described.mtp_depth = std::max(config.mtp_depth, stored_mtp_depth());
+  write_file(folder / "config.json", described.to_json(names_of(type).torch));
+  tokenizer.write(folder);
+}
+
+Writers ModelSource::write(Communicator& comm, const Path& folder, const Parameters& parameters,
+                           StoredType type, WeightForm form) const {
+  if (has_lora()) {
+    on_leader(comm, "saving", [&] { tokenizer.write(folder); });
+    return write_adapter(comm, folder, parameters, config.finetune, base, type);
+  }
+  const bool is_checkpoint = form == WeightForm::checkpoint;
+  collectively(comm, "saving", [&] {
+    if (weights) weights->require_unchanged();
+    if (!comm.leads()) return;
+    write_description(folder, type);
+    if (is_checkpoint) write_file(folder / kStyleFile, format_json(style.to_json()));
+  });
+  std::vector<StoredTensor> tensors =
+      is_checkpoint ? checkpoint_tensors(parameters)
+                    : exported_tensors(parameters, *config.family, style, type);
+  if (weights) {
+    const auto is_copied = [&](const Parameter& each) { return each.is_rounded() && stores(each); };
+    produce_from(tensors, is_copied,
+                 [this](const Parameter& parameter) { return weights->reader(parameter); });
+    std::ranges::move(weights->copies_of(unused_tensors), std::back_inserter(tensors));
+  }
+  return write_tensor_files(comm, folder, kWeightsStem, tensors, type);
+}
+
+}  // namespace turnout

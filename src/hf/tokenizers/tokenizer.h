@@ -1,0 +1,50 @@
+#pragma once
+
+#include <optional>
+
+#include "hf/source.h"
+#include "io/format_version.h"
+#include "io/python_helper.h"
+
+namespace turnout {
+
+/// A model's tokenizer and chat template. They run in Python, which starts when first needed.
+class Tokenizer {
+ public:
+  /// `date` is the one that a chat template sees. `rules` is the version of the rules by which
+  /// records become tokens.
+  Tokenizer(const ModelSource& model, std::string date, int rules = kLatestRules)
+      : files_(model.tokenizer),
+        model_type_(model.config.family->name),
+        date_(std::move(date)),
+        rules_(rules) {}
+
+  /// Changes when any text or chat might get other ids.
+  std::string fingerprint() const;
+  /// Whether a prepared file with this note was made with the same chat templates.
+  bool has_templates_of(const Json& note) const;
+  /// The files to replace, so that transformers gives the same ids in the folder of another type of
+  /// model, or with "" in that of an adapter. It chooses a tokenizer's class by that type.
+  Json files_for(const std::string& model_type);
+  /// Writes the records of `source` as a prepared file.
+  void prepare(const Path& source, const Path& target, const std::vector<std::string>& columns,
+               const Notify& notify);
+  /// With `as_chat`, it is a user's message, and the ids lead up to the reply.
+  std::vector<Index> encode(const std::string& text, bool as_chat);
+  std::string decode(std::span<const Index> ids);
+  /// The tokenizer's own end of text, and in a chat the template's end of turn.
+  std::vector<Index> end_tokens(bool as_chat);
+
+ private:
+  Json ask(const Json& request, const std::string& purpose, const Notify& notify = {});
+
+  const TokenizerFiles& files_;
+  std::string model_type_, date_;
+  int rules_;
+  std::optional<PythonHelper> helper_;
+};
+
+/// In the local time zone, as in 2025-01-31.
+std::string today();
+
+}  // namespace turnout

@@ -1,0 +1,49 @@
+#pragma once
+
+#include "hf/weights/tensor_names.h"
+
+namespace turnout {
+
+/// A model's weights in a Hugging Face folder. Experts may be stored one by one, fused, or fused
+/// and transposed.
+class StoredWeights {
+ public:
+  using Reader = ValueReader;
+  using Wanted = FunctionRef<bool(const Parameter&)>;
+
+  static bool exist(const Path& folder);
+  StoredWeights(const Path& folder, const Family& family);
+
+  const Path& folder() const { return folder_; }
+  bool has(const std::string& name) const { return files_.names().contains(name); }
+  FileStyle style() const;
+
+  /// Refuses a missing or misshapen tensor of a `wanted` parameter, and one that the model has no
+  /// place for, unless its name starts with one of `unused_prefixes`.
+  /// Returns the names of those, and of any others that no parameter needs.
+  std::vector<std::string> check(const Parameters& parameters, Wanted wanted,
+                                 const std::vector<std::string>& unused_prefixes = {}) const;
+  /// Refuses a copy of a parameter that differs from it.
+  void check_repeat(const Parameter& parameter, const Alias& alias) const;
+  /// After checking, fills those parameters' masters.
+  void load(const Parameters& parameters, Wanted wanted) const;
+  /// It borrows this.
+  Reader reader(const Parameter& parameter) const;
+
+  /// For writing them as they are. They borrow this.
+  std::vector<StoredTensor> copies_of(const std::vector<std::string>& names) const;
+
+  bool has_changed() const { return files_.has_changed(); }
+  void require_unchanged() const { files_.require_unchanged(); }
+  Fingerprint fingerprint() const { return files_.fingerprint(); }
+
+ private:
+  std::vector<StoredTensor> tensors_of(const Parameter& parameter) const;
+  bool is_transposed(const Parameter& stack) const;
+
+  Path folder_;
+  const Family* family_;
+  TensorFiles files_;
+};
+
+}  // namespace turnout

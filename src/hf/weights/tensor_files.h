@@ -1,0 +1,116 @@
+#pragma once
+
+#include <algorithm>
+#include <functional>
+
+#include "comm/communicator.h"
+#include "hf/weights/shard_index.h"
+#include "io/fingerprint.h"
+#include "io/safetensors.h"
+#include "nn/parameter.h"
+
+// Tensors that are spread over ranks, in safetensors files that know nothing of ranks.
+
+namespace turnout {
+
+/// Fills values of one parameter, from an offset on.
+using ValueReader = std::function<void(Index, std::span<float>)>;
+
+/// A tensor on disk: a run of the elements of a parameter, or of something laid out like one.
+struct StoredTensor {
+  std::string name;
+  Shape shape;
+  const Parameter* parameter;  // Null for one that is only copied.
+  Tensor owned;                // This rank's part of the whole parameter, as its master is.
+  Index offset = 0;            // Within the parameter.
+  /// If set, memory has matrices of this shape end to end, and the disk has each one transposed.
+  Shape transposed{};
+  /// For writing what no rank holds.
+  ValueReader produce{};
+  std::optional<StoredType> type{};  // If it is not to be written in the file's usual one.
+};
+
+/// Has the tensors of the chosen parameters written from readers. One of those lives at a time.
+void produce_from(std::vector<StoredTensor>& tensors, FunctionRef<bool(const Parameter&)> is_chosen,
+                  const std::function<ValueReader(const Parameter&)>& reader_of);
+
+/// Gives room for each piece of so many elements, with its offset.
+void for_each_piece(Index elements, const ValueReader& visit);
+
+/// Fills what the rank owns of a tensor. `read` gets offsets within the tensor.
+void fill_owned(const StoredTensor& tensor, Index rank, const ValueReader& read);
+
+/// Transposes a matrix of this shape.
+void transpose(std::vector<float>& values, Index rows, Index columns);
+
+/// Splits a read of `values`, from `first` on, among blocks of `size` that lie end to end.
+/// `read` gets a block's number, an offset in it, and the values to fill from there.
+template <class Read>
+void read_by_blocks(Index size, Index first, std::span<float> values, const Read& read) {
+  while (!values.empty()) {
+    const Index count = std::min(size - first % size, std::ssize(values));
+    read(first / size, first % size, values.first(count));
+    first += count;
+    values = values.subspan(count);
+  }
+}
+
+/// Reads a stored tensor in the order that it has in memory.
+class TensorValues {
+ public:
+  /// Checks the tensor's entry.
+  TensorValues(const SafetensorsReader& file, StoredTensor tensor);
+  void read(Index first, std::span<float> values);
+
+ private:
+  const SafetensorsReader* file_;
+  StoredTensor tensor_;
+  std::vector<float> matrix_;  // The last transposed one that was read.
+  Index matrix_number_ = -1;
+};
+
+class TensorFiles {
+ public:
+  static bool exist(const Path& folder, std::string_view stem);
+  TensorFiles(const Path& folder, std::string_view stem);
+
+  /// The file that has each tensor.
+  const std::map<std::string, const SafetensorsReader*>& names() const { return file_of_; }
+  /// Empty if there is no such tensor.
+  std::vector<Index> shape_of(const std::string& name) const;
+  /// Refuses a tensor that is missing, or has another shape or an unusable type.
+  void check(const StoredTensor& tensor) const { values(tensor); }
+  TensorValues values(const StoredTensor& tensor) const;
+  /// Checks the whole tensor's entry, and reads only what the rank owns.
+  void read(const StoredTensor& tensor, Index rank) const;
+
+  /// Unset for a type that is not a float's.
+  std::optional<StoredType> type_of(const std::string& name) const;
+  /// The type of the most elements.
+  StoredType usual_type() const;
+  /// Whether the size or the time of some file is no longer what it was.
+  bool has_changed() const;
+  void require_unchanged() const;
+  /// The sampled part is from names, sizes and the first 4 KiB of each tensor.
+  Fingerprint fingerprint() const;
+
+ private:
+  void add_file(const Path& path);
+
+  Path folder_;
+  std::vector<std::unique_ptr<SafetensorsReader>> files_;
+  std::map<std::string, const SafetensorsReader*> file_of_;
+};
+
+constexpr Index kShardBytes = 5'000'000'000;
+
+/// A file, and the rank that wrote it.
+using Writers = std::map<std::string, Index>;
+
+/// Collective. Shards of about `shard_bytes` are dealt out to the ranks, and each is sent its
+/// shard's values a few megabytes at a time.
+Writers write_tensor_files(Communicator& comm, const Path& folder, std::string_view stem,
+                           const std::vector<StoredTensor>& tensors, StoredType type,
+                           Index shard_bytes = kShardBytes);
+
+}  // namespace turnout

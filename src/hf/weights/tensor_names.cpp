@@ -1,0 +1,94 @@
+#include "hf/weights/tensor_names.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+namespace turnout {
+namespace {
+
+void replace_part(std::string& name, std::string_view from, std::string_view to) {
+  if (const std::size_t at = name.find(from); at != std::string::npos)
+    name.replace(at, from.size(), to);
+}
+
+}  // namespace
+
+FileStyle FileStyle::from_json(const Json& stored) {
+  const auto type_in = [](const Json& name) {
+    return stored_type_named(name.is_string() ? name.get<std::string>() : "")
+        .value_or(StoredType::bf16);
+  };
+  FileStyle style{stored.value("fused", Json()) == true,
+                  stored.value("repeats_tied_head", Json()) == true,
+                  type_in(stored.value("type", Json()))};
+  const Json others = stored.value("other_types", Json());
+  for (const auto& [name, type] : others.items()) style.other_types[name] = type_in(type);
+  return style;
+}
+
+Json FileStyle::to_json() const {
+  Json stored = {
+      {"fused", is_fused}, {"repeats_tied_head", repeats_tied_head}, {"type", name_of(type)}};
+  for (const auto& [name, other] : other_types) stored["other_types"][name] = name_of(other);
+  return stored;
+}
+
+StoredTensor as_in_memory(const Parameter& parameter) {
+  return {parameter.name, parameter.shape, &parameter, parameter.master};
+}
+
+std::vector<StoredTensor> as_published(const Parameter& parameter, const Family& family) {
+  StoredTensor whole = as_in_memory(parameter);
+  const bool is_mixtral = family.files == Family::Files::mixtral;
+  if (is_mixtral) replace_part(whole.name, ".mlp.", ".block_sparse_moe.");
+  if (family.files == Family::Files::granite) {
+    replace_part(whole.name, ".experts.gate_up_proj", ".input_linear.weight");
+    replace_part(whole.name, ".experts.down_proj", ".output_linear.weight");
+    replace_part(whole.name, ".router.weight", ".router.layer.weight");
+    return {whole};
+  }
+  if (whole.shape.ndim() < 3) return {whole};
+
+  std::vector<const char*> parts{is_mixtral ? "w2" : "down_proj"};
+  if (whole.name.ends_with("gate_up_proj"))
+    parts = {is_mixtral ? "w1" : "gate_proj", is_mixtral ? "w3" : "up_proj"};
+  const std::string stem = whole.name.substr(0, whole.name.rfind('.'));
+  const Shape each{whole.shape[1] / std::ssize(parts), whole.shape[2]};
+  std::vector<StoredTensor> tensors;
+  for (Index expert = 0; expert < whole.shape[0]; ++expert) {
+    for (const char* part : parts) {
+      tensors.push_back({fmt::format("{}.{}.{}.weight", stem, expert, part), each, &parameter,
+                         parameter.master, std::ssize(tensors) * each.elements()});
+    }
+  }
+  return tensors;
+}
+
+std::vector<StoredTensor> checkpoint_tensors(const Parameters& parameters) {
+  std::vector<StoredTensor> tensors;
+  for (const Parameter& parameter : parameters.all()) {
+    if (parameter.adapts == nullptr) tensors.push_back(as_in_memory(parameter));
+  }
+  return tensors;
+}
+
+std::vector<StoredTensor> exported_tensors(const Parameters& parameters, const Family& family,
+                                           const FileStyle& style, StoredType type) {
+  std::vector<StoredTensor> tensors;
+  for (StoredTensor whole : checkpoint_tensors(parameters)) {
+    std::ranges::move(style.is_fused ? std::vector{whole} : as_published(*whole.parameter, family),
+                      std::back_inserter(tensors));
+    for (const Alias& alias : whole.parameter->aliases) {
+      whole.name = alias.name;
+      if (alias.is_exported || style.repeats_tied_head) tensors.push_back(whole);
+    }
+  }
+  for (StoredTensor& tensor : tensors) {
+    const auto other = style.other_types.find(tensor.name);
+    if (type == style.type && other != style.other_types.end()) tensor.type = other->second;
+  }
+  return tensors;
+}
+
+}  // namespace turnout

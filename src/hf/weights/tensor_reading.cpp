@@ -1,0 +1,161 @@
+#include <algorithm>
+#include <utility>
+
+#include "core/error.h"
+#include "core/interruption.h"
+#include "hf/weights/tensor_files.h"
+#include "io/checksum.h"
+#include "io/limits.h"
+
+namespace turnout {
+namespace {
+
+constexpr Index kReadElements = Index{1} << 16;
+
+}  // namespace
+
+void transpose(std::vector<float>& values, Index rows, Index columns) {
+  const std::vector<float> before = values;
+  for (Index row = 0; row < rows; ++row) {
+    for (Index column = 0; column < columns; ++column)
+      values[column * rows + row] = before[row * columns + column];
+  }
+}
+
+TensorValues::TensorValues(const SafetensorsReader& file, StoredTensor tensor)
+    : file_(&file), tensor_(std::move(tensor)) {
+  file.check(tensor_.name, tensor_.shape);
+}
+
+void TensorValues::read(Index first, std::span<float> values) {
+  if (tensor_.transposed.ndim() == 0) return file_->read(tensor_.name, first, values);
+  const Index size = tensor_.transposed.elements();
+  read_by_blocks(size, first, values, [&](Index number, Index at, std::span<float> part) {
+    if (std::exchange(matrix_number_, number) != number) {
+      matrix_.resize(size);
+      file_->read(tensor_.name, number * size, matrix_);
+      transpose(matrix_, tensor_.transposed[1], tensor_.transposed[0]);
+    }
+    std::copy_n(matrix_.begin() + at, part.size(), part.begin());
+  });
+}
+
+bool TensorFiles::exist(const Path& folder, std::string_view stem) {
+  return std::filesystem::exists(single_file(folder, stem)) ||
+         std::filesystem::exists(index_file(folder, stem));
+}
+
+TensorFiles::TensorFiles(const Path& folder, std::string_view stem) : folder_(folder) {
+  if (std::filesystem::exists(single_file(folder, stem))) {
+    add_file(single_file(folder, stem));
+    return;
+  }
+  for (const std::string& shard : shards_in_index(index_file(folder, stem))) {
+    add_file(folder / shard);
+  }
+}
+
+void TensorFiles::add_file(const Path& path) {
+  files_.push_back(std::make_unique<SafetensorsReader>(path));
+  for (const auto& [name, entry] : files_.back()->entries()) {
+    require(file_of_.emplace(name, files_.back().get()).second,
+            "{}: {} is also in another shard; download the model again", path.native(), name);
+  }
+  require(std::ssize(file_of_) <= kMostTensors, "{}: it has more tensors than the limit of {}",
+          folder_.string(), kMostTensors);
+}
+
+std::vector<Index> TensorFiles::shape_of(const std::string& name) const {
+  return file_of_.contains(name) ? file_of_.at(name)->entries().at(name).shape
+                                 : std::vector<Index>();
+}
+
+TensorValues TensorFiles::values(const StoredTensor& tensor) const {
+  require(file_of_.contains(tensor.name), "{}: the tensor {} is missing; copy the files again",
+          folder_.string(), tensor.name);
+  return {*file_of_.at(tensor.name), tensor};
+}
+
+void TensorFiles::read(const StoredTensor& tensor, Index rank) const {
+  TensorValues reader = values(tensor);
+  fill_owned(tensor, rank, [&](Index at, std::span<float> piece) { reader.read(at, piece); });
+}
+
+void for_each_piece(Index elements, const ValueReader& visit) {
+  std::vector<float> values;
+  for (Index at = 0; at < elements; at += kReadElements) {
+    check_interruption();
+    values.resize(std::min(kReadElements, elements - at));
+    visit(at, values);
+  }
+}
+
+void fill_owned(const StoredTensor& tensor, Index rank, const ValueReader& read) {
+  const Parameter& parameter = *tensor.parameter;
+  const Box stored = parameter.placement.stored(rank);
+  std::vector<float> values, staged;
+  for (Index at = 0; at < tensor.shape.elements(); at += kReadElements) {
+    const Range piece{tensor.offset + at, std::min(kReadElements, tensor.shape.elements() - at)};
+    const Range wanted = parameter.placement.owned_among(rank, piece);
+    if (wanted.count == 0) continue;
+    check_interruption();
+    values.resize(piece.count);
+    read(at, values);
+    const Tensor target = tensor.owned.slice(0, wanted.first - parameter.owned.first, wanted.count);
+    const bool is_staged = target.device() != Device::cpu;
+    if (is_staged) staged.resize(wanted.count);
+    const Tensor filled =
+        is_staged ? Tensor(staged.data(), target.dtype(), target.shape()) : target;
+    stored.for_each_run(wanted, [&](Range run, Index offset) {
+      const auto from = std::span(values).subspan(offset - piece.first, run.count);
+      const Index position = run.first - wanted.first;
+      if (filled.dtype() == DType::f32) {
+        std::ranges::copy(from, filled.data<float>() + position);
+      } else {
+        std::ranges::transform(from, filled.data<Bf16>() + position,
+                               [](float value) { return Bf16::round(value); });
+      }
+    });
+    if (is_staged) parameter.backend->upload(filled, target);
+  }
+}
+
+std::optional<StoredType> TensorFiles::type_of(const std::string& name) const {
+  return stored_type_named(file_of_.at(name)->entries().at(name).dtype);
+}
+
+StoredType TensorFiles::usual_type() const {
+  std::array<Index, kStoredTypes.size()> elements{};
+  for (const auto& [name, reader] : file_of_) {
+    if (const auto type = type_of(name))
+      elements[static_cast<int>(*type)] += reader->entries().at(name).bytes / size_of(*type);
+  }
+  return kStoredTypes[std::ranges::max_element(elements) - elements.begin()].type;
+}
+
+bool TensorFiles::has_changed() const {
+  return std::ranges::any_of(files_, [](const auto& each) { return each->file().has_changed(); });
+}
+
+void TensorFiles::require_unchanged() const {
+  for (const auto& reader : files_) {
+    require(!reader->file().has_changed(),
+            "{}: it changed while it was in use; restore it, and run the command again",
+            reader->file().path().string());
+  }
+}
+
+Fingerprint TensorFiles::fingerprint() const {
+  constexpr Index kSampleBytes = 4096;
+  Checksum checksum;
+  for (const auto& [name, reader] : file_of_) {
+    const auto& entry = reader->entries().at(name);
+    checksum.add(name).add(entry.bytes);
+    checksum.add(reader->file().read_up_to(entry.offset, std::min(entry.bytes, kSampleBytes)));
+  }
+  std::uint64_t sum = 0;
+  for (const auto& reader : files_) sum += reader->content_sum();
+  return {checksum.hex(), fmt::format("{:016x}", sum)};
+}
+
+}  // namespace turnout

@@ -1,0 +1,139 @@
+#include "nn/lora_matrix.h"
+
+#include "ops/elementwise.h"
+
+namespace turnout {
+namespace {
+
+Tensor as_stack(const Tensor& matrices) {
+  return matrices.ndim() == 2 ? matrices.reshaped({1, matrices.size(0), matrices.size(1)})
+                              : matrices;
+}
+
+// Named as PEFT names a linear layer's.
+Parameter factor_of(const Parameter& matrix, bool is_a, Index rank) {
+  constexpr std::string_view kSuffix = ".weight";
+  std::string name = matrix.name;
+  name.insert(name.size() - (name.ends_with(kSuffix) ? kSuffix.size() : 0),
+              is_a ? ".lora_A" : ".lora_B");
+  return {.name = name,
+          .shape = matrix.shape.with(matrix.shape.ndim() - (is_a ? 2 : 1), rank),
+          .adapts = &matrix};
+}
+
+}  // namespace
+
+Matrix::Matrix(Parameters& parameters, WeightId weight, const FinetuneSpec& finetune)
+    : weight_(weight) {
+  const std::vector<Parameter*> parts = parameters.weight(weight).parts;
+  std::vector<Parameter> a, b;
+  std::vector<Block> blocks;
+  Index rank = 0;
+  float scale = 0;
+  for (Index row = 0; const Parameter* part : parts) {
+    if (finetune.adapts(*part)) {
+      const LoraSize size = finetune.size_of(*part);
+      if (blocks.empty()) scale = size.scale();
+      a.push_back(factor_of(*part, true, size.rank));
+      b.push_back(factor_of(*part, false, size.rank));
+      blocks.push_back({{row, part->shape[0]}, {rank, size.rank}, size.scale() / scale});
+      rank += size.rank;
+    }
+    row += part->shape[0];
+  }
+  if (blocks.empty()) return;
+  const NodeId site = parts.front()->site;
+  adapter_ = {parameters.declare_stacked(site, a), {}, rank, scale, parts.size() == 1};
+  for (Index first = 0, end = 0; first < std::ssize(blocks); first = end) {
+    while (end < std::ssize(blocks) && blocks[end].columns.count == blocks[first].columns.count)
+      ++end;
+    adapter_->b.push_back({parameters.declare_stacked(site, {b.begin() + first, b.begin() + end}),
+                           {blocks.begin() + first, blocks.begin() + end}});
+  }
+}
+
+void Matrix::for_each_block(const StoredB& b, const Tensor& stored, const Tensor& padded,
+                            FunctionRef<void(const Tensor&, const Tensor&)> visit) {
+  for (Index row = 0; const auto& [rows, columns, scale] : b.blocks) {
+    visit(stored.slice(0, row, rows.count),
+          padded.slice(0, rows.first, rows.count).slice(1, columns.first, columns.count));
+    row += rows.count;
+  }
+}
+
+void Matrix::scale_blocks(const Pass& pass, const Tensor& padded) const {
+  for (const StoredB& b : adapter_->b) {
+    for (const auto& [rows, columns, scale] : b.blocks) {
+      if (scale != 1) scale_in_place(pass.context, padded.slice(0, rows.first, rows.count), scale);
+    }
+  }
+}
+
+Tensor Matrix::padded_b(const Pass& pass, DType dtype) const {
+  return pass.context.workspace().allocate("lora.padded", dtype, {shape(pass)[0], adapter_->rank});
+}
+
+Projection Matrix::value(const Pass& pass) const {
+  const Tensor weight = as_stack(pass.parameters.value(weight_));
+  if (!adapter_) return {weight};
+  // Rounding the factors for each use costs less than keeping a second copy.
+  const auto rounded = [&](const Tensor& factor) {
+    if (weight.dtype() == DType::f32) return factor;
+    const Tensor out =
+        pass.context.workspace().allocate("lora.rounded", weight.dtype(), factor.shape());
+    copy(pass.context, factor, out);
+    return out;
+  };
+  const Tensor b = adapter_->is_whole ? rounded(pass.parameters.value(adapter_->b.front().id))
+                                      : padded_b(pass, weight.dtype());
+  if (!adapter_->is_whole) {
+    fill(pass.context, b, 0);
+    for (const StoredB& each : adapter_->b) {
+      for_each_block(
+          each, pass.parameters.value(each.id), b,
+          [&](const Tensor& from, const Tensor& to) { copy_part(pass.context, from, to); });
+    }
+    scale_blocks(pass, b);
+  }
+  return {weight, as_stack(rounded(pass.parameters.value(adapter_->a))), as_stack(b),
+          adapter_->scale};
+}
+
+Tensor Matrix::low_rank(Arena& arena, DType dtype, Index rows) const {
+  if (!adapter_) return {};
+  return arena.allocate("lora.rows", dtype, {rows, adapter_->rank});
+}
+
+bool Matrix::is_trained(const Pass& pass) const {
+  return adapter_ || pass.parameters.weight(weight_).is_trained();
+}
+
+void Matrix::write_gradients(const Pass& pass,
+                             FunctionRef<void(const Projection&, Write)> compute) const {
+  const GradientTarget weight = pass.parameters.gradient(weight_);
+  if (weight.tensor) compute({as_stack(weight.tensor)}, weight.write);
+  if (!adapter_) return;
+  const GradientTarget a = pass.parameters.gradient(adapter_->a);
+  if (!a.tensor) return;
+  compute({{}, as_stack(a.tensor)}, a.write);
+  if (adapter_->is_whole) {
+    const GradientTarget b = pass.parameters.gradient(adapter_->b.front().id);
+    return compute({{}, {}, as_stack(b.tensor)}, b.write);
+  }
+
+  const Arena::Scope scope(pass.context.workspace());
+  const Tensor padded = padded_b(pass, DType::f32);
+  compute({{}, {}, as_stack(padded)}, Write::overwrite);
+  scale_blocks(pass, padded);
+  for (const StoredB& each : adapter_->b) {
+    const GradientTarget b = pass.parameters.gradient(each.id);
+    if (!b.tensor) continue;
+    const Tensor term = pass.context.workspace().allocate("lora.d_b", DType::f32, b.tensor.shape());
+    for_each_block(each, term, padded, [&](const Tensor& to, const Tensor& from) {
+      copy_part(pass.context, from, to);
+    });
+    copy(pass.context, term, b.tensor, b.write);
+  }
+}
+
+}  // namespace turnout

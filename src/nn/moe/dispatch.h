@@ -1,0 +1,29 @@
+#pragma once
+
+#include "ops/experts.h"
+
+namespace turnout {
+
+/// With both absent, every token goes to one expert: a dense layer.
+struct Routes {
+  Tensor chosen{};   // i64 [tokens, top_k]
+  Tensor weights{};  // f32 [tokens, top_k]
+};
+
+/// Tokens that have reached this rank's experts.
+struct DispatchedTokens {
+  Tensor input{};
+  Routes routes{};
+  Index rows = 0;           // A bound on the routes that are not -1.
+  Index balanced_rows = 0;  // How many there would be if all experts were equally busy.
+
+  /// Tokens that have gone nowhere, because all the experts are here.
+  static DispatchedTokens local(const Tensor& input, const Routes& routes);
+};
+
+/// Sorts routes by expert, and makes room in `saved` for the pre-activations of `save_factor` times
+/// as many rows as balanced routing would bring.
+ExpertBatch sort_by_expert(Context& context, Arena& saved, const DispatchedTokens& arrivals,
+                           Index experts, Index width, double save_factor);
+
+}  // namespace turnout

@@ -1,0 +1,48 @@
+#include "nn/token_rows.h"
+
+#include "ops/elementwise.h"
+
+namespace turnout {
+
+TokenRows::TokenRows(Parameters& parameters, WeightId table, const std::vector<Index>& ids)
+    : table_(table) {
+  const Parameter& whole = *parameters.weight(table).parts.front();
+  rows_ = parameters.declare_stacked(whole.site,
+                                     {{.name = whole.module_name() + ".trainable_tokens_delta",
+                                       .shape = whole.shape.with(0, std::ssize(ids)),
+                                       .kind = ParameterKind::token_rows,
+                                       .adapts = &whole}});
+  for (const Index id : ids) {
+    if (runs_.empty() || runs_.back().first + runs_.back().count != id) runs_.push_back({id, 0});
+    ++runs_.back().count;
+  }
+}
+
+TokenRows TokenRows::tied_use(Parameters& parameters, WeightId table) const {
+  TokenRows again = *this;
+  again.table_ = table;
+  again.rows_ = parameters.declare_tied_use(parameters.weight(table).parts.front()->site, rows_);
+  return again;
+}
+
+void TokenRows::write_into_table(const Pass& pass) const {
+  for (Index row = 0; const auto& [first, count] : runs_) {
+    copy(pass.context, pass.parameters.value(rows_).slice(0, row, count),
+         pass.parameters.value(table_).slice(0, first, count));
+    row += count;
+  }
+}
+
+void TokenRows::backward_embedding(const Pass& pass, const Tensor& d_out) const {
+  const auto [d_rows, write] = pass.parameters.gradient(rows_);
+  if (!d_rows) return;
+  // The tokens that have no trained row all have the number of one more, which gets nothing.
+  const Index count = d_rows.size(0);
+  const Arena::Scope scope(pass.context.workspace());
+  const Tensor sums =
+      pass.context.workspace().allocate("d_token_rows", DType::f32, {count + 1, d_rows.size(1)});
+  embed_backward(pass.context, d_out, pass.batch.trained_rows, count, sums, Write::overwrite);
+  copy(pass.context, sums.slice(0, 0, count), d_rows, write);
+}
+
+}  // namespace turnout

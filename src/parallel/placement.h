@@ -1,0 +1,52 @@
+#pragma once
+
+#include "parallel/box.h"
+#include "parallel/sharding.h"
+
+namespace turnout {
+
+/// A rank's part of a dimension of this size that these axes split.
+Range slice_of(const Mesh& mesh, Index rank, Index size, const Axes& axes);
+
+/// How many whole experts each position on the `expert` axis has, if that is the major axis of the
+/// spec's first dimension; else 0.
+Index experts_per_rank(const Mesh& mesh, Index experts, const Spec& spec);
+
+/// Where one tensor lives. Each rank of its stage has three parts of it, each within the last:
+/// what it computes with, what it keeps between uses, and what it alone updates and saves.
+class Placement {
+ public:
+  Placement() = default;
+  /// With `is_expert_parallel`, a rank computes with its own experts only.
+  Placement(const Mesh& mesh, const Shape& shape, Spec spec, Index stage, bool is_expert_parallel);
+
+  bool is_on(Index rank) const { return mesh_.index(rank, Axis::stage) == stage_; }
+  Index stage() const { return stage_; }
+
+  Box used(Index rank) const;
+  Box stored(Index rank) const;
+  /// Positions in `stored`.
+  Range owned(Index rank) const;
+  /// Those of `owned` that have these offsets.
+  Range owned_among(Index rank, Range offsets) const;
+
+  /// Ranks whose stored parts make up the used part.
+  Index shard_count() const { return mesh_.size(gathered_over_); }
+  std::vector<Index> shard_group_of(Index rank) const { return mesh_.group(rank, gathered_over_); }
+  /// Ranks whose owned parts make up the stored part.
+  Index replicas() const { return mesh_.size(replicated_over_); }
+  std::vector<Index> replicas_of(Index rank) const { return mesh_.group(rank, replicated_over_); }
+  /// All of its stage.
+  Range ranks() const;
+
+  bool operator==(const Placement&) const = default;
+
+ private:
+  Mesh mesh_;
+  Shape shape_;
+  Spec spec_;
+  Index stage_ = 0, experts_per_rank_ = 0;
+  Axes gathered_over_, replicated_over_;
+};
+
+}  // namespace turnout

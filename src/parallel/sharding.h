@@ -1,0 +1,47 @@
+#pragma once
+
+#include <map>
+#include <string>
+
+#include "core/tensor.h"
+#include "parallel/mesh.h"
+
+// Which axes of the mesh split each dimension of each parameter.
+
+namespace turnout {
+
+/// As JAX's PartitionSpec. Dimensions past its end are not split.
+using Spec = std::vector<Axes>;
+
+/// Reads `["expert", [], ["data", "fsdp"]]`, in which the quotes are optional. Refuses with
+/// `setting` before the cause.
+Spec parse_spec(std::string_view text, std::string_view setting);
+std::string format_spec(const Spec& spec);
+
+/// The `[sharding]` table.
+struct ShardingRules {
+  std::map<std::string, Spec> patterns{};  // Globs over parameter names.
+  bool fills_from_default = false;         // Or what they leave out is replicated.
+};
+
+struct Sharding {
+  enum class Origin : std::uint8_t { by_default, given, filled };
+
+  Spec spec{};  // With an entry for each dimension.
+  Origin origin = Origin::by_default;
+  std::string pattern{};  // That gave it.
+};
+
+std::string_view name_of(Sharding::Origin origin);
+
+struct NamedShape {
+  std::string_view name;
+  Shape shape;
+};
+
+/// One for each tensor; one of three dimensions is a stack of experts. Refuses a pattern that
+/// matches nothing, or that cannot be kept exactly.
+std::vector<Sharding> plan_sharding(const std::vector<NamedShape>& tensors,
+                                    const ShardingRules& rules, const Mesh& mesh);
+
+}  // namespace turnout

@@ -1,0 +1,244 @@
+#include "planner/devices.h"
+
+#include <algorithm>
+#include <set>
+#include <sstream>
+
+#include "backend/self_check.h"
+#include "comm/collectives.h"
+#include "comm/launcher.h"
+#include "core/error.h"
+#include "core/system.h"
+#include "planner/choose_layout.h"
+
+namespace turnout {
+namespace {
+
+// The grouped products fill every SM that they are given, so NCCL's kernels need some of their own.
+constexpr int kSmsForNccl = 8;
+constexpr Index kMostRanksOnOneGpu = 16;
+
+// None, if there is no library, driver or GPU.
+std::vector<GpuInfo> gpus_if_any(GpuKind kind) {
+  try {
+    return list_gpus(kind);
+  } catch (const InputError&) {
+    return {};
+  }
+}
+
+// Whether to say why `auto` takes the CPU. Hiding the GPUs is the usual way to ask for that.
+bool may_expect_gpu() {
+  const char* visible = std::getenv("CUDA_VISIBLE_DEVICES");
+  if (visible != nullptr && *visible == '\0') return false;
+  return has_nvidia_device() || !gpus_if_any(GpuKind::cuda).empty();
+}
+
+GpuRequest request_for(const Options& options, GpuKind kind, int index, Index ranks) {
+  const bool is_fast = options.precision == DType::bf16;
+  return {kind, index, ranks > 1 ? kSmsForNccl : 0, {is_fast, is_fast, is_fast}};
+}
+
+KernelUse use_of(const Options& options, const ModelConfig& config, Purpose purpose) {
+  const AttentionConfig& attention = config.attention;
+  const RouterOptions& router = config.router.options;
+  return {.precision = options.precision,
+          .trains = purpose == Purpose::train,
+          .exchanges_tokens = options.mesh.size(Axis::expert) > 1,
+          .hidden = config.hidden,
+          .expert_width = config.experts > 0 ? config.expert_width : config.dense_width,
+          .experts = config.experts,
+          .heads = attention.heads,
+          .kv_heads = attention.kv_heads,
+          .head_dim = attention.head_dim,
+          .value_dim = attention.value_dim,
+          .rope_dim = attention.rope.width(),
+          .lora_rank = config.finetune.lora_rank,
+          .gate = purpose == Purpose::train ? router.training : router.evaluation,
+          .vocabulary = config.vocabulary};
+}
+
+// Ranks that see the same GPUs take them in turn, so it also suits a launcher that gives each rank
+// its own CUDA_VISIBLE_DEVICES.
+int assign_gpu(const DeviceSetting& device, const std::vector<GpuInfo>& gpus, Communicator& comm) {
+  std::string seen = host_name();
+  for (const GpuInfo& gpu : gpus) seen += " " + gpu.uuid;
+  const std::vector<std::string> all = all_gather_values(comm, seen, "choosing GPUs");
+  const Index alike = std::ranges::count(all, seen), count = std::ssize(gpus);
+  collectively(comm, "choosing GPUs", [&] {
+    require(device.index.value_or(0) < count, "there is no GPU {}: the last is {}",
+            device.index.value_or(0), count - 1);
+    require(device.index || alike <= count,
+            "{} ranks run on {}, which has {} GPU{}; start one rank for each GPU", alike,
+            host_name(), count, count == 1 ? "" : "s");
+  });
+  return device.index.value_or(
+      static_cast<int>(std::count(all.begin(), all.begin() + comm.rank(), seen)));
+}
+
+// Collective. Throws an InputError on every rank if one cannot have a GPU.
+Resources open_gpu(const Options& options, const DeviceSetting& device, const Resources& host,
+                   Communicator& comm) {
+  const auto gpus = collectively(comm, "finding GPUs", [&] { return list_gpus(*device.gpu); });
+  const int index = assign_gpu(device, gpus, comm);
+  const std::string own = host_name() + " " + gpus[index].uuid;
+  const Index ranks_on_gpu = std::ranges::count(all_gather_values(comm, own, "choosing GPUs"), own);
+  const Context context = collectively(comm, "opening GPUs", [&] {
+    require(ranks_on_gpu == 1 || !find_launch(),
+            "{} processes would share GPU {} of {}, which NCCL does not allow; give each its own, "
+            "or start one process with no launcher",
+            ranks_on_gpu, index, host_name());
+    return gpu_context(request_for(options, *device.gpu, index, comm.ranks()), host.threads);
+  });
+  const auto free = collectively(comm, "opening GPUs", [&] { return free_gpu_bytes(context); });
+  const auto least = static_cast<Index>(std::ranges::min(
+      all_gather_values(comm, static_cast<double>(Index{free / ranks_on_gpu}), "comparing GPUs")));
+  return host.on_gpu(options, *device.gpu, context, least,
+                     ranks_on_gpu > 1 ? PeerAccess::one_device : PeerAccess::nccl);
+}
+
+// Every rank plans all the ranks, and they must come to the same schedules and guards.
+void require_same_plan(const RunPlan& plan, Communicator& comm) {
+  const auto bytes = static_cast<double>(plan.worst_case_bytes());
+  const bool differs = all_gather_values(comm, bytes, "comparing plans")[0] != bytes;
+  collectively(comm, "comparing plans", [&] {
+    require(!differs,
+            "its GPU or its kernels differ from rank 0's; use GPUs of one kind, with the same "
+            "TURNOUT_PLAIN_KERNELS");
+  });
+}
+
+void check_kernels(const Resources& resources, const KernelUse& use, Communicator& comm,
+                   const Notify& notify) {
+  std::string warnings;
+  collectively(comm, "checking the GPU's kernels", [&] {
+    Context context(resources.backend, resources.threads);
+    check_gpu_kernels(context, use, [&](std::string_view line) { (warnings += line) += '\n'; });
+  });
+  std::set<std::string> told;
+  for (const std::string& of_rank :
+       gather_to_leader(comm, warnings, "checking the GPU's kernels")) {
+    std::istringstream lines(of_rank);
+    for (std::string line; std::getline(lines, line);) {
+      if (told.insert(line).second) notify(line);
+    }
+  }
+}
+
+// What `auto` tries first. A GPU's index is kept only for one rank, on a machine that has it.
+DeviceSetting preferred_device(const std::optional<DeviceSetting>& before, Index ranks) {
+  DeviceSetting device = before.value_or(DeviceSetting{false, GpuKind::cuda});
+  if (device.index && (ranks > 1 || *device.index >= std::ssize(gpus_if_any(*device.gpu)))) {
+    device.index.reset();
+  }
+  return device;
+}
+
+std::string too_large_for_gpu(const PlacedRun& placed, const Options& options) {
+  return "warning: this runs on the CPU, because on the GPU " +
+         explain_out_of_memory(*placed.plan, options, placed.resources);
+}
+
+DeviceSetting device_of(const Resources& resources, const DeviceSetting& wanted) {
+  return {false, resources.gpu, resources.gpu ? wanted.index : std::nullopt};
+}
+
+}  // namespace
+
+Index local_ranks(const Options& options, Purpose purpose) {
+  const DeviceSetting& device = options.device;
+  const Index ranks = fewest_ranks(options);
+  if (ranks == 1 || (!device.is_auto && !device.gpu)) return 1;
+  if (device.index) {
+    if (purpose != Purpose::train) return 1;
+    require(ranks <= kMostRanksOnOneGpu,
+            "device is {}, but at most {} ranks can share a GPU, not {}", device.to_string(),
+            kMostRanksOnOneGpu, ranks);
+    return ranks;
+  }
+  const Index gpus = std::ssize(gpus_if_any(device.gpu.value_or(GpuKind::cuda)));
+  if (gpus >= ranks) return ranks;
+  require(gpus == 0 || purpose != Purpose::train,
+          "the mesh {} needs {} GPUs, but this machine has {}; shrink it, or start its ranks on "
+          "several machines with mpirun or srun, or here on the CPU with device=cpu and mpirun",
+          options.mesh.to_string(), ranks, gpus);
+  return 1;
+}
+
+PlacedRun place_run(const Options& options, const ModelConfig& config, Purpose purpose,
+                    const Resources& host, Communicator& comm, const Notify& notify,
+                    const std::optional<DeviceSetting>& before) {
+  const bool is_auto = options.device.is_auto;
+  const DeviceSetting device = is_auto ? preferred_device(before, comm.ranks()) : options.device;
+  const auto plan_on = [&](const Resources& resources) {
+    const auto plan = [&] { return plan_run(options, config, purpose, resources); };
+    return PlacedRun{resources, collectively(comm, "planning", plan), device_of(resources, device)};
+  };
+  if (!device.gpu) {
+    if (is_auto && may_expect_gpu()) {
+      notify("warning: this stays on the CPU, where it ran; device=cuda moves it to the GPU");
+    }
+    return plan_on(host);
+  }
+
+  std::optional<Resources> gpu;
+  try {
+    gpu = open_gpu(options, device, host, comm);
+  } catch (const InputError& error) {
+    if (!is_shared_failure(comm)) throw;
+    if (!is_auto) {
+      on_leader(comm, "opening GPUs",
+                [&] { refuse("device is {}, but {}", device.to_string(), error.what()); });
+    }
+    if (before || may_expect_gpu()) {
+      notify(fmt::format("warning: this runs on the CPU, because {}", error.what()));
+    }
+    return plan_on(host);
+  }
+
+  PlacedRun placed = plan_on(*gpu);
+  require_same_plan(*placed.plan, comm);
+  if (placed.plan->fullest().peak() > gpu->memory_limit) {
+    if (!is_auto) return placed;
+    PlacedRun on_cpu = plan_on(host);
+    if (on_cpu.plan->fullest().peak() > host.memory_limit) return placed;
+    on_leader(comm, "planning", [&] { notify(too_large_for_gpu(placed, options)); });
+    return on_cpu;
+  }
+  // A plain kernel may take other workspace than the fast one that it replaces.
+  check_kernels(*gpu, use_of(options, config, purpose), comm, notify);
+  placed = plan_on(*gpu);
+  require_same_plan(*placed.plan, comm);
+  return placed;
+}
+
+PlacedRun place_on_paper(const Options& options, const ModelConfig& config, const Resources& host,
+                         const Notify& notify) {
+  const auto plan_on = [&](const Resources& resources) {
+    return PlacedRun{resources, plan_run(options, config, Purpose::train, resources),
+                     device_of(resources, options.device)};
+  };
+  const DeviceSetting& device = options.device;
+  if (!device.is_auto && !device.gpu) return plan_on(host);
+  const GpuKind kind = device.gpu.value_or(GpuKind::cuda);
+  const std::vector<GpuInfo> gpus = gpus_if_any(kind);
+  if (device.is_auto && gpus.empty()) return plan_on(host);
+
+  // A CUDA context and the libraries' code take about this much before a run measures what is free.
+  constexpr Index kContextBytes = Index{1} << 30;
+  const int index = device.index.value_or(0);
+  const Index ranks_on_gpu = device.index ? host.ranks : 1;
+  const Index bytes =
+      index < std::ssize(gpus)
+          ? std::max<Index>(gpus[index].total_bytes - kContextBytes, 0) / ranks_on_gpu
+          : kNoLimit;
+  const Context context = nominal_gpu_context(request_for(options, kind, index, host.ranks));
+  PlacedRun placed = plan_on(host.on_gpu(
+      options, kind, context, bytes, ranks_on_gpu > 1 ? PeerAccess::one_device : PeerAccess::nccl));
+  const bool fits = placed.plan->fullest().peak() <= placed.resources.memory_limit;
+  if (fits || !device.is_auto) return placed;
+  notify(too_large_for_gpu(placed, options));
+  return plan_on(host);
+}
+
+}  // namespace turnout

@@ -1,0 +1,31 @@
+#pragma once
+
+#include "core/notify.h"
+#include "planner/fit.h"
+
+// Choosing where a run computes.
+
+namespace turnout {
+
+/// How many threads one process starts as ranks: one for each rank of the mesh, if each can have a
+/// GPU, and else 1. Training refuses a machine that has some, but too few.
+Index local_ranks(const Options& options, Purpose purpose);
+
+struct PlacedRun {
+  Resources resources;
+  std::shared_ptr<const RunPlan> plan;  // It may not fit.
+  DeviceSetting device;                 // Never `auto`. It has an index only if the user chose one.
+};
+
+/// Collective. Opens each rank's GPU, checks the kernels that the run will use, and plans it there.
+/// With `device=auto` it takes the CPU instead if a rank has no GPU or the run does not fit, or if
+/// that is where it ran `before`. `host` is the CPU's resources.
+PlacedRun place_run(const Options& options, const ModelConfig& config, Purpose purpose,
+                    const Resources& host, Communicator& comm, const Notify& notify,
+                    const std::optional<DeviceSetting>& before = {});
+
+/// The same choice for `turnout plan`, which opens no GPU and needs none.
+PlacedRun place_on_paper(const Options& options, const ModelConfig& config, const Resources& host,
+                         const Notify& notify);
+
+}  // namespace turnout

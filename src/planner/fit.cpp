@@ -1,0 +1,89 @@
+#include "planner/fit.h"
+
+#include <fmt/format.h>
+
+#include "backend/factory.h"
+#include "comm/host_share.h"
+#include "io/text.h"
+#include "planner/choose_layout.h"
+#include "planner/forecast.h"
+
+namespace turnout {
+namespace {
+
+// 2 if any routing fits, 1 if balanced routing does, else 0.
+int fit_of(const RunPlan& plan, Index limit) {
+  return plan.worst_case_bytes() <= limit ? 2 : plan.fullest().peak() <= limit ? 1 : 0;
+}
+
+}  // namespace
+
+std::string limit_of(const Options& options, const Resources& resources) {
+  if (resources.gpu && resources.memory_limit != options.memory_limit) {
+    return fmt::format("the GPU has {} free{}", format_bytes(resources.memory_limit),
+                       resources.ranks > 1 ? " for a rank" : "");
+  }
+  return fmt::format("{} {}",
+                     options.memory_limit != kUnset ? "memory_limit is"
+                     : resources.ranks > 1
+                         ? "the default memory_limit, a rank's share of its machine, is"
+                         : "the default memory_limit, all that the machine allows, is",
+                     format_bytes(resources.memory_limit));
+}
+
+Resources Resources::of(const Options& options, Communicator& comm) {
+  const HostShare share = share_of_host(comm, default_thread_count());
+  return {comm.ranks(), options.threads > 0 ? static_cast<int>(options.threads) : share.threads,
+          options.memory_limit != kUnset ? options.memory_limit : share.memory_bytes};
+}
+
+Resources Resources::on_gpu(const Options& options, GpuKind kind, const Context& context,
+                            Index free_bytes, PeerAccess access) const {
+  const Index limit = options.memory_limit != kUnset ? options.memory_limit : kNoLimit;
+  return {ranks, threads, std::min(limit, free_bytes), data_bytes, context.shared_backend(),
+          kind,  access};
+}
+
+Index Resources::process_bytes() const {
+  // Not measured: the kernels that cuBLASLt loads as it meets shapes, 2 MiB of rounding for each
+  // arena, and NCCL's buffers for five communicators.
+  constexpr Index kLoneGpu = Index{512} << 20, kGpuWithPeers = Index{2} << 30;
+  // Measured on Linux with Open MPI 5. Each arena's last huge page is counted here too.
+  constexpr Index kLoneProcess = Index{16} << 20, kRankProcess = Index{48} << 20;
+  if (gpu) return ranks > 1 && peer_access == PeerAccess::nccl ? kGpuWithPeers : kLoneGpu;
+  return data_bytes + (ranks > 1 ? kRankProcess : kLoneProcess);
+}
+
+std::shared_ptr<const RunPlan> plan_run(const Options& options, const ModelConfig& config,
+                                        Purpose purpose, const Resources& resources) {
+  RunShape shape{.engine = {purpose, options.precision, resources.threads,
+                            options.longest_sequence(), options.remat,
+                            arrange(options, config, resources.ranks, purpose == Purpose::train),
+                            resources.backend, options.seq_len},
+                 .microbatch = options.microbatch,
+                 .process_bytes = resources.process_bytes()};
+  Layout& layout = shape.engine.layout;
+  const auto plan_with = [&](bool overlap) {
+    layout.pipeline.overlap = overlap;
+    return std::make_shared<const RunPlan>(config, shape);
+  };
+  if (purpose != Purpose::train) return plan_with(false);
+  shape.microbatches = layout.microbatches_in(options.batch, options.microbatch);
+  if (options.overlap) return plan_with(*options.overlap);
+  if (layout.mesh.size(Axis::expert) == 1 || shape.microbatches == 1 ||
+      layout.pipeline.zero_bubble) {
+    return plan_with(false);
+  }
+  auto paired = plan_with(true);
+  const int fit = fit_of(*paired, resources.memory_limit);
+  const bool hides = !paired->graph().expert_parallel_layers.empty();
+  if (hides && fit == 2 && layout.pipeline.stages == 1) return paired;
+  auto plain = plan_with(false);
+  if (!hides || fit == 0 || fit < fit_of(*plain, resources.memory_limit)) return plain;
+  // Between uneven stages, pairs can wait longer than they save. The link is unknown, and there is
+  // more to lose on a slow one, so it is judged on 10 Gbit/s.
+  const Speeds modest{.link_bytes = 10e9 / 8};
+  return forecast(*paired, modest).seconds <= forecast(*plain, modest).seconds ? paired : plain;
+}
+
+}  // namespace turnout

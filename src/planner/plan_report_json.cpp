@@ -1,0 +1,71 @@
+#include "io/json.h"
+#include "planner/plan_report.h"
+
+namespace turnout {
+namespace {
+
+Json json_of(const Parameter& parameter) {
+  Json spec = Json::array();
+  for (const Axes& axes : parameter.sharding.spec) {
+    Json& names = spec.emplace_back(Json::array());
+    for (const Axis axis : axes) names.push_back(name_of(axis));
+  }
+  const std::string& pattern = parameter.sharding.pattern;
+  return {{"name", parameter.name},
+          {"shape", std::vector(parameter.shape.begin(), parameter.shape.end())},
+          {"spec", std::move(spec)},
+          {"origin", name_of(parameter.sharding.origin)},
+          {"pattern", pattern.empty() ? Json() : Json(pattern)},
+          {"stage", parameter.placement.stage()},
+          {"trained", parameter.is_trained()}};
+}
+
+Json json_of(const RankMemory& memory) {
+  return {{"parameters", memory.parameters},
+          {"weights_bytes", memory.weights},
+          {"gradients_bytes", memory.gradients},
+          {"optimizer_bytes", memory.optimizer},
+          {"activations_bytes", memory.activations},
+          {"buffers_bytes", memory.buffers},
+          {"process_bytes", memory.process},
+          {"peak_bytes", memory.peak()},
+          {"worst_case_activations_bytes", memory.activations + memory.worst_activations},
+          {"worst_case_buffers_bytes", memory.buffers + memory.worst_buffers},
+          {"worst_case_bytes", memory.worst_case()}};
+}
+
+}  // namespace
+
+std::string plan_as_json(const RunPlan& plan, std::string_view device, const Forecast& forecast,
+                         const std::vector<std::string>& warnings) {
+  const Layout& layout = plan.layout();
+  Json all = {{"parameters", plan.parameters().count()},
+              {"device", device},
+              {"microbatch", plan.shape().microbatch},
+              {"microbatches", plan.shape().microbatches},
+              {"overlap", layout.pipeline.overlap},
+              {"layers", layers_by_part(plan)},
+              {"bubble", bubble_of(plan)},
+              {"step_s", forecast.seconds},
+              {"warnings", warnings}};
+  for (std::size_t axis = 0; axis < kAxisNames.size(); ++axis) {
+    all["mesh"][std::string(kAxisNames[axis])] = layout.mesh.sizes[axis];
+  }
+  for (const Parameter& parameter : plan.parameters().all()) {
+    all["tensors"].push_back(json_of(parameter));
+  }
+  for (const RankMemory& memory : plan.ranks()) all["ranks"].push_back(json_of(memory));
+  for (Index stage = 0; stage < layout.pipeline.stages; ++stage) {
+    const Traffic& sent = forecast.traffic[stage];
+    all["stages"].push_back({{"live_passes", plan.live_passes(stage).in_flight},
+                             {"compute_s", forecast.simulation.stages[stage].busy},
+                             {"tokens_bytes", sent.tokens},
+                             {"weights_bytes", sent.weights},
+                             {"gradients_bytes", sent.gradients},
+                             {"pipeline_bytes", sent.pipeline},
+                             {"sent_bytes", sent.total()}});
+  }
+  return format_json(all);
+}
+
+}  // namespace turnout

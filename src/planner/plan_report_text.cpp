@@ -1,0 +1,169 @@
+#include <fmt/ranges.h>
+
+#include <algorithm>
+
+#include "io/text.h"
+#include "planner/plan_report.h"
+
+namespace turnout {
+namespace {
+
+using Cells = std::vector<std::string>;
+
+std::string format_table(const std::vector<Cells>& rows) {
+  std::vector<std::size_t> widths(rows.front().size());
+  for (const Cells& row : rows) {
+    for (std::size_t i = 0; i < row.size(); ++i) widths[i] = std::max(widths[i], row[i].size());
+  }
+  std::string text = "\n";
+  for (const Cells& row : rows) {
+    for (std::size_t i = 0; i + 1 < row.size(); ++i)
+      text += fmt::format("{:{}}  ", row[i], widths[i]);
+    text += row.back() + "\n";
+  }
+  return text;
+}
+
+// Rising numbers, as in "0-3,7". Many runs are cut short.
+std::string format_runs(const std::vector<Index>& numbers, std::size_t most_runs) {
+  Cells runs;
+  for (std::size_t first = 0, last = 0; first < numbers.size(); first = ++last) {
+    while (last + 1 < numbers.size() && numbers[last + 1] == numbers[last] + 1) ++last;
+    runs.push_back(first == last ? std::to_string(numbers[first])
+                                 : fmt::format("{}-{}", numbers[first], numbers[last]));
+  }
+  if (runs.size() <= most_runs) return fmt::format("{}", fmt::join(runs, ","));
+  return fmt::format("{},{},... ({})", runs[0], runs[1], numbers.size());
+}
+
+// Rows that differ only in a number, in the order in which they first came.
+class RowGroups {
+ public:
+  void add(const Cells& row, Index number) {
+    const auto [place, is_new] = places_.emplace(row, groups.size());
+    if (is_new) groups.emplace_back(row, std::vector<Index>());
+    groups[place->second].second.push_back(number);
+  }
+
+  std::vector<std::pair<Cells, std::vector<Index>>> groups;
+
+ private:
+  std::map<Cells, std::size_t> places_;
+};
+
+std::string tensor_table(const RunPlan& plan) {
+  constexpr std::string_view kLayers = "model.layers.";
+  RowGroups rows;
+  for (const Parameter& parameter : plan.parameters().all()) {
+    std::string name = parameter.name;
+    Index layer = 0;
+    if (name.starts_with(kLayers)) {
+      layer = std::stoll(name.substr(kLayers.size()));
+      name.replace(kLayers.size(), std::to_string(layer).size(), "#");
+    }
+    const Sharding& sharding = parameter.sharding;
+    std::string origin(name_of(sharding.origin));
+    if (!sharding.pattern.empty()) origin += fmt::format(" by '{}'", sharding.pattern);
+    rows.add({name, parameter.shape.to_string(), format_spec(sharding.spec), origin}, layer);
+  }
+  std::vector<Cells> table{{"tensor", "shape", "sharding", "origin"}};
+  for (auto& [row, layers] : rows.groups) {
+    const std::string runs = format_runs(layers, layers.size());
+    if (const std::size_t mark = row[0].find('#'); mark != std::string::npos) {
+      row[0].replace(mark, 1, layers.size() > 1 ? "{" + runs + "}" : runs);
+    }
+    table.push_back(row);
+  }
+  return format_table(table);
+}
+
+std::string memory_table(const RunPlan& plan) {
+  RowGroups rows;
+  for (Index rank = 0; const RankMemory& memory : plan.ranks()) {
+    Cells row;
+    for (const Index bytes : {memory.weights, memory.gradients, memory.optimizer,
+                              memory.activations, memory.buffers, memory.process, memory.peak()}) {
+      row.push_back(format_bytes(bytes));
+    }
+    row.push_back(memory.worst_case() == memory.peak()
+                      ? "the same"
+                      : fmt::format("{} (activations {}, buffers {})",
+                                    format_bytes(memory.worst_case()),
+                                    format_bytes(memory.activations + memory.worst_activations),
+                                    format_bytes(memory.buffers + memory.worst_buffers)));
+    rows.add(row, rank++);
+  }
+  std::vector<Cells> table{{"ranks", "weights", "gradients", "optimiser", "activations", "buffers",
+                            "process", "peak", "worst routing"}};
+  for (auto& [row, ranks] : rows.groups) {
+    row.insert(row.begin(), format_runs(ranks, 3));
+    table.push_back(row);
+  }
+  return format_table(table);
+}
+
+std::string stage_table(const RunPlan& plan, const Forecast& forecast) {
+  std::vector<Cells> table{{"stage", "layers", "live passes", "compute", "sends: tokens", "weights",
+                            "gradients", "pipeline", "in all, a rank and step"}};
+  const Pipeline& pipeline = plan.layout().pipeline;
+  std::vector<std::vector<Index>> layers(pipeline.stages);
+  for (Index block = 0; block < plan.config().blocks(); ++block) {
+    layers[pipeline.stage_of({Node::attention, block})].push_back(block);
+  }
+  for (Index stage = 0; stage < pipeline.stages; ++stage) {
+    const Traffic& sent = forecast.traffic[stage];
+    table.push_back({std::to_string(stage),
+                     layers[stage].empty() ? "none" : format_runs(layers[stage], pipeline.chunks),
+                     std::to_string(plan.live_passes(stage).in_flight),
+                     fmt::format("{:.3g} s", forecast.simulation.stages[stage].busy),
+                     format_bytes(sent.tokens), format_bytes(sent.weights),
+                     format_bytes(sent.gradients), format_bytes(sent.pipeline),
+                     format_bytes(sent.total())});
+  }
+  return format_table(table);
+}
+
+}  // namespace
+
+std::vector<Index> layers_by_part(const RunPlan& plan) {
+  const Pipeline& pipeline = plan.layout().pipeline;
+  std::vector<Index> counts(pipeline.parts());
+  for (Index layer = 0; layer < plan.config().layers; ++layer) {
+    ++counts[pipeline.part_of({Node::attention, layer})];
+  }
+  return counts;
+}
+
+std::string describe_layout(const RunPlan& plan) {
+  const Layout& layout = plan.layout();
+  const Pipeline& pipeline = layout.pipeline;
+  Cells facts{layout.mesh.to_string(),
+              fmt::format("micro-batches: {} of {} x {} for each rank", plan.shape().microbatches,
+                          plan.shape().microbatch, plan.shape().engine.positions)};
+  if (pipeline.stages > 1) {
+    facts.push_back(fmt::format("{}{} with layers {}", pipeline.chunks > 1 ? "interleaved " : "",
+                                pipeline.zero_bubble ? "zero_bubble" : "1f1b",
+                                fmt::join(layers_by_part(plan), ",")));
+  }
+  if (!plan.graph().expert_parallel_layers.empty()) {
+    facts.push_back(fmt::format(
+        "{}, {}", layout.dispatcher == Dispatcher::all_gather ? "all_gather" : "all_to_all",
+        pipeline.overlap ? "overlapped" : "not overlapped"));
+  }
+  return fmt::format("layout: {}", fmt::join(facts, "; "));
+}
+
+std::string plan_as_text(const RunPlan& plan, std::string_view device, const Forecast& forecast,
+                         const Speeds& speeds) {
+  std::string text =
+      fmt::format("model: {}\ndevice: {}\n{}\n", plan.config().summary(plan.parameters().count()),
+                  device, describe_layout(plan));
+  text += tensor_table(plan) + memory_table(plan) + stage_table(plan, forecast);
+  return text +
+         fmt::format(
+             "\nIf a rank computes {:g} GFLOP/s and sends {:g} Gbit/s, a step takes {:.3g} s. "
+             "The bubble is {:.1f}%.\n",
+             speeds.gflops, speeds.link_bytes * 8 / 1e9, forecast.seconds, 100 * bubble_of(plan));
+}
+
+}  // namespace turnout

@@ -1,0 +1,206 @@
+#include "planner/run_plan.h"
+
+#include <algorithm>
+
+#include "core/error.h"
+#include "nn/moe/expected_load.h"
+
+namespace turnout {
+namespace {
+
+bool takes_the_same(const Parameter& a, const Parameter& b) {
+  return a.kind == b.kind && a.is_frozen == b.is_frozen &&
+         (a.adapts == nullptr) == (b.adapts == nullptr) &&
+         (a.original == nullptr) == (b.original == nullptr) &&
+         (a.value_source == nullptr) == (b.value_source == nullptr) && a.placement == b.placement;
+}
+
+}  // namespace
+
+RunPlan::RunPlan(ModelConfig config, RunShape shape)
+    : config_(std::move(config)), shape_(std::move(shape)), ranks_(layout().mesh.ranks()) {
+  constexpr Index kMostTokensInAPass = Index{1} << 24;
+  const EngineOptions& options = shape_.engine;
+  require(shape_.microbatch * options.positions <= kMostTokensInAPass,
+          "a pass of {} sequences of {} tokens is above the limit of {} tokens; lower microbatch",
+          shape_.microbatch, options.positions, kMostTokensInAPass);
+  const std::vector<Index> sequence(options.positions);
+  for (Index i = 0; i < shape_.microbatch; ++i) batch_.add_document(sequence, 0);
+  batch_.add_mtp_inputs(config_.mtp_depth);
+
+  const Model declares(parameters_, config_);
+  parameters_.place(layout(), 0);
+  graph_ = outline_of(config_, options, parameters_);
+  for (Index stage = 0; stage < layout().pipeline.stages; ++stage) {
+    schedules_.push_back(options.purpose == Purpose::train
+                             ? training_schedule(graph_, stage, shape_.microbatches)
+                             : forward_schedule(graph_, stage, 1));
+    live_.push_back(count_live(schedules_.back(), layout().pipeline.chunks));
+  }
+  add_states();
+  add_working_memory();
+}
+
+void RunPlan::add_state(const Parameter& parameter, Index times) {
+  const bool trains = shape_.engine.purpose == Purpose::train && parameter.is_trained();
+  const Index element = size_of(parameter.dtype(shape_.engine.precision));
+  const Index master_and_moments = element == 4 ? 8 : 12;
+  const Range holders = parameter.placement.ranks();
+  for (Index rank = holders.first; rank < holders.end(); ++rank) {
+    RankMemory& memory = ranks_[rank];
+    const Index stored = times * parameter.placement.stored(rank).elements();
+    if (parameter.value_source == nullptr) {
+      memory.parameters += stored;
+      memory.weights += stored * element;
+    }
+    if (!trains) continue;
+    memory.gradients += stored * 4;
+    if (parameter.original != nullptr) continue;
+    memory.optimizer += times * parameter.placement.owned(rank).count * master_and_moments;
+  }
+}
+
+// Layers repeat, so thousands of ranks need only be visited for a few kinds of tensor.
+void RunPlan::add_states() {
+  std::vector<std::pair<const Parameter*, Index>> kinds;
+  for (const auto* list : {&parameters_.all(), &parameters_.tied_uses()}) {
+    for (const Parameter& parameter : *list) {
+      const auto same = std::find_if(kinds.rbegin(), kinds.rend(), [&](const auto& kind) {
+        return takes_the_same(*kind.first, parameter);
+      });
+      ++(same == kinds.rend() ? kinds.emplace_back(&parameter, 0) : *same).second;
+    }
+  }
+  for (const auto& [parameter, times] : kinds) add_state(*parameter, times);
+}
+
+// Ranks of one stage with equally many experts work alike. The first has the largest slices, and
+// stands for the rest.
+void RunPlan::add_working_memory() {
+  std::set<Index> splits;
+  for (const Index layer : graph_.expert_parallel_layers)
+    splits.insert(parameters_.experts_per_rank(layer));
+  std::map<std::vector<Index>, Index> first_alike;
+  for (Index rank = 0; rank < std::ssize(ranks_); ++rank) {
+    std::vector<Index> traits{layout().stage_of(rank)};
+    for (const Index each : splits) {
+      traits.push_back(
+          tile_of(config_.experts, each, layout().mesh.index(rank, Axis::expert)).count);
+    }
+    RankMemory& memory = ranks_[rank];
+    memory.process = shape_.process_bytes;
+    if (const auto [first, is_new] = first_alike.emplace(traits, rank); !is_new) {
+      const RankMemory& alike = ranks_[first->second];
+      memory.activations = alike.activations;
+      memory.buffers = alike.buffers;
+      memory.worst_activations = alike.worst_activations;
+      memory.worst_buffers = alike.worst_buffers;
+      continue;
+    }
+    Engine engine(config_, shape_.engine, rank);
+    const ArenaSizes usual = measure(engine, balanced_loads(rank));
+    const ArenaSizes worst = splits.empty() ? usual : measure(engine, loads(rank, worst_load));
+    const Index tables = usual.state - memory.weights - memory.gradients - memory.optimizer;
+    expect(tables >= 0);
+    memory.activations = activation_bytes(usual, rank);
+    memory.buffers = usual.buffers() + tables;
+    memory.worst_activations = activation_bytes(worst, rank) - memory.activations;
+    memory.worst_buffers = worst.buffers() - usual.buffers();
+  }
+}
+
+template <class Estimate>
+std::vector<TokenLoad> RunPlan::loads(Index rank, const Estimate& estimate) const {
+  const Mesh& mesh = layout().mesh;
+  std::vector<TokenLoad> by_layer(config_.blocks());
+  for (const Index layer : graph_.expert_parallel_layers) {
+    by_layer[layer] =
+        estimate({layer, config_.experts, parameters_.experts_per_rank(layer)},
+                 config_.router.options.training, layout().dispatcher, mesh.size(Axis::expert),
+                 mesh.index(rank, Axis::expert), std::ssize(batch_.tokens));
+  }
+  return by_layer;
+}
+
+std::vector<TokenLoad> RunPlan::balanced_loads(Index rank) const {
+  return loads(rank, balanced_load);
+}
+
+// A pass takes its actions in the same order whatever else is in flight, so one is enough.
+ArenaSizes RunPlan::measure(Engine& engine, std::vector<TokenLoad> loads) const {
+  engine.assume_loads(std::move(loads));
+  const StepInputs inputs{{std::vector<float>(config_.mtp_depth + 1)}};
+  const auto run = [&](Purpose purpose) {
+    engine.execute(engine.schedule(purpose, 1), {&batch_, 1}, purpose, inputs,
+                   [](const PassState&) {});
+  };
+  run(shape_.engine.purpose);
+  if (shape_.engine.purpose == Purpose::train) run(Purpose::score);
+  return engine.arena_sizes();
+}
+
+Index RunPlan::activation_bytes(const ArenaSizes& sizes, Index rank) const {
+  const LivePasses& live = live_[layout().stage_of(rank)];
+  return live.in_flight * sizes.saved + live.working * sizes.transient;
+}
+
+const RankMemory& RunPlan::fullest() const {
+  return *std::ranges::max_element(ranks_, {}, &RankMemory::peak);
+}
+
+Index RunPlan::worst_case_bytes() const {
+  return std::ranges::max_element(ranks_, {}, &RankMemory::worst_case)->worst_case();
+}
+
+ArenaSizes RunPlan::sizes_with(Index rank, std::vector<TokenLoad> loads) const {
+  Engine dry_run(config_, shape_.engine, rank);
+  return measure(dry_run, std::move(loads));
+}
+
+Index RunPlan::total_bytes(const ArenaSizes& sizes, Index rank) const {
+  return sizes.state + activation_bytes(sizes, rank) + sizes.buffers() + ranks_[rank].process;
+}
+
+// Bisects how far every layer's load can go from balanced to worst.
+ArenaSizes RunPlan::largest_within(Index rank, Index limit) const {
+  constexpr Index kSteps = 256;
+  const std::vector<TokenLoad> balanced = balanced_loads(rank), worst = loads(rank, worst_load);
+  const auto sizes_at = [&](Index step) {
+    const auto between = [step](Index low, Index high) {
+      return low + (high - low) * step / kSteps;
+    };
+    std::vector<TokenLoad> mixed(worst.size());
+    std::ranges::transform(balanced, worst, mixed.begin(), [&](const auto& low, const auto& high) {
+      return TokenLoad{between(low.sent, high.sent), between(low.tokens, high.tokens),
+                       between(low.routes, high.routes)};
+    });
+    return sizes_with(rank, std::move(mixed));
+  };
+  Index fitting = 0;
+  for (Index stride = kSteps; stride > 0 && fitting < kSteps; stride /= 2) {
+    if (total_bytes(sizes_at(fitting + stride), rank) <= limit) fitting += stride;
+  }
+  return sizes_at(fitting);
+}
+
+std::unique_ptr<Engine> RunPlan::make_engine(const std::shared_ptr<const RunPlan>& plan,
+                                             Communicator& comm, Index memory_limit) {
+  const Index rank = comm.rank();
+  const bool always_fits = plan->worst_case_bytes() <= memory_limit;
+  const ArenaSizes reserved =
+      always_fits || plan->shape_.engine.backend->memory().traits.overcommits
+          ? plan->sizes_with(rank, plan->loads(rank, worst_load))
+          : plan->largest_within(rank, memory_limit);
+  auto engine = std::make_unique<Engine>(plan->config_, plan->shape_.engine, comm, reserved,
+                                         plan->live_passes(plan->layout().stage_of(rank)));
+  if (always_fits) return engine;
+  engine->set_guard({plan->balanced_loads(rank), memory_limit,
+                     [plan, rank, reserved, memory_limit](const std::vector<TokenLoad>& loads) {
+                       const ArenaSizes sizes = plan->sizes_with(rank, loads);
+                       const Index bytes = plan->total_bytes(sizes, rank);
+                       return sizes.is_within(reserved) ? bytes : std::max(bytes, memory_limit + 1);
+                     }});
+  return engine;
+}
+
+}  // namespace turnout

@@ -1,0 +1,80 @@
+#pragma once
+
+#include "runtime/engine.h"
+#include "schedule/simulator.h"
+
+namespace turnout {
+
+struct RunShape {
+  EngineOptions engine{};
+  Index microbatch = 1;     // Sequences in a pass.
+  Index microbatches = 1;   // In a step, for each rank.
+  Index process_bytes = 0;  // What each rank takes outside its arenas.
+};
+
+/// In bytes, for balanced routing.
+struct RankMemory {
+  Index parameters = 0;  // Elements, not bytes.
+  Index weights = 0, gradients = 0, optimizer = 0, activations = 0;
+  Index buffers = 0;  // For transfers, and kernels' scratch.
+  Index process = 0;  // Code, MPI or NCCL, data, and partly used pages.
+  /// What the worst routing adds.
+  Index worst_activations = 0, worst_buffers = 0;
+
+  Index peak() const { return weights + gradients + optimizer + activations + buffers + process; }
+  Index worst_case() const { return peak() + worst_activations + worst_buffers; }
+};
+
+/// What a run will store and do on every rank. It needs no other rank and none of that memory:
+/// sizes come from a dry run of the model on its back end, so they cannot drift from a real run's.
+class RunPlan {
+ public:
+  RunPlan(ModelConfig config, RunShape shape);
+
+  const ModelConfig& config() const { return config_; }
+  const RunShape& shape() const { return shape_; }
+  const Layout& layout() const { return shape_.engine.layout; }
+  const Parameters& parameters() const { return parameters_; }
+  const ModelGraph& graph() const { return graph_; }
+  /// By stage.
+  const std::vector<Schedule>& schedules() const { return schedules_; }
+  const LivePasses& live_passes(Index stage) const { return live_[stage]; }
+  const std::vector<RankMemory>& ranks() const { return ranks_; }
+
+  /// The rank with the highest peak.
+  const RankMemory& fullest() const;
+  /// Of any rank.
+  Index worst_case_bytes() const;
+
+  /// By layer.
+  std::vector<TokenLoad> balanced_loads(Index rank) const;
+
+  /// An engine with room for the worst routing. If that is above `memory_limit`, it has a guard,
+  /// which keeps the plan alive; and a GPU, whose memory cannot be overcommitted, gets room for the
+  /// most uneven routing that fits.
+  static std::unique_ptr<Engine> make_engine(const std::shared_ptr<const RunPlan>& plan,
+                                             Communicator& comm, Index memory_limit);
+
+ private:
+  template <class Estimate>
+  std::vector<TokenLoad> loads(Index rank, const Estimate& estimate) const;
+  ArenaSizes measure(Engine& engine, std::vector<TokenLoad> loads) const;
+  Index activation_bytes(const ArenaSizes& sizes, Index rank) const;
+  ArenaSizes sizes_with(Index rank, std::vector<TokenLoad> loads) const;
+  Index total_bytes(const ArenaSizes& sizes, Index rank) const;
+  ArenaSizes largest_within(Index rank, Index limit) const;
+  void add_state(const Parameter& parameter, Index times);
+  void add_states();
+  void add_working_memory();
+
+  ModelConfig config_;
+  RunShape shape_;
+  Parameters parameters_;
+  ModelGraph graph_;
+  std::vector<Schedule> schedules_;
+  std::vector<LivePasses> live_;
+  std::vector<RankMemory> ranks_;
+  TokenBatch batch_;  // Of the right size.
+};
+
+}  // namespace turnout

@@ -1,0 +1,28 @@
+#pragma once
+
+#include "core/notify.h"
+#include "hf/source.h"
+
+// A run's `model` or `adapter` folder.
+
+namespace turnout {
+
+/// Where the folder is, if the user has made it a link.
+Path place_of_result(Path folder);
+
+/// In a run's folder: the hashes of the weights that it last exported. A result's own note would
+/// not tell this run's from another's.
+constexpr const char* kExportsFile = ".exports";
+
+/// Whether the note in `result`, which is in a run's folder, was written by that run.
+bool is_own_result(const Path& result);
+
+/// Collective. Replaces the folder, unless it already holds these weights in this type. Nothing
+/// that someone has added to it or changed in it is lost.
+void export_model(Communicator& comm, const Path& result, const ModelSource& source,
+                  const Parameters& parameters, Index step, StoredType type, const Notify& notify);
+
+/// The step that the folder was exported at; 0 if it does not say.
+Index exported_step(const Path& folder);
+
+}  // namespace turnout

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <optional>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "ops/routing_options.h"
+
+// How a step's tokens were spread over the experts.
+
+namespace turnout {
+
+/// One MoE layer's routes in one step.
+struct LayerLoad {
+  Index layer = 0;
+  std::vector<Index> counts;  // For each expert, before any were dropped.
+  Index dropped = 0, recomputed_rows = 0;
+
+  Index routes() const;
+  double worst_over_mean() const;
+  Index dead_experts() const;
+  /// Of the counts as a distribution, over that of an even one.
+  double entropy() const;
+};
+
+/// Gives each of its warnings once. `warned` names those that were given, and outlives it.
+class LoadMonitor {
+ public:
+  LoadMonitor(const RoutingOptions& gate, std::set<std::string>& warned)
+      : top_k_(gate.top_k),
+        is_forced_(gate.force != RoutingOptions::Force::none),
+        warned_(warned) {}
+
+  std::optional<std::string> warning_after(Index step, const std::vector<LayerLoad>& loads);
+
+ private:
+  Index top_k_;
+  bool is_forced_;
+  std::vector<Index> bad_steps_;  // In a row, for each layer.
+  std::set<std::string>& warned_;
+};
+
+}  // namespace turnout

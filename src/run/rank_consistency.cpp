@@ -1,0 +1,51 @@
+#include "run/rank_consistency.h"
+
+#include "comm/thread_ranks.h"
+#include "comm/world.h"
+#include "core/error.h"
+#include "planner/devices.h"
+
+namespace turnout {
+
+void on_run_ranks(const Settings& settings, Purpose purpose,
+                  FunctionRef<void(Communicator&)> work) {
+  // Bad settings are refused later, by all the ranks together.
+  Options options;
+  try {
+    options = parse_options(settings);
+  } catch (const InputError&) {  // NOLINT(bugprone-empty-catch)
+  }
+  Transport* world = join_world(options.comm_timeout);
+  const Index threads = world != nullptr ? 1 : local_ranks(options, purpose);
+  if (threads == 1) return on_ranks(world, work);
+  run_on_threads(threads, [&](Transport& transport) { on_ranks(&transport, work); });
+}
+
+void require_same_facts(Communicator& comm, const std::map<std::string, std::string>& facts) {
+  if (comm.ranks() == 1) return;
+  std::string text;
+  for (const auto& [name, value] : facts) text += fmt::format("\n{}={}\n", name, value);
+  const std::string leaders =
+      all_gather_values(comm, comm.leads() ? text : "", "comparing ranks")[0];
+  collectively(comm, "comparing ranks", [&] {
+    for (const auto& [name, value] : facts) {
+      require(
+          leaders.find(fmt::format("\n{}={}\n", name, value)) != std::string::npos,
+          "{} is not the same as on rank 0; start all ranks with one command, on the same files",
+          name);
+    }
+  });
+}
+
+void require_same_settings(Communicator& comm, Options options) {
+  options.device.index.reset();
+  std::map<std::string, std::string> texts{{"from", options.from}};
+  for (const Setting& setting : settings_of(options)) {
+    const bool may_differ = setting.name == "threads" || setting.name == "time_limit" ||
+                            setting.on_resume == OnResume::compare_content;
+    if (!may_differ) texts[setting.name] = setting.codec.show();
+  }
+  require_same_facts(comm, texts);
+}
+
+}  // namespace turnout

@@ -1,0 +1,57 @@
+#pragma once
+
+#include <optional>
+
+#include "run/checkpoints.h"
+#include "run/metrics/metrics_log.h"
+
+namespace turnout {
+
+/// The folder within a run's that it leaves its weights in.
+constexpr const char* result_name(bool is_adapter) { return is_adapter ? "adapter" : "model"; }
+
+/// A run's `out`, locked for as long as this lives. Nothing finished in it changes before `begin`,
+/// and a folder that was created for a run that never began is removed again.
+class RunFolder {
+ public:
+  /// Collective. Refuses a folder that is in use, that not all ranks see, or where a run would
+  /// overwrite what is not its own.
+  RunFolder(const Path& path, Notify notify, Communicator& comm);
+  RunFolder(const RunFolder&) = delete;
+  RunFolder& operator=(const RunFolder&) = delete;
+
+  const Path& path() const { return path_; }
+  Index free_bytes() const;
+  const Checkpoints& checkpoints() const { return checkpoints_; }
+  /// Only the leading rank has it, and the lock.
+  MetricsLog& metrics() { return *metrics_; }
+  /// The latest intact checkpoint.
+  const std::optional<Checkpoint>& resumed() const { return resumed_; }
+  /// Of the run that is here, if it took a step.
+  const std::optional<RunRecord>& record() const { return record_; }
+
+  /// For the leading rank. Stores the record, and drops whatever came after `step`.
+  void begin(const RunRecord& record, Index step);
+
+ private:
+  struct CreatedPaths {
+    ~CreatedPaths();
+    std::vector<Path> innermost_first;
+  };
+
+  void refuse_foreign_entries() const;
+  void create_and_lock();
+  void recover() const;
+  void read_record();
+
+  Path path_;
+  Notify notify_;
+  Checkpoints checkpoints_;
+  Descriptor folder_lock_;
+  std::optional<MetricsLog> metrics_;
+  std::optional<Checkpoint> resumed_;
+  std::optional<RunRecord> record_;
+  CreatedPaths created_;
+};
+
+}  // namespace turnout

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <map>
+#include <set>
+
+#include "io/files.h"
+#include "settings/given.h"
+
+namespace turnout {
+
+/// What makes a run the same run: the contents of its run.json.
+struct RunRecord {
+  static constexpr const char* kFile = "run.json";
+
+  struct Change {
+    Index after_step;
+    std::string setting, from, to;
+  };
+
+  std::map<std::string, std::string> values;        // Of the settings, with defaults filled in.
+  std::set<std::string> given;                      // Those that were not defaults.
+  std::map<std::string, std::string> fingerprints;  // Of what model, data and val_data hold.
+  bool began_trained = false;                       // Or with random weights.
+  std::vector<Change> changes;
+  int rules = kLatestRules;
+
+  static RunRecord describe(const Settings& given, Options resolved);
+  static RunRecord read(const Path& file);
+  void write(const Path& file) const;
+
+  /// `settings`, with the defaults that this run took made explicit. So a resume is not changed by
+  /// a default that depends on `steps`, or that differs in a later release.
+  Settings with_its_defaults(Settings settings) const;
+
+  /// Refuses if either run was given that setting, and they differ in it.
+  void require_same(const RunRecord& earlier, const std::string& name, const Path& out) const;
+  /// Refuses what may not differ from `earlier`. Takes over its history, and returns what is new.
+  std::vector<Change> continue_from(const RunRecord& earlier, Index step, const Path& out);
+};
+
+}  // namespace turnout

@@ -1,0 +1,59 @@
+#include "run/trained_model.h"
+
+#include "comm/collectives.h"
+#include "core/error.h"
+#include "run/exported_model.h"
+#include "run/run_folder.h"
+
+namespace turnout {
+namespace {
+
+// Nothing for a run that was killed, or is still going: its checkpoints are newer than its model.
+std::optional<Path> exported_folder(const Path& path) {
+  namespace fs = std::filesystem;
+  if (is_hub_id(path)) return path;
+  require(fs::is_directory(path),
+          "model: '{}' is not a folder of trained weights; give a Hugging Face folder or id, or a "
+          "run's folder",
+          path.string());
+  if (!fs::exists(path / RunRecord::kFile) || Checkpoint::exists(path)) return path;
+  Path result = path / result_name(fs::exists(path / result_name(true)));
+  const Checkpoints all(path / Checkpoints::kFolder);
+  if (fs::exists(result) ? all.last_sound_step() > exported_step(result) : all.last_step() > 0)
+    return std::nullopt;
+  require(fs::exists(result), "{}: the run has saved nothing yet; wait for a checkpoint",
+          path.string());
+  return result;
+}
+
+}  // namespace
+
+Path trained_model_folder(const Path& path, Communicator& comm) {
+  const auto folder =
+      collectively(comm, "finding the model", [&] { return exported_folder(path); });
+  return folder ? *folder : Checkpoint::find(path, [](std::string_view) {}, comm).folder;
+}
+
+ModelSource open_trained(const Path& folder) {
+  return is_hub_id(folder) ? ModelSource::open(folder) : ModelSource::open_folder(folder);
+}
+
+std::unique_ptr<Engine> load_engine(const ModelSource& source, const Options& options,
+                                    Purpose purpose, Communicator& comm, const Notify& notify) {
+  const PlacedRun placed =
+      place_run(options, source.config, purpose, Resources::of(options, comm), comm, notify);
+  const Resources& resources = placed.resources;
+  auto engine = collectively(comm, "loading", [&] {
+    const std::string shortfall = explain_out_of_memory(*placed.plan, options, resources);
+    require(shortfall.empty(), "{}", shortfall);
+    if (resources.gpu) notify("device: " + resources.backend->description(resources.threads));
+    auto made = RunPlan::make_engine(placed.plan, comm, resources.memory_limit);
+    source.fill_masters(made->context(), made->parameters(), 0);
+    return made;
+  });
+  engine->connect(resources.peer_access);
+  engine->sync_weights();
+  return engine;
+}
+
+}  // namespace turnout

@@ -1,0 +1,171 @@
+// An engine's memory and state. execute.cpp runs its schedules.
+
+#include "runtime/engine.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "comm/collectives.h"
+#include "ops/elementwise.h"
+
+namespace turnout {
+namespace {
+
+const Parameters& allocated(Parameters& parameters, Arena& arena, Index reserved_bytes,
+                            const EngineOptions& options, Index rank) {
+  arena.reserve(reserved_bytes);
+  parameters.place(options.layout, rank);
+  parameters.allocate(*options.backend, arena, options.precision,
+                      options.purpose == Purpose::train);
+  return parameters;
+}
+
+}  // namespace
+
+Index ArenaSizes::buffers() const {
+  return std::accumulate(fsdp.begin(), fsdp.end(), workspace + pipeline_p2p);
+}
+
+bool ArenaSizes::is_within(const ArenaSizes& reserved) const {
+  return state <= reserved.state && saved <= reserved.saved && transient <= reserved.transient &&
+         workspace <= reserved.workspace && pipeline_p2p <= reserved.pipeline_p2p &&
+         std::ranges::equal(fsdp, reserved.fsdp, std::less_equal{});
+}
+
+ModelGraph outline_of(const ModelConfig& config, const EngineOptions& options,
+                      const Parameters& placed) {
+  ModelGraph graph{config.layers, config.mtp_depth, options.layout.pipeline, options.remat};
+  placed.describe(graph);
+  return graph;
+}
+
+Engine::Engine(const ModelConfig& config, const EngineOptions& options, Communicator& comm,
+               const ArenaSizes& reserved, const LivePasses& passes)
+    : Engine(config, options, &comm, comm.rank(), reserved) {
+  for (Index i = 0; i < passes.in_flight; ++i) add_slot();
+  for (Index i = 0; i < passes.working; ++i)
+    idle_transients_.push_back(new_arena(reserved.transient));
+}
+
+Engine::Engine(const ModelConfig& config, const EngineOptions& options, Index rank)
+    : Engine(config, options, nullptr, rank, {}) {}
+
+Engine::Engine(const ModelConfig& config, const EngineOptions& options, Communicator* comm,
+               Index rank, const ArenaSizes& reserved)
+    : config_(config),
+      options_(options),
+      reserved_(reserved),
+      comm_(comm != nullptr ? *comm : alone_),
+      context_(options.backend, options.threads, comm != nullptr ? Mode::real : Mode::dry_run),
+      state_(context_.new_arena()),
+      model_(parameters_, config),
+      optimizer_(state_, allocated(parameters_, state_, reserved.state, options, rank)),
+      graph_(outline_of(config, options, parameters_)),
+      group_{layout().mesh.group(rank, {Axis::expert}), layout().mesh.index(rank, Axis::expert),
+             layout().dispatcher},
+      rotary_table_(state_.allocate("rotary table", DType::f32,
+                                    {options.positions, config.attention.rope.width()})),
+      route_counts_(state_.allocate("route counts", DType::i64, {config.blocks(), config.experts})),
+      readback_(context_),
+      fsdp_(context_, comm_, parameters_, layout().mesh, reserved.fsdp),
+      pipeline_p2p_(context_, comm_, layout(), rank, config.hidden, reserved.pipeline_p2p) {
+  if (comm != nullptr) set_route_counts(std::vector<Index>(route_counts_.elements()));
+  context_.workspace().reserve(reserved.workspace);
+  const AttentionConfig& attention = config.attention;
+  fill_rotary_table(context_, attention.rope.frequencies(),
+                    static_cast<float>(attention.rope.amplitude), rotary_table_);
+  if (options.purpose != Purpose::generate) return;
+  const Shape shape{options.positions, attention.kv_heads, attention.head_dim};
+  for (Index layer = 0; layer < config.layers; ++layer) {
+    cache_.keys.push_back(state_.allocate("cached keys", options.precision, shape));
+    cache_.values.push_back(
+        state_.allocate("cached values", options.precision, shape.with(2, attention.value_dim)));
+  }
+}
+
+void Engine::connect(PeerAccess access) {
+  if (comm_.ranks() == 1 || !context_.backend().has_peer_groups()) return;
+  const std::vector<Index> shard_count = fsdp_.peers(), neighbours = pipeline_p2p_.peers();
+  const std::vector<Index> none;
+  const bool trains = options_.purpose == Purpose::train;
+  std::vector<Index> expert_ranks = graph_.expert_parallel_layers.empty() ? none : group_.ranks;
+  std::erase(expert_ranks, comm_.rank());
+  device_link_.emplace(comm_, context_.backend(),
+                       ChannelPeers{{Channel::tokens, expert_ranks},
+                                    {Channel::weights, shard_count},
+                                    {Channel::gradients, trains ? shard_count : none},
+                                    {Channel::forward, neighbours},
+                                    {Channel::backward, trains ? neighbours : none}},
+                       access);
+}
+
+Schedule Engine::schedule(Purpose purpose, Index microbatches) const {
+  return schedule_of(layout().stage_of(parameters_.rank()), purpose, microbatches);
+}
+
+Schedule Engine::schedule_of(Index stage, Purpose purpose, Index microbatches) const {
+  return purpose == Purpose::train ? training_schedule(graph_, stage, microbatches)
+                                   : forward_schedule(graph_, stage, microbatches);
+}
+
+void Engine::sync_weights() {
+  for (const Parameter& parameter : parameters_.all()) {
+    if (parameter.master.dtype() == parameter.value.dtype()) continue;
+    copy(context_, parameter.master, parameter.owned_part(parameter.value));
+  }
+  fsdp_.publish(Fsdp::Which::all);
+}
+
+void Engine::update(const AdamWStep& step) {
+  const Timeline::Mark start = mark_time();
+  optimizer_.update(context_, step);
+  if (start) comm_.timeline()->add("compute", "update", start, mark_time());
+  fsdp_.publish(Fsdp::Which::unfrozen);
+}
+
+// Null unless the run is traced.
+Timeline::Mark Engine::mark_time() {
+  return comm_.timeline() != nullptr ? context_.backend().stream().record(Timing::on) : nullptr;
+}
+
+void Engine::set_route_counts(std::vector<Index> counts) {
+  host_route_counts_ = std::move(counts);
+  context_.backend().upload({host_route_counts_.data(), DType::i64, route_counts_.shape()},
+                            route_counts_);
+}
+
+void Engine::update_router_biases(double rate) {
+  model_.update_router_biases(context_, parameters_, route_counts_, static_cast<float>(rate));
+}
+
+Index Engine::refused_bytes() {
+  if (!guard_) return 0;
+  return static_cast<Index>(std::ranges::max(
+      all_gather_values(comm_, static_cast<double>(guard_->needed()), "comparing memory")));
+}
+
+ArenaSizes Engine::arena_sizes() {
+  ArenaSizes sizes{.state = state_.peak_bytes(),
+                   .workspace = context_.workspace().peak_bytes(),
+                   .pipeline_p2p = pipeline_p2p_.peak_bytes(),
+                   .fsdp = fsdp_.peak_bytes()};
+  for (const Slot& slot : slots_) {
+    sizes.saved = std::max(sizes.saved, slot.saved.peak_bytes());
+    sizes.pinned = std::max(sizes.pinned, slot.pinned.peak_bytes());
+  }
+  for (const Arena& arena : idle_transients_) {
+    sizes.transient = std::max(sizes.transient, arena.peak_bytes());
+  }
+  return sizes;
+}
+
+void Engine::poison() {
+  poisoned_ = true;
+  for (Slot& slot : slots_) slot.saved.poison();
+  for (Arena& arena : idle_transients_) arena.poison();
+  context_.workspace().poison();
+  fsdp_.poison();
+  pipeline_p2p_.poison();
+}
+
+}  // namespace turnout

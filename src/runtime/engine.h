@@ -1,0 +1,157 @@
+#pragma once
+
+#include <deque>
+#include <optional>
+
+#include "backend/factory.h"
+#include "comm/device_link.h"
+#include "optim/optimizer.h"
+#include "runtime/fsdp.h"
+#include "runtime/memory_guard.h"
+#include "runtime/pipeline_p2p.h"
+#include "runtime/readback.h"
+#include "schedule/schedule.h"
+
+namespace turnout {
+
+struct EngineOptions {
+  Purpose purpose = Purpose::train;
+  DType precision = DType::bf16;
+  int threads = 1;
+  Index positions = 0;  // The longest document, with what is cached of it.
+  Remat remat{};
+  Layout layout{};
+  std::shared_ptr<Backend> backend = cpu_backend();
+  Index sequence_length = 0;  // For the `sequence` balance loss; by default `positions`.
+};
+
+/// What a training step's passes need beyond their tokens.
+struct StepInputs {
+  LossWeights weights{};
+  std::uint64_t seed = 0;
+  Index step = 0;
+};
+
+/// The bytes that an engine's arenas have reached.
+struct ArenaSizes {
+  Index state = 0;                 // Weights, gradients and moments.
+  Index saved = 0, transient = 0;  // Of the largest pass.
+  Index workspace = 0, pipeline_p2p = 0;
+  Fsdp::LaneBytes fsdp{};
+  Index pinned = 0;  // Of a pass, on the host.
+
+  /// Workspace and transfers.
+  Index buffers() const;
+  /// Whether no arena is larger than its like in `reserved`.
+  bool is_within(const ArenaSizes& reserved) const;
+
+  bool operator==(const ArenaSizes&) const = default;
+};
+
+ModelGraph outline_of(const ModelConfig& config, const EngineOptions& options,
+                      const Parameters& placed);
+
+/// One rank's part of a model with its memory, and the one executor of schedules.
+class Engine {
+ public:
+  /// `reserved` is taken in advance, with arenas for so many passes. Past it, the arenas grow as
+  /// they are used.
+  Engine(const ModelConfig& config, const EngineOptions& options, Communicator& comm,
+         const ArenaSizes& reserved = {}, const LivePasses& passes = {});
+  /// For a dry run, standing in for any rank.
+  Engine(const ModelConfig& config, const EngineOptions& options, Index rank);
+
+  /// Collective, before any other exchange. It does nothing if the host's transport carries them.
+  void connect(PeerAccess access);
+
+  /// This rank's.
+  Schedule schedule(Purpose purpose, Index microbatches) const;
+  /// Collective. Runs the actions on this rank's `batches`. `on_done` sees each pass after its last
+  /// action, which may only be queued: it reads results through `readback`.
+  void execute(const Schedule& schedule, std::span<const TokenBatch> batches, Purpose purpose,
+               const StepInputs& inputs, FunctionRef<void(const PassState&)> on_done);
+
+  /// Collective. Each makes every rank's values follow from the owners' masters.
+  void sync_weights();
+  void update(const AdamWStep& step);
+
+  /// [blocks, experts]: the last step's routes, which the routers balance against.
+  const std::vector<Index>& route_counts() const { return host_route_counts_; }
+  void set_route_counts(std::vector<Index> counts);
+  void update_router_biases(double rate);
+
+  /// All ranks set one, or none. A pass in which it refuses tokens goes on without them, and its
+  /// results are void.
+  void set_guard(MemoryGuard guard) { guard_.emplace(std::move(guard)); }
+  /// Collective. The most bytes that a guard has refused; else 0.
+  Index refused_bytes();
+
+  const ModelConfig& config() const { return config_; }
+  const Layout& layout() const { return options_.layout; }
+  Communicator& comm() const { return comm_; }
+  Context& context() { return context_; }
+  Readback& readback() { return readback_; }
+  Parameters& parameters() { return parameters_; }
+  const Optimizer& optimizer() const { return optimizer_; }
+  KeyValueCache& cache() { return cache_; }
+
+  /// For a dry run.
+  void assume_loads(std::vector<TokenLoad> loads) { group_.assumed_loads = std::move(loads); }
+  ArenaSizes arena_sizes();
+  /// For tests: all later scratch, activations and messages start and end as NaN.
+  void poison();
+
+ private:
+  // One pass in flight. What is pending is last, so that it is dropped before its memory.
+  struct Slot {
+    Arena saved, pinned;
+    Arena transient;  // From the pool, while the pass is working.
+    bool is_working = false;
+    MicroBatch batch{};
+    std::optional<PassState> state{};
+    std::vector<Pending> tokens{};
+  };
+
+  Engine(const ModelConfig& config, const EngineOptions& options, Communicator* comm, Index rank,
+         const ArenaSizes& reserved);
+
+  Schedule schedule_of(Index stage, Purpose purpose, Index microbatches) const;
+  TransferSteps transfers_of(const Schedule& schedule, Purpose purpose, Index microbatches);
+  Timeline::Mark mark_time();
+  Slot& add_slot();
+  Slot& begin_pass(const TokenBatch& batch, Index microbatch, Purpose purpose,
+                   const StepInputs& inputs);
+  void set_working(Slot& slot, bool is_working);
+  Arena new_arena(Index bytes);
+  void run(const Action& action, Slot& slot);
+  void admit_tokens(Index layer, TokenDispatcher& exchange);
+
+  ModelConfig config_;
+  EngineOptions options_;
+  ArenaSizes reserved_;
+  Communicator alone_;
+  Communicator& comm_;
+  Context context_;
+  Arena state_;
+  Parameters parameters_;
+  Model model_;
+  Optimizer optimizer_;
+  ModelGraph graph_;
+  ExpertGroup group_;
+  Tensor rotary_table_, route_counts_;
+  std::vector<Index> host_route_counts_;
+  KeyValueCache cache_;
+  Readback readback_;
+  std::optional<MemoryGuard> guard_;
+  Exchange outgoing_;
+  std::vector<Arena> idle_transients_;
+  bool poisoned_ = false;
+  std::map<std::pair<Purpose, Index>, TransferSteps> paired_transfers_;  // And by micro-batches.
+  Fsdp fsdp_;
+  std::deque<Slot> slots_;
+  // These two go before the memory that their transfers are in.
+  PipelineP2p pipeline_p2p_;
+  std::optional<DeviceLink> device_link_;
+};
+
+}  // namespace turnout

@@ -1,0 +1,267 @@
+#include "runtime/fsdp.h"
+
+#include <utility>
+
+#include "comm/device_link.h"
+#include "core/error.h"
+#include "ops/elementwise.h"
+
+namespace turnout {
+namespace {
+
+// Gives each of a weight's parameters with its rows of `whole`.
+template <class Visit>
+void for_each_part(const Weight& weight, const Tensor& whole, Index rank, const Visit& visit) {
+  for (Index row = 0; const Parameter* part : weight.parts) {
+    const Index rows = part->placement.used(rank).range(0).count;
+    visit(*part, whole.slice(0, row, rows));
+    row += rows;
+  }
+}
+
+Tensor stored_by(Index peer, const Parameter& parameter, const Tensor& used) {
+  return parameter.placement.stored(peer).view(used, parameter.placement.used(peer));
+}
+
+Tensor owned_by(Index peer, const Parameter& parameter, const Tensor& stored) {
+  const Range owned = parameter.placement.owned(peer);
+  return stored.flattened().slice(0, owned.first, owned.count);
+}
+
+}  // namespace
+
+Fsdp::Fsdp(Context& context, Communicator& comm, Parameters& parameters, const Mesh& mesh,
+           const LaneBytes& reserved)
+    : context_(context),
+      comm_(comm),
+      parameters_(parameters),
+      mesh_(mesh),
+      rank_(parameters.rank()) {
+  for (const Index bytes : reserved) {
+    lanes_.emplace_back(Lane{context.new_arena()}).arena.reserve(bytes);
+  }
+}
+
+std::vector<Index> Fsdp::peers() const {
+  std::set<Index> peers;
+  for (const Weight& weight : parameters_.weights()) {
+    for (const Parameter* part : weight.parts) {
+      const Parameter* original = part->original;
+      if (original != nullptr && original->placement.is_on(rank_)) peers.insert(counterpart(*part));
+      if (!part->placement.is_on(rank_)) continue;
+      if (original != nullptr) peers.insert(counterpart(*original));
+      std::ranges::copy(shard_group_of(*part), std::inserter(peers, peers.end()));
+      std::ranges::copy(other_replicas_of(*part), std::inserter(peers, peers.end()));
+    }
+  }
+  peers.erase(rank_);
+  return {peers.begin(), peers.end()};
+}
+
+// Slices are contiguous if only the first axis is split.
+Tensor Fsdp::staging_for(std::span<Weight* const> weights, Arena& arena, bool of_gradients) const {
+  if (!context_.backend().has_peer_groups()) return {};
+  Index bytes = 0;
+  for (const Weight* weight : weights) {
+    for (const Parameter* part : weight->parts) {
+      const Shape used = part->placement.used(rank_).shape();
+      if (part->value.shape().with(0, used[0]) == used) continue;
+      const Index element = size_of(of_gradients ? DType::f32 : part->value.dtype());
+      bytes += used.elements() * element + part->placement.shard_count() * staging_bytes(1);
+    }
+  }
+  return bytes > 0 ? arena.allocate("packed slices", DType::i64, {ceil_div(bytes, 8)}) : Tensor();
+}
+
+std::vector<Index> Fsdp::shard_group_of(const Parameter& parameter) const {
+  if (context_.is_dry_run()) return {};
+  return parameter.placement.shard_group_of(rank_);
+}
+
+std::vector<Index> Fsdp::other_replicas_of(const Parameter& parameter) const {
+  if (context_.is_dry_run()) return {};
+  std::vector<Index> replicas = parameter.placement.replicas_of(rank_);
+  std::erase(replicas, rank_);
+  return replicas;
+}
+
+Index Fsdp::counterpart(const Parameter& on_other_stage) const {
+  return mesh_.moved(rank_, Axis::stage, on_other_stage.placement.stage());
+}
+
+void Fsdp::settle(Lane& lane) {
+  lane.pending.wait();
+  for (const auto& [target, terms, first_write] : std::exchange(lane.sums, {})) {
+    for (Index i = 0; i < terms.size(0) && !context_.is_dry_run(); ++i) {
+      copy(context_, terms[i], target.flattened(), i == 0 ? first_write : Write::accumulate);
+    }
+  }
+  lane.arena.clear();
+}
+
+void Fsdp::gather(NodeId site) {
+  Lane& values = lane(site.node, kValues);
+  settle(values);
+  Exchange exchange{name_of(Action{Phase::gather, site}), Channel::weights};
+  std::vector<Weight*> gathered;
+  for (const WeightId id : parameters_.at(site)) {
+    Weight& weight = parameters_.weight(id);
+    if (!weight.is_gathered) continue;
+    gathered.push_back(&weight);
+    const Parameter& first = *weight.parts.front();
+    weight.value = values.arena.allocate(first.name, first.value.dtype(), weight.shape);
+    for_each_part(weight, weight.value, rank_, [&](const Parameter& part, const Tensor& used) {
+      for (const Index peer : shard_group_of(part)) {
+        exchange.sends.push_back({peer, part.value});
+        exchange.receives.push_back({peer, stored_by(peer, part, used)});
+      }
+    });
+  }
+  exchange.staging = staging_for(gathered, values.arena, false);
+  values.pending = comm_.start(exchange);
+}
+
+Fsdp::Lane& Fsdp::gradient_lane(const Action& action) {
+  return lane(action.site.node,
+              action.phase == Phase::backward_weights ? kLateGradients : kEarlyGradients);
+}
+
+std::vector<Weight*> Fsdp::split_gradients_of(const Action& action) {
+  std::vector<Weight*> written;
+  for (const WeightId id : parameters_.at(action.site)) {
+    Weight& weight = parameters_.weight(id);
+    if (weight.is_gathered && weight.is_trained() && weight.gradient_phase() == action.phase) {
+      written.push_back(&weight);
+    }
+  }
+  return written;
+}
+
+void Fsdp::lend(const Action& action) {
+  if (reads_weights(action)) lane(action.site.node, kValues).pending.wait();
+  const std::vector<Weight*> written = split_gradients_of(action);
+  if (!written.empty()) settle(gradient_lane(action));
+  for (Weight* weight : written) {
+    weight->gradient =
+        gradient_lane(action).arena.allocate(weight->parts[0]->name, DType::f32, weight->shape);
+    weight->gradient_written = false;
+  }
+}
+
+void Fsdp::scatter(const Action& action) {
+  const std::vector<Weight*> written = split_gradients_of(action);
+  if (written.empty()) return;
+  Lane& gradients = gradient_lane(action);
+  Exchange exchange{"scatter after " + name_of(action), Channel::gradients};
+  for (const Weight* weight : written) {
+    expect(weight->gradient_written);
+    for_each_part(*weight, weight->gradient, rank_, [&](const Parameter& part, const Tensor& used) {
+      if (!part.gradient) return;
+      const Tensor terms = gradients.arena.allocate(
+          part.name, DType::f32, {part.placement.shard_count(), part.gradient.elements()});
+      for (Index i = 0; const Index peer : shard_group_of(part)) {
+        exchange.sends.push_back({peer, stored_by(peer, part, used)});
+        exchange.receives.push_back({peer, terms[i++].reshaped(part.gradient.shape())});
+      }
+      const bool is_first = scattered_.insert(&part).second;
+      gradients.sums.push_back(
+          {part.gradient, terms, is_first ? Write::overwrite : Write::accumulate});
+    });
+  }
+  exchange.staging = staging_for(written, gradients.arena, true);
+  gradients.pending = comm_.start(exchange);
+}
+
+void Fsdp::reduce(NodeId site) {
+  for (const Use use : {kEarlyGradients, kLateGradients, kReductions}) settle(lane(site.node, use));
+  Lane& reductions = lane(site.node, kReductions);
+  Exchange exchange{name_of(Action{Phase::reduce, site}), Channel::gradients};
+  for (const WeightId id : parameters_.at(site)) {
+    for (const Parameter* part : parameters_.weight(id).parts) {
+      if (!part->gradient || part->site != site) continue;
+      const Tensor terms = reductions.arena.allocate(
+          part->name, DType::f32, {part->placement.replicas() - 1, part->owned.count});
+      for (Index i = 0; const Index peer : other_replicas_of(*part)) {
+        exchange.sends.push_back({peer, owned_by(peer, *part, part->gradient)});
+        exchange.receives.push_back({peer, terms[i++]});
+      }
+      reductions.sums.push_back({part->owned_part(part->gradient), terms, Write::accumulate});
+    }
+  }
+  reductions.pending = comm_.start(exchange);
+}
+
+void Fsdp::finish_gradients() {
+  for (Lane& each : lanes_) settle(each);
+  for (Weight& weight : parameters_.weights()) {
+    const Parameter& first = *weight.parts.front();
+    expect(std::exchange(weight.gradient_written, false) || !weight.is_trained() ||
+           !first.placement.is_on(rank_));
+  }
+  scattered_.clear();
+  sum_tied_gradients();
+}
+
+// All uses of a parameter are split alike, so a rank owns the same part as its counterpart.
+void Fsdp::sum_tied_gradients() {
+  for (const Parameter& use : parameters_.tied_uses()) {
+    if (use.is_frozen) continue;
+    const Parameter& original = *use.original;
+    const Tensor own_term = use.owned_part(use.gradient);
+    Lane& reductions = lane(Node::embed, kReductions);
+    Exchange exchange{"summing the uses of " + use.name, Channel::gradients};
+    if (original.placement.is_on(rank_)) {
+      const Shape shape{1, original.owned.count};
+      const bool is_here = use.placement.is_on(rank_);
+      const Tensor term = is_here ? own_term.reshaped(shape)
+                                  : reductions.arena.allocate(use.name, DType::f32, shape);
+      if (!is_here) exchange.receives.push_back({counterpart(use), term[0]});
+      reductions.sums.push_back({original.owned_part(original.gradient), term, Write::accumulate});
+    } else if (use.placement.is_on(rank_)) {
+      exchange.sends.push_back({counterpart(original), own_term});
+    }
+    if (!context_.is_dry_run()) comm_.run(exchange);
+    settle(reductions);
+  }
+}
+
+void Fsdp::publish(Which which) {
+  const auto skips = [which](const Parameter& each) {
+    return each.value_source != nullptr || (each.is_frozen && which == Which::unfrozen);
+  };
+  Exchange between_stages{"sharing tied weights", Channel::weights};
+  for (const Parameter& use : parameters_.tied_uses()) {
+    const Parameter& original = *use.original;
+    if (skips(use)) continue;
+    if (original.placement.is_on(rank_)) {
+      between_stages.sends.push_back({counterpart(use), original.owned_part(original.value)});
+    } else if (use.placement.is_on(rank_)) {
+      between_stages.receives.push_back({counterpart(original), use.owned_part(use.value)});
+    }
+  }
+  comm_.run(between_stages);
+
+  Exchange exchange{"sharing updated weights", Channel::weights};
+  for (const Weight& weight : parameters_.weights()) {
+    for (const Parameter* part : weight.parts) {
+      if (skips(*part) || !part->placement.is_on(rank_)) continue;
+      for (const Index peer : other_replicas_of(*part)) {
+        exchange.sends.push_back({peer, part->owned_part(part->value)});
+        exchange.receives.push_back({peer, owned_by(peer, *part, part->value)});
+      }
+    }
+  }
+  comm_.run(exchange);
+}
+
+Fsdp::LaneBytes Fsdp::peak_bytes() const {
+  LaneBytes bytes{};
+  for (std::size_t i = 0; i < bytes.size(); ++i) bytes[i] = lanes_[i].arena.peak_bytes();
+  return bytes;
+}
+
+void Fsdp::poison() {
+  for (Lane& each : lanes_) each.arena.poison();
+}
+
+}  // namespace turnout

@@ -1,0 +1,57 @@
+#include "runtime/micro_batch.h"
+
+namespace turnout {
+namespace {
+
+// The padding token's embedding gets no gradient, as in PyTorch.
+std::vector<Index> trained_rows_of(const TokenBatch& batch, const ModelConfig& config) {
+  const auto found = config.finetune.trained_tokens.find(kEmbeddingName);
+  if (found == config.finetune.trained_tokens.end()) return {};
+  std::map<Index, Index> row_of;
+  for (Index row = 0; const Index id : found->second) row_of[id] = row++;
+  row_of.erase(config.padding_token);
+  std::vector<Index> rows;
+  rows.reserve(batch.tokens.size());
+  for (const Index id : batch.tokens)
+    rows.push_back(row_of.contains(id) ? row_of[id] : std::ssize(found->second));
+  return rows;
+}
+
+}  // namespace
+
+MicroBatch upload_batch(Context& context, Arena& arena, const TokenBatch& batch,
+                        const ModelConfig& config) {
+  const std::vector<Index> trained_rows = trained_rows_of(batch, config);
+  const Index tokens = std::ssize(batch.tokens);
+  // Five lists for the model, of which the offsets may have one more, and four for each depth.
+  const Tensor room =
+      arena.allocate("micro-batch", DType::i64,
+                     {(5 + 4 * std::ssize(batch.mtp)) * tokens + 1 + std::ssize(trained_rows)});
+  std::vector<Index> packed;
+  const auto add = [&](const std::vector<Index>& values) {
+    packed.insert(packed.end(), values.begin(), values.end());
+    return room.slice(0, std::ssize(packed) - std::ssize(values), std::ssize(values));
+  };
+  const auto add_targets = [&](const std::vector<Index>& ids) {
+    std::vector<Index> scored;
+    for (Index token = 0; token < tokens; ++token) {
+      if (ids[token] != kNoTarget) scored.push_back(token);
+    }
+    return Targets{add(ids), add(scored)};
+  };
+  MicroBatch uploaded{add(batch.tokens),
+                      add_targets(batch.targets),
+                      add(batch.positions),
+                      {add(batch.document_offsets), batch.longest_document}};
+  for (const TokenBatch::Shifted& shifted : batch.mtp) {
+    uploaded.mtp.push_back({add(shifted.tokens), add_targets(shifted.targets), add(shifted.mask)});
+  }
+  if (!trained_rows.empty()) uploaded.trained_rows = add(trained_rows);
+  if (!context.is_dry_run()) {
+    const Index count = std::ssize(packed);
+    context.backend().upload({packed.data(), DType::i64, {count}}, room.slice(0, 0, count));
+  }
+  return uploaded;
+}
+
+}  // namespace turnout

@@ -1,0 +1,183 @@
+#include "schedule/simulator.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <array>
+#include <optional>
+#include <stdexcept>
+
+namespace turnout {
+namespace {
+
+[[noreturn]] void reject(Index stage, const Action& action, std::string_view fault) {
+  throw std::logic_error(fmt::format("the schedule of stage {} {} '{}' of micro-batch {}, chunk {}",
+                                     stage, fault, name_of(action), action.microbatch,
+                                     action.chunk));
+}
+
+// A pass takes its actions in their order, except that weight gradients may fall behind the others.
+void check_pass(const Schedule& wanted, const Schedule& got, Index stage, Index microbatch) {
+  std::array<Index, 2> next{};
+  const auto advance = [&](bool weights) {
+    Index& at = next[weights];
+    while (at < std::ssize(wanted) && (wanted[at].phase == Phase::backward_weights) != weights)
+      ++at;
+    return at;
+  };
+  for (const Action& action : got) {
+    const bool weights = action.phase == Phase::backward_weights;
+    const Index at = advance(weights);
+    if (at == std::ssize(wanted) || wanted[at].phase != action.phase ||
+        wanted[at].site != action.site || (weights && at > advance(false))) {
+      reject(stage, action, "misplaces or repeats");
+    }
+    ++next[weights];
+  }
+  if (const Index at = std::min(advance(false), advance(true)); at < std::ssize(wanted)) {
+    reject(stage, {wanted[at].phase, wanted[at].site, microbatch, wanted[at].chunk}, "lacks");
+  }
+}
+
+void check_passes(const ModelGraph& graph, const Schedule& schedule, Index stage,
+                  Index microbatches) {
+  const Index chunks = graph.pipeline.chunks;
+  std::vector<Schedule> passes(microbatches * chunks);
+  for (const Action& action : schedule) {
+    if (!action.belongs_to_pass()) continue;
+    if (action.microbatch >= microbatches || action.chunk >= chunks) reject(stage, action, "adds");
+    passes[action.chunk * microbatches + action.microbatch].push_back(action);
+  }
+  for (Index chunk = 0; chunk < chunks; ++chunk) {
+    const Index part = graph.pipeline.part_at(stage, chunk);
+    Schedule wanted = graph.forward_actions(part);
+    std::ranges::copy(graph.backward_actions(part), std::back_inserter(wanted));
+    for (Index i = 0; i < microbatches; ++i) {
+      check_pass(wanted, passes[chunk * microbatches + i], stage, i);
+    }
+  }
+}
+
+// When what a pass is waiting for is there.
+struct PassTimes {
+  std::optional<double> input, gradient;
+  double tokens = 0;
+};
+
+struct StageClock {
+  std::size_t next = 0;
+  double now = 0, link_free = 0;
+  // When each lane's transfer ends.
+  std::array<double, kLanes> gathered{}, scattered{}, reduced{};
+};
+
+class Simulator {
+ public:
+  Simulator(const ModelGraph& graph, Index microbatches)
+      : graph_(graph),
+        microbatches_(microbatches),
+        passes_(graph.pipeline.parts() * microbatches),
+        clocks_(graph.pipeline.stages) {
+    result_.stages.resize(clocks_.size());
+  }
+
+  Simulation run(const std::vector<Schedule>& schedules,
+                 FunctionRef<ActionCost(Index, const Action&)> cost_on_stage) {
+    for (bool moved = true; std::exchange(moved, false);) {
+      for (Index stage = 0; stage < std::ssize(clocks_); ++stage) {
+        for (std::size_t& next = clocks_[stage].next; next < schedules[stage].size(); ++next) {
+          const Action& action = schedules[stage][next];
+          const std::optional<double> ready = ready_at(stage, action);
+          if (!ready) break;
+          take(stage, action, *ready, cost_on_stage(stage, action));
+          moved = true;
+        }
+      }
+    }
+    for (Index stage = 0; stage < std::ssize(clocks_); ++stage) {
+      const StageClock& clock = clocks_[stage];
+      if (clock.next < schedules[stage].size()) {
+        reject(stage, schedules[stage][clock.next], "waits for ever at");
+      }
+      result_.seconds = std::max({result_.seconds, clock.now, clock.link_free});
+    }
+    return std::move(result_);
+  }
+
+ private:
+  PassTimes& pass_of(Index stage, const Action& action, Index parts_on = 0) {
+    const Index part = graph_.pipeline.part_at(stage, action.chunk) + parts_on;
+    return passes_[part * microbatches_ + action.microbatch];
+  }
+
+  std::optional<double> ready_at(Index stage, const Action& action) {
+    const StageClock& clock = clocks_[stage];
+    const int lane = lane_of(action.site.node);
+    if (action.phase == Phase::gather) return 0;
+    if (action.phase == Phase::reduce) return std::max(clock.scattered[lane], clock.reduced[lane]);
+    const PassTimes& pass = pass_of(stage, action);
+    if (action.is(Phase::forward, Node::enter)) return pass.input;
+    if (action.is(Phase::backward_input, Node::leave)) return pass.gradient;
+    const bool scatters =
+        action.phase == Phase::backward_weights || action.is(Phase::backward_input, Node::head);
+    return std::max({awaits_tokens(action) ? pass.tokens : 0,
+                     reads_weights(action) ? clock.gathered[lane] : 0,
+                     scatters ? clock.scattered[lane] : 0});
+  }
+
+  // Returns when it ends.
+  double send(Index stage, double seconds) {
+    StageClock& clock = clocks_[stage];
+    const double start = std::max(clock.now, clock.link_free);
+    if (seconds > 0) result_.stages[stage].transfers.push_back({start, start + seconds});
+    return clock.link_free = start + seconds;
+  }
+
+  void take(Index stage, const Action& action, double ready, const ActionCost& cost) {
+    StageClock& clock = clocks_[stage];
+    const double start = std::max(clock.now, ready);
+    clock.now = start + cost.compute;
+    result_.stages[stage].actions.push_back({start, clock.now});
+    result_.stages[stage].busy += cost.compute;
+    if (graph_.starts_transfer(action)) {
+      const double arrival = send(stage, cost.activations);
+      if (action.site.node == Node::leave) {
+        pass_of(stage, action, 1).input = arrival;
+      } else if (action.site.node == Node::enter) {
+        pass_of(stage, action, -1).gradient = arrival;
+      } else {
+        pass_of(stage, action).tokens = arrival;
+      }
+    }
+    if (cost.weights == 0) return;
+    auto& lanes = action.phase == Phase::gather   ? clock.gathered
+                  : action.phase == Phase::reduce ? clock.reduced
+                                                  : clock.scattered;
+    lanes[lane_of(action.site.node)] = send(stage, cost.weights);
+  }
+
+  const ModelGraph& graph_;
+  Index microbatches_;
+  std::vector<PassTimes> passes_;
+  std::vector<StageClock> clocks_;
+  Simulation result_;
+};
+
+}  // namespace
+
+double Simulation::idle_seconds() const {
+  double busy = 0;
+  for (const Stage& stage : stages) busy += stage.busy;
+  return seconds - busy / static_cast<double>(stages.size());
+}
+
+Simulation simulate(const ModelGraph& graph, const std::vector<Schedule>& schedules,
+                    Index microbatches,
+                    FunctionRef<ActionCost(Index, const Action&)> cost_on_stage) {
+  for (Index stage = 0; stage < std::ssize(schedules); ++stage) {
+    check_passes(graph, schedules[stage], stage, microbatches);
+  }
+  return Simulator(graph, microbatches).run(schedules, cost_on_stage);
+}
+
+}  // namespace turnout

@@ -1,0 +1,88 @@
+#include "settings/given.h"
+
+#include <algorithm>
+#include <set>
+
+#include "core/error.h"
+#include "io/text.h"
+
+namespace turnout {
+namespace {
+
+[[noreturn]] void refuse_unknown(const std::string& name, const std::vector<Setting>& table,
+                                 const std::string& origin) {
+  std::vector<std::string_view> names(table.size());
+  std::ranges::transform(table, names.begin(), &Setting::name);
+  const auto near = nearest_word(name == "learning_rate" ? "lr" : name, names);
+  refuse("{}unknown setting '{}'; {}", origin, name,
+         near ? fmt::format("did you mean '{}'?", *near) : "'turnout train --help' lists them");
+}
+
+void add_sharding(Options& options, const std::string& name, const std::string& value,
+                  const std::string& origin) {
+  const bool is_new =
+      options.sharding
+          .emplace(name.substr(kShardingPrefix.size()), parse_spec(value, origin + name))
+          .second;
+  require(is_new, "{}{} is given more than one value; keep one", origin, name);
+}
+
+// False for an unknown name.
+bool setting_is(const std::string& name, bool (*has_trait)(const Setting&)) {
+  Options unused;
+  return std::ranges::any_of(settings_of(unused), [&](const Setting& setting) {
+    return setting.name == name && has_trait(setting);
+  });
+}
+
+}  // namespace
+
+std::optional<std::string> Setting::value() const {
+  const std::string text = codec.show();
+  return text.empty() || text == std::to_string(kUnset) ? std::nullopt : std::optional(text);
+}
+
+bool is_flag(const std::string& name) {
+  return setting_is(name, [](const Setting& setting) { return setting.codec.is_flag; });
+}
+
+bool is_list(const std::string& name) {
+  return setting_is(name, [](const Setting& setting) { return setting.codec.repeats; });
+}
+
+bool implies_training(const std::string& name) {
+  return setting_is(name, [](const Setting& setting) { return setting.section.implies_training; });
+}
+
+std::string canonical_name(std::string name) {
+  if (!name.starts_with(kShardingPrefix)) std::ranges::replace(name, '-', '_');
+  return name;
+}
+
+Options parse_options(const Settings& settings, const std::string& origin) {
+  Options options;
+  const std::vector<Setting> table = settings_of(options);
+  std::set<std::string> seen;
+  for (const auto& [given_name, value] : settings) {
+    const std::string name = canonical_name(given_name);
+    if (name.starts_with(kShardingPrefix)) {
+      add_sharding(options, name, value, origin);
+      continue;
+    }
+    const auto setting = std::ranges::find(table, name, &Setting::name);
+    if (setting == table.end()) refuse_unknown(name, table, origin);
+    require(seen.insert(name).second || setting->codec.repeats,
+            "{}{} is given more than one value; keep one", origin, name);
+    setting->codec.read_or_refuse(origin + name, value);
+  }
+  const auto exclusive = [&](const char* first, const char* second) {
+    require(!seen.contains(first) || !seen.contains(second), "{}{} and {} are both set; keep one",
+            origin, first, second);
+  };
+  exclusive("steps", "epochs");
+  exclusive("model", "from");
+  if (options.val_fraction > 0) exclusive("val_data", "val_fraction");
+  return options;
+}
+
+}  // namespace turnout

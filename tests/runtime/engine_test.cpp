@@ -1,0 +1,192 @@
+#include "runtime/engine.h"
+
+#include <algorithm>
+
+#include "core/random.h"
+#include "hf/source.h"
+#include "ops/vocabulary.h"
+#include "planner/run_plan.h"
+#include "support/reference.h"
+#include "support/scratch.h"
+#include "train/objectives/causal_lm.h"
+
+namespace turnout::testing {
+namespace {
+
+constexpr Index kLength = 11;
+
+class EngineTest : public ::testing::TestWithParam<DType> {
+ protected:
+  // Every part of a router that has a backward pass or draws numbers.
+  void use_elaborate_router() {
+    config.router.override_with({{"score", "sigmoid"},
+                                 {"noise", "gaussian"},
+                                 {"jitter", "0.2"},
+                                 {"capacity_factor", "0.8"},
+                                 {"drop_policy", "random"},
+                                 {"balance_loss", "sequence"},
+                                 {"shared_width", "3"},
+                                 {"residual", "true"}},
+                                true);
+  }
+
+  std::unique_ptr<Engine> make(Purpose purpose, int threads = 2, const Remat& remat = {}) {
+    auto engine = std::make_unique<Engine>(
+        config, EngineOptions{purpose, GetParam(), threads, kLength, remat}, alone);
+    ModelSource{config, {}, {}}.fill_masters(engine->context(), engine->parameters(), 1);
+    engine->sync_weights();
+    return engine;
+  }
+
+  static std::vector<Index> document(int seed) {
+    std::vector<Index> ids(kLength);
+    for (Index i = 0; i < kLength; ++i) ids[i] = Index(CounterRng(seed, 0, "").bits(i) % 256);
+    return ids;
+  }
+
+  static TokenBatch batch_of(int first, int second) {
+    TokenBatch batch;
+    batch.add_document(document(first), 7);
+    batch.add_document(document(second), kNoTarget);
+    return batch;
+  }
+
+  std::string gradient_bytes(Engine& engine, const Schedule& schedule) const {
+    Options options;
+    options.aux_weight = 0.1;
+    options.z_weight = 0.01;
+    compute_gradients(engine, schedule, batches, options, 1);
+    std::string bytes;
+    for (const Parameter& parameter : engine.parameters().all()) {
+      if (parameter.gradient)
+        bytes.append(parameter.gradient.data<char>(), parameter.gradient.bytes());
+    }
+    return bytes;
+  }
+
+  ModelConfig config = ModelConfig::parse(small_config(), "");
+  const std::vector<TokenBatch> batches{batch_of(1, 2), batch_of(3, 4), batch_of(5, 6)};
+  const Schedule plain = training_schedule({config.layers}, 0, 3);
+  Communicator alone;
+};
+
+TEST_P(EngineTest, NeitherThreadsNorStaleMemoryChangeTheGradients) {
+  const std::string want = gradient_bytes(*make(Purpose::train, 1), plain);
+  for (const int threads : {2, 3}) {
+    const auto engine = make(Purpose::train, threads);
+    engine->poison();
+    for (int step = 0; step < 2; ++step) EXPECT_TRUE(gradient_bytes(*engine, plain) == want);
+  }
+}
+
+TEST_P(EngineTest, ScratchFullOfNaNChangesNoBitOfThreeSteps) {
+  use_elaborate_router();
+  const auto clean = make(Purpose::train), dirty = make(Purpose::train);
+  dirty->poison();
+  for (Index step = 1; step <= 3; ++step) {
+    EXPECT_TRUE(gradient_bytes(*dirty, plain) == gradient_bytes(*clean, plain)) << step;
+    for (Engine* engine : {clean.get(), dirty.get()})
+      engine->update({step, 0.01, 0.9, 0.9, 1e-8, 0, 1});
+  }
+}
+
+TEST_P(EngineTest, AnExpertThatIsStarvedKeepsNoGradientFromTheStepBefore) {
+  const auto engine = make(Purpose::train);
+  const auto& all = engine->parameters().all();
+  const auto down =
+      std::ranges::find(all, "model.layers.1.mlp.experts.down_proj", &Parameter::name);
+  std::vector<TokenBatch> one_token(1);
+  one_token[0].add_document(std::vector<Index>{5}, 6);
+  for (const auto& [step, idle] : {std::pair(batches, 0), {one_token, 1}}) {
+    const Schedule schedule = engine->schedule(Purpose::train, std::ssize(step));
+    const LayerLoad load = compute_gradients(*engine, schedule, step, {}, 1).loads.at(0);
+    EXPECT_EQ(load.dead_experts(), idle);
+    for (Index expert = 0; expert < 3; ++expert) {
+      const Array gradient = down->gradient[expert];
+      EXPECT_EQ(inner_product(gradient, gradient) == 0, load.counts[expert] == 0);
+    }
+  }
+}
+
+TEST_P(EngineTest, MicroBatchesInFlightAndLateWeightGradientsGiveTheSameBits) {
+  Schedule by_phase = plain;
+  std::ranges::stable_sort(by_phase, {}, &Action::phase);
+  const auto engine = make(Purpose::train);
+  engine->poison();
+  EXPECT_TRUE(gradient_bytes(*engine, by_phase) == gradient_bytes(*make(Purpose::train), plain));
+}
+
+TEST_P(EngineTest, RecomputationChangesNoBitInAnyOrder) {
+  use_elaborate_router();
+  const std::string want = gradient_bytes(*make(Purpose::train, 1), plain);
+  for (const Remat remat : {Remat{0}, Remat{0.5}, Remat{2, true}}) {
+    const auto engine = make(Purpose::train, 3, remat);
+    Schedule schedule = engine->schedule(Purpose::train, 3);
+    engine->poison();
+    EXPECT_TRUE(gradient_bytes(*engine, schedule) == want);
+    std::ranges::stable_sort(schedule, {}, &Action::phase);
+    EXPECT_TRUE(gradient_bytes(*engine, schedule) == want);
+  }
+}
+
+TEST_P(EngineTest, RecomputationSavesMemory) {
+  const auto activations = [&](const Remat& remat) {
+    return RunPlan(config, {{Purpose::train, GetParam(), 2, 1000, remat}, 2}).fullest().activations;
+  };
+  EXPECT_EQ(activations({2}), activations({1}));
+  EXPECT_EQ(activations({1}) - activations({0}), 2000 * 2 * 10 * size_of(GetParam()));
+  config.layers = 16;
+  config.is_sparse.resize(16, true);
+  config.attention.windows.resize(16);
+  EXPECT_LT(activations({2, true}), activations({0}) / 3);
+}
+
+TEST_P(EngineTest, ThePlanIsWhatARunUses) {
+  use_elaborate_router();
+  const Remat remat{0.5, GetParam() == DType::f32};
+  const RankMemory plan =
+      RunPlan(config, {{Purpose::train, GetParam(), 2, kLength, remat}, 2, 3}).fullest();
+  const auto engine = make(Purpose::train, 2, remat);
+  gradient_bytes(*engine, engine->schedule(Purpose::train, 3));
+  engine->execute(engine->schedule(Purpose::score, 3), batches, Purpose::score, {},
+                  [](const PassState&) {});
+  const ArenaSizes used = engine->arena_sizes();
+  EXPECT_EQ(used.saved + used.transient, plan.activations);
+  EXPECT_EQ(used.state + used.workspace, plan.peak() - plan.activations - plan.process);
+}
+
+TEST_P(EngineTest, PackedDocumentsDoNotSeeEachOther) {
+  std::vector<Array> losses;
+  const std::vector packed{batch_of(1, 2), batch_of(9, 2)};
+  make(Purpose::score)
+      ->execute(forward_schedule({config.layers}, 0, 2), packed, Purpose::score, {},
+                [&](const PassState& state) {
+                  losses.emplace_back(state.heads.at(0).token_losses.slice(0, kLength, kLength));
+                });
+  EXPECT_GT(losses[0](0), 0);
+  EXPECT_TRUE(close(losses[1], losses[0], 0));
+}
+
+TEST_P(EngineTest, TheCacheGivesTheLogitsOfAWholePass) {
+  const auto logits_in_pieces = [&](const std::vector<Index>& sizes) {
+    const auto engine = make(Purpose::generate);
+    const std::vector<Index> ids = document(1);
+    Array logits(Shape{1});
+    for (const Index size : sizes) {
+      TokenBatch batch;
+      Index& cached = engine->cache().length;
+      batch.add_document(std::span(ids).subspan(cached, size), kNoTarget, cached);
+      engine->execute(forward_schedule({config.layers}, 0, 1), {&batch, 1}, Purpose::generate, {},
+                      [&](const PassState& state) { logits = state.last_logits; });
+      cached += size;
+    }
+    return logits;
+  };
+  EXPECT_TRUE(close(logits_in_pieces({4, 1, 5, 1}), logits_in_pieces({kLength}),
+                    4 * rounding_of(GetParam()) + 4e-6));
+}
+
+INSTANTIATE_TEST_SUITE_P(In, EngineTest, ::testing::Values(DType::f32, DType::bf16));
+
+}  // namespace
+}  // namespace turnout::testing
