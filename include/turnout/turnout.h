@@ -14,6 +14,7 @@
 #include <vector>
 
 #include "turnout/error.h"
+#include "turnout/log.h"
 
 namespace turnout {
 
@@ -39,7 +40,7 @@ struct StepReport {
 };
 
 /// All are optional, and are called on the thread that called `train`. Under a launcher such as
-/// mpirun, only rank 0 calls the first two, and a stop on any rank stops all.
+/// mpirun, only rank 0 reports steps and messages, and a stop on any rank stops all.
 struct TrainCallbacks {
   std::function<void(const StepReport&)> on_step{};
   /// Notices and warnings, a line at a time.
@@ -49,6 +50,8 @@ struct TrainCallbacks {
   /// Asked often before the first step, while files are tokenised, hashed and loaded. On true,
   /// `train` returns unfinished, with step 0 and no model.
   std::function<bool()> should_cancel{};
+  /// The same lines as `on_message`, each with its level, and with no "warning: " in front.
+  std::function<void(LogLevel, std::string_view)> on_log{};
 };
 
 struct TrainResult {

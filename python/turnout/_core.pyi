@@ -41,7 +41,7 @@ def train(
     run_file: bytes,
     settings: Sequence[tuple[bytes, bytes]],
     on_step: Callable[[dict[str, Any], bytes], object],  # With a progress line, if one is due.
-    on_message: Callable[[bytes], object],
+    on_message: Callable[[bytes, bool], object],  # With whether it is a warning.
     should_stop: Callable[[], bool],
     is_signalled: Callable[[], bool],
     /,

@@ -80,7 +80,13 @@ def train(
         elif line:
             _print_message(line.decode())
 
-    show_message = _print_message if on_message is None else on_message
+    def show_message(message: bytes, is_warning: bool) -> None:
+        text = message.decode(errors="replace")
+        if on_message is not None:
+            on_message(text)
+        else:
+            _print_message(text, is_warning)
+
     share_torch_threads()
     _core.prefer_python(os.fsencode(sys.executable or ""), os.fsencode(Path(__file__).parents[1]))
     with _noting_signals() as received:
@@ -88,7 +94,7 @@ def train(
             b"" if run_file is None else _encode("the run file", run_file),
             list(_flatten("", settings)),
             show_step,
-            lambda message: show_message(message.decode(errors="replace")),
+            show_message,
             lambda: bool(received or (should_stop is not None and should_stop())),
             lambda: bool(received),
         )
@@ -141,6 +147,6 @@ def _encode(name: str, value: object) -> bytes:
     return text
 
 
-def _print_message(message: str) -> None:
+def _print_message(message: str, is_warning: bool = False) -> None:
     message = _CONTROL_CODE.sub("?", message)
-    print(message, file=sys.stderr if message.startswith("warning") else sys.stdout, flush=True)
+    print(message, file=sys.stderr if is_warning else sys.stdout, flush=True)

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "core/notify.h"
+#include "core/log.h"
 #include "ops/context.h"
 #include "ops/routing_options.h"
 
@@ -28,7 +28,7 @@ struct KernelUse {
 /// them. A fast kernel that fails is switched off in `gpu`, with a warning that names it. If a
 /// plain one fails, or a fault spoils the CUDA context, it throws an InputError. It frees all the
 /// device memory that it takes.
-void check_gpu_kernels(Context& gpu, const KernelUse& use, const Notify& notify);
+void check_gpu_kernels(Context& gpu, const KernelUse& use, const Log& log);
 
 /// The names of the cases that `check_gpu_kernels` runs, in its order.
 std::vector<std::string> list_kernel_cases(const KernelUse& use);

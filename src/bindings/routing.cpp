@@ -18,7 +18,7 @@ RouterSettings settings_in(const std::string& lines) {
   std::istringstream stream(lines);
   for (std::string line; std::getline(stream, line);) {
     const std::size_t equals = line.find('=');
-    add_router_setting(settings, line.substr(0, equals), line.substr(equals + 1), "");
+    settings.parse(line.substr(0, equals), line.substr(equals + 1), "");
   }
   return settings;
 }

@@ -67,8 +67,9 @@ nb::tuple run_training(const nb::bytes& run_file,
     const auto line = progress.after(report);
     python.attempt([&] { on_step(fields_of(report), bytes_from(line ? line->text : "")); });
   };
-  callbacks.on_message = [&](std::string_view message) {
-    python.attempt([&] { on_message(bytes_from(message)); });
+  callbacks.on_log = [&](LogLevel level, std::string_view message) {
+    python.attempt(
+        [&] { on_message(bytes_from(with_level(level, message)), level == LogLevel::warning); });
   };
   const auto asking = [&](const nb::callable& question) {
     return [&python, &question] {

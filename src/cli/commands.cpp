@@ -77,7 +77,7 @@ void print_now(std::string_view text) {
   std::fflush(stdout);
 }
 
-// Without the line end that `echo` adds.
+// Standard input, if it is a pipe or a file, without the line end that `echo` adds.
 std::string piped_text() {
   struct stat input{};
   if (fstat(STDIN_FILENO, &input) != 0 || !(S_ISFIFO(input.st_mode) || S_ISREG(input.st_mode)))
@@ -99,13 +99,16 @@ ExitStatus flush_result() {
 ExitStatus run_train(const Settings& settings) {
   stop_on_signals();
   Progress progress;
-  const TrainResult result =
-      train(settings, {.on_step = [&](const StepReport& report) { progress.show(report); },
-                       .on_message = [&](std::string_view message) { progress.say(message); },
-                       .should_stop = is_stop_requested,
-                       .should_cancel = is_stop_requested});
+  const TrainResult result = train(
+      settings,
+      {.on_step = [&](const StepReport& report) { progress.show(report); },
+
+       .should_stop = is_stop_requested,
+       .should_cancel = is_stop_requested,
+       .on_log = [&](LogLevel level, std::string_view message) { progress.say(level, message); }});
   if (launched_rank() > 0) return result.finished ? kDone : kStoppedEarly;
   progress.say(
+      LogLevel::info,
       result.finished ? fmt::format("done: the {} is in {}", result.model.filename().string(),
                                     result.model.string())
       : result.model.empty()
@@ -120,7 +123,7 @@ ExitStatus run_plan(const Settings& settings, const PlanRequest& request) {
   const PlanReport report = report_plan(settings, request);
   fmt::print("{}", printable(report.text));
   const ExitStatus status = flush_result();
-  for (const std::string& warning : report.warnings) tell(warning);
+  for (const std::string& warning : report.warnings) tell(with_level(LogLevel::warning, warning));
   return status;
 }
 
@@ -164,9 +167,7 @@ ExitStatus run_prepare(const Settings& settings, PrepareRequest request) {
   Progress progress;
   request.colours = isatty(STDOUT_FILENO) == 1 && std::getenv("NO_COLOR") == nullptr;
   request.show = [](std::string_view sample) { print_now(std::string(sample) + "\n"); };
-  interruptibly([&] {
-    prepare_data(settings, request, [&](std::string_view message) { progress.say(message); });
-  });
+  interruptibly([&] { prepare_data(settings, request, progress.log()); });
   return flush_result();
 }
 

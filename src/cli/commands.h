@@ -2,9 +2,9 @@
 
 #include "cli/bench.h"
 #include "cli/check.h"
+#include "cli/plan.h"
+#include "cli/prepare.h"
 #include "hf/convert/conversions.h"
-#include "train/plan.h"
-#include "train/prepare.h"
 #include "turnout/turnout.h"
 
 // What each verb does once its arguments are parsed. Each returns the exit status.

@@ -16,7 +16,7 @@ CLI::App* add_verb_with_settings(CLI::App& app, const char* name, const char* de
   return app.add_subcommand(name, description)->allow_extras();
 }
 
-// With the same rules and messages as a setting.
+// Adds an option that is parsed, and refused, as a setting is.
 CLI::Option* add_typed(CLI::App* verb, const std::string& names, const Codec& codec,
                        const std::string& help) {
   const auto read = [=](const std::string& text) {

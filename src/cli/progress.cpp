@@ -31,9 +31,9 @@ void Progress::show(const StepReport& report) {
   write(stdout, (on_terminal_ ? "\r\033[K" : "") + line->text + (line_is_open_ ? "" : "\n"));
 }
 
-void Progress::say(std::string_view message) {
+void Progress::say(LogLevel level, std::string_view message) {
   end_line();
-  write(message.starts_with("warning") ? stderr : stdout, printable(message) + "\n");
+  write(level == LogLevel::warning ? stderr : stdout, printable(with_level(level, message)) + "\n");
 }
 
 void Progress::end_line() {

@@ -2,6 +2,7 @@
 
 #include <string>
 
+#include "core/log.h"
 #include "train/progress_lines.h"
 
 namespace turnout::cli {
@@ -17,7 +18,10 @@ class Progress {
 
   void show(const StepReport& report);
   /// Warnings go to standard error.
-  void say(std::string_view message);
+  void say(LogLevel level, std::string_view message);
+  Log log() {
+    return Log([this](LogLevel level, std::string_view message) { say(level, message); });
+  }
 
  private:
   void end_line();

@@ -4,7 +4,7 @@
 
 #include "core/error.h"
 #include "io/text.h"
-#include "settings/given.h"
+#include "settings/table.h"
 
 namespace turnout::cli {
 namespace {
@@ -21,7 +21,7 @@ Settings settings_from(const std::vector<std::string>& arguments) {
   const auto close_flag = [&] {
     if (!needs_value) return;
     // Only a true-or-false setting may stand alone. This also names an unknown one.
-    if (!is_flag(name)) parse_options({{name, ""}});
+    if (!is_flag(name)) parse_settings({{name, ""}});
     flags.emplace(name, "true");
   };
   for (const std::string& argument : arguments) {
@@ -53,20 +53,20 @@ std::vector<std::string> with_folder_as_model(std::vector<std::string> arguments
 }
 
 std::string describe_settings() {
-  Options defaults;
+  GivenSettings defaults;
   std::string text =
       "Settings, as --key=value or in RUN.toml (flags win). Defaults are in brackets, and a "
       "resume\n"
       "must keep those with a *.\n";
-  for (std::string_view title; const Setting& setting : settings_of(defaults)) {
+  for (std::string_view title; const Setting& setting : settings_table(defaults)) {
     if (std::exchange(title, setting.section.title) != setting.section.title)
       text += fmt::format("\n{}:\n", title);
     const bool is_fixed =
         setting.on_resume == OnResume::refuse || setting.on_resume == OnResume::compare_content;
-    const std::string usual =
-        setting.usual.empty() ? setting.value().value_or("") : std::string(setting.usual);
+    const std::string by_default = setting.default_text.empty() ? setting.value().value_or("")
+                                                                : std::string(setting.default_text);
     text += fmt::format("  --{}{}{}\n      {}\n", setting.name, is_fixed ? " *" : "",
-                        usual.empty() ? "" : " [" + usual + "]", setting.help);
+                        by_default.empty() ? "" : " [" + by_default + "]", setting.help);
   }
   return text;
 }

@@ -13,11 +13,11 @@ namespace turnout {
 /// Replaces each value by its sum over the ranks. All get the same bits.
 void all_reduce_sum(Communicator& comm, std::span<double> values, std::string_view name);
 bool any_over_ranks(Communicator& comm, bool holds, std::string_view name);
-/// Each rank's, by rank.
+/// Every rank's value, indexed by rank.
 std::vector<double> all_gather_values(Communicator& comm, double value, std::string_view name);
 std::vector<std::string> all_gather_values(Communicator& comm, const std::string& text,
                                            std::string_view name);
-/// Likewise, but only the leading rank gets them.
+/// Every rank's text on the leading rank, and nothing on the others.
 std::vector<std::string> gather_to_leader(Communicator& comm, std::string text,
                                           std::string_view name);
 

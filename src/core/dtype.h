@@ -11,14 +11,28 @@ namespace turnout {
 /// Kernels compute on the first two. i64 holds ids and counts, and f64 a total.
 enum class DType : std::uint8_t { f32, bf16, i64, f64 };
 
-constexpr Index size_of(DType dtype) {
-  return dtype == DType::f32 ? 4 : dtype == DType::bf16 ? 2 : 8;
+struct DTypeTraits {
+  std::string_view name;
+  Index bytes;
+};
+
+/// The switch has no default, so a new element type does not compile until it has its row.
+constexpr DTypeTraits traits_of(DType dtype) {
+  switch (dtype) {
+    case DType::f32:
+      return {"f32", 4};
+    case DType::bf16:
+      return {"bf16", 2};
+    case DType::i64:
+      return {"i64", 8};
+    case DType::f64:
+      return {"f64", 8};
+  }
+  return {};
 }
 
-constexpr std::string_view name_of(DType dtype) {
-  constexpr std::string_view kNames[] = {"f32", "bf16", "i64", "f64"};
-  return kNames[static_cast<int>(dtype)];
-}
+constexpr Index size_of(DType dtype) { return traits_of(dtype).bytes; }
+constexpr std::string_view name_of(DType dtype) { return traits_of(dtype).name; }
 
 /// The upper half of a float.
 struct Bf16 {

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/error.h"
+#include "core/plural.h"
 #include "ops/vocabulary.h"
 
 namespace turnout {
@@ -22,7 +23,8 @@ bool hold(Index bytes, Index& held) {
 
 bool is_target(Index token) { return token >= 0; }
 
-// Adds all of `tokens` but the last, which is only predicted, or is kNoTarget.
+// Adds all of `tokens` but the last, which is only predicted, or is kNoTarget. A token that is
+// stored as ~id is masked from the loss.
 void add_tokens(std::vector<Index> tokens, TokenBatch& batch) {
   const std::vector<Index> marked = tokens;
   for (Index& token : tokens) token = is_target(token) ? token : ~token;
@@ -60,17 +62,17 @@ Corpus::Corpus(std::vector<TokenFile> files, Lengths lengths, bool keep_tails, I
     first_token_.push_back(tokens() + file.size());
     if (hold(file.file_bytes(), held)) file.keep_in_memory();
     const bool can_join = file.kind() == TokenKind::bytes || file.kind() == TokenKind::documents;
-    if (i == 0 || !can_join || files_[i - 1].kind() != file.kind()) streams_.push_back({i, i});
-    streams_.back().end_file = ++i;
+    if (i == 0 || !can_join || files_[i - 1].kind() != file.kind()) segments_.push_back({i, i});
+    segments_.back().end_file = ++i;
   }
   bytes_held_ = held - held_before;
-  for (Stream& stream : streams_) {
-    const TokenKind kind = files_[stream.first_file].kind();
+  for (Segment& segment : segments_) {
+    const TokenKind kind = files_[segment.first_file].kind();
     const Index inputs =
-        std::max<Index>(first_token_[stream.end_file] - first_token_[stream.first_file] - 1, 0);
+        std::max<Index>(first_token_[segment.end_file] - first_token_[segment.first_file] - 1, 0);
     const bool drops_tail = !keep_tails && (kind == TokenKind::bytes || kind == TokenKind::shard);
-    if (drops_tail) losses_.tail_tokens += inputs % seq_len_;
-    first_sequence_.push_back(sequences() + (kind == TokenKind::chats ? pack_chats(stream)
+    if (drops_tail) truncation_.tail_tokens += inputs % seq_len_;
+    first_sequence_.push_back(sequences() + (kind == TokenKind::chats ? pack_chats(segment)
                                              : drops_tail ? inputs / seq_len_
                                                           : ceil_div(inputs, seq_len_)));
   }
@@ -85,8 +87,8 @@ std::vector<Index> Corpus::kept_of_chat(const TokenFile& file, Index chat) const
   return tokens;
 }
 
-Index Corpus::pack_chats(Stream& stream) {
-  const TokenFile& file = files_[stream.first_file];
+Index Corpus::pack_chats(Segment& segment) {
+  const TokenFile& file = files_[segment.first_file];
   for (Index chat = 0, start = 0, room = 0; chat < file.documents(); ++chat) {
     const Index end = file.document_end(chat);
     Index inputs = end - start - 1;
@@ -96,18 +98,18 @@ Index Corpus::pack_chats(Stream& stream) {
       file.read(end - std::ssize(rest), rest);
       const Index lost = std::ranges::count_if(rest, is_target);
       inputs = kept_of_chat(file, chat).empty() ? 0 : max_len_;
-      losses_.cut_targets += lost;
-      if (lost > 0) ++(inputs == 0 ? losses_.emptied_chats : losses_.cut_chats);
+      truncation_.cut_targets += lost;
+      if (lost > 0) ++(inputs == 0 ? truncation_.emptied_chats : truncation_.cut_chats);
     }
     if (inputs > room) {
-      stream.first_chats.push_back(chat);
+      segment.first_chats.push_back(chat);
       room = seq_len_;
     }
     room = std::max<Index>(room - inputs, 0);
     start = end;
   }
-  stream.first_chats.push_back(file.documents());
-  return std::ssize(stream.first_chats) - 1;
+  segment.first_chats.push_back(file.documents());
+  return std::ssize(segment.first_chats) - 1;
 }
 
 Index Corpus::chats() const {
@@ -123,11 +125,11 @@ std::string Corpus::name() const {
 }
 
 std::string Corpus::summary() const {
-  return fmt::format("{}{} tokens{}", chats() > 0 ? fmt::format("{} chats, ", chats()) : "",
-                     tokens(),
-                     losses_.tail_tokens > 0
-                         ? fmt::format(" ({} after the last whole sequence)", losses_.tail_tokens)
-                         : "");
+  return fmt::format(
+      "{}{}{}", chats() > 0 ? plural(chats(), "chat") + ", " : "", plural(tokens(), "token"),
+      truncation_.tail_tokens > 0
+          ? fmt::format(" ({} after the last whole sequence)", truncation_.tail_tokens)
+          : "");
 }
 
 Fingerprint Corpus::fingerprint() const {
@@ -144,14 +146,14 @@ void Corpus::append(Index sequence, TokenBatch& batch) const {
   expect(sequence >= 0 && sequence < sequences());
   const Index number = entry_holding(first_sequence_, sequence),
               nth = sequence - first_sequence_[number];
-  const Stream& stream = streams_[number];
-  if (stream.first_chats.empty()) {
-    const Index at = first_token_[stream.first_file] + nth * seq_len_;
-    return append_stretch(at, std::min(at + seq_len_, first_token_[stream.end_file] - 1), batch);
+  const Segment& segment = segments_[number];
+  if (segment.first_chats.empty()) {
+    const Index at = first_token_[segment.first_file] + nth * seq_len_;
+    return append_stretch(at, std::min(at + seq_len_, first_token_[segment.end_file] - 1), batch);
   }
-  const TokenFile& file = files_[stream.first_file];
+  const TokenFile& file = files_[segment.first_file];
   const Index before = std::ssize(batch.tokens);
-  for (Index chat = stream.first_chats[nth]; chat < stream.first_chats[nth + 1]; ++chat) {
+  for (Index chat = segment.first_chats[nth]; chat < segment.first_chats[nth + 1]; ++chat) {
     if (std::vector<Index> tokens = kept_of_chat(file, chat); !tokens.empty())
       add_tokens(std::move(tokens), batch);
   }

@@ -9,9 +9,9 @@
 namespace turnout {
 
 /// Files cut into sequences of at most `seq_len` tokens, in which no token attends to, or predicts,
-/// another document. Sequence i of a stream is its tokens i · seq_len to (i + 1) · seq_len,
-/// inclusive; a shard is a stream, and so are neighbouring files of text or of documents. Chats are
-/// not split: a sequence takes the next ones for as long as they fit, and a chat that is longer
+/// another document. Sequence i of a segment is its tokens i · seq_len to (i + 1) · seq_len,
+/// inclusive; a shard is a segment, and so are neighbouring files of text or of documents. Chats
+/// are not split: a sequence takes the next ones for as long as they fit, and a chat that is longer
 /// than `seq_len` is a sequence of its own.
 class Corpus {
  public:
@@ -19,11 +19,11 @@ class Corpus {
 
   struct Lengths {
     Index seq_len;
-    Index max_len = seq_len;  // Of a chat; the rest of it is cut.
+    Index max_len = seq_len;  // A longer chat is truncated to this.
   };
 
-  /// What is lost to those.
-  struct Losses {
+  /// What is lost to those lengths.
+  struct Truncation {
     Index tail_tokens = 0;
     Index cut_chats = 0, emptied_chats = 0, cut_targets = 0;
   };
@@ -44,32 +44,32 @@ class Corpus {
   Index sequences() const { return first_sequence_.back(); }
   Index tokens() const { return first_token_.back(); }
   Index chats() const;
-  /// For the user: its first file, and what it holds.
+  /// For messages: its first file, and its numbers of chats and tokens.
   std::string name() const;
   std::string summary() const;
-  const Losses& losses() const { return losses_; }
-  /// Of the tokens, and not of the paths.
+  const Truncation& truncation() const { return truncation_; }
+  /// It follows from the tokens, and not from the paths.
   Fingerprint fingerprint() const;
 
   void append(Index sequence, TokenBatch& batch) const;
 
  private:
-  struct Stream {
+  struct Segment {
     Index first_file, end_file;
-    std::vector<Index> first_chats{};  // Of each sequence, and then their number.
+    std::vector<Index> first_chats{};  // Each sequence's first chat, and then the number of chats.
   };
 
-  Index pack_chats(Stream& stream);
-  /// Of a chat, what a sequence holds: nothing if that would have no target.
+  Index pack_chats(Segment& segment);
+  /// A chat's tokens after truncation. Empty if no target would be left.
   std::vector<Index> kept_of_chat(const TokenFile& file, Index chat) const;
   void append_stretch(Index at, Index end, TokenBatch& batch) const;
 
   Index seq_len_, max_len_, bytes_held_ = 0;
   std::vector<TokenFile> files_;
   std::vector<Index> first_token_{0};  // For each file, counting over all files.
-  std::vector<Stream> streams_;
-  std::vector<Index> first_sequence_{0};  // For each stream.
-  Losses losses_;
+  std::vector<Segment> segments_;
+  std::vector<Index> first_sequence_{0};  // For each segment.
+  Truncation truncation_;
 };
 
 /// Numbered sequences, wherever they are from.
@@ -77,7 +77,7 @@ struct Sequences {
   Index count = 0;
   std::function<void(Index, TokenBatch&)> append{};
 
-  /// Those from `first` up to `end`.
+  /// The corpus's sequences [first, end).
   static Sequences of(Corpus corpus, Index first, Index end);
   static Sequences of(const Corpus& corpus) { return of(corpus, 0, corpus.sequences()); }
   Sequences followed_by(const Sequences& more) const;

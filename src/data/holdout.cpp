@@ -13,7 +13,7 @@ struct Record {
   Index tokens, documents;
 };
 
-// Only those whose length is wanted are read and hashed.
+// Only the records whose length is wanted are read and hashed.
 std::vector<Record> records_of(const TokenFile& file, FunctionRef<bool(Index)> is_length_wanted) {
   std::vector<Record> records;
   std::vector<Index> tokens;

@@ -12,22 +12,13 @@ namespace {
 // Raise it when the same files would get other tokens, so that the cache is not used.
 constexpr Index kPreparationVersion = 4;
 
-// Returns the date that the template sees.
-const std::string& apply_chat_settings(ModelSource& source, Options& options) {
-  if (!options.chat_template.empty()) source.tokenizer.set_chat_template(options.chat_template);
-  if (options.chat_date.empty() && source.tokenizer.template_reads_date())
-    options.chat_date = today();
-  return options.chat_date;
-}
-
 }  // namespace
 
-Preparation::Preparation(ModelSource& source, Options& options, Notify notify)
+Preparation::Preparation(ModelSource& source, const DataConfig& config, Log log)
     : source_(source),
-      columns_(options.columns),
-      circumstances_(options.circumstances),
-      notify_(std::move(notify)),
-      tokenizer_(source, apply_chat_settings(source, options), circumstances_.rules) {}
+      config_(config),
+      log_(std::move(log)),
+      tokenizer_(source, config.chat_date, config.rules) {}
 
 std::vector<TokenFile> Preparation::open(const std::vector<Path>& paths) {
   std::vector<TokenFile> files;
@@ -36,7 +27,7 @@ std::vector<TokenFile> Preparation::open(const std::vector<Path>& paths) {
 }
 
 TokenFile Preparation::open(const Path& path) {
-  const Index vocabulary = source_.config.vocabulary;
+  const Index vocabulary = source_.config.spec.vocabulary;
   if (TokenLayout::read(DataFile(path))) return {path, vocabulary};
   use_bytes_unless_tokenized(path);
   if (source_.tokenizer.kind() == TokenizerFiles::Kind::bytes && !needs_parsing(path))
@@ -53,9 +44,9 @@ TokenFile Preparation::open(const Path& path) {
 
 void Preparation::use_bytes_unless_tokenized(const Path& path) {
   if (source_.tokenizer.kind() == TokenizerFiles::Kind::other) return;
-  require(source_.config.vocabulary >= 256,
+  require(source_.config.spec.vocabulary >= 256,
           "{}: text is read as bytes, which needs a vocab_size of 256 or more, not {}",
-          path.string(), source_.config.vocabulary);
+          path.string(), source_.config.spec.vocabulary);
   if (source_.tokenizer.kind() == TokenizerFiles::Kind::none)
     source_.tokenizer.add_byte_tokenizer();
 }
@@ -69,12 +60,12 @@ Path Preparation::prepared(const Path& path) {
   Checksum key;
   key.add(kPreparationVersion)
       .add(tokenizer_key_)
-      .add(fmt::format("{}", columns_))
+      .add(fmt::format("{}", config_.paths.columns))
       .add(unpacked.extension().string());
   const Index modified_at = InputFile(path).modified_at();
   const std::string content = content_hash(path);
-  return cache_->get(key.add(content).hex(), circumstances_.deadline, [&](const Path& target) {
-    tokenizer_.prepare(path, target, columns_, notify_);
+  return cache_->get(key.add(content).hex(), config_.deadline, [&](const Path& target) {
+    tokenizer_.prepare(path, target, config_.paths.columns, log_);
     require(InputFile(path).modified_at() == modified_at && content_hash(path) == content,
             "{}: it changed while it was being tokenised; run the command again once it is whole",
             path.string());
@@ -84,10 +75,10 @@ Path Preparation::prepared(const Path& path) {
 void Preparation::review(const TokenFile& file) {
   const std::string name = file.name.string();
   if (file.is_windows_text() && said_.insert("windows").second) {
-    notify_(
-        fmt::format("warning: {} has a byte-order mark or CRLF line ends, and this model reads "
-                    "bytes, so it learns those too",
-                    name));
+    log_.warning(
+        "{} has a byte-order mark or CRLF line ends, and this model reads "
+        "bytes, so it learns those too",
+        name);
   }
   if (file.note().empty()) return;
   const Json note = parse_json_object(file.note(), file.path(), kConfigLimits);
@@ -95,24 +86,23 @@ void Preparation::review(const TokenFile& file) {
   require(own.empty() || note.value("vocabulary", Json()) == own,
           "{}: it was prepared with another model's tokenizer; prepare it again for this one",
           name);
-  require(file.kind() != TokenKind::chats || circumstances_.is_resumed || own.empty() ||
+  require(file.kind() != TokenKind::chats || config_.is_resumed || own.empty() ||
               tokenizer_.has_templates_of(note),
           "{}: it was prepared with another chat template; give that one as chat_template, or "
           "prepare it again",
           name);
   if (const Json end = note.value("end_of_turn", Json());
-      is_integer_within(end, 0, source_.config.vocabulary - 1)) {
+      is_integer_within(end, 0, source_.config.spec.vocabulary - 1)) {
     source_.tokenizer.add_end_token(end, Json::parse(source_.config.source));
   }
   for (const Json& warning : note.value("warnings", Json::array())) {
-    if (warning.is_string())
-      notify_(fmt::format("warning: {}: {}", name, warning.get<std::string>()));
+    if (warning.is_string()) log_.warning("{}: {}", name, warning.get<std::string>());
   }
   for (const auto& [key, label] :
        {std::pair("unused", "not used"), {"appended", "added to prompts"}}) {
     const Json fields = note.value(key, Json());
     if (fields.is_string() && said_.insert(key + fields.get<std::string>()).second)
-      notify_(fmt::format("{}: {}: {}", name, label, fields.get<std::string>()));
+      log_.info("{}: {}: {}", name, label, fields.get<std::string>());
   }
 }
 

@@ -1,26 +1,25 @@
 #pragma once
 
+#include "data/config.h"
 #include "data/token_file.h"
 #include "hf/source.h"
 #include "hf/tokenizers/tokenizer.h"
 #include "io/cache.h"
-#include "settings/given.h"
 
 namespace turnout {
 
 /// Opens a user's files as tokens for one model. Those that need tokenising go through a cache.
 class Preparation {
  public:
-  /// Gives the source the run's chat template, and the byte tokenizer if it needs that. Fills in
-  /// `chat_date`, if the template reads it.
-  Preparation(ModelSource& source, Options& options, Notify notify);
+  /// The source may get the byte tokenizer, and end-of-turn tokens that prepared files name.
+  Preparation(ModelSource& source, const DataConfig& config, Log log);
 
   /// Says what was left out of the files.
   std::vector<TokenFile> open(const std::vector<Path>& paths);
 
   const ModelSource& source() const { return source_; }
   Tokenizer& tokenizer() { return tokenizer_; }
-  /// It must outlive the files.
+  /// The cache must outlive the files that `open` returns.
   const std::shared_ptr<TokenCache>& cache() const { return cache_; }
 
  private:
@@ -30,9 +29,8 @@ class Preparation {
   void review(const TokenFile& file);
 
   ModelSource& source_;
-  std::vector<std::string> columns_;
-  Circumstances circumstances_;
-  Notify notify_;
+  DataConfig config_;
+  Log log_;
   Tokenizer tokenizer_;
   std::string tokenizer_key_;
   std::shared_ptr<TokenCache> cache_ = std::make_shared<TokenCache>();

@@ -37,24 +37,23 @@ FolderSplits splits_of(const std::string& pattern, std::string_view setting, int
   return {.train = files, .validation = {}, .test = {}, .others = {}};
 }
 
-std::vector<Path> select_for_validation(const Options& options, const Notify& notify) {
+std::vector<Path> select_for_validation(const DataConfig& config, const Log& log) {
   std::vector<Path> files;
-  for (const std::string& pattern : options.val_data) {
-    const FolderSplits splits = splits_of(pattern, "val_data", options.circumstances.rules);
-    if (options.circumstances.rules == 1) {
+  for (const std::string& pattern : config.paths.validation) {
+    const FolderSplits splits = splits_of(pattern, "val_data", config.rules);
+    if (config.rules == 1) {
       append(files, splits.train);
     } else if (splits.validation.empty()) {
-      append(files, select_for_scoring({pattern}, "val_data", notify));
+      append(files, select_for_scoring({pattern}, "val_data", log));
     } else {
-      notify(fmt::format("val_data: of {}, validating on {}", pattern,
-                         listed(splits.validation, pattern)));
+      log.info("val_data: of {}, validating on {}", pattern, listed(splits.validation, pattern));
       append(files, splits.validation);
     }
   }
   return files;
 }
 
-// Of what a folder or a glob gave, unless nothing would be left.
+// Moves the validated files out of what a folder or a glob gave, unless nothing would be left.
 void move_out(std::vector<Path>& files, const std::set<Path>& validated, std::vector<Path>& to) {
   std::vector<Path> kept, moved;
   for (const Path& file : files)
@@ -66,36 +65,36 @@ void move_out(std::vector<Path>& files, const std::set<Path>& validated, std::ve
 
 }  // namespace
 
-DataFiles select_for_training(const Options& options, const Notify& notify) {
-  DataFiles files{{}, select_for_validation(options, notify)};
-  const bool takes_validation = options.val_data.empty() && options.val_fraction <= 0;
+DataFiles select_for_training(const DataConfig& config, const Log& log) {
+  DataFiles files{{}, select_for_validation(config, log)};
+  const bool takes_validation = config.paths.validation.empty() && !config.holds_out_fraction;
   std::set<Path> validated;
   for (const Path& file : files.validation) validated.insert(fs::weakly_canonical(file));
-  for (const std::string& pattern : options.data) {
-    auto [train, validation, test, left] = splits_of(pattern, "data", options.circumstances.rules);
+  for (const std::string& pattern : config.paths.training) {
+    auto [train, validation, test, left] = splits_of(pattern, "data", config.rules);
     require(!train.empty(),
             "data: {} has no training split, only {}; name a file to train on it all the same",
             pattern, listed(validation.empty() ? test : validation, pattern));
-    if (options.circumstances.rules > 1 && !validated.empty()) move_out(train, validated, test);
+    if (config.rules > 1 && !validated.empty()) move_out(train, validated, test);
     if (!takes_validation) append(test, std::exchange(validation, {}));
     left.insert(left.begin(), test.begin(), test.end());
     if (!left.empty() || !validation.empty()) {
       std::error_code unreadable;
       const Path folder =
           fs::is_directory(pattern, unreadable) ? Path(pattern) : Path(pattern).parent_path();
-      notify(fmt::format("data: of {}, training on {}{}{}", pattern, listed(train, folder),
-                         validation.empty() ? "" : "; validating on " + listed(validation, folder),
-                         left.empty() ? "" : "; leaving out " + listed(left, folder)));
+      log.info("data: of {}, training on {}{}{}", pattern, listed(train, folder),
+               validation.empty() ? "" : "; validating on " + listed(validation, folder),
+               left.empty() ? "" : "; leaving out " + listed(left, folder));
     }
     append(files.validation, validation);
-    if (files.sources.empty() || !options.data_weights.empty()) files.sources.emplace_back();
+    if (files.sources.empty() || !config.paths.weights.empty()) files.sources.emplace_back();
     append(files.sources.back(), train);
   }
   return files;
 }
 
 std::vector<Path> select_for_scoring(const std::vector<std::string>& patterns,
-                                     std::string_view setting, const Notify& notify) {
+                                     std::string_view setting, const Log& log) {
   std::vector<Path> files;
   for (const std::string& pattern : patterns) {
     const auto [train, validation, test, others] = splits_of(pattern, setting, kLatestRules);
@@ -107,23 +106,23 @@ std::vector<Path> select_for_scoring(const std::vector<std::string>& patterns,
     require(firsts.size() == 1, "{}: {} has several splits ({}); name the files to score", setting,
             pattern, listed(firsts, pattern));
     if (!others.empty())
-      notify(fmt::format("{}: of {}, leaving out {}", setting, pattern, listed(others, pattern)));
+      log.info("{}: of {}, leaving out {}", setting, pattern, listed(others, pattern));
   }
   return files;
 }
 
-void require_out_apart_from_data(const Options& options) {
-  const Path out = fs::weakly_canonical(fs::absolute(options.out) / ".");
-  for (const auto* patterns : {&options.data, &options.val_data}) {
+void require_out_apart_from_data(const std::string& out, const DataPaths& paths) {
+  const Path folder = fs::weakly_canonical(fs::absolute(out) / ".");
+  for (const auto* patterns : {&paths.training, &paths.validation}) {
     for (const std::string& pattern : *patterns) {
       std::error_code unreadable;
       const Path glob = fs::weakly_canonical(fs::absolute(pattern), unreadable);
-      bool is_read = fs::equivalent(pattern, out, unreadable);
+      bool is_read = fs::equivalent(pattern, folder, unreadable);
       for (const char* own : {"run.json", "metrics.jsonl", "base_folder", "checkpoints"})
-        is_read |= fnmatch(glob.c_str(), (out / own).c_str(), FNM_PATHNAME) == 0;
+        is_read |= fnmatch(glob.c_str(), (folder / own).c_str(), FNM_PATHNAME) == 0;
       require(!is_read,
-              "out: the run's own files in {} would be read as data ({}); choose another out",
-              options.out, pattern);
+              "out: the run's own files in {} would be read as data ({}); choose another out", out,
+              pattern);
     }
   }
 }

@@ -1,8 +1,8 @@
 #pragma once
 
-#include "core/notify.h"
+#include "core/log.h"
+#include "data/config.h"
 #include "io/files.h"
-#include "settings/given.h"
 
 // Which files the settings `data` and `val_data` stand for. Each function says what it leaves out.
 
@@ -13,13 +13,13 @@ struct DataFiles {
   std::vector<Path> validation;            // Those of `val_data`, or else of `data`'s folders.
 };
 
-DataFiles select_for_training(const Options& options, const Notify& notify);
+DataFiles select_for_training(const DataConfig& config, const Log& log);
 
-/// All that the patterns name. Refuses a folder that has several splits.
+/// Every file that the patterns name. Refuses a folder that has several splits.
 std::vector<Path> select_for_scoring(const std::vector<std::string>& patterns,
-                                     std::string_view setting, const Notify& notify);
+                                     std::string_view setting, const Log& log);
 
 /// Refuses an `out` whose files a resume would take for data.
-void require_out_apart_from_data(const Options& options);
+void require_out_apart_from_data(const std::string& out, const DataPaths& paths);
 
 }  // namespace turnout

@@ -19,15 +19,15 @@ struct TokenBatch {
   Index longest_document = 0;
   Index target_count = 0;
   Index room = 0;            // The tokens that it could have held, if it is not full.
-  std::vector<Shifted> mtp;  // From depth 1.
+  std::vector<Shifted> mtp;  // mtp[0] is for depth 1.
 
   /// Adds tokens that attend only to each other. Each predicts the next, and the last `follower`,
   /// which may be kNoTarget.
   void add_document(std::span<const Index> ids, Index follower, Index first_position = 0);
-  /// Takes the target of one token away.
+  /// Masks one token's target from the loss.
   void mask(Index token);
-  /// After the last document. Depth k reads the token k places on, and predicts what that one
-  /// does; neither may be in another document.
+  /// Call it after the last document. MTP depth k reads the token k places on, and predicts what
+  /// that one does; neither may be in another document.
   void add_mtp_inputs(Index depth);
 };
 

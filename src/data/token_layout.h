@@ -5,7 +5,7 @@
 
 #include "data/data_file.h"
 
-// The headers of token files. docs/data.md and docs/formats.md describe them.
+// The headers of token files. docs/data.md and docs/dev/formats.md describe them.
 
 namespace turnout {
 

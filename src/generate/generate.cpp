@@ -7,6 +7,7 @@
 #include "hf/tokenizers/tokenizer.h"
 #include "ops/vocabulary.h"
 #include "run/trained_model.h"
+#include "settings/resolve.h"
 
 namespace turnout {
 namespace {
@@ -31,8 +32,8 @@ class Transcript {
       tokens = options.prompt_ids;
     }
     for (const Index id : tokens) {
-      require(id >= 0 && id < source.config.vocabulary, "prompt_ids: {} is outside 0 to {}", id,
-              source.config.vocabulary - 1);
+      require(id >= 0 && id < source.config.spec.vocabulary, "prompt_ids: {} is outside 0 to {}",
+              id, source.config.spec.vocabulary - 1);
     }
     require(!tokens.empty(), "prompt: it has no tokens; give more");
     shown_ = std::ssize(tokens);
@@ -40,7 +41,7 @@ class Transcript {
 
   bool is_bytes() const { return reads_bytes_ && options_.prompt_ids.empty(); }
 
-  // Returns whether it ends the text.
+  // Returns whether the token ends the text.
   bool add(Index token, bool is_last) {
     tokens.push_back(token);
     const bool ends = std::ranges::count(ends_, token) > 0;
@@ -86,7 +87,8 @@ class Transcript {
   Index shown_ = 0;
 };
 
-// `uniform` is in [0, 1).
+// Top-k sampling: draws from softmax(logits / temperature) over the k likeliest tokens, by
+// inverting their cumulative weights at `uniform`, which is in [0, 1).
 Index sample(std::span<const float> logits, const GenerateOptions& options, double uniform) {
   if (!std::ranges::all_of(logits, [](float logit) { return std::isfinite(logit); })) {
     throw std::runtime_error(options.model.string() + ": its logits are not finite");
@@ -116,28 +118,29 @@ std::vector<Index> generate(const GenerateOptions& given,
           "temperature must be 0 or more");
   require(options.top_k >= 0, "top_k must be 0 or more");
   Communicator alone;
-  Options common = parse_options({{"precision", options.precision},
-                                  {"device", options.device},
-                                  {"threads", std::to_string(options.threads)}});
+  require(options.threads >= 0 && options.threads <= kMostThreads,
+          "threads is '{}'; it must be a whole number from 0 to {}", options.threads, kMostThreads);
+  GivenSettings settings =
+      parse_settings({{"precision", options.precision}, {"device", options.device}});
+  settings.hardware.threads = options.threads;
+  const Log log = Log::of_lines(options.on_message);
   const ModelSource source = open_trained(trained_model_folder(options.model, alone));
-  const ModelConfig& config = source.config;
+  const ModelSpec& spec = source.config.spec;
   if (std::isnan(options.temperature)) options.temperature = source.tokenizer.is_greedy() ? 0 : 0.8;
   Transcript transcript(options, source);
   const std::vector<Index>& text = transcript.tokens;
   const Index prompt_length = std::ssize(text);
-  require(prompt_length <= config.max_positions,
+  require(prompt_length <= spec.max_positions,
           "prompt: it has {} tokens, but the model's max_position_embeddings is {}; shorten it",
-          prompt_length, config.max_positions);
-  const Index window = std::min(config.max_positions, prompt_length + options.tokens);
-  common.seq_len = window;
-  common.microbatch = 1;
-  const auto engine =
-      load_engine(source, common, Purpose::generate, alone, [&](std::string_view message) {
-        if (options.on_message) options.on_message(message);
-      });
+          prompt_length, spec.max_positions);
+  const Index window = std::min(spec.max_positions, prompt_length + options.tokens);
+  settings.seq_len = window;
+  settings.microbatch = 1;
+  const auto engine = load_engine(
+      source, resolve(settings, source, {.purpose = Purpose::generate}).planner, alone, log);
   // A model may have rows past its 256 bytes; they stand for no text.
   const Index choices =
-      transcript.is_bytes() ? std::min<Index>(256, config.vocabulary) : config.vocabulary;
+      transcript.is_bytes() ? std::min<Index>(256, spec.vocabulary) : spec.vocabulary;
 
   // Any other model would lose the start of its prompt, and with it what it was asked.
   const bool slides = source.tokenizer.kind() == TokenizerFiles::Kind::bytes && !options.chat;
@@ -146,15 +149,15 @@ std::vector<Index> generate(const GenerateOptions& given,
   const Schedule schedule = engine->schedule(Purpose::generate, 1);
   Index& cached = engine->cache().length;
   for (Index made = 0, unread = prompt_length; made < wanted; ++made, unread = 1) {
-    if (cached + unread > window) {  // Full: a model of bytes goes on from the latest half.
+    if (cached + unread > window) {  // The KV cache is full, so refill it from the latest half.
       cached = 0;
       unread = ceil_div(window, 2);
     }
     TokenBatch batch;
     batch.add_document(std::span(text).last(unread), kNoTarget, cached);
     Index token = 0;
-    engine->execute(schedule, {&batch, 1}, Purpose::generate, {}, [&](const PassState& state) {
-      engine->readback().fetch(state.last_logits, [&](const Tensor& logits) {
+    engine->execute(schedule, {&batch, 1}, Purpose::generate, {}, [&](const PassOutputs& outputs) {
+      engine->readback().fetch(outputs.last_logits, [&](const Tensor& logits) {
         token = sample({logits.data<float>(), static_cast<std::size_t>(choices)}, options,
                        CounterRng(options.seed, 0, "sample").uniform(made));
       });
@@ -165,10 +168,8 @@ std::vector<Index> generate(const GenerateOptions& given,
     if (transcript.add(token, made + 1 == wanted))
       return {text.begin() + prompt_length, text.end()};
   }
-  if (wanted < options.tokens && options.on_message) {
-    options.on_message(
-        fmt::format("stopped at the model's max_position_embeddings, {}", config.max_positions));
-  }
+  if (wanted < options.tokens)
+    log.info("stopped at the model's max_position_embeddings, {}", spec.max_positions);
   return {text.begin() + prompt_length, text.end()};
 }
 

@@ -25,10 +25,10 @@ bool is_preset(std::string_view name) {
   return std::ranges::count(kPresets, name, &Preset::name) > 0;
 }
 
-ModelConfig preset_config(std::string_view name) {
+HfConfig preset_config(std::string_view name) {
   expect(is_preset(name));
   const Preset& p = *std::ranges::find(kPresets, name, &Preset::name);
-  return ModelConfig::parse(
+  return HfConfig::parse(
       fmt::format(R"({{"model_type": "qwen3_moe", "vocab_size": 256, "hidden_size": {},
         "num_hidden_layers": {}, "num_attention_heads": {}, "num_key_value_heads": {},
         "head_dim": {}, "num_experts": {}, "num_experts_per_tok": {}, "moe_intermediate_size": {},

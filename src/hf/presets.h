@@ -7,6 +7,6 @@
 namespace turnout {
 
 bool is_preset(std::string_view name);
-ModelConfig preset_config(std::string_view name);
+HfConfig preset_config(std::string_view name);
 
 }  // namespace turnout

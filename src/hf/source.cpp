@@ -9,8 +9,8 @@
 namespace turnout {
 namespace {
 
-ModelConfig read_config(const Path& path) {
-  return ModelConfig::parse(read_file(path, kConfigLimits.bytes), path);
+HfConfig read_config(const Path& path) {
+  return HfConfig::parse(read_file(path, kConfigLimits.bytes), path);
 }
 
 ModelSource open_whole(const Path& folder, ModelPart part) {
@@ -38,7 +38,7 @@ void name_by_hub_id(BaseModel& base, const std::string& id) {
   if (base.folder.parent_path().filename() == "snapshots") base.commit = base.folder.filename();
 }
 
-// Empty unless it is the adapter of a run, or one of its checkpoints.
+// The folder of the run whose result or checkpoint this adapter is. Empty if there is none.
 Path run_holding(const Path& adapter) {
   const Path named = std::filesystem::absolute(adapter / "").lexically_normal().parent_path();
   for (const Path& own : {named, std::filesystem::canonical(adapter)}) {
@@ -157,7 +157,7 @@ void ModelSource::set_adapter(StoredAdapter stored) {
             "on these all the same, remove {} from a copy of it",
             stored.folder().string(), base.folder.string(), kBaseNote);
   }
-  config.finetune = stored.finetune();
+  config.spec.finetune = stored.finetune();
   tokenizer.update(TokenizerFiles(stored.folder()));
   adapter = std::move(stored);
 }
@@ -166,31 +166,28 @@ bool ModelSource::weights_hold_adapter() const {
   return adapter && weights && adapter->folder() == weights->folder();
 }
 
-void ModelSource::set_router(const RouterSettings& given, bool needs_bias) {
-  const RouterOptions before = config.router.options;
-  config.router.override_with(given, needs_bias);
-  const RouterOptions& now = config.router.options;
-  adds_bias = now.has_bias && !before.has_bias;
-  require(!weights || (now.shared_width == before.shared_width && now.residual == before.residual),
-          "router.{} does not match the model's weights; it can be chosen only for a random start",
-          now.shared_width == before.shared_width ? "residual" : "shared_width");
+void ModelSource::set_config(HfConfig resolved) {
+  adds_bias = resolved.router.options.has_bias && !config.router.options.has_bias;
+  config = std::move(resolved);
 }
 
 Index ModelSource::stored_mtp_depth() const {
   Index depth = 0;
-  while (weights && weights->has(block_name(config.layers + depth) + "eh_proj.weight")) ++depth;
+  while (weights && weights->has(block_name(config.spec.layer_count() + depth) + "eh_proj.weight"))
+    ++depth;
   return depth;
 }
 
 bool ModelSource::stores(const Parameter& parameter) const {
   return weights && parameter.adapts == nullptr &&
-         config.depth_of(parameter.site) <= stored_mtp_depth() &&
-         !(adds_bias && parameter.kind == ParameterKind::balancing_bias);
+         config.spec.mtp_depth_of(parameter.node) <= stored_mtp_depth() &&
+         !(adds_bias && parameter.role == Role::balancing_bias);
 }
 
 std::vector<std::string> ModelSource::check_entries(const Parameters& parameters) const {
   std::vector<std::string> unused_blocks;
-  for (Index block = config.blocks(); block < config.layers + stored_mtp_depth(); ++block) {
+  for (Index block = config.spec.blocks(); block < config.spec.layer_count() + stored_mtp_depth();
+       ++block) {
     unused_blocks.push_back(block_name(block));
   }
   return weights->check(
@@ -218,11 +215,11 @@ void ModelSource::fill_masters(Context& context, const Parameters& parameters,
                                std::uint64_t seed) const {
   check(parameters);
   for (const Parameter& parameter : parameters.all()) {
-    if (parameter.kind == ParameterKind::token_rows) {
+    if (parameter.initializer == Initializer::adapted_rows) {
       copy_token_rows(parameter, parameters.rank());
     } else if (!stores(parameter)) {
       initialize(context, parameter, parameters.rank(), seed,
-                 static_cast<float>(config.initializer_range));
+                 static_cast<float>(config.spec.initializer_range));
     }
   }
   if (weights) weights->load(parameters, [&](const Parameter& each) { return stores(each); });
@@ -230,12 +227,13 @@ void ModelSource::fill_masters(Context& context, const Parameters& parameters,
 }
 
 void ModelSource::copy_token_rows(const Parameter& rows, Index rank) const {
-  const std::vector<Index>& ids = config.finetune.trained_tokens.at(rows.adapts->name);
+  const std::vector<Index>& ids = config.spec.finetune.trained_tokens.at(rows.adapts->name);
   const StoredWeights::Reader table = weights->reader(*rows.adapts);
   fill_owned(as_in_memory(rows), rank, [&](Index first, std::span<float> values) {
-    read_by_blocks(config.hidden, first, values, [&](Index row, Index at, std::span<float> part) {
-      table(ids[row] * config.hidden + at, part);
-    });
+    read_by_blocks(config.spec.hidden, first, values,
+                   [&](Index row, Index at, std::span<float> part) {
+                     table(ids[row] * config.spec.hidden + at, part);
+                   });
   });
 }
 

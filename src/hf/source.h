@@ -19,7 +19,7 @@ constexpr const char* kBaseFolderFile = "base_folder";
 /// What the `model` setting names: a preset, a config.json, or a Hugging Face folder or id, which
 /// may be an adapter's. source.cpp opens and loads it, and source_writing.cpp writes it.
 struct ModelSource {
-  ModelConfig config;
+  HfConfig config;
   TokenizerFiles tokenizer{};
   std::optional<StoredWeights> weights{};  // Absent for a random start.
   bool is_preset = false;
@@ -28,8 +28,8 @@ struct ModelSource {
   FileStyle style{};
   BaseModel base{};  // Where `weights` are from. Its fingerprint is set by `identify_base`.
   std::optional<StoredAdapter> adapter{};
-  std::string signature = config.signature();  // From before a run changes the config.
-  std::vector<std::string> unused_tensors{};   // Of `weights`. A result keeps them as they are.
+  std::string signature = config.signature();  // Taken before a run changes the config.
+  std::vector<std::string> unused_tensors{};   // A result copies these from `weights` unchanged.
 
   static ModelSource open(const std::string& name, ModelPart part = ModelPart::weights);
   static ModelSource open_folder(const Path& folder, ModelPart part = ModelPart::weights);
@@ -38,8 +38,8 @@ struct ModelSource {
   void set_adapter(StoredAdapter stored);
   /// Whether the adapter lies in the same folder as the weights.
   bool weights_hold_adapter() const;
-  /// Lays a run's settings over the model's own router.
-  void set_router(const RouterSettings& given, bool needs_bias);
+  /// Takes its own config with a run's settings laid over it.
+  void set_config(HfConfig resolved);
   /// The layers of multi-token prediction that the weights have.
   Index stored_mtp_depth() const;
   /// Refuses weights or an adapter that do not fit the config, or each other. Whatever uses their
@@ -47,23 +47,23 @@ struct ModelSource {
   std::vector<std::string> check(const Parameters& parameters) const;
   /// Fills this rank's masters from the files, and what they lack as at a random start.
   void fill_masters(Context& context, const Parameters& parameters, std::uint64_t seed) const;
-  /// Whether `weights` have its values.
+  /// Whether `weights` have the parameter's values.
   bool stores(const Parameter& parameter) const;
 
-  /// These two read all the weights, unless the cache remembers their hashes.
+  /// Sets `base.fingerprint`. It reads all the weights, unless the cache remembers their hashes.
   void identify_base();
-  /// Changes when the architecture, the weights or the adapter do.
+  /// Changes when the architecture, the weights or the adapter do. It reads as much.
   std::string fingerprint() const;
-  bool has_lora() const { return config.finetune.lora_rank > 0; }
+  bool has_lora() const { return config.spec.finetune.lora_rank > 0; }
 
-  /// After loading. Closes the files, unless a result needs what only they hold: unused tensors,
-  /// and frozen weights that were rounded in memory.
+  /// Call it after loading. It closes the files, unless a result needs what only they hold: unused
+  /// tensors, and frozen weights that were rounded in memory.
   void keep_only_what_is_copied(const Parameters& parameters);
-  /// Takes those from a checkpoint that was just written, so that the earlier files may go.
+  /// Reads those tensors from a checkpoint that was just written, so that the earlier files may go.
   void copy_from(const Path& checkpoint);
-  /// What a result's tensors have, unless the user chooses.
-  StoredType result_type() const;
-  /// config.json and the tokenizer.
+  /// The type of a result's tensors, unless the user chooses one.
+  StoredType result_type(bool is_adapter) const;
+  /// Writes config.json and the tokenizer.
   void write_description(const Path& folder, StoredType type) const;
   /// Collective. Fills `folder` so that transformers loads it, unless it would route differently;
   /// or with LoRA, so that PEFT does. The leading rank writes the files that the result does not

@@ -23,14 +23,14 @@ void ModelSource::copy_from(const Path& checkpoint) {
 }
 
 // An adapter's small values would underflow in f16.
-StoredType ModelSource::result_type() const {
+StoredType ModelSource::result_type(bool is_adapter) const {
   const StoredType type = adapter ? adapter->type() : style.type;
-  return has_lora() && type == StoredType::f16 ? StoredType::f32 : type;
+  return is_adapter && type == StoredType::f16 ? StoredType::f32 : type;
 }
 
 void ModelSource::write_description(const Path& folder, StoredType type) const {
-  ModelConfig described = config;
-  described.mtp_depth = std::max(config.mtp_depth, stored_mtp_depth());
+  HfConfig described = config;
+  described.spec.mtp_depth = std::max(config.spec.mtp_depth, stored_mtp_depth());
   write_file(folder / "config.json", described.to_json(names_of(type).torch));
   tokenizer.write(folder);
 }
@@ -39,7 +39,7 @@ Writers ModelSource::write(Communicator& comm, const Path& folder, const Paramet
                            StoredType type, WeightForm form) const {
   if (has_lora()) {
     on_leader(comm, "saving", [&] { tokenizer.write(folder); });
-    return write_adapter(comm, folder, parameters, config.finetune, base, type);
+    return write_adapter(comm, folder, parameters, config.spec.finetune, base, type);
   }
   const bool is_checkpoint = form == WeightForm::checkpoint;
   collectively(comm, "saving", [&] {

@@ -35,13 +35,11 @@ double median_norm(StoredWeights::Reader& reader, const Shape& shape) {
 }  // namespace
 
 bool has_untrained_router(const ModelSource& source) {
-  ModelConfig plain = source.config;
+  ModelSpec plain = source.config.spec;
   plain.finetune = {};
   Parameters parameters;
   const Model declares(parameters, plain);
-  const auto stack = std::ranges::find_if(parameters.all(), [](const Parameter& each) {
-    return each.name.ends_with(".experts.down_proj");
-  });
+  const auto stack = std::ranges::find(parameters.all(), Role::expert_down, &Parameter::role);
   if (stack == parameters.all().end() || stack->shape[0] < 2) return false;
   StoredWeights::Reader reader = source.weights->reader(*stack);
   const Index each = stack->shape[1] * stack->shape[2];
@@ -53,13 +51,14 @@ std::vector<Index> untrained_tokens(const ModelSource& source, const std::string
   constexpr double kVanishedNorm = 0.05, kTwinCosine = 0.999;
   // Untrained rows are nearly all alike, so a few of them are enough to compare with.
   constexpr Index kMostCompared = 64;
-  const Parameter table{matrix, {source.config.vocabulary, source.config.hidden}};
+  const ModelSpec& spec = source.config.spec;
+  const Parameter table{ParameterSpec::matrix(matrix, spec.vocabulary, spec.hidden)};
   std::vector<Index> ids = source.tokenizer.added_tokens();
   std::erase_if(ids, [&](Index id) { return id >= table.shape[0]; });
   if (ids.empty()) return {};
 
   StoredWeights::Reader reader = source.weights->reader(table);
-  std::map<Index, std::pair<Row, double>> compared;  // With their norms.
+  std::map<Index, std::pair<Row, double>> compared;  // Rows with their norms, by token.
   const auto compare_with = [&](Index id) {
     const Row row = read_row(reader, id, table.shape[1]);
     compared[id] = {row, std::sqrt(dot(row, row))};
@@ -68,7 +67,7 @@ std::vector<Index> untrained_tokens(const ModelSource& source, const std::string
   for (Index i = 0; i < count; ++i) compare_with(ids[i * std::ssize(ids) / count]);
   compare_with(table.shape[0] - 1);
 
-  const double usual_norm = median_norm(reader, table.shape);
+  const double typical_norm = median_norm(reader, table.shape);
   std::erase_if(ids, [&](Index id) {
     const Row row = read_row(reader, id, table.shape[1]);
     const double norm = std::sqrt(dot(row, row));
@@ -76,7 +75,7 @@ std::vector<Index> untrained_tokens(const ModelSource& source, const std::string
       const auto& [its_row, its_norm] = other.second;
       return other.first != id && dot(row, its_row) > kTwinCosine * norm * its_norm;
     };
-    return norm > kVanishedNorm * usual_norm && std::ranges::none_of(compared, is_twin);
+    return norm > kVanishedNorm * typical_norm && std::ranges::none_of(compared, is_twin);
   });
   return ids;
 }

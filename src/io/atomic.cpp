@@ -4,6 +4,7 @@
 
 #include <vector>
 
+#include <optional>
 #include "core/error.h"
 #include "core/system.h"
 
@@ -67,30 +68,29 @@ void replace_file_by_copy(const Path& path, const Path& source) {
   });
 }
 
-void replace_folder(Communicator& comm, const Path& path, FunctionRef<void(const Path&)> fill) {
-  const Path staging = partial_path(path);
-  on_leader(comm, "saving", [&] {
-    undo_replacing(path);
-    fs::remove_all(staging);
-    if (fs::create_directories(path.parent_path())) sync_folder(path.parent_path().parent_path());
-    fs::create_directory(staging);
-  });
-  try {
-    fill(staging);
-    on_leader(comm, "saving", [&] { sync_folder(staging); });
-  } catch (...) {
-    if (comm.leads()) remove_quietly(staging);
-    throw;
-  }
-  on_leader(comm, "saving", [&] {
-    const Path old = partial_path(path, kReplaced);
-    if (fs::exists(path) && !exchange_paths(staging, path)) fs::rename(path, old);
-    if (!fs::exists(path)) fs::rename(staging, path);
-    sync_folder(path.parent_path());
-    fs::remove_all(staging);
-    fs::remove_all(old);
-  });
+FolderReplacement::FolderReplacement(Path target)
+    : target_(std::move(target)), staging_(partial_path(target_)) {}
+
+void FolderReplacement::begin() const {
+  const Path parent = target_.parent_path();
+  undo_replacing(target_);
+  fs::remove_all(staging_);
+  if (fs::create_directories(parent)) sync_folder(parent.parent_path());
+  fs::create_directory(staging_);
 }
+
+void FolderReplacement::seal() const { sync_folder(staging_); }
+
+void FolderReplacement::commit() const {
+  const Path old = partial_path(target_, kReplaced);
+  if (fs::exists(target_) && !exchange_paths(staging_, target_)) fs::rename(target_, old);
+  if (!fs::exists(target_)) fs::rename(staging_, target_);
+  sync_folder(target_.parent_path());
+  fs::remove_all(staging_);
+  fs::remove_all(old);
+}
+
+void FolderReplacement::abandon() const { remove_quietly(staging_); }
 
 void create_folder(const Path& path, FunctionRef<void(const Path&)> fill) {
   const auto require_unused = [&] {

@@ -62,20 +62,17 @@ std::optional<bool> truth(const std::string& text) {
   return word == "true" || word == "false" ? std::optional(word == "true") : std::nullopt;
 }
 
-// `parse` gives a value or nothing.
+// `parse` returns the value that a text stands for, or nothing if it is bad.
 template <class Value, class Parse>
-Codec make(Value& target, std::string expected, const Parse& parse) {
-  return {[&target, expected = std::move(expected), parse](const std::string& text) {
+Codec make(Field<Value> target, std::string expected, const Parse& parse) {
+  return {[target, expected = std::move(expected), parse](const std::string& text) {
             const std::optional<Value> value = parse(text);
-            if (value) target = *value;
+            if (value) target.set(*value);
             return value ? std::string() : expected;
           },
-          [&target] {
-            if constexpr (std::is_same_v<Value, DType>) {
-              return std::string(name_of(target));
-            } else {
-              return fmt::format("{}", target);
-            }
+          [target] {
+            const std::optional<Value> value = target.get();
+            return value ? fmt::format("{}", *value) : "";
           }};
 }
 
@@ -98,7 +95,7 @@ Codec list_of(std::vector<Value>& target, const char* expected, const Parse& par
 
 }  // namespace
 
-Codec integer(Index& target, Index lowest, Index highest) {
+Codec integer(Field<Index> target, Index lowest, Index highest) {
   return make(target, fmt::format("a whole number from {} to {}", lowest, highest),
               [=](const std::string& text) {
                 const auto value = number<Index>(text);
@@ -106,7 +103,7 @@ Codec integer(Index& target, Index lowest, Index highest) {
               });
 }
 
-Codec real(double& target, double lowest, double limit) {
+Codec real(Field<double> target, double lowest, double limit) {
   return make(target, fmt::format("a number that is at least {} and below {}", lowest, limit),
               [=](const std::string& text) {
                 const auto value = number<double>(text);
@@ -114,23 +111,23 @@ Codec real(double& target, double lowest, double limit) {
               });
 }
 
-// Smaller ones would vanish in f32.
-Codec positive(double& target) { return real(target, 1e-30); }
+// A smaller number would underflow in f32.
+Codec positive(Field<double> target, double limit) { return real(target, 1e-30, limit); }
 
-Codec real_or_infinite(double& target) {
+Codec real_or_infinite(Field<double> target) {
   return make(target, "a number, or inf", [](const std::string& text) {
     return text == "inf" ? std::optional<double>(INFINITY) : number<double>(text);
   });
 }
 
-Codec positive_or_infinite(double& target) {
+Codec positive_or_infinite(Field<double> target) {
   return make(target, "a number above 0, or inf", [](const std::string& text) {
     const auto value = text == "inf" ? std::optional<double>(INFINITY) : number<double>(text);
     return value && *value > 0 ? value : std::nullopt;
   });
 }
 
-Codec flag(bool& target) {
+Codec flag(Field<bool> target) {
   Codec codec = make(target, "true or false", truth);
   codec.is_flag = true;
   return codec;
@@ -144,10 +141,10 @@ Codec flag_or_auto(std::optional<bool>& target) {
           [&target] { return target ? fmt::format("{}", *target) : "auto"; }, false, true};
 }
 
-Codec flag_or_path(std::string& target, const std::string& extension, const std::string& usual) {
+Codec flag_or_path(std::string& target, const std::string& extension, const std::string& if_true) {
   return {[=, &target](const std::string& text) -> std::string {
             if (const auto is_on = truth(text)) {
-              target = *is_on ? usual : "";
+              target = *is_on ? if_true : "";
               return "";
             }
             return text.ends_with(extension) ? path(target).read(text)
@@ -178,7 +175,7 @@ Codec positives(std::vector<double>& target) {
   });
 }
 
-Codec date(std::string& target) {
+Codec date(Field<std::string> target) {
   return make(target, "a date, as in 2025-01-31",
               [](const std::string& text) -> std::optional<std::string> {
                 if (text.size() != 10 || text[4] != '-' || text[7] != '-') return std::nullopt;
@@ -191,7 +188,7 @@ Codec date(std::string& target) {
               });
 }
 
-Codec path(std::string& target) {
+Codec path(Field<std::string> target) {
   return make(target, "a path", [](const std::string& text) {
     const bool usable = !text.empty() && text.find('\0') == std::string::npos;
     // The shell leaves the ~ in --out=~/run alone, and so does a run file.
@@ -205,36 +202,34 @@ Codec paths(std::vector<std::string>& target) {
           [&target] { return fmt::format("{}", fmt::join(target, ", ")); }, true};
 }
 
-Codec choice(std::string& target, const std::vector<std::string>& choices) {
+Codec choice(Field<std::string> target, const std::vector<std::string>& choices) {
   return make(target, fmt::format("one of {}", fmt::join(choices, ", ")),
               [=](const std::string& text) {
                 return std::ranges::count(choices, text) > 0 ? std::optional(text) : std::nullopt;
               });
 }
 
-Codec float_type(DType& target) {
-  return make(target, "bf16 or f32", [](const std::string& text) -> std::optional<DType> {
-    if (text != "bf16" && text != "f32") return std::nullopt;
-    return text == "bf16" ? DType::bf16 : DType::f32;
-  });
+Codec float_type(Field<DType> target) {
+  return one_of<DType>(target, {{"bf16", DType::bf16}, {"f32", DType::f32}}, "bf16 or f32");
 }
 
-Codec stored_type(std::optional<StoredType>& target) {
-  return {[&target](const std::string& text) {
-            target = stored_type_named(text);
-            return target ? "" : "bf16, f16 or f32";
+Codec stored_type(Field<StoredType> target) {
+  return {[target](const std::string& text) {
+            const std::optional<StoredType> type = stored_type_named(text);
+            if (type) target.set(*type);
+            return type ? "" : "bf16, f16 or f32";
           },
-          [&target] { return std::string(target ? name_of(*target) : ""); }};
+          [target] { return std::string(target.get() ? name_of(*target.get()) : ""); }};
 }
 
-Codec duration(double& target) {
+Codec duration(Field<double> target) {
   return make(target, "a time such as 90s, 45m, 2h or 1:30:00", [](const std::string& text) {
     if (text.find(':') != std::string::npos) return clock_time(text);
     return with_unit(text, {{"", 1}, {"s", 1}, {"m", 60}, {"min", 60}, {"h", 3600}, {"d", 86400}});
   });
 }
 
-Codec size(Index& target) {
+Codec size(Field<Index> target) {
   return make(target, "a size such as 500MB or 8GiB", [](const std::string& text) {
     const auto bytes = with_unit(text, {{"", 1},
                                         {"b", 1},
@@ -250,7 +245,7 @@ Codec size(Index& target) {
   });
 }
 
-Codec speed(double& target) {
+Codec speed(Field<double> target) {
   return make(target, "a speed such as 100Gbit or 12GB, a second", [](const std::string& text) {
     return with_unit(text, {{"kbit", 1e3 / 8},
                             {"mbit", 1e6 / 8},

@@ -7,11 +7,7 @@ namespace turnout {
 
 constexpr const char* kFormatVersionKey = "format_version";
 
-/// The version of the rules by which files become a run's sequences. A run keeps those that it
-/// began with, because its steps must not change. docs/formats.md lists them.
-constexpr int kLatestRules = 2;
-
-/// A file is not damaged, but from a later release. It must not be passed over or replaced.
+/// A file is from a later release. It is not damaged, so it must not be skipped or replaced.
 class NewerFormat : public InputError {
  public:
   using InputError::InputError;

@@ -3,11 +3,11 @@
 #include "core/integers.h"
 
 // How much a file may hold or claim. Each is checked before the memory or time that it guards is
-// spent. docs/formats.md lists them; those on records are in python/turnout/_helper/limits.py.
+// spent. docs/limits.md lists them; those on records are in python/turnout/_helper/limits.py.
 
 namespace turnout {
 
-/// Of a JSON text. A parsed value takes up to 100 bytes, however short its text.
+/// Limits on a JSON text. A parsed value takes up to 100 bytes, however short its text.
 struct TextLimits {
   Index bytes, values;
 };
@@ -22,16 +22,5 @@ constexpr Index kMostTensors = Index{1} << 20;
 constexpr Index kMostShards = 10'000;
 constexpr Index kMostDimensions = 16;
 constexpr Index kLongestName = 1024;
-
-// Together these keep a model's bytes, with its gradients and moments, below 2^63.
-constexpr Index kMostLayers = 512;
-constexpr Index kMostExperts = Index{1} << 16;
-constexpr Index kMostExpertsInAll = Index{1} << 18;
-constexpr Index kLargestHidden = Index{1} << 17;
-constexpr Index kWidestMlp = Index{1} << 20;
-constexpr Index kMostHeads = 4096;
-constexpr Index kWidestHead = 4096;
-constexpr Index kLargestVocabulary = Index{1} << 24;
-constexpr Index kMostPositions = Index{1} << 30;
 
 }  // namespace turnout

@@ -135,7 +135,7 @@ Json PythonHelper::receive() {
   return line.is_object() ? line : Json();
 }
 
-Json PythonHelper::ask(const Json& request, const Notify& notify) {
+Json PythonHelper::ask(const Json& request, const Log& log) {
   const std::string line = request.dump(-1, ' ', false, Json::error_handler_t::replace) + "\n";
   for (std::string_view rest = line; !rest.empty();) {
     const ssize_t sent = send(socket_.number(), rest.data(), rest.size(), MSG_NOSIGNAL);
@@ -146,7 +146,7 @@ Json PythonHelper::ask(const Json& request, const Notify& notify) {
     if (answer.contains("result")) return answer["result"];
     if (answer.contains("refusal")) throw InputError(answer["refusal"].get<std::string>());
     if (answer.contains("failure")) throw std::runtime_error(answer["failure"].get<std::string>());
-    if (notify) notify(answer.value("message", ""));
+    log.write(LogLevel::info, answer.value("message", ""));
   }
   // A terminal or a scheduler signals each process in turn, so ours may be about to come.
   std::this_thread::sleep_for(std::chrono::milliseconds(500));

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "core/notify.h"
+#include "core/log.h"
 #include "io/json.h"
 
 namespace turnout {
@@ -21,8 +21,8 @@ class PythonHelper {
   PythonHelper& operator=(const PythonHelper&) = delete;
   ~PythonHelper() { stop(); }
 
-  /// `notify` gets what it says on the way. It can be interrupted.
-  Json ask(const Json& request, const Notify& notify = {});
+  /// `log` gets what it says on the way. It can be interrupted.
+  Json ask(const Json& request, const Log& log = {});
 
   /// For a caller that is itself Python: its interpreter, and the folder that holds the package.
   static void prefer(std::string python, std::string folder);

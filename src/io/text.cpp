@@ -12,7 +12,7 @@
 namespace turnout {
 namespace {
 
-// Insertions, deletions and substitutions.
+// Levenshtein distance: the fewest insertions, deletions and substitutions.
 std::size_t edit_distance(std::string_view from, std::string_view to) {
   std::vector<std::size_t> row(to.size() + 1);
   std::iota(row.begin(), row.end(), 0);
@@ -67,6 +67,15 @@ std::optional<std::string_view> nearest_word(std::string_view word,
     }
   }
   return best;
+}
+
+std::string format_figure(double value, int digits) {
+  if (value == 0 || !std::isfinite(value)) return fmt::format("{}", value);
+  const int exponent = static_cast<int>(std::floor(std::log10(std::abs(value))));
+  std::string text = fmt::format("{:.{}f}", value, std::max(digits - 1 - exponent, 0));
+  if (text.find('.') != std::string::npos) text.erase(text.find_last_not_of('0') + 1);
+  if (text.ends_with('.')) text.pop_back();
+  return text;
 }
 
 std::string format_bytes(Index bytes) {

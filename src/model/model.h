@@ -1,74 +1,70 @@
 #pragma once
 
-#include "nn/mixers/attention_core.h"
-#include "nn/moe/feed_forward.h"
-#include "nn/mtp_projection.h"
-#include "nn/token_rows.h"
+#include <memory>
+#include "model/spec.h"
+#include "nn/module.h"
 
 namespace turnout {
 
-/// All that belongs to one pass in flight. The caller owns it, and may have several.
-struct PassState {
-  struct Block {
-    SelfAttention::State attention;
-    FeedForward::State feed_forward;
-    Tensor input;  // A copy of the stream, if the block will be recomputed.
-  };
-
-  struct Head {
-    MtpProjection::State merge;  // That led to it.
-    RmsNorm::Saved input;
-    Tensor token_losses;  // f32 [tokens]. When training, the backward action writes them.
-  };
-
-  /// With no backward pass to come, `pass.saved` may be the transient arena.
-  Pass pass;
-  Arena& lasting;  // For the stream and the results.
-
-  // Those that this pass has reached: blocks by layer, and heads by depth. Each MoE block has a
-  // RoutingReport.
-  std::map<Index, Block> blocks{};
-  std::map<Index, Head> heads{};
-  Tensor last_logits{};  // f32 [1, vocabulary], when generating
-
-  /// Late weight gradients and recomputed blocks that still need the transient arena.
-  Index transient_users = 0;
-};
-
-/// A decoder-only transformer as a list of nodes. It holds no tensor and no state of a pass.
-class Model {
+/// A pass in flight, with all that its modules have saved. The executor owns it, and may have
+/// several.
+class PassState {
  public:
-  Model(Parameters& parameters, const ModelConfig& config);
+  explicit PassState(const Pass& of_pass) : pass(of_pass) {}
 
-  /// For `enter` and `leave`, the caller moves the stream.
-  void run(const Action& action, PassState& state) const;
-  /// `counts` is i64 [blocks, experts]: a whole step's routes.
-  void update_router_biases(Context& context, const Parameters& parameters, const Tensor& counts,
-                            float rate) const;
+  Pass pass;
 
  private:
-  struct Block {
-    SelfAttention attention;
-    FeedForward feed_forward;
+  friend class Model;
+
+  std::map<const Module*, SavedState> saved_;
+  std::map<Index, Tensor> block_inputs_;  // By layer, under activation checkpointing.
+  /// Deferred weight gradients and recomputed blocks that still need the transient arena.
+  Index transient_users_ = 0;
+};
+
+/// The decoder that a spec describes, as a list of modules:
+///   embedding, each block's residual branches, LM head,
+///   and then for each depth of multi-token prediction: projection, block, LM head
+class Model {
+ public:
+  /// Declares every parameter, and freezes those that the spec does not train.
+  Model(Parameters& parameters, const ModelSpec& spec);
+
+  /// Its nodes. What follows from the layout is left for the caller to fill in.
+  const ModelGraph& graph() const { return graph_; }
+  /// Those that `Pass::rotary_tables` must have tables for, in order.
+  const std::vector<RopeSpec>& ropes() const { return ropes_; }
+  /// By layer, the tensors of its KV cache.
+  std::vector<std::vector<Shape>> cache_shapes(Index positions) const;
+
+  /// At a pipeline's send and receive it only makes room for the residual stream.
+  void run(const Action& action, PassState& state) const;
+  /// See Module.
+  double flops(const Action& action, Index seq_len, double saved_share = 1) const;
+  Index sent_bytes(const Action& action, const TokenLoad& load, Index ranks, DType precision) const;
+
+ private:
+  // A node's module, and its place in that module and in its block.
+  struct Place {
+    const Module* module;
+    bool is_first, is_last, starts_block;
   };
 
-  void add_block(Parameters& parameters, const ModelConfig& config);
-  void add_token_rows(Parameters& parameters, const ModelConfig& config);
-  void add_prediction_layers(Parameters& parameters, const ModelConfig& config);
+  template <class Kind, class... Args>
+  Kind& add(Args&&... args);
+  void add_block(const ModuleScope& root, const ModelSpec& spec, Index index);
+  void add_mtp_layers(const ModuleScope& root, const ModelSpec& spec, WeightId embedding,
+                      WeightId head);
+  void index_nodes(const ModelSpec& spec);
+  static void release_transients(const Action& action, const Place& place, PassState& state);
 
-  void run_embedding(Phase phase, const Pass& pass) const;
-  void run_block(const Action& action, PassState& state) const;
-  void run_merge(const Action& action, PassState& state) const;
-  void run_head(const Action& action, PassState& state) const;
-
-  Index hidden_, padding_token_, experts_;
-  float embedding_scale_, logit_scale_;
-  WeightId embedding_;
-  std::vector<Block> blocks_;
-  std::vector<RmsNorm> final_norms_;   // By depth.
-  std::vector<MtpProjection> merges_;  // From depth 1.
-  WeightId head_;
-  std::optional<TokenRows> embedding_rows_, head_rows_;
+  Index hidden_, layers_;
+  bool is_frozen_;
+  std::vector<RopeSpec> ropes_;
+  std::vector<std::unique_ptr<Module>> modules_;
+  std::map<NodeId, Place> places_;
+  ModelGraph graph_;
 };
 
 }  // namespace turnout

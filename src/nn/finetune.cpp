@@ -15,7 +15,10 @@ bool names(const std::string& pattern, const std::string& name) {
 }
 
 bool is_in_router(const Parameter& parameter) {
-  return parameter.site.node == Node::route && parameter.kind != ParameterKind::gain;
+  using enum Role;
+  const Role role = parameter.role;
+  return role == router || role == balancing_bias || role == shared_expert_gate ||
+         role == shared_expert_gate_bias;
 }
 
 bool selects(const std::string& pattern, const Parameter& parameter) {
@@ -29,12 +32,13 @@ bool selects_stack_as(const std::string& pattern, const Parameter& stack, const 
   return names(pattern, stem + name) || names(pattern, stem + mixtrals);
 }
 
-// Bits: 1 if it selects all but an up projection, 2 if all but a gate projection.
+// A fused gate_up_proj can be half selected. Bit 0 stands for its gate half and bit 1 for its up
+// half; any other parameter has both bits or neither.
 int sides_selected(const std::string& pattern, const Parameter& parameter) {
   if (selects(pattern, parameter)) return 3;
-  if (parameter.shape.ndim() < 3) return 0;
-  if (!parameter.name.ends_with("gate_up_proj"))
+  if (parameter.role == Role::expert_down)
     return selects_stack_as(pattern, parameter, "down_proj", "w2") ? 3 : 0;
+  if (parameter.role != Role::expert_gate_up) return 0;
   return (selects_stack_as(pattern, parameter, "gate_proj", "w1") ? 1 : 0) |
          (selects_stack_as(pattern, parameter, "up_proj", "w3") ? 2 : 0);
 }
@@ -65,7 +69,7 @@ bool FinetuneSpec::adapts(const Parameter& matrix) const {
   const bool takes_all = lora_targets.empty() || std::ranges::any_of(lora_targets, is_every_matrix);
   if (!is_in_router(matrix)) return takes_all || any_selects(lora_targets, matrix, "lora.targets");
   if (adapts_router) return true;
-  // Only by its own name: "mlp" or "layers.3" would not be expected to reach it.
+  // The router is adapted only if named itself: "mlp" or "layers.3" is not expected to reach it.
   return std::ranges::any_of(lora_targets, [&](const std::string& target) {
     return (target.ends_with("router") || target.ends_with("gate") ||
             target.ends_with("gate.weight")) &&
@@ -88,7 +92,7 @@ void FinetuneSpec::check(const std::deque<Parameter>& parameters) const {
   }
   for (const std::string& target : lora_targets) {
     require(is_every_matrix(target) || any([&](const Parameter& each) {
-              return each.is_lora_a() && sides_selected(target, *each.adapts) > 0;
+              return each.role == Role::lora_a && sides_selected(target, *each.adapts) > 0;
             }),
             "lora.targets: '{}' matches no matrix that can take an adapter and is not frozen; give "
             "parts of names, such as q_proj, self_attn, experts or router",

@@ -23,19 +23,20 @@ struct LoraSize {
 struct FinetuneSpec {
   Index lora_rank = 0;  // 0 for no adapters.
   double lora_alpha = 0;
-  /// With none, all the matrices of attention and of the feed-forward layers.
+  /// If empty, all the matrices of the mixers and of the feed-forward branches get adapters.
   std::vector<std::string> lora_targets{};
   /// For an adapter that exists: the parameters that it adapts, by name, in place of targets.
   std::map<std::string, LoraSize> adapted{};
   std::vector<std::string> freeze{};
-  bool adapts_router = false;  // Whatever the targets.
+  bool trains_new_tokens = false;  // A new adapter then fills in `trained_tokens` from the data.
+  bool adapts_router = false;      // It applies even if no target names the router.
   /// By the name of the embedding or the head: the tokens whose rows an adapter trains.
   std::map<std::string, std::vector<Index>> trained_tokens{};
 
   LoraSize size_of(const Parameter& matrix) const {
     return adapted.empty() ? LoraSize{lora_rank, lora_alpha} : adapted.at(matrix.name);
   }
-  /// Whether `freeze` names it.
+  /// Whether a pattern of `freeze` matches it.
   bool is_named_frozen(const Parameter& parameter) const;
   bool adapts(const Parameter& matrix) const;
   bool freezes(const Parameter& parameter) const;

@@ -4,23 +4,25 @@
 
 namespace turnout {
 
-WeightId declare_weights(Parameters& parameters, NodeId site, const Linear::Layout& layout) {
+WeightId declare_weights(const ModuleScope& scope, const Linear::Layout& layout) {
   std::vector<Parameter> parts;
-  parts.reserve(layout.modules.size());
-  for (const auto& [name, width] : layout.modules)
-    parts.push_back({name + ".weight", {width, layout.input_width}, layout.kind});
-  return parameters.declare_stacked(site, parts);
+  for (const auto& [name, width] : layout.modules) {
+    parts.push_back({ParameterSpec::matrix(scope.prefix + name + ".weight", width,
+                                           layout.input_width, layout.role)});
+    parts.back().is_f32 = layout.is_f32;
+  }
+  return scope.parameters.declare(scope.node, parts);
 }
 
-Linear::Linear(Parameters& parameters, NodeId site, const Layout& layout,
-               const FinetuneSpec& finetune)
-    : matrix_(parameters, declare_weights(parameters, site, layout), finetune) {
-  if (!layout.has_bias) return;
-  std::vector<Parameter> parts;
-  parts.reserve(layout.modules.size());
-  for (const auto& [name, width] : layout.modules)
-    parts.push_back({name + ".bias", {width}, ParameterKind::bias});
-  bias_ = parameters.declare_stacked(site, parts);
+Linear::Linear(const ModuleScope& scope, const Layout& layout)
+    : input_width_(layout.input_width), matrix_(scope, declare_weights(scope, layout)) {
+  std::vector<Parameter> biases;
+  for (const auto& [name, width] : layout.modules) {
+    output_width_ += width;
+    biases.push_back({ParameterSpec::vector(scope.prefix + name + ".bias", width, Role::bias,
+                                            Initializer::zeros)});
+  }
+  if (layout.has_bias) bias_ = scope.parameters.declare(scope.node, biases);
 }
 
 void Linear::forward(const Pass& pass, State& state, const Tensor& input, const Tensor& out,
@@ -33,7 +35,7 @@ void Linear::forward(const Pass& pass, State& state, const Tensor& input, const 
 }
 
 Tensor Linear::forward(const Pass& pass, State& state, const Tensor& input) const {
-  const Tensor out = pass.rows(pass.saved, "linear.out", output_width(pass));
+  const Tensor out = pass.rows(pass.saved, "linear.out", output_width());
   forward(pass, state, input, out);
   return out;
 }
@@ -50,15 +52,16 @@ void Linear::backward_input(const Pass& pass, State& state, const Tensor& d_out,
   if (d_bias) sum_columns(pass.context, d_out, d_bias, bias_write);
 }
 
-// Both low-rank sides already carry the adapter's scale.
+// With LoRA's scale s, low_rank is s · x · Aᵀ and d_low_rank is s · d_out · B. So:
+//   dW = d_outᵀ · x    dA = d_low_rankᵀ · x    dB = d_outᵀ · low_rank
 void Linear::backward_weights(const Pass& pass, const State& state) const {
   matrix_.write_gradients(pass, [&](const Projection& gradient, Write write) {
-    const auto product = [&](const Tensor& d_out, const Tensor& input, const Tensor& out) {
+    const auto gemm = [&](const Tensor& d_out, const Tensor& input, const Tensor& out) {
       if (out) matmul(pass.context, d_out.transposed(), input, out[0], write);
     };
-    product(state.d_out, state.input, gradient.weight);
-    product(state.d_low_rank, state.input, gradient.lora_a);
-    product(state.d_out, state.low_rank, gradient.lora_b);
+    gemm(state.d_out, state.input, gradient.weight);
+    gemm(state.d_low_rank, state.input, gradient.lora_a);
+    gemm(state.d_out, state.low_rank, gradient.lora_b);
   });
 }
 

@@ -10,21 +10,30 @@ Tensor as_stack(const Tensor& matrices) {
                               : matrices;
 }
 
-// Named as PEFT names a linear layer's.
-Parameter factor_of(const Parameter& matrix, bool is_a, Index rank) {
+// A is [rank, inputs] and B is [outputs, rank], for each expert if there are several. They are
+// named as PEFT names a linear layer's.
+Parameter lora_factor(const Parameter& matrix, Role role, Index rank) {
   constexpr std::string_view kSuffix = ".weight";
-  std::string name = matrix.name;
+  const bool is_a = role == Role::lora_a;
+  const int replaced = matrix.index_of(is_a ? LogicalAxis::output : LogicalAxis::input);
+  Parameter factor{static_cast<const ParameterSpec&>(matrix)};
+  std::string& name = factor.name;
   name.insert(name.size() - (name.ends_with(kSuffix) ? kSuffix.size() : 0),
               is_a ? ".lora_A" : ".lora_B");
-  return {.name = name,
-          .shape = matrix.shape.with(matrix.shape.ndim() - (is_a ? 2 : 1), rank),
-          .adapts = &matrix};
+  factor.shape = matrix.shape.with(replaced, rank);
+  factor.axes[replaced] = LogicalAxis::lora_rank;
+  factor.role = role;
+  factor.initializer = is_a ? Initializer::fan_in : Initializer::zeros;
+  factor.is_f32 = true;
+  factor.adapts = &matrix;
+  return factor;
 }
 
 }  // namespace
 
-Matrix::Matrix(Parameters& parameters, WeightId weight, const FinetuneSpec& finetune)
-    : weight_(weight) {
+LoraMatrix::LoraMatrix(const ModuleScope& scope, WeightId weight) : weight_(weight) {
+  Parameters& parameters = scope.parameters;
+  const FinetuneSpec& finetune = scope.finetune;
   const std::vector<Parameter*> parts = parameters.weight(weight).parts;
   std::vector<Parameter> a, b;
   std::vector<Block> blocks;
@@ -34,26 +43,26 @@ Matrix::Matrix(Parameters& parameters, WeightId weight, const FinetuneSpec& fine
     if (finetune.adapts(*part)) {
       const LoraSize size = finetune.size_of(*part);
       if (blocks.empty()) scale = size.scale();
-      a.push_back(factor_of(*part, true, size.rank));
-      b.push_back(factor_of(*part, false, size.rank));
+      a.push_back(lora_factor(*part, Role::lora_a, size.rank));
+      b.push_back(lora_factor(*part, Role::lora_b, size.rank));
       blocks.push_back({{row, part->shape[0]}, {rank, size.rank}, size.scale() / scale});
       rank += size.rank;
     }
     row += part->shape[0];
   }
   if (blocks.empty()) return;
-  const NodeId site = parts.front()->site;
-  adapter_ = {parameters.declare_stacked(site, a), {}, rank, scale, parts.size() == 1};
+  const NodeId node = parts.front()->node;
+  adapter_ = {parameters.declare(node, a), {}, rank, scale, parts.size() == 1};
   for (Index first = 0, end = 0; first < std::ssize(blocks); first = end) {
     while (end < std::ssize(blocks) && blocks[end].columns.count == blocks[first].columns.count)
       ++end;
-    adapter_->b.push_back({parameters.declare_stacked(site, {b.begin() + first, b.begin() + end}),
+    adapter_->b.push_back({parameters.declare(node, {b.begin() + first, b.begin() + end}),
                            {blocks.begin() + first, blocks.begin() + end}});
   }
 }
 
-void Matrix::for_each_block(const StoredB& b, const Tensor& stored, const Tensor& padded,
-                            FunctionRef<void(const Tensor&, const Tensor&)> visit) {
+void LoraMatrix::for_each_block(const StoredB& b, const Tensor& stored, const Tensor& padded,
+                                FunctionRef<void(const Tensor&, const Tensor&)> visit) {
   for (Index row = 0; const auto& [rows, columns, scale] : b.blocks) {
     visit(stored.slice(0, row, rows.count),
           padded.slice(0, rows.first, rows.count).slice(1, columns.first, columns.count));
@@ -61,7 +70,7 @@ void Matrix::for_each_block(const StoredB& b, const Tensor& stored, const Tensor
   }
 }
 
-void Matrix::scale_blocks(const Pass& pass, const Tensor& padded) const {
+void LoraMatrix::scale_blocks(const Pass& pass, const Tensor& padded) const {
   for (const StoredB& b : adapter_->b) {
     for (const auto& [rows, columns, scale] : b.blocks) {
       if (scale != 1) scale_in_place(pass.context, padded.slice(0, rows.first, rows.count), scale);
@@ -69,11 +78,11 @@ void Matrix::scale_blocks(const Pass& pass, const Tensor& padded) const {
   }
 }
 
-Tensor Matrix::padded_b(const Pass& pass, DType dtype) const {
+Tensor LoraMatrix::padded_b(const Pass& pass, DType dtype) const {
   return pass.context.workspace().allocate("lora.padded", dtype, {shape(pass)[0], adapter_->rank});
 }
 
-Projection Matrix::value(const Pass& pass) const {
+Projection LoraMatrix::value(const Pass& pass) const {
   const Tensor weight = as_stack(pass.parameters.value(weight_));
   if (!adapter_) return {weight};
   // Rounding the factors for each use costs less than keeping a second copy.
@@ -99,17 +108,17 @@ Projection Matrix::value(const Pass& pass) const {
           adapter_->scale};
 }
 
-Tensor Matrix::low_rank(Arena& arena, DType dtype, Index rows) const {
+Tensor LoraMatrix::low_rank(Arena& arena, DType dtype, Index rows) const {
   if (!adapter_) return {};
   return arena.allocate("lora.rows", dtype, {rows, adapter_->rank});
 }
 
-bool Matrix::is_trained(const Pass& pass) const {
+bool LoraMatrix::is_trained(const Pass& pass) const {
   return adapter_ || pass.parameters.weight(weight_).is_trained();
 }
 
-void Matrix::write_gradients(const Pass& pass,
-                             FunctionRef<void(const Projection&, Write)> compute) const {
+void LoraMatrix::write_gradients(const Pass& pass,
+                                 FunctionRef<void(const Projection&, Write)> compute) const {
   const GradientTarget weight = pass.parameters.gradient(weight_);
   if (weight.tensor) compute({as_stack(weight.tensor)}, weight.write);
   if (!adapter_) return;

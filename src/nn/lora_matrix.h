@@ -3,33 +3,33 @@
 #include <optional>
 
 #include "core/function_ref.h"
-#include "nn/pass.h"
+#include "nn/module.h"
 #include "ops/linear.h"
 
 namespace turnout {
 
-/// A weight that multiplies, with the adapters that the run gives it: a matrix, a stack of experts,
-/// or matrices that lie end to end. Each of the last has an adapter of its own, and together those
-/// act as one whose B is zero outside its blocks.
-class Matrix {
+/// A weight with the LoRA adapter that the run gives it, if any: W + (alpha / rank) · B · A. The
+/// weight is a matrix, a stack of experts, or several matrices fused by rows. Each fused matrix has
+/// an adapter of its own, and together they act as one whose B is block-diagonal ("padded").
+class LoraMatrix {
  public:
-  Matrix(Parameters& parameters, WeightId weight, const FinetuneSpec& finetune);
+  LoraMatrix(const ModuleScope& scope, WeightId weight);
 
   const Shape& shape(const Pass& pass) const { return pass.parameters.weight(weight_).shape; }
-  /// It may take workspace.
+  /// The factors that it rounds or pads are in the workspace.
   Projection value(const Pass& pass) const;
-  /// Room for what passes through the adapter. Absent if there is none.
+  /// A new [rows, rank] for the activations between A and B. Absent if there is no adapter.
   Tensor low_rank(Arena& arena, DType dtype, Index rows) const;
   bool is_trained(const Pass& pass) const;
   /// Calls `compute` for each gradient that is wanted, with that member set. One at a time, because
-  /// a split weight's gradient starts afresh while a whole one's accumulates.
+  /// a sharded weight's gradient is overwritten while an unsharded one's accumulates.
   void write_gradients(const Pass& pass, FunctionRef<void(const Projection&, Write)> compute) const;
 
  private:
   struct Block {
-    Range rows;     // Of the weight.
-    Range columns;  // Of the padded B, one for each of its rank.
-    float scale;    // Relative to the adapter's.
+    Range rows;     // The fused weight's rows that it adapts.
+    Range columns;  // Its columns of the padded B.
+    float scale;    // Its alpha / rank, divided by Adapter::scale.
   };
 
   /// Blocks whose B lie end to end, which takes equal ranks.
@@ -41,12 +41,12 @@ class Matrix {
   struct Adapter {
     WeightId a;
     std::vector<StoredB> b;
-    Index rank;  // Of all blocks together.
+    Index rank;  // The sum of the blocks' ranks.
     float scale;
-    bool is_whole;  // One block, of all the rows.
+    bool is_whole;  // There is one block, so B needs no padding.
   };
 
-  /// Gives each block within the stored B and within a padded one.
+  /// Visits each block as two views: one of the stored B, and one of a padded B.
   static void for_each_block(const StoredB& b, const Tensor& stored, const Tensor& padded,
                              FunctionRef<void(const Tensor&, const Tensor&)> visit);
   /// Multiplies each block's rows of a padded B, or of its gradient, by the block's scale.

@@ -6,21 +6,26 @@
 
 namespace turnout {
 
-MtpProjection::MtpProjection(Parameters& parameters, const std::string& block,
-                             const ModelConfig& config, Index depth, WeightId embedding)
-    : depth_(depth),
-      padding_token_(config.padding_token),
+MtpProjection::MtpProjection(const ModuleScope& scope, WeightId embedding, Index padding_token,
+                             float epsilon)
+    : depth_(scope.node.layer),
+      padding_token_(padding_token),
       embedding_(embedding),
-      embedded_norm_(parameters, {Node::merge, depth}, block + "enorm.weight", config.hidden,
-                     static_cast<float>(config.norm_epsilon)),
-      previous_norm_(parameters, {Node::merge, depth}, block + "hnorm.weight", config.hidden,
-                     static_cast<float>(config.norm_epsilon)),
-      projection_(parameters, {Node::merge, depth},
-                  {{{block + "eh_proj", config.hidden}}, 2 * config.hidden}, config.finetune) {}
+      embedded_norm_(scope, "enorm", scope.hidden, epsilon),
+      previous_norm_(scope, "hnorm", scope.hidden, epsilon),
+      projection_(scope, {{{"eh_proj", scope.hidden}}, 2 * scope.hidden}) {}
 
-void MtpProjection::forward(const Pass& pass, const Tensor& previous, State& state) const {
+void MtpProjection::run(const Action& action, const Pass& pass, SavedState& saved) const {
+  auto& state = saved.as<State>();
+  if (action.phase == Phase::forward) return forward(pass, state);
+  if (action.phase == Phase::backward_input) return backward_input(pass, state);
+  backward_weights(pass, state);
+}
+
+void MtpProjection::forward(const Pass& pass, State& state) const {
+  const Tensor& previous = pass.outputs.heads.at(depth_ - 1).hidden;
   const Index hidden = pass.residual.size(1);
-  const Tensor joined = pass.rows(pass.saved, "merge.joined", 2 * hidden);
+  const Tensor joined = pass.rows(pass.saved, "mtp.joined", 2 * hidden);
   embed_forward(pass.context, pass.parameters.value(embedding_), pass.batch.mtp[depth_ - 1].tokens,
                 pass.residual);
   state.embedded = embedded_norm_.forward(pass, pass.residual, joined.slice(1, 0, hidden));
@@ -30,9 +35,9 @@ void MtpProjection::forward(const Pass& pass, const Tensor& previous, State& sta
 
 void MtpProjection::backward_input(const Pass& pass, State& state) const {
   const Index hidden = pass.residual.size(1);
-  state.d_embedded = pass.transient.allocate("merge.d_embedded", DType::f32, pass.residual.shape());
+  state.d_embedded = pass.transient.allocate("mtp.d_embedded", DType::f32, pass.residual.shape());
   const Arena::Scope scope(pass.context.workspace());
-  const Tensor d_joined = pass.rows(pass.context.workspace(), "merge.d_joined", 2 * hidden);
+  const Tensor d_joined = pass.rows(pass.context.workspace(), "mtp.d_joined", 2 * hidden);
   projection_.backward_input(pass, state.projection, branch_gradient(pass), d_joined);
   fill(pass.context, state.d_embedded, 0);
   fill(pass.context, pass.residual, 0);

@@ -2,20 +2,70 @@
 
 #include <string>
 #include <vector>
-
 #include "ops/backend.h"
 #include "parallel/placement.h"
-#include "schedule/action.h"
+#include "schedule/node.h"
 
 namespace turnout {
 
-enum class ParameterKind : std::uint8_t {
-  matrix,          // Random at first; multiplied in the run's precision.
-  router,          // Random at first; always f32.
-  gain,            // Ones at first; always f32.
-  bias,            // Zeros at first; always f32.
-  balancing_bias,  // Likewise, also on disk. It has no gradient.
-  token_rows,      // Those of the matrix that it adapts, at first; always f32.
+/// What a parameter is for. File formats and the patterns of `freeze` and `lora.targets` go by it.
+enum class Role : std::uint8_t {
+  embedding,
+  lm_head,
+  projection,
+  expert_gate_up,  // [experts, 2 · width, hidden]: each expert's gate rows, then its up rows.
+  expert_down,     // [experts, hidden, width]
+  router,
+  shared_expert_gate,
+  shared_expert_gate_bias,
+  balancing_bias,  // DeepSeek's e_score_correction_bias. It has no gradient, and is f32 on disk.
+  norm_gain,
+  bias,
+  lora_a,
+  lora_b,
+  token_rows,  // The rows of a frozen embedding or LM head that an adapter trains.
+};
+
+constexpr bool is_expert_matrix(Role role) {
+  return role == Role::expert_gate_up || role == Role::expert_down;
+}
+
+/// A parameter's values where no file has them.
+enum class Initializer : std::uint8_t {
+  normal,  // With the model's initializer_range as its deviation.
+  fan_in,  // Normal, with the variance of PEFT's Kaiming-uniform A: 1 / (3 · inputs).
+  zeros,
+  ones,
+  adapted_rows,  // Copied from the matrix that it adapts.
+};
+
+/// All that a module declares about a parameter. Nothing is inferred from its name or its shape.
+struct ParameterSpec {
+  std::string name;  // As in transformers, whose layout it has too.
+  Shape shape;
+  Role role;
+  std::vector<LogicalAxis> axes;  // One for each dimension. An `expert` axis comes first.
+  Initializer initializer;
+  bool decays;
+  bool is_f32;  // If not, it is multiplied in the run's precision, and trained as an f32 master.
+  bool has_deferred_gradient;  // Its gradient is written by `backward_weights`, if the node has
+                               // that.
+
+  /// [outputs, inputs], as PyTorch's nn.Linear.
+  static ParameterSpec matrix(std::string name, Index outputs, Index inputs,
+                              Role role = Role::projection);
+  /// [experts, outputs, inputs]
+  static ParameterSpec expert_stack(std::string name, Index experts, Index outputs, Index inputs,
+                                    Role role);
+  /// [size], in f32 and with no weight decay.
+  static ParameterSpec vector(std::string name, Index size, Role role, Initializer initializer);
+
+  bool has_axis(LogicalAxis axis) const;
+  int index_of(LogicalAxis axis) const;
+  Index size_of(LogicalAxis axis) const { return shape[index_of(axis)]; }
+  /// The name without its last part.
+  std::string module_name() const { return name.substr(0, name.rfind('.')); }
+  DType dtype(DType precision) const { return is_f32 ? DType::f32 : precision; }
 };
 
 /// Another name under which a file may repeat a tensor.
@@ -24,54 +74,37 @@ struct Alias {
   bool is_exported;
 };
 
-/// One of the model's tensors, with transformers' name and layout, and this rank's part of it.
-struct Parameter {
-  std::string name;
-  Shape shape;
-  ParameterKind kind = ParameterKind::matrix;
-  NodeId site{};
+/// A declared parameter, with its place on the mesh and this rank's part of it.
+struct Parameter : ParameterSpec {
+  NodeId node{};
   std::vector<Alias> aliases{};
-  /// Set in a second use: the same values with a gradient of their own, so that the uses can run in
-  /// any order and on different stages.
-  Parameter* original = nullptr;
-  /// Set in an adapter's two factors and in token rows: the matrix that they adapt. They are kept
-  /// only in f32.
+  /// Set in a further use of a tied weight. Each use has a gradient of its own, so that the uses
+  /// can run in any order and on different pipeline stages.
+  Parameter* tied_to = nullptr;
+  /// Set in LoRA's factors and in token rows: the matrix that they adapt.
   const Parameter* adapts = nullptr;
   bool is_frozen = false;
 
   Sharding sharding{};
   Placement placement{};
-  const Parameter* value_source =
-      nullptr;  // An earlier use on the same stage, whose values it shares.
+  /// An earlier use of the same tied weight on the same stage, whose memory this shares.
+  const Parameter* value_source = nullptr;
 
-  Backend* backend = nullptr;  // Whose memory holds the tensors below.
-  // The stored part. `value` has the type that is multiplied; `gradient` is f32, or absent.
+  Backend* backend = nullptr;  // Its memory holds the tensors below.
+  /// The stored part. `value` has the type that is multiplied; `gradient` is f32, or absent.
   Tensor value{}, gradient{};
   Range owned{};
   /// The owned part, flat. It is f32 if it is being trained, and else a view of `value`.
   Tensor master{};
 
-  /// The name without its last part.
-  std::string module_name() const { return name.substr(0, name.rfind('.')); }
-  bool is_trained() const { return !is_frozen && kind != ParameterKind::balancing_bias; }
-  /// Whether memory holds it only in bf16.
+  bool is_trained() const { return !is_frozen && role != Role::balancing_bias; }
+  /// Whether memory holds it only in bf16, so that its file may be more exact.
   bool is_rounded() const { return is_frozen && value.dtype() == DType::bf16; }
-  /// Whether it is the factor that the input meets.
-  bool is_lora_a() const { return adapts != nullptr && name.find(".lora_A") != std::string::npos; }
-  DType dtype(DType precision) const {
-    return kind == ParameterKind::matrix && adapts == nullptr ? precision : DType::f32;
-  }
   Tensor owned_part(const Tensor& stored) const {
     return stored.flattened().slice(0, owned.first, owned.count);
   }
   /// A contiguous view of one of its tensors, as the host can read it: itself, or a copy in `room`.
-  Tensor on_host(const Tensor& view, std::vector<std::byte>& room) const {
-    if (view.device() == Device::cpu) return view;
-    room.resize(view.bytes());
-    const Tensor copy(room.data(), view.dtype(), view.shape());
-    backend->download(view, copy);
-    return copy;
-  }
+  Tensor on_host(const Tensor& view, std::vector<std::byte>& room) const;
 };
 
 }  // namespace turnout

@@ -2,67 +2,64 @@
 
 #include <algorithm>
 #include <utility>
+#include "core/error.h"
 
 namespace turnout {
 
 Phase Weight::gradient_phase() const {
   const Parameter& first = *parts.front();
-  const bool is_deferred = first.shape.ndim() > 1 && defers_weight_gradient(first.site.node);
+  const bool is_deferred = first.has_deferred_gradient && first.node.type->defers_weight_gradient;
   return is_deferred ? Phase::backward_weights : Phase::backward_input;
 }
 
 bool Weight::is_trained() const { return std::ranges::any_of(parts, &Parameter::is_trained); }
 
-WeightId Parameters::add(NodeId site, std::vector<Parameter*> parts) {
+WeightId Parameters::add(NodeId node, std::vector<Parameter*> parts) {
   weights_.push_back({std::move(parts)});
-  return by_site_[site].emplace_back(static_cast<WeightId>(weights_.size() - 1));
+  return by_node_[node].emplace_back(static_cast<WeightId>(weights_.size() - 1));
 }
 
-WeightId Parameters::declare(NodeId site, std::string name, const Shape& shape,
-                             ParameterKind kind) {
-  return add(site, {&parameters_.emplace_back(Parameter{std::move(name), shape, kind, site})});
-}
-
-WeightId Parameters::declare_stacked(NodeId site, std::vector<Parameter> parts) {
+WeightId Parameters::declare(NodeId node, std::vector<Parameter> parts) {
   std::vector<Parameter*> declared;
   for (Parameter& part : parts) {
-    part.site = site;
+    expect(std::ssize(part.axes) == part.shape.ndim());
+    part.node = node;
     declared.push_back(&parameters_.emplace_back(std::move(part)));
   }
-  return add(site, std::move(declared));
+  return add(node, std::move(declared));
 }
 
-WeightId Parameters::declare_tied_use(NodeId site, WeightId first) {
-  Parameter* original = weight(first).parts.front();
-  return add(site, {&tied_uses_.emplace_back(Parameter{
-                       original->name, original->shape, original->kind, site, {}, original})});
+WeightId Parameters::declare_tied_use(NodeId node, WeightId first) {
+  Parameter* tied_to = weight(first).parts.front();
+  const ParameterSpec& spec = *tied_to;
+  return add(node, {&tied_uses_.emplace_back(Parameter{spec, node, {}, tied_to})});
 }
 
-void Parameters::use_again(NodeId site, WeightId id) { by_site_[site].push_back(id); }
+void Parameters::use_again(NodeId node, WeightId id) { by_node_[node].push_back(id); }
 
 void Parameters::add_alias(WeightId id, const Alias& alias) {
   Parameter* parameter = weight(id).parts.front();
-  (parameter->original != nullptr ? parameter->original : parameter)->aliases.push_back(alias);
+  (parameter->tied_to != nullptr ? parameter->tied_to : parameter)->aliases.push_back(alias);
 }
 
-// Tokens travel if both of a layer's stacks give each rank the same whole experts.
-void Parameters::find_travelling_layers(const Mesh& mesh) {
+// A layer is expert-parallel if all its per-expert tensors give each rank the same whole experts.
+void Parameters::find_expert_parallel_layers(const Mesh& mesh) {
   for (const Parameter& stack : parameters_) {
-    if (stack.shape.ndim() < 3) continue;
+    if (!stack.has_axis(LogicalAxis::expert)) continue;
     const Index each = turnout::experts_per_rank(mesh, stack.shape[0], stack.sharding.spec);
-    Index& agreed = experts_per_rank_.emplace(stack.site.layer, each).first->second;
+    Index& agreed = experts_per_rank_.emplace(stack.node.layer, each).first->second;
     if (agreed != each) agreed = 0;
   }
 }
 
 void Parameters::freeze(const FinetuneSpec& finetune) {
   for (Parameter& parameter : parameters_) parameter.is_frozen = finetune.freezes(parameter);
-  for (Parameter& use : tied_uses_) use.is_frozen = use.original->is_frozen;
+  for (Parameter& use : tied_uses_) use.is_frozen = use.tied_to->is_frozen;
   finetune.check(parameters_);
 }
 
-// Unless a pattern names an adapter, it is split as its matrix is, but never along its rank. Token
-// rows are too few to split.
+// Unless a pattern names an adapter, it is sharded as its matrix is, but never along LoRA's rank.
+// Token rows are too few to shard.
 void Parameters::choose_shardings(const Layout& layout) {
   const auto names_adapters = [](const auto& rule) {
     return rule.first.find("lora") != std::string::npos ||
@@ -71,10 +68,11 @@ void Parameters::choose_shardings(const Layout& layout) {
   const auto plan_for = [&](bool are_adapters) {
     std::vector<NamedShape> shapes;
     for (const Parameter& each : parameters_) {
-      if ((each.adapts != nullptr) == are_adapters) shapes.push_back({each.name, each.shape});
+      if ((each.adapts != nullptr) == are_adapters)
+        shapes.push_back({each.name, each.shape, each.axes});
     }
     ShardingRules rules = layout.sharding;
-    if (std::ranges::any_of(parameters_, &Parameter::is_lora_a)) {
+    if (std::ranges::count(parameters_, Role::lora_a, &Parameter::role) > 0) {
       std::erase_if(rules.patterns,
                     [&](const auto& rule) { return names_adapters(rule) != are_adapters; });
     }
@@ -88,10 +86,10 @@ void Parameters::choose_shardings(const Layout& layout) {
       continue;
     parameter.sharding = parameter.adapts->sharding;
     Spec& spec = parameter.sharding.spec;
-    if (parameter.kind == ParameterKind::token_rows) {
+    if (parameter.role == Role::token_rows) {
       spec = Spec(2);
     } else {
-      spec[parameter.shape.ndim() - (parameter.is_lora_a() ? 2 : 1)].clear();
+      spec[parameter.index_of(LogicalAxis::lora_rank)].clear();
     }
   }
 }
@@ -99,16 +97,18 @@ void Parameters::choose_shardings(const Layout& layout) {
 void Parameters::place(const Layout& layout, Index rank) {
   rank_ = rank;
   choose_shardings(layout);
-  find_travelling_layers(layout.mesh);
+  find_expert_parallel_layers(layout.mesh);
 
   std::map<std::pair<const Parameter*, Index>, const Parameter*> first_on_stage;
   for (Weight& each : weights_) {
     Index rows = 0;
     for (Parameter* part : each.parts) {
-      const Parameter* source = part->original != nullptr ? part->original : part;
-      const Index stage = layout.pipeline.stage_of(part->site);
-      const bool travels = part->shape.ndim() == 3 && experts_per_rank(part->site.layer) > 0;
-      part->placement = {layout.mesh, part->shape, source->sharding.spec, stage, travels};
+      const Parameter* source = part->tied_to != nullptr ? part->tied_to : part;
+      const Index stage = layout.pipeline.stage_of(part->node);
+      const bool is_expert_parallel =
+          part->has_axis(LogicalAxis::expert) && experts_per_rank(part->node.layer) > 0;
+      part->placement = {layout.mesh, part->shape, source->sharding.spec, stage,
+                         is_expert_parallel};
       part->owned = part->placement.owned(rank);
       const auto [first, is_first] = first_on_stage.emplace(std::pair(source, stage), part);
       if (!is_first) part->value_source = first->second;
@@ -142,7 +142,7 @@ void Parameters::allocate(Arena& arena, Weight& weight, DType precision, bool fo
     part->value = values.slice(0, at, shape.elements()).reshaped(shape);
     if (gradients && part->is_trained())
       part->gradient = gradients.slice(0, at, shape.elements()).reshaped(shape);
-    const bool has_copy = part->gradient && dtype != DType::f32 && part->original == nullptr;
+    const bool has_copy = part->gradient && dtype != DType::f32 && part->tied_to == nullptr;
     part->master = has_copy ? arena.allocate(part->name, DType::f32, {part->owned.count})
                             : part->owned_part(part->value);
     at += shape.elements();
@@ -187,20 +187,21 @@ void Parameters::describe(ModelGraph& graph) const {
   for (const auto& [layer, each] : experts_per_rank_) {
     if (each > 0) graph.expert_parallel_layers.insert(layer);
   }
-  for (const auto& [site, ids] : by_site_) {
+  for (const auto& [node, ids] : by_node_) {
     for (const WeightId id : ids) {
-      if (weight(id).is_gathered) graph.gathered.insert(site);
+      if (weight(id).is_gathered) graph.sharded.insert(node);
       for (const Parameter* part : weight(id).parts) {
-        if (part->is_trained() && part->placement.replicas() > 1) graph.reduced.insert(part->site);
+        if (part->is_trained() && part->placement.replicas() > 1)
+          graph.replicated.insert(part->node);
       }
     }
   }
 }
 
-const std::vector<WeightId>& Parameters::at(NodeId site) const {
+const std::vector<WeightId>& Parameters::at(NodeId node) const {
   static const std::vector<WeightId> none;
-  const auto found = by_site_.find(site);
-  return found == by_site_.end() ? none : found->second;
+  const auto found = by_node_.find(node);
+  return found == by_node_.end() ? none : found->second;
 }
 
 GradientTarget Parameters::gradient(WeightId id) {

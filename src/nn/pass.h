@@ -1,31 +1,34 @@
 #pragma once
 
+#include <map>
+#include <optional>
+#include <span>
 #include <vector>
-
-#include "nn/moe/router.h"
 #include "nn/moe/token_dispatcher.h"
 #include "nn/parameters.h"
+#include "nn/purpose.h"
 #include "ops/attention.h"
+#include "ops/routing.h"
 #include "ops/vocabulary.h"
 
 namespace turnout {
 
-/// What one depth of multi-token prediction reads and predicts. All are i64 [tokens].
+/// What one depth of multi-token prediction (MTP) reads and predicts. All are i64 [tokens].
 struct MtpInputs {
   Tensor tokens;
   Targets targets;
   Tensor mask;  // 0 where the document has ended.
 };
 
-/// Tokens from one or more documents, end to end. All are i64 [tokens].
+/// Tokens from one or more packed documents, end to end. All are i64 [tokens].
 struct MicroBatch {
   Tensor tokens;
   Targets targets;
-  Tensor positions;  // Within the document.
+  Tensor positions;  // Counted from the start of each document.
   Documents documents;
-  std::vector<MtpInputs> mtp{};  // From depth 1.
-  /// Each token's place among the embedding's trained rows, or else their count. Absent if there
-  /// are none.
+  std::vector<MtpInputs> mtp{};  // mtp[0] is for depth 1.
+  /// Each token's index among the embedding's trained rows, or else the number of those rows.
+  /// Absent if there are none.
   Tensor trained_rows{};
 
   Index size() const { return tokens.size(0); }
@@ -33,13 +36,13 @@ struct MicroBatch {
 
 /// The gradient of the step's objective with respect to each kind of loss.
 struct LossWeights {
-  std::vector<float> token{};  // By depth.
-  float balance = 0, z = 0;
+  std::vector<float> token{};  // For one token's cross-entropy, by MTP depth from 0.
+  float auxiliary = 0, z = 0;  // For one layer's router losses.
 };
 
-/// The keys and values of one document's earlier tokens, for generating.
-struct KeyValueCache {
-  std::vector<Tensor> keys, values;  // For each layer, [capacity, kv_heads, width].
+/// What the mixers keep of one document's earlier tokens while generating.
+struct KvCache {
+  std::vector<std::vector<Tensor>> layers;  // Each as its mixer's `cache_shapes` describes.
   Index length = 0;
 };
 
@@ -47,10 +50,29 @@ struct KeyValueCache {
 struct PassRouting {
   RoutingRng draws;
   Index sequence_length;
-  Tensor previous_counts;  // i64 [blocks, experts], of the step before.
+  Tensor previous_counts;  // i64 [blocks, experts]: the routes of the step before.
 };
 
-/// What every node of one micro-batch's trip through the model works with.
+/// What a pass's modules publish. It is all that the executor's callers see of the pass, and its
+/// tensors last until the pass ends. A pipeline stage has only those of its own nodes.
+struct PassOutputs {
+  struct Head {
+    Tensor hidden;        // [tokens, hidden], after the final norm.
+    Tensor token_losses;  // f32 [tokens]. In training, the backward action writes them.
+  };
+  struct Moe {
+    Tensor packed_report;  // See `unpack_report`.
+    /// Under expert parallelism, the routes that reached this rank's experts.
+    std::optional<Index> dispatched_routes;
+    Index saved_routes;  // The most whose pre-activations are kept for the backward pass.
+  };
+
+  std::map<Index, Head> heads{};  // By MTP depth, with 0 for the model's own.
+  std::map<Index, Moe> moe{};     // By layer.
+  Tensor last_logits{};           // f32 [1, vocabulary], when generating.
+};
+
+/// What every node works with on one micro-batch.
 struct Pass {
   Context& context;
   Parameters& parameters;
@@ -58,30 +80,31 @@ struct Pass {
   DType precision;
   const MicroBatch& batch;
   const LossWeights& loss_weights;
-  const KeyValueCache* cache;
-  Tensor rotary_table;
+  const KvCache* cache;
+  std::span<const Tensor> rotary_tables;  // Indexed by what `ModuleScope::declare_rope` returned.
   PassRouting routing;
   Remat remat;
   const ExpertGroup& expert_group;
   Exchange& outgoing;  // Messages for the executor to start when the action ends.
+  PassOutputs& outputs;
 
-  Arena& saved;      // From a node's forward action to its backward ones.
-  Arena& transient;  // From one action to the next few.
+  Arena& lasting;    // For the residual stream and the outputs.
+  Arena& saved;      // For activations, from a node's forward action to its backward ones.
+  Arena& transient;  // For temporaries, from one action to the next few.
   Arena& pinned;     // For what the host reads during the pass.
-  /// The residual residual, f32 [tokens, hidden]. Each node adds to it in place. On the way back it
-  /// holds the residual's gradient.
+  /// The residual stream, f32 [tokens, hidden]. Each branch adds to it in place. In the backward
+  /// pass it holds its own gradient.
   Tensor residual{};
 
   /// Whether what is put in `saved` outlasts the block.
   bool saves() const { return &saved != &transient; }
-  /// The same pass on another residual, saving into the transient arena.
-  Pass without_saving(const Tensor& other_stream) const {
-    return {context,   parameters,   purpose, precision,   batch,        loss_weights,
-            cache,     rotary_table, routing, remat,       expert_group, outgoing,
-            transient, transient,    pinned,  other_stream};
+  /// The same pass on another residual stream, saving into the transient arena.
+  Pass without_saving(const Tensor& other_residual) const {
+    return {context, parameters,    purpose,   precision, batch,        loss_weights,
+            cache,   rotary_tables, routing,   remat,     expert_group, outgoing,
+            outputs, lasting,       transient, transient, pinned,       other_residual};
   }
-
-  /// [tokens, columns], in the pass's precision.
+  /// A new [tokens, columns] in the pass's precision.
   Tensor rows(Arena& arena, std::string_view name, Index columns) const {
     return arena.allocate(name, precision, {batch.size(), columns});
   }

@@ -1,11 +1,10 @@
 #include "nn/rms_norm.h"
 
-#include "ops/elementwise.h"
-
 namespace turnout {
 
-RmsNorm::RmsNorm(Parameters& parameters, NodeId site, std::string name, Index width, float epsilon)
-    : gain_(parameters.declare(site, std::move(name), {width}, ParameterKind::gain)),
+RmsNorm::RmsNorm(const ModuleScope& scope, const std::string& name, Index width, float epsilon)
+    : gain_(scope.declare(
+          ParameterSpec::vector(name + ".weight", width, Role::norm_gain, Initializer::ones))),
       epsilon_(epsilon) {}
 
 RmsNorm::Saved RmsNorm::forward(const Pass& pass, const Tensor& input, const Tensor& out) const {
@@ -22,12 +21,6 @@ void RmsNorm::backward(const Pass& pass, const Saved& saved, const Tensor& d_out
   const auto [d_gain, write] = pass.parameters.gradient(gain_);
   rms_norm_backward(pass.context, saved.norm, pass.parameters.value(gain_), d_out, d_input, d_gain,
                     write);
-}
-
-Tensor branch_gradient(const Pass& pass) {
-  const Tensor gradient = pass.rows(pass.transient, "branch.d_out", pass.residual.size(1));
-  copy(pass.context, pass.residual, gradient);
-  return gradient;
 }
 
 }  // namespace turnout

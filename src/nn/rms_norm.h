@@ -1,13 +1,11 @@
 #pragma once
 
-#include "hf/config/hf_config.h"
-#include "nn/pass.h"
+#include "nn/module.h"
 #include "ops/norm.h"
-
-// The pieces that attention, the feed-forward layer and the head have in common.
 
 namespace turnout {
 
+/// out = gain · x / sqrt(mean(x²) + epsilon), over the last axis of [tokens, width].
 class RmsNorm {
  public:
   struct Saved {
@@ -15,14 +13,11 @@ class RmsNorm {
     Tensor out;
   };
 
-  RmsNorm(Parameters& parameters, NodeId site, std::string name, Index width, float epsilon);
-  /// The one at the start of a residual branch.
-  RmsNorm(Parameters& parameters, NodeId site, std::string name, const ModelConfig& config)
-      : RmsNorm(parameters, site, std::move(name), config.hidden, config.stream_epsilon()) {}
+  RmsNorm(const ModuleScope& scope, const std::string& name, Index width, float epsilon);
 
-  /// Without `out`, into a new buffer among what the pass saves.
+  /// Without `out`, the result goes to a new buffer among the saved activations.
   Saved forward(const Pass& pass, const Tensor& input, const Tensor& out = {}) const;
-  /// Adds to `d_input`, and takes the gain's gradient on the way.
+  /// Adds to `d_input`, and writes the gain's gradient too.
   void backward(const Pass& pass, const Saved& saved, const Tensor& d_out,
                 const Tensor& d_input) const;
 
@@ -30,9 +25,5 @@ class RmsNorm {
   WeightId gain_;
   float epsilon_;
 };
-
-/// A copy of the stream's gradient in the pass's precision. It stays as it is while the stream
-/// moves on, so a weight gradient can be taken from it later.
-Tensor branch_gradient(const Pass& pass);
 
 }  // namespace turnout

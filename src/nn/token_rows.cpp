@@ -7,11 +7,12 @@ namespace turnout {
 TokenRows::TokenRows(Parameters& parameters, WeightId table, const std::vector<Index>& ids)
     : table_(table) {
   const Parameter& whole = *parameters.weight(table).parts.front();
-  rows_ = parameters.declare_stacked(whole.site,
-                                     {{.name = whole.module_name() + ".trainable_tokens_delta",
-                                       .shape = whole.shape.with(0, std::ssize(ids)),
-                                       .kind = ParameterKind::token_rows,
-                                       .adapts = &whole}});
+  Parameter rows{ParameterSpec::matrix(whole.module_name() + ".trainable_tokens_delta",
+                                       std::ssize(ids), whole.shape[1], Role::token_rows)};
+  rows.initializer = Initializer::adapted_rows;
+  rows.is_f32 = true;
+  rows.adapts = &whole;
+  rows_ = parameters.declare(whole.node, {rows});
   for (const Index id : ids) {
     if (runs_.empty() || runs_.back().first + runs_.back().count != id) runs_.push_back({id, 0});
     ++runs_.back().count;
@@ -21,7 +22,7 @@ TokenRows::TokenRows(Parameters& parameters, WeightId table, const std::vector<I
 TokenRows TokenRows::tied_use(Parameters& parameters, WeightId table) const {
   TokenRows again = *this;
   again.table_ = table;
-  again.rows_ = parameters.declare_tied_use(parameters.weight(table).parts.front()->site, rows_);
+  again.rows_ = parameters.declare_tied_use(parameters.weight(table).parts.front()->node, rows_);
   return again;
 }
 
@@ -36,7 +37,7 @@ void TokenRows::write_into_table(const Pass& pass) const {
 void TokenRows::backward_embedding(const Pass& pass, const Tensor& d_out) const {
   const auto [d_rows, write] = pass.parameters.gradient(rows_);
   if (!d_rows) return;
-  // The tokens that have no trained row all have the number of one more, which gets nothing.
+  // Every token with no trained row has the index `count`, which is skipped as padding is.
   const Index count = d_rows.size(0);
   const Arena::Scope scope(pass.context.workspace());
   const Tensor sums =

@@ -5,12 +5,12 @@
 namespace turnout {
 
 /// Trained rows of a frozen embedding or head, as PEFT's `trainable_token_indices`. They replace
-/// the table's own rows before each use, so the table's products stay as they are.
+/// the table's own rows before each use, so the kernels need no special case.
 class TokenRows {
  public:
   /// Row i is that of token `ids[i]`.
   TokenRows(Parameters& parameters, WeightId table, const std::vector<Index>& ids);
-  /// For a head that is tied to the embedding.
+  /// The same rows, for an LM head that is tied to the embedding.
   TokenRows tied_use(Parameters& parameters, WeightId table) const;
 
   WeightId weight() const { return rows_; }

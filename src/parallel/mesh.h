@@ -15,10 +15,10 @@ constexpr std::array<std::string_view, 4> kAxisNames{"stage", "data", "fsdp", "e
 
 constexpr std::string_view name_of(Axis axis) { return kAxisNames[static_cast<int>(axis)]; }
 
-/// From major to minor.
+/// A list of mesh axes, from major to minor.
 using Axes = std::vector<Axis>;
 
-/// Those that the batch is split over, which are also those that can split a tensor.
+/// The axes that the batch is split over. They are also those that can shard a tensor.
 Axes batch_axes();
 
 /// Ranks on a grid, row-major.
@@ -31,11 +31,11 @@ struct Mesh {
   Index ranks() const { return size(Axis::stage) * stride(Axis::stage); }
 
   Index index(Index rank, Axis axis) const { return rank / stride(axis) % size(axis); }
-  /// Row-major over these axes.
+  /// The rank's position in the sub-grid of these axes, counted row-major.
   Index index(Index rank, const Axes& axes) const;
   /// The rank that differs from `rank` only in being at `position` on the axis.
   Index moved(Index rank, Axis axis, Index position) const;
-  /// Those that differ from `rank` only along these axes, by index.
+  /// The process group: the ranks that differ from `rank` only along these axes, in order.
   std::vector<Index> group(Index rank, const Axes& axes) const;
 
   /// For example "data=2 expert=4", leaving out axes of one rank.

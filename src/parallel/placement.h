@@ -13,7 +13,9 @@ Range slice_of(const Mesh& mesh, Index rank, Index size, const Axes& axes);
 Index experts_per_rank(const Mesh& mesh, Index experts, const Spec& spec);
 
 /// Where one tensor lives. Each rank of its stage has three parts of it, each within the last:
-/// what it computes with, what it keeps between uses, and what it alone updates and saves.
+///   used    what it computes with: the whole tensor, or under expert parallelism its own experts
+///   stored  what it keeps between uses: its FSDP shard (ZeRO-3)
+///   owned   what it alone updates and saves: its share among that shard's replicas (ZeRO-1)
 class Placement {
  public:
   Placement() = default;
@@ -25,9 +27,9 @@ class Placement {
 
   Box used(Index rank) const;
   Box stored(Index rank) const;
-  /// Positions in `stored`.
+  /// As positions within the stored part.
   Range owned(Index rank) const;
-  /// Those of `owned` that have these offsets.
+  /// The positions of `owned` whose offsets in the whole tensor are in this range.
   Range owned_among(Index rank, Range offsets) const;
 
   /// Ranks whose stored parts make up the used part.
@@ -36,7 +38,7 @@ class Placement {
   /// Ranks whose owned parts make up the stored part.
   Index replicas() const { return mesh_.size(replicated_over_); }
   std::vector<Index> replicas_of(Index rank) const { return mesh_.group(rank, replicated_over_); }
-  /// All of its stage.
+  /// All the ranks of its pipeline stage.
   Range ranks() const;
 
   bool operator==(const Placement&) const = default;

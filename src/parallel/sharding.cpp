@@ -73,11 +73,14 @@ class SpecParser {
   std::set<Axis> seen_;
 };
 
-// Matrices are split by rows, so that each piece lies in few and long runs of memory.
-Spec default_spec(const Shape& shape, const Mesh& mesh) {
-  Spec spec(shape.ndim());
-  if (shape.ndim() == 3 && mesh.size(Axis::expert) > 1) spec[0] = {Axis::expert};
-  if (shape.ndim() >= 2 && mesh.size(Axis::fsdp) > 1) spec[shape.ndim() - 2] = {Axis::fsdp};
+// Matrices are sharded by output rows, so that each shard lies in a few long runs of memory.
+Spec default_spec(const std::vector<LogicalAxis>& axes, const Mesh& mesh) {
+  Spec spec;
+  for (const LogicalAxis axis : axes) {
+    Axes& split = spec.emplace_back();
+    if (axis == LogicalAxis::expert && mesh.size(Axis::expert) > 1) split = {Axis::expert};
+    if (axis == LogicalAxis::output && mesh.size(Axis::fsdp) > 1) split = {Axis::fsdp};
+  }
   return spec;
 }
 
@@ -122,9 +125,9 @@ std::vector<Sharding> plan_sharding(const std::vector<NamedShape>& tensors,
   const bool replicates = !rules.patterns.empty() && !rules.fills_from_default;
   std::vector<Sharding> plan;
   plan.reserve(tensors.size());
-  for (const auto& [name, shape] : tensors) {
+  for (const auto& [name, shape, axes] : tensors) {
     plan.push_back(replicates ? Sharding{Spec(shape.ndim()), Sharding::Origin::filled}
-                              : Sharding{default_spec(shape, mesh)});
+                              : Sharding{default_spec(axes, mesh)});
   }
   for (const auto& [pattern, spec] : rules.patterns) {
     bool matches = false;

@@ -21,7 +21,7 @@ std::string format_spec(const Spec& spec);
 /// The `[sharding]` table.
 struct ShardingRules {
   std::map<std::string, Spec> patterns{};  // Globs over parameter names.
-  bool fills_from_default = false;         // Or what they leave out is replicated.
+  bool fills_from_default = false;         // If false, what they leave out is replicated.
 };
 
 struct Sharding {
@@ -29,18 +29,21 @@ struct Sharding {
 
   Spec spec{};  // With an entry for each dimension.
   Origin origin = Origin::by_default;
-  std::string pattern{};  // That gave it.
+  std::string pattern{};  // The one that matched, if the origin is `given`.
 };
 
 std::string_view name_of(Sharding::Origin origin);
 
+/// What a dimension of a parameter means, as in Flax. The default sharding follows from these.
+enum class LogicalAxis : std::uint8_t { expert, output, input, lora_rank, channel };
+
 struct NamedShape {
   std::string_view name;
   Shape shape;
+  std::vector<LogicalAxis> axes;
 };
 
-/// One for each tensor; one of three dimensions is a stack of experts. Refuses a pattern that
-/// matches nothing, or that cannot be kept exactly.
+/// One for each tensor. Refuses a pattern that matches nothing, or that cannot be kept exactly.
 std::vector<Sharding> plan_sharding(const std::vector<NamedShape>& tensors,
                                     const ShardingRules& rules, const Mesh& mesh);
 

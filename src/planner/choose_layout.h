@@ -1,17 +1,12 @@
 #pragma once
 
-#include "hf/config/hf_config.h"
-#include "settings/given.h"
-
-// From settings to a layout.
+#include "model/spec.h"
+#include "planner/config.h"
 
 namespace turnout {
 
-/// The ranks that the settings need at least.
-Index fewest_ranks(const Options& options);
-
-/// With `overlap` off. What cannot work is refused, with the nearest settings that can. Only
-/// training has a batch to divide.
-Layout arrange(const Options& options, const ModelConfig& config, Index ranks, bool trains);
+/// The layout that the settings describe on so many ranks, with `overlap` still off. What cannot
+/// work is refused, with the nearest settings that can.
+Layout choose_layout(const PlannerConfig& config, const ModelSpec& spec, Index ranks);
 
 }  // namespace turnout

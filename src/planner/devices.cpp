@@ -8,8 +8,8 @@
 #include "comm/collectives.h"
 #include "comm/launcher.h"
 #include "core/error.h"
+#include "core/plural.h"
 #include "core/system.h"
-#include "planner/choose_layout.h"
 
 namespace turnout {
 namespace {
@@ -18,7 +18,7 @@ namespace {
 constexpr int kSmsForNccl = 8;
 constexpr Index kMostRanksOnOneGpu = 16;
 
-// None, if there is no library, driver or GPU.
+// Returns none if there is no CUDA library, no driver or no GPU.
 std::vector<GpuInfo> gpus_if_any(GpuKind kind) {
   try {
     return list_gpus(kind);
@@ -34,28 +34,31 @@ bool may_expect_gpu() {
   return has_nvidia_device() || !gpus_if_any(GpuKind::cuda).empty();
 }
 
-GpuRequest request_for(const Options& options, GpuKind kind, int index, Index ranks) {
-  const bool is_fast = options.precision == DType::bf16;
+GpuRequest request_for(const PlannerConfig& config, GpuKind kind, int index, Index ranks) {
+  const bool is_fast = config.precision == DType::bf16;
   return {kind, index, ranks > 1 ? kSmsForNccl : 0, {is_fast, is_fast, is_fast}};
 }
 
-KernelUse use_of(const Options& options, const ModelConfig& config, Purpose purpose) {
-  const AttentionConfig& attention = config.attention;
-  const RouterOptions& router = config.router.options;
-  return {.precision = options.precision,
-          .trains = purpose == Purpose::train,
-          .exchanges_tokens = options.mesh.size(Axis::expert) > 1,
-          .hidden = config.hidden,
-          .expert_width = config.experts > 0 ? config.expert_width : config.dense_width,
-          .experts = config.experts,
+// The attention kernels are checked at the sizes of the first mixer.
+KernelUse use_of(const PlannerConfig& config, const ModelSpec& spec) {
+  const auto first = std::ranges::find_if(
+      spec.layers, [](const LayerSpec& layer) { return layer.mixer.has_value(); });
+  const AttentionShape attention = attention_shape(first->mixer.value());
+  const MoeSpec& moe = spec.moe;
+  return {.precision = config.precision,
+          .trains = config.trains(),
+          .exchanges_tokens = config.parallel.mesh.size(Axis::expert) > 1,
+          .hidden = spec.hidden,
+          .expert_width = moe.experts > 0 ? moe.expert_width : spec.dense_width,
+          .experts = moe.experts,
           .heads = attention.heads,
           .kv_heads = attention.kv_heads,
           .head_dim = attention.head_dim,
           .value_dim = attention.value_dim,
-          .rope_dim = attention.rope.width(),
-          .lora_rank = config.finetune.lora_rank,
-          .gate = purpose == Purpose::train ? router.training : router.evaluation,
-          .vocabulary = config.vocabulary};
+          .rope_dim = attention.rope_dim,
+          .lora_rank = spec.finetune.lora_rank,
+          .gate = config.trains() ? moe.router.training : moe.router.evaluation,
+          .vocabulary = spec.vocabulary};
 }
 
 // Ranks that see the same GPUs take them in turn, so it also suits a launcher that gives each rank
@@ -69,15 +72,15 @@ int assign_gpu(const DeviceSetting& device, const std::vector<GpuInfo>& gpus, Co
     require(device.index.value_or(0) < count, "there is no GPU {}: the last is {}",
             device.index.value_or(0), count - 1);
     require(device.index || alike <= count,
-            "{} ranks run on {}, which has {} GPU{}; start one rank for each GPU", alike,
-            host_name(), count, count == 1 ? "" : "s");
+            "{} ranks run on {}, which has {}; start one rank for each GPU", alike, host_name(),
+            plural(count, "GPU"));
   });
   return device.index.value_or(
       static_cast<int>(std::count(all.begin(), all.begin() + comm.rank(), seen)));
 }
 
 // Collective. Throws an InputError on every rank if one cannot have a GPU.
-Resources open_gpu(const Options& options, const DeviceSetting& device, const Resources& host,
+Resources open_gpu(const PlannerConfig& config, const DeviceSetting& device, const Resources& host,
                    Communicator& comm) {
   const auto gpus = collectively(comm, "finding GPUs", [&] { return list_gpus(*device.gpu); });
   const int index = assign_gpu(device, gpus, comm);
@@ -88,12 +91,12 @@ Resources open_gpu(const Options& options, const DeviceSetting& device, const Re
             "{} processes would share GPU {} of {}, which NCCL does not allow; give each its own, "
             "or start one process with no launcher",
             ranks_on_gpu, index, host_name());
-    return gpu_context(request_for(options, *device.gpu, index, comm.ranks()), host.threads);
+    return gpu_context(request_for(config, *device.gpu, index, comm.ranks()), host.threads);
   });
   const auto free = collectively(comm, "opening GPUs", [&] { return free_gpu_bytes(context); });
   const auto least = static_cast<Index>(std::ranges::min(
       all_gather_values(comm, static_cast<double>(Index{free / ranks_on_gpu}), "comparing GPUs")));
-  return host.on_gpu(options, *device.gpu, context, least,
+  return host.on_gpu(config.hardware, *device.gpu, context, least,
                      ranks_on_gpu > 1 ? PeerAccess::one_device : PeerAccess::nccl);
 }
 
@@ -109,18 +112,19 @@ void require_same_plan(const RunPlan& plan, Communicator& comm) {
 }
 
 void check_kernels(const Resources& resources, const KernelUse& use, Communicator& comm,
-                   const Notify& notify) {
+                   const Log& log) {
   std::string warnings;
   collectively(comm, "checking the GPU's kernels", [&] {
     Context context(resources.backend, resources.threads);
-    check_gpu_kernels(context, use, [&](std::string_view line) { (warnings += line) += '\n'; });
+    check_gpu_kernels(context, use,
+                      Log([&](LogLevel, std::string_view line) { (warnings += line) += '\n'; }));
   });
   std::set<std::string> told;
   for (const std::string& of_rank :
        gather_to_leader(comm, warnings, "checking the GPU's kernels")) {
     std::istringstream lines(of_rank);
     for (std::string line; std::getline(lines, line);) {
-      if (told.insert(line).second) notify(line);
+      if (told.insert(line).second) log.write(LogLevel::warning, line);
     }
   }
 }
@@ -134,9 +138,9 @@ DeviceSetting preferred_device(const std::optional<DeviceSetting>& before, Index
   return device;
 }
 
-std::string too_large_for_gpu(const PlacedRun& placed, const Options& options) {
-  return "warning: this runs on the CPU, because on the GPU " +
-         explain_out_of_memory(*placed.plan, options, placed.resources);
+void warn_too_large_for_gpu(const PlacedRun& placed, const PlannerConfig& config, const Log& log) {
+  log.warning("this runs on the CPU, because on the GPU {}",
+              explain_out_of_memory(*placed.plan, config, placed.resources));
 }
 
 DeviceSetting device_of(const Resources& resources, const DeviceSetting& wanted) {
@@ -145,9 +149,8 @@ DeviceSetting device_of(const Resources& resources, const DeviceSetting& wanted)
 
 }  // namespace
 
-Index local_ranks(const Options& options, Purpose purpose) {
-  const DeviceSetting& device = options.device;
-  const Index ranks = fewest_ranks(options);
+Index local_ranks(const ParallelConfig& parallel, const DeviceSetting& device, Purpose purpose) {
+  const Index ranks = parallel.fewest_ranks();
   if (ranks == 1 || (!device.is_auto && !device.gpu)) return 1;
   if (device.index) {
     if (purpose != Purpose::train) return 1;
@@ -161,29 +164,30 @@ Index local_ranks(const Options& options, Purpose purpose) {
   require(gpus == 0 || purpose != Purpose::train,
           "the mesh {} needs {} GPUs, but this machine has {}; shrink it, or start its ranks on "
           "several machines with mpirun or srun, or here on the CPU with device=cpu and mpirun",
-          options.mesh.to_string(), ranks, gpus);
+          parallel.mesh.to_string(), ranks, gpus);
   return 1;
 }
 
-PlacedRun place_run(const Options& options, const ModelConfig& config, Purpose purpose,
-                    const Resources& host, Communicator& comm, const Notify& notify,
+PlacedRun place_run(const PlannerConfig& config, const ModelSpec& spec, const Resources& host,
+                    Communicator& comm, const Log& log,
                     const std::optional<DeviceSetting>& before) {
-  const bool is_auto = options.device.is_auto;
-  const DeviceSetting device = is_auto ? preferred_device(before, comm.ranks()) : options.device;
+  const bool is_auto = config.hardware.device.is_auto;
+  const DeviceSetting device =
+      is_auto ? preferred_device(before, comm.ranks()) : config.hardware.device;
   const auto plan_on = [&](const Resources& resources) {
-    const auto plan = [&] { return plan_run(options, config, purpose, resources); };
+    const auto plan = [&] { return plan_run(config, spec, resources); };
     return PlacedRun{resources, collectively(comm, "planning", plan), device_of(resources, device)};
   };
   if (!device.gpu) {
     if (is_auto && may_expect_gpu()) {
-      notify("warning: this stays on the CPU, where it ran; device=cuda moves it to the GPU");
+      log.warning("this stays on the CPU, where it ran; device=cuda moves it to the GPU");
     }
     return plan_on(host);
   }
 
   std::optional<Resources> gpu;
   try {
-    gpu = open_gpu(options, device, host, comm);
+    gpu = open_gpu(config, device, host, comm);
   } catch (const InputError& error) {
     if (!is_shared_failure(comm)) throw;
     if (!is_auto) {
@@ -191,7 +195,7 @@ PlacedRun place_run(const Options& options, const ModelConfig& config, Purpose p
                 [&] { refuse("device is {}, but {}", device.to_string(), error.what()); });
     }
     if (before || may_expect_gpu()) {
-      notify(fmt::format("warning: this runs on the CPU, because {}", error.what()));
+      log.warning("this runs on the CPU, because {}", error.what());
     }
     return plan_on(host);
   }
@@ -202,23 +206,23 @@ PlacedRun place_run(const Options& options, const ModelConfig& config, Purpose p
     if (!is_auto) return placed;
     PlacedRun on_cpu = plan_on(host);
     if (on_cpu.plan->fullest().peak() > host.memory_limit) return placed;
-    on_leader(comm, "planning", [&] { notify(too_large_for_gpu(placed, options)); });
+    on_leader(comm, "planning", [&] { warn_too_large_for_gpu(placed, config, log); });
     return on_cpu;
   }
   // A plain kernel may take other workspace than the fast one that it replaces.
-  check_kernels(*gpu, use_of(options, config, purpose), comm, notify);
+  check_kernels(*gpu, use_of(config, spec), comm, log);
   placed = plan_on(*gpu);
   require_same_plan(*placed.plan, comm);
   return placed;
 }
 
-PlacedRun place_on_paper(const Options& options, const ModelConfig& config, const Resources& host,
-                         const Notify& notify) {
+PlacedRun place_without_gpu(const PlannerConfig& config, const ModelSpec& spec,
+                            const Resources& host, const Log& log) {
   const auto plan_on = [&](const Resources& resources) {
-    return PlacedRun{resources, plan_run(options, config, Purpose::train, resources),
-                     device_of(resources, options.device)};
+    return PlacedRun{resources, plan_run(config, spec, resources),
+                     device_of(resources, config.hardware.device)};
   };
-  const DeviceSetting& device = options.device;
+  const DeviceSetting& device = config.hardware.device;
   if (!device.is_auto && !device.gpu) return plan_on(host);
   const GpuKind kind = device.gpu.value_or(GpuKind::cuda);
   const std::vector<GpuInfo> gpus = gpus_if_any(kind);
@@ -232,12 +236,13 @@ PlacedRun place_on_paper(const Options& options, const ModelConfig& config, cons
       index < std::ssize(gpus)
           ? std::max<Index>(gpus[index].total_bytes - kContextBytes, 0) / ranks_on_gpu
           : kNoLimit;
-  const Context context = nominal_gpu_context(request_for(options, kind, index, host.ranks));
-  PlacedRun placed = plan_on(host.on_gpu(
-      options, kind, context, bytes, ranks_on_gpu > 1 ? PeerAccess::one_device : PeerAccess::nccl));
+  const Context context = nominal_gpu_context(request_for(config, kind, index, host.ranks));
+  PlacedRun placed =
+      plan_on(host.on_gpu(config.hardware, kind, context, bytes,
+                          ranks_on_gpu > 1 ? PeerAccess::one_device : PeerAccess::nccl));
   const bool fits = placed.plan->fullest().peak() <= placed.resources.memory_limit;
   if (fits || !device.is_auto) return placed;
-  notify(too_large_for_gpu(placed, options));
+  warn_too_large_for_gpu(placed, config, log);
   return plan_on(host);
 }
 

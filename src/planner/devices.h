@@ -1,6 +1,6 @@
 #pragma once
 
-#include "core/notify.h"
+#include "core/log.h"
 #include "planner/fit.h"
 
 // Choosing where a run computes.
@@ -9,7 +9,7 @@ namespace turnout {
 
 /// How many threads one process starts as ranks: one for each rank of the mesh, if each can have a
 /// GPU, and else 1. Training refuses a machine that has some, but too few.
-Index local_ranks(const Options& options, Purpose purpose);
+Index local_ranks(const ParallelConfig& parallel, const DeviceSetting& device, Purpose purpose);
 
 struct PlacedRun {
   Resources resources;
@@ -20,12 +20,12 @@ struct PlacedRun {
 /// Collective. Opens each rank's GPU, checks the kernels that the run will use, and plans it there.
 /// With `device=auto` it takes the CPU instead if a rank has no GPU or the run does not fit, or if
 /// that is where it ran `before`. `host` is the CPU's resources.
-PlacedRun place_run(const Options& options, const ModelConfig& config, Purpose purpose,
-                    const Resources& host, Communicator& comm, const Notify& notify,
+PlacedRun place_run(const PlannerConfig& config, const ModelSpec& spec, const Resources& host,
+                    Communicator& comm, const Log& log,
                     const std::optional<DeviceSetting>& before = {});
 
 /// The same choice for `turnout plan`, which opens no GPU and needs none.
-PlacedRun place_on_paper(const Options& options, const ModelConfig& config, const Resources& host,
-                         const Notify& notify);
+PlacedRun place_without_gpu(const PlannerConfig& config, const ModelSpec& spec,
+                            const Resources& host, const Log& log);
 
 }  // namespace turnout

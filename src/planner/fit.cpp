@@ -11,35 +11,35 @@
 namespace turnout {
 namespace {
 
-// 2 if any routing fits, 1 if balanced routing does, else 0.
+// Returns 2 if any routing fits, 1 if balanced routing does, else 0.
 int fit_of(const RunPlan& plan, Index limit) {
   return plan.worst_case_bytes() <= limit ? 2 : plan.fullest().peak() <= limit ? 1 : 0;
 }
 
 }  // namespace
 
-std::string limit_of(const Options& options, const Resources& resources) {
-  if (resources.gpu && resources.memory_limit != options.memory_limit) {
+std::string limit_of(const HardwareConfig& hardware, const Resources& resources) {
+  if (resources.gpu && resources.memory_limit != hardware.memory_limit) {
     return fmt::format("the GPU has {} free{}", format_bytes(resources.memory_limit),
                        resources.ranks > 1 ? " for a rank" : "");
   }
   return fmt::format("{} {}",
-                     options.memory_limit != kUnset ? "memory_limit is"
+                     hardware.memory_limit ? "memory_limit is"
                      : resources.ranks > 1
                          ? "the default memory_limit, a rank's share of its machine, is"
                          : "the default memory_limit, all that the machine allows, is",
                      format_bytes(resources.memory_limit));
 }
 
-Resources Resources::of(const Options& options, Communicator& comm) {
+Resources Resources::of(const HardwareConfig& hardware, Communicator& comm) {
   const HostShare share = share_of_host(comm, default_thread_count());
-  return {comm.ranks(), options.threads > 0 ? static_cast<int>(options.threads) : share.threads,
-          options.memory_limit != kUnset ? options.memory_limit : share.memory_bytes};
+  return {comm.ranks(), hardware.threads > 0 ? static_cast<int>(hardware.threads) : share.threads,
+          hardware.memory_limit.value_or(share.memory_bytes)};
 }
 
-Resources Resources::on_gpu(const Options& options, GpuKind kind, const Context& context,
+Resources Resources::on_gpu(const HardwareConfig& hardware, GpuKind kind, const Context& context,
                             Index free_bytes, PeerAccess access) const {
-  const Index limit = options.memory_limit != kUnset ? options.memory_limit : kNoLimit;
+  const Index limit = hardware.memory_limit.value_or(kNoLimit);
   return {ranks, threads, std::min(limit, free_bytes), data_bytes, context.shared_backend(),
           kind,  access};
 }
@@ -54,22 +54,22 @@ Index Resources::process_bytes() const {
   return data_bytes + (ranks > 1 ? kRankProcess : kLoneProcess);
 }
 
-std::shared_ptr<const RunPlan> plan_run(const Options& options, const ModelConfig& config,
-                                        Purpose purpose, const Resources& resources) {
-  RunShape shape{.engine = {purpose, options.precision, resources.threads,
-                            options.longest_sequence(), options.remat,
-                            arrange(options, config, resources.ranks, purpose == Purpose::train),
-                            resources.backend, options.seq_len},
-                 .microbatch = options.microbatch,
-                 .process_bytes = resources.process_bytes()};
+std::shared_ptr<const RunPlan> plan_run(const PlannerConfig& config, const ModelSpec& spec,
+                                        const Resources& resources) {
+  RunShape shape{
+      .engine = {config.purpose, config.precision, resources.threads, config.longest_sequence(),
+                 config.remat, choose_layout(config, spec, resources.ranks), resources.backend,
+                 config.seq_len},
+      .microbatch = config.microbatch,
+      .process_bytes = resources.process_bytes()};
   Layout& layout = shape.engine.layout;
   const auto plan_with = [&](bool overlap) {
     layout.pipeline.overlap = overlap;
-    return std::make_shared<const RunPlan>(config, shape);
+    return std::make_shared<const RunPlan>(spec, shape);
   };
-  if (purpose != Purpose::train) return plan_with(false);
-  shape.microbatches = layout.microbatches_in(options.batch, options.microbatch);
-  if (options.overlap) return plan_with(*options.overlap);
+  if (!config.trains()) return plan_with(false);
+  shape.microbatches = layout.microbatches_in(config.batch, config.microbatch);
+  if (config.parallel.overlap) return plan_with(*config.parallel.overlap);
   if (layout.mesh.size(Axis::expert) == 1 || shape.microbatches == 1 ||
       layout.pipeline.zero_bubble) {
     return plan_with(false);

@@ -2,8 +2,9 @@
 
 #include <limits>
 
+#include "core/log.h"
+#include "planner/config.h"
 #include "planner/run_plan.h"
-#include "settings/given.h"
 
 // Choosing a plan for the machines at hand, and saying what is wrong with one.
 
@@ -11,39 +12,40 @@ namespace turnout {
 
 constexpr Index kNoLimit = std::numeric_limits<Index>::max();
 
-/// What the settings leave to the surroundings.
+/// What the machines offer a run.
 struct Resources {
   Index ranks = 1;
   int threads = 1;
   Index memory_limit = kNoLimit;  // For each rank.
   Index data_bytes = 0;
   std::shared_ptr<Backend> backend = cpu_backend();
-  std::optional<GpuKind> gpu{};  // If so, the limit and the plan are of its memory.
+  std::optional<GpuKind> gpu{};  // If set, the limit and the plan are of the GPU's memory.
   PeerAccess peer_access = PeerAccess::nccl;
 
   /// Collective. `threads` and `memory_limit` are the settings', or else this rank's share.
-  static Resources of(const Options& options, Communicator& comm);
+  static Resources of(const HardwareConfig& hardware, Communicator& comm);
   /// The same ranks, each on a GPU that has so many bytes for it.
-  Resources on_gpu(const Options& options, GpuKind kind, const Context& context, Index free_bytes,
-                   PeerAccess access) const;
+  Resources on_gpu(const HardwareConfig& hardware, GpuKind kind, const Context& context,
+                   Index free_bytes, PeerAccess access) const;
 
   /// What a rank takes outside its arenas.
   Index process_bytes() const;
 };
 
 /// For example "memory_limit is 8.0 GiB".
-std::string limit_of(const Options& options, const Resources& resources);
+std::string limit_of(const HardwareConfig& hardware, const Resources& resources);
 
-/// Unless told, it overlaps where tokens travel and the memory allows.
-std::shared_ptr<const RunPlan> plan_run(const Options& options, const ModelConfig& config,
-                                        Purpose purpose, const Resources& resources);
+/// Unless `overlap` is set, it overlaps the all-to-all wherever there is one and memory allows.
+std::shared_ptr<const RunPlan> plan_run(const PlannerConfig& config, const ModelSpec& spec,
+                                        const Resources& resources);
 
-/// Empty if the plan fits under balanced routing. Else its largest parts, and settings that fit.
-std::string explain_out_of_memory(const RunPlan& plan, const Options& options,
+/// Returns nothing if the plan fits under balanced routing. Otherwise it names what takes the most
+/// memory, and settings that would fit.
+std::string explain_out_of_memory(const RunPlan& plan, const PlannerConfig& config,
                                   const Resources& resources);
 
-/// Each starts with "warning: ".
-std::vector<std::string> warnings_about(const RunPlan& plan, const Options& options,
-                                        const Resources& resources);
+/// Warns of a layout that works, but wastes memory or ranks, or may run out of memory.
+void log_layout_warnings(const RunPlan& plan, const HardwareConfig& hardware,
+                         const Resources& resources, const Log& log);
 
 }  // namespace turnout

@@ -8,7 +8,7 @@
 namespace turnout {
 namespace {
 
-std::optional<std::string> warning_of_replicas(const RunPlan& plan) {
+void warn_of_replicas(const RunPlan& plan, const Log& log) {
   constexpr Index kAlwaysLarge = Index{1} << 24;
   constexpr std::size_t kMostNamed = 3;
   const Index large = std::min(plan.parameters().count() / 100, kAlwaysLarge);
@@ -27,7 +27,7 @@ std::optional<std::string> warning_of_replicas(const RunPlan& plan) {
     left.push_back(&parameter);
     bytes_on_stage[parameter.placement.stage()] += bytes_of(parameter);
   }
-  if (left.empty()) return std::nullopt;
+  if (left.empty()) return;
   std::ranges::stable_sort(left, std::greater{}, [&](const auto* each) { return bytes_of(*each); });
   std::vector<std::string> named;
   for (std::size_t i = 0; i < std::min(left.size(), kMostNamed); ++i) {
@@ -35,8 +35,8 @@ std::optional<std::string> warning_of_replicas(const RunPlan& plan) {
   }
   if (left.size() > kMostNamed)
     named.push_back(fmt::format("and {} more", left.size() - kMostNamed));
-  return fmt::format(
-      "warning: [sharding] leaves large tensors replicated, which costs a rank up to {}: {}; name "
+  log.warning(
+      "[sharding] leaves large tensors replicated, which costs a rank up to {}: {}; name "
       "them, or set sharding_fill=default",
       format_bytes(std::ranges::max(bytes_on_stage)), fmt::join(named, ", "));
 }
@@ -44,56 +44,54 @@ std::optional<std::string> warning_of_replicas(const RunPlan& plan) {
 Index ranks_without_experts(const RunPlan& plan) {
   Index most = 0;
   for (const Index layer : plan.graph().expert_parallel_layers) {
-    const ExpertSplit split{layer, plan.config().experts,
+    const ExpertSplit split{layer, plan.spec().moe.experts,
                             plan.parameters().experts_per_rank(layer)};
     most = std::max(most, plan.layout().mesh.size(Axis::expert) - split.holders());
   }
   return most;
 }
 
-void warn_of_idle_settings(const RunPlan& plan, std::vector<std::string>& warnings) {
+void warn_of_idle_settings(const RunPlan& plan, const Log& log) {
   const Layout& layout = plan.layout();
   for (const auto& [pattern, spec] : layout.sharding.patterns) {
     for (const Axes& axes : spec) {
       const auto lone =
           std::ranges::find(axes, 1, [&](Axis axis) { return layout.mesh.size(axis); });
       if (lone == axes.end() || layout.mesh.ranks() == 1) continue;
-      warnings.push_back(
-          fmt::format("warning: sharding: '{0}' splits over {1}, which has one rank, so nothing is "
-                      "split there; set mesh.{1}",
-                      pattern, name_of(*lone)));
+      log.warning(
+          "sharding: '{0}' splits over {1}, which has one rank, so nothing is "
+          "split there; set mesh.{1}",
+          pattern, name_of(*lone));
     }
   }
   if (layout.pipeline.zero_bubble && layout.pipeline.stages == 1) {
-    warnings.emplace_back(
-        "warning: pipeline.schedule=zero_bubble only takes memory without mesh.stage");
+    log.warning("pipeline.schedule=zero_bubble only takes memory without mesh.stage");
   }
   if (layout.pipeline.overlap && plan.graph().expert_parallel_layers.empty()) {
-    warnings.emplace_back("warning: overlap has no tokens to hide, because none travel to experts");
+    log.warning("overlap has no all-to-all to hide, because no layer is expert-parallel");
   }
 }
 
 }  // namespace
 
-std::vector<std::string> warnings_about(const RunPlan& plan, const Options& options,
-                                        const Resources& resources) {
-  std::vector<std::string> warnings;
-  if (const auto warning = warning_of_replicas(plan)) warnings.push_back(*warning);
-  warn_of_idle_settings(plan, warnings);
+void log_layout_warnings(const RunPlan& plan, const HardwareConfig& hardware,
+                         const Resources& resources, const Log& log) {
+  warn_of_replicas(plan, log);
+  warn_of_idle_settings(plan, log);
   if (const Index idle = ranks_without_experts(plan); idle > 0) {
-    warnings.push_back(fmt::format(
-        "warning: {} experts over mesh.expert={} leave {} of those ranks with none; a divisor of "
+    log.warning(
+        "{} experts over mesh.expert={} leave {} of those ranks with none; a divisor of "
         "{} would share them evenly",
-        plan.config().experts, plan.layout().mesh.size(Axis::expert), idle, plan.config().experts));
+        plan.spec().moe.experts, plan.layout().mesh.size(Axis::expert), idle,
+        plan.spec().moe.experts);
   }
   if (plan.fullest().peak() <= resources.memory_limit &&
       plan.worst_case_bytes() > resources.memory_limit) {
-    warnings.push_back(fmt::format(
-        "warning: the worst routing would need {} on a rank, but {}; if routing comes to need more "
+    log.warning(
+        "the worst routing would need {} on a rank, but {}; if routing comes to need more "
         "than that, the run saves and stops",
-        format_bytes(plan.worst_case_bytes()), limit_of(options, resources)));
+        format_bytes(plan.worst_case_bytes()), limit_of(hardware, resources));
   }
-  return warnings;
 }
 
 }  // namespace turnout

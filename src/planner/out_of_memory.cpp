@@ -17,17 +17,19 @@ std::string setting_of(Axis axis) { return fmt::format("mesh.{}", name_of(axis))
 // Tries ever larger changes, each on top of those before.
 class RemedySearch {
  public:
-  RemedySearch(const RunPlan& plan, Options options, const Resources& resources)
-      : plan_(plan), options_(std::move(options)), resources_(resources) {
-    options_.mesh = plan.layout().mesh;
+  RemedySearch(const RunPlan& plan, PlannerConfig config, const Resources& resources)
+      : plan_(plan), config_(std::move(config)), resources_(resources) {
+    config_.parallel.mesh = plan.layout().mesh;
+    config_.parallel.data_takes_rest = false;
   }
 
   std::string find() {
-    const bool found = change_sharding() || change_schedule() || shrink_passes() || add_ranks();
+    const bool found =
+        change_sharding() || change_schedule() || shrink_microbatches() || add_ranks();
     const std::string cutting =
-        options_.max_len > options_.seq_len
+        config_.max_len > config_.seq_len
             ? fmt::format(". The longest chat has {} tokens; a lower max_len cuts it",
-                          options_.max_len)
+                          config_.max_len)
             : "";
     if (!found) return "use a smaller model or seq_len, or more memory" + cutting;
     std::vector<std::string> words;
@@ -42,15 +44,14 @@ class RemedySearch {
   }
 
  private:
-  Index& mesh_size(Axis axis) { return options_.mesh.size(axis); }
+  Index& mesh_size(Axis axis) { return config_.parallel.mesh.size(axis); }
 
   // Keeps a change only if it helps. Returns whether the run now fits.
   bool attempt(const std::map<std::string, std::string>& changes, FunctionRef<void()> apply) {
-    const std::pair before(options_, resources_);
+    const std::pair before(config_, resources_);
     apply();
     try {
-      const Purpose purpose = plan_.shape().engine.purpose;
-      const Index bytes = plan_run(options_, plan_.config(), purpose, resources_)->fullest().peak();
+      const Index bytes = plan_run(config_, plan_.spec(), resources_)->fullest().peak();
       if (bytes < bytes_ || resources_.ranks > before.second.ranks) {
         bytes_ = bytes;
         for (const auto& [name, value] : changes) changes_[name] = value;
@@ -58,14 +59,14 @@ class RemedySearch {
       }
     } catch (const InputError&) {  // NOLINT(bugprone-empty-catch): then it is no remedy.
     }
-    std::tie(options_, resources_) = before;
+    std::tie(config_, resources_) = before;
     return false;
   }
 
-  // Whole experts cost less than slices, which must be gathered, until the worst routing gets
-  // worse.
+  // Expert parallelism costs less than FSDP, whose shards must be gathered. But once a rank has
+  // fewer than top_k experts, more of it only makes the worst routing worse.
   bool can_spread_experts() {
-    return 2 * mesh_size(Axis::expert) * plan_.config().top_k <= plan_.config().experts;
+    return 2 * mesh_size(Axis::expert) * plan_.spec().moe.top_k <= plan_.spec().moe.experts;
   }
 
   bool move_from_data(Axis axis, Index factor) {
@@ -78,55 +79,57 @@ class RemedySearch {
   }
 
   bool change_sharding() {
-    if (!options_.sharding.empty() &&
-        (attempt({{"sharding_fill", "default"}}, [&] { options_.sharding_fill = "default"; }) ||
-         attempt({{"no [sharding] table", ""}}, [&] { options_.sharding.clear(); }))) {
+    if (!config_.parallel.sharding.patterns.empty() &&
+        (attempt({{"sharding_fill", "default"}},
+                 [&] { config_.parallel.sharding.fills_from_default = true; }) ||
+         attempt({{"no [sharding] table", ""}},
+                 [&] { config_.parallel.sharding.patterns.clear(); }))) {
       return true;
     }
-    const Index spare = plan_.config().experts / plan_.config().top_k / mesh_size(Axis::expert);
+    const Index spare = plan_.spec().moe.experts / plan_.spec().moe.top_k / mesh_size(Axis::expert);
     const Index factor = std::gcd(mesh_size(Axis::data), std::max<Index>(spare, 1));
     return (factor > 1 && move_from_data(Axis::expert, factor)) ||
            (mesh_size(Axis::data) > 1 && move_from_data(Axis::fsdp, mesh_size(Axis::data)));
   }
 
   bool change_schedule() {
-    return (options_.overlap == true &&
-            attempt({{"overlap", "false"}}, [&] { options_.overlap = false; })) ||
-           (options_.pipeline_schedule != "1f1b" &&
+    return (config_.parallel.overlap == true &&
+            attempt({{"overlap", "false"}}, [&] { config_.parallel.overlap = false; })) ||
+           (config_.parallel.schedule != PipelineSchedule::one_f_one_b &&
             attempt({{"pipeline.schedule", "1f1b"}},
-                    [&] { options_.pipeline_schedule = "1f1b"; })) ||
-           (options_.pipeline_chunks > 1 &&
-            attempt({{"pipeline.chunks", "1"}}, [&] { options_.pipeline_chunks = 1; }));
+                    [&] { config_.parallel.schedule = PipelineSchedule::one_f_one_b; })) ||
+           (config_.parallel.chunks > 1 &&
+            attempt({{"pipeline.chunks", "1"}}, [&] { config_.parallel.chunks = 1; }));
   }
 
-  bool shrink_passes() {
-    const Index each = options_.microbatch * plan_.shape().microbatches;
-    for (Index size = options_.microbatch; size > 1;) {
+  bool shrink_microbatches() {
+    const Index each = config_.microbatch * plan_.shape().microbatches;
+    for (Index size = config_.microbatch; size > 1;) {
       size = largest_divisor(each, size / 2);
-      if (attempt({{"microbatch", std::to_string(size)}}, [&] { options_.microbatch = size; })) {
+      if (attempt({{"microbatch", std::to_string(size)}}, [&] { config_.microbatch = size; })) {
         return true;
       }
     }
-    return attempt({{"remat.layers", "true"}}, [&] { options_.remat.layers = true; });
+    return attempt({{"remat.layers", "true"}}, [&] { config_.remat.layers = true; });
   }
 
   bool add_ranks() {
     constexpr int kMostDoublings = 12;
     for (int i = 0; i < kMostDoublings; ++i) {
       const Axis axis = can_spread_experts() ? Axis::expert : Axis::fsdp;
-      const Index unit = 2 * options_.mesh.size(batch_axes()) * options_.microbatch;
-      const Index batch = round_up(options_.batch, unit);
+      const Index unit = 2 * config_.parallel.mesh.size(batch_axes()) * config_.microbatch;
+      const Index batch = round_up(config_.batch, unit);
       std::map<std::string, std::string> changes{
           {setting_of(axis), std::to_string(2 * mesh_size(axis))}};
-      if (batch != options_.batch) {
+      if (batch != config_.batch) {
         changes["batch"] = std::to_string(batch);
-        changes["microbatch"] = std::to_string(options_.microbatch);
+        changes["microbatch"] = std::to_string(config_.microbatch);
       }
       const Index before = bytes_;
       const auto apply = [&] {
         mesh_size(axis) *= 2;
         resources_.ranks *= 2;
-        options_.batch = batch;
+        config_.batch = batch;
       };
       if (attempt(changes, apply)) return true;
       if (i > 1 && bytes_ > before - before / 50) break;
@@ -135,7 +138,7 @@ class RemedySearch {
   }
 
   const RunPlan& plan_;
-  Options options_;
+  PlannerConfig config_;
   Resources resources_;
   Index bytes_ = plan_.fullest().peak();
   std::map<std::string, std::string> changes_;
@@ -143,7 +146,7 @@ class RemedySearch {
 
 }  // namespace
 
-std::string explain_out_of_memory(const RunPlan& plan, const Options& options,
+std::string explain_out_of_memory(const RunPlan& plan, const PlannerConfig& config,
                                   const Resources& resources) {
   const RankMemory& memory = plan.fullest();
   if (memory.peak() <= resources.memory_limit) return "";
@@ -158,7 +161,8 @@ std::string explain_out_of_memory(const RunPlan& plan, const Options& options,
   }
   return fmt::format("this needs {}{} ({}), but {}; {}", format_bytes(memory.peak()),
                      resources.ranks > 1 ? " on a rank" : "", fmt::join(largest, ", "),
-                     limit_of(options, resources), RemedySearch(plan, options, resources).find());
+                     limit_of(config.hardware, resources),
+                     RemedySearch(plan, config, resources).find());
 }
 
 }  // namespace turnout

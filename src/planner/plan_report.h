@@ -4,8 +4,8 @@
 
 namespace turnout {
 
-std::string plan_as_text(const RunPlan& plan, std::string_view device, const Forecast& forecast,
-                         const Speeds& speeds);
+std::string plan_as_text(const RunPlan& plan, std::string_view model, std::string_view device,
+                         const Forecast& forecast, const Speeds& speeds);
 std::string plan_as_json(const RunPlan& plan, std::string_view device, const Forecast& forecast,
                          const std::vector<std::string>& warnings);
 

@@ -103,19 +103,19 @@ std::string memory_table(const RunPlan& plan) {
 }
 
 std::string stage_table(const RunPlan& plan, const Forecast& forecast) {
-  std::vector<Cells> table{{"stage", "layers", "live passes", "compute", "sends: tokens", "weights",
-                            "gradients", "pipeline", "in all, a rank and step"}};
+  std::vector<Cells> table{{"stage", "layers", "live micro-batches", "compute", "sends: tokens",
+                            "weights", "gradients", "pipeline", "in all, a rank and step"}};
   const Pipeline& pipeline = plan.layout().pipeline;
   std::vector<std::vector<Index>> layers(pipeline.stages);
-  for (Index block = 0; block < plan.config().blocks(); ++block) {
-    layers[pipeline.stage_of({Node::attention, block})].push_back(block);
+  for (Index block = 0; block < plan.spec().blocks(); ++block) {
+    layers[pipeline.part_of_layer(block) % pipeline.stages].push_back(block);
   }
   for (Index stage = 0; stage < pipeline.stages; ++stage) {
     const Traffic& sent = forecast.traffic[stage];
     table.push_back({std::to_string(stage),
                      layers[stage].empty() ? "none" : format_runs(layers[stage], pipeline.chunks),
                      std::to_string(plan.live_passes(stage).in_flight),
-                     fmt::format("{:.3g} s", forecast.simulation.stages[stage].busy),
+                     format_figure(forecast.simulation.stages[stage].busy) + " s",
                      format_bytes(sent.tokens), format_bytes(sent.weights),
                      format_bytes(sent.gradients), format_bytes(sent.pipeline),
                      format_bytes(sent.total())});
@@ -128,8 +128,8 @@ std::string stage_table(const RunPlan& plan, const Forecast& forecast) {
 std::vector<Index> layers_by_part(const RunPlan& plan) {
   const Pipeline& pipeline = plan.layout().pipeline;
   std::vector<Index> counts(pipeline.parts());
-  for (Index layer = 0; layer < plan.config().layers; ++layer) {
-    ++counts[pipeline.part_of({Node::attention, layer})];
+  for (Index layer = 0; layer < plan.spec().layer_count(); ++layer) {
+    ++counts[pipeline.part_of_layer(layer)];
   }
   return counts;
 }
@@ -153,17 +153,16 @@ std::string describe_layout(const RunPlan& plan) {
   return fmt::format("layout: {}", fmt::join(facts, "; "));
 }
 
-std::string plan_as_text(const RunPlan& plan, std::string_view device, const Forecast& forecast,
-                         const Speeds& speeds) {
+std::string plan_as_text(const RunPlan& plan, std::string_view model, std::string_view device,
+                         const Forecast& forecast, const Speeds& speeds) {
   std::string text =
-      fmt::format("model: {}\ndevice: {}\n{}\n", plan.config().summary(plan.parameters().count()),
-                  device, describe_layout(plan));
+      fmt::format("model: {}\ndevice: {}\n{}\n", model, device, describe_layout(plan));
   text += tensor_table(plan) + memory_table(plan) + stage_table(plan, forecast);
-  return text +
-         fmt::format(
-             "\nIf a rank computes {:g} GFLOP/s and sends {:g} Gbit/s, a step takes {:.3g} s. "
-             "The bubble is {:.1f}%.\n",
-             speeds.gflops, speeds.link_bytes * 8 / 1e9, forecast.seconds, 100 * bubble_of(plan));
+  return text + fmt::format(
+                    "\nIf a rank computes {} GFLOP/s and sends {} Gbit/s, a step takes {} s. "
+                    "The bubble is {:.1f}%.\n",
+                    format_figure(speeds.gflops, 6), format_figure(speeds.link_bytes * 8 / 1e9, 6),
+                    format_figure(forecast.seconds), 100 * bubble_of(plan));
 }
 
 }  // namespace turnout

@@ -3,34 +3,36 @@
 #include <algorithm>
 
 #include "core/error.h"
+#include "core/plural.h"
 #include "nn/moe/expected_load.h"
 
 namespace turnout {
 namespace {
 
 bool takes_the_same(const Parameter& a, const Parameter& b) {
-  return a.kind == b.kind && a.is_frozen == b.is_frozen &&
-         (a.adapts == nullptr) == (b.adapts == nullptr) &&
-         (a.original == nullptr) == (b.original == nullptr) &&
+  return a.is_f32 == b.is_f32 && a.is_trained() == b.is_trained() &&
+         (a.tied_to == nullptr) == (b.tied_to == nullptr) &&
          (a.value_source == nullptr) == (b.value_source == nullptr) && a.placement == b.placement;
 }
 
 }  // namespace
 
-RunPlan::RunPlan(ModelConfig config, RunShape shape)
-    : config_(std::move(config)), shape_(std::move(shape)), ranks_(layout().mesh.ranks()) {
-  constexpr Index kMostTokensInAPass = Index{1} << 24;
+RunPlan::RunPlan(ModelSpec spec, RunShape shape)
+    : spec_(std::move(spec)),
+      shape_(std::move(shape)),
+      model_(parameters_, spec_),
+      ranks_(layout().mesh.ranks()) {
+  constexpr Index kMostTokens = Index{1} << 24;
   const EngineOptions& options = shape_.engine;
-  require(shape_.microbatch * options.positions <= kMostTokensInAPass,
-          "a pass of {} sequences of {} tokens is above the limit of {} tokens; lower microbatch",
-          shape_.microbatch, options.positions, kMostTokensInAPass);
+  require(shape_.microbatch * options.positions <= kMostTokens,
+          "a micro-batch of {} of {} tokens is above the limit of {} tokens; lower microbatch",
+          plural(shape_.microbatch, "sequence"), options.positions, kMostTokens);
   const std::vector<Index> sequence(options.positions);
   for (Index i = 0; i < shape_.microbatch; ++i) batch_.add_document(sequence, 0);
-  batch_.add_mtp_inputs(config_.mtp_depth);
+  batch_.add_mtp_inputs(spec_.mtp_depth);
 
-  const Model declares(parameters_, config_);
   parameters_.place(layout(), 0);
-  graph_ = outline_of(config_, options, parameters_);
+  graph_ = graph_of(model_, options, parameters_);
   for (Index stage = 0; stage < layout().pipeline.stages; ++stage) {
     schedules_.push_back(options.purpose == Purpose::train
                              ? training_schedule(graph_, stage, shape_.microbatches)
@@ -44,7 +46,10 @@ RunPlan::RunPlan(ModelConfig config, RunShape shape)
 void RunPlan::add_state(const Parameter& parameter, Index times) {
   const bool trains = shape_.engine.purpose == Purpose::train && parameter.is_trained();
   const Index element = size_of(parameter.dtype(shape_.engine.precision));
-  const Index master_and_moments = element == 4 ? 8 : 12;
+  // A parameter that is multiplied in bf16 also has an f32 master.
+  const Index master =
+      parameter.dtype(shape_.engine.precision) == DType::f32 ? 0 : size_of(DType::f32);
+  const Index master_and_state = master + Optimizer::state_bytes_per_element();
   const Range holders = parameter.placement.ranks();
   for (Index rank = holders.first; rank < holders.end(); ++rank) {
     RankMemory& memory = ranks_[rank];
@@ -54,9 +59,9 @@ void RunPlan::add_state(const Parameter& parameter, Index times) {
       memory.weights += stored * element;
     }
     if (!trains) continue;
-    memory.gradients += stored * 4;
-    if (parameter.original != nullptr) continue;
-    memory.optimizer += times * parameter.placement.owned(rank).count * master_and_moments;
+    memory.gradients += stored * size_of(DType::f32);
+    if (parameter.tied_to != nullptr) continue;
+    memory.optimizer += times * parameter.placement.owned(rank).count * master_and_state;
   }
 }
 
@@ -85,7 +90,7 @@ void RunPlan::add_working_memory() {
     std::vector<Index> traits{layout().stage_of(rank)};
     for (const Index each : splits) {
       traits.push_back(
-          tile_of(config_.experts, each, layout().mesh.index(rank, Axis::expert)).count);
+          tile_of(spec_.moe.experts, each, layout().mesh.index(rank, Axis::expert)).count);
     }
     RankMemory& memory = ranks_[rank];
     memory.process = shape_.process_bytes;
@@ -97,26 +102,26 @@ void RunPlan::add_working_memory() {
       memory.worst_buffers = alike.worst_buffers;
       continue;
     }
-    Engine engine(config_, shape_.engine, rank);
-    const ArenaSizes usual = measure(engine, balanced_loads(rank));
-    const ArenaSizes worst = splits.empty() ? usual : measure(engine, loads(rank, worst_load));
-    const Index tables = usual.state - memory.weights - memory.gradients - memory.optimizer;
+    Engine engine(spec_, shape_.engine, rank);
+    const ArenaSizes balanced = measure(engine, balanced_loads(rank));
+    const ArenaSizes worst = splits.empty() ? balanced : measure(engine, loads(rank, worst_load));
+    const Index tables = balanced.state - memory.weights - memory.gradients - memory.optimizer;
     expect(tables >= 0);
-    memory.activations = activation_bytes(usual, rank);
-    memory.buffers = usual.buffers() + tables;
+    memory.activations = activation_bytes(balanced, rank);
+    memory.buffers = balanced.buffers() + tables;
     memory.worst_activations = activation_bytes(worst, rank) - memory.activations;
-    memory.worst_buffers = worst.buffers() - usual.buffers();
+    memory.worst_buffers = worst.buffers() - balanced.buffers();
   }
 }
 
 template <class Estimate>
 std::vector<TokenLoad> RunPlan::loads(Index rank, const Estimate& estimate) const {
   const Mesh& mesh = layout().mesh;
-  std::vector<TokenLoad> by_layer(config_.blocks());
+  std::vector<TokenLoad> by_layer(spec_.blocks());
   for (const Index layer : graph_.expert_parallel_layers) {
     by_layer[layer] =
-        estimate({layer, config_.experts, parameters_.experts_per_rank(layer)},
-                 config_.router.options.training, layout().dispatcher, mesh.size(Axis::expert),
+        estimate({layer, spec_.moe.experts, parameters_.experts_per_rank(layer)},
+                 spec_.moe.router.training, layout().dispatcher, mesh.size(Axis::expert),
                  mesh.index(rank, Axis::expert), std::ssize(batch_.tokens));
   }
   return by_layer;
@@ -129,10 +134,10 @@ std::vector<TokenLoad> RunPlan::balanced_loads(Index rank) const {
 // A pass takes its actions in the same order whatever else is in flight, so one is enough.
 ArenaSizes RunPlan::measure(Engine& engine, std::vector<TokenLoad> loads) const {
   engine.assume_loads(std::move(loads));
-  const StepInputs inputs{{std::vector<float>(config_.mtp_depth + 1)}};
+  const StepInputs inputs{{std::vector<float>(spec_.mtp_depth + 1)}};
   const auto run = [&](Purpose purpose) {
     engine.execute(engine.schedule(purpose, 1), {&batch_, 1}, purpose, inputs,
-                   [](const PassState&) {});
+                   [](const PassOutputs&) {});
   };
   run(shape_.engine.purpose);
   if (shape_.engine.purpose == Purpose::train) run(Purpose::score);
@@ -153,7 +158,7 @@ Index RunPlan::worst_case_bytes() const {
 }
 
 ArenaSizes RunPlan::sizes_with(Index rank, std::vector<TokenLoad> loads) const {
-  Engine dry_run(config_, shape_.engine, rank);
+  Engine dry_run(spec_, shape_.engine, rank);
   return measure(dry_run, std::move(loads));
 }
 
@@ -191,7 +196,7 @@ std::unique_ptr<Engine> RunPlan::make_engine(const std::shared_ptr<const RunPlan
       always_fits || plan->shape_.engine.backend->memory().traits.overcommits
           ? plan->sizes_with(rank, plan->loads(rank, worst_load))
           : plan->largest_within(rank, memory_limit);
-  auto engine = std::make_unique<Engine>(plan->config_, plan->shape_.engine, comm, reserved,
+  auto engine = std::make_unique<Engine>(plan->spec_, plan->shape_.engine, comm, reserved,
                                          plan->live_passes(plan->layout().stage_of(rank)));
   if (always_fits) return engine;
   engine->set_guard({plan->balanced_loads(rank), memory_limit,

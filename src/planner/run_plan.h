@@ -7,12 +7,12 @@ namespace turnout {
 
 struct RunShape {
   EngineOptions engine{};
-  Index microbatch = 1;     // Sequences in a pass.
+  Index microbatch = 1;     // In sequences.
   Index microbatches = 1;   // In a step, for each rank.
   Index process_bytes = 0;  // What each rank takes outside its arenas.
 };
 
-/// In bytes, for balanced routing.
+/// A rank's memory in bytes, under balanced routing.
 struct RankMemory {
   Index parameters = 0;  // Elements, not bytes.
   Index weights = 0, gradients = 0, optimizer = 0, activations = 0;
@@ -29,24 +29,25 @@ struct RankMemory {
 /// sizes come from a dry run of the model on its back end, so they cannot drift from a real run's.
 class RunPlan {
  public:
-  RunPlan(ModelConfig config, RunShape shape);
+  RunPlan(ModelSpec spec, RunShape shape);
 
-  const ModelConfig& config() const { return config_; }
+  const ModelSpec& spec() const { return spec_; }
   const RunShape& shape() const { return shape_; }
   const Layout& layout() const { return shape_.engine.layout; }
   const Parameters& parameters() const { return parameters_; }
+  const Model& model() const { return model_; }
   const ModelGraph& graph() const { return graph_; }
-  /// By stage.
+  /// One for each pipeline stage.
   const std::vector<Schedule>& schedules() const { return schedules_; }
   const LivePasses& live_passes(Index stage) const { return live_[stage]; }
   const std::vector<RankMemory>& ranks() const { return ranks_; }
 
   /// The rank with the highest peak.
   const RankMemory& fullest() const;
-  /// Of any rank.
+  /// The highest peak of any rank under the worst routing.
   Index worst_case_bytes() const;
 
-  /// By layer.
+  /// What each layer's dispatch brings a rank under balanced routing.
   std::vector<TokenLoad> balanced_loads(Index rank) const;
 
   /// An engine with room for the worst routing. If that is above `memory_limit`, it has a guard,
@@ -67,14 +68,15 @@ class RunPlan {
   void add_states();
   void add_working_memory();
 
-  ModelConfig config_;
+  ModelSpec spec_;
   RunShape shape_;
   Parameters parameters_;
+  Model model_;
   ModelGraph graph_;
   std::vector<Schedule> schedules_;
   std::vector<LivePasses> live_;
   std::vector<RankMemory> ranks_;
-  TokenBatch batch_;  // Of the right size.
+  TokenBatch batch_;  // A micro-batch of the largest size, for the dry runs.
 };
 
 }  // namespace turnout

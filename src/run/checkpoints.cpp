@@ -8,6 +8,7 @@
 #include "io/checksum.h"
 #include "io/format_version.h"
 #include "io/json.h"
+#include "run/replace_folder.h"
 
 namespace turnout {
 namespace {
@@ -21,7 +22,7 @@ constexpr const char* kCountsKey = "route_counts";
 constexpr const char* kWarnedKey = "warned";
 constexpr std::string_view kPrefix = "step-";
 
-// Covers everything in the state but itself.
+// The checksum covers all of state.json but its own key.
 std::string checksum_of(Json state) {
   state.erase("checksum");
   return Checksum().add(state.dump()).hex();
@@ -76,7 +77,7 @@ Checkpoint verified_share(const Path& folder, const Communicator& comm) {
   }
 }
 
-// Only an InputError means damage.
+// Only an InputError means damage. A file that cannot be read now may be whole.
 Checkpoint verified(const Path& folder, Communicator& comm) {
   return collectively(comm, "checking a checkpoint", [&] {
     Checkpoint checkpoint;
@@ -89,7 +90,7 @@ Checkpoint verified(const Path& folder, Communicator& comm) {
   });
 }
 
-// The names in it that the run did not write, or that have been written to since.
+// A checkpoint's entries that the run did not write, or that have been changed since.
 std::vector<Path> users_entries(const Path& checkpoint) {
   std::error_code unreadable;
   const auto saved_at = fs::last_write_time(checkpoint / kStateFile, unreadable);
@@ -129,6 +130,13 @@ Json checksums_of(const Path& folder, const Writers& writers, Communicator& comm
 
 }  // namespace
 
+std::vector<StoredTensor> stored_state_of(const Optimizer& optimizer) {
+  std::vector<StoredTensor> tensors;
+  for (const auto& [name, parameter, owned] : optimizer.state())
+    tensors.push_back({name, parameter->shape, parameter, owned});
+  return tensors;
+}
+
 bool Checkpoint::exists(const Path& folder) { return fs::exists(folder / kStateFile); }
 
 Path Checkpoint::locate(const Path& path) {
@@ -147,29 +155,24 @@ Path Checkpoint::locate(const Path& path) {
   return all.folder_of(sound);
 }
 
-Checkpoint Checkpoint::find(const Path& path, const Notify& notify, Communicator& comm) {
+Checkpoint Checkpoint::find(const Path& path, const Log& log, Communicator& comm) {
   const Path first = collectively(comm, "finding a checkpoint", [&] { return locate(path); });
   if (first == path) return verified(path, comm);
   const Checkpoints all(first.parent_path());
   const Index sound =
       collectively(comm, "finding a checkpoint", [&] { return all.last_sound_step(); });
-  return all.latest(notify, comm, sound).value();
+  return all.latest(log, comm, sound).value();
 }
 
 void Checkpoint::load_into(Engine& engine) const {
   const TensorFiles files(folder, kMomentsStem);
-  for (const StoredTensor& moment : engine.optimizer().moments()) {
+  for (const StoredTensor& moment : stored_state_of(engine.optimizer())) {
     files.read(moment, engine.comm().rank());
   }
   require(route_counts.empty() || route_counts.size() == engine.route_counts().size(),
           "{}: its {} do not fit the model; restore it", (folder / kStateFile).string(),
           kCountsKey);
   if (!route_counts.empty()) engine.set_route_counts(route_counts);
-}
-
-ModelSource open_start(const Options& options, ModelPart part) {
-  return ModelSource::open(
-      options.from.empty() ? options.model : Checkpoint::locate(options.from).string(), part);
 }
 
 std::map<Index, Path> Checkpoints::list() const {
@@ -205,7 +208,7 @@ Path Checkpoints::folder_of(Index step) const {
   return folder_ / fmt::format("{}{:08}", kPrefix, step);
 }
 
-std::optional<Checkpoint> Checkpoints::latest(const Notify& notify, Communicator& comm,
+std::optional<Checkpoint> Checkpoints::latest(const Log& log, Communicator& comm,
                                               Index up_to) const {
   std::vector<std::string> damage;
   for (auto all = list(); !all.empty(); all.erase(std::prev(all.end()))) {
@@ -216,8 +219,8 @@ std::optional<Checkpoint> Checkpoints::latest(const Notify& notify, Communicator
       require(checkpoint.position.step == step, "{}: it holds step {}; restore its name",
               folder.string(), checkpoint.position.step);
       for (const std::string& cause : damage) {
-        notify(fmt::format("warning: going back to step {}, past a damaged checkpoint: {}",
-                           checkpoint.position.step, cause));
+        log.warning("going back to step {}, past a damaged checkpoint: {}",
+                    checkpoint.position.step, cause);
       }
       return checkpoint;
     } catch (const NewerFormat&) {
@@ -245,8 +248,8 @@ void Checkpoints::save(const RunRecord& record, const RunPosition& position,
   replace_folder(comm, folder_of(position.step), [&](const Path& folder) {
     Writers writers =
         source.write(comm, folder, engine.parameters(), StoredType::f32, WeightForm::checkpoint);
-    writers.merge(write_tensor_files(comm, folder, kMomentsStem, engine.optimizer().moments(),
-                                     StoredType::f32));
+    writers.merge(write_tensor_files(comm, folder, kMomentsStem,
+                                     stored_state_of(engine.optimizer()), StoredType::f32));
     on_leader(comm, "saving", [&] { record.write(folder / RunRecord::kFile); });
     Json state = {{kFormatVersionKey, kCheckpointVersion},
                   {"step", position.step},

@@ -3,14 +3,14 @@
 #include <limits>
 #include <optional>
 
-#include "core/notify.h"
+#include "core/log.h"
 #include "hf/source.h"
 #include "optim/learning_rate.h"
 #include "run/divergence.h"
 #include "run/run_record.h"
 #include "runtime/engine.h"
 
-// docs/formats.md describes what is stored.
+// docs/dev/formats.md describes what is stored.
 
 namespace turnout {
 
@@ -20,7 +20,7 @@ struct RunPosition {
   RateState rate{};
   std::set<std::string> warned{};  // See LoadMonitor.
   DivergenceDetector watch{};
-  /// Of the last checkpoint whose weights were sound. It is kept until there is a later one.
+  /// The step of the last checkpoint whose weights were sound. It is kept until a later one is.
   Index sound_step = 0;
 };
 
@@ -28,21 +28,21 @@ struct RunPosition {
 struct Checkpoint {
   Path folder;
   RunPosition position;
-  std::vector<Index> route_counts;  // Empty unless the balance loss needs them.
+  std::vector<Index> route_counts;  // Empty unless the auxiliary loss needs them.
 
   /// Collective. `path` is a run's folder, its checkpoints folder, or one checkpoint. Of several it
   /// takes the latest that is sound.
-  static Checkpoint find(const Path& path, const Notify& notify, Communicator& comm);
+  static Checkpoint find(const Path& path, const Log& log, Communicator& comm);
   static bool exists(const Path& folder);
   /// The folder that `find` would try first. Nothing is read.
   static Path locate(const Path& path);
   RunRecord record() const { return RunRecord::read(folder / RunRecord::kFile); }
-  /// All but the weights.
+  /// Loads the optimiser's state and the route counts. ModelSource loads the weights.
   void load_into(Engine& engine) const;
 };
 
-/// What `model` or `from` names, to look at. A checkpoint is not verified.
-ModelSource open_start(const Options& options, ModelPart part);
+/// The optimiser's state, as the tensors of a checkpoint.
+std::vector<StoredTensor> stored_state_of(const Optimizer& optimizer);
 
 /// A run's `checkpoints` folder.
 class Checkpoints {
@@ -51,16 +51,16 @@ class Checkpoints {
 
   explicit Checkpoints(Path folder) : folder_(std::move(folder)) {}
 
-  /// By step, whether intact or not.
+  /// The checkpoints by step, whether they are intact or not.
   std::map<Index, Path> list() const;
-  /// Of those; 0 if there is none.
+  /// Returns 0 if there is no checkpoint.
   Index last_step() const;
-  /// The same, but for those that were saved within a spike.
+  /// The same, leaving out checkpoints that were saved within a loss spike.
   Index last_sound_step() const;
   Path folder_of(Index step) const;
   /// Collective. The latest that is intact; damaged ones are reported. Refuses if there are only
   /// damaged ones.
-  std::optional<Checkpoint> latest(const Notify& notify, Communicator& comm,
+  std::optional<Checkpoint> latest(const Log& log, Communicator& comm,
                                    Index up_to = std::numeric_limits<Index>::max()) const;
   /// Renames those past `step`, so that they are neither used nor lost. `why` starts their names.
   void set_aside_after(Index step, const std::string& why) const;

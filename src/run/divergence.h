@@ -8,7 +8,7 @@ namespace turnout {
 /// proves nothing: the weights are at fault only if they now also do worse on a batch from before
 /// the rise. That difference is their damage. docs/runs.md gives the rules.
 struct DivergenceDetector {
-  double mean = 0;   // Of the losses, with a decay of 0.9.
+  double mean = 0;   // The moving average of the loss: 0.9 · mean + 0.1 · loss.
   double level = 0;  // The lowest mean since the data last became harder.
   /// The last step at which the mean was near the level, and its loss. It is 0 before the first.
   Index calm_step = 0;
@@ -16,7 +16,7 @@ struct DivergenceDetector {
   /// For how many steps the mean has been raised, or in a spike, and the loss far too high.
   Index raised_steps = 0, spike_steps = 0, soaring_steps = 0;
 
-  /// After each step, with its loss before the update.
+  /// Call it after each step, with the loss from before the update.
   void note(Index step, double loss, double max_rise);
   /// Whether it is time to measure the damage.
   bool wants_probe(double max_rise) const;

@@ -8,6 +8,7 @@
 #include "io/atomic.h"
 #include "io/checksum.h"
 #include "io/json.h"
+#include "run/replace_folder.h"
 
 namespace turnout {
 namespace {
@@ -29,7 +30,8 @@ bool is_weights(const std::string& name) {
          fnmatch("model-*-of-*.safetensors", rest.c_str(), FNM_PATHNAME) == 0;
 }
 
-// Their paths within it, sorted. Links are not followed, and an empty folder counts as a file.
+// Paths relative to the folder, sorted. Links are not followed, and an empty folder counts as a
+// file.
 std::set<std::string> files_below(const Path& folder) {
   std::set<std::string> names;
   if (!fs::is_directory(folder)) return names;
@@ -44,7 +46,7 @@ std::string checksum_of_file(const Path& file) {
   return fs::is_regular_file(file) ? Checksum().add_file(file).hex() : "";
 }
 
-// Of what each rank has summed.
+// A checksum of every rank's own checksum, in the order of the ranks.
 std::string joint_checksum(Communicator& comm, FunctionRef<void(Checksum&)> add_own) {
   Checksum own, all;
   collectively(comm, "exporting", [&] { add_own(own); });
@@ -71,7 +73,7 @@ std::array<std::string, 2> checksums_of_weights(Communicator& comm, const Path& 
   return {fmt::format("{:016x}", sum), chained};
 }
 
-// A piece at a time, because the host may have to download it.
+// It goes a piece at a time, because the host may have to download it from a GPU.
 void add_master(const Parameter& parameter, Checksum& checksum) {
   constexpr Index kPieceElements = Index{1} << 24;
   const Index elements = parameter.master.elements();
@@ -105,7 +107,7 @@ class EarlierResult {
 
   // What the user added stays. So does a file that they changed, unless the run's own version of it
   // has changed too. That file, and weights that the run did not write, go to a folder beside it.
-  void keep_users_files(const Path& staging, const Json& written, const Notify& notify) const {
+  void keep_users_files(const Path& staging, const Json& written, const Log& log) const {
     std::vector<std::string> displaced;
     for (const std::string& name : files_below(folder_)) {
       if (is_another_runs_) displaced.push_back(name);
@@ -123,9 +125,8 @@ class EarlierResult {
     if (displaced.empty()) return;
     const Path aside = unused_name(folder_.string() + "-kept");
     for (const std::string& name : displaced) copy_entry(folder_ / name, aside / name);
-    notify(fmt::format("{}: {} may not be this run's own, and {} kept in {}", folder_.string(),
-                       fmt::join(displaced, ", "), displaced.size() > 1 ? "are" : "is",
-                       aside.string()));
+    log.info("{}: {} may not be this run's own, and {} kept in {}", folder_.string(),
+             fmt::join(displaced, ", "), displaced.size() > 1 ? "are" : "is", aside.string());
   }
 
  private:
@@ -148,7 +149,7 @@ Path place_of_result(Path folder) {
   return folder;
 }
 
-// The first release kept no list, and its notes have no other files.
+// The first release kept no list of exports, and its notes have no `other_files`.
 bool is_own_result(const Path& result) {
   const Json note = note_in(result);
   const Path list = result.parent_path() / kExportsFile;
@@ -160,7 +161,7 @@ bool is_own_result(const Path& result) {
 }
 
 void export_model(Communicator& comm, const Path& result, const ModelSource& source,
-                  const Parameters& parameters, Index step, StoredType type, const Notify& notify) {
+                  const Parameters& parameters, Index step, StoredType type, const Log& log) {
   const Path folder = collectively(comm, "exporting", [&] { return place_of_result(result); });
   // The step is not enough, because going back to an earlier checkpoint repeats step numbers.
   const std::string weights = joint_checksum(comm, [&](Checksum& own) {
@@ -198,7 +199,7 @@ void export_model(Communicator& comm, const Path& result, const ModelSource& sou
       if (fs::exists(folder))
         fs::permissions(staging, fs::status(folder).permissions() | fs::perms::owner_all);
       EarlierResult(folder, are_weights_ours, are_weights_ours && !is_own)
-          .keep_users_files(staging, written, notify);
+          .keep_users_files(staging, written, log);
       // A kill before the folders are exchanged leaves the earlier one, so that stays listed.
       replace_file(
           result.parent_path() / kExportsFile,

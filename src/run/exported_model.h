@@ -1,6 +1,6 @@
 #pragma once
 
-#include "core/notify.h"
+#include "core/log.h"
 #include "hf/source.h"
 
 // A run's `model` or `adapter` folder.
@@ -20,7 +20,7 @@ bool is_own_result(const Path& result);
 /// Collective. Replaces the folder, unless it already holds these weights in this type. Nothing
 /// that someone has added to it or changed in it is lost.
 void export_model(Communicator& comm, const Path& result, const ModelSource& source,
-                  const Parameters& parameters, Index step, StoredType type, const Notify& notify);
+                  const Parameters& parameters, Index step, StoredType type, const Log& log);
 
 /// The step that the folder was exported at; 0 if it does not say.
 Index exported_step(const Path& folder);

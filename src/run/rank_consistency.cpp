@@ -4,19 +4,21 @@
 #include "comm/world.h"
 #include "core/error.h"
 #include "planner/devices.h"
+#include "settings/table.h"
 
 namespace turnout {
 
 void on_run_ranks(const Settings& settings, Purpose purpose,
                   FunctionRef<void(Communicator&)> work) {
   // Bad settings are refused later, by all the ranks together.
-  Options options;
+  GivenSettings given;
   try {
-    options = parse_options(settings);
+    given = parse_settings(settings);
   } catch (const InputError&) {  // NOLINT(bugprone-empty-catch)
   }
-  Transport* world = join_world(options.comm_timeout);
-  const Index threads = world != nullptr ? 1 : local_ranks(options, purpose);
+  Transport* world = join_world(given.comm_timeout);
+  const Index threads =
+      world != nullptr ? 1 : local_ranks(given.parallel, given.hardware.device, purpose);
   if (threads == 1) return on_ranks(world, work);
   run_on_threads(threads, [&](Transport& transport) { on_ranks(&transport, work); });
 }
@@ -37,10 +39,10 @@ void require_same_facts(Communicator& comm, const std::map<std::string, std::str
   });
 }
 
-void require_same_settings(Communicator& comm, Options options) {
-  options.device.index.reset();
-  std::map<std::string, std::string> texts{{"from", options.from}};
-  for (const Setting& setting : settings_of(options)) {
+void require_same_settings(Communicator& comm, GivenSettings given) {
+  given.hardware.device.index.reset();
+  std::map<std::string, std::string> texts{{"from", given.from}};
+  for (const Setting& setting : settings_table(given)) {
     const bool may_differ = setting.name == "threads" || setting.name == "time_limit" ||
                             setting.on_resume == OnResume::compare_content;
     if (!may_differ) texts[setting.name] = setting.codec.show();

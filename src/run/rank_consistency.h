@@ -3,7 +3,7 @@
 #include <map>
 
 #include "comm/communicator.h"
-#include "nn/moe/router.h"
+#include "nn/purpose.h"
 #include "settings/given.h"
 
 // Bringing a command's ranks together. Those that were started with other settings, or that see
@@ -18,7 +18,7 @@ void on_run_ranks(const Settings& settings, Purpose purpose, FunctionRef<void(Co
 
 void require_same_facts(Communicator& comm, const std::map<std::string, std::string>& facts);
 
-/// Paths may differ where content is compared.
-void require_same_settings(Communicator& comm, Options options);
+/// Paths may differ where the contents are compared instead.
+void require_same_settings(Communicator& comm, GivenSettings given);
 
 }  // namespace turnout

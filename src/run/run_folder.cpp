@@ -21,8 +21,8 @@ bool has_content(const Path& path) { return fs::exists(path) && !fs::is_empty(pa
 }  // namespace
 
 // A callback or another thread may change the current folder during the run.
-RunFolder::RunFolder(const Path& path, Notify notify, Communicator& comm)
-    : path_(fs::absolute(path)), notify_(std::move(notify)), checkpoints_(path_ / kCheckpoints) {
+RunFolder::RunFolder(const Path& path, Log log, Communicator& comm)
+    : path_(fs::absolute(path)), log_(std::move(log)), checkpoints_(path_ / kCheckpoints) {
   on_leader(comm, "opening out", [&] {
     try {
       refuse_foreign_entries();
@@ -44,7 +44,7 @@ RunFolder::RunFolder(const Path& path, Notify notify, Communicator& comm)
         "share, under the same path",
         path_.string());
   });
-  resumed_ = checkpoints_.latest(notify_, comm);
+  resumed_ = checkpoints_.latest(log_, comm);
   collectively(comm, "opening out", [&] { read_record(); });
   on_leader(comm, "opening out", [&] { recover(); });
 }
@@ -57,8 +57,7 @@ void RunFolder::read_record() {
     refuse("{}. If no later one wrote it, it is damaged: move it away", error.what());
   } catch (const InputError& error) {
     if (!resumed_) throw;
-    notify_(
-        fmt::format("warning: using the checkpoint's copy of {}: {}", kRecordFile, error.what()));
+    log_.warning("using the checkpoint's copy of {}: {}", kRecordFile, error.what());
   }
   if (resumed_) {
     record_ = resumed_->record();
@@ -125,12 +124,12 @@ void RunFolder::create_and_lock() {
   folder_lock_ = open_folder(path_);
   lock(folder_lock_);
   if (lock(metrics_.emplace(path_ / kMetricsFile).descriptor()) == Lock::unsupported) {
-    notify_("warning: this file system has no locks; do not start a second run in the same out");
+    log_.warning("this file system has no locks; do not start a second run in the same out");
   }
   created_.innermost_first = std::move(missing);
 }
 
-// Before the free room is measured: half a checkpoint may be what fills the disk.
+// This runs before the free room is measured, because half a checkpoint may be what fills the disk.
 void RunFolder::recover() const {
   if (!record_) return;
   for (const char* name : {result_name(false), result_name(true), kRecordFile, kExportsFile}) {
@@ -146,7 +145,7 @@ void RunFolder::begin(const RunRecord& record, Index step) {
   record.write(path_ / kRecordFile);
   metrics_->mirror_to(path_ / "tensorboard", step);
   if (!metrics_->keep_up_to(step)) {
-    notify_(fmt::format("warning: {} lacks steps up to {}", kMetricsFile, step));
+    log_.warning("{} lacks steps up to {}", kMetricsFile, step);
   }
 }
 

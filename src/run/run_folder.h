@@ -16,18 +16,18 @@ class RunFolder {
  public:
   /// Collective. Refuses a folder that is in use, that not all ranks see, or where a run would
   /// overwrite what is not its own.
-  RunFolder(const Path& path, Notify notify, Communicator& comm);
+  RunFolder(const Path& path, Log log, Communicator& comm);
   RunFolder(const RunFolder&) = delete;
   RunFolder& operator=(const RunFolder&) = delete;
 
   const Path& path() const { return path_; }
   Index free_bytes() const;
   const Checkpoints& checkpoints() const { return checkpoints_; }
-  /// Only the leading rank has it, and the lock.
+  /// Only the leading rank has the log, which it also holds the lock through.
   MetricsLog& metrics() { return *metrics_; }
   /// The latest intact checkpoint.
   const std::optional<Checkpoint>& resumed() const { return resumed_; }
-  /// Of the run that is here, if it took a step.
+  /// The record of the run that is here, if that took a step.
   const std::optional<RunRecord>& record() const { return record_; }
 
   /// For the leading rank. Stores the record, and drops whatever came after `step`.
@@ -45,7 +45,7 @@ class RunFolder {
   void read_record();
 
   Path path_;
-  Notify notify_;
+  Log log_;
   Checkpoints checkpoints_;
   Descriptor folder_lock_;
   std::optional<MetricsLog> metrics_;

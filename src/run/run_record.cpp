@@ -27,16 +27,10 @@ std::set<std::string> names_in(const Settings& settings) {
 
 }  // namespace
 
-RunRecord RunRecord::describe(const Settings& given, Options resolved) {
+RunRecord RunRecord::describe(const Settings& given, std::map<std::string, std::string> values) {
   RunRecord record;
   record.given = names_in(given);
-  record.rules = resolved.circumstances.rules;
-  const std::vector<Setting> table = settings_of(resolved);
-  for (const Setting& setting : table) {
-    const auto value = setting.value();
-    if (value && setting.on_resume != OnResume::ignore) record.values.emplace(setting.name, *value);
-  }
-  if (!resolved.from.empty()) record.values.erase("model");
+  record.values = std::move(values);
   return record;
 }
 
@@ -88,8 +82,8 @@ Settings RunRecord::with_its_defaults(Settings settings) const {
   std::set<std::string> decided = names_in(settings);
   if (decided.contains("epochs") || given.contains("epochs")) decided.insert("steps");
   if (decided.contains("from")) decided.insert("model");
-  Options unused;
-  for (const Setting& setting : settings_of(unused)) {
+  GivenSettings unused;
+  for (const Setting& setting : settings_table(unused)) {
     if (setting.on_resume == OnResume::log_afresh) decided.insert(setting.name);
   }
   for (const auto& [name, value] : values) {
@@ -108,16 +102,20 @@ void RunRecord::require_same(const RunRecord& earlier, const std::string& name,
 std::vector<RunRecord::Change> RunRecord::continue_from(const RunRecord& earlier, Index step,
                                                         const Path& out) {
   std::vector<Change> fresh;
-  // A run from before a setting existed was as that setting's default is.
-  Options defaults;
-  defaults.mesh = {};
-  defaults.device.is_auto = false;
-  for (const Setting& setting : settings_of(defaults)) {
+  // A run from before a setting existed behaved as that setting's default does.
+  GivenSettings defaults;
+  defaults.parallel.data_takes_rest = false;
+  defaults.hardware.device.is_auto = false;
+  for (const Setting& setting : settings_table(defaults)) {
     if (setting.on_resume == OnResume::ignore) continue;
     const std::string name(setting.name);
-    const std::string usual = setting.value().value_or("none");
-    const std::string before = value_or(earlier.values, name, name == "model" ? "none" : usual);
     const std::string now = value_or(values, name);
+    // Earlier releases left a value of -1, which Tutel's capacity factor can be, out of the record.
+    const bool was_dropped = now == "-1" && earlier.given.contains(name) == given.contains(name);
+    const std::string before = value_or(earlier.values, name,
+                                        was_dropped       ? now
+                                        : name == "model" ? "none"
+                                                          : setting.value().value_or("none"));
     const bool is_content = setting.on_resume == OnResume::compare_content;
     const bool differs = is_content ? !matches_fingerprint(value_or(earlier.fingerprints, name),
                                                            value_or(fingerprints, name))

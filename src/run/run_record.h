@@ -4,7 +4,7 @@
 #include <set>
 
 #include "io/files.h"
-#include "settings/given.h"
+#include "settings/table.h"
 
 namespace turnout {
 
@@ -17,14 +17,14 @@ struct RunRecord {
     std::string setting, from, to;
   };
 
-  std::map<std::string, std::string> values;        // Of the settings, with defaults filled in.
-  std::set<std::string> given;                      // Those that were not defaults.
+  std::map<std::string, std::string> values;        // Each setting as text, defaults included.
+  std::set<std::string> given;                      // The names that the user gave.
   std::map<std::string, std::string> fingerprints;  // Of what model, data and val_data hold.
-  bool began_trained = false;                       // Or with random weights.
+  bool began_trained = false;                       // False if it began with random weights.
   std::vector<Change> changes;
   int rules = kLatestRules;
 
-  static RunRecord describe(const Settings& given, Options resolved);
+  static RunRecord describe(const Settings& given, std::map<std::string, std::string> values);
   static RunRecord read(const Path& file);
   void write(const Path& file) const;
 

@@ -16,12 +16,12 @@ std::optional<RunRecord> record_in(const Path& folder) {
   return RunRecord::read(folder / RunRecord::kFile);
 }
 
-Options recorded(const RunRecord& record, std::initializer_list<const char*> names) {
+GivenSettings recorded(const RunRecord& record, std::initializer_list<const char*> names) {
   Settings taken;
   for (const char* name : names) {
     if (record.values.contains(name)) taken.emplace(name, record.values.at(name));
   }
-  return parse_options(taken, std::string(RunRecord::kFile) + ": ");
+  return parse_settings(taken, std::string(RunRecord::kFile) + ": ");
 }
 
 bool is_same_place(const std::string& first, const std::string& second) {
@@ -29,8 +29,8 @@ bool is_same_place(const std::string& first, const std::string& second) {
   return first == second || std::filesystem::equivalent(first, second, absent);
 }
 
-// However they are spelt or ordered. If so, they become the run's own, whose order decides its
-// split.
+// Whether these are the run's own paths, however they are spelt or ordered. If so, they are
+// replaced by the run's, whose order decides its split.
 bool take_if_recorded(const RunRecord& record, const char* name, std::vector<std::string>& paths) {
   const auto stored = record.values.find(name);
   if (stored == record.values.end()) return paths.empty();
@@ -50,71 +50,74 @@ bool is_training_command(const Settings& settings) {
 }
 
 // Any other split than the run's would score what it trained on.
-void take_split_of(const RunRecord& record, Options& options) {
-  const Options run = recorded(record, {"seq_len", "max_len", "val_fraction", "data_weights"});
+void take_split_of(const RunRecord& record, GivenSettings& given) {
+  const GivenSettings run =
+      recorded(record, {"seq_len", "max_len", "val_fraction", "data_weights"});
   require(run.val_fraction > 0 || record.fingerprints.contains("val_data"),
           "the run in {0} held nothing out of its data; name other data, or score what it trained "
           "on with 'turnout eval {0} --data ...'",
-          options.out);
-  const auto require_same = [&](const char* name, auto& given, auto own) {
-    require(given == kUnset || given == own,
-            "{} is {}, but the run in {} held its data out with {}; leave it out", name, given,
-            options.out, own);
-    given = own;
+          given.out);
+  const auto take = [&](const char* name, auto& setting, const auto& own) {
+    require(!setting || setting == own,
+            "{} is {}, but the run in {} held its data out with {}; leave it out", name,
+            setting.value_or(0), given.out, own.value_or(0));
+    setting = own;
   };
-  require_same("val_fraction", options.val_fraction, run.val_fraction);
-  if (run.val_fraction > 0) require_same("seq_len", options.seq_len, run.seq_len);
-  if (options.max_len == kUnset || run.val_fraction > 0) options.max_len = run.max_len;
-  options.data_weights = run.data_weights;
-  options.circumstances.rules = record.rules;
+  take("val_fraction", given.val_fraction, run.val_fraction);
+  if (run.val_fraction > 0) take("seq_len", given.seq_len, run.seq_len);
+  if (!given.max_len || run.val_fraction > 0) given.max_len = run.max_len;
+  given.data.weights = run.data.weights;
 }
 
 }  // namespace
 
-ScoringTarget find_scoring_target(const Settings& settings, Options& options) {
-  const std::string key = options.start_setting(), named = options.start();
+ScoringTarget find_scoring_target(const Settings& names, GivenSettings given) {
+  const std::string key = given.start_setting(), named = given.start();
   const bool names_weights =
-      settings.contains(key) && (std::filesystem::is_directory(named) || is_hub_id(named));
-  if (options.out.empty() &&
-      (options.data.empty() || (names_weights && !is_training_command(settings)))) {
-    return {.path = named, .splits_data = options.val_data.empty() && options.val_fraction > 0};
+      names.contains(key) && (std::filesystem::is_directory(named) || is_hub_id(named));
+  if (given.out.empty() &&
+      (given.data.training.empty() || (names_weights && !is_training_command(names)))) {
+    return {.path = named,
+            .settings = given,
+            .splits_data = given.data.validation.empty() && given.val_fraction > 0};
   }
-  if (options.out.empty()) default_out(options);
-  std::optional<RunRecord> record = record_in(options.out);
+  if (given.out.empty()) given.out = run_folder_of(given);
+  std::optional<RunRecord> record = record_in(given.out);
   require(record.has_value(),
           "out: there is no run in {}; give a run's folder as out, or score a model with 'turnout "
           "eval MODEL --data ...'",
-          options.out);
+          given.out);
   const std::string start = record->values[key];
-  require(!settings.contains(key) || is_same_place(start, named),
+  require(!names.contains(key) || is_same_place(start, named),
           "out: the run in {0} did not begin from {1}; leave out {2} to score that run, or score "
           "the model with 'turnout eval {1} --data ...'",
-          options.out, named, key);
+          given.out, named, key);
 
-  const bool has_own_validation = take_if_recorded(*record, "val_data", options.val_data);
-  const bool has_own_data = take_if_recorded(*record, "data", options.data);
-  if (!has_own_data && !options.data.empty() && has_own_validation) options.val_data.clear();
-  if (!has_own_data || !options.val_data.empty()) return {options.out};
+  const bool has_own_validation = take_if_recorded(*record, "val_data", given.data.validation);
+  const bool has_own_data = take_if_recorded(*record, "data", given.data.training);
+  if (!has_own_data && !given.data.training.empty() && has_own_validation)
+    given.data.validation.clear();
+  if (!has_own_data || !given.data.validation.empty()) return {given.out, given};
   require(has_own_validation, "the run in {} validated on val_data, which is not set; give it",
-          options.out);
-  take_split_of(*record, options);
-  return {options.out, record, true};
+          given.out);
+  take_split_of(*record, given);
+  return {given.out, given, true, record};
 }
 
-void take_settings_of_run(const Path& folder, Options& options) {
+GivenSettings with_settings_of_run(const Path& folder, GivenSettings given) {
   const Path exact = (std::filesystem::absolute(folder) / "").lexically_normal().parent_path();
   auto record = record_in(exact);
   const bool is_result =
       exact.filename() == result_name(false) || exact.filename() == result_name(true);
   if (!record && is_result) record = record_in(exact.parent_path());
-  if (!record) return;
-  const Options run = recorded(*record, {"seq_len", "microbatch", "chat_date", "columns"});
-  if (options.columns.empty() && take_if_recorded(*record, "data", options.data))
-    options.columns = run.columns;
-  if (options.seq_len == kUnset) options.seq_len = run.seq_len;
-  if (options.microbatch == kUnset && options.seq_len == run.seq_len)
-    options.microbatch = run.microbatch;
-  if (options.chat_date.empty()) options.chat_date = run.chat_date;
+  if (!record) return given;
+  const GivenSettings run = recorded(*record, {"seq_len", "microbatch", "chat_date", "columns"});
+  if (given.data.columns.empty() && take_if_recorded(*record, "data", given.data.training))
+    given.data.columns = run.data.columns;
+  if (!given.seq_len) given.seq_len = run.seq_len;
+  if (!given.microbatch && given.seq_len == run.seq_len) given.microbatch = run.microbatch;
+  if (given.chat_date.empty()) given.chat_date = run.chat_date;
+  return given;
 }
 
 }  // namespace turnout

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <optional>
-
 #include "run/run_record.h"
 
 // What `eval` is to score, and on what. It takes a model and data, or a training command's
@@ -11,15 +10,19 @@ namespace turnout {
 
 struct ScoringTarget {
   Path path;  // Of a model, or of a run.
+  /// What was given, with the data that is meant, and with the run's own split of it.
+  GivenSettings settings;
+  /// If false, all of `val_data` is scored if there is any, and else all of `data`.
+  bool splits_data = false;
   /// Set if the data is what this run held out of its own.
   std::optional<RunRecord> holder{};
-  bool splits_data = false;  // Or all of `val_data` is scored if there is any, and else of `data`.
 };
 
-/// Refuses a training command that has no run. Leaves in `options` the data that is meant.
-ScoringTarget find_scoring_target(const Settings& settings, Options& options);
+/// Refuses a training command that has no run. `names` has the names that were given.
+ScoringTarget find_scoring_target(const Settings& names, GivenSettings given);
 
-/// From the run that left this folder, if one did. A capacity makes the loss depend on both sizes.
-void take_settings_of_run(const Path& folder, Options& options);
+/// Fills in from the run that left this folder, if one did. Under a capacity factor the loss
+/// depends on `seq_len` and `microbatch`, so they default to the run's.
+GivenSettings with_settings_of_run(const Path& folder, GivenSettings given);
 
 }  // namespace turnout

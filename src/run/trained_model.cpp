@@ -8,7 +8,8 @@
 namespace turnout {
 namespace {
 
-// Nothing for a run that was killed, or is still going: its checkpoints are newer than its model.
+// Returns nothing for a run that was killed, or is still going: its checkpoints are newer than its
+// model.
 std::optional<Path> exported_folder(const Path& path) {
   namespace fs = std::filesystem;
   if (is_hub_id(path)) return path;
@@ -31,22 +32,22 @@ std::optional<Path> exported_folder(const Path& path) {
 Path trained_model_folder(const Path& path, Communicator& comm) {
   const auto folder =
       collectively(comm, "finding the model", [&] { return exported_folder(path); });
-  return folder ? *folder : Checkpoint::find(path, [](std::string_view) {}, comm).folder;
+  return folder ? *folder : Checkpoint::find(path, {}, comm).folder;
 }
 
 ModelSource open_trained(const Path& folder) {
   return is_hub_id(folder) ? ModelSource::open(folder) : ModelSource::open_folder(folder);
 }
 
-std::unique_ptr<Engine> load_engine(const ModelSource& source, const Options& options,
-                                    Purpose purpose, Communicator& comm, const Notify& notify) {
+std::unique_ptr<Engine> load_engine(const ModelSource& source, const PlannerConfig& config,
+                                    Communicator& comm, const Log& log) {
   const PlacedRun placed =
-      place_run(options, source.config, purpose, Resources::of(options, comm), comm, notify);
+      place_run(config, source.config.spec, Resources::of(config.hardware, comm), comm, log);
   const Resources& resources = placed.resources;
   auto engine = collectively(comm, "loading", [&] {
-    const std::string shortfall = explain_out_of_memory(*placed.plan, options, resources);
+    const std::string shortfall = explain_out_of_memory(*placed.plan, config, resources);
     require(shortfall.empty(), "{}", shortfall);
-    if (resources.gpu) notify("device: " + resources.backend->description(resources.threads));
+    if (resources.gpu) log.info("device: {}", resources.backend->description(resources.threads));
     auto made = RunPlan::make_engine(placed.plan, comm, resources.memory_limit);
     source.fill_masters(made->context(), made->parameters(), 0);
     return made;

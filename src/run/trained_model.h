@@ -9,12 +9,12 @@
 
 namespace turnout {
 
-/// A Hugging Face folder or id, or the latest weights in a run's folder.
+/// Returns a Hugging Face folder or id as it is, and for a run's folder its latest weights.
 Path trained_model_folder(const Path& path, Communicator& comm);
 ModelSource open_trained(const Path& folder);
 
-/// For passes of `microbatch` sequences of `seq_len`. It says which GPU it takes, if any.
-std::unique_ptr<Engine> load_engine(const ModelSource& source, const Options& options,
-                                    Purpose purpose, Communicator& comm, const Notify& notify);
+/// Plans the model, and loads its weights. It says which GPU it takes, if any.
+std::unique_ptr<Engine> load_engine(const ModelSource& source, const PlannerConfig& config,
+                                    Communicator& comm, const Log& log);
 
 }  // namespace turnout

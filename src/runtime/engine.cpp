@@ -6,7 +6,9 @@
 #include <numeric>
 
 #include "comm/collectives.h"
+#include "nn/moe/router_layer.h"
 #include "ops/elementwise.h"
+#include "ops/rotary.h"
 
 namespace turnout {
 namespace {
@@ -32,68 +34,69 @@ bool ArenaSizes::is_within(const ArenaSizes& reserved) const {
          std::ranges::equal(fsdp, reserved.fsdp, std::less_equal{});
 }
 
-ModelGraph outline_of(const ModelConfig& config, const EngineOptions& options,
-                      const Parameters& placed) {
-  ModelGraph graph{config.layers, config.mtp_depth, options.layout.pipeline, options.remat};
+ModelGraph graph_of(const Model& model, const EngineOptions& options, const Parameters& placed) {
+  ModelGraph graph = model.graph();
+  graph.pipeline = options.layout.pipeline;
+  graph.remat = options.remat;
   placed.describe(graph);
   return graph;
 }
 
-Engine::Engine(const ModelConfig& config, const EngineOptions& options, Communicator& comm,
+Engine::Engine(const ModelSpec& spec, const EngineOptions& options, Communicator& comm,
                const ArenaSizes& reserved, const LivePasses& passes)
-    : Engine(config, options, &comm, comm.rank(), reserved) {
+    : Engine(spec, options, &comm, comm.rank(), reserved) {
   for (Index i = 0; i < passes.in_flight; ++i) add_slot();
   for (Index i = 0; i < passes.working; ++i)
     idle_transients_.push_back(new_arena(reserved.transient));
 }
 
-Engine::Engine(const ModelConfig& config, const EngineOptions& options, Index rank)
-    : Engine(config, options, nullptr, rank, {}) {}
+Engine::Engine(const ModelSpec& spec, const EngineOptions& options, Index rank)
+    : Engine(spec, options, nullptr, rank, {}) {}
 
-Engine::Engine(const ModelConfig& config, const EngineOptions& options, Communicator* comm,
-               Index rank, const ArenaSizes& reserved)
-    : config_(config),
+Engine::Engine(const ModelSpec& spec, const EngineOptions& options, Communicator* comm, Index rank,
+               const ArenaSizes& reserved)
+    : spec_(spec),
       options_(options),
       reserved_(reserved),
       comm_(comm != nullptr ? *comm : alone_),
       context_(options.backend, options.threads, comm != nullptr ? Mode::real : Mode::dry_run),
       state_(context_.new_arena()),
-      model_(parameters_, config),
+      model_(parameters_, spec),
       optimizer_(state_, allocated(parameters_, state_, reserved.state, options, rank)),
-      graph_(outline_of(config, options, parameters_)),
+      graph_(graph_of(model_, options, parameters_)),
       group_{layout().mesh.group(rank, {Axis::expert}), layout().mesh.index(rank, Axis::expert),
              layout().dispatcher},
-      rotary_table_(state_.allocate("rotary table", DType::f32,
-                                    {options.positions, config.attention.rope.width()})),
-      route_counts_(state_.allocate("route counts", DType::i64, {config.blocks(), config.experts})),
+      route_counts_(state_.allocate("route counts", DType::i64, {spec.blocks(), spec.moe.experts})),
       readback_(context_),
       fsdp_(context_, comm_, parameters_, layout().mesh, reserved.fsdp),
-      pipeline_p2p_(context_, comm_, layout(), rank, config.hidden, reserved.pipeline_p2p) {
+      pipeline_p2p_(context_, comm_, layout(), rank, spec.hidden, reserved.pipeline_p2p) {
   if (comm != nullptr) set_route_counts(std::vector<Index>(route_counts_.elements()));
   context_.workspace().reserve(reserved.workspace);
-  const AttentionConfig& attention = config.attention;
-  fill_rotary_table(context_, attention.rope.frequencies(),
-                    static_cast<float>(attention.rope.amplitude), rotary_table_);
+  for (const RopeSpec& rope : model_.ropes()) {
+    rotary_tables_.push_back(
+        state_.allocate("rotary table", DType::f32, {options.positions, rope.dim()}));
+    fill_rotary_table(context_, rope.frequencies(), static_cast<float>(rope.amplitude),
+                      rotary_tables_.back());
+  }
   if (options.purpose != Purpose::generate) return;
-  const Shape shape{options.positions, attention.kv_heads, attention.head_dim};
-  for (Index layer = 0; layer < config.layers; ++layer) {
-    cache_.keys.push_back(state_.allocate("cached keys", options.precision, shape));
-    cache_.values.push_back(
-        state_.allocate("cached values", options.precision, shape.with(2, attention.value_dim)));
+  for (const std::vector<Shape>& shapes : model_.cache_shapes(options.positions)) {
+    std::vector<Tensor>& layer = cache_.layers.emplace_back();
+    for (const Shape& shape : shapes)
+      layer.push_back(state_.allocate("KV cache", options.precision, shape));
   }
 }
 
 void Engine::connect(PeerAccess access) {
   if (comm_.ranks() == 1 || !context_.backend().has_peer_groups()) return;
-  const std::vector<Index> shard_count = fsdp_.peers(), neighbours = pipeline_p2p_.peers();
+  const std::vector<Index> fsdp_peers = fsdp_.peers(), neighbours = pipeline_p2p_.peers();
   const std::vector<Index> none;
   const bool trains = options_.purpose == Purpose::train;
   std::vector<Index> expert_ranks = graph_.expert_parallel_layers.empty() ? none : group_.ranks;
   std::erase(expert_ranks, comm_.rank());
   device_link_.emplace(comm_, context_.backend(),
                        ChannelPeers{{Channel::tokens, expert_ranks},
-                                    {Channel::weights, shard_count},
-                                    {Channel::gradients, trains ? shard_count : none},
+                                    {Channel::weights, fsdp_peers},
+                                    {Channel::gradients, trains ? fsdp_peers : none},
                                     {Channel::forward, neighbours},
                                     {Channel::backward, trains ? neighbours : none}},
                        access);
@@ -113,17 +116,17 @@ void Engine::sync_weights() {
     if (parameter.master.dtype() == parameter.value.dtype()) continue;
     copy(context_, parameter.master, parameter.owned_part(parameter.value));
   }
-  fsdp_.publish(Fsdp::Which::all);
+  fsdp_.all_gather_updated(Fsdp::Which::all);
 }
 
 void Engine::update(const AdamWStep& step) {
   const Timeline::Mark start = mark_time();
   optimizer_.update(context_, step);
   if (start) comm_.timeline()->add("compute", "update", start, mark_time());
-  fsdp_.publish(Fsdp::Which::unfrozen);
+  fsdp_.all_gather_updated(Fsdp::Which::unfrozen);
 }
 
-// Null unless the run is traced.
+// Returns null unless the run is traced.
 Timeline::Mark Engine::mark_time() {
   return comm_.timeline() != nullptr ? context_.backend().stream().record(Timing::on) : nullptr;
 }
@@ -135,7 +138,12 @@ void Engine::set_route_counts(std::vector<Index> counts) {
 }
 
 void Engine::update_router_biases(double rate) {
-  model_.update_router_biases(context_, parameters_, route_counts_, static_cast<float>(rate));
+  update_balancing_biases(context_, parameters_, route_counts_, static_cast<float>(rate));
+}
+
+void Engine::set_guard(MemoryGuard guard) {
+  guard_.emplace(std::move(guard));
+  group_.admits = [this](Index layer, const TokenLoad& load) { return admits_tokens(layer, load); };
 }
 
 Index Engine::refused_bytes() {

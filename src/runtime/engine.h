@@ -5,6 +5,7 @@
 
 #include "backend/factory.h"
 #include "comm/device_link.h"
+#include "model/model.h"
 #include "optim/optimizer.h"
 #include "runtime/fsdp.h"
 #include "runtime/memory_guard.h"
@@ -35,44 +36,45 @@ struct StepInputs {
 /// The bytes that an engine's arenas have reached.
 struct ArenaSizes {
   Index state = 0;                 // Weights, gradients and moments.
-  Index saved = 0, transient = 0;  // Of the largest pass.
+  Index saved = 0, transient = 0;  // The largest pass's activations and temporaries.
   Index workspace = 0, pipeline_p2p = 0;
-  Fsdp::LaneBytes fsdp{};
-  Index pinned = 0;  // Of a pass, on the host.
+  Fsdp::BufferBytes fsdp{};
+  Index pinned = 0;  // A pass's page-locked host memory.
 
-  /// Workspace and transfers.
+  /// The workspace and all the buffers for transfers.
   Index buffers() const;
-  /// Whether no arena is larger than its like in `reserved`.
+  /// Whether no arena is larger than the same one in `reserved`.
   bool is_within(const ArenaSizes& reserved) const;
 
   bool operator==(const ArenaSizes&) const = default;
 };
 
-ModelGraph outline_of(const ModelConfig& config, const EngineOptions& options,
-                      const Parameters& placed);
+/// The model's nodes under the layout that `placed` has.
+ModelGraph graph_of(const Model& model, const EngineOptions& options, const Parameters& placed);
 
 /// One rank's part of a model with its memory, and the one executor of schedules.
 class Engine {
  public:
   /// `reserved` is taken in advance, with arenas for so many passes. Past it, the arenas grow as
   /// they are used.
-  Engine(const ModelConfig& config, const EngineOptions& options, Communicator& comm,
+  Engine(const ModelSpec& spec, const EngineOptions& options, Communicator& comm,
          const ArenaSizes& reserved = {}, const LivePasses& passes = {});
-  /// For a dry run, standing in for any rank.
-  Engine(const ModelConfig& config, const EngineOptions& options, Index rank);
+  /// An engine for a dry run, which can stand in for any rank.
+  Engine(const ModelSpec& spec, const EngineOptions& options, Index rank);
 
   /// Collective, before any other exchange. It does nothing if the host's transport carries them.
   void connect(PeerAccess access);
 
-  /// This rank's.
+  /// The schedule of this rank's pipeline stage.
   Schedule schedule(Purpose purpose, Index microbatches) const;
-  /// Collective. Runs the actions on this rank's `batches`. `on_done` sees each pass after its last
-  /// action, which may only be queued: it reads results through `readback`.
+  /// Collective. Runs the actions on this rank's `batches`. `on_done` gets a pass's outputs after
+  /// its last action, which may only be queued: it reads results through `readback`.
   void execute(const Schedule& schedule, std::span<const TokenBatch> batches, Purpose purpose,
-               const StepInputs& inputs, FunctionRef<void(const PassState&)> on_done);
+               const StepInputs& inputs, FunctionRef<void(const PassOutputs&)> on_done);
 
-  /// Collective. Each makes every rank's values follow from the owners' masters.
+  /// Collective. After loading, rounds the master weights and all-gathers them to their replicas.
   void sync_weights();
+  /// Collective. The optimiser step, and then that all-gather for the trained weights.
   void update(const AdamWStep& step);
 
   /// [blocks, experts]: the last step's routes, which the routers balance against.
@@ -82,20 +84,20 @@ class Engine {
 
   /// All ranks set one, or none. A pass in which it refuses tokens goes on without them, and its
   /// results are void.
-  void set_guard(MemoryGuard guard) { guard_.emplace(std::move(guard)); }
-  /// Collective. The most bytes that a guard has refused; else 0.
+  void set_guard(MemoryGuard guard);
+  /// Collective. The most bytes that any rank's guard has refused, or 0 if none has.
   Index refused_bytes();
 
-  const ModelConfig& config() const { return config_; }
+  const ModelSpec& spec() const { return spec_; }
   const Layout& layout() const { return options_.layout; }
   Communicator& comm() const { return comm_; }
   Context& context() { return context_; }
   Readback& readback() { return readback_; }
   Parameters& parameters() { return parameters_; }
   const Optimizer& optimizer() const { return optimizer_; }
-  KeyValueCache& cache() { return cache_; }
+  KvCache& cache() { return cache_; }
 
-  /// For a dry run.
+  /// A dry run has no token counts, so it takes these loads, by layer.
   void assume_loads(std::vector<TokenLoad> loads) { group_.assumed_loads = std::move(loads); }
   ArenaSizes arena_sizes();
   /// For tests: all later scratch, activations and messages start and end as NaN.
@@ -108,11 +110,12 @@ class Engine {
     Arena transient;  // From the pool, while the pass is working.
     bool is_working = false;
     MicroBatch batch{};
+    PassOutputs outputs{};
     std::optional<PassState> state{};
     std::vector<Pending> tokens{};
   };
 
-  Engine(const ModelConfig& config, const EngineOptions& options, Communicator* comm, Index rank,
+  Engine(const ModelSpec& spec, const EngineOptions& options, Communicator* comm, Index rank,
          const ArenaSizes& reserved);
 
   Schedule schedule_of(Index stage, Purpose purpose, Index microbatches) const;
@@ -124,9 +127,9 @@ class Engine {
   void set_working(Slot& slot, bool is_working);
   Arena new_arena(Index bytes);
   void run(const Action& action, Slot& slot);
-  void admit_tokens(Index layer, TokenDispatcher& exchange);
+  bool admits_tokens(Index layer, const TokenLoad& load);
 
-  ModelConfig config_;
+  ModelSpec spec_;
   EngineOptions options_;
   ArenaSizes reserved_;
   Communicator alone_;
@@ -138,18 +141,20 @@ class Engine {
   Optimizer optimizer_;
   ModelGraph graph_;
   ExpertGroup group_;
-  Tensor rotary_table_, route_counts_;
+  std::vector<Tensor> rotary_tables_;
+  Tensor route_counts_;
   std::vector<Index> host_route_counts_;
-  KeyValueCache cache_;
+  KvCache cache_;
   Readback readback_;
   std::optional<MemoryGuard> guard_;
   Exchange outgoing_;
   std::vector<Arena> idle_transients_;
   bool poisoned_ = false;
-  std::map<std::pair<Purpose, Index>, TransferSteps> paired_transfers_;  // And by micro-batches.
+  std::map<std::pair<Purpose, Index>, TransferSteps>
+      paired_transfers_;  // By number of micro-batches too.
   Fsdp fsdp_;
   std::deque<Slot> slots_;
-  // These two go before the memory that their transfers are in.
+  // These two are last, so that they are destroyed before the memory that their transfers use.
   PipelineP2p pipeline_p2p_;
   std::optional<DeviceLink> device_link_;
 };

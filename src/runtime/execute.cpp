@@ -35,8 +35,9 @@ Engine::Slot& Engine::begin_pass(const TokenBatch& batch, Index microbatch, Purp
                                  const StepInputs& inputs) {
   const auto idle = std::ranges::find_if(slots_, [](const Slot& slot) { return !slot.state; });
   Slot& slot = idle != slots_.end() ? *idle : add_slot();
-  slot.batch = upload_batch(context_, slot.saved, batch, config_);
-  // A step's micro-batches have equal room, so this is the same under every layout.
+  slot.batch = upload_batch(context_, slot.saved, batch, spec_);
+  // The router's random numbers are indexed by token. A step's micro-batches have equal room, so
+  // this index is the same under every layout.
   const Index first_token = purpose == Purpose::train
                                 ? layout().microbatch_of(parameters_.rank(), microbatch) *
                                       std::max(batch.room, slot.batch.size())
@@ -49,17 +50,19 @@ Engine::Slot& Engine::begin_pass(const TokenBatch& batch, Index microbatch, Purp
       .batch = slot.batch,
       .loss_weights = inputs.weights,
       .cache = purpose == Purpose::generate ? &cache_ : nullptr,
-      .rotary_table = rotary_table_,
+      .rotary_tables = rotary_tables_,
       .routing = {{inputs.seed, inputs.step, 0, first_token},
                   options_.sequence_length > 0 ? options_.sequence_length : options_.positions,
                   route_counts_},
       .remat = options_.remat,
       .expert_group = group_,
       .outgoing = outgoing_,
+      .outputs = slot.outputs,
+      .lasting = slot.saved,
       .saved = purpose == Purpose::train ? slot.saved : slot.transient,
       .transient = slot.transient,
       .pinned = slot.pinned};
-  slot.state.emplace(PassState{pass, slot.saved});
+  slot.state.emplace(pass);
   return slot;
 }
 
@@ -77,9 +80,9 @@ void Engine::set_working(Slot& slot, bool is_working) {
 }
 
 // If one rank has no room, no rank of its group may send.
-void Engine::admit_tokens(Index layer, TokenDispatcher& exchange) {
+bool Engine::admits_tokens(Index layer, const TokenLoad& load) {
   std::vector<Index> refusals(group_.ranks.size());
-  refusals[group_.position] = guard_->admits(layer, exchange.load()) ? 0 : 1;
+  refusals[group_.position] = guard_->admits(layer, load) ? 0 : 1;
   const Tensor all(refusals.data(), DType::i64, {std::ssize(refusals), 1});
   Exchange votes{fmt::format("checking memory for layer {}", layer), Channel::tokens};
   for (Index i = 0; i < all.size(0); ++i) {
@@ -87,32 +90,28 @@ void Engine::admit_tokens(Index layer, TokenDispatcher& exchange) {
     votes.receives.push_back({group_.ranks[i], all[i]});
   }
   comm_.run(votes);
-  if (std::ranges::count(refusals, 1) > 0) exchange.cancel(context_);
+  return std::ranges::count(refusals, 1) == 0;
 }
 
 void Engine::run(const Action& action, Slot& slot) {
   PassState& state = slot.state.value();
-  if (awaits_tokens(action)) {
+  if (action.all_to_all().waits) {
     for (Pending& pending : slot.tokens) pending.wait();
     slot.tokens.clear();
   }
-  if (guard_ && action.site.node == Node::dispatch && action.phase != Phase::backward_input) {
-    auto& exchange = state.blocks[action.site.layer].feed_forward.experts.exchange;
-    if (exchange) admit_tokens(action.site.layer, *exchange);
-  }
-  fsdp_.lend(action);
+  fsdp_.prepare(action);
 
   const Timeline::Mark start = mark_time();
   model_.run(action, state);
-  pipeline_p2p_.run(action, state);
+  pipeline_p2p_.run(action, state.pass);
   if (start) comm_.timeline()->add("compute", with_microbatch(action), start, mark_time());
 
   if (!outgoing_.empty()) {
-    outgoing_.name = "exchange after " + with_microbatch(action);
+    outgoing_.name = "all-to-all after " + with_microbatch(action);
     outgoing_.channel = Channel::tokens;
     slot.tokens.push_back(comm_.start(std::exchange(outgoing_, {})));
   }
-  fsdp_.scatter(action);
+  fsdp_.reduce_scatter_shards(action);
 }
 
 TransferSteps Engine::transfers_of(const Schedule& schedule, Purpose purpose, Index microbatches) {
@@ -133,7 +132,7 @@ TransferSteps Engine::transfers_of(const Schedule& schedule, Purpose purpose, In
 }
 
 void Engine::execute(const Schedule& schedule, std::span<const TokenBatch> batches, Purpose purpose,
-                     const StepInputs& inputs, FunctionRef<void(const PassState&)> on_done) {
+                     const StepInputs& inputs, FunctionRef<void(const PassOutputs&)> on_done) {
   const Index chunks = layout().pipeline.chunks;
   const std::vector<Ending> endings = endings_of(schedule, chunks);
   std::vector<Slot*> slot_of(batches.size() * chunks);
@@ -142,8 +141,8 @@ void Engine::execute(const Schedule& schedule, std::span<const TokenBatch> batch
   pipeline_p2p_.take(transfers[0]);
   for (std::size_t i = 0; i < schedule.size(); ++i) {
     const Action& action = schedule[i];
-    if (action.phase == Phase::gather) fsdp_.gather(action.site);
-    if (action.phase == Phase::reduce) fsdp_.reduce(action.site);
+    if (action.phase == Phase::all_gather) fsdp_.all_gather(action.node);
+    if (action.phase == Phase::reduce_scatter) fsdp_.reduce_scatter_replicas(action.node);
     if (!action.belongs_to_pass()) {
       pipeline_p2p_.take(transfers[i + 1]);
       continue;
@@ -158,7 +157,7 @@ void Engine::execute(const Schedule& schedule, std::span<const TokenBatch> batch
     pipeline_p2p_.take(transfers[i + 1]);
     if (endings[i] != Ending::nothing) set_working(*slot, false);
     if (endings[i] != Ending::pass) continue;
-    on_done(slot->state.value());
+    on_done(std::exchange(slot->outputs, {}));
     slot->state.reset();
     slot->saved.clear();
     slot->pinned.clear();

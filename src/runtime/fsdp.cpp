@@ -31,14 +31,14 @@ Tensor owned_by(Index peer, const Parameter& parameter, const Tensor& stored) {
 }  // namespace
 
 Fsdp::Fsdp(Context& context, Communicator& comm, Parameters& parameters, const Mesh& mesh,
-           const LaneBytes& reserved)
+           const BufferBytes& reserved)
     : context_(context),
       comm_(comm),
       parameters_(parameters),
       mesh_(mesh),
       rank_(parameters.rank()) {
   for (const Index bytes : reserved) {
-    lanes_.emplace_back(Lane{context.new_arena()}).arena.reserve(bytes);
+    buffers_.emplace_back(Buffer{context.new_arena()}).arena.reserve(bytes);
   }
 }
 
@@ -46,10 +46,10 @@ std::vector<Index> Fsdp::peers() const {
   std::set<Index> peers;
   for (const Weight& weight : parameters_.weights()) {
     for (const Parameter* part : weight.parts) {
-      const Parameter* original = part->original;
-      if (original != nullptr && original->placement.is_on(rank_)) peers.insert(counterpart(*part));
+      const Parameter* tied_to = part->tied_to;
+      if (tied_to != nullptr && tied_to->placement.is_on(rank_)) peers.insert(counterpart(*part));
       if (!part->placement.is_on(rank_)) continue;
-      if (original != nullptr) peers.insert(counterpart(*original));
+      if (tied_to != nullptr) peers.insert(counterpart(*tied_to));
       std::ranges::copy(shard_group_of(*part), std::inserter(peers, peers.end()));
       std::ranges::copy(other_replicas_of(*part), std::inserter(peers, peers.end()));
     }
@@ -89,22 +89,22 @@ Index Fsdp::counterpart(const Parameter& on_other_stage) const {
   return mesh_.moved(rank_, Axis::stage, on_other_stage.placement.stage());
 }
 
-void Fsdp::settle(Lane& lane) {
-  lane.pending.wait();
-  for (const auto& [target, terms, first_write] : std::exchange(lane.sums, {})) {
+void Fsdp::drain(Buffer& buffer) {
+  buffer.pending.wait();
+  for (const auto& [target, terms, first_write] : std::exchange(buffer.sums, {})) {
     for (Index i = 0; i < terms.size(0) && !context_.is_dry_run(); ++i) {
       copy(context_, terms[i], target.flattened(), i == 0 ? first_write : Write::accumulate);
     }
   }
-  lane.arena.clear();
+  buffer.arena.clear();
 }
 
-void Fsdp::gather(NodeId site) {
-  Lane& values = lane(site.node, kValues);
-  settle(values);
-  Exchange exchange{name_of(Action{Phase::gather, site}), Channel::weights};
+void Fsdp::all_gather(NodeId node) {
+  Buffer& values = buffer_for(node, kValues);
+  drain(values);
+  Exchange exchange{name_of(Action{Phase::all_gather, node}), Channel::weights};
   std::vector<Weight*> gathered;
-  for (const WeightId id : parameters_.at(site)) {
+  for (const WeightId id : parameters_.at(node)) {
     Weight& weight = parameters_.weight(id);
     if (!weight.is_gathered) continue;
     gathered.push_back(&weight);
@@ -121,14 +121,14 @@ void Fsdp::gather(NodeId site) {
   values.pending = comm_.start(exchange);
 }
 
-Fsdp::Lane& Fsdp::gradient_lane(const Action& action) {
-  return lane(action.site.node,
-              action.phase == Phase::backward_weights ? kLateGradients : kEarlyGradients);
+Fsdp::Buffer& Fsdp::gradient_buffer(const Action& action) {
+  return buffer_for(action.node,
+                    action.phase == Phase::backward_weights ? kLateGradients : kEarlyGradients);
 }
 
-std::vector<Weight*> Fsdp::split_gradients_of(const Action& action) {
+std::vector<Weight*> Fsdp::sharded_gradients_of(const Action& action) {
   std::vector<Weight*> written;
-  for (const WeightId id : parameters_.at(action.site)) {
+  for (const WeightId id : parameters_.at(action.node)) {
     Weight& weight = parameters_.weight(id);
     if (weight.is_gathered && weight.is_trained() && weight.gradient_phase() == action.phase) {
       written.push_back(&weight);
@@ -137,22 +137,22 @@ std::vector<Weight*> Fsdp::split_gradients_of(const Action& action) {
   return written;
 }
 
-void Fsdp::lend(const Action& action) {
-  if (reads_weights(action)) lane(action.site.node, kValues).pending.wait();
-  const std::vector<Weight*> written = split_gradients_of(action);
-  if (!written.empty()) settle(gradient_lane(action));
+void Fsdp::prepare(const Action& action) {
+  if (action.reads_weights()) buffer_for(action.node, kValues).pending.wait();
+  const std::vector<Weight*> written = sharded_gradients_of(action);
+  if (!written.empty()) drain(gradient_buffer(action));
   for (Weight* weight : written) {
     weight->gradient =
-        gradient_lane(action).arena.allocate(weight->parts[0]->name, DType::f32, weight->shape);
+        gradient_buffer(action).arena.allocate(weight->parts[0]->name, DType::f32, weight->shape);
     weight->gradient_written = false;
   }
 }
 
-void Fsdp::scatter(const Action& action) {
-  const std::vector<Weight*> written = split_gradients_of(action);
+void Fsdp::reduce_scatter_shards(const Action& action) {
+  const std::vector<Weight*> written = sharded_gradients_of(action);
   if (written.empty()) return;
-  Lane& gradients = gradient_lane(action);
-  Exchange exchange{"scatter after " + name_of(action), Channel::gradients};
+  Buffer& gradients = gradient_buffer(action);
+  Exchange exchange{"reduce-scatter after " + name_of(action), Channel::gradients};
   for (const Weight* weight : written) {
     expect(weight->gradient_written);
     for_each_part(*weight, weight->gradient, rank_, [&](const Parameter& part, const Tensor& used) {
@@ -172,13 +172,13 @@ void Fsdp::scatter(const Action& action) {
   gradients.pending = comm_.start(exchange);
 }
 
-void Fsdp::reduce(NodeId site) {
-  for (const Use use : {kEarlyGradients, kLateGradients, kReductions}) settle(lane(site.node, use));
-  Lane& reductions = lane(site.node, kReductions);
-  Exchange exchange{name_of(Action{Phase::reduce, site}), Channel::gradients};
-  for (const WeightId id : parameters_.at(site)) {
+void Fsdp::reduce_scatter_replicas(NodeId node) {
+  for (const Use use : {kEarlyGradients, kLateGradients, kReductions}) drain(buffer_for(node, use));
+  Buffer& reductions = buffer_for(node, kReductions);
+  Exchange exchange{name_of(Action{Phase::reduce_scatter, node}), Channel::gradients};
+  for (const WeightId id : parameters_.at(node)) {
     for (const Parameter* part : parameters_.weight(id).parts) {
-      if (!part->gradient || part->site != site) continue;
+      if (!part->gradient || part->node != node) continue;
       const Tensor terms = reductions.arena.allocate(
           part->name, DType::f32, {part->placement.replicas() - 1, part->owned.count});
       for (Index i = 0; const Index peer : other_replicas_of(*part)) {
@@ -192,7 +192,7 @@ void Fsdp::reduce(NodeId site) {
 }
 
 void Fsdp::finish_gradients() {
-  for (Lane& each : lanes_) settle(each);
+  for (Buffer& each : buffers_) drain(each);
   for (Weight& weight : parameters_.weights()) {
     const Parameter& first = *weight.parts.front();
     expect(std::exchange(weight.gradient_written, false) || !weight.is_trained() ||
@@ -206,42 +206,42 @@ void Fsdp::finish_gradients() {
 void Fsdp::sum_tied_gradients() {
   for (const Parameter& use : parameters_.tied_uses()) {
     if (use.is_frozen) continue;
-    const Parameter& original = *use.original;
+    const Parameter& tied_to = *use.tied_to;
     const Tensor own_term = use.owned_part(use.gradient);
-    Lane& reductions = lane(Node::embed, kReductions);
+    Buffer& reductions = buffers_[kReductions];
     Exchange exchange{"summing the uses of " + use.name, Channel::gradients};
-    if (original.placement.is_on(rank_)) {
-      const Shape shape{1, original.owned.count};
+    if (tied_to.placement.is_on(rank_)) {
+      const Shape shape{1, tied_to.owned.count};
       const bool is_here = use.placement.is_on(rank_);
       const Tensor term = is_here ? own_term.reshaped(shape)
                                   : reductions.arena.allocate(use.name, DType::f32, shape);
       if (!is_here) exchange.receives.push_back({counterpart(use), term[0]});
-      reductions.sums.push_back({original.owned_part(original.gradient), term, Write::accumulate});
+      reductions.sums.push_back({tied_to.owned_part(tied_to.gradient), term, Write::accumulate});
     } else if (use.placement.is_on(rank_)) {
-      exchange.sends.push_back({counterpart(original), own_term});
+      exchange.sends.push_back({counterpart(tied_to), own_term});
     }
     if (!context_.is_dry_run()) comm_.run(exchange);
-    settle(reductions);
+    drain(reductions);
   }
 }
 
-void Fsdp::publish(Which which) {
+void Fsdp::all_gather_updated(Which which) {
   const auto skips = [which](const Parameter& each) {
     return each.value_source != nullptr || (each.is_frozen && which == Which::unfrozen);
   };
   Exchange between_stages{"sharing tied weights", Channel::weights};
   for (const Parameter& use : parameters_.tied_uses()) {
-    const Parameter& original = *use.original;
+    const Parameter& tied_to = *use.tied_to;
     if (skips(use)) continue;
-    if (original.placement.is_on(rank_)) {
-      between_stages.sends.push_back({counterpart(use), original.owned_part(original.value)});
+    if (tied_to.placement.is_on(rank_)) {
+      between_stages.sends.push_back({counterpart(use), tied_to.owned_part(tied_to.value)});
     } else if (use.placement.is_on(rank_)) {
-      between_stages.receives.push_back({counterpart(original), use.owned_part(use.value)});
+      between_stages.receives.push_back({counterpart(tied_to), use.owned_part(use.value)});
     }
   }
   comm_.run(between_stages);
 
-  Exchange exchange{"sharing updated weights", Channel::weights};
+  Exchange exchange{"all-gather of updated weights", Channel::weights};
   for (const Weight& weight : parameters_.weights()) {
     for (const Parameter* part : weight.parts) {
       if (skips(*part) || !part->placement.is_on(rank_)) continue;
@@ -254,14 +254,14 @@ void Fsdp::publish(Which which) {
   comm_.run(exchange);
 }
 
-Fsdp::LaneBytes Fsdp::peak_bytes() const {
-  LaneBytes bytes{};
-  for (std::size_t i = 0; i < bytes.size(); ++i) bytes[i] = lanes_[i].arena.peak_bytes();
+Fsdp::BufferBytes Fsdp::peak_bytes() const {
+  BufferBytes bytes{};
+  for (std::size_t i = 0; i < bytes.size(); ++i) bytes[i] = buffers_[i].arena.peak_bytes();
   return bytes;
 }
 
 void Fsdp::poison() {
-  for (Lane& each : lanes_) each.arena.poison();
+  for (Buffer& each : buffers_) each.arena.poison();
 }
 
 }  // namespace turnout

@@ -7,35 +7,36 @@
 
 namespace turnout {
 
-/// Moves weights and gradients between the three parts of a Placement.
+/// FSDP (ZeRO-3) and the distributed optimiser (ZeRO-1): moves weights and gradients between the
+/// three parts of a Placement. Each reduce-scatter adds its terms in a fixed order.
 ///
-///   gather   stored → used    before each use of a split weight
-///   scatter  used → stored    after each write of its gradient, summing over its shard_count
-///   reduce   stored → owned   once a step, summing over the replicas
-///   publish  owned → stored   after the update
+///   all_gather               stored -> used    before each use of a sharded weight
+///   reduce_scatter_shards    used -> stored    after each write of its gradient
+///   reduce_scatter_replicas  stored -> owned   once a step
+///   all_gather_updated       owned -> stored   after the optimiser step
 class Fsdp {
  public:
   enum Use : std::uint8_t { kValues, kEarlyGradients, kLateGradients, kReductions, kUses };
-  using LaneBytes = std::array<Index, kLanes * kUses>;
+  using BufferBytes = std::array<Index, kFsdpBuffers * kUses>;
 
   Fsdp(Context& context, Communicator& comm, Parameters& parameters, const Mesh& mesh,
-       const LaneBytes& reserved);
+       const BufferBytes& reserved);
 
   /// The other ranks that weights or gradients go to or come from.
   std::vector<Index> peers() const;
 
-  void gather(NodeId site);
-  /// Before an action: waits for its weights, and lends it room for split ones' gradients.
-  void lend(const Action& action);
-  /// After it.
-  void scatter(const Action& action);
-  void reduce(NodeId site);
-  /// After a step's last action. The owned gradients are then whole.
+  void all_gather(NodeId node);
+  /// Before an action: waits for its weights, and gives it buffers for sharded ones' gradients.
+  void prepare(const Action& action);
+  /// After an action: sends the gradients that it wrote to the ranks that store their shards.
+  void reduce_scatter_shards(const Action& action);
+  void reduce_scatter_replicas(NodeId node);
+  /// Call it after a step's last action. The owned gradients are then complete.
   void finish_gradients();
   enum class Which : std::uint8_t { all, unfrozen };
-  void publish(Which which);
+  void all_gather_updated(Which which);
 
-  LaneBytes peak_bytes() const;
+  BufferBytes peak_bytes() const;
   void poison();
 
  private:
@@ -46,21 +47,23 @@ class Fsdp {
   };
 
   // A buffer with one exchange in flight, and the sums that wait for it.
-  struct Lane {
+  struct Buffer {
     Arena arena;
     std::vector<Sum> sums{};
     Pending pending{};
   };
 
-  Lane& lane(Node node, Use use) { return lanes_[lane_of(node) * kUses + use]; }
-  Lane& gradient_lane(const Action& action);
-  std::vector<Weight*> split_gradients_of(const Action& action);
-  /// Waits, adds up, and frees the buffer.
-  void settle(Lane& lane);
+  Buffer& buffer_for(NodeId node, Use use) {
+    return buffers_[node.type->fsdp_buffer * kUses + use];
+  }
+  Buffer& gradient_buffer(const Action& action);
+  std::vector<Weight*> sharded_gradients_of(const Action& action);
+  /// Waits for its exchange, adds up what arrived, and frees the buffer.
+  void drain(Buffer& buffer);
   void sum_tied_gradients();
-  /// For the other ranks' slices of these weights, if those are strided and must be packed.
+  /// Room in which to pack these weights' shards, if they are strided. NCCL sends only whole runs.
   Tensor staging_for(std::span<Weight* const> weights, Arena& arena, bool of_gradients) const;
-  /// Nobody, where there are only shapes.
+  /// These two are empty in a dry run, which sends nothing.
   std::vector<Index> shard_group_of(const Parameter& parameter) const;
   std::vector<Index> other_replicas_of(const Parameter& parameter) const;
   Index counterpart(const Parameter& on_other_stage) const;
@@ -70,8 +73,8 @@ class Fsdp {
   Parameters& parameters_;
   Mesh mesh_;
   Index rank_;
-  std::vector<Lane> lanes_;
-  std::set<const Parameter*> scattered_;  // In this step.
+  std::vector<Buffer> buffers_;
+  std::set<const Parameter*> scattered_;  // Those whose stored gradient this step has written.
 };
 
 }  // namespace turnout

@@ -11,14 +11,14 @@ namespace turnout {
 /// rank has room for them.
 class MemoryGuard {
  public:
-  /// The rank's bytes if each layer brings it these loads.
+  /// Returns the rank's peak bytes if each layer brings it these loads.
   using Measure = std::function<Index(const std::vector<TokenLoad>&)>;
 
   MemoryGuard(std::vector<TokenLoad> fitting_loads, Index limit, Measure measure)
       : largest_(std::move(fitting_loads)), limit_(limit), measure_(std::move(measure)) {}
 
   /// Memory once touched stays resident, so each layer counts at the most that it has brought.
-  /// After one no, every answer is no.
+  /// Once it has refused a load, it refuses all.
   bool admits(Index layer, const TokenLoad& load) {
     TokenLoad& most = largest_[layer];
     if (needed_ == 0 &&

@@ -4,12 +4,12 @@ namespace turnout {
 namespace {
 
 // The padding token's embedding gets no gradient, as in PyTorch.
-std::vector<Index> trained_rows_of(const TokenBatch& batch, const ModelConfig& config) {
-  const auto found = config.finetune.trained_tokens.find(kEmbeddingName);
-  if (found == config.finetune.trained_tokens.end()) return {};
+std::vector<Index> trained_rows_of(const TokenBatch& batch, const ModelSpec& spec) {
+  const auto found = spec.finetune.trained_tokens.find(kEmbeddingName);
+  if (found == spec.finetune.trained_tokens.end()) return {};
   std::map<Index, Index> row_of;
   for (Index row = 0; const Index id : found->second) row_of[id] = row++;
-  row_of.erase(config.padding_token);
+  row_of.erase(spec.padding_token);
   std::vector<Index> rows;
   rows.reserve(batch.tokens.size());
   for (const Index id : batch.tokens)
@@ -20,10 +20,11 @@ std::vector<Index> trained_rows_of(const TokenBatch& batch, const ModelConfig& c
 }  // namespace
 
 MicroBatch upload_batch(Context& context, Arena& arena, const TokenBatch& batch,
-                        const ModelConfig& config) {
-  const std::vector<Index> trained_rows = trained_rows_of(batch, config);
+                        const ModelSpec& spec) {
+  const std::vector<Index> trained_rows = trained_rows_of(batch, spec);
   const Index tokens = std::ssize(batch.tokens);
-  // Five lists for the model, of which the offsets may have one more, and four for each depth.
+  // The model has five lists of up to `tokens` entries, though the offsets may have one more, and
+  // each MTP depth has four.
   const Tensor room =
       arena.allocate("micro-batch", DType::i64,
                      {(5 + 4 * std::ssize(batch.mtp)) * tokens + 1 + std::ssize(trained_rows)});

@@ -42,20 +42,20 @@ void PipelineP2p::begin(std::span<const TokenBatch> batches) {
   }
 }
 
-void PipelineP2p::run(const Action& action, const PassState& state) {
-  const Tensor& stream = state.pass.residual;
+void PipelineP2p::run(const Action& action, const Pass& pass) {
+  const Tensor& residual = pass.residual;
   const Index part = action.chunk * stages_ + stage_;
   const StageTransfer gradient{false, part, action.microbatch};
-  if (action.is(Phase::forward, Node::enter)) {
-    copy(context_, inboxes_[action.chunk].slice(0, 0, stream.size(0)), stream);
-  } else if (action.is(Phase::forward, Node::leave)) {
-    lent_[{true, part, action.microbatch}] = stream;
-    if (state.pass.purpose != Purpose::train) return;
-    lent_[gradient] = state.lasting.allocate("pipeline gradient", DType::f32, stream.shape());
-  } else if (action.site.node == Node::leave) {
-    copy(context_, lent_.at(gradient), stream);
-  } else if (action.site.node == Node::enter) {
-    copy(context_, stream, outbox_.slice(0, 0, stream.size(0)));
+  if (action.is(Phase::forward, kPipelineReceive)) {
+    copy(context_, inboxes_[action.chunk].slice(0, 0, residual.size(0)), residual);
+  } else if (action.is(Phase::forward, kPipelineSend)) {
+    lent_[{true, part, action.microbatch}] = residual;
+    if (pass.purpose != Purpose::train) return;
+    lent_[gradient] = pass.lasting.allocate("pipeline gradient", DType::f32, residual.shape());
+  } else if (action.node.is(kPipelineSend)) {
+    copy(context_, lent_.at(gradient), residual);
+  } else if (action.node.is(kPipelineReceive)) {
+    copy(context_, residual, outbox_.slice(0, 0, residual.size(0)));
   }
 }
 

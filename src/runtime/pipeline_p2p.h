@@ -2,12 +2,13 @@
 
 #include "comm/communicator.h"
 #include "data/token_batch.h"
-#include "model/model.h"
+#include "nn/pass.h"
 #include "schedule/transfer_order.h"
 
 namespace turnout {
 
-/// Carries the stream to the next stage of a pipeline, and its gradient back.
+/// A pipeline's point-to-point transfers: the residual stream, f32 [tokens, hidden], to the next
+/// stage, and its gradient back.
 class PipelineP2p {
  public:
   PipelineP2p(Context& context, Communicator& comm, const Layout& layout, Index rank, Index hidden,
@@ -18,8 +19,8 @@ class PipelineP2p {
 
   /// Each chunk must take the micro-batches in order.
   void begin(std::span<const TokenBatch> batches);
-  /// Moves the stream of an `enter` or `leave` action from or to its transfer's buffer.
-  void run(const Action& action, const PassState& state);
+  /// At a send or receive node, copies the residual stream from or to its transfer's buffer.
+  void run(const Action& action, const Pass& pass);
   void take(std::span<const TransferStep> steps);
 
   Index peak_bytes() const { return arena_.peak_bytes(); }
@@ -36,8 +37,8 @@ class PipelineP2p {
   std::span<const TokenBatch> batches_;
   Arena arena_;
   std::vector<Tensor> inboxes_;  // By chunk.
-  Tensor outbox_;                // For gradients, so that their pass can end.
-  /// What a pass lends at its `leave`: its stream to send, and room for that stream's gradient.
+  Tensor outbox_;                // A gradient is sent from here, so that its pass can end.
+  /// A pass's own buffers at its send node: its residual stream, and room for that one's gradient.
   std::map<StageTransfer, Tensor> lent_;
   std::map<StageTransfer, Pending> pending_;
 };

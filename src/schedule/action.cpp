@@ -26,53 +26,29 @@ class ByPass {
   std::vector<Value> values_;
 };
 
-bool is_block_node(Node node) { return node >= Node::attention && node <= Node::combine; }
-
 }  // namespace
 
-bool defers_weight_gradient(Node node) {
-  using enum Node;
-  return node == embed || node == merge || node == attention || node == route || node == experts;
+bool Action::reads_weights() const {
+  if (phase == Phase::backward_input) return node.type->reads_weights_backward;
+  return runs_forward() && node.type->reads_weights_forward;
 }
 
-bool reads_weights(const Action& action) {
-  const Node node = action.site.node;
-  if (node == Node::embed) return action.phase == Phase::forward;
-  return action.phase <= Phase::backward_input &&
-         (defers_weight_gradient(node) || node == Node::head);
+bool Action::writes_gradients() const {
+  return phase == Phase::backward_weights ||
+         (phase == Phase::backward_input && node.type->writes_gradients_with_input);
 }
 
-bool writes_gradients(const Action& action) {
-  return action.phase == Phase::backward_weights ||
-         (action.phase == Phase::backward_input && reads_weights(action) &&
-          action.site.node != Node::experts);
-}
-
-bool sends_tokens(const Action& action) {
-  const Node node = action.site.node;
-  if (action.phase == Phase::backward_input) return node == Node::combine || node == Node::dispatch;
-  return action.phase <= Phase::recompute && node >= Node::route && node <= Node::experts;
-}
-
-bool awaits_tokens(const Action& action) {
-  const Node node = action.site.node;
-  if (action.phase == Phase::backward_input) return node == Node::experts || node == Node::route;
-  return action.phase <= Phase::recompute && node >= Node::dispatch && node <= Node::combine;
-}
-
-int lane_of(Node node) {
-  return node == Node::attention ? 1 : node == Node::route ? 2 : node == Node::experts ? 3 : 0;
+NodeType::AllToAll Action::all_to_all() const {
+  if (phase == Phase::backward_input) return node.type->backward;
+  return runs_forward() ? node.type->forward : NodeType::AllToAll{};
 }
 
 std::string name_of(const Action& action) {
-  constexpr std::array kPhases{"forward",         "recompute", "backward",
-                               "weight gradient", "gather",    "reduce"};
-  constexpr std::array kNodes{"embed",    "enter",   "merge",   "attention", "route",
-                              "dispatch", "experts", "combine", "head",      "leave"};
-  const auto [node, layer] = action.site;
-  return fmt::format("{} {}{}", kPhases[static_cast<int>(action.phase)],
-                     kNodes[static_cast<int>(node)],
-                     is_block_node(node) || layer > 0 ? fmt::format(" {}", layer) : "");
+  constexpr std::array kPhases{"forward",         "recompute",  "backward",
+                               "weight gradient", "all-gather", "reduce-scatter"};
+  const NodeId node = action.node;
+  return fmt::format("{} {}{}", kPhases[static_cast<int>(action.phase)], node.type->name,
+                     node.is_in_block() || node.layer > 0 ? fmt::format(" {}", node.layer) : "");
 }
 
 std::vector<Ending> endings_of(const Schedule& schedule, Index chunks) {

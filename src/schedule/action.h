@@ -1,88 +1,51 @@
 #pragma once
 
-#include <compare>
-#include <cstdint>
 #include <string>
 #include <vector>
-
-#include "core/integers.h"
-
-// The words that schedules are written in.
+#include "schedule/node.h"
 
 namespace turnout {
 
-/// A model is `embed`, each block's five nodes, and `head`; then, for each depth of multi-token
-/// prediction, `merge`, a block and `head`. Where a pipeline cuts it, there are `leave` and
-/// `enter`.
-enum class Node : std::uint8_t {
-  embed,
-  enter,
-  merge,
-  attention,
-  route,
-  dispatch,
-  experts,
-  combine,
-  head,
-  leave
-};
-
-/// One node of a model.
-struct NodeId {
-  Node node = Node::embed;
-  Index layer = 0;  // The block; for merge and head, the depth; else 0.
-
-  auto operator<=>(const NodeId&) const = default;
-};
-
 enum class Phase : std::uint8_t {
   forward,
-  recompute,  // Repeats a forward action for what it saves, just before that is needed.
+  recompute,  // Repeats a forward action for its activations, just before they are needed.
   backward_input,
   backward_weights,
-  gather,  // Starts to collect the site's split weights, for its next action.
-  reduce,  // Starts to sum the site's finished gradients over their replicas.
+  all_gather,      // Starts the all-gather of the node's sharded weights, for its next action.
+  reduce_scatter,  // Starts summing the node's finished gradients over their replicas.
 };
 
-/// A "pass" is one micro-batch's trip through one of a rank's chunks of the model, and back.
+/// One phase of one node. A "pass" is all the actions of one micro-batch in one chunk of the model
+/// (Megatron's virtual stage), forward and backward.
 struct Action {
   Phase phase;
-  NodeId site;
+  NodeId node;
   Index microbatch = 0, chunk = 0;
 
-  bool belongs_to_pass() const { return phase < Phase::gather; }
-  bool is(Phase its_phase, Node node) const { return phase == its_phase && site.node == node; }
+  bool belongs_to_pass() const { return phase < Phase::all_gather; }
+  bool runs_forward() const { return phase == Phase::forward || phase == Phase::recompute; }
+  bool is(Phase its_phase, const NodeType& type) const {
+    return phase == its_phase && node.is(type);
+  }
+  bool reads_weights() const;
+  bool writes_gradients() const;
+  /// It applies only in a layer that is expert-parallel.
+  NodeType::AllToAll all_to_all() const;
   bool operator==(const Action&) const = default;
 };
 
 /// The order in which one rank works.
 using Schedule = std::vector<Action>;
 
-/// Whether the node leaves its matrices' gradients to an action of its own. The head does not: it
-/// would have to keep the logits.
-bool defers_weight_gradient(Node node);
-bool reads_weights(const Action& action);
-bool writes_gradients(const Action& action);
-
-/// In a layer whose tokens travel, whether the action ends by starting an exchange of them or of
-/// their counts, and whether it needs those that its pass started.
-bool sends_tokens(const Action& action);
-bool awaits_tokens(const Action& action);
-
-/// Nodes of one lane take turns with one buffer for gathered weights, and with one for each phase's
-/// gradients. So a transfer has a whole layer to hide behind.
-constexpr int kLanes = 4;
-int lane_of(Node node);
-
 /// For example "backward experts 3".
 std::string name_of(const Action& action);
 
-/// What an action is the last of, in its pass.
+/// Whether an action is the last of its pass, or the last of its pass's forward actions.
 enum class Ending : std::uint8_t { nothing, forward, pass };
 std::vector<Ending> endings_of(const Schedule& schedule, Index chunks);
 
-/// The most passes that are in flight at once, and the most that are not resting between their
-/// forward and their backward actions.
+/// The most passes that hold activations at once, and the most that hold temporaries too: those
+/// that are not resting between their forward and their backward actions.
 struct LivePasses {
   Index in_flight = 0, working = 0;
 };

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <array>
+#include "io/text.h"
 
 namespace turnout {
 namespace {
@@ -13,7 +14,7 @@ struct Colour {
   const char *label, *even_chunk, *odd_chunk;
 };
 
-// By phase, and then the link's.
+// One for each phase of a pass, and then one for transfers.
 constexpr std::array<Colour, 5> kColours{{{"forward", "#8ec1ee", "#4f95d6"},
                                           {"recompute", "#d3c1ec", "#b096d8"},
                                           {"input gradient", "#9ed9a3", "#5cb767"},
@@ -42,7 +43,7 @@ std::vector<Bar> bars_of(const Schedule& schedule, const std::vector<Interval>& 
   std::vector<Bar> bars;
   for (std::size_t i = 0; i < schedule.size(); ++i) {
     Action action = schedule[i];
-    action.site = {};
+    action.node = {};
     if (times[i].end == times[i].start) continue;
     if (bars.empty() || bars.back().action != action || bars.back().time.end < times[i].start) {
       bars.push_back({action, times[i]});
@@ -89,7 +90,7 @@ std::string draw_schedules(const std::vector<Schedule>& schedules, const Simulat
     }
   }
   return svg + label(kLeft, bottom + 8, "start", "0") +
-         label(kLeft + kWidth, bottom + 8, "end", fmt::format("{:.3g} s", simulation.seconds)) +
+         label(kLeft + kWidth, bottom + 8, "end", format_figure(simulation.seconds) + " s") +
          "</svg>\n";
 }
 

@@ -4,8 +4,8 @@
 
 namespace turnout {
 
-/// Adds `gather` and `reduce` actions, each as early as its lane's buffer and its input allow, but
-/// behind any transfer of tokens that is about to start.
+/// Adds `all_gather` and `reduce_scatter` actions, each as early as its buffer and its input allow,
+/// but behind any transfer of tokens that is about to start.
 Schedule with_fsdp_actions(const Schedule& passes, const ModelGraph& graph);
 
 }  // namespace turnout

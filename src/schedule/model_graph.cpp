@@ -1,54 +1,51 @@
 #include "schedule/model_graph.h"
+#include <algorithm>
 
 namespace turnout {
 
 Schedule ModelGraph::forward_actions(Index part) const {
   Schedule actions;
-  const auto add = [&](Node node, Index layer) {
-    actions.push_back({Phase::forward, {node, layer}, 0, part / pipeline.stages});
+  const auto add = [&](NodeId node) {
+    actions.push_back({Phase::forward, node, 0, part / pipeline.stages});
   };
-  const auto add_block = [&](Index layer) {
-    using enum Node;
-    for (const Node node : {attention, route, dispatch, experts, combine}) add(node, layer);
-  };
-  const bool is_last = part == pipeline.parts() - 1;
-  add(part == 0 ? Node::embed : Node::enter, 0);
-  for (Index layer = part == 0 ? 0 : pipeline.cuts[part - 1];
-       layer < (is_last ? layers : pipeline.cuts[part]); ++layer) {
-    add_block(layer);
+  if (part > 0) add({&kPipelineReceive});
+  for (const auto* list : {&nodes, &mtp_nodes}) {
+    for (const NodeId node : *list) {
+      if (pipeline.part_of(node) == part) add(node);
+    }
   }
-  add(is_last ? Node::head : Node::leave, 0);
-  for (Index depth = 1; is_last && depth <= mtp_depth; ++depth) {
-    add(Node::merge, depth);
-    add_block(layers + depth - 1);
-    add(Node::head, depth);
-  }
+  if (part < pipeline.parts() - 1) add({&kPipelineSend});
   return actions;
 }
 
 Schedule ModelGraph::backward_actions(Index part) const {
   const Schedule forward = forward_actions(part);
   Schedule actions;
-  for (auto done = forward.rbegin(); done != forward.rend(); ++done) {
-    const auto add = [&](Phase phase, Node node) {
-      actions.push_back({phase, {node, done->site.layer}, 0, done->chunk});
-    };
-    const Node node = done->site.node;
-    // The experts' own backward action recomputes their pre-activations, and needs no more.
-    if (remat.layers && node == Node::combine) {
-      for (const Node again : {Node::attention, Node::route, Node::dispatch}) {
-        add(Phase::recompute, again);
-      }
+  const auto add = [&](Phase phase, Action action) {
+    action.phase = phase;
+    actions.push_back(action);
+  };
+  // Each round takes a whole block, or one node that is outside blocks.
+  for (auto last = forward.rbegin(); last != forward.rend();) {
+    const NodeId node = last->node;
+    const auto end = std::find_if(last + 1, forward.rend(), [&](const Action& earlier) {
+      return !node.is_in_block() || !earlier.node.is_in_block() || earlier.node.layer != node.layer;
+    });
+    for (auto again = end.base(); remat.layers && again != last.base(); ++again) {
+      if (again->node.type->is_recomputed) add(Phase::recompute, *again);
     }
-    add(Phase::backward_input, node);
-    if (defers_weight_gradient(node)) add(Phase::backward_weights, node);
+    for (; last != end; ++last) {
+      add(Phase::backward_input, *last);
+      if (last->node.type->defers_weight_gradient) add(Phase::backward_weights, *last);
+    }
   }
   return actions;
 }
 
 bool ModelGraph::starts_transfer(const Action& action) const {
-  return action.is(Phase::forward, Node::leave) || action.is(Phase::backward_input, Node::enter) ||
-         (sends_tokens(action) && expert_parallel_layers.contains(action.site.layer));
+  return action.is(Phase::forward, kPipelineSend) ||
+         action.is(Phase::backward_input, kPipelineReceive) ||
+         (action.all_to_all().starts && expert_parallel_layers.contains(action.node.layer));
 }
 
 }  // namespace turnout

@@ -1,32 +1,32 @@
 #pragma once
 
 #include <set>
-
 #include "schedule/pipeline.h"
 
 namespace turnout {
 
-/// What is computed again in place of being saved. Neither choice changes a bit of the results.
+/// Activation checkpointing. Neither choice changes a bit of the results.
 struct Remat {
+  /// The experts keep their pre-activations for this multiple of a balanced load.
   double save_factor = 2;
-  bool layers = false;
+  bool layers = false;  // Each block keeps only its input.
 };
 
-/// As much of a model and its layout as schedules depend on.
+/// A model's nodes, with as much of their layout as schedules depend on.
 struct ModelGraph {
-  Index layers = 0, mtp_depth = 0;
+  std::vector<NodeId> nodes{};      // In forward order, from the embedding to the LM head.
+  std::vector<NodeId> mtp_nodes{};  // They follow those, and run only in training.
   Pipeline pipeline{};
   Remat remat{};
-  std::set<Index> expert_parallel_layers{};  // Layers whose tokens go to other ranks' experts.
-  std::set<NodeId> gathered{};               // Those with a weight that is split over ranks.
-  std::set<NodeId> reduced{};                // Those with a gradient that has replicas.
+  std::set<Index> expert_parallel_layers{};
+  std::set<NodeId> sharded{};     // Nodes with a weight that FSDP must all-gather.
+  std::set<NodeId> replicated{};  // Nodes with a gradient that replicas must sum.
 
-  /// A pass through one part of the pipeline, for micro-batch 0.
+  /// One part of the pipeline, for micro-batch 0.
   Schedule forward_actions(Index part) const;
-  /// With each weight gradient straight after its input gradient.
+  /// The way back through that part, with each weight gradient right after its input gradient.
   Schedule backward_actions(Index part) const;
-
-  /// Whether the action ends by starting a transfer of activations or their gradients.
+  /// Whether the action ends by starting a transfer of activations or of their gradients.
   bool starts_transfer(const Action& action) const;
 };
 

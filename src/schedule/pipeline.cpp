@@ -8,15 +8,20 @@
 
 namespace turnout {
 
-Index Pipeline::part_of(NodeId site) const {
-  if (site.node == Node::embed) return 0;
-  if (site.node == Node::head || site.node == Node::merge) return parts() - 1;
-  return std::ranges::upper_bound(cuts, site.layer) - cuts.begin();
+Index Pipeline::part_of(NodeId node) const {
+  if (node.type->position == NodeType::Position::first_stage) return 0;
+  if (node.type->position == NodeType::Position::last_stage) return parts() - 1;
+  return part_of_layer(node.layer);
+}
+
+Index Pipeline::part_of_layer(Index layer) const {
+  return std::ranges::upper_bound(cuts, layer) - cuts.begin();
 }
 
 namespace {
 
-// Dynamic programming over (parts, layers), for the least fold of the parts' costs.
+// Dynamic programming over (parts, layers): best[end] is the least `fold` of the costs of the parts
+// so far, if they hold layers [0, end). With max as the fold, that minimises the costliest part.
 template <class Cost, class Fold>
 std::vector<Index> best_cuts(Index layers, Index parts, const Cost& cost, const Fold& fold) {
   std::vector<double> best(layers + 1, INFINITY);
@@ -52,7 +57,7 @@ std::vector<Index> with_layer_moved(std::vector<Index> cuts, Index from_part, In
   return cuts;
 }
 
-// `cost` is that of a part under these cuts.
+// Greedily moves one layer at a time out of the busiest stage. `cost(cuts, part)` is a part's cost.
 template <class Cost>
 void relieve_busiest_stage(std::vector<Index>& cuts, Index layers, Index stages, const Cost& cost) {
   const Index parts = std::ssize(cuts) + 1;

@@ -12,13 +12,14 @@ struct Pipeline {
   Index stages = 1, chunks = 1;
   std::vector<Index> cuts{};  // The first layer of each part but the first.
   bool zero_bubble = false;
-  bool overlap = false;      // Each forward pass takes turns with another's backward pass.
+  bool overlap = false;      // Each forward pass interleaves with another's backward pass.
   bool delay_wgrad = false;  // Transfers start before weight gradients, to hide behind them.
 
   Index parts() const { return stages * chunks; }
   Index part_at(Index stage, Index chunk) const { return chunk * stages + stage; }
-  Index part_of(NodeId site) const;
-  Index stage_of(NodeId site) const { return part_of(site) % stages; }
+  Index part_of_layer(Index layer) const;
+  Index part_of(NodeId node) const;
+  Index stage_of(NodeId node) const { return part_of(node) % stages; }
 };
 
 /// The cuts that make the costliest part cheapest and the parts most even; with several chunks,

@@ -19,7 +19,7 @@ struct Turn {
   Index microbatch, chunk;
 };
 
-// By group, then chunk, then micro-batch.
+// Megatron's interleaved order: each group of micro-batches goes through every chunk in turn.
 std::vector<Turn> forward_order(Index chunks, Index microbatches, Index group) {
   std::vector<Turn> order;
   for (Index first = 0; first < microbatches; first += group) {
@@ -36,7 +36,8 @@ void append(Schedule& schedule, std::span<const Action> actions, Index microbatc
   for (const Action& action : actions) schedule.emplace_back(action).microbatch = microbatch;
 }
 
-// A chunk's actions, in the pieces that a schedule places.
+// A chunk's actions, in the pieces that a schedule places. `late` has the weight gradients that a
+// zero-bubble schedule takes out of the backward pass.
 struct ChunkActions {
   Schedule forward, backward, late{};
 
@@ -59,9 +60,9 @@ struct ChunkActions {
 std::span<const Action> take_until_exchange(const ModelGraph& graph,
                                             std::span<const Action>& rest) {
   const auto starts_exchange = [&](const Action& action) {
-    // The counts, and recomputed rows, are followed at once by another exchange.
+    // An all-to-all of counts, or of recomputed rows, is followed at once by another one.
     return graph.starts_transfer(action) && action.phase != Phase::recompute &&
-           action.site.node != Node::route;
+           !action.node.type->sends_only_counts;
   };
   auto end = std::ranges::find_if(rest, starts_exchange);
   if (end != rest.end()) ++end;
@@ -71,7 +72,7 @@ std::span<const Action> take_until_exchange(const ModelGraph& graph,
   return taken;
 }
 
-// Each pass works while the other's tokens travel. For a layer of each, that is Megatron-LM's
+// Each pass computes during the other's all-to-all. For a layer of each, that is Megatron-LM's
 // order: combine back, attention and dispatch, experts back, experts, attention back, combine.
 void append_pair(Schedule& schedule, const ModelGraph& graph, std::span<const Action> forward,
                  Index forward_microbatch, std::span<const Action> backward,
@@ -96,7 +97,7 @@ Index warm_up_passes(const Pipeline& pipeline, Index stage, Index microbatches) 
 
 Schedule forward_schedule(const ModelGraph& graph, Index stage, Index microbatches) {
   ModelGraph trunk = graph;
-  trunk.mtp_depth = 0;
+  trunk.mtp_nodes.clear();
   const Pipeline& pipeline = graph.pipeline;
   Schedule schedule;
   for (const Turn turn : forward_order(pipeline.chunks, microbatches, pipeline.stages)) {

@@ -7,7 +7,7 @@
 
 namespace turnout {
 
-/// Without multi-token prediction, which only training uses.
+/// For evaluation and generation. It leaves out multi-token prediction, which only training uses.
 Schedule forward_schedule(const ModelGraph& graph, Index stage, Index microbatches);
 
 /// 1F1B, interleaved if there are several chunks, or ZB-H1. With several chunks, stages agree only

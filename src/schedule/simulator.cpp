@@ -10,9 +10,9 @@
 namespace turnout {
 namespace {
 
-[[noreturn]] void reject(Index stage, const Action& action, std::string_view fault) {
+[[noreturn]] void reject(Index stage, const Action& action, std::string_view problem) {
   throw std::logic_error(fmt::format("the schedule of stage {} {} '{}' of micro-batch {}, chunk {}",
-                                     stage, fault, name_of(action), action.microbatch,
+                                     stage, problem, name_of(action), action.microbatch,
                                      action.chunk));
 }
 
@@ -29,13 +29,13 @@ void check_pass(const Schedule& wanted, const Schedule& got, Index stage, Index 
     const bool weights = action.phase == Phase::backward_weights;
     const Index at = advance(weights);
     if (at == std::ssize(wanted) || wanted[at].phase != action.phase ||
-        wanted[at].site != action.site || (weights && at > advance(false))) {
+        wanted[at].node != action.node || (weights && at > advance(false))) {
       reject(stage, action, "misplaces or repeats");
     }
     ++next[weights];
   }
   if (const Index at = std::min(advance(false), advance(true)); at < std::ssize(wanted)) {
-    reject(stage, {wanted[at].phase, wanted[at].site, microbatch, wanted[at].chunk}, "lacks");
+    reject(stage, {wanted[at].phase, wanted[at].node, microbatch, wanted[at].chunk}, "lacks");
   }
 }
 
@@ -58,7 +58,7 @@ void check_passes(const ModelGraph& graph, const Schedule& schedule, Index stage
   }
 }
 
-// When what a pass is waiting for is there.
+// The times at which a pass's input, its output's gradient and its tokens arrive.
 struct PassTimes {
   std::optional<double> input, gradient;
   double tokens = 0;
@@ -67,8 +67,8 @@ struct PassTimes {
 struct StageClock {
   std::size_t next = 0;
   double now = 0, link_free = 0;
-  // When each lane's transfer ends.
-  std::array<double, kLanes> gathered{}, scattered{}, reduced{};
+  // The time at which each FSDP buffer's latest transfer ends.
+  std::array<double, kFsdpBuffers> gathered{}, scattered{}, reduced{};
 };
 
 class Simulator {
@@ -112,20 +112,22 @@ class Simulator {
 
   std::optional<double> ready_at(Index stage, const Action& action) {
     const StageClock& clock = clocks_[stage];
-    const int lane = lane_of(action.site.node);
-    if (action.phase == Phase::gather) return 0;
-    if (action.phase == Phase::reduce) return std::max(clock.scattered[lane], clock.reduced[lane]);
+    const int buffer = action.node.type->fsdp_buffer;
+    if (action.phase == Phase::all_gather) return 0;
+    if (action.phase == Phase::reduce_scatter)
+      return std::max(clock.scattered[buffer], clock.reduced[buffer]);
     const PassTimes& pass = pass_of(stage, action);
-    if (action.is(Phase::forward, Node::enter)) return pass.input;
-    if (action.is(Phase::backward_input, Node::leave)) return pass.gradient;
-    const bool scatters =
-        action.phase == Phase::backward_weights || action.is(Phase::backward_input, Node::head);
-    return std::max({awaits_tokens(action) ? pass.tokens : 0,
-                     reads_weights(action) ? clock.gathered[lane] : 0,
-                     scatters ? clock.scattered[lane] : 0});
+    if (action.is(Phase::forward, kPipelineReceive)) return pass.input;
+    if (action.is(Phase::backward_input, kPipelineSend)) return pass.gradient;
+    // A node with no action for its weight gradients sends them with its input gradient.
+    const bool scatters = action.phase == Phase::backward_weights ||
+                          (action.writes_gradients() && !action.node.type->defers_weight_gradient);
+    return std::max({action.all_to_all().waits ? pass.tokens : 0,
+                     action.reads_weights() ? clock.gathered[buffer] : 0,
+                     scatters ? clock.scattered[buffer] : 0});
   }
 
-  // Returns when it ends.
+  // Queues a transfer on the stage's link, and returns the time at which it ends.
   double send(Index stage, double seconds) {
     StageClock& clock = clocks_[stage];
     const double start = std::max(clock.now, clock.link_free);
@@ -141,19 +143,19 @@ class Simulator {
     result_.stages[stage].busy += cost.compute;
     if (graph_.starts_transfer(action)) {
       const double arrival = send(stage, cost.activations);
-      if (action.site.node == Node::leave) {
+      if (action.node.is(kPipelineSend)) {
         pass_of(stage, action, 1).input = arrival;
-      } else if (action.site.node == Node::enter) {
+      } else if (action.node.is(kPipelineReceive)) {
         pass_of(stage, action, -1).gradient = arrival;
       } else {
         pass_of(stage, action).tokens = arrival;
       }
     }
     if (cost.weights == 0) return;
-    auto& lanes = action.phase == Phase::gather   ? clock.gathered
-                  : action.phase == Phase::reduce ? clock.reduced
-                                                  : clock.scattered;
-    lanes[lane_of(action.site.node)] = send(stage, cost.weights);
+    auto& buffers = action.phase == Phase::all_gather       ? clock.gathered
+                    : action.phase == Phase::reduce_scatter ? clock.reduced
+                                                            : clock.scattered;
+    buffers[action.node.type->fsdp_buffer] = send(stage, cost.weights);
   }
 
   const ModelGraph& graph_;

@@ -3,12 +3,12 @@
 #include "core/function_ref.h"
 #include "schedule/model_graph.h"
 
-// Runs a step's schedules on paper. One rank stands for each stage. It has one link, which sends
+// Simulates a step's schedules. One rank stands for each stage. It has one link, which sends
 // what it is given in order, and never holds the processor up.
 
 namespace turnout {
 
-/// In seconds.
+/// The seconds that an action takes, on the processor and on the link.
 struct ActionCost {
   double compute = 0;
   double activations = 0;  // On the link: tokens, or what crosses to another stage.
@@ -21,7 +21,7 @@ struct Interval {
 
 struct Simulation {
   struct Stage {
-    std::vector<Interval> actions;  // For each of its schedule.
+    std::vector<Interval> actions;  // One for each action of its schedule.
     std::vector<Interval> transfers;
     double busy = 0;
   };

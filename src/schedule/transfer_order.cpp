@@ -11,11 +11,9 @@ namespace {
 
 using Kind = TransferStep::Kind;
 
-// Only the order matters for correctness, so it is enough to know which actions multiply.
+// Only the order matters for correctness, so it is enough to know which actions are heavy.
 double rough_cost(const Action& action) {
-  const Node node = action.site.node;
-  const bool multiplies = node == Node::attention || node == Node::experts || node == Node::head;
-  return action.belongs_to_pass() && multiplies ? 1 : 0.01;
+  return action.belongs_to_pass() && action.node.type->is_compute_bound ? 1 : 0.01;
 }
 
 class TransferPairing {
@@ -99,20 +97,20 @@ TransferSteps eager_transfers(const Schedule& schedule, const Pipeline& pipeline
     const Action& action = schedule[i];
     const Index part = pipeline.part_at(stage, action.chunk), microbatch = action.microbatch;
     std::vector<TransferStep>&before = steps[i], &after = steps[i + 1];
-    if (action.is(Phase::forward, Node::enter)) {
+    if (action.is(Phase::forward, kPipelineReceive)) {
       before.push_back({Kind::wait, {true, part - 1, microbatch}});
       if (microbatch + 1 < microbatches)
         after.push_back({Kind::receive, {true, part - 1, microbatch + 1}});
-    } else if (action.is(Phase::forward, Node::leave)) {
+    } else if (action.is(Phase::forward, kPipelineSend)) {
       // A pass with no backward actions ends here, and frees what it sends.
       const bool ends = endings[i] == Ending::pass;
       if (!ends) after.push_back({Kind::receive, {false, part, microbatch}});
       after.push_back({Kind::send, {true, part, microbatch}});
       if (ends) after.push_back({Kind::wait, {true, part, microbatch}});
-    } else if (action.is(Phase::backward_input, Node::leave)) {
+    } else if (action.is(Phase::backward_input, kPipelineSend)) {
       before.push_back({Kind::wait, {true, part, microbatch}});
       before.push_back({Kind::wait, {false, part, microbatch}});
-    } else if (action.is(Phase::backward_input, Node::enter)) {
+    } else if (action.is(Phase::backward_input, kPipelineReceive)) {
       if (in_outbox) before.push_back({Kind::wait, *in_outbox});
       in_outbox = {false, part - 1, microbatch};
       after.push_back({Kind::send, *in_outbox});

@@ -5,6 +5,7 @@
 
 #include "core/error.h"
 #include "io/text.h"
+#include "settings/table.h"
 
 namespace turnout {
 namespace {
@@ -18,19 +19,18 @@ namespace {
          near ? fmt::format("did you mean '{}'?", *near) : "'turnout train --help' lists them");
 }
 
-void add_sharding(Options& options, const std::string& name, const std::string& value,
+void add_sharding(GivenSettings& given, const std::string& name, const std::string& value,
                   const std::string& origin) {
   const bool is_new =
-      options.sharding
+      given.parallel.sharding.patterns
           .emplace(name.substr(kShardingPrefix.size()), parse_spec(value, origin + name))
           .second;
   require(is_new, "{}{} is given more than one value; keep one", origin, name);
 }
 
-// False for an unknown name.
 bool setting_is(const std::string& name, bool (*has_trait)(const Setting&)) {
-  Options unused;
-  return std::ranges::any_of(settings_of(unused), [&](const Setting& setting) {
+  GivenSettings unused;
+  return std::ranges::any_of(settings_table(unused), [&](const Setting& setting) {
     return setting.name == name && has_trait(setting);
   });
 }
@@ -39,7 +39,7 @@ bool setting_is(const std::string& name, bool (*has_trait)(const Setting&)) {
 
 std::optional<std::string> Setting::value() const {
   const std::string text = codec.show();
-  return text.empty() || text == std::to_string(kUnset) ? std::nullopt : std::optional(text);
+  return text.empty() ? std::nullopt : std::optional(text);
 }
 
 bool is_flag(const std::string& name) {
@@ -59,14 +59,14 @@ std::string canonical_name(std::string name) {
   return name;
 }
 
-Options parse_options(const Settings& settings, const std::string& origin) {
-  Options options;
-  const std::vector<Setting> table = settings_of(options);
+GivenSettings parse_settings(const Settings& settings, const std::string& origin) {
+  GivenSettings given;
+  const std::vector<Setting> table = settings_table(given);
   std::set<std::string> seen;
   for (const auto& [given_name, value] : settings) {
     const std::string name = canonical_name(given_name);
     if (name.starts_with(kShardingPrefix)) {
-      add_sharding(options, name, value, origin);
+      add_sharding(given, name, value, origin);
       continue;
     }
     const auto setting = std::ranges::find(table, name, &Setting::name);
@@ -81,8 +81,18 @@ Options parse_options(const Settings& settings, const std::string& origin) {
   };
   exclusive("steps", "epochs");
   exclusive("model", "from");
-  if (options.val_fraction > 0) exclusive("val_data", "val_fraction");
-  return options;
+  if (given.val_fraction > 0) exclusive("val_data", "val_fraction");
+  return given;
+}
+
+std::map<std::string, std::string> recorded_values(GivenSettings given) {
+  std::map<std::string, std::string> values;
+  for (const Setting& setting : settings_table(given)) {
+    const auto value = setting.value();
+    if (value && setting.on_resume != OnResume::ignore) values.emplace(setting.name, *value);
+  }
+  if (!given.from.empty()) values.erase("model");
+  return values;
 }
 
 }  // namespace turnout

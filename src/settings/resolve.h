@@ -3,25 +3,57 @@
 #include "hf/source.h"
 #include "settings/given.h"
 
-// The defaults that depend on something else, in the order in which they become known. Each leaves
-// a value that was given alone.
-
 namespace turnout {
 
-/// Refuses options that name no data.
-void default_out(Options& options);
-/// A `seq_len` that was given is also the default of `max_len`.
-void default_seq_len(Options& options, const ModelConfig& config);
-/// `longest` is the length of the longest chat, or 0.
-void default_max_len(Options& options, Index longest);
-/// `sequences` is 0 if there is other data to validate on.
-void default_held_out(Options& options, Index sequences);
-/// `chat_sequences` is 0 unless the data has chats.
-void default_batch(Options& options, Index chat_sequences);
-/// `seq_len`, `max_len`, `batch` and `microbatch`, for want of data.
-void default_sizes(Options& options, const ModelConfig& config);
-/// `is_trained` is false for a random start.
-void default_training(Options& options, const ModelConfig& config, bool is_trained,
-                      Index training_sequences, Index validation_sequences);
+/// The weights of the terms of the training objective, beside the cross-entropy.
+struct LossConfig {
+  double aux_weight = 0, z_weight = 0, mtp_weight = 0;
+};
+
+struct TrainerConfig {
+  Index steps = 0, eval_every = 0;
+  double time_limit = 0, max_loss_rise = 0;
+  double bias_rate = 0;
+  std::string trace{};
+};
+
+struct CheckpointConfig {
+  Index save_every = 0, keep = 0;
+  StoredType result_type = StoredType::bf16;
+};
+
+/// Every setting with its default decided, in the pieces that each part of the engine takes.
+struct ResolvedSettings {
+  HfConfig model;  // With the router, the MTP layers, LoRA and freezing that the settings ask for.
+  DataConfig data;
+  PackingConfig packing;
+  SamplerConfig sampler;
+  PlannerConfig planner;
+  AdamWConfig optimizer;
+  LrSchedule lr;
+  LossConfig loss;
+  TrainerConfig trainer;
+  CheckpointConfig checkpoints;
+  std::map<std::string, std::string> values;  // All of it as text, for run.json.
+};
+
+/// What the settings depend on beyond the model and the data.
+struct RunFacts {
+  Purpose purpose = Purpose::train;
+  bool began_trained = false;  // The run did not begin from random weights.
+  bool is_resumed = false;
+  int rules = kLatestRules;
+  double started_at = 0;  // When `time_limit` began to count, by `now()`.
+  std::string today{};
+};
+
+/// Decides every default, and refuses settings that do not go together or do not suit the model.
+/// It is pure: it reads no file and no clock, and changes nothing. `train`, `eval`, `plan`,
+/// `prepare` and `generate` all take their settings from it.
+ResolvedSettings resolve(const GivenSettings& given, const ModelSource& model, const RunFacts& run,
+                         const DataFacts& data = {});
+
+/// `out`, or its default. It stands apart because a run's folder is opened before its model.
+std::string run_folder_of(const GivenSettings& given);
 
 }  // namespace turnout

@@ -9,7 +9,7 @@
 #include "core/error.h"
 #include "io/limits.h"
 #include "io/plain_text.h"
-#include "settings/given.h"
+#include "settings/table.h"
 
 // toml11 would recover from an error and look for more, and in 4.4 that never ends if it meets a
 // comment. The first error is all that we report.
@@ -79,7 +79,7 @@ void flatten(const toml::table& table, const std::string& prefix, const Path& fi
     } else {
       values.emplace(name, text_of(node, name, origin));
     }
-    parse_options(values, origin);  // Checked here, where the line is known.
+    parse_settings(values, origin);  // Checked here, where the line is known.
     settings.merge(values);
   }
 }
@@ -104,12 +104,12 @@ Settings read_settings(const std::filesystem::path& run_file) {
            error.locations().empty() ? 1 : error.locations().front().first.first_line_number(),
            title.substr(cause));
   }
-  parse_options(settings, run_file.string() + ": ");
+  parse_settings(settings, run_file.string() + ": ");
   return settings;
 }
 
 Settings settings_over_file(const std::filesystem::path& run_file, Settings given) {
-  parse_options(given);
+  parse_settings(given);
   Settings settings = run_file.empty() ? Settings() : read_settings(run_file);
   for (const auto& [given_name, value] : given) {
     const std::string name = canonical_name(given_name);

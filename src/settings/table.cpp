@@ -1,192 +1,196 @@
-// Every setting, once. --help prints this table, and scripts/settings_page.py puts that in the
-// manual.
+// Every setting, once. Flags, run files, Python, run.json and --help all follow from this table,
+// and scripts/settings_page.py puts it in the manual.
 
+#include "settings/table.h"
 #include <fmt/ranges.h>
-
 #include <limits>
-
-#include "io/codecs.h"
-#include "settings/given.h"
 
 namespace turnout {
 namespace {
 
 using Rows = std::vector<Setting>;
 
-Rows input_rows(Options& o) {
+Rows input_rows(GivenSettings& s) {
   using namespace codec;
   using enum OnResume;
   return {
-      {"model", compare_content, path(o.model),
+      {"model", compare_content, path(s.model),
        "A Hugging Face folder or id, an adapter, a config.json (random start), or the preset "
        "`tiny` or `small`"},
-      {"data", compare_content, paths(o.data), "Text, chats or tokens: files, folders or globs"},
-      {"data_weights", refuse, positives(o.data_weights),
+      {"data", compare_content, paths(s.data.training),
+       "Text, chats or tokens: files, folders or globs"},
+      {"data_weights", refuse, positives(s.data.weights),
        "Blend the entries of `data` in these proportions"},
-      {"columns", log, strings(o.columns),
-       "Which fields to read, as in `prompt=question,completion=answer`"},
-      {"chat_template", log, path(o.chat_template), "A Jinja file for chats", "the model's own"},
-      {"chat_date", refuse, date(o.chat_date), "The date that a chat template sees",
+      {"columns", log, strings(s.data.columns),
+       "Fields to read, as in `prompt=question,completion=answer`"},
+      {"chat_template", log, path(s.chat_template), "A Jinja file for chats", "the model's own"},
+      {"chat_date", refuse, date(s.chat_date), "The date that a chat template sees",
        "the run's first day"},
-      {"val_data", compare_content, paths(o.val_data), "Data to validate on, all of it each time"},
-      {"out", ignore, path(o.out), "The run's folder; the same command again resumes it",
+      {"val_data", compare_content, paths(s.data.validation),
+       "Validation data, scored whole each time"},
+      {"out", ignore, path(s.out), "The run's folder; the same command again resumes it",
        "runs/NAME, after the first `data`"},
-      {"from", compare_content, path(o.from),
-       "In place of `model`: another run, or one of its checkpoints. The optimiser and the steps "
-       "start afresh"},
+      {"from", compare_content, path(s.from),
+       "In place of `model`: another run or its checkpoint. The optimiser and step count start "
+       "afresh"},
   };
 }
 
-Rows length_rows(Options& o) {
+Rows length_rows(GivenSettings& s) {
   using namespace codec;
   using enum OnResume;
   return {
-      {"steps", log, integer(o.steps, 1), "Optimiser steps in the whole run",
+      {"steps", log, integer(s.steps, 1), "Optimiser steps in the whole run",
        "3000 from a random start; else one epoch"},
-      {"epochs", log, real(o.epochs, 1e-9, 1e6),
-       "In place of `steps`: passes over the data, or a fraction of one"},
+      {"epochs", log, real(s.epochs, 1e-9, 1e6), "In place of `steps`; it may be fractional"},
   };
 }
 
-Rows batch_rows(Options& o) {
+Rows batch_rows(GivenSettings& s) {
   using namespace codec;
   using enum OnResume;
   constexpr Index kMostSequences = Index{1} << 24;
   return {
-      {"seq_len", refuse, integer(o.seq_len, 1, kMostSequences),
-       "Tokens that are packed into a sequence",
+      {"seq_len", refuse, integer(s.seq_len, 1, kMostSequences), "Tokens in a packed sequence",
        "the model's max_position_embeddings, at most 1024"},
-      {"max_len", refuse, integer(o.max_len, 1, kMostSequences),
-       "Cut chats to this many tokens. One that is longer than `seq_len` is a sequence of its own",
-       "`seq_len` if that is given; else no chat is cut"},
-      {"batch", refuse, integer(o.batch, 1, kMostSequences), "Sequences in a step, over all ranks",
+      {"max_len", refuse, integer(s.max_len, 1, kMostSequences),
+       "Truncate chats to this length. One longer than `seq_len` is its own sequence",
+       "`seq_len` if that is given; else no truncation"},
+      {"batch", refuse, integer(s.batch, 1, kMostSequences), "Global batch size, in sequences",
        "8; for chats 4, 2 or 1, if an epoch would have under 32 steps"},
-      {"microbatch", log, integer(o.microbatch, 1, kMostSequences),
-       "Sequences in a pass on one rank; lower it to save memory. Router losses are taken over "
-       "each pass",
+      {"microbatch", log, integer(s.microbatch, 1, kMostSequences),
+       "Micro-batch size, for gradient accumulation; lower it to save memory. Router losses are "
+       "per micro-batch",
        "the largest divisor of `batch` within 4096 tokens at `max_len`; with LoRA 1024"},
-      {"seed", refuse, integer(o.seed, 0, std::numeric_limits<Index>::max()),
-       "Decides the random start and the order of the data"},
-      {"shuffle", refuse, flag(o.shuffle), "Take sequences in a new random order each epoch"},
+      {"seed", refuse, integer(s.seed, 0, std::numeric_limits<Index>::max()),
+       "Seeds initialisation and the data order"},
+      {"shuffle", refuse, flag(s.shuffle), "Reshuffle the sequences each epoch"},
   };
 }
 
-Rows upkeep_rows(Options& o) {
+Rows validation_rows(GivenSettings& s) {
   using namespace codec;
   using enum OnResume;
   return {
-      {"val_fraction", refuse, real(o.val_fraction, 0, 1),
-       "In place of `val_data`: hold out this part of `data`",
+      {"val_fraction", refuse, real(s.val_fraction, 0, 1),
+       "In place of `val_data`: hold out this fraction of `data`",
        "0; with LoRA 2%, but 4 to 32 sequences and at most a tenth"},
-      {"eval_every", log, integer(o.eval_every, 0),
+      {"eval_every", log, integer(s.eval_every, 0),
        "Steps between validations. The last step always validates, and with 0 no other does",
        "a tenth of `steps`; with LoRA more, if validating would take a tenth of the time"},
-      {"save_every", log, integer(o.save_every, 0), "Steps between checkpoints; 0: ten minutes"},
-      {"keep_checkpoints", log, integer(o.keep_checkpoints, 1), "How many of the latest to keep"},
-      {"time_limit", ignore, duration(o.time_limit),
+      {"save_every", log, integer(s.save_every, 0), "Steps between checkpoints; 0: ten minutes"},
+      {"keep_checkpoints", log, integer(s.keep_checkpoints, 1), "Latest checkpoints to keep"},
+      {"time_limit", ignore, duration(s.time_limit),
        "Save and stop within this time, as in `90s`, `45m`, `2h` or `1:30:00`", "no limit"},
-      {"max_loss_rise", log, positive_or_infinite(o.max_loss_rise),
+      {"max_loss_rise", log, positive_or_infinite(s.max_loss_rise),
        "The run has diverged if its loss stays this far above its best; `inf` never stops it"},
   };
 }
 
-Rows machine_rows(Options& o) {
+Rows machine_rows(GivenSettings& s) {
   using namespace codec;
   using enum OnResume;
   return {
-      {"device", log_afresh, device_codec(o.device),
+      {"device", log_afresh, device_codec(s.hardware.device),
        "`cpu`, `cuda` or `cuda:N`. `auto` takes GPUs if each rank can have one and the run fits, "
        "but a resume stays where it ran"},
-      {"threads", ignore, integer(o.threads, 0, 1024),
-       "For each rank; 0: OMP_NUM_THREADS, or else the cores that the affinity mask and the cgroup "
-       "allow"},
-      {"memory_limit", ignore, size(o.memory_limit),
+      {"threads", ignore, integer(s.hardware.threads, 0, kMostThreads),
+       "Per rank; 0: OMP_NUM_THREADS, or else the cores that the affinity mask and cgroup allow"},
+      {"memory_limit", ignore, size(s.hardware.memory_limit),
        "Refuse a run whose planned peak on a rank is higher, as in `500MB` or `8GiB`",
        "what is free on its GPU, or a rank's share of the machine or cgroup"},
-      {"precision", refuse, float_type(o.precision),
-       "`bf16` or `f32` operands. Sums, master weights, gradients, the residual stream and router "
-       "scores are always f32"},
-      {"save_dtype", log, stored_type(o.save_dtype),
-       "`bf16`, `f16` or `f32`, for the model or adapter that is left",
+      {"precision", refuse, float_type(s.precision),
+       "`bf16` (mixed precision) or `f32`. Accumulators, master weights, gradients, the residual "
+       "stream and router scores are always f32"},
+      {"save_dtype", log, stored_type(s.save_dtype),
+       "`bf16`, `f16` or `f32`, for the final model or adapter",
        "the source's, but f32 for an adapter of f16; bf16 from a random start"},
   };
 }
 
-Rows optimizer_rows(OptimizerOptions& adam) {
+Rows optimizer_rows(GivenSettings& s) {
   using namespace codec;
   using enum OnResume;
+  using Shape = LrSchedule::Shape;
+  auto& adam = s.optimizer;
   return {
       {"optimizer.lr", log, real(adam.lr, 0), "AdamW's peak learning rate",
        "3e-3 x (128 / hidden)^0.75 from a random start; 2e-4 with LoRA; else 2e-5"},
-      {"optimizer.schedule", log, choice(adam.schedule, {"constant", "cosine", "wsd"}),
+      {"optimizer.schedule", log,
+       one_of<Shape>(
+           adam.schedule,
+           {{"constant", Shape::constant}, {"cosine", Shape::cosine}, {"wsd", Shape::wsd}}),
        "`constant`, `cosine`, or `wsd`: constant, then a linear decay over the last 40%"},
-      {"optimizer.warmup", log, integer(adam.warmup, 0), "Steps over which the rate rises",
+      {"optimizer.warmup", log, integer(adam.warmup, 0), "Linear warm-up steps",
        "5% of `steps`, at most 2000"},
       {"optimizer.final_lr_ratio", log, real(adam.final_lr_ratio, 0, 1),
-       "The part of the peak rate that a decay ends at"},
-      {"optimizer.beta1", log, real(adam.beta1, 0, 1), "Decay of the gradient's mean",
+       "Final learning rate, as a fraction of the peak"},
+      {"optimizer.beta1", log, real(adam.beta1, 0, 1), "Decay of the first moment",
        "0.9; 0.8 for `tiny`"},
-      {"optimizer.beta2", log, real(adam.beta2, 0, 1), "Decay of its mean square"},
-      {"optimizer.eps", log, positive(adam.eps), "Added to the root of the mean square"},
+      {"optimizer.beta2", log, real(adam.beta2, 0, 1), "Decay of the second moment"},
+      {"optimizer.eps", log, positive(adam.eps), "AdamW's epsilon"},
       {"optimizer.weight_decay", log, real(adam.weight_decay, 0),
-       "For tensors of two or more axes"},
+       "Decoupled; norms and biases have none"},
       {"optimizer.clip", log, real(adam.clip, 0), "Largest global gradient norm; 0: no clipping"},
   };
 }
 
-Rows router_rows(Options& o) {
+Rows router_rows(GivenSettings& s) {
   using namespace codec;
   using enum OnResume;
   Rows rows{
-      {"router.aux_weight", refuse, real(o.aux_weight, 0), "Multiplies the balance loss",
+      {"router.aux_weight", refuse, real(s.aux_weight, 0),
+       "Weight of the auxiliary (load-balancing) loss",
        "router_aux_loss_coef x top-k / MoE layers, which is transformers' strength. From a random "
        "start a coefficient of 0 counts as 0.01, unless `router.bias_rate` is set"},
-      {"router.z_weight", refuse, real(o.z_weight, 0), "Multiplies the z-loss"},
-      {"router.bias_rate", refuse, real(o.bias_rate, 0, 1),
-       "Step of the balancing bias; 0: it stays"},
+      {"router.z_weight", refuse, real(s.z_weight, 0), "Weight of the router z-loss"},
+      {"router.bias_rate", refuse, real(s.bias_rate, 0, 1),
+       "Update rate of the balancing bias; 0: fixed"},
   };
-  for (const RouterSetting& each : router_settings_of(o.router))
-    rows.push_back({"router." + each.name, refuse, each.codec, each.help, each.usual});
+  for (const RouterSetting& each : router_table(s.router))
+    rows.push_back({"router." + each.name, refuse, each.codec, each.help, each.default_text});
   return rows;
 }
 
 Rows remat_rows(Remat& remat) {
-  using enum OnResume;
-  return {
-      {"remat.save_factor", ignore, codec::real(remat.save_factor, 0),
-       "Keep the experts' pre-activations for this multiple of an even load; recompute the rest"},
-      {"remat.layers", ignore, codec::flag(remat.layers),
-       "Keep only each block's input, and recompute the block"},
-  };
-}
-
-Rows prediction_rows(Options& o) {
-  using enum OnResume;
-  return {
-      {"mtp.depth", refuse, codec::integer(o.mtp_depth, 0, 64), "Further tokens to predict"},
-      {"mtp.weight", refuse, codec::real(o.mtp_weight, 0), "Multiplies their mean loss"},
-  };
-}
-
-Rows tuning_rows(Options& o) {
   using namespace codec;
   using enum OnResume;
   return {
-      {"lora.rank", refuse, integer(o.lora_rank, 0, 4096),
-       "Train only adapters of this rank; 0: none"},
-      {"lora.alpha", refuse, real(o.lora_alpha, 1e-9, 1e9), "Adapters are scaled by alpha / rank",
-       "twice the rank"},
-      {"lora.targets", refuse, strings(o.lora_targets),
-       "What gets adapters, as in `q_proj,experts`",
-       "attention, the experts and other MLPs; also a router that was never trained"},
-      {"lora.new_tokens", refuse, flag(o.lora_new_tokens),
-       "Also train the rows of added tokens that the data has and the base never trained"},
-      {"freeze", refuse, strings(o.freeze), "What is not trained, as in `router,embed_tokens`"},
+      {"remat.save_factor", ignore, real(remat.save_factor, 0),
+       "Keep the experts' pre-activations for this multiple of a balanced load; recompute the "
+       "rest"},
+      {"remat.layers", ignore, flag(remat.layers),
+       "Activation (gradient) checkpointing of each block"},
   };
 }
 
-// Entries are read by parse_options. This shows them all, for a run's record.
-Codec sharding_table(const std::map<std::string, Spec>& patterns) {
+Rows mtp_rows(GivenSettings& s) {
+  using namespace codec;
+  using enum OnResume;
+  return {
+      {"mtp.depth", refuse, integer(s.mtp_depth, 0, 64), "Further tokens to predict"},
+      {"mtp.weight", refuse, real(s.mtp_weight, 0), "Weight of their mean loss"},
+  };
+}
+
+Rows finetuning_rows(GivenSettings& s) {
+  using namespace codec;
+  using enum OnResume;
+  return {
+      {"lora.rank", refuse, integer(s.lora.rank, 0, 4096),
+       "Train only LoRA adapters of this rank; 0: none"},
+      {"lora.alpha", refuse, real(s.lora.alpha, 1e-9, 1e9), "Adapters are scaled by alpha / rank",
+       "twice the rank"},
+      {"lora.targets", refuse, strings(s.lora.targets), "Target modules, as in `q_proj,experts`",
+       "attention, the experts and other MLPs; also a router that was never trained"},
+      {"lora.new_tokens", refuse, flag(s.lora.new_tokens),
+       "Also train the rows of added tokens that the data has and the base never trained"},
+      {"freeze", refuse, strings(s.freeze), "Modules to freeze, as in `router,embed_tokens`"},
+  };
+}
+
+// parse_settings reads the entries one by one. This shows them all, for a run's record.
+Codec sharding_codec(const std::map<std::string, Spec>& patterns) {
   return {[](const std::string&) { return "a table, as in --sharding.'*.q_proj.weight'='[fsdp]'"; },
           [&patterns] {
             std::vector<std::string> entries;
@@ -197,57 +201,72 @@ Codec sharding_table(const std::map<std::string, Spec>& patterns) {
           }};
 }
 
-Rows layout_rows(Options& o) {
+Codec axis_codec(ParallelConfig& parallel, Axis axis) {
+  Codec ranks = codec::integer(parallel.mesh.size(axis), 1, 1 << 20);
+  if (axis != Axis::data) return ranks;
+  return {[&parallel, ranks](const std::string& text) {
+            parallel.data_takes_rest = false;
+            return ranks.read(text);
+          },
+          [&parallel, ranks] { return parallel.data_takes_rest ? "" : ranks.show(); }};
+}
+
+Rows parallel_rows(GivenSettings& s) {
   using namespace codec;
   using enum OnResume;
-  const auto ranks = [&](Axis axis) { return integer(o.mesh.size(axis), 1, 1 << 20); };
+  ParallelConfig& p = s.parallel;
   return {
-      {"mesh.stage", log_afresh, ranks(Axis::stage), "Stages of the pipeline"},
-      {"mesh.data", log_afresh, ranks(Axis::data), "Copies of the model",
+      {"mesh.stage", log_afresh, axis_codec(p, Axis::stage), "Pipeline-parallel size"},
+      {"mesh.data", log_afresh, axis_codec(p, Axis::data), "Data-parallel replicas (ZeRO-1)",
        "the ranks that are left"},
-      {"mesh.fsdp", log_afresh, ranks(Axis::fsdp), "Ranks that split each matrix"},
-      {"mesh.expert", log_afresh, ranks(Axis::expert), "Ranks that share out the experts"},
-      {"sharding", log_afresh, sharding_table(o.sharding),
-       "As `sharding.PATTERN`: the axes that split each dimension of those parameters"},
-      {"sharding_fill", log_afresh, choice(o.sharding_fill, {"replicate", "default"}),
+      {"mesh.fsdp", log_afresh, axis_codec(p, Axis::fsdp), "FSDP (ZeRO-3) shards of each matrix"},
+      {"mesh.expert", log_afresh, axis_codec(p, Axis::expert), "Expert-parallel size"},
+      {"sharding", log_afresh, sharding_codec(p.sharding.patterns),
+       "As `sharding.PATTERN`: the mesh axes that shard each dimension of those parameters"},
+      {"sharding_fill", log_afresh,
+       one_of<bool>(p.sharding.fills_from_default, {{"replicate", false}, {"default", true}}),
        "For parameters that `sharding` leaves out: `replicate`, or `default`"},
-      {"dispatcher", log_afresh, choice(o.dispatcher, {"all_to_all", "all_gather"}),
-       "How tokens reach experts: `all_to_all` or `all_gather`"},
-      {"pipeline.schedule", log_afresh, choice(o.pipeline_schedule, {"1f1b", "zero_bubble"}),
+      {"dispatcher", log_afresh,
+       one_of<Dispatcher>(p.dispatcher, {{"all_to_all", Dispatcher::all_to_all},
+                                         {"all_gather", Dispatcher::all_gather}}),
+       "Token dispatcher: `all_to_all` or `all_gather`"},
+      {"pipeline.schedule", log_afresh,
+       one_of<PipelineSchedule>(p.schedule, {{"1f1b", PipelineSchedule::one_f_one_b},
+                                             {"zero_bubble", PipelineSchedule::zero_bubble}}),
        "`1f1b` or `zero_bubble`"},
-      {"pipeline.chunks", log_afresh, integer(o.pipeline_chunks, 1, 4096),
-       "Parts of the model on each stage; above 1 they interleave"},
-      {"pipeline.layers", log_afresh, integers(o.pipeline_layers),
-       "Layers in each part, as in `3,3,2`; `auto` balances them by cost", "auto"},
-      {"overlap", ignore, flag_or_auto(o.overlap),
-       "Hide each pass's exchanges behind another pass"},
-      {"delay_wgrad", ignore, flag_or_auto(o.delay_wgrad),
-       "Hide transfers behind weight gradients"},
-      {"comm.timeout", ignore, duration(o.comm_timeout),
+      {"pipeline.chunks", log_afresh, integer(p.chunks, 1, 4096),
+       "Virtual stages on each rank; above 1 they interleave"},
+      {"pipeline.layers", log_afresh, integers(p.layers),
+       "Layers in each virtual stage, as in `3,3,2`; `auto` balances them by cost", "auto"},
+      {"overlap", ignore, flag_or_auto(p.overlap),
+       "Overlap all-to-all with another micro-batch's compute"},
+      {"delay_wgrad", ignore, flag_or_auto(p.delay_wgrad),
+       "Overlap transfers with weight gradients"},
+      {"comm.timeout", ignore, duration(s.comm_timeout),
        "Give up on other ranks after so many seconds, or a time such as `2h`"},
-      {"trace", ignore, flag_or_path(o.trace, ".json", kTraceInOut),
+      {"trace", ignore, flag_or_path(s.trace, ".json", kTraceInOut),
        "Write a timeline of the last steps to trace.json in `out`, or to this .json file", "false"},
   };
 }
 
 }  // namespace
 
-std::vector<Setting> settings_of(Options& options) {
+std::vector<Setting> settings_table(GivenSettings& given) {
   Rows table;
   const auto add = [&](const Setting::Section& section, Rows rows) {
     for (Setting& row : rows) table.emplace_back(std::move(row)).section = section;
   };
-  add({"Model and data"}, input_rows(options));
-  add({.title = "Length of the run", .implies_training = true}, length_rows(options));
-  add({"Batches"}, batch_rows(options));
-  add({"Validating and saving"}, upkeep_rows(options));
-  add({"Machine and precision"}, machine_rows(options));
-  add({.title = "Optimiser", .implies_training = true}, optimizer_rows(options.optimizer));
-  add({"Router"}, router_rows(options));
-  add({"Recomputation"}, remat_rows(options.remat));
-  add({"Multi-token prediction"}, prediction_rows(options));
-  add({.title = "Fine-finetune", .implies_training = true}, tuning_rows(options));
-  add({"Ranks"}, layout_rows(options));
+  add({"Model and data"}, input_rows(given));
+  add({.title = "Length of the run", .implies_training = true}, length_rows(given));
+  add({"Batches"}, batch_rows(given));
+  add({"Validating and saving"}, validation_rows(given));
+  add({"Machine and precision"}, machine_rows(given));
+  add({.title = "Optimiser", .implies_training = true}, optimizer_rows(given));
+  add({"Router"}, router_rows(given));
+  add({"Recomputation"}, remat_rows(given.remat));
+  add({"Multi-token prediction"}, mtp_rows(given));
+  add({.title = "Fine-tuning", .implies_training = true}, finetuning_rows(given));
+  add({"Ranks"}, parallel_rows(given));
   return table;
 }
 

@@ -4,7 +4,7 @@
 
 namespace turnout {
 
-/// Settings and data that a run accepts, but that are unlikely to be what was meant.
-void warn_of_oddities(const Run& run, const Notify& notify);
+/// Warns of settings and data that a run accepts, but that are unlikely to be what was meant.
+void log_config_warnings(const Run& run, const Log& log);
 
 }  // namespace turnout

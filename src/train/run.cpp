@@ -10,149 +10,91 @@
 #include "planner/devices.h"
 #include "planner/forecast.h"
 #include "run/exported_model.h"
+#include "run/inputs.h"
 #include "run/metrics/trace.h"
+#include "run/origin.h"
 #include "run/rank_consistency.h"
-#include "settings/resolve.h"
-#include "train/model_settings.h"
 #include "train/run_summary.h"
+#include "train/untrained_parts.h"
 
 namespace turnout {
 namespace {
 
-struct Origin {
-  ModelSource source;
-  bool is_trained;  // Whether the run began with weights.
-  std::map<std::string, std::string> fingerprints;
-};
-
-std::string location_of(const std::string& path) {
-  return (std::filesystem::weakly_canonical(std::filesystem::absolute(path)) / "")
-      .lexically_normal();
-}
-
-Origin open_origin(const Options& options, const std::optional<Checkpoint>& start,
-                   const Notify& notify) {
-  if (start) {
-    notify(fmt::format("starting from {}", start->folder.string()));
-    require(options.lora_rank == 0 || StoredAdapter::exists(start->folder),
-            "from: an adapter needs a base that lasts, and checkpoints are removed; give that "
-            "run's model folder as model");
-    return {ModelSource::open_folder(start->folder), true, {{"from", location_of(options.from)}}};
-  }
-  ModelSource source = ModelSource::open(options.model);
-  const bool is_trained = source.weights.has_value();
-  require(is_trained || options.lora_rank == 0,
-          "lora.rank is set, but model ({}) has no weights to adapt; give a Hugging Face folder or "
-          "id as model",
-          options.model);
-  const std::string fingerprint = source.is_preset ? options.model : source.fingerprint();
-  return {std::move(source), is_trained, {{"model", fingerprint}}};
-}
-
-// The checkpoint holds the whole model, so what the run began with need not exist any more. Under
-// LoRA it must, but it may have moved.
-Origin reopen_origin(const Options& options, const RunRecord& earlier, const Checkpoint& resumed) {
-  const std::string key = options.start_setting();
-  const std::string& name = options.start();
-  const bool is_named_alike = earlier.values.contains(key) && earlier.values.at(key) == name &&
-                              earlier.fingerprints.contains(key);
-  const auto from_checkpoint = [&](const std::string& fingerprint) {
-    return Origin{
-        ModelSource::open_folder(resumed.folder), earlier.began_trained, {{key, fingerprint}}};
-  };
-  if (is_named_alike && (key == "from" || !std::filesystem::exists(name)))
-    return from_checkpoint(earlier.fingerprints.at(key));
-  if (key == "from") return from_checkpoint(location_of(name));
-  if (is_preset(name)) return from_checkpoint(name);
-  ModelSource source = ModelSource::open(name);
-  const std::string fingerprint = source.fingerprint();
-  const bool is_same = earlier.fingerprints.contains(key) &&
-                       matches_fingerprint(earlier.fingerprints.at(key), fingerprint);
-  if (!is_same || !StoredAdapter::exists(resumed.folder)) return from_checkpoint(fingerprint);
-  source.set_adapter(StoredAdapter(resumed.folder));
-  return {std::move(source), true, {{key, fingerprint}}};
-}
-
-// So that a changed setting is named, rather than what follows from it.
-void require_same_tuning(const Settings& settings, const Options& options,
-                         const RunFolder& folder) {
-  const RunRecord now = RunRecord::describe(settings, options);
+// Checked first, so that the error names a changed setting and not what follows from it.
+void require_same_finetuning(const Settings& names, const GivenSettings& given,
+                             const RunFolder& folder) {
+  const RunRecord now = RunRecord::describe(names, recorded_values(given));
   for (const char* name : {"lora.rank", "lora.alpha", "lora.targets", "freeze"}) {
     now.require_same(*folder.record(), name, folder.path());
   }
 }
 
 // With no config.json beside it, transformers may take the tokenizer for one of another class.
-void fit_tokenizer_to_adapter(ModelSource& source, Tokenizer& tokenizer, const Notify& notify) {
+void fit_tokenizer_to_adapter(ModelSource& source, Tokenizer& tokenizer, const Log& log) {
   if (!source.has_lora() || !source.tokenizer.has_own_vocabulary()) return;
   try {
     source.tokenizer.replace(tokenizer.files_for(""));
   } catch (const NoPython&) {
     source.tokenizer.remove_vocabulary();
-    notify("without Python the tokenizer is not copied to the adapter; use the base model's");
+    log.info("without Python the tokenizer is not copied to the adapter; use the base model's");
   }
 }
 
-// `start` is the checkpoint that `from` names, if that is needed.
-Run read_input(const Settings& settings, Options options, const RunFolder& folder,
-               const std::optional<Checkpoint>& start, const Notify& notify, bool leads) {
+// `start` is the checkpoint that `from` names, if that is needed. The result has no folder yet.
+Run read_run(const Settings& names, const GivenSettings& given, const RunFolder& folder,
+             const std::optional<Checkpoint>& start, double started_at, const Log& log,
+             bool leads) {
   const auto& resumed = folder.resumed();
-  options.circumstances.is_resumed = resumed.has_value();
-  if (folder.record()) options.circumstances.rules = folder.record()->rules;
-  if (resumed) require_same_tuning(settings, options, folder);
-  Origin origin = resumed ? reopen_origin(options, *folder.record(), *resumed)
-                          : open_origin(options, start, notify);
+  if (resumed) require_same_finetuning(names, given, folder);
+  Origin origin =
+      resumed ? Origin::reopen(given, *folder.record(), *resumed) : Origin::open(given, start, log);
   ModelSource& source = origin.source;
-  require(resumed || !source.adapter || options.lora_targets.empty(),
-          "lora.targets is set, but the adapter has its own; leave it out");
-  apply_model_settings(source, options);
-  default_seq_len(options, source.config);
-  Preparation preparation(source, options, notify);
-  Dataset data(options, preparation, notify);
-  data.require_enough(options);
-  adapt_untrained_parts(source, options, data);
+  const RunFacts facts{.began_trained = origin.began_trained,
+                       .is_resumed = resumed.has_value(),
+                       .rules = folder.record() ? folder.record()->rules : kLatestRules,
+                       .started_at = started_at};
+  auto [settings, data, preparation] = read_inputs(given, source, facts, DataUse::split, log);
+  data->require_enough(settings.sampler.batch, given.data.training);
+  adapt_untrained_parts(source, *data);
   if (source.has_lora()) source.identify_base();
-  if (leads) fit_tokenizer_to_adapter(source, preparation.tokenizer(), notify);
-  if (!options.save_dtype) options.save_dtype = source.result_type();
-  default_sizes(options, source.config);
-  default_training(options, source.config, origin.is_trained, data.training_sequences(),
-                   data.validation().count);
-  // The saved model describes how it was trained.
-  Index& positions = source.config.max_positions;
-  positions = std::max(source.is_preset ? 0 : positions, options.longest_sequence());
+  if (leads) fit_tokenizer_to_adapter(source, preparation->tokenizer(), log);
 
-  RunRecord record = RunRecord::describe(settings, options);
-  record.began_trained = origin.is_trained;
+  RunRecord record = RunRecord::describe(names, settings.values);
+  record.rules = facts.rules;
+  record.began_trained = origin.began_trained;
   record.fingerprints = origin.fingerprints;
-  record.fingerprints["data"] = data.fingerprint();
-  if (const auto& corpus = data.validation_corpus()) {
+  record.fingerprints["data"] = data->fingerprint();
+  if (const auto& corpus = data->validation_corpus()) {
     record.fingerprints["val_data"] = corpus->fingerprint().text();
   }
-  if (!options.trace.empty()) options.trace = Trace::file_for(options.trace, folder.path());
-  return {nullptr,
-          options,
-          record,
-          std::move(origin.source),
-          std::move(data),
-          resumed ? resumed->position : RunPosition{},
-          {}};
+  Run run{.folder = nullptr,
+          .out = run_folder_of(given),
+          .settings = settings,
+          .record = record,
+          .source = std::move(source),
+          .data = data,
+          .sampler = {data, given.data.weights, settings.sampler},
+          .position = resumed ? resumed->position : RunPosition{}};
+  if (const std::string& trace = settings.trainer.trace; !trace.empty())
+    run.trace_file = Trace::file_for(trace, folder.path());
+  return run;
 }
 
 Index steps_of(const RunRecord& record) {
   const auto steps = record.values.find("steps");
-  return steps == record.values.end() ? 0 : parse_options({*steps}, "run.json: ").steps;
+  return steps == record.values.end() ? 0 : parse_settings({*steps}, "run.json: ").steps.value();
 }
 
 void require_room_on_disk(const Run& run, const Parameters& parameters) {
   const Index needed = run.disk_bytes(parameters).checkpoint, free = run.folder->free_bytes();
-  require(needed <= free || run.position.step == run.options.steps,
+  require(needed <= free || run.position.step == run.settings.trainer.steps,
           "out: a checkpoint takes {}, but only {} is free at {}; make room, or choose another out",
-          format_bytes(needed), format_bytes(free), run.options.out);
+          format_bytes(needed), format_bytes(free), run.out);
 }
 
 void load_state(const Run& run, const std::optional<Checkpoint>& resumed) {
   Engine& engine = *run.engine;
-  run.source.fill_masters(engine.context(), engine.parameters(), run.options.seed);
+  run.source.fill_masters(engine.context(), engine.parameters(), run.settings.sampler.seed);
   if (resumed) {
     resumed->load_into(engine);
   } else {
@@ -184,7 +126,7 @@ void reopen_if_touched(Run& run) {
   run.source.copy_from(place);
   if (Checkpoint::exists(place)) {
     Communicator alone;
-    Checkpoint::find(place, [](std::string_view) {}, alone);
+    Checkpoint::find(place, {}, alone);
   } else {
     require(matches_fingerprint(run.record.fingerprints.at("model"), run.source.fingerprint()),
             "{}: it changed while it was in use; restore it, and run the command again",
@@ -194,41 +136,36 @@ void reopen_if_touched(Run& run) {
 
 }  // namespace
 
-Run Run::open(const Settings& settings, const Notify& notify, Communicator& comm,
-              double started_at) {
+Run Run::open(const Settings& settings, const Log& log, Communicator& comm, double started_at) {
   const auto parse = [&](const Settings& all) {
     return collectively(comm, "reading settings", [&] {
-      Options options = parse_options(all);
-      comm.set_timeout(options.comm_timeout);
-      default_out(options);
-      require_out_apart_from_data(options);
-      if (options.time_limit > 0) options.circumstances.deadline = started_at + options.time_limit;
-      return options;
+      GivenSettings parsed = parse_settings(all);
+      comm.set_timeout(parsed.comm_timeout);
+      require_out_apart_from_data(run_folder_of(parsed), parsed.data);
+      return parsed;
     });
   };
-  Options options = parse(settings);
-  Resources resources = Resources::of(options, comm);
-  require_same_settings(comm, options);
-  auto folder = std::make_unique<RunFolder>(options.out, notify, comm);
+  GivenSettings given = parse(settings);
+  Resources resources = Resources::of(given.hardware, comm);
+  require_same_settings(comm, given);
+  auto folder = std::make_unique<RunFolder>(run_folder_of(given), log, comm);
   const std::optional<RunRecord> earlier = folder->record();
-  options = parse(earlier ? earlier->with_its_defaults(settings) : settings);
+  if (earlier) given = parse(earlier->with_its_defaults(settings));
   std::optional<Checkpoint> start;
-  if (!folder->resumed() && !options.from.empty())
-    start = Checkpoint::find(options.from, notify, comm);
-
+  if (!folder->resumed() && !given.from.empty()) start = Checkpoint::find(given.from, log, comm);
   Run run = collectively(comm, "reading the input", [&] {
-    return read_input(settings, options, *folder, start, notify, comm.leads());
+    return read_run(settings, given, *folder, start, started_at, log, comm.leads());
   });
   run.folder = std::move(folder);
   require_same_facts(comm, run.record.fingerprints);
-  resources.data_bytes = run.data.bytes_held();
+  resources.data_bytes = run.data->bytes_held();
   std::optional<DeviceSetting> ran_on;
   if (earlier && run.position.step > 0) {
     ran_on = DeviceSetting::parse(earlier->values.contains("device") ? earlier->values.at("device")
                                                                      : "cpu");
   }
   const PlacedRun placed =
-      place_run(run.options, run.source.config, Purpose::train, resources, comm, notify, ran_on);
+      place_run(run.settings.planner, run.source.config.spec, resources, comm, log, ran_on);
   const auto& plan = placed.plan;
   run.resources = resources = placed.resources;
 
@@ -238,15 +175,15 @@ Run Run::open(const Settings& settings, const Notify& notify, Communicator& comm
     run.record.values["mesh.data"] = std::to_string(plan->layout().mesh.size(Axis::data));
     if (earlier)
       changes = run.record.continue_from(*earlier, run.position.step, run.folder->path());
-    require(run.options.steps >= run.position.step,
+    require(run.settings.trainer.steps >= run.position.step,
             "steps is {}, but the run in {} has taken {}; raise steps, or choose another out",
-            run.options.steps, run.options.out, run.position.step);
-    if (run.position.rate.decay < 1 && run.options.steps > steps_of(*earlier))
+            run.settings.trainer.steps, run.out, run.position.step);
+    if (run.position.rate.decay < 1 && run.settings.trainer.steps > steps_of(*earlier))
       run.position.rate = {.restart = run.position.step};
-    const std::string shortfall = explain_out_of_memory(*plan, run.options, resources);
+    const std::string shortfall = explain_out_of_memory(*plan, run.settings.planner, resources);
     require(shortfall.empty(), "{}", shortfall);
     require_room_on_disk(run, plan->parameters());
-    forecast(*plan);  // It checks the schedules.
+    forecast(*plan);  // Simulating the step checks that its schedules cannot deadlock.
   });
   collectively(comm, "loading", [&] {
     run.engine = RunPlan::make_engine(plan, comm, resources.memory_limit);
@@ -260,8 +197,8 @@ Run Run::open(const Settings& settings, const Notify& notify, Communicator& comm
     run.folder->begin(run.record, run.position.step);
     if (run.source.has_lora())
       replace_file(run.folder->path() / kBaseFolderFile, run.source.base.folder.string() + "\n");
-    announce(run, *plan, notify);
-    if (earlier) announce_resume(run, changes, notify);
+    log_run_summary(run, *plan, log);
+    if (earlier) log_resume(run, changes, log);
   });
   collectively(comm, "starting",
                [&] { run.source.keep_only_what_is_copied(run.engine->parameters()); });
@@ -271,32 +208,33 @@ Run Run::open(const Settings& settings, const Notify& notify, Communicator& comm
 Run::DiskBytes Run::disk_bytes(const Parameters& parameters) const {
   const Index trained = parameters.trained_count(),
               stored = source.has_lora() ? trained : parameters.count();
-  return {4 * stored + 8 * trained, size_of(*options.save_dtype) * stored};
+  return {size_of(StoredType::f32) * stored + Optimizer::state_bytes_per_element() * trained,
+          size_of(settings.checkpoints.result_type) * stored};
 }
 
-void Run::log(FunctionRef<void(MetricsLog&)> write) const {
+void Run::write_metrics(FunctionRef<void(MetricsLog&)> write) const {
   saying_what_is_kept(
       *this, [&] { on_leader(engine->comm(), "logging", [&] { write(folder->metrics()); }); });
 }
 
 // Older checkpoints go only once the new one is on the disk, and nothing is read from them.
 void Run::save_checkpoint() {
-  log([](MetricsLog& metrics) { metrics.sync(); });
+  write_metrics([](MetricsLog& metrics) { metrics.sync(); });
   saying_what_is_kept(*this, [&] {
     const Checkpoints& all = folder->checkpoints();
     collectively(engine->comm(), "saving", [&] { reopen_if_touched(*this); });
     all.save(record, position, source, *engine);
     collectively(engine->comm(), "saving", [&] { source.copy_from(all.folder_of(position.step)); });
     on_leader(engine->comm(), "removing old checkpoints",
-              [&] { all.prune(options.keep_checkpoints, position.sound_step); });
+              [&] { all.prune(settings.checkpoints.keep, position.sound_step); });
   });
 }
 
-void Run::export_model(const Notify& notify) {
+void Run::export_model(const Log& log) {
   saying_what_is_kept(*this, [&] {
     collectively(engine->comm(), "exporting", [&] { reopen_if_touched(*this); });
     turnout::export_model(engine->comm(), result(), source, engine->parameters(), position.step,
-                          *options.save_dtype, notify);
+                          settings.checkpoints.result_type, log);
   });
 }
 

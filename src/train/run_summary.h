@@ -6,9 +6,8 @@
 
 namespace turnout {
 
-/// The model, the data and the layout, and warnings about them.
-void announce(const Run& run, const RunPlan& plan, const Notify& notify);
-void announce_resume(const Run& run, const std::vector<RunRecord::Change>& changes,
-                     const Notify& notify);
+/// Describes the model, the data and the layout, and warns of anything unlikely in them.
+void log_run_summary(const Run& run, const RunPlan& plan, const Log& log);
+void log_resume(const Run& run, const std::vector<RunRecord::Change>& changes, const Log& log);
 
 }  // namespace turnout

@@ -15,35 +15,36 @@ void StepTimer::note_save(double seconds) {
 
 bool StepTimer::is_time_to_save() const {
   constexpr double kSecondsBetweenSaves = 600;
-  const Index every = run_.options.save_every;
+  const Index every = run_.settings.checkpoints.save_every;
   return every > 0 ? run_.position.step % every == 0 : now() - saved_at_ >= kSecondsBetweenSaves;
 }
 
 double StepTimer::seconds_left() const {
-  const Options& options = run_.options;
+  const TrainerConfig& config = run_.settings.trainer;
   const Index done = run_.position.step;
-  const Index every = options.eval_every > 0 ? options.eval_every : options.steps;
-  const Index validations =
-      done == options.steps ? 0 : ceil_div(options.steps, every) - done / every;
-  // Until one has been timed: a step takes about as long as 2.5 forward passes.
+  const Index every = config.eval_every > 0 ? config.eval_every : config.steps;
+  const Index validations = done == config.steps ? 0 : ceil_div(config.steps, every) - done / every;
+  // Until a validation has been timed, this assumes that a step takes about as long as 2.5 forward
+  // passes.
   const double each = validation_seconds_ > 0
                           ? validation_seconds_
                           : step_seconds_ / 2.5 *
-                                static_cast<double>(run_.data.validation().count) /
-                                static_cast<double>(options.batch);
-  return static_cast<double>(options.steps - done) * step_seconds_ +
+                                static_cast<double>(run_.data->validation().count) /
+                                static_cast<double>(run_.settings.sampler.batch);
+  return static_cast<double>(config.steps - done) * step_seconds_ +
          static_cast<double>(validations) * each;
 }
 
 bool StepTimer::lacks_time_for(double work_seconds) const {
-  if (run_.options.time_limit == 0) return false;
+  if (run_.settings.trainer.time_limit == 0) return false;
+  // Until a save has been timed, this assumes a slow disk. The ranks share out whole shards.
   constexpr double kSlowDiskBytesPerSecond = 100e6;
   const auto bytes = static_cast<double>(run_.disk_bytes(run_.engine->parameters()).checkpoint);
   const double on_each_rank = std::max(bytes / static_cast<double>(run_.resources.ranks),
                                        std::min(bytes, static_cast<double>(2 * kShardBytes)));
   const double saving = save_seconds_ > 0 ? save_seconds_ : on_each_rank / kSlowDiskBytesPerSecond;
   const double needed = 1.5 * (work_seconds + saving) + 0.1;
-  return now() - started_at_ + needed > run_.options.time_limit;
+  return now() - started_at_ + needed > run_.settings.trainer.time_limit;
 }
 
 }  // namespace turnout

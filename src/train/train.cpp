@@ -22,25 +22,27 @@ namespace {
 
 class Trainer {
  public:
-  Trainer(Run run, const TrainCallbacks& callbacks, double started_at)
+  Trainer(Run run, const TrainCallbacks& callbacks, Log log, double started_at)
       : callbacks_(callbacks),
+        log_(std::move(log)),
         comm_(run.engine->comm()),
         run_(std::move(run)),
-        options_(run_.options),
+        config_(run_.settings.trainer),
+        microbatch_(run_.settings.planner.microbatch),
         engine_(*run_.engine),
-        schedule_(engine_.schedule(
-            Purpose::train, engine_.layout().microbatches_in(options_.batch, options_.microbatch))),
+        schedule_(engine_.schedule(Purpose::train, engine_.layout().microbatches_in(
+                                                       run_.settings.sampler.batch, microbatch_))),
         timer_(run_, started_at),
         load_monitor_(run_.source.config.router.options.training, run_.position.warned),
         first_step_(run_.position.step),
         saved_step_(first_step_) {
-    if (!options_.trace.empty()) trace_.emplace(comm_);
+    if (run_.trace_file) trace_.emplace(comm_);
   }
 
   TrainResult train() {
     finish_interrupted_validation();
     validate_start();
-    while (run_.position.step < options_.steps && !stopping_) {
+    while (run_.position.step < config_.steps && !stopping_) {
       const std::optional<StepReport> report = take_step();
       if (!report) break;
       judge_high_loss(report->loss);
@@ -55,26 +57,22 @@ class Trainer {
     check_and_save();
     explain_stop_for_memory();
     if (run_.position.sound_step == run_.position.step) {
-      run_.export_model([this](std::string_view message) { say(message); });
+      run_.export_model(log_);
     } else {
       on_leader(comm_, "stopping", [&] {
-        say(fmt::format("the loss is in a spike, so {} is left as it was", run_.result().string()));
+        log_.info("the loss is in a spike, so {} is left as it was", run_.result().string());
       });
     }
     if (trace_) {
-      trace_->is_empty() ? say("warning: no step was taken, so there is no trace")
-                         : trace_->write(options_.trace);
+      trace_->is_empty() ? log_.warning("no step was taken, so there is no trace")
+                         : trace_->write(run_.trace_file.value());
     }
-    return {run_.position.step == options_.steps && !owes_validation_, run_.position.step,
+    return {run_.position.step == config_.steps && !owes_validation_, run_.position.step,
             run_.result()};
   }
 
  private:
-  void say(std::string_view message) const {
-    if (callbacks_.on_message && comm_.leads()) callbacks_.on_message(message);
-  }
-
-  // Nothing if a rank had no room for its tokens.
+  // Returns nothing if a rank had no room for the tokens that were routed to it.
   std::optional<StepReport> take_step() {
     const double start = now();
     const Index sent_before = comm_.bytes_sent();
@@ -82,10 +80,11 @@ class Trainer {
     const Index step = run_.position.step + 1;
     const auto batches = saving_on_failure([&] {
       return collectively(comm_, "reading data", [&] {
-        return run_.data.step_batches(step, options_.microbatch, engine_.layout(), comm_.rank());
+        return run_.sampler.step_batches(step, microbatch_, engine_.layout(), comm_.rank());
       });
     });
-    const Losses losses = compute_gradients(engine_, schedule_, batches, options_, step);
+    const Losses losses = compute_gradients(engine_, schedule_, batches, run_.settings.loss,
+                                            run_.settings.sampler.seed, step);
     if (engine_.refused_bytes() > 0) return std::nullopt;
     const double rate = update(step, losses);
     if (trace_) trace_->end_step();
@@ -93,48 +92,47 @@ class Trainer {
     const double seconds = now() - start;
     timer_.note_step(seconds);
     StepReport report{.step = step,
-                      .steps = options_.steps,
+                      .steps = config_.steps,
                       .loss = losses.cross_entropy,
-                      .aux_loss = losses.balance,
+                      .aux_loss = losses.auxiliary,
                       .grad_norm = losses.gradient_norm,
                       .lr = rate,
                       .tokens_per_s = static_cast<double>(losses.tokens) / seconds};
     const Index sent = comm_.bytes_sent() - sent_before;
     try {
       on_leader(comm_, "watching the load", [&] {
-        if (const auto warning = load_monitor_.warning_after(step, losses.loads)) say(*warning);
+        if (const auto warning = load_monitor_.warning_after(step, losses.loads))
+          log_.write(LogLevel::warning, *warning);
       });
       report.val_loss = validate([&] { return must_stop(); });
     } catch (...) {
       if (!is_shared_failure(comm_)) throw;
-      log(report, losses, seconds, sent);
+      write_metrics(report, losses, seconds, sent);
       save_unchecked();
       throw;
     }
     require_finite(report.val_loss.value_or(0), "validation loss", step);
     report.seconds_left = timer_.seconds_left();
-    log(report, losses, seconds, sent);
+    write_metrics(report, losses, seconds, sent);
     return report;
   }
 
   // Returns the learning rate.
   double update(Index step, const Losses& losses) {
-    const double all = losses.cross_entropy + losses.balance + losses.z;
+    const double all = losses.cross_entropy + losses.auxiliary + losses.z;
     require_finite(std::accumulate(losses.mtp.begin(), losses.mtp.end(), all), "loss", step);
     require_finite(losses.gradient_norm, "gradient", step);
-    const OptimizerOptions& adam = options_.optimizer;
-    const double rate = learning_rate(adam, step, options_.steps, run_.position.rate);
-    const double clipped = std::min(1.0, adam.clip / (losses.gradient_norm + 1e-6));
-    engine_.update({step, rate, adam.beta1, adam.beta2, adam.eps, adam.weight_decay,
-                    adam.clip > 0 ? clipped : 1});
-    rebalance_routers(engine_, losses.loads, options_.bias_rate);
+    const double rate = learning_rate(run_.settings.lr, step, config_.steps, run_.position.rate);
+    engine_.update(run_.settings.optimizer.at(step, rate, losses.gradient_norm));
+    rebalance_routers(engine_, losses.loads, config_.bias_rate);
     run_.position.step = step;
     if (losses.targets > 0)
-      run_.position.watch.note(step, losses.cross_entropy, options_.max_loss_rise);
+      run_.position.watch.note(step, losses.cross_entropy, config_.max_loss_rise);
     return rate;
   }
 
-  void log(const StepReport& report, const Losses& losses, double seconds, Index bytes_sent) {
+  void write_metrics(const StepReport& report, const Losses& losses, double seconds,
+                     Index bytes_sent) {
     const auto of_ranks = [&](Index own) {
       const auto all = all_gather_values(comm_, static_cast<double>(own), "collecting metrics");
       return std::vector<Index>(all.begin(), all.end());
@@ -148,7 +146,7 @@ class Trainer {
                               rank_parameters_,
                               of_ranks(bytes_sent),
                               std::exchange(start_val_loss_, {})};
-    run_.log([&](MetricsLog& metrics) { metrics.append(report, details); });
+    run_.write_metrics([&](MetricsLog& metrics) { metrics.append(report, details); });
   }
 
   void require_finite(double value, std::string_view what, Index step) const {
@@ -172,12 +170,11 @@ class Trainer {
     std::terminate();
   }
 
-  // Of the weights as they are now, on that step's batch. Nothing if a rank had no room for it.
+  // The loss of the present weights on that step's batch. Nothing if a rank had no room for it.
   std::optional<double> loss_on_batch_of(Index step) {
     if (engine_.refused_bytes() > 0) return std::nullopt;
     const auto losses = saving_on_failure([&] {
-      return score(engine_, run_.data.step_sequences(step), options_.microbatch,
-                   [] { return false; });
+      return score(engine_, run_.sampler.step_sequences(step), microbatch_, [] { return false; });
     });
     return losses ? std::optional(losses->cross_entropy) : std::nullopt;
   }
@@ -185,7 +182,7 @@ class Trainer {
   // How much worse the weights now do on the last batch from before the loss rose.
   std::optional<double> measure_damage() {
     const DivergenceDetector& watch = run_.position.watch;
-    if (watch.calm_step == 0 || std::isinf(options_.max_loss_rise)) return std::nullopt;
+    if (watch.calm_step == 0 || std::isinf(config_.max_loss_rise)) return std::nullopt;
     const auto loss = loss_on_batch_of(watch.calm_step);
     return loss ? std::optional(*loss - watch.calm_loss) : std::nullopt;
   }
@@ -193,23 +190,23 @@ class Trainer {
   // The loss of one small batch may jump by itself, so the latest batch must agree.
   bool is_sound_with(std::optional<double> damage) {
     const DivergenceDetector& watch = run_.position.watch;
-    if (!damage || watch.are_weights_sound(*damage, options_.max_loss_rise)) return true;
+    if (!damage || watch.are_weights_sound(*damage, config_.max_loss_rise)) return true;
     const auto latest = loss_on_batch_of(run_.position.step);
-    return latest && std::isfinite(*damage) && *latest <= watch.level + options_.max_loss_rise / 2;
+    return latest && std::isfinite(*damage) && *latest <= watch.level + config_.max_loss_rise / 2;
   }
 
   [[noreturn]] void stop_risen(double damage) const {
     const double before = run_.position.watch.calm_loss;
     require_finite(damage, "loss", run_.position.step);
-    stop_diverged(run_.position.step,
-                  fmt::format("the loss has diverged from {:.3g} to {:.3g}, which max_loss_rise "
-                              "does not allow",
-                              before, before + damage));
+    stop_diverged(
+        run_.position.step,
+        fmt::format("the loss has diverged from {} to {}, which max_loss_rise does not allow",
+                    format_figure(before), format_figure(before + damage)));
   }
 
   void judge_high_loss(double loss) {
     DivergenceDetector& watch = run_.position.watch;
-    const double max_rise = options_.max_loss_rise;
+    const double max_rise = config_.max_loss_rise;
     const auto damage = watch.wants_probe(max_rise) ? measure_damage() : std::nullopt;
     if (!damage) return;
     if (watch.is_data_harder(*damage, max_rise)) {
@@ -222,7 +219,7 @@ class Trainer {
   // A spike may pass, so it is saved too, but never in place of the last sound weights.
   void check_and_save() {
     RunPosition& position = run_.position;
-    const bool is_saved = position.step == saved_step_, is_last = position.step == options_.steps;
+    const bool is_saved = position.step == saved_step_, is_last = position.step == config_.steps;
     if (is_saved && (!is_last || position.sound_step == position.step)) return;
     const double start = now();
     const auto damage = measure_damage();
@@ -236,7 +233,8 @@ class Trainer {
     }
   }
 
-  // With no step taken, it is an error: a script that requeues early stops would never end.
+  // With no step taken, such a stop is an error: a script that requeues early stops would never
+  // end.
   void explain_stop_for_memory() {
     const Index needed = engine_.refused_bytes();
     if (needed == 0) return;
@@ -244,24 +242,26 @@ class Trainer {
       const std::string message = fmt::format(
           "after step {}, routing needs at least {} on a rank, but {}; the run stops and loses "
           "nothing. Any routing fits in memory_limit={}MiB, or less with a lower microbatch",
-          run_.position.step, format_bytes(needed), limit_of(options_, run_.resources),
+          run_.position.step, format_bytes(needed),
+          limit_of(run_.settings.planner.hardware, run_.resources),
           ceil_div(run_.worst_case_bytes, 1 << 20));
       if (run_.position.step == first_step_) throw InputError(message);
-      say("warning: " + message);
+      log_.write(LogLevel::warning, message);
     });
   }
 
   bool validates_at(Index step) const {
-    const bool is_due = options_.eval_every > 0 && step % options_.eval_every == 0;
-    return run_.data.validation().count > 0 && (is_due || step == options_.steps);
+    const bool is_due = config_.eval_every > 0 && step % config_.eval_every == 0;
+    return run_.data->validation().count > 0 && (is_due || step == config_.steps);
   }
 
-  // If it is due. A stop does not wait for it: the resume does it again, and completes the log.
+  // Validates if that is due. A stop does not wait for it: the resume does it again, and completes
+  // the log.
   std::optional<double> validate(FunctionRef<bool()> give_up) {
     if (!validates_at(run_.position.step)) return std::nullopt;
     const double start = now();
-    const auto losses = score(engine_, run_.data.validation(), options_.microbatch,
-                              [&] { return all_stop(give_up); });
+    const auto losses =
+        score(engine_, run_.data->validation(), microbatch_, [&] { return all_stop(give_up); });
     if (!losses) {
       stopping_ = owes_validation_ = true;
       return std::nullopt;
@@ -270,15 +270,16 @@ class Trainer {
     return losses->cross_entropy;
   }
 
-  // So that a fine-tune's gain shows. A stop skips it, and then takes effect after the first step.
+  // A fine-tune validates before its first step, so that its gain shows. A stop skips that, and
+  // then takes effect after the first step.
   void validate_start() {
-    if (first_step_ > 0 || !run_.record.began_trained || run_.data.validation().count == 0) return;
-    const auto losses = score(engine_, run_.data.validation(), options_.microbatch,
+    if (first_step_ > 0 || !run_.record.began_trained || run_.data->validation().count == 0) return;
+    const auto losses = score(engine_, run_.data->validation(), microbatch_,
                               [&] { return all_stop([&] { return must_stop(); }); });
     if (!losses || !std::isfinite(losses->cross_entropy)) return;
     start_val_loss_ = losses->cross_entropy;
     on_leader(comm_, "validating",
-              [&] { say(fmt::format("before training: val_loss {:.4f}", *start_val_loss_)); });
+              [&] { log_.info("before training: val_loss {:.4f}", *start_val_loss_); });
   }
 
   // time_limit does not interrupt this one, or a long validation could hold a run up for ever.
@@ -287,7 +288,7 @@ class Trainer {
     if (!any_over_ranks(comm_, lacks, "resuming")) return;
     if (const auto loss = validate([&] { return is_asked_to_stop(); })) {
       require_finite(*loss, "validation loss", run_.position.step);
-      run_.log([&](MetricsLog& metrics) { metrics.add_validation(*loss); });
+      run_.write_metrics([&](MetricsLog& metrics) { metrics.add_validation(*loss); });
     }
   }
 
@@ -297,13 +298,13 @@ class Trainer {
 
   bool must_stop() const { return is_asked_to_stop() || timer_.is_out_of_time(); }
 
-  // Whether any rank wants to. Asking may call the user's code, and so may throw.
+  // Whether any rank wants to stop. Asking may call the user's code, and so may throw.
   bool all_stop(FunctionRef<bool()> wants_to) {
     return any_over_ranks(comm_, collectively(comm_, "deciding to stop", wants_to),
                           "deciding to stop");
   }
 
-  // For what can throw between steps, while the state is whole.
+  // Runs work that can throw between steps, while the state is consistent, and saves if it does.
   template <class Work>
   std::invoke_result_t<Work> saving_on_failure(const Work& work) {
     try {
@@ -326,9 +327,11 @@ class Trainer {
   }
 
   const TrainCallbacks& callbacks_;
+  const Log log_;
   Communicator& comm_;
   Run run_;
-  const Options& options_;
+  const TrainerConfig& config_;
+  const Index microbatch_;
   Engine& engine_;
   const Schedule schedule_;
   StepTimer timer_;
@@ -352,16 +355,22 @@ std::function<Result(Args...)> with_mpi_paused(std::function<Result(Args...)> ca
   };
 }
 
-// Nothing if any rank was interrupted.
+// Only the leading rank reports.
+Log log_to(const TrainCallbacks& callbacks, const Communicator& comm) {
+  if (!comm.leads()) return {};
+  return Log([&callbacks](LogLevel level, std::string_view message) {
+    if (callbacks.on_log) callbacks.on_log(level, message);
+    if (callbacks.on_message) callbacks.on_message(with_level(level, message));
+  });
+}
+
+// Returns nothing if any rank was interrupted.
 std::optional<Run> open_unless_interrupted(const Settings& settings,
                                            const TrainCallbacks& callbacks, Communicator& comm,
                                            double started_at) {
-  const Notify say = [&callbacks, &comm](std::string_view message) {
-    if (callbacks.on_message && comm.leads()) callbacks.on_message(message);
-  };
   try {
     const InterruptionScope scope(callbacks.should_cancel);
-    return Run::open(settings, say, comm, started_at);
+    return Run::open(settings, log_to(callbacks, comm), comm, started_at);
   } catch (const std::runtime_error& error) {
     // Other ranks have only its message.
     const bool is_interruption = std::string_view(error.what()).ends_with(Interrupted().what());
@@ -376,9 +385,11 @@ TrainResult train(const Settings& settings, const TrainCallbacks& given, Communi
   const double started_at = now();
   const TrainCallbacks callbacks{
       with_mpi_paused(given.on_step, comm), with_mpi_paused(given.on_message, comm),
-      with_mpi_paused(given.should_stop, comm), with_mpi_paused(given.should_cancel, comm)};
+      with_mpi_paused(given.should_stop, comm), with_mpi_paused(given.should_cancel, comm),
+      with_mpi_paused(given.on_log, comm)};
   std::optional<Run> run = open_unless_interrupted(settings, callbacks, comm, started_at);
-  return run ? Trainer(std::move(*run), callbacks, started_at).train() : TrainResult{};
+  return run ? Trainer(std::move(*run), callbacks, log_to(callbacks, comm), started_at).train()
+             : TrainResult{};
 }
 
 TrainResult train(const Settings& settings, const TrainCallbacks& callbacks) {

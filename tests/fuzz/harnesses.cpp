@@ -104,16 +104,14 @@ void read_tokens(std::string_view input, const Path& folder) {
   const auto [tokens, index] = parted(input.substr(1));
   const Path path = put(folder / kNames[static_cast<unsigned char>(input[0]) % 3], tokens);
   if (index) put(folder / "a.idx", *index);
-  static const ModelConfig tiny = preset_config("tiny");
+  static const HfConfig tiny = preset_config("tiny");
   ModelSource source{tiny};
-  source.config.vocabulary = 400;
-  Options options;
+  source.config.spec.vocabulary = 400;
   // Text is opened directly, which spares each input the making of a tokenizer.
-  const Corpus corpus(
-      TokenLayout::read(DataFile(path))
-          ? Preparation(source, options, [](std::string_view) {}).open(std::vector{path})
-          : std::vector{TokenFile(path, 400)},
-      {16}, true);
+  const Corpus corpus(TokenLayout::read(DataFile(path))
+                          ? Preparation(source, {}, {}).open(std::vector{path})
+                          : std::vector{TokenFile(path, 400)},
+                      {16}, true);
   for (Index sequence = 0; sequence < std::min<Index>(corpus.sequences(), 32); ++sequence) {
     TokenBatch batch;
     corpus.append(sequence, batch);
@@ -149,18 +147,17 @@ Inputs token_seeds() {
 
 // What is written back must mean the same, and a model that is not deep is planned too.
 void read_model_config(std::string_view input, const Path& /*folder*/) {
-  const ModelConfig config = ModelConfig::parse(std::string(input), "config.json");
+  const HfConfig config = HfConfig::parse(std::string(input), "config.json");
   std::string again;
   try {
-    again = ModelConfig::parse(config.to_json("float32"), "saved").signature();
+    again = HfConfig::parse(config.to_json("float32"), "saved").signature();
   } catch (const InputError& error) {
     throw std::logic_error(error.what());
   }
   expect(again == config.signature());
-  if (config.layers > 2) return;
-  Options options;
-  default_sizes(options, config);
-  expect(plan_run(options, config, Purpose::train, {1, 1, Index{1} << 30})->fullest().peak() > 0);
+  if (config.spec.layer_count() > 2) return;
+  const PlannerConfig planner = resolve({}, {config}, {}).planner;
+  expect(plan_run(planner, config.spec, {1, 1, Index{1} << 30})->fullest().peak() > 0);
 }
 
 Inputs config_seeds() {
@@ -177,7 +174,7 @@ Inputs config_seeds() {
            {"llama", R"({"rope_scaling": {"rope_type": "llama3", "factor": 8,
               "low_freq_factor": 1, "high_freq_factor": 4}})"},
            {"qwen3", R"({"layer_types": ["full_attention", "full_attention"]})"}}) {
-    Json config = Family::find(family)->defaults();
+    Json config = HfConfig::defaults_of(*Family::find(family));
     config.update({{"model_type", family}, {"num_hidden_layers", 2}});
     config.update(Json::parse(more));
     seeds.push_back(config.dump());
@@ -227,7 +224,8 @@ Inputs tokenizer_seeds() {
 
 void read_run_file(std::string_view input, const Path& folder) {
   const Settings settings = read_settings(put(folder / "run.toml", input));
-  expect(RunRecord::describe(settings, parse_options(settings)).given.size() <= settings.size());
+  expect(RunRecord::describe(settings, recorded_values(parse_settings(settings))).given.size() <=
+         settings.size());
 }
 
 Inputs run_file_seeds() {
@@ -260,7 +258,7 @@ void read_checkpoint(std::string_view input, const Path& folder) {
   put(checkpoint / "state.json", state.dump());
 
   Communicator alone;
-  const Checkpoint found = Checkpoint::find(folder, [](std::string_view) {}, alone);
+  const Checkpoint found = Checkpoint::find(folder, {}, alone);
   expect(found.position.step >= 0 && found.position.rate.decay >= 0 &&
          found.position.rate.decay <= 1);
   expect(std::ranges::all_of(found.route_counts, [](Index count) { return count >= 0; }));
@@ -271,7 +269,7 @@ void read_checkpoint(std::string_view input, const Path& folder) {
     if (earlier.given.contains(name)) settings.emplace(name, value);
   }
   settings = earlier.with_its_defaults(settings);
-  RunRecord now = RunRecord::describe(settings, parse_options(settings));
+  RunRecord now = RunRecord::describe(settings, recorded_values(parse_settings(settings)));
   now.fingerprints = earlier.fingerprints;
   now.continue_from(earlier, found.position.step, folder);
 }

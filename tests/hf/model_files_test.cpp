@@ -9,8 +9,8 @@
 namespace turnout::testing {
 namespace {
 
-ModelConfig config_with(const std::string& keys) {
-  return ModelConfig::parse(small_config(keys), "config.json");
+HfConfig config_with(const std::string& keys) {
+  return HfConfig::parse(small_config(keys), "config.json");
 }
 
 TEST(Config, BothGenerationsOfTransformersAgree) {
@@ -50,14 +50,14 @@ TEST(Config, WhatIsNotImplementedIsRefusedByName) {
            {R"("cut": )", "not valid JSON"}}) {
     EXPECT_TRUE(refuses([&, keys = keys] { config_with(keys); }, words));
   }
-  EXPECT_TRUE(refuses([] { ModelConfig::parse(R"({"model_type": "gpt2"})", "c"); }, "gpt2"));
+  EXPECT_TRUE(refuses([] { HfConfig::parse(R"({"model_type": "gpt2"})", "c"); }, "gpt2"));
 }
 
 const Family& qwen() { return *Family::find("qwen3_moe"); }
 
 struct Weights {
   Weights(const std::string& json, int seed, const Layout& layout = {}, Index rank = 0)
-      : model(parameters, ModelConfig::parse(json, "")) {
+      : model(parameters, HfConfig::parse(json, "").spec) {
     parameters.place(layout, rank);
     parameters.allocate(context.backend(), arena, DType::f32, false);
     for (const Parameter& parameter : parameters.all())

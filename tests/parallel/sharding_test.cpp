@@ -85,9 +85,11 @@ std::vector<std::string> planned(const std::map<std::string, std::string>& table
   ShardingRules rules{{}, fills};
   for (const auto& [pattern, text] : table) rules.patterns[pattern] = parse_spec(text, pattern);
   std::vector<std::string> lines;
-  for (const Sharding& each :
-       plan_sharding({{"a.norm", {8}}, {"a.matrix", {8, 8}}, {"b.stack", {4, 8, 8}}}, rules,
-                     {{1, 2, 2, 2}})) {
+  for (const Sharding& each : plan_sharding(
+           {{"a.norm", {8}, {LogicalAxis::channel}},
+            {"a.matrix", {8, 8}, {LogicalAxis::output, LogicalAxis::input}},
+            {"b.stack", {4, 8, 8}, {LogicalAxis::expert, LogicalAxis::output, LogicalAxis::input}}},
+           rules, {{1, 2, 2, 2}})) {
     lines.push_back(format_spec(each.spec) + " " + std::string(name_of(each.origin)));
   }
   return lines;

@@ -19,20 +19,38 @@ class EngineTest : public ::testing::TestWithParam<DType> {
  protected:
   // Every part of a router that has a backward pass or draws numbers.
   void use_elaborate_router() {
-    config.router.override_with({{"score", "sigmoid"},
-                                 {"noise", "gaussian"},
-                                 {"jitter", "0.2"},
-                                 {"capacity_factor", "0.8"},
-                                 {"drop_policy", "random"},
-                                 {"balance_loss", "sequence"},
-                                 {"shared_width", "3"},
-                                 {"residual", "true"}},
-                                true);
+    config.override_router({.score = RoutingOptions::Score::sigmoid,
+                            .capacity_factor = 0.8,
+                            .drop_policy = RoutingOptions::DropPolicy::random,
+                            .balance_loss = RoutingOptions::BalanceLoss::sequence,
+                            .noise = RoutingOptions::Noise::gaussian,
+                            .jitter = 0.2,
+                            .shared_width = 3,
+                            .residual = true},
+                           true);
+  }
+
+  // GQA with two kinds of RoPE, MLA, and blocks that have only one of the two branches.
+  void use_layers_of_every_kind() {
+    using enum LayerSpec::FeedForward;
+    const GqaSpec gqa = std::get<GqaSpec>(config.spec.layers.front().mixer.value());
+    GqaSpec local = gqa;
+    local.rope.theta = 50;
+    local.sliding_window = 3;
+    const MlaSpec mla{.heads = 2,
+                      .q_rank = 5,
+                      .kv_rank = 6,
+                      .nope_dim = 3,
+                      .value_dim = 5,
+                      .score_scale = 0.4,
+                      .rope = {100, {1, 1}}};
+    config.spec.layers = {
+        {gqa, none}, {std::nullopt, moe}, {mla, dense}, {local, moe}, {std::nullopt, dense}};
   }
 
   std::unique_ptr<Engine> make(Purpose purpose, int threads = 2, const Remat& remat = {}) {
     auto engine = std::make_unique<Engine>(
-        config, EngineOptions{purpose, GetParam(), threads, kLength, remat}, alone);
+        config.spec, EngineOptions{purpose, GetParam(), threads, kLength, remat}, alone);
     ModelSource{config, {}, {}}.fill_masters(engine->context(), engine->parameters(), 1);
     engine->sync_weights();
     return engine;
@@ -52,10 +70,7 @@ class EngineTest : public ::testing::TestWithParam<DType> {
   }
 
   std::string gradient_bytes(Engine& engine, const Schedule& schedule) const {
-    Options options;
-    options.aux_weight = 0.1;
-    options.z_weight = 0.01;
-    compute_gradients(engine, schedule, batches, options, 1);
+    compute_gradients(engine, schedule, batches, {.aux_weight = 0.1, .z_weight = 0.01}, 0, 1);
     std::string bytes;
     for (const Parameter& parameter : engine.parameters().all()) {
       if (parameter.gradient)
@@ -64,9 +79,14 @@ class EngineTest : public ::testing::TestWithParam<DType> {
     return bytes;
   }
 
-  ModelConfig config = ModelConfig::parse(small_config(), "");
+  ModelGraph graph() const {
+    Parameters parameters;
+    return Model(parameters, config.spec).graph();
+  }
+
+  HfConfig config = HfConfig::parse(small_config(), "");
   const std::vector<TokenBatch> batches{batch_of(1, 2), batch_of(3, 4), batch_of(5, 6)};
-  const Schedule plain = training_schedule({config.layers}, 0, 3);
+  const Schedule plain = training_schedule(graph(), 0, 3);
   Communicator alone;
 };
 
@@ -99,7 +119,7 @@ TEST_P(EngineTest, AnExpertThatIsStarvedKeepsNoGradientFromTheStepBefore) {
   one_token[0].add_document(std::vector<Index>{5}, 6);
   for (const auto& [step, idle] : {std::pair(batches, 0), {one_token, 1}}) {
     const Schedule schedule = engine->schedule(Purpose::train, std::ssize(step));
-    const LayerLoad load = compute_gradients(*engine, schedule, step, {}, 1).loads.at(0);
+    const LayerLoad load = compute_gradients(*engine, schedule, step, {}, 0, 1).loads.at(0);
     EXPECT_EQ(load.dead_experts(), idle);
     for (Index expert = 0; expert < 3; ++expert) {
       const Array gradient = down->gradient[expert];
@@ -131,13 +151,13 @@ TEST_P(EngineTest, RecomputationChangesNoBitInAnyOrder) {
 
 TEST_P(EngineTest, RecomputationSavesMemory) {
   const auto activations = [&](const Remat& remat) {
-    return RunPlan(config, {{Purpose::train, GetParam(), 2, 1000, remat}, 2}).fullest().activations;
+    return RunPlan(config.spec, {{Purpose::train, GetParam(), 2, 1000, remat}, 2})
+        .fullest()
+        .activations;
   };
   EXPECT_EQ(activations({2}), activations({1}));
   EXPECT_EQ(activations({1}) - activations({0}), 2000 * 2 * 10 * size_of(GetParam()));
-  config.layers = 16;
-  config.is_sparse.resize(16, true);
-  config.attention.windows.resize(16);
+  config.spec.layers.resize(16, config.spec.layers.back());
   EXPECT_LT(activations({2, true}), activations({0}) / 3);
 }
 
@@ -145,11 +165,11 @@ TEST_P(EngineTest, ThePlanIsWhatARunUses) {
   use_elaborate_router();
   const Remat remat{0.5, GetParam() == DType::f32};
   const RankMemory plan =
-      RunPlan(config, {{Purpose::train, GetParam(), 2, kLength, remat}, 2, 3}).fullest();
+      RunPlan(config.spec, {{Purpose::train, GetParam(), 2, kLength, remat}, 2, 3}).fullest();
   const auto engine = make(Purpose::train, 2, remat);
   gradient_bytes(*engine, engine->schedule(Purpose::train, 3));
   engine->execute(engine->schedule(Purpose::score, 3), batches, Purpose::score, {},
-                  [](const PassState&) {});
+                  [](const PassOutputs&) {});
   const ArenaSizes used = engine->arena_sizes();
   EXPECT_EQ(used.saved + used.transient, plan.activations);
   EXPECT_EQ(used.state + used.workspace, plan.peak() - plan.activations - plan.process);
@@ -159,9 +179,9 @@ TEST_P(EngineTest, PackedDocumentsDoNotSeeEachOther) {
   std::vector<Array> losses;
   const std::vector packed{batch_of(1, 2), batch_of(9, 2)};
   make(Purpose::score)
-      ->execute(forward_schedule({config.layers}, 0, 2), packed, Purpose::score, {},
-                [&](const PassState& state) {
-                  losses.emplace_back(state.heads.at(0).token_losses.slice(0, kLength, kLength));
+      ->execute(forward_schedule(graph(), 0, 2), packed, Purpose::score, {},
+                [&](const PassOutputs& outputs) {
+                  losses.emplace_back(outputs.heads.at(0).token_losses.slice(0, kLength, kLength));
                 });
   EXPECT_GT(losses[0](0), 0);
   EXPECT_TRUE(close(losses[1], losses[0], 0));
@@ -176,14 +196,34 @@ TEST_P(EngineTest, TheCacheGivesTheLogitsOfAWholePass) {
       TokenBatch batch;
       Index& cached = engine->cache().length;
       batch.add_document(std::span(ids).subspan(cached, size), kNoTarget, cached);
-      engine->execute(forward_schedule({config.layers}, 0, 1), {&batch, 1}, Purpose::generate, {},
-                      [&](const PassState& state) { logits = state.last_logits; });
+      engine->execute(forward_schedule(graph(), 0, 1), {&batch, 1}, Purpose::generate, {},
+                      [&](const PassOutputs& outputs) { logits = outputs.last_logits; });
       cached += size;
     }
     return logits;
   };
-  EXPECT_TRUE(close(logits_in_pieces({4, 1, 5, 1}), logits_in_pieces({kLength}),
-                    4 * rounding_of(GetParam()) + 4e-6));
+  for (const bool is_hybrid : {false, true}) {
+    if (is_hybrid) use_layers_of_every_kind();
+    EXPECT_TRUE(close(logits_in_pieces({4, 1, 5, 1}), logits_in_pieces({kLength}),
+                      4 * rounding_of(GetParam()) + 4e-6));
+  }
+}
+
+// No family has such a model, but the spec allows it.
+TEST_P(EngineTest, LayersOfEveryKindTrainAlikeWithAndWithoutCheckpointing) {
+  use_layers_of_every_kind();
+  const auto whole = make(Purpose::train, 1);
+  const std::string want = gradient_bytes(*whole, whole->schedule(Purpose::train, 3));
+  const auto engine = make(Purpose::train, 3, {0, true});
+  Schedule schedule = engine->schedule(Purpose::train, 3);
+  engine->poison();
+  EXPECT_TRUE(gradient_bytes(*engine, schedule) == want);
+  std::ranges::stable_sort(schedule, {}, &Action::phase);
+  EXPECT_TRUE(gradient_bytes(*engine, schedule) == want);
+  for (const Parameter& parameter : engine->parameters().all()) {
+    const Array gradient = parameter.gradient;
+    EXPECT_GT(inner_product(gradient, gradient), 0) << parameter.name;
+  }
 }
 
 INSTANTIATE_TEST_SUITE_P(In, EngineTest, ::testing::Values(DType::f32, DType::bf16));

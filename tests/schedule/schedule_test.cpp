@@ -7,17 +7,37 @@
 #include <numeric>
 
 #include "core/random.h"
+#include "nn/embedding.h"
+#include "nn/lm_head.h"
+#include "nn/mixers/mixer_branch.h"
+#include "nn/moe/nodes.h"
+#include "nn/mtp_projection.h"
 #include "schedule/simulator.h"
 #include "schedule/transfer_order.h"
 
 namespace turnout::testing {
 namespace {
 
-ModelGraph outline_with(Pipeline pipeline, Index layers_in_part = 1) {
+ModelGraph graph_with(Pipeline pipeline, Index layers_in_part = 1, Index mtp_depth = 0) {
   for (Index part = 1; part < pipeline.parts(); ++part)
     pipeline.cuts.push_back(part * layers_in_part);
-  ModelGraph graph{pipeline.parts() * layers_in_part, 0, pipeline};
-  for (Index layer = 0; layer < graph.layers; ++layer) graph.expert_parallel_layers.insert(layer);
+  ModelGraph graph{.nodes = {{&kEmbeddingNode}}, .pipeline = pipeline};
+  const auto add_block = [](std::vector<NodeId>& nodes, Index layer) {
+    for (const NodeType* type :
+         {&kMixerNode, &kRouteNode, &kDispatchNode, &kExpertsNode, &kCombineNode})
+      nodes.push_back({type, layer});
+  };
+  const Index layers = pipeline.parts() * layers_in_part;
+  for (Index layer = 0; layer < layers; ++layer) {
+    add_block(graph.nodes, layer);
+    graph.expert_parallel_layers.insert(layer);
+  }
+  graph.nodes.push_back({&kLmHeadNode});
+  for (Index depth = 1; depth <= mtp_depth; ++depth) {
+    graph.mtp_nodes.push_back({&kMtpProjectionNode, depth});
+    add_block(graph.mtp_nodes, layers + depth - 1);
+    graph.mtp_nodes.push_back({&kLmHeadNode, depth});
+  }
   return graph;
 }
 
@@ -31,16 +51,16 @@ std::vector<Schedule> schedules_of(const ModelGraph& graph, Index microbatches) 
 
 // A layer's forward pass, input gradient and weight gradient take 1 each, and transfers are free.
 const auto unit_cost = [](Index /*stage*/, const Action& action) {
-  return ActionCost{action.site.node == Node::attention && action.belongs_to_pass() ? 1.0 : 0.0};
+  return ActionCost{action.node.is(kMixerNode) && action.belongs_to_pass() ? 1.0 : 0.0};
 };
 
 double idle_time(const Pipeline& pipeline, Index microbatches) {
-  const ModelGraph graph = outline_with(pipeline);
+  const ModelGraph graph = graph_with(pipeline);
   return simulate(graph, schedules_of(graph, microbatches), microbatches, unit_cost).idle_seconds();
 }
 
 Index live_on_first_stage(const Pipeline& pipeline, Index microbatches) {
-  return count_live(training_schedule(outline_with(pipeline), 0, microbatches), pipeline.chunks)
+  return count_live(training_schedule(graph_with(pipeline), 0, microbatches), pipeline.chunks)
       .in_flight;
 }
 
@@ -91,7 +111,7 @@ TEST(Schedules, PairedTransfersFinishEvenIfEachBlocks) {
     pipeline.overlap = draw("overlap", 2) == 1;
     pipeline.zero_bubble = !pipeline.overlap && pipeline.chunks == 1 && draw("bubble", 2) == 1;
     const Index microbatches = pipeline.stages + draw("passes", 7);
-    const ModelGraph graph = outline_with(pipeline, 1 + draw("layers", 2));
+    const ModelGraph graph = graph_with(pipeline, 1 + draw("layers", 2));
     std::vector<Schedule> schedules = schedules_of(graph, microbatches);
     for (Index stage = 0; i % 3 == 0 && stage < pipeline.stages; ++stage) {
       schedules[stage] = forward_schedule(graph, stage, microbatches);
@@ -138,9 +158,9 @@ TEST(Schedules, WarmUpsAreMegatrons) {
 }
 
 TEST(Schedules, APairTakesTurnsAtEachExchangeAndTokensGoBeforeGradients) {
-  ModelGraph graph = outline_with({.overlap = true, .delay_wgrad = true}, 3);
+  ModelGraph graph = graph_with({.overlap = true, .delay_wgrad = true}, 3);
 
-  graph.reduced = {{Node::attention, 1}, {Node::experts, 1}};
+  graph.replicated = {{&kMixerNode, 1}, {&kExpertsNode, 1}};
   std::string text;
   for (const Action& action : training_schedule(graph, 0, 2)) text += name_of(action) + ", ";
   EXPECT_NE(text.find("backward combine 1, weight gradient attention 2, forward combine 0, "
@@ -149,12 +169,12 @@ TEST(Schedules, APairTakesTurnsAtEachExchangeAndTokensGoBeforeGradients) {
                       "forward experts 1, backward route 1, weight gradient route 1, "
                       "backward attention 1, backward combine 0,"),
             std::string::npos);
-  EXPECT_NE(
-      text.find(
-          "backward dispatch 1, weight gradient experts 1, reduce experts 1, backward route 1"),
-      std::string::npos);
-  EXPECT_NE(text.find("backward combine 0, weight gradient attention 1, reduce attention 1"),
+  EXPECT_NE(text.find("backward dispatch 1, weight gradient experts 1, reduce-scatter experts 1, "
+                      "backward route 1"),
             std::string::npos);
+  EXPECT_NE(
+      text.find("backward combine 0, weight gradient attention 1, reduce-scatter attention 1"),
+      std::string::npos);
 }
 
 // With its micro-batches. The first is the largest.
@@ -168,14 +188,13 @@ std::pair<ModelGraph, Index> random_case(int seed) {
   const Index fewest = chunks > 1 ? stages : 1;
   const Index microbatches = is_largest ? 64 : fewest + below(seed % 10 == 0 ? 65 - fewest : 9);
   const bool zero_bubble = chunks == 1 && below(2) == 0;
-  ModelGraph graph =
-      outline_with({stages, chunks, {}, zero_bubble, !zero_bubble && below(2) == 0, below(2) == 0});
-  graph.mtp_depth = below(3);
+  ModelGraph graph = graph_with(
+      {stages, chunks, {}, zero_bubble, !zero_bubble && below(2) == 0, below(2) == 0}, 1, seed % 3);
   graph.remat.layers = below(3) == 0;
-  for (Index layer = 0; layer < graph.layers; ++layer) {
+  for (Index layer = 0; layer < graph.pipeline.parts(); ++layer) {
     if (below(3) == 0) graph.expert_parallel_layers.erase(layer);
-    if (below(2) > 0) graph.gathered.insert({Node::experts, layer});
-    graph.reduced.insert({Node::experts, layer});
+    if (below(2) > 0) graph.sharded.insert({&kExpertsNode, layer});
+    graph.replicated.insert({&kExpertsNode, layer});
   }
   return {graph, microbatches};
 }
@@ -195,14 +214,14 @@ TEST(Schedules, NoneStallsOrMissesAnAction) {
       const Index most = pipeline.zero_bubble ? pipeline.stages
                                               : warm_up_passes(pipeline, stage, microbatches) + 1;
       EXPECT_LE(count_live(schedules[stage], pipeline.chunks).in_flight, most) << seed;
-      EXPECT_EQ(std::ranges::count(schedules[stage], Phase::reduce, &Action::phase),
+      EXPECT_EQ(std::ranges::count(schedules[stage], Phase::reduce_scatter, &Action::phase),
                 pipeline.chunks);
     }
   }
 }
 
 TEST(Simulator, RejectsWhatCannotRun) {
-  const ModelGraph graph = outline_with({.stages = 2});
+  const ModelGraph graph = graph_with({.stages = 2});
   const auto fault_after =
       [&](const std::function<void(std::vector<Schedule>&)>& change) -> std::string {
     auto schedules = schedules_of(graph, 3);

@@ -1,4 +1,4 @@
-"""Writing prepared files without the tokenizer, as docs/formats.md describes them."""
+"""Writing prepared files without the tokenizer, as docs/dev/formats.md describes them."""
 
 import json
 

@@ -103,15 +103,16 @@ class Ranks : public ScratchTest {
     on_thread_ranks(
         ranks,
         [&](Communicator& comm) {
-          const auto run = turnout::Run::open(with("bits", more), [](std::string_view) {}, comm);
+          const auto run = turnout::Run::open(with("bits", more), {}, comm);
           Engine& engine = *run.engine;
           if (network.longest_delay > 0) engine.poison();
-          const auto batches = run.data.step_batches(1, 1, engine.layout(), comm.rank());
+          const auto batches = run.sampler.step_batches(1, 1, engine.layout(), comm.rank());
           const Schedule schedule = engine.schedule(Purpose::train, std::ssize(batches));
-          const Losses losses = compute_gradients(engine, schedule, batches, run.options, 1);
+          const Losses losses =
+              compute_gradients(engine, schedule, batches, run.settings.loss, 0, 1);
           ASSERT_TRUE(std::isfinite(losses.gradient_norm));
           bytes[comm.rank()] =
-              fmt::format("{} {} {}", losses.cross_entropy, losses.mtp, losses.balance);
+              fmt::format("{} {} {}", losses.cross_entropy, losses.mtp, losses.auxiliary);
           for (const Parameter& parameter : engine.parameters().all()) {
             if (!parameter.gradient) continue;
             std::vector<std::byte> room;

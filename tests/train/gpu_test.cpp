@@ -104,10 +104,9 @@ TEST_F(GpuRuns, RoutingPastTheRoomStopsAllAndLosesNothing) {
   const std::string run = "device=emulator mesh.expert=4 seq_len=16 router.force=collapse ";
   Index usual = 0, worst = 0;
   on_thread_ranks(4, [&](Communicator& comm) {
-    const auto opened =
-        turnout::Run::open(with("sized", run + "overlap=false"), [](std::string_view) {}, comm);
+    const auto opened = turnout::Run::open(with("sized", run + "overlap=false"), {}, comm);
     const auto plan =
-        plan_run(opened.options, opened.source.config, Purpose::train, opened.resources);
+        plan_run(opened.settings.planner, opened.source.config.spec, opened.resources);
     if (comm.leads())
       std::tie(usual, worst) = std::pair(plan->fullest().peak(), plan->worst_case_bytes());
   });
@@ -122,14 +121,13 @@ TEST_F(GpuRuns, RoutingPastTheRoomStopsAllAndLosesNothing) {
 
 TEST_F(GpuRuns, ARankThatHangsEndsTheOthersWaitOnTheGpu) {
   const auto stall = [&](Communicator& comm) {
-    const auto run = turnout::Run::open(
-        with("run", "device=emulator mesh.fsdp=2"), [](std::string_view) {}, comm);
+    const auto run = turnout::Run::open(with("run", "device=emulator mesh.fsdp=2"), {}, comm);
     if (comm.rank() == 1) return void(any_over_ranks(comm, false, "never reached"));
     comm.set_timeout(0.05);
     run.engine->update({.epsilon = 1});
-    const auto batches = run.data.step_batches(1, 1, run.engine->layout(), 0);
+    const auto batches = run.sampler.step_batches(1, 1, run.engine->layout(), 0);
     run.engine->execute(run.engine->schedule(Purpose::score, 1), {batches.data(), 1},
-                        Purpose::score, {}, [](const PassState&) {});
+                        Purpose::score, {}, [](const PassOutputs&) {});
     run.engine->readback().finish();
     comm.check();
   };

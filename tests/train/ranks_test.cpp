@@ -103,23 +103,23 @@ TEST_F(Ranks, UnequalMicroBatchesTrainAndScoreAsOnOneRank) {
     on_thread_ranks(ranks, [&](Communicator& comm) {
       const Settings settings =
           with("unequal", fmt::format("batch=4 seq_len=17 mesh.expert={} {}", ranks, more));
-      const auto run = turnout::Run::open(settings, [](std::string_view) {}, comm);
+      const auto run = turnout::Run::open(settings, {}, comm);
       Engine& engine = *run.engine;
       const Index count = 4 / ranks;
       const auto own = std::span(all).subspan(comm.rank() * count, count);
-      const Losses losses =
-          compute_gradients(engine, engine.schedule(Purpose::train, count), own, run.options, 1);
+      const Losses losses = compute_gradients(engine, engine.schedule(Purpose::train, count), own,
+                                              run.settings.loss, 0, 1);
       double scored = 0;
       engine.execute(engine.schedule(Purpose::score, count), own, Purpose::score, {},
-                     [&](const PassState& state) {
-                       const Array each = state.heads.at(0).token_losses;
+                     [&](const PassOutputs& outputs) {
+                       const Array each = outputs.heads.at(0).token_losses;
                        for (const double loss : each.values()) scored += loss;
                      });
       all_reduce_sum(comm, {&scored, 1}, "");
       EXPECT_EQ(losses.targets, 34);
       EXPECT_EQ(losses.loads[0].dropped > 0, !more.empty());
       if (comm.leads())
-        numbers = {losses.cross_entropy, losses.balance, losses.gradient_norm, scored};
+        numbers = {losses.cross_entropy, losses.auxiliary, losses.gradient_norm, scored};
     });
     return numbers;
   };
@@ -133,17 +133,17 @@ TEST_F(Ranks, ThePlanKnowsWhatEachRankStoresAndSends) {
   const std::string more =
       "steps=1 seq_len=15 batch=16 router.force=balance mesh.stage=2 mesh.expert=2 mesh.fsdp=2";
   on_thread_ranks(16, [&](Communicator& comm) {
-    const auto run = turnout::Run::open(with("run", more), [](std::string_view) {}, comm);
+    const auto run = turnout::Run::open(with("run", more), {}, comm);
     Engine& engine = *run.engine;
-    const auto plan = plan_run(run.options, run.source.config, Purpose::train, run.resources);
-    const auto batches = run.data.step_batches(1, 1, engine.layout(), comm.rank());
+    const auto plan = plan_run(run.settings.planner, run.source.config.spec, run.resources);
+    const auto batches = run.sampler.step_batches(1, 1, engine.layout(), comm.rank());
     const Index before = comm.bytes_sent();
     engine.execute(engine.schedule(Purpose::train, 2), batches, Purpose::train, {{{1}}},
-                   [](const PassState&) {});
+                   [](const PassOutputs&) {});
     engine.update({.epsilon = 1});
     const Index sent = comm.bytes_sent() - before;
     engine.execute(engine.schedule(Purpose::score, 2), batches, Purpose::score, {},
-                   [](const PassState&) {});
+                   [](const PassOutputs&) {});
     const RankMemory& memory = plan->ranks()[comm.rank()];
     EXPECT_EQ(memory.parameters, engine.parameters().stored_count());
     if (comm.rank() % 8 != 0) return;
@@ -159,8 +159,9 @@ TEST_F(Ranks, ThePlanKnowsWhatEachRankStoresAndSends) {
 TEST_F(Ranks, RoutingPastTheLimitStopsAllAndLosesNothing) {
   const std::string run = "mesh.expert=4 seq_len=16 overlap=false router.force=collapse ";
   train_on(4, "run", run + "steps=1");
-  const Options options = parse_options(with("run", run));
-  const auto plan = plan_run(options, ModelSource::open(options.model).config, Purpose::train, {4});
+  const GivenSettings given = parse_settings(with("run", run));
+  const ResolvedSettings resolved = resolve(given, ModelSource::open(given.model), {});
+  const auto plan = plan_run(resolved.planner, resolved.model.spec, {4});
   const Index between = (plan->fullest().peak() + plan->worst_case_bytes()) / 2;
   EXPECT_TRUE(refuses([&] { train_on(4, "run", fmt::format("{} memory_limit={}", run, between)); },
                       "after step 1, routing needs at least"));
@@ -182,9 +183,9 @@ TEST_F(Ranks, AStopOrAnErrorOnOneRankSavesAllAtOneStep) {
 // Only a checkpoint of many gigabytes has files that other ranks write.
 TEST_F(Ranks, AFullDiskOnAnyRankIsEveryRanksError) {
   on_thread_ranks(2, [&](Communicator& comm) {
-    const auto run = turnout::Run::open(with("run", "mesh.fsdp=2"), [](std::string_view) {}, comm);
+    const auto run = turnout::Run::open(with("run", "mesh.fsdp=2"), {}, comm);
     const auto save = [&] {
-      return write_tensor_files(comm, folder, "shard", run.engine->optimizer().moments(),
+      return write_tensor_files(comm, folder, "shard", stored_state_of(run.engine->optimizer()),
                                 StoredType::f32, 5000);
     };
     const auto [name, writer] = *std::next(save().begin());

@@ -1,4 +1,4 @@
-"""How much a record may hold. docs/formats.md lists these with the engine's own limits."""
+"""How much a record may hold. docs/limits.md lists these with the engine's own limits."""
 
 # Parquet and Arrow are decoded a page or a batch at once, which is large only in a large file.
 DECODING_BYTES, DECODING_BYTES_PER_BYTE = 1 << 30, 16

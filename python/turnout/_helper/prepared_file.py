@@ -1,4 +1,4 @@
-"""Writing a prepared file. docs/formats.md describes it."""
+"""Writing a prepared file. docs/dev/formats.md describes it."""
 
 import contextlib
 import errno

@@ -63,7 +63,7 @@ class Comparison {
 };
 
 // Returns whether the case passes as things are. If not, it switches off what is to blame.
-bool passes(Context& gpu, const KernelUse& use, const Case& its_case, const Notify& notify) {
+bool passes(Context& gpu, const KernelUse& use, const Case& its_case, const Log& log) {
   const Comparison comparison(gpu, use, its_case);
   const FastKernels before = cuda::Gpu::of(gpu).fast();
   const std::optional<std::string> failure = comparison.failure_with(before);
@@ -83,10 +83,10 @@ bool passes(Context& gpu, const KernelUse& use, const Case& its_case, const Noti
     const auto found = after.*is_on ? comparison.failure_with(after) : std::nullopt;
     if (!found) continue;
     after.*is_on = false;
-    notify(fmt::format(
-        "warning: on {}, the fast {} kernel ({}) fails the check of {}: {}; its slower, "
+    log.warning(
+        "on {}, the fast {} kernel ({}) fails the check of {}: {}; its slower, "
         "plain one takes its place",
-        device, name, what, its_case.name, *found));
+        device, name, what, its_case.name, *found);
   }
   cuda::Gpu::of(gpu).fast() = after;
   require(after != before,
@@ -109,10 +109,10 @@ bool is_gpu_stopped(Context& gpu) {
 }
 
 // Once a fast kernel is off, earlier cases reach plain ones that they did not, so all run again.
-void check_gpu_kernels(Context& gpu, const KernelUse& use, const Notify& notify) {
+void check_gpu_kernels(Context& gpu, const KernelUse& use, const Log& log) {
   const std::vector<check::Case> cases = check::cases_for(use);
   for (std::size_t next = 0; next < cases.size();) {
-    next = check::passes(gpu, use, cases[next], notify) ? next + 1 : 0;
+    next = check::passes(gpu, use, cases[next], log) ? next + 1 : 0;
   }
 }
 

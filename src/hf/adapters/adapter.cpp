@@ -27,19 +27,19 @@ std::string token_rows_name(const std::string& module) {
 // Its B is [out, rank · experts], with the expert changing fastest.
 StoredTensor as_in_peft(const Parameter& factor, const std::map<std::string, LoraSize>& adapted) {
   const std::string module = factor.adapts->module_name();
-  if (factor.kind == ParameterKind::token_rows) {
+  if (factor.role == Role::token_rows) {
     return {token_rows_name(module), factor.shape, &factor, factor.master};
   }
+  const bool is_a = factor.role == Role::lora_a;
   const bool is_inner =
-      factor.adapts->name.ends_with(".gate_up_proj") && adapted.contains(module + ".down_proj");
+      factor.adapts->role == Role::expert_gate_up && adapted.contains(module + ".down_proj");
   StoredTensor tensor{fmt::format("{}{}{}.lora_{}.weight", kPeftPrefix, module,
-                                  is_inner ? ".base_layer" : "", factor.is_lora_a() ? 'A' : 'B'),
+                                  is_inner ? ".base_layer" : "", is_a ? 'A' : 'B'),
                       factor.shape, &factor, factor.master};
   const Shape& shape = factor.shape;
-  if (shape.ndim() < 3) return tensor;
-  tensor.shape = factor.is_lora_a() ? Shape{shape[0] * shape[1], shape[2]}
-                                    : Shape{shape[1], shape[2] * shape[0]};
-  if (!factor.is_lora_a()) tensor.transposed = {shape[0], shape[1] * shape[2]};
+  if (!factor.has_axis(LogicalAxis::expert)) return tensor;
+  tensor.shape = is_a ? Shape{shape[0] * shape[1], shape[2]} : Shape{shape[1], shape[2] * shape[0]};
+  if (!is_a) tensor.transposed = {shape[0], shape[1] * shape[2]};
   return tensor;
 }
 
@@ -102,7 +102,7 @@ void StoredAdapter::check(const Parameters& parameters) const {
     const StoredTensor tensor = as_in_peft(factor, finetune_.adapted);
     files_.check(tensor);
     unused.erase(tensor.name);
-    if (factor.kind == ParameterKind::token_rows) unused.erase(tensor.name + kAsInTransformers);
+    if (factor.role == Role::token_rows) unused.erase(tensor.name + kAsInTransformers);
   }
   if (unused.empty()) return;
   refuse("{}: the model has no place for {}; if the adapter is for this model, merge it with PEFT",
@@ -136,12 +136,13 @@ Writers write_adapter(Communicator& comm, const Path& folder, const Parameters& 
   on_leader(comm, "saving", [&] { write_adapter_config(folder, parameters, finetune, base); });
   std::map<std::string, LoraSize> adapted;
   for (const Parameter& factor : parameters.all()) {
-    if (factor.is_lora_a()) adapted[factor.adapts->name] = finetune.size_of(*factor.adapts);
+    if (factor.role == Role::lora_a)
+      adapted[factor.adapts->name] = finetune.size_of(*factor.adapts);
   }
   std::vector<StoredTensor> factors;
   for (const Parameter& factor : parameters.all()) {
     if (factor.adapts != nullptr) factors.push_back(as_in_peft(factor, adapted));
-    if (factor.kind == ParameterKind::token_rows)
+    if (factor.role == Role::token_rows)
       factors.emplace_back(as_in_peft(factor, adapted)).name += kAsInTransformers;
   }
   // PEFT reads no shards.

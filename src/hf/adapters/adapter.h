@@ -23,7 +23,7 @@ class StoredAdapter {
   void load(const Parameters& parameters) const;
   /// A whole factor, as it is in memory.
   std::vector<float> values(const Parameter& factor) const;
-  StoredType type() const { return files_.usual_type(); }
+  StoredType type() const { return files_.dominant_type(); }
   Fingerprint fingerprint() const;
 
  private:

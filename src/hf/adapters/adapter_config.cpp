@@ -7,6 +7,7 @@
 
 #include "hf/config/config_reader.h"
 #include "io/format_version.h"
+#include "model/limits.h"
 
 namespace turnout {
 namespace {
@@ -23,7 +24,7 @@ constexpr std::string_view kHarmlessKeys =
     " revision runtime_config target_modules target_parameters task_type trainable_token_indices"
     " unsloth_fixed use_rslora ";
 
-// The system would end a path at a zero.
+// A path with a NUL in it would be cut short by the system.
 bool is_usable_text(const Json& value) {
   const std::string text = value.is_string() ? value.get<std::string>() : "";
   return !text.empty() && text.find('\0') == std::string::npos;
@@ -65,7 +66,7 @@ bool pattern_matches(const std::string& pattern, const std::string& name) {
   return name == pattern || name.ends_with("." + pattern);
 }
 
-Json as_whole_if_it_is(double value) {
+Json as_integer_if_exact(double value) {
   return value == std::floor(value) && value < 1e15 ? Json(std::llround(value)) : Json(value);
 }
 
@@ -76,7 +77,7 @@ AdapterConfig::AdapterConfig(const Path& folder) : file_(folder / kAdapterConfig
   config_ = parse_json_object(text, file_, kConfigLimits);
   ConfigReader keys(config_, {{"r", 8}, {"lora_alpha", 8}}, file_.string());
   require_plain_lora(keys, config_);
-  usual_ = {keys.count("r", 1, kHighestRank), keys.number("lora_alpha")};
+  default_size_ = {keys.count("r", 1, kHighestRank), keys.number("lora_alpha")};
   is_rank_stabilised_ = keys.flag("use_rslora");
   ranks_ = read_patterns(text, "rank_pattern");
   alphas_ = read_patterns(text, "alpha_pattern");
@@ -132,18 +133,18 @@ void AdapterConfig::read_base_note(const Path& file) {
 }
 
 double AdapterConfig::value_for(const std::string& name, const Patterns& patterns,
-                                double usual) const {
+                                double fallback) const {
   const auto found = std::ranges::find_if(patterns, [&](const auto& pattern) {
     return !name.empty() && pattern_matches(pattern.first, name);
   });
-  return found == patterns.end() ? usual : found->second;
+  return found == patterns.end() ? fallback : found->second;
 }
 
 LoraSize AdapterConfig::size_of(const std::string& name) const {
-  const double rank = value_for(name, ranks_, static_cast<double>(usual_.rank));
+  const double rank = value_for(name, ranks_, static_cast<double>(default_size_.rank));
   // Rank-stabilised LoRA scales by alpha / sqrt(rank).
-  return {static_cast<Index>(rank),
-          value_for(name, alphas_, usual_.alpha) * (is_rank_stabilised_ ? std::sqrt(rank) : 1)};
+  return {static_cast<Index>(rank), value_for(name, alphas_, default_size_.alpha) *
+                                        (is_rank_stabilised_ ? std::sqrt(rank) : 1)};
 }
 
 // A target is the last parts of a name.
@@ -192,7 +193,7 @@ void write_adapter_config(const Path& folder, const Parameters& parameters,
                  {"task_type", "CAUSAL_LM"},
                  {"base_model_name_or_path", base.name},
                  {"r", finetune.lora_rank},
-                 {"lora_alpha", as_whole_if_it_is(finetune.lora_alpha)},
+                 {"lora_alpha", as_integer_if_exact(finetune.lora_alpha)},
                  {"lora_dropout", 0.0},
                  {"bias", "none"},
                  {"inference_mode", true},
@@ -200,21 +201,21 @@ void write_adapter_config(const Path& folder, const Parameters& parameters,
                  {"target_parameters", nullptr}};
   if (!base.revision.empty()) config["revision"] = base.revision;
   for (const Parameter& factor : parameters.all()) {
-    if (factor.kind == ParameterKind::token_rows) {
+    if (factor.role == Role::token_rows) {
       config["trainable_token_indices"][factor.adapts->module_name()] =
           finetune.trained_tokens.at(factor.adapts->name);
     }
-    if (!factor.is_lora_a()) continue;
+    if (factor.role != Role::lora_a) continue;
     // Whole names, because PEFT takes a short one such as up_proj to mean the experts' too.
     const Parameter& matrix = *factor.adapts;
-    const bool is_bare = matrix.shape.ndim() == 3 || matrix.name.ends_with(".gate.weight") ||
-                         matrix.name.ends_with(".router.weight");
+    // Experts and routers are bare parameters in transformers, not nn.Linear modules.
+    const bool is_bare = matrix.has_axis(LogicalAxis::expert) || matrix.role == Role::router;
     const std::string name = is_bare ? matrix.name : matrix.module_name();
     config[is_bare ? "target_parameters" : "target_modules"].push_back(name);
     const LoraSize size = finetune.size_of(matrix);
     if (size.rank != finetune.lora_rank) config["rank_pattern"][name] = size.rank;
     if (size.alpha != finetune.lora_alpha)
-      config["alpha_pattern"][name] = as_whole_if_it_is(size.alpha);
+      config["alpha_pattern"][name] = as_integer_if_exact(size.alpha);
   }
   write_file(folder / kAdapterConfig, format_json(config));
   Json note = {{kFormatVersionKey, kBaseVersion}, {"fingerprint", base.fingerprint}};

@@ -40,13 +40,13 @@ class AdapterConfig {
   using Patterns = std::vector<std::pair<std::string, double>>;
 
   Patterns read_patterns(const std::string& text, const char* key) const;
-  double value_for(const std::string& name, const Patterns& patterns, double usual) const;
+  double value_for(const std::string& name, const Patterns& patterns, double fallback) const;
   void read_base_note(const Path& file);
 
   Path file_;
   Json config_;
   BaseModel base_;
-  LoraSize usual_;
+  LoraSize default_size_;
   bool is_rank_stabilised_ = false;
   Patterns ranks_, alphas_;
 };

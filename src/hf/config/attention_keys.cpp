@@ -1,99 +1,28 @@
-#include "hf/config/attention_keys.h"
-
 #include <fmt/format.h>
-
 #include <cmath>
-
-#include "hf/config/hf_config.h"
+#include "hf/config/family_keys.h"
+#include "hf/config/rope_keys.h"
 
 namespace turnout {
 namespace {
 
-std::vector<Index> read_windows(ConfigReader& keys, const Family& family, Index layers) {
-  const bool has_switch = keys.knows("use_sliding_window");
-  if (!has_switch) keys.only("use_sliding_window", false);
-  const bool is_on =
-      (has_switch ? keys.flag("use_sliding_window") : keys.knows("sliding_window")) &&
-      !keys.is_none("sliding_window");
-  const Index window = is_on ? keys.count("sliding_window", 1, kMostPositions) : 0;
-  const auto type_of = [](bool slides) { return slides ? "sliding_attention" : "full_attention"; };
-  if (family.windows == Family::Windows::every_layer) {
-    keys.only("layer_types", std::vector<std::string>(layers, type_of(is_on)));
-    std::vector<Index> alike(layers, window);
-    return alike;
-  }
-  const Index edge = keys.count("max_window_layers", 0);
-  Json usual = Json::array();
-  for (Index layer = 0; layer < layers; ++layer) {
-    usual.push_back(type_of(is_on && (family.windows == Family::Windows::late_layers
-                                          ? layer >= edge
-                                          : layer < edge && layer % 2 == 0)));
-  }
-  keys.set_default("layer_types", usual);
-  const Json types = keys.take("layer_types");
-  keys.check(types.is_array() && std::ssize(types) == layers, "layer_types",
-             "it must have an entry for each layer");
-  std::vector<Index> windows;
-  for (const Json& type : types) {
-    keys.check(type == type_of(false) || type == type_of(is_on), "layer_types",
-               "each must be full_attention, or with use_sliding_window, sliding_attention");
-    windows.push_back(type == type_of(true) ? window : 0);
-  }
-  return windows;
+const char* layer_type_of(bool slides) { return slides ? "sliding_attention" : "full_attention"; }
+
+// Returns the numbers of query heads and of key-value heads.
+std::pair<Index, Index> read_head_counts(ConfigReader& keys) {
+  const Index heads = keys.count("num_attention_heads", 1, kMostHeads);
+  if (keys.is_none("num_key_value_heads")) keys.pin("num_key_value_heads", heads);
+  const Index kv_heads = keys.count("num_key_value_heads");
+  keys.check(heads % kv_heads == 0, "num_key_value_heads",
+             fmt::format("it must divide num_attention_heads, which is {}", heads));
+  return {heads, kv_heads};
 }
 
-// Each returns how many elements of a head turn.
-Index read_latent_heads(ConfigReader& keys, AttentionConfig& attention) {
-  keys.check(attention.kv_heads == attention.heads, "num_key_value_heads",
-             "under latent attention it must equal num_attention_heads");
-  attention.latent = {
-      keys.is_none("q_lora_rank") ? 0 : keys.count("q_lora_rank", 1, kLargestHidden),
-      keys.count("kv_lora_rank", 1, kLargestHidden),
-      !keys.is_none("rope_interleave") && keys.flag("rope_interleave")};
-  const Index turning = keys.count("qk_rope_head_dim", 2, kWidestHead);
-  keys.check(turning % 2 == 0, "qk_rope_head_dim", "it must be even");
-  attention.head_dim = keys.count("qk_nope_head_dim", 1, kWidestHead) + turning;
-  attention.value_dim = keys.count("v_head_dim", 1, kWidestHead);
-  keys.only("head_dim", turning);
-  keys.only("qk_head_dim", attention.head_dim);
-  return turning;
-}
-
-Index read_plain_heads(ConfigReader& keys, Index hidden, AttentionConfig& attention) {
-  if (!keys.knows("head_dim")) keys.set_default("head_dim", hidden / attention.heads);
-  attention.head_dim = attention.value_dim = keys.count("head_dim", 2, kWidestHead);
-  keys.check(attention.head_dim % 2 == 0, "head_dim", "it must be even");
-  keys.only("rope_interleaved", false);
-  return attention.head_dim;
-}
-
-}  // namespace
-
-AttentionConfig AttentionConfig::read(ConfigReader& keys, const ModelConfig& model) {
-  const Family& family = *model.family;
-  AttentionConfig attention;
-  attention.head_norm = family.head_norm;
-  attention.heads = keys.count("num_attention_heads", 1, kMostHeads);
-  if (keys.is_none("num_key_value_heads")) keys.pin("num_key_value_heads", attention.heads);
-  attention.kv_heads = keys.count("num_key_value_heads");
-  keys.check(attention.heads % attention.kv_heads == 0, "num_key_value_heads",
-             fmt::format("it must divide num_attention_heads, which is {}", attention.heads));
-  const Index turning = keys.knows("kv_lora_rank")
-                            ? read_latent_heads(keys, attention)
-                            : read_plain_heads(keys, model.hidden, attention);
-  attention.rope = Rope::read(keys, turning, model.max_positions);
-  attention.score_scale = keys.knows("attention_multiplier")
-                              ? keys.number("attention_multiplier")
-                              : (attention.latent ? attention.rope.latent_score_scale : 1) /
-                                    std::sqrt(attention.head_dim);
-  attention.windows = read_windows(keys, family, model.layers);
-
-  attention.output_bias = keys.knows("attention_bias") && keys.flag("attention_bias");
-  attention.input_bias = keys.knows("qkv_bias") ? keys.flag("qkv_bias")
-                                                : attention.output_bias || family.name == "qwen2";
-  if (!keys.knows("attention_bias")) keys.only("attention_bias", false);
-  keys.only("qkv_bias", attention.input_bias);
-  keys.only("use_qk_norm", family.head_norm != Family::HeadNorm::none);
+// Other families' keys may stand in a config, as long as they describe the same attention.
+void require_plain_attention(ConfigReader& keys, bool qkv_bias, bool output_bias, bool qk_norm) {
+  keys.only("attention_bias", output_bias);
+  keys.only("qkv_bias", qkv_bias);
+  keys.only("use_qk_norm", qk_norm);
   keys.only("is_causal", true);
   for (const char* key :
        {"add_cross_attention", "is_encoder_decoder", "tie_encoder_decoder", "use_mrope"})
@@ -102,7 +31,79 @@ AttentionConfig AttentionConfig::read(ConfigReader& keys, const ModelConfig& mod
   keys.check(dropout.is_null() || dropout == 0, "attention_dropout",
              "that is not implemented, so set it to 0, which the same weights work with");
   keys.only("clip_qkv", nullptr);
-  return attention;
+}
+
+}  // namespace
+
+GqaSpec read_gqa(ConfigReader& keys, const ModelSpec& model, GqaSpec traits) {
+  GqaSpec gqa = std::move(traits);
+  std::tie(gqa.heads, gqa.kv_heads) = read_head_counts(keys);
+  if (!keys.has_default("head_dim")) keys.set_default("head_dim", model.hidden / gqa.heads);
+  gqa.head_dim = keys.count("head_dim", 2, kWidestHead);
+  keys.check(gqa.head_dim % 2 == 0, "head_dim", "it must be even");
+  keys.only("rope_interleaved", false);
+  gqa.rope = read_rope(keys, gqa.head_dim, model.max_positions).rope;
+  gqa.score_scale = 1 / std::sqrt(gqa.head_dim);
+  gqa.norm_epsilon = model.norm_epsilon;
+  require_plain_attention(keys, gqa.qkv_bias, gqa.output_bias,
+                          gqa.qk_norm != GqaSpec::QkNorm::none);
+  return gqa;
+}
+
+MlaSpec read_mla(ConfigReader& keys, const ModelSpec& model) {
+  const auto [heads, kv_heads] = read_head_counts(keys);
+  keys.check(kv_heads == heads, "num_key_value_heads",
+             "under latent attention it must equal num_attention_heads");
+  MlaSpec mla{.heads = heads};
+  if (!keys.is_none("q_lora_rank")) mla.q_rank = keys.count("q_lora_rank", 1, kLargestHidden);
+  mla.kv_rank = keys.count("kv_lora_rank", 1, kLargestHidden);
+  mla.rope_interleaved = !keys.is_none("rope_interleave") && keys.flag("rope_interleave");
+  const Index rope_dim = keys.count("qk_rope_head_dim", 2, kWidestHead);
+  keys.check(rope_dim % 2 == 0, "qk_rope_head_dim", "it must be even");
+  mla.nope_dim = keys.count("qk_nope_head_dim", 1, kWidestHead);
+  mla.value_dim = keys.count("v_head_dim", 1, kWidestHead);
+  keys.only("head_dim", rope_dim);
+  keys.only("qk_head_dim", mla.nope_dim + rope_dim);
+  const RopeKeys read = read_rope(keys, rope_dim, model.max_positions);
+  mla.rope = read.rope;
+  mla.score_scale = read.mla_score_scale / std::sqrt(mla.head_dim());
+  mla.has_bias = keys.flag("attention_bias");
+  require_plain_attention(keys, mla.has_bias, mla.has_bias, false);
+  return mla;
+}
+
+Index read_window(ConfigReader& keys) {
+  return keys.is_none("sliding_window") ? 0 : keys.count("sliding_window", 1, kMostPositions);
+}
+
+Index read_switched_window(ConfigReader& keys) {
+  return keys.flag("use_sliding_window") ? read_window(keys) : 0;
+}
+
+void set_mixers(ConfigReader& keys, ModelSpec& model, const MixerSpec& mixer) {
+  const auto* gqa = std::get_if<GqaSpec>(&mixer);
+  const char* type = layer_type_of(gqa != nullptr && gqa->sliding_window > 0);
+  keys.only("layer_types", std::vector<std::string>(model.layers.size(), type));
+  for (LayerSpec& layer : model.layers) layer.mixer = mixer;
+}
+
+void set_mixers_by_layer_type(ConfigReader& keys, ModelSpec& model, const GqaSpec& gqa,
+                              FunctionRef<bool(Index)> slides) {
+  const bool has_window = gqa.sliding_window > 0;
+  Json by_default = Json::array();
+  for (Index layer = 0; layer < model.layer_count(); ++layer)
+    by_default.push_back(layer_type_of(has_window && slides(layer)));
+  keys.set_default("layer_types", by_default);
+  const Json types = keys.take("layer_types");
+  keys.check(types.is_array() && types.size() == model.layers.size(), "layer_types",
+             "it must have an entry for each layer");
+  for (Index layer = 0; const Json& type : types) {
+    keys.check(type == layer_type_of(false) || type == layer_type_of(has_window), "layer_types",
+               "each must be full_attention, or with use_sliding_window, sliding_attention");
+    GqaSpec own = gqa;
+    if (type == layer_type_of(false)) own.sliding_window = 0;
+    model.layers[layer++].mixer = own;
+  }
 }
 
 }  // namespace turnout

@@ -8,7 +8,7 @@
 namespace turnout {
 namespace {
 
-// What transformers and the models' makers have written at various times.
+// Keys that transformers or a model's makers have written, and that do not change the model.
 constexpr std::string_view kInertKeys =
     " auto_map aux_loss_alpha bos_token_id chunk_size_feed_forward diversity_penalty do_sample"
     " dtype early_stopping encoder_no_repeat_ngram_size ep_size finetuning_task"
@@ -41,7 +41,7 @@ Json ConfigReader::take(const char* key) {
   Json value = object_.value(key, Json());
   if (!value.is_null()) return value;
   value = defaults_.value(key, Json());
-  if (!value.is_null() || !knows(key)) object_.erase(key);
+  if (!value.is_null() || !has_default(key)) object_.erase(key);
   return value;
 }
 

@@ -3,6 +3,7 @@
 #include <optional>
 #include <vector>
 
+#include <algorithm>
 #include "io/json.h"
 
 namespace turnout {
@@ -15,9 +16,10 @@ class ConfigReader {
   ConfigReader(Json& object, Json defaults, std::string origin)
       : object_(object), defaults_(std::move(defaults)), origin_(std::move(origin)) {}
 
-  bool knows(const char* key) const { return defaults_.contains(key); }
+  bool has_default(const char* key) const { return defaults_.contains(key); }
+  bool was_read(const char* key) const { return std::ranges::count(taken_, key) > 0; }
   void set_default(const char* key, Json value) { defaults_[key] = std::move(value); }
-  /// Writes a value out, so that it no longer follows from other keys.
+  /// Writes a value into the config, so that a saved one no longer derives it from other keys.
   void pin(const char* key, Json value) { object_[key] = std::move(value); }
 
   /// The value, or for a missing key or a null the default, or else null.
@@ -29,12 +31,12 @@ class ConfigReader {
   double number(const char* key, bool may_be_zero = false);
   bool flag(const char* key);
   std::vector<Index> counts(const char* key, Index limit);
-  /// Refuses any other value.
+  /// Refuses the key unless it is absent or has this value.
   void only(const char* key, const Json& supported);
   std::optional<ConfigReader> nested(const char* key, Json defaults);
 
   void check(bool holds, std::string_view key, std::string_view rule) const;
-  /// But for labels, loader hints and generation defaults.
+  /// Refuses any key that was not read, except labels, loader hints and generation defaults.
   void refuse_leftovers() const;
 
  private:

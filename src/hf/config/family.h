@@ -1,34 +1,44 @@
 #pragma once
 
+#include <optional>
+#include <string>
 #include <string_view>
-
-#include "io/json.h"
+#include <vector>
 
 namespace turnout {
 
-/// What sets one of transformers' model types apart.
+class ConfigReader;
+struct HfConfig;
+
+/// How `save_pretrained` names tensors, where that differs from their names in memory.
+struct PublishedNames {
+  /// The modules of one expert, as in "experts.7.gate_proj.weight".
+  struct PerExpert {
+    std::string_view gate = "gate_proj", up = "up_proj", down = "down_proj";
+  };
+
+  /// Parts of names in memory, each with what files have in its place.
+  std::vector<std::pair<std::string_view, std::string_view>> renames{};
+  /// Absent if files keep each layer's experts stacked.
+  std::optional<PerExpert> per_expert = PerExpert{};
+};
+
+/// One of transformers' model types. Each is a file in hf/families/, which the build finds.
 struct Family {
-  /// The RMSNorm of queries and keys.
-  enum class HeadNorm : std::uint8_t { none, each_head, all_heads };
-  /// Which layers have a sliding window, if one is set and `layer_types` is not.
-  enum class Windows : std::uint8_t { every_layer, late_layers, early_even_layers };
-  /// How `save_pretrained` names the experts' tensors.
-  enum class Files : std::uint8_t { qwen, mixtral, granite };
+  std::string_view name, architecture;  // As `model_type` and `architectures` have them.
+  /// A JSON object: transformers' defaults for its keys, where they are not the common ones.
+  std::string_view defaults;
+  /// Completes `config`, which has the keys common to all families, and dense layers with no
+  /// mixers. Any key that it does not read is refused.
+  void (*read)(ConfigReader& keys, HfConfig& config);
+  PublishedNames published{};
+  /// A key that makes transformers refuse the config if it holds a sentence. A model whose router
+  /// transformers cannot express is saved so, because another `model_type` alone is only a warning.
+  const char* refusal_key = "hidden_act";
 
-  std::string_view name, architecture;
-  /// JSON: the keys that its config has, and their defaults, over those that all have. A family has
-  /// a feature if it has the key.
-  std::string_view keys;
-  HeadNorm head_norm = HeadNorm::none;
-  Windows windows = Windows::every_layer;
-  Files files = Files::qwen;
-  // Parts of its parameters' names in memory.
-  std::string_view mlp = "mlp.", router = "gate", shared = "shared_experts.";
-
-  /// Null if there is none of that name.
+  static const std::vector<Family>& all();
+  /// Returns null if there is none of that name.
   static const Family* find(std::string_view name);
-  static std::string all_names();
-  Json defaults() const;
 };
 
 }  // namespace turnout

@@ -1,24 +1,18 @@
 #pragma once
 
 #include "hf/config/config_reader.h"
+#include "nn/rope.h"
 
 namespace turnout {
 
-/// A model's rotary position embedding, with any scaling for longer contexts.
-struct Rope {
-  double theta = 0;
-  /// For each pair of a head's elements, what multiplies its plain frequency.
-  std::vector<double> slowing;
-  double amplitude = 1;
-  /// What DeepSeek's attention multiplies its scores by under YaRN.
-  double latent_score_scale = 1;
+struct RopeKeys {
+  RopeSpec rope;
+  double mla_score_scale = 1;  // What DeepSeek's attention multiplies its scores by under YaRN.
 
-  /// `width` is how many elements of a head turn.
-  static Rope read(ConfigReader& keys, Index width, Index max_positions);
-
-  Index width() const { return 2 * std::ssize(slowing); }
-  std::vector<float> frequencies() const;
-  bool operator==(const Rope&) const = default;
+  bool operator==(const RopeKeys&) const = default;
 };
+
+/// `dim` is how many elements of a head are rotated.
+RopeKeys read_rope(ConfigReader& keys, Index dim, Index max_positions);
 
 }  // namespace turnout

@@ -9,10 +9,11 @@ constexpr int kRouterVersion = 1;
 
 }  // namespace
 
-RouterConfig RouterConfig::read(const Json& stored, const RouterSettings& of_family,
-                                RouterSite site, bool has_normalize_key, const Path& origin) {
-  const RouterSite usual = site;
-  RouterSettings settings = stored.is_null() ? of_family : RouterSettings();
+RouterConfig RouterConfig::read(const Json& stored, const FamilyRouter& family, Index experts,
+                                Index top_k, const Path& origin) {
+  const RouterShape family_shape{experts, top_k, family.has_bias, family.normalize};
+  RouterShape shape = family_shape;
+  RouterSettings settings = stored.is_null() ? family.settings : RouterSettings();
   const std::string prefix = fmt::format("{}: {}.settings.", origin.string(), kKey);
   if (!stored.is_null()) {
     const auto check = [&](bool holds) {
@@ -25,52 +26,44 @@ RouterConfig RouterConfig::read(const Json& stored, const RouterSettings& of_fam
     for (const char* key : {"has_bias", "normalize"}) check(stored.value(key, Json()).is_boolean());
     for (const auto& [name, text] : texts.items()) {
       check(text.is_string());
-      add_router_setting(settings, name, text, prefix);
+      settings.parse(name, text, prefix);
     }
-    site.has_bias = stored["has_bias"];
-    site.normalize = stored["normalize"].get<bool>();
+    shape.has_bias = stored["has_bias"];
+    shape.normalize = stored["normalize"].get<bool>();
   }
-  if (site.experts == 0) return {{}, site, {}};
-  return {settings,
-          site,
-          RouterOptions::resolve(settings, site, prefix),
-          of_family,
-          RouterOptions::resolve(of_family, usual, prefix),
-          has_normalize_key};
+  if (shape.experts == 0) return {{}, shape, {}};
+  return {settings, shape, RouterOptions::resolve(settings, shape, prefix),
+          RouterOptions::resolve(family.settings, family_shape, prefix), family.has_normalize_key};
 }
 
 void RouterConfig::override_with(const RouterSettings& given, bool needs_bias) {
-  if (site.experts == 0) {
-    require(given.empty() && !needs_bias, "router.{} is set, but the model has no MoE layer",
-            given.empty() ? "bias_rate" : given.begin()->first);
+  if (shape.experts == 0) {
+    const auto texts = given.to_text();
+    require(texts.empty() && !needs_bias, "router.{} is set, but the model has no MoE layer",
+            texts.empty() ? "bias_rate" : texts.begin()->first);
     return;
   }
-  for (const auto& [name, dependent] : {std::pair("capacity_factor", "eval_capacity_factor"),
-                                        {"groups", "top_groups"},
-                                        {"groups", "group_best"}}) {
-    if (given.contains(name)) settings.erase(dependent);
-  }
-  for (const auto& [name, value] : given) settings[name] = value;
-  site.has_bias = site.has_bias || needs_bias;
-  options = RouterOptions::resolve(settings, site, "router.");
+  settings.override_with(given);
+  shape.has_bias = shape.has_bias || needs_bias;
+  options = RouterOptions::resolve(settings, shape, "router.");
 }
 
 std::vector<std::string> RouterConfig::foreign_settings() const {
-  const RoutingOptions& gate = options.evaluation;
-  const RoutingOptions& usual = family_options.evaluation;
+  const RoutingOptions& own = options.evaluation;
+  const RoutingOptions& family = family_options.evaluation;
   const auto grouping = [](const RoutingOptions& of) {
     return of.top_groups < of.groups ? std::tuple(of.groups, of.top_groups, of.group_best)
                                      : std::tuple<Index, Index, Index>();
   };
   std::vector<std::string> names;
   for (const auto& [is_foreign, name] :
-       {std::pair(gate.score != usual.score, "score"),
-        {gate.scale != usual.scale, "scale"},
-        {grouping(gate) != grouping(usual), "groups"},
-        {!has_normalize_key && gate.normalize != usual.normalize, "normalize"},
-        {!std::isinf(gate.capacity_factor),
-         settings.contains("eval_capacity_factor") ? "eval_capacity_factor" : "capacity_factor"},
-        {gate.force != RoutingOptions::Force::none, "force"},
+       {std::pair(own.score != family.score, "score"),
+        {own.scale != family.scale, "scale"},
+        {grouping(own) != grouping(family), "groups"},
+        {!has_normalize_key && own.normalize != family.normalize, "normalize"},
+        {!std::isinf(own.capacity_factor),
+         settings.eval_capacity_factor ? "eval_capacity_factor" : "capacity_factor"},
+        {own.force != RoutingOptions::Force::none, "force"},
         {options.has_bias != family_options.has_bias, "bias_rate"},
         {options.shared_width != family_options.shared_width, "shared_width"},
         {options.residual && family_options.shared_width > 0, "residual"}}) {
@@ -80,12 +73,8 @@ std::vector<std::string> RouterConfig::foreign_settings() const {
 }
 
 Json RouterConfig::to_json() const {
-  RouterSettings kept = settings;
-  for (const RouterSetting& setting : router_settings_of(kept)) {
-    if (setting.is_for_training) kept.erase(setting.name);
-  }
   return {{kFormatVersionKey, kRouterVersion},
-          {"settings", kept},
+          {"settings", settings.for_inference().to_text()},
           {"has_bias", options.has_bias},
           {"normalize", options.evaluation.normalize}};
 }

@@ -18,11 +18,11 @@ class MergedMatrices {
         base_(source.weights->reader(*a.adapts)),
         a_(source.adapter->values(a)),
         b_(source.adapter->values(b)),
-        rank_(b.shape[b.shape.ndim() - 1]),
-        rows_(b.shape[b.shape.ndim() - 2]),
-        columns_(a.shape[a.shape.ndim() - 1]) {
+        rank_(b.size_of(LogicalAxis::lora_rank)),
+        rows_(b.size_of(LogicalAxis::output)),
+        columns_(a.size_of(LogicalAxis::input)) {
     scale_in_place(context, {a_.data(), DType::f32, {std::ssize(a_)}},
-                   source.config.finetune.size_of(*a.adapts).scale());
+                   source.config.spec.finetune.size_of(*a.adapts).scale());
   }
 
   void operator()(Index first, std::span<float> values) {
@@ -53,7 +53,8 @@ class MergedMatrices {
 ValueReader with_token_rows(const ModelSource& source, const Parameter& rows) {
   const Index width = rows.shape[1];
   std::map<Index, Index> row_of;
-  for (Index row = 0; const Index id : source.config.finetune.trained_tokens.at(rows.adapts->name))
+  for (Index row = 0;
+       const Index id : source.config.spec.finetune.trained_tokens.at(rows.adapts->name))
     row_of[id] = row++;
   return [=, table = source.weights->reader(*rows.adapts), trained = source.adapter->values(rows)](
              Index first, std::span<float> values) {
@@ -70,9 +71,9 @@ ValueReader with_token_rows(const ModelSource& source, const Parameter& rows) {
 void write_merged(ModelSource source, const Destination& destination) {
   // A checkpoint has its prediction layers as they are in memory, so they too are converted.
   if (std::filesystem::exists(source.weights->folder() / kStyleFile))
-    source.config.mtp_depth = source.stored_mtp_depth();
+    source.config.spec.mtp_depth = source.stored_mtp_depth();
   Parameters parameters;
-  const Model declares(parameters, source.config);
+  const Model declares(parameters, source.config.spec);
   std::map<const Parameter*, std::vector<const Parameter*>> adapters;  // A and B, or token rows.
   for (const Parameter& each : parameters.all()) {
     if (each.adapts != nullptr) adapters[each.adapts].push_back(&each);

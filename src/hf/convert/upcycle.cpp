@@ -4,6 +4,7 @@
 
 #include "backend/factory.h"
 #include "core/error.h"
+#include "core/plural.h"
 #include "hf/convert/conversions.h"
 #include "hf/tokenizers/tokenizer.h"
 #include "model/model.h"
@@ -16,22 +17,33 @@ namespace {
 constexpr Index kIdleSharedWidth = 64;
 
 // Mixtral has no dense layers, and Qwen2-MoE without biases has Llama's attention.
-const Family& sparse_family_for(const ModelConfig& dense, const Upcycling& options) {
+const Family& sparse_family_for(const HfConfig& dense, const Upcycling& options) {
   if (dense.family->name == "qwen3") return *Family::find("qwen3_moe");
   return *Family::find(dense.family->name == "llama" && options.every == 1 ? "mixtral"
                                                                            : "qwen2_moe");
 }
 
-ModelConfig sparse_config(const ModelConfig& dense, const Upcycling& options, const Path& origin) {
+// Every dense family has GQA in all its layers.
+const GqaSpec& gqa_of(const LayerSpec& layer) { return std::get<GqaSpec>(layer.mixer.value()); }
+
+std::vector<Index> windows_of(const ModelSpec& spec) {
+  std::vector<Index> windows(spec.layers.size());
+  std::ranges::transform(spec.layers, windows.begin(),
+                         [](const LayerSpec& layer) { return gqa_of(layer).sliding_window; });
+  return windows;
+}
+
+HfConfig sparse_config(const HfConfig& dense, const Upcycling& options, const Path& origin) {
   const Family& family = sparse_family_for(dense, options);
-  Json keys = dense.family->defaults();
+  Json keys = HfConfig::defaults_of(*dense.family);
   keys.update(Json::parse(dense.source));
   for (const char* key :
        {"architectures", "auto_map", "attention_bias", "mlp_bias", "is_llama_config", "layer_types",
         "sliding_window", "use_sliding_window", "rope_theta", "_name_or_path"}) {
     keys.erase(key);
   }
-  const AttentionConfig& attention = dense.attention;
+  const GqaSpec& attention = gqa_of(dense.spec.layers.front());
+  const std::vector<Index> windows = windows_of(dense.spec);
   keys.update({{"model_type", family.name},
                {"head_dim", attention.head_dim},
                {"num_experts_per_tok", options.top_k},
@@ -40,29 +52,30 @@ ModelConfig sparse_config(const ModelConfig& dense, const Upcycling& options, co
   if (!keys.contains(Json::json_pointer("/rope_parameters/rope_theta")))
     keys["rope_theta"] = attention.rope.theta;
   if (family.name != "mixtral") {
-    keys.update({{"moe_intermediate_size", dense.dense_width},
+    keys.update({{"moe_intermediate_size", dense.spec.dense_width},
                  {"norm_topk_prob", true},
                  {"decoder_sparse_step", options.every}});
-    if (const Index window = std::ranges::max(attention.windows); window > 0)
+    if (const Index window = std::ranges::max(windows); window > 0)
       keys.update({{"use_sliding_window", true}, {"sliding_window", window}});
   }
-  if (family.name == "qwen3_moe") keys["attention_bias"] = attention.input_bias;
+  if (family.name == "qwen3_moe") keys["attention_bias"] = attention.qkv_bias;
   if (family.name == "qwen2_moe") {
-    keys.update({{"qkv_bias", attention.input_bias},
-                 {"shared_expert_intermediate_size", kIdleSharedWidth}});
-    for (const Index window : attention.windows)
+    keys.update(
+        {{"qkv_bias", attention.qkv_bias}, {"shared_expert_intermediate_size", kIdleSharedWidth}});
+    for (const Index window : windows)
       keys["layer_types"].push_back(window > 0 ? "sliding_attention" : "full_attention");
   }
-  ModelConfig sparse = ModelConfig::parse(keys.dump(), origin);
-  require(sparse.attention == attention,
+  HfConfig sparse = HfConfig::parse(keys.dump(), origin);
+  require(std::ranges::equal(sparse.spec.layers, dense.spec.layers, {}, &LayerSpec::mixer,
+                             &LayerSpec::mixer),
           "{}: {} cannot express this model's {}, so it cannot be upcycled", origin.string(),
           family.name,
-          sparse.attention.windows == attention.windows ? "attention biases"
-                                                        : "mix of sliding and full attention");
+          windows_of(sparse.spec) == windows ? "attention biases"
+                                             : "mix of sliding and full attention");
   return sparse;
 }
 
-// Those matrices end to end, over and over.
+// Reads as those matrices end to end, repeated once for each expert.
 StoredWeights::Reader repeating(const std::vector<const Parameter*>& matrices,
                                 const StoredWeights& weights) {
   std::vector<float> once;
@@ -81,18 +94,19 @@ std::string write_upcycled(const ModelSource& dense, const Upcycling& options,
                            const Destination& destination) {
   require(dense.weights && !dense.adapter,
           "model: upcycling needs a whole trained model; give a Hugging Face folder or id");
-  require(dense.config.experts == 0 && dense.config.top_k == 0,
+  require(dense.config.spec.moe.experts == 0 && dense.config.spec.moe.top_k == 0,
           "model: {} is already an MoE; give a llama, qwen2 or qwen3", dense.config.family->name);
   require(options.top_k <= options.experts, "top_k is {}; it cannot exceed the {} experts",
           options.top_k, options.experts);
-  require(options.every <= dense.config.layers, "every is {}, but the model has only {} layers",
-          options.every, dense.config.layers);
+  require(options.every <= dense.config.spec.layer_count(),
+          "every is {}, but the model has only {}", options.every,
+          plural(dense.config.spec.layer_count(), "layer"));
   ModelSource sparse{
       .config = sparse_config(dense.config, options, dense.weights->folder() / "config.json"),
       .tokenizer = dense.tokenizer,
       .style = dense.style};
   Parameters before, after;
-  const Model declares_before(before, dense.config), declares_after(after, sparse.config);
+  const Model declares_before(before, dense.config.spec), declares_after(after, sparse.config.spec);
   const std::vector<std::string> unused = dense.check(before);
   if (dense.tokenizer.has_own_vocabulary())
     sparse.tokenizer.replace(
@@ -106,11 +120,11 @@ std::string write_upcycled(const ModelSource& dense, const Upcycling& options,
       [&](const Parameter& parameter) -> StoredWeights::Reader {
         if (named.contains(parameter.name)) return dense.weights->reader(*named.at(parameter.name));
         const auto of_mlp = [&](const char* name) {
-          return named.at(fmt::format("{}mlp.{}.weight", block_name(parameter.site.layer), name));
+          return named.at(fmt::format("{}mlp.{}.weight", block_name(parameter.node.layer), name));
         };
-        if (parameter.name.ends_with(".experts.down_proj"))
+        if (parameter.role == Role::expert_down)
           return repeating({of_mlp("down_proj")}, *dense.weights);
-        if (parameter.shape.ndim() == 3)
+        if (parameter.role == Role::expert_gate_up)
           return repeating({of_mlp("gate_proj"), of_mlp("up_proj")}, *dense.weights);
         const bool is_zero = parameter.name.ends_with("shared_expert.down_proj.weight");
         return [&, is_zero](Index first, std::span<float> values) {

@@ -34,7 +34,7 @@ Json Tokenizer::files_for(const std::string& model_type) {
   return ask({{"do", "portable"}, {"model_type", model_type}}, "copying the model's tokenizer");
 }
 
-Json Tokenizer::ask(const Json& request, const std::string& purpose, const Notify& notify) {
+Json Tokenizer::ask(const Json& request, const std::string& purpose, const Log& log) {
   if (!helper_) {
     require(!files_.fingerprint().empty(),
             "{} needs the model's tokenizer.json, which it lacks; transformers writes one with "
@@ -46,18 +46,18 @@ Json Tokenizer::ask(const Json& request, const std::string& purpose, const Notif
                                   {"rules", rules_},
                                   {"date", date_.empty() ? today() : date_}});
   }
-  return helper_->ask(request, notify);
+  return helper_->ask(request, log);
 }
 
 void Tokenizer::prepare(const Path& source, const Path& target,
-                        const std::vector<std::string>& columns, const Notify& notify) {
+                        const std::vector<std::string>& columns, const Log& log) {
   ask({{"do", "prepare"},
        {"source", PythonHelper::json_from(source)},
        {"target", PythonHelper::json_from(target)},
        {"columns", columns},
        {"origin",
         {{"vocabulary", files_.fingerprint()}, {kTemplatesKey, files_.templates_fingerprint()}}}},
-      source.string() + ": tokenising it", notify);
+      source.string() + ": tokenising it", log);
 }
 
 std::vector<Index> Tokenizer::encode(const std::string& text, bool as_chat) {

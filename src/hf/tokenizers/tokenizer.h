@@ -3,10 +3,13 @@
 #include <optional>
 
 #include "hf/source.h"
-#include "io/format_version.h"
 #include "io/python_helper.h"
 
 namespace turnout {
+
+/// The version of the rules by which files become a run's tokens and sequences. A run keeps those
+/// that it began with, because its steps must not change. docs/dev/formats.md lists them.
+constexpr int kLatestRules = 2;
 
 /// A model's tokenizer and chat template. They run in Python, which starts when first needed.
 class Tokenizer {
@@ -28,7 +31,7 @@ class Tokenizer {
   Json files_for(const std::string& model_type);
   /// Writes the records of `source` as a prepared file.
   void prepare(const Path& source, const Path& target, const std::vector<std::string>& columns,
-               const Notify& notify);
+               const Log& log);
   /// With `as_chat`, it is a user's message, and the ids lead up to the reply.
   std::vector<Index> encode(const std::string& text, bool as_chat);
   std::string decode(std::span<const Index> ids);
@@ -36,7 +39,7 @@ class Tokenizer {
   std::vector<Index> end_tokens(bool as_chat);
 
  private:
-  Json ask(const Json& request, const std::string& purpose, const Notify& notify = {});
+  Json ask(const Json& request, const std::string& purpose, const Log& log = {});
 
   const TokenizerFiles& files_;
   std::string model_type_, date_;

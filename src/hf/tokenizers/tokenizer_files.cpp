@@ -8,6 +8,7 @@
 #include "hf/tokenizers/byte_tokenizer.h"
 #include "io/checksum.h"
 #include "io/plain_text.h"
+#include "model/limits.h"
 
 namespace turnout {
 namespace {
@@ -142,7 +143,7 @@ void TokenizerFiles::update(const TokenizerFiles& other) {
 
 void TokenizerFiles::replace(const Json& files) {
   for (const auto& [name, content] : files.items()) {
-    content.is_null() ? void(contents_.erase(name)) : void(contents_[name] = content);
+    contents_[name] = content;
   }
 }
 

@@ -28,7 +28,7 @@ class TokenizerFiles {
   /// Takes the other's files in place of its own of the same name, and all of the other's chat
   /// templates or vocabulary in place of all of its own.
   void update(const TokenizerFiles& other);
-  /// `files` has their new contents by name, or null for one to remove.
+  /// `files` has their new contents by name.
   void replace(const Json& files);
   /// Leaves only the chat templates and the generation defaults.
   void remove_vocabulary();
@@ -37,7 +37,7 @@ class TokenizerFiles {
   void add_end_token(Index token, const Json& model_config);
   void write(const Path& folder) const;
 
-  /// By name, those that decide the ids of text and chats.
+  /// By name, the files that decide the ids of text and chats.
   std::map<std::string, std::string> deciding_files() const;
   /// Equal for equal vocabularies, however their files were saved. Empty if there is none.
   const std::string& fingerprint() const { return fingerprint_; }
@@ -46,15 +46,15 @@ class TokenizerFiles {
   /// The ids of tokenizer.json's added tokens.
   const std::vector<Index>& added_tokens() const { return added_tokens_; }
   bool template_reads_date() const;
-  /// From generation_config.json.
+  /// generation_config.json's `eos_token_id`.
   std::vector<Index> end_tokens() const;
-  /// Whether that has `do_sample: false`.
+  /// Whether that file has `do_sample: false`.
   bool is_greedy() const;
 
  private:
   void identify(const Path& folder);
   Json object_in(const char* name) const;
-  /// By name; "default" is the usual one.
+  /// The chat templates by name. The one for ordinary chats is called "default".
   std::map<std::string, std::string> templates() const;
   void set_templates(const std::map<std::string, std::string>& templates);
 

@@ -27,7 +27,7 @@ FileStyle StoredWeights::style() const {
     return entry.first.ends_with(".experts.down_proj");
   };
   FileStyle style{std::ranges::any_of(files_.names(), is_stack), has(kHeadName),
-                  files_.usual_type()};
+                  files_.dominant_type()};
   for (const auto& [name, file] : files_.names()) {
     if (const auto type = files_.type_of(name); type && type != style.type)
       style.other_types[name] = *type;
@@ -41,7 +41,7 @@ bool StoredWeights::is_transposed(const Parameter& stack) const {
   if (shape[1] != shape[2])
     return files_.shape_of(stack.name) == std::vector{shape[0], shape[2], shape[1]};
   const std::string stem = stack.module_name() + ".";
-  return stack.name.ends_with("down_proj")
+  return stack.role == Role::expert_down
              ? files_.shape_of(stem + "gate_up_proj") ==
                    std::vector{shape[0], shape[1], 2 * shape[1]}
              : files_.shape_of(stem + "down_proj") == std::vector{shape[0], shape[1] / 2, shape[1]};
@@ -50,7 +50,8 @@ bool StoredWeights::is_transposed(const Parameter& stack) const {
 std::vector<StoredTensor> StoredWeights::tensors_of(const Parameter& parameter) const {
   if (!has(parameter.name)) return as_published(parameter, *family_);
   StoredTensor whole = as_in_memory(parameter);
-  if (const Shape& shape = parameter.shape; shape.ndim() == 3 && is_transposed(parameter)) {
+  if (const Shape& shape = parameter.shape;
+      is_expert_matrix(parameter.role) && is_transposed(parameter)) {
     whole.shape = {shape[0], shape[2], shape[1]};
     whole.transposed = {shape[1], shape[2]};
   }

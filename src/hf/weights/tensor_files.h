@@ -25,16 +25,16 @@ struct StoredTensor {
   Index offset = 0;            // Within the parameter.
   /// If set, memory has matrices of this shape end to end, and the disk has each one transposed.
   Shape transposed{};
-  /// For writing what no rank holds.
+  /// If set, it gives the values to write, which no rank holds.
   ValueReader produce{};
   std::optional<StoredType> type{};  // If it is not to be written in the file's usual one.
 };
 
-/// Has the tensors of the chosen parameters written from readers. One of those lives at a time.
+/// Makes the chosen parameters' tensors take their values from readers, one alive at a time.
 void produce_from(std::vector<StoredTensor>& tensors, FunctionRef<bool(const Parameter&)> is_chosen,
                   const std::function<ValueReader(const Parameter&)>& reader_of);
 
-/// Gives room for each piece of so many elements, with its offset.
+/// Cuts `elements` into chunks, and visits each with its offset and a buffer of its size.
 void for_each_piece(Index elements, const ValueReader& visit);
 
 /// Fills what the rank owns of a tensor. `read` gets offsets within the tensor.
@@ -87,7 +87,7 @@ class TensorFiles {
   /// Unset for a type that is not a float's.
   std::optional<StoredType> type_of(const std::string& name) const;
   /// The type of the most elements.
-  StoredType usual_type() const;
+  StoredType dominant_type() const;
   /// Whether the size or the time of some file is no longer what it was.
   bool has_changed() const;
   void require_unchanged() const;

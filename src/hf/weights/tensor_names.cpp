@@ -40,24 +40,16 @@ StoredTensor as_in_memory(const Parameter& parameter) {
 
 std::vector<StoredTensor> as_published(const Parameter& parameter, const Family& family) {
   StoredTensor whole = as_in_memory(parameter);
-  const bool is_mixtral = family.files == Family::Files::mixtral;
-  if (is_mixtral) replace_part(whole.name, ".mlp.", ".block_sparse_moe.");
-  if (family.files == Family::Files::granite) {
-    replace_part(whole.name, ".experts.gate_up_proj", ".input_linear.weight");
-    replace_part(whole.name, ".experts.down_proj", ".output_linear.weight");
-    replace_part(whole.name, ".router.weight", ".router.layer.weight");
-    return {whole};
-  }
-  if (whole.shape.ndim() < 3) return {whole};
-
-  std::vector<const char*> parts{is_mixtral ? "w2" : "down_proj"};
-  if (whole.name.ends_with("gate_up_proj"))
-    parts = {is_mixtral ? "w1" : "gate_proj", is_mixtral ? "w3" : "up_proj"};
+  for (const auto& [from, to] : family.published.renames) replace_part(whole.name, from, to);
+  const auto& names = family.published.per_expert;
+  if (!names || !is_expert_matrix(parameter.role)) return {whole};
+  const auto parts = parameter.role == Role::expert_gate_up ? std::vector{names->gate, names->up}
+                                                            : std::vector{names->down};
   const std::string stem = whole.name.substr(0, whole.name.rfind('.'));
   const Shape each{whole.shape[1] / std::ssize(parts), whole.shape[2]};
   std::vector<StoredTensor> tensors;
   for (Index expert = 0; expert < whole.shape[0]; ++expert) {
-    for (const char* part : parts) {
+    for (const std::string_view part : parts) {
       tensors.push_back({fmt::format("{}.{}.{}.weight", stem, expert, part), each, &parameter,
                          parameter.master, std::ssize(tensors) * each.elements()});
     }

@@ -14,20 +14,20 @@ struct FileStyle {
   bool is_fused = false;  // Tensors are as in memory, not as `save_pretrained` writes them.
   bool repeats_tied_head = false;
   StoredType type = StoredType::bf16;
-  std::map<std::string, StoredType> other_types{};  // Of the tensors that do not have that one.
+  std::map<std::string, StoredType> other_types{};  // For the tensors of any other type.
 
   static FileStyle from_json(const Json& stored);
   Json to_json() const;
 };
 
 StoredTensor as_in_memory(const Parameter& parameter);
-/// For most families, a tensor for each expert. They are equally large.
+/// As `save_pretrained` writes it. Most families split a stack into equal tensors for each expert.
 std::vector<StoredTensor> as_published(const Parameter& parameter, const Family& family);
 
-/// Without adapters.
+/// Every parameter but the adapters, as it is in memory.
 std::vector<StoredTensor> checkpoint_tensors(const Parameters& parameters);
-/// Likewise, and with each prediction layer's copy of what it shares, as DeepSeek writes them. If
-/// `type` is the style's, tensors that had another keep it.
+/// The same in the style's form, with each MTP layer's copies of what it shares, as in DeepSeek's.
+/// If `type` is the style's, tensors that had another keep it.
 std::vector<StoredTensor> exported_tensors(const Parameters& parameters, const Family& family,
                                            const FileStyle& style, StoredType type);
 

@@ -124,7 +124,7 @@ std::optional<StoredType> TensorFiles::type_of(const std::string& name) const {
   return stored_type_named(file_of_.at(name)->entries().at(name).dtype);
 }
 
-StoredType TensorFiles::usual_type() const {
+StoredType TensorFiles::dominant_type() const {
   std::array<Index, kStoredTypes.size()> elements{};
   for (const auto& [name, reader] : file_of_) {
     if (const auto type = type_of(name))

@@ -41,7 +41,7 @@ std::vector<Shard> cut_into_shards(const std::vector<StoredTensor>& tensors, std
   std::vector<Shard> shards(1);
   for (Index in_shard = 0; const StoredTensor& tensor : tensors) {
     const bool stays_f32 =
-        tensor.parameter != nullptr && tensor.parameter->kind == ParameterKind::balancing_bias;
+        tensor.parameter != nullptr && tensor.parameter->role == Role::balancing_bias;
     const SafetensorsWriter::Entry entry{tensor.name, tensor.shape,
                                          stays_f32 ? StoredType::f32 : tensor.type.value_or(type)};
     if ((in_shard > 0 && entry.bytes() > shard_bytes - in_shard) ||

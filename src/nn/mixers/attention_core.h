@@ -1,38 +1,41 @@
 #pragma once
 
-#include "nn/mixers/gqa.h"
-#include "nn/mixers/mla.h"
+#include "nn/linear.h"
+#include "nn/mixers/spec.h"
 
 namespace turnout {
 
-/// A block's attention node: norm, heads, attention, output projection, residual.
-class SelfAttention {
+/// What GQA and MLA share: causal attention over given heads, the KV cache, and `o_proj`.
+///   residual += o_proj(softmax(scale · q · kᵀ) · v)
+///   q [tokens, heads, head_dim], k [tokens, kv_heads, head_dim], v [tokens, kv_heads, value_dim]
+class AttentionCore {
  public:
+  struct Options {
+    AttentionShape shape;
+    double score_scale;
+    Index sliding_window;
+    bool output_bias;
+  };
   struct State {
-    RmsNorm::Saved input;
-    GroupedHeads::State grouped;
-    LatentHeads::State latent;
     Attention attention;
     Linear::State output;
   };
 
-  SelfAttention(Parameters& parameters, const std::string& block, const ModelConfig& config,
-                Index layer);
+  AttentionCore(const ModuleScope& scope, const Options& options);
 
-  void forward(const Pass& pass, State& state) const;
-  void backward_input(const Pass& pass, State& state) const;
+  void forward(const Pass& pass, State& state, const AttentionHeads& heads) const;
+  /// The backward pass of `o_proj`. The result is in the workspace, for `backward_heads`.
+  Tensor backward_output(const Pass& pass, State& state, const Tensor& d_out) const;
+  /// Overwrites the gradients of the queries, keys and values.
+  static void backward_heads(const Pass& pass, const State& state, const Tensor& d_attended,
+                             const AttentionHeads& gradients);
   void backward_weights(const Pass& pass, const State& state) const;
+  std::vector<Shape> cache_shapes(Index positions) const;
+  double flops(Phase phase, Index seq_len) const;
 
  private:
-  void use_cache(const Pass& pass, Attention& attention) const;
-
-  NodeId site_;
-  Index window_;
-  float score_scale_;
-  RmsNorm norm_;
-  // It has one of these two.
-  std::optional<GroupedHeads> grouped_;
-  std::optional<LatentHeads> latent_;
+  Index layer_;
+  Options options_;
   Linear output_;
 };
 

@@ -1,92 +1,102 @@
 #include "nn/mixers/gqa.h"
-
 #include "ops/elementwise.h"
 
 namespace turnout {
-namespace {
 
-Tensor& side_of(AttentionHeads& heads, int side) { return side == 0 ? heads.queries : heads.keys; }
+Gqa::Gqa(const ModuleScope& scope, const GqaSpec& spec)
+    : heads_(spec.heads),
+      kv_heads_(spec.kv_heads),
+      head_dim_(spec.head_dim),
+      rope_(scope.declare_rope(spec.rope)),
+      epsilon_(static_cast<float>(spec.norm_epsilon)),
+      qkv_(scope, {{{"q_proj", heads_ * head_dim_},
+                    {"k_proj", kv_heads_ * head_dim_},
+                    {"v_proj", kv_heads_ * head_dim_}},
+                   scope.hidden,
+                   spec.qkv_bias}),
+      norms_(declare_norms(scope, spec)),
+      core_(scope,
+            {attention_shape(spec), spec.score_scale, spec.sliding_window, spec.output_bias}) {}
 
-}  // namespace
-
-GroupedHeads::GroupedHeads(Parameters& parameters, NodeId site, const std::string& name,
-                           const ModelConfig& config)
-    : heads_(config.attention.heads),
-      kv_heads_(config.attention.kv_heads),
-      head_dim_(config.attention.head_dim),
-      epsilon_(static_cast<float>(config.norm_epsilon)),
-      projection_(parameters, site,
-                  {{{name + "q_proj", heads_ * head_dim_},
-                    {name + "k_proj", kv_heads_ * head_dim_},
-                    {name + "v_proj", kv_heads_ * head_dim_}},
-                   config.hidden,
-                   config.attention.input_bias},
-                  config.finetune) {
-  for (const auto& [gain, heads] :
-       {std::pair(name + "q_norm.weight", heads_), {name + "k_norm.weight", kv_heads_}}) {
-    if (config.attention.head_norm == Family::HeadNorm::each_head) {
-      head_gains_.push_back(parameters.declare(site, gain, {head_dim_}, ParameterKind::gain));
-    } else if (config.attention.head_norm == Family::HeadNorm::all_heads) {
-      whole_norms_.emplace_back(parameters, site, gain, heads * head_dim_, epsilon_);
+Gqa::QkNorms Gqa::declare_norms(const ModuleScope& scope, const GqaSpec& spec) {
+  QkNorms norms;
+  for (const auto& [name, heads] : {std::pair("q_norm", spec.heads), {"k_norm", spec.kv_heads}}) {
+    if (spec.qk_norm == GqaSpec::QkNorm::each_head) {
+      norms.head_gains.push_back(scope.within(name).declare(
+          ParameterSpec::vector("weight", spec.head_dim, Role::norm_gain, Initializer::ones)));
+    } else if (spec.qk_norm == GqaSpec::QkNorm::all_heads) {
+      norms.row_norms.emplace_back(scope, name, heads * spec.head_dim,
+                                   static_cast<float>(spec.norm_epsilon));
     }
   }
+  return norms;
 }
 
-AttentionHeads GroupedHeads::split(const Tensor& projected) const {
+AttentionHeads Gqa::split_heads(const Tensor& projected) const {
   const Tensor all = projected.reshaped({projected.size(0), heads_ + 2 * kv_heads_, head_dim_});
   return {all.slice(1, 0, heads_), all.slice(1, heads_, kv_heads_),
           all.slice(1, heads_ + kv_heads_, kv_heads_)};
 }
 
-Tensor GroupedHeads::joined(const Tensor& projected, int side) const {
-  return projected.slice(1, side * heads_ * head_dim_,
-                         (side == 0 ? heads_ : kv_heads_) * head_dim_);
+Tensor Gqa::rows_of(const Tensor& projected, Side side) const {
+  return side == kQueries ? projected.slice(1, 0, heads_ * head_dim_)
+                          : projected.slice(1, heads_ * head_dim_, kv_heads_ * head_dim_);
 }
 
-HeadRotation GroupedHeads::rotation(const Pass& pass, int side) const {
-  return {head_gains_.empty() ? Tensor() : pass.parameters.value(head_gains_[side]),
-          pass.rotary_table, pass.batch.positions, epsilon_};
+HeadRotation Gqa::rotation(const Pass& pass, Side side) const {
+  return {norms_.head_gains.empty() ? Tensor() : pass.parameters.value(norms_.head_gains[side]),
+          pass.rotary_tables[rope_], pass.batch.positions, epsilon_};
 }
 
-// All is done in place, unless the norm of each head needs its input again.
-AttentionHeads GroupedHeads::forward(const Pass& pass, State& state, const Tensor& input) const {
-  state.projected = projection_.forward(pass, state.projection, input);
-  AttentionHeads heads = split(state.projected);
-  for (const int side : {0, 1}) {
-    const Tensor raw = side_of(heads, side), rows = joined(state.projected, side);
-    if (!whole_norms_.empty()) state.normed[side] = whole_norms_[side].forward(pass, rows, rows);
-    if (!head_gains_.empty())
-      side_of(heads, side) = pass.saved.allocate("attention.rotated", pass.precision, raw.shape());
-    rotate_heads_forward(pass.context, rotation(pass, side), raw, side_of(heads, side));
+// The norm and RoPE work in place, except that a per-head norm needs its input again on the way
+// back.
+void Gqa::forward(const Pass& pass, SavedState& saved, const Tensor& input) const {
+  auto& state = saved.as<State>();
+  state.projected = qkv_.forward(pass, state.qkv, input);
+  AttentionHeads heads = split_heads(state.projected);
+  for (const Side side : {kQueries, kKeys}) {
+    Tensor& rotated = heads_of(heads, side);
+    const Tensor raw = rotated, rows = rows_of(state.projected, side);
+    if (!norms_.row_norms.empty())
+      state.normed[side] = norms_.row_norms[side].forward(pass, rows, rows);
+    if (!norms_.head_gains.empty())
+      rotated = pass.saved.allocate("attention.rotated", pass.precision, raw.shape());
+    rotate_heads_forward(pass.context, rotation(pass, side), raw, rotated);
   }
-  return heads;
+  core_.forward(pass, state.core, heads);
 }
 
-void GroupedHeads::backward_input(const Pass& pass, State& state,
-                                  FunctionRef<void(const AttentionHeads&)> attend_back,
-                                  const Tensor& d_input) const {
+void Gqa::backward_input(const Pass& pass, SavedState& saved, const Tensor& d_out,
+                         const Tensor& d_input) const {
+  auto& state = saved.as<State>();
+  Arena& workspace = pass.context.workspace();
+  const Arena::Scope scope(workspace);
+  const Tensor d_attended = core_.backward_output(pass, state.core, d_out);
   const Tensor d_projected =
       pass.rows(pass.transient, "attention.d_projected", state.projected.size(1));
-  AttentionHeads raw = split(state.projected), d = split(d_projected);
-  attend_back(d);
-  for (const int side : {0, 1}) {
-    const auto [d_gain, write] =
-        head_gains_.empty() ? GradientTarget{} : pass.parameters.gradient(head_gains_[side]);
-    rotate_heads_backward(pass.context, rotation(pass, side), side_of(raw, side), side_of(d, side),
-                          side_of(d, side), d_gain, write);
-    if (whole_norms_.empty()) continue;
-    const Arena::Scope scope(pass.context.workspace());
-    const Tensor d_rows = joined(d_projected, side);
-    const Tensor d_raw = pass.rows(pass.context.workspace(), "attention.d_raw", d_rows.size(1));
+  AttentionHeads raw = split_heads(state.projected), d_heads = split_heads(d_projected);
+  AttentionCore::backward_heads(pass, state.core, d_attended, d_heads);
+  for (const Side side : {kQueries, kKeys}) {
+    const auto [d_gain, write] = norms_.head_gains.empty()
+                                     ? GradientTarget{}
+                                     : pass.parameters.gradient(norms_.head_gains[side]);
+    rotate_heads_backward(pass.context, rotation(pass, side), heads_of(raw, side),
+                          heads_of(d_heads, side), heads_of(d_heads, side), d_gain, write);
+    if (norms_.row_norms.empty()) continue;
+    const Arena::Scope norm_scope(workspace);
+    const Tensor d_rows = rows_of(d_projected, side);
+    const Tensor d_raw = pass.rows(workspace, "attention.d_raw", d_rows.size(1));
     fill(pass.context, d_raw, 0);
-    whole_norms_[side].backward(pass, state.normed[side], d_rows, d_raw);
+    norms_.row_norms[side].backward(pass, state.normed[side], d_rows, d_raw);
     copy_part(pass.context, d_raw, d_rows);
   }
-  projection_.backward_input(pass, state.projection, d_projected, d_input);
+  qkv_.backward_input(pass, state.qkv, d_projected, d_input);
 }
 
-void GroupedHeads::backward_weights(const Pass& pass, const State& state) const {
-  projection_.backward_weights(pass, state.projection);
+void Gqa::backward_weights(const Pass& pass, SavedState& saved) const {
+  const auto& state = saved.as<State>();
+  core_.backward_weights(pass, state.core);
+  qkv_.backward_weights(pass, state.qkv);
 }
 
 }  // namespace turnout

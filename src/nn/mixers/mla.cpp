@@ -1,109 +1,120 @@
 #include "nn/mixers/mla.h"
-
 #include "ops/elementwise.h"
 
 namespace turnout {
+namespace {
 
-LatentHeads::Narrowing LatentHeads::narrowing(Parameters& parameters, NodeId site,
-                                              const std::string& module, const std::string& norm,
-                                              Index rank, Index extra, const ModelConfig& config) {
-  constexpr float kEpsilon = 1e-6F;  // transformers does not use rms_norm_eps here.
-  return {{parameters,
-           site,
-           {{{module, rank + extra}}, config.hidden, config.attention.input_bias},
-           config.finetune},
-          {parameters, site, norm + ".weight", rank, kEpsilon}};
+constexpr float kLatentEpsilon = 1e-6F;  // transformers does not use rms_norm_eps for these norms.
+
+}  // namespace
+
+Mla::Mla(const ModuleScope& scope, const MlaSpec& spec)
+    : heads_(spec.heads),
+      q_rank_(spec.q_rank),
+      kv_rank_(spec.kv_rank),
+      nope_dim_(spec.nope_dim),
+      rope_dim_(spec.rope.dim()),
+      value_dim_(spec.value_dim),
+      rope_(scope.declare_rope(spec.rope)),
+      pairing_(spec.rope_interleaved ? Pairing::neighbours : Pairing::halves),
+      q_down_(q_rank_ == 0 ? std::nullopt
+                           : std::optional(DownProjection{
+                                 {scope, {{{"q_a_proj", q_rank_}}, scope.hidden, spec.has_bias}},
+                                 {scope, "q_a_layernorm", q_rank_, kLatentEpsilon}})),
+      q_up_(scope, {{{q_down_ ? "q_b_proj" : "q_proj", heads_ * spec.head_dim()}},
+                    q_down_ ? q_rank_ : scope.hidden}),
+      kv_down_{
+          {scope, {{{"kv_a_proj_with_mqa", kv_rank_ + rope_dim_}}, scope.hidden, spec.has_bias}},
+          {scope, "kv_a_layernorm", kv_rank_, kLatentEpsilon}},
+      kv_up_(scope, {{{"kv_b_proj", heads_ * (nope_dim_ + value_dim_)}}, kv_rank_}),
+      core_(scope, {attention_shape(spec), spec.score_scale, 0, spec.has_bias}) {}
+
+Tensor Mla::k_rope_in(const Tensor& compressed) const {
+  return compressed.reshaped({compressed.size(0), 1, compressed.size(1)})
+      .slice(2, kv_rank_, rope_dim_);
 }
 
-LatentHeads::LatentHeads(Parameters& parameters, NodeId site, const std::string& name,
-                         const ModelConfig& config)
-    : heads_(config.attention.heads),
-      turning_(config.attention.rope.width()),
-      still_(config.attention.head_dim - turning_),
-      value_dim_(config.attention.value_dim),
-      latent_(*config.attention.latent),
-      query_(latent_.query_rank == 0
-                 ? std::nullopt
-                 : std::optional(narrowing(parameters, site, name + "q_a_proj",
-                                           name + "q_a_layernorm", latent_.query_rank, 0, config))),
-      query_up_(parameters, site,
-                {{{name + (query_ ? "q_b_proj" : "q_proj"), heads_ * (still_ + turning_)}},
-                 query_ ? latent_.query_rank : config.hidden},
-                config.finetune),
-      key_(narrowing(parameters, site, name + "kv_a_proj_with_mqa", name + "kv_a_layernorm",
-                     latent_.key_rank, turning_, config)),
-      key_up_(parameters, site,
-              {{{name + "kv_b_proj", heads_ * (still_ + value_dim_)}}, latent_.key_rank},
-              config.finetune) {}
-
-Tensor LatentHeads::shared_end(const Tensor& narrow) const {
-  return narrow.reshaped({narrow.size(0), 1, narrow.size(1)}).slice(2, latent_.key_rank, turning_);
-}
-
-void LatentHeads::turn(const Pass& pass, Turn direction, const Tensor& queries,
-                       const Tensor& narrow) const {
-  for (const Tensor& ends : {queries.slice(2, still_, turning_), shared_end(narrow)}) {
-    rotate_in_place(pass.context, {{}, pass.rotary_table, pass.batch.positions},
-                    latent_.interleaved ? Pairing::neighbours : Pairing::halves, direction, ends);
+void Mla::rotate(const Pass& pass, Turn direction, const Tensor& queries,
+                 const Tensor& compressed) const {
+  for (const Tensor& part : {queries.slice(2, nope_dim_, rope_dim_), k_rope_in(compressed)}) {
+    rotate_in_place(pass.context, {{}, pass.rotary_tables[rope_], pass.batch.positions}, pairing_,
+                    direction, part);
   }
 }
 
-AttentionHeads LatentHeads::forward(const Pass& pass, State& state, const Tensor& input) const {
-  if (query_) {
-    const Tensor latent = query_->down.forward(pass, state.query_down, input);
-    state.query_latent = query_->norm.forward(pass, latent, latent);
+void Mla::forward(const Pass& pass, SavedState& saved, const Tensor& input) const {
+  auto& state = saved.as<State>();
+  if (q_down_) {
+    const Tensor latent = q_down_->linear.forward(pass, state.q_down, input);
+    state.q_latent = q_down_->norm.forward(pass, latent, latent);
   }
   const Tensor queries =
-      by_head(query_up_.forward(pass, state.query_up, query_ ? state.query_latent.out : input));
-  const Tensor narrow = key_.down.forward(pass, state.key_down, input);
-  const Tensor latent = narrow.slice(1, 0, latent_.key_rank);
-  state.key_latent = key_.norm.forward(pass, latent, latent);
-  const Tensor wide = by_head(key_up_.forward(pass, state.key_up, latent));
-  turn(pass, Turn::forward, queries, narrow);
+      by_head(q_up_.forward(pass, state.q_up, q_down_ ? state.q_latent.out : input));
+  const Tensor compressed = kv_down_.linear.forward(pass, state.kv_down, input);
+  const Tensor latent = compressed.slice(1, 0, kv_rank_);
+  state.kv_latent = kv_down_.norm.forward(pass, latent, latent);
+  // [tokens, heads, nope_dim + value_dim]: each head's k_nope, then its value.
+  const Tensor expanded = by_head(kv_up_.forward(pass, state.kv_up, latent));
+  rotate(pass, Turn::forward, queries, compressed);
 
+  // k = [k_nope, k_rope], with k_rope broadcast over the heads.
   const Tensor keys = pass.saved.allocate("attention.keys", pass.precision, queries.shape());
-  copy_part(pass.context, wide.slice(2, 0, still_), keys.slice(2, 0, still_));
-  copy_part(pass.context, shared_end(narrow), keys.slice(2, still_, turning_));
-  return {queries, keys, wide.slice(2, still_, value_dim_)};
+  copy_part(pass.context, expanded.slice(2, 0, nope_dim_), keys.slice(2, 0, nope_dim_));
+  copy_part(pass.context, k_rope_in(compressed), keys.slice(2, nope_dim_, rope_dim_));
+  core_.forward(pass, state.core, {queries, keys, expanded.slice(2, nope_dim_, value_dim_)});
 }
 
-void LatentHeads::backward_input(const Pass& pass, State& state,
-                                 FunctionRef<void(const AttentionHeads&)> attend_back,
-                                 const Tensor& d_input) const {
+void Mla::backward_input(const Pass& pass, SavedState& saved, const Tensor& d_out,
+                         const Tensor& d_input) const {
+  auto& state = saved.as<State>();
   Arena& workspace = pass.context.workspace();
   const Arena::Scope scope(workspace);
+  const Tensor d_attended = core_.backward_output(pass, state.core, d_out);
+  // These are transient, not workspace, because backward_weights reads them.
   const auto d_out_of = [&](const Linear& linear) {
-    return pass.rows(pass.transient, "attention.d_projected", linear.output_width(pass));
+    return pass.rows(pass.transient, "attention.d_projected", linear.output_width());
   };
-  const Tensor d_queries = d_out_of(query_up_), d_wide = d_out_of(key_up_),
-               d_narrow = d_out_of(key_.down);
+  const Tensor d_queries = d_out_of(q_up_), d_expanded = d_out_of(kv_up_),
+               d_compressed = d_out_of(kv_down_.linear);
   const Tensor d_keys = by_head(pass.rows(workspace, "attention.d_keys", d_queries.size(1)));
-  attend_back({by_head(d_queries), d_keys, by_head(d_wide).slice(2, still_, value_dim_)});
-  fill(pass.context, d_narrow, 0);
-  copy_part(pass.context, d_keys.slice(2, 0, still_), by_head(d_wide).slice(2, 0, still_));
-  copy_part(pass.context, d_keys.slice(2, still_, turning_), shared_end(d_narrow));
-  turn(pass, Turn::back, by_head(d_queries), d_narrow);
+  AttentionCore::backward_heads(
+      pass, state.core, d_attended,
+      {by_head(d_queries), d_keys, by_head(d_expanded).slice(2, nope_dim_, value_dim_)});
 
-  const Tensor d_key_latent = pass.rows(workspace, "attention.d_latent", latent_.key_rank);
-  key_up_.backward_input(pass, state.key_up, d_wide, d_key_latent);
-  key_.norm.backward(pass, state.key_latent, d_key_latent, d_narrow.slice(1, 0, latent_.key_rank));
-  key_.down.backward_input(pass, state.key_down, d_narrow, d_input);
-  if (!query_)
-    return query_up_.backward_input(pass, state.query_up, d_queries, d_input, Write::accumulate);
+  // The broadcast's gradient is a sum: d_k_rope = Σ over heads of d_k[:, head, nope_dim:].
+  fill(pass.context, d_compressed, 0);
+  copy_part(pass.context, d_keys.slice(2, 0, nope_dim_),
+            by_head(d_expanded).slice(2, 0, nope_dim_));
+  copy_part(pass.context, d_keys.slice(2, nope_dim_, rope_dim_), k_rope_in(d_compressed));
+  rotate(pass, Turn::back, by_head(d_queries), d_compressed);
 
-  const Tensor d_query_latent = pass.rows(workspace, "attention.d_latent", latent_.query_rank);
-  const Tensor d_unnormed = d_out_of(query_->down);
-  query_up_.backward_input(pass, state.query_up, d_queries, d_query_latent);
+  const Tensor d_kv_latent = pass.rows(workspace, "attention.d_latent", kv_rank_);
+  kv_up_.backward_input(pass, state.kv_up, d_expanded, d_kv_latent);
+  kv_down_.norm.backward(pass, state.kv_latent, d_kv_latent, d_compressed.slice(1, 0, kv_rank_));
+  kv_down_.linear.backward_input(pass, state.kv_down, d_compressed, d_input);
+  if (!q_down_)
+    return q_up_.backward_input(pass, state.q_up, d_queries, d_input, Write::accumulate);
+
+  const Tensor d_q_latent = pass.rows(workspace, "attention.d_latent", q_rank_);
+  const Tensor d_unnormed = d_out_of(q_down_->linear);
+  q_up_.backward_input(pass, state.q_up, d_queries, d_q_latent);
   fill(pass.context, d_unnormed, 0);
-  query_->norm.backward(pass, state.query_latent, d_query_latent, d_unnormed);
-  query_->down.backward_input(pass, state.query_down, d_unnormed, d_input, Write::accumulate);
+  q_down_->norm.backward(pass, state.q_latent, d_q_latent, d_unnormed);
+  q_down_->linear.backward_input(pass, state.q_down, d_unnormed, d_input, Write::accumulate);
 }
 
-void LatentHeads::backward_weights(const Pass& pass, const State& state) const {
-  if (query_) query_->down.backward_weights(pass, state.query_down);
-  query_up_.backward_weights(pass, state.query_up);
-  key_.down.backward_weights(pass, state.key_down);
-  key_up_.backward_weights(pass, state.key_up);
+void Mla::backward_weights(const Pass& pass, SavedState& saved) const {
+  const auto& state = saved.as<State>();
+  core_.backward_weights(pass, state.core);
+  if (q_down_) q_down_->linear.backward_weights(pass, state.q_down);
+  q_up_.backward_weights(pass, state.q_up);
+  kv_down_.linear.backward_weights(pass, state.kv_down);
+  kv_up_.backward_weights(pass, state.kv_up);
+}
+
+double Mla::flops(Phase phase, Index seq_len) const {
+  return (q_down_ ? q_down_->linear.flops() : 0) + q_up_.flops() + kv_down_.linear.flops() +
+         kv_up_.flops() + core_.flops(phase, seq_len);
 }
 
 }  // namespace turnout

@@ -1,51 +1,59 @@
 #pragma once
 
-#include "nn/linear.h"
+#include "nn/mixers/attention_core.h"
+#include "nn/mixers/mixer.h"
 #include "nn/rms_norm.h"
 #include "ops/rotary.h"
 
 namespace turnout {
 
-/// DeepSeek's queries, keys and values, each expanded from a narrow normed latent. Only the end of
-/// a head is rotated, and all the keys share theirs. The functions are as GroupedHeads'.
-class LatentHeads {
+/// Multi-head latent attention. Keys and values come from one low-rank latent. Only the last
+/// rope_dim elements of a query or a key are rotated, and all heads share that part of the key.
+///   q_b_proj(norm(q_a_proj(x)))  ->  q [tokens, heads, nope_dim + rope_dim]
+///   kv_a_proj_with_mqa(x)        ->  latent [tokens, kv_rank], k_rope [tokens, 1, rope_dim]
+///   kv_b_proj(norm(latent))      ->  k_nope [tokens, heads, nope_dim], v [tokens, heads,
+///   value_dim]
+/// The KV cache holds the expanded keys and values, not the latent.
+class Mla final : public Mixer {
  public:
-  struct State {
-    Linear::State query_down, query_up, key_down, key_up;
-    RmsNorm::Saved query_latent, key_latent;
-  };
+  Mla(const ModuleScope& scope, const MlaSpec& spec);
 
-  LatentHeads(Parameters& parameters, NodeId site, const std::string& name,
-              const ModelConfig& config);
-
-  AttentionHeads forward(const Pass& pass, State& state, const Tensor& input) const;
-  void backward_input(const Pass& pass, State& state,
-                      FunctionRef<void(const AttentionHeads&)> attend_back,
-                      const Tensor& d_input) const;
-  void backward_weights(const Pass& pass, const State& state) const;
+  void forward(const Pass& pass, SavedState& saved, const Tensor& input) const override;
+  void backward_input(const Pass& pass, SavedState& saved, const Tensor& d_out,
+                      const Tensor& d_input) const override;
+  void backward_weights(const Pass& pass, SavedState& saved) const override;
+  std::vector<Shape> cache_shapes(Index positions) const override {
+    return core_.cache_shapes(positions);
+  }
+  double flops(Phase phase, Index seq_len) const override;
 
  private:
-  struct Narrowing {
-    Linear down;
-    RmsNorm norm;
+  struct DownProjection {
+    Linear linear;
+    RmsNorm norm;  // Over the latent, which is the start of the linear's output.
+  };
+  struct State {
+    Linear::State q_down, q_up, kv_down, kv_up;
+    RmsNorm::Saved q_latent, kv_latent;
+    AttentionCore::State core;
   };
 
-  static Narrowing narrowing(Parameters& parameters, NodeId site, const std::string& module,
-                             const std::string& norm, Index rank, Index extra,
-                             const ModelConfig& config);
+  /// Views [tokens, heads · n] as [tokens, heads, n].
   Tensor by_head(const Tensor& rows) const {
     return rows.reshaped({rows.size(0), heads_, rows.size(1) / heads_});
   }
-  /// Of the keys' narrow projection: [tokens, 1, turning].
-  Tensor shared_end(const Tensor& narrow) const;
-  void turn(const Pass& pass, Turn direction, const Tensor& queries, const Tensor& narrow) const;
+  /// k_rope [tokens, 1, rope_dim], within `compressed` [tokens, kv_rank + rope_dim].
+  Tensor k_rope_in(const Tensor& compressed) const;
+  void rotate(const Pass& pass, Turn direction, const Tensor& queries,
+              const Tensor& compressed) const;
 
-  Index heads_, turning_, still_, value_dim_;
-  AttentionConfig::Latent latent_;
-  std::optional<Narrowing> query_;
-  Linear query_up_;
-  Narrowing key_;
-  Linear key_up_;  // For each head, the still part of its key, then its value.
+  Index heads_, q_rank_, kv_rank_, nope_dim_, rope_dim_, value_dim_, rope_;
+  Pairing pairing_;
+  std::optional<DownProjection> q_down_;
+  Linear q_up_;
+  DownProjection kv_down_;
+  Linear kv_up_;
+  AttentionCore core_;
 };
 
 }  // namespace turnout

@@ -9,9 +9,9 @@ DispatchedTokens DispatchedTokens::local(const Tensor& input, const Routes& rout
   return {input, routes, rows, rows};
 }
 
-ExpertBatch sort_by_expert(Context& context, Arena& saved, const DispatchedTokens& arrivals,
+ExpertBatch sort_by_expert(Context& context, Arena& saved, const DispatchedTokens& tokens,
                            Index experts, Index width, double save_factor) {
-  const auto& [input, routes, rows, balanced_rows] = arrivals;
+  const auto& [input, routes, rows, balanced_rows] = tokens;
   const Index top_k = routes.chosen ? routes.chosen.size(1) : 1;
   const RoutePlan plan = RoutePlan::allocate(saved, input.size(0), top_k, experts, rows);
   plan_routes(context, routes.chosen, plan);

@@ -4,7 +4,7 @@
 
 namespace turnout {
 
-/// With both absent, every token goes to one expert: a dense layer.
+/// Each token's experts and their weights. In a dense layer both are absent.
 struct Routes {
   Tensor chosen{};   // i64 [tokens, top_k]
   Tensor weights{};  // f32 [tokens, top_k]
@@ -15,15 +15,15 @@ struct DispatchedTokens {
   Tensor input{};
   Routes routes{};
   Index rows = 0;           // A bound on the routes that are not -1.
-  Index balanced_rows = 0;  // How many there would be if all experts were equally busy.
+  Index balanced_rows = 0;  // The routes that balanced routing would bring.
 
-  /// Tokens that have gone nowhere, because all the experts are here.
+  /// For a layer that is not expert-parallel, whose tokens stay on their rank.
   static DispatchedTokens local(const Tensor& input, const Routes& routes);
 };
 
 /// Sorts routes by expert, and makes room in `saved` for the pre-activations of `save_factor` times
 /// as many rows as balanced routing would bring.
-ExpertBatch sort_by_expert(Context& context, Arena& saved, const DispatchedTokens& arrivals,
+ExpertBatch sort_by_expert(Context& context, Arena& saved, const DispatchedTokens& tokens,
                            Index experts, Index width, double save_factor);
 
 }  // namespace turnout

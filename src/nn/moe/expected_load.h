@@ -7,12 +7,12 @@
 
 namespace turnout {
 
-/// With every expert equally likely.
-TokenLoad balanced_load(const ExpertSplit& split, const RoutingOptions& gate, Dispatcher dispatcher,
-                        Index ranks, Index position, Index tokens);
+/// The expected load if every expert is equally likely.
+TokenLoad balanced_load(const ExpertSplit& split, const RoutingOptions& routing,
+                        Dispatcher dispatcher, Index ranks, Index position, Index tokens);
 
-/// No routing exceeds any of its three counts.
-TokenLoad worst_load(const ExpertSplit& split, const RoutingOptions& gate, Dispatcher dispatcher,
+/// An upper bound: no routing exceeds any of its three counts.
+TokenLoad worst_load(const ExpertSplit& split, const RoutingOptions& routing, Dispatcher dispatcher,
                      Index ranks, Index position, Index tokens);
 
 }  // namespace turnout

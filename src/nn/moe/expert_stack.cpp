@@ -4,43 +4,29 @@
 
 namespace turnout {
 
-ExpertStack ExpertStack::routed(Parameters& parameters, Index layer, const std::string& name,
-                                const ModelConfig& config) {
-  const Index width = config.expert_width;
-  const auto stack = [&](const char* which, Index rows, Index columns) {
-    return Matrix(
-        parameters,
-        parameters.declare({Node::experts, layer}, name + which, {config.experts, rows, columns}),
-        config.finetune);
+ExpertStack ExpertStack::routed(const ModuleScope& scope, Index experts, Index width) {
+  const auto stack = [&](const char* name, Index outputs, Index inputs, Role role) {
+    return LoraMatrix(
+        scope, scope.declare(ParameterSpec::expert_stack(name, experts, outputs, inputs, role)));
   };
-  return {stack("gate_up_proj", 2 * width, config.hidden), stack("down_proj", config.hidden, width),
-          width};
+  return {stack("gate_up_proj", 2 * width, scope.hidden, Role::expert_gate_up),
+          stack("down_proj", scope.hidden, width, Role::expert_down), width, true};
 }
 
-ExpertStack ExpertStack::single(Parameters& parameters, Index layer, const std::string& name,
-                                Index width, const ModelConfig& config) {
+ExpertStack ExpertStack::single(const ModuleScope& scope, Index width) {
   const auto matrix = [&](const Linear::Layout& layout) {
-    return Matrix(parameters, declare_weights(parameters, {Node::experts, layer}, layout),
-                  config.finetune);
+    return LoraMatrix(scope, declare_weights(scope, layout));
   };
-  return {matrix({{{name + "gate_proj", width}, {name + "up_proj", width}}, config.hidden}),
-          matrix({{{name + "down_proj", config.hidden}}, width}), width};
+  return {matrix({{{"gate_proj", width}, {"up_proj", width}}, scope.hidden}),
+          matrix({{{"down_proj", scope.hidden}}, width}), width, false};
 }
 
-Index ExpertStack::count(const Pass& pass) const {
-  const Shape& shape = down_.shape(pass);
-  return shape.ndim() == 3 ? shape[0] : 1;
-}
-
-ExpertStack::State ExpertStack::sort(const Pass& pass, const DispatchedTokens& arrivals) const {
-  const double save_factor = !pass.saves()            ? 0
-                             : arrivals.routes.chosen ? pass.remat.save_factor
-                                                      : 1;
+ExpertStack::State ExpertStack::permute(const Pass& pass, const DispatchedTokens& tokens) const {
+  const double save_factor = !pass.saves() ? 0 : tokens.routes.chosen ? pass.remat.save_factor : 1;
   State state;
-  state.batch =
-      sort_by_expert(pass.context, pass.saved, arrivals, count(pass), width_, save_factor);
-  state.batch.low_rank = {gate_up_.low_rank(pass.saved, pass.precision, arrivals.rows),
-                          down_.low_rank(pass.saved, pass.precision, arrivals.rows)};
+  state.batch = sort_by_expert(pass.context, pass.saved, tokens, count(pass), width_, save_factor);
+  state.batch.low_rank = {gate_up_.low_rank(pass.saved, pass.precision, tokens.rows),
+                          down_.low_rank(pass.saved, pass.precision, tokens.rows)};
   state.batch.lacks_low_rank = true;
   return state;
 }

@@ -2,30 +2,30 @@
 
 #include "core/function_ref.h"
 #include "nn/moe/router_options.h"
+#include "nn/purpose.h"
 #include "ops/routing.h"
 
 namespace turnout {
 
-enum class Purpose : std::uint8_t { train, score, generate };
-
-/// The gate on a linear map to expert logits, which are f32 in every precision.
+/// Input jitter, a linear map to logits [tokens, experts], and top-k routing. The logits are f32 in
+/// every precision.
 class Router {
  public:
   /// Applies the map, or its transpose.
   using Map = FunctionRef<void(const Tensor& input, const Tensor& out, Write)>;
 
   struct Saved {
-    RoutingInputs gate{};
+    RoutingInputs inputs{};
     Routing routing{};
   };
 
   explicit Router(const RouterOptions& options) : options_(options) {}
 
-  /// `gate` has all but the logits. The result lives in `saved`.
+  /// `inputs` has all but the logits. The result lives in `saved`.
   Saved forward(Context& context, Arena& saved, Purpose purpose, Map map, const Tensor& input,
-                const RoutingInputs& gate, const RoutingReport& report) const;
+                const RoutingInputs& inputs, const RoutingReport& report) const;
 
-  /// After a forward pass in training. Adds to `d_input`. The logits' gradient lives in `deltas`.
+  /// Only for a pass that trains. Adds to `d_input`. The logits' gradient lives in `deltas`.
   void backward_input(Context& context, Arena& deltas, Map map_back, const Saved& saved,
                       const RoutingGradients& gradients, const Tensor& d_input) const;
 

@@ -5,48 +5,49 @@
 #include "nn/linear.h"
 #include "nn/moe/dispatch.h"
 #include "nn/moe/router.h"
-#include "nn/rms_norm.h"
+#include "nn/moe/spec.h"
 #include "ops/shared_expert_gate.h"
 
 namespace turnout {
 
-/// A gate's report lies in one i64 [experts + 2], so that one copy takes it to the host: the
+/// A router's report lies in one i64 [experts + 2], so that one copy takes it to the host: the
 /// counts, the dropped routes, and both losses in the last word.
-Tensor allocate_report(Arena& arena, Index experts);
 RoutingReport unpack_report(const Tensor& packed);
 
-/// A sparse layer's router with its parameters, and any learned share of its shared
-/// expert.
+/// Moves every balancing bias that is not frozen toward an even load. `counts` is i64
+/// [blocks, experts]: a whole step's routes.
+void update_balancing_biases(Context& context, const Parameters& parameters, const Tensor& counts,
+                             float rate);
+
+/// An MoE layer's router with its parameters, and any learned gate of its shared expert.
 class RouterLayer {
  public:
   struct State {
-    Tensor packed_report;  // Given.
-    Linear::State map, shares;
+    Tensor packed_report;  // The caller sets it before `forward`, from `allocate_report`.
+    Linear::State map, shared_gate;
     Router::Saved router;
     ResidualMix mix;
     Routes routed, shared;
   };
 
-  RouterLayer(Parameters& parameters, const std::string& mlp, const ModelConfig& config,
-              Index layer);
+  RouterLayer(const ModuleScope& scope, const MoeSpec& spec, Index mtp_depth);
 
+  Tensor allocate_report(Arena& arena) const;
   void forward(const Pass& pass, const Tensor& input, State& state) const;
   /// Adds to `d_input`.
   void backward_input(const Pass& pass, State& state, const MixedWeights& d_weights,
                       const Tensor& d_input) const;
   void backward_weights(const Pass& pass, const State& state) const;
 
-  /// Moves the balancing bias, if there is one, after a step that had these counts.
-  void update_bias(Context& context, const Parameters& parameters, const Tensor& counts,
-                   float rate) const;
+  double flops() const { return logits_.flops(); }
 
  private:
   Index layer_, depth_;
   Router router_;
-  Linear map_;
+  Linear logits_;
   std::optional<WeightId> bias_;
-  /// To the logit of Qwen2-MoE's gate, or with `residual_bias_` to a residual layer's two.
-  std::optional<Linear> shares_;
+  /// Gives the one logit of Qwen2-MoE's shared-expert gate, or the two of a residual MoE.
+  std::optional<Linear> shared_gate_;
   std::optional<WeightId> residual_bias_;
 };
 

@@ -58,8 +58,8 @@ void TokenDispatcher::cut_by_rank(const Tensor& rows, const Tensor& counts,
   }
 }
 
-Tensor TokenDispatcher::send_out(Context& context, Arena& scratch, Arena& kept, const Tensor& rows,
-                                 Exchange& outgoing) const {
+Tensor TokenDispatcher::send_to_experts(Context& context, Arena& scratch, Arena& kept,
+                                        const Tensor& rows, Exchange& outgoing) const {
   const TokenLoad counted = load();
   const Tensor arrived =
       kept.allocate("dispatch.arrived", rows.dtype(), {counted.tokens, rows.size(1)});
@@ -77,7 +77,7 @@ Tensor TokenDispatcher::send_out(Context& context, Arena& scratch, Arena& kept, 
   return arrived;
 }
 
-void TokenDispatcher::keep_own(Context& context, const Tensor& chosen) const {
+void TokenDispatcher::mask_remote_routes(Context& context, const Tensor& chosen) const {
   keep_own_routes(context, chosen, group_->position * split_.per_rank, split_.per_rank);
 }
 
@@ -89,8 +89,8 @@ Tensor TokenDispatcher::send_back(Arena& scratch, const Tensor& rows, Exchange& 
   return returned;
 }
 
-void TokenDispatcher::add_up(Context& context, const Tensor& returned, const Tensor& out,
-                             Write write) const {
+void TokenDispatcher::unpermute(Context& context, const Tensor& returned, const Tensor& out,
+                                Write write) const {
   sum_rows(context, returned, plan_.route_row, out, write);
 }
 

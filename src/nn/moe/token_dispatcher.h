@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include <functional>
 #include "comm/exchange.h"
 #include "ops/experts.h"
 #include "parallel/box.h"
@@ -9,18 +10,20 @@
 
 namespace turnout {
 
-/// What one layer's exchange brings one rank.
+/// The size of one layer's dispatch, as one rank sees it.
 struct TokenLoad {
-  Index sent = 0;  // Copies of its own tokens, the one that it keeps included.
-  Index tokens = 0, routes = 0;
+  Index sent = 0;                // Copies of its own tokens, the one that it keeps included.
+  Index tokens = 0, routes = 0;  // Those that arrive for its experts.
 };
 
-/// The ranks that share each layer's experts, and so each other's tokens.
+/// The expert-parallel group: the ranks that share out each layer's experts.
 struct ExpertGroup {
   std::vector<Index> ranks{};
-  Index position = 0;  // This rank's.
+  Index position = 0;  // This rank's index in `ranks`.
   Dispatcher dispatcher = Dispatcher::all_to_all;
   std::vector<TokenLoad> assumed_loads{};  // By layer, for a dry run, which has no counts.
+  /// If set, every rank asks it before a dispatch, and all get one answer. On false none sends.
+  std::function<bool(Index layer, const TokenLoad&)> admits{};
 };
 
 /// A layer's experts, in equal runs over the group.
@@ -35,34 +38,34 @@ struct ExpertSplit {
   }
 };
 
-/// The journeys of one micro-batch's tokens in one layer. It only describes messages: the caller
-/// starts them, and waits before it reads what they bring.
+/// The all-to-all (or all-gather) of one micro-batch's tokens in one layer. It only describes
+/// messages: the executor starts them, and waits before the action that reads what they bring.
 ///
-/// A token goes to a rank once, with all its routes. That rank weighs and sums what its own experts
-/// give, so each way is the other's backward pass.
+/// A token goes to a rank once, with all its routes. That rank weights and sums its own experts'
+/// outputs, so dispatch and combine are each other's backward pass.
 class TokenDispatcher {
  public:
   /// Decides where the tokens go, and adds the messages that tell each rank how many.
   TokenDispatcher(Context& context, Arena& saved, Arena& pinned, const ExpertGroup& group,
                   const ExpertSplit& split, const Tensor& chosen, Exchange& outgoing);
 
-  // The rest need those counts to have arrived.
+  // The functions below need those counts to have arrived.
 
   TokenLoad load() const;
-  /// If every rank of the group calls this, no token travels.
+  /// If every rank of the group calls this, no token is sent.
   void cancel(Context& context);
 
   /// Sends each row of [tokens, columns] where its token goes. Returns [load().tokens, columns],
   /// in `kept`.
-  Tensor send_out(Context& context, Arena& scratch, Arena& kept, const Tensor& rows,
-                  Exchange& outgoing) const;
+  Tensor send_to_experts(Context& context, Arena& scratch, Arena& kept, const Tensor& rows,
+                         Exchange& outgoing) const;
   /// Masks, in routes that have arrived, those to other ranks' experts.
-  void keep_own(Context& context, const Tensor& chosen) const;
+  void mask_remote_routes(Context& context, const Tensor& chosen) const;
 
-  /// The way back for [load().tokens, columns]. The result is for `add_up`.
+  /// The way back for [load().tokens, columns]. The result is for `unpermute`.
   Tensor send_back(Arena& scratch, const Tensor& rows, Exchange& outgoing) const;
   /// Sums each token's returned rows, in the order of the ranks.
-  void add_up(Context& context, const Tensor& returned, const Tensor& out, Write write) const;
+  void unpermute(Context& context, const Tensor& returned, const Tensor& out, Write write) const;
 
  private:
   bool sends_to_all() const { return group_->dispatcher == Dispatcher::all_gather; }
@@ -70,7 +73,7 @@ class TokenDispatcher {
 
   const ExpertGroup* group_;
   ExpertSplit split_;
-  RoutePlan plan_;             // With ranks in place of experts.
+  RoutePlan plan_;             // A permutation by destination rank, in place of one by expert.
   Tensor sending_, arriving_;  // i64 [ranks, 2] on the host: tokens and routes.
   bool is_dry_run_;
 };

@@ -49,7 +49,7 @@ std::optional<std::string> LoadMonitor::warning_after(Index step,
     const LayerLoad& load = loads[i];
     if (load.dropped > 0 && load.dropped == load.routes() && warned_.insert("drops").second) {
       return fmt::format(
-          "warning: step {}: every route of layer {} was dropped, so its experts and router get no "
+          "step {}: every route of layer {} was dropped, so its experts and router get no "
           "gradient; raise router.capacity_factor or router.min_capacity",
           step, load.layer);
     }
@@ -62,7 +62,7 @@ std::optional<std::string> LoadMonitor::warning_after(Index step,
     bad_steps_[i] = is_bad ? bad_steps_[i] + 1 : 0;
     if ((share == 1 || bad_steps_[i] >= kPatientSteps) && warned_.insert("collapse").second) {
       return fmt::format(
-          "warning: step {}: the router of layer {} has collapsed: {} of its {} experts take "
+          "step {}: the router of layer {} has collapsed: {} of its {} experts take "
           "{:.0f}% of the routes, and {} take none; {}",
           step, load.layer, top_k_, experts, 100 * share, load.dead_experts(),
           is_forced_ ? "router.force asks for that"

@@ -20,16 +20,16 @@ struct LayerLoad {
   Index routes() const;
   double worst_over_mean() const;
   Index dead_experts() const;
-  /// Of the counts as a distribution, over that of an even one.
+  /// -Σ p · ln(p) / ln(experts), where p is an expert's share of the routes. It is 1 when balanced.
   double entropy() const;
 };
 
 /// Gives each of its warnings once. `warned` names those that were given, and outlives it.
 class LoadMonitor {
  public:
-  LoadMonitor(const RoutingOptions& gate, std::set<std::string>& warned)
-      : top_k_(gate.top_k),
-        is_forced_(gate.force != RoutingOptions::Force::none),
+  LoadMonitor(const RoutingOptions& routing, std::set<std::string>& warned)
+      : top_k_(routing.top_k),
+        is_forced_(routing.force != RoutingOptions::Force::none),
         warned_(warned) {}
 
   std::optional<std::string> warning_after(Index step, const std::vector<LayerLoad>& loads);
@@ -37,7 +37,7 @@ class LoadMonitor {
  private:
   Index top_k_;
   bool is_forced_;
-  std::vector<Index> bad_steps_;  // In a row, for each layer.
+  std::vector<Index> bad_steps_;  // For each layer, the consecutive steps with a collapsed load.
   std::set<std::string>& warned_;
 };
 

@@ -5,17 +5,19 @@
 #include <numeric>
 
 #include "comm/collectives.h"
+#include "nn/moe/router_layer.h"
 #include "ops/vocabulary.h"
 
 namespace turnout {
 namespace {
 
-void add_loss(Readback& readback, const PassState::Head& head, double& total) {
+void add_loss(Readback& readback, const PassOutputs::Head& head, double& total) {
   readback.fetch(head.token_losses, [&total](const Tensor& losses) {
     total += std::accumulate(losses.data<float>(), losses.data<float>() + losses.size(0), 0.0);
   });
 }
 
+// 1 / count, which is the weight of one term of a mean. With no terms there is nothing to weight.
 double share_of(double count) { return 1 / std::max(count, 1.0); }
 
 // Every stage reads the same micro-batches, so only the first counts them.
@@ -23,9 +25,9 @@ bool counts_targets(const Engine& engine) {
   return engine.layout().stage_of(engine.comm().rank()) == 0;
 }
 
-// By depth.
+// The targets of the whole batch, by MTP depth.
 std::vector<double> count_targets(const Engine& engine, std::span<const TokenBatch> batches) {
-  std::vector<double> counts(engine.config().mtp_depth + 1);
+  std::vector<double> counts(engine.spec().mtp_depth + 1);
   for (const TokenBatch& batch : batches.first(counts_targets(engine) ? batches.size() : 0)) {
     counts[0] += static_cast<double>(batch.target_count);
     for (std::size_t depth = 1; depth < counts.size(); ++depth) {
@@ -41,17 +43,14 @@ std::vector<double> count_targets(const Engine& engine, std::span<const TokenBat
 class StepTotals {
  public:
   explicit StepTotals(Engine& engine)
-      : config_(engine.config()),
-        readback_(engine.readback()),
-        values_(block_start(config_.blocks())) {}
+      : spec_(engine.spec()), readback_(engine.readback()), values_(block_start(spec_.blocks())) {}
 
-  void add(const PassState& state) {
-    if (state.heads.contains(0)) values_[kTokens] += static_cast<double>(state.pass.batch.size());
-    for (const auto& [depth, head] : state.heads)
+  void add(const PassOutputs& outputs) {
+    for (const auto& [depth, head] : outputs.heads) {
+      if (depth == 0) values_[kTokens] += static_cast<double>(head.token_losses.size(0));
       add_loss(readback_, head, values_[kHeads + depth]);
-    for (const auto& [layer, block] : state.blocks) {
-      if (config_.has_router(layer)) add(block.feed_forward, &values_[block_start(layer)]);
     }
+    for (const auto& [layer, moe] : outputs.moe) add(moe, &values_[block_start(layer)]);
   }
 
   void finish(Engine& engine) {
@@ -69,13 +68,13 @@ class StepTotals {
     for (std::size_t depth = 1; depth < targets.size(); ++depth) {
       losses.mtp.push_back(values_[kHeads + depth] * share_of(targets[depth]));
     }
-    for (Index layer = 0; layer < config_.blocks(); ++layer) {
-      if (!config_.has_router(layer)) continue;
+    for (Index layer = 0; layer < spec_.blocks(); ++layer) {
+      if (!spec_.is_moe(layer)) continue;
       const double* totals = &values_[block_start(layer)];
-      losses.balance += per_batch * totals[kBalance];
+      losses.auxiliary += per_batch * totals[kAuxiliary];
       losses.z += per_batch * totals[kZ];
       losses.loads.push_back({layer,
-                              {totals + kCounts, totals + kCounts + config_.experts},
+                              {totals + kCounts, totals + kCounts + spec_.moe.experts},
                               static_cast<Index>(totals[kDropped]),
                               static_cast<Index>(totals[kRecomputed])});
     }
@@ -84,32 +83,29 @@ class StepTotals {
 
  private:
   enum Start : std::uint8_t { kGradientSquares, kTokens, kHeads };
-  enum InBlock : std::uint8_t { kBalance, kZ, kDropped, kRecomputed, kCounts };
+  enum InBlock : std::uint8_t { kAuxiliary, kZ, kDropped, kRecomputed, kCounts };
 
   Index block_start(Index block) const {
-    return kHeads + config_.mtp_depth + 1 + block * (kCounts + config_.experts);
+    return kHeads + spec_.mtp_depth + 1 + block * (kCounts + spec_.moe.experts);
   }
 
-  void add(const FeedForward::State& block, double* totals) {
-    const bool is_exchanged = block.experts.exchange.has_value();
-    const Index arrived = block.experts.arrivals.rows;
-    const Index saved = block.experts.stack.batch.preactivations.size(0);
-    const Index experts = config_.experts;
-    readback_.fetch(block.routing.packed_report, [=](const Tensor& packed) {
+  void add(const PassOutputs::Moe& moe, double* totals) {
+    const Index experts = spec_.moe.experts;
+    readback_.fetch(moe.packed_report, [=](const Tensor& packed) {
       const RoutingReport report = unpack_report(packed);
       const std::span counts(report.counts.data<Index>(), experts);
       std::transform(counts.begin(), counts.end(), totals + kCounts, totals + kCounts, std::plus{});
       const Index dropped = *report.dropped.data<Index>();
       const Index rows =
-          is_exchanged ? arrived : std::accumulate(counts.begin(), counts.end(), -dropped);
-      totals[kBalance] += report.losses.data<float>()[kBalanceLoss];
+          moe.dispatched_routes.value_or(std::accumulate(counts.begin(), counts.end(), -dropped));
+      totals[kAuxiliary] += report.losses.data<float>()[kBalanceLoss];
       totals[kZ] += report.losses.data<float>()[kZLoss];
       totals[kDropped] += static_cast<double>(dropped);
-      totals[kRecomputed] += static_cast<double>(std::max<Index>(rows - saved, 0));
+      totals[kRecomputed] += static_cast<double>(std::max<Index>(rows - moe.saved_routes, 0));
     });
   }
 
-  const ModelConfig& config_;
+  const ModelSpec& spec_;
   Readback& readback_;
   std::vector<double> values_;
 };
@@ -129,22 +125,23 @@ TokenBatch scoring_batch(const Sequences& sequences, Index microbatch, Index num
 }  // namespace
 
 Losses compute_gradients(Engine& engine, const Schedule& schedule,
-                         std::span<const TokenBatch> batches, const Options& options, Index step) {
+                         std::span<const TokenBatch> batches, const LossConfig& config, Index seed,
+                         Index step) {
   const std::vector<double> targets = count_targets(engine, batches);
   const double per_batch =
-      share_of(static_cast<double>(std::ssize(batches) * engine.layout().batch_shares()));
+      share_of(static_cast<double>(std::ssize(batches) * engine.layout().data_parallel_size()));
   StepInputs inputs{{{static_cast<float>(share_of(targets[0]))},
-                     static_cast<float>(options.aux_weight * per_batch),
-                     static_cast<float>(options.z_weight * per_batch)},
-                    static_cast<std::uint64_t>(options.seed),
+                     static_cast<float>(config.aux_weight * per_batch),
+                     static_cast<float>(config.z_weight * per_batch)},
+                    static_cast<std::uint64_t>(seed),
                     step};
   for (const double count : std::span(targets).subspan(1)) {
-    const double each = options.mtp_weight / static_cast<double>(engine.config().mtp_depth);
+    const double each = config.mtp_weight / static_cast<double>(engine.spec().mtp_depth);
     inputs.weights.token.push_back(static_cast<float>(each * share_of(count)));
   }
   StepTotals totals(engine);
   engine.execute(schedule, batches, Purpose::train, inputs,
-                 [&](const PassState& state) { totals.add(state); });
+                 [&](const PassOutputs& outputs) { totals.add(outputs); });
   totals.finish(engine);
   return totals.losses(targets, per_batch);
 }
@@ -152,7 +149,7 @@ Losses compute_gradients(Engine& engine, const Schedule& schedule,
 void rebalance_routers(Engine& engine, const std::vector<LayerLoad>& loads, double bias_rate) {
   std::vector<Index> counts = engine.route_counts();
   for (const LayerLoad& load : loads) {
-    std::ranges::copy(load.counts, counts.begin() + load.layer * engine.config().experts);
+    std::ranges::copy(load.counts, counts.begin() + load.layer * engine.spec().moe.experts);
   }
   engine.set_route_counts(std::move(counts));
   if (bias_rate > 0) engine.update_router_biases(bias_rate);
@@ -161,7 +158,7 @@ void rebalance_routers(Engine& engine, const std::vector<LayerLoad>& loads, doub
 std::optional<Losses> score(Engine& engine, const Sequences& sequences, Index microbatch,
                             FunctionRef<bool()> give_up) {
   const Layout& layout = engine.layout();
-  const Index rounds = ceil_div(ceil_div(sequences.count, microbatch), layout.batch_shares());
+  const Index rounds = ceil_div(ceil_div(sequences.count, microbatch), layout.data_parallel_size());
   const Index at_once = layout.pipeline.stages > 1 ? 4 * layout.pipeline.stages : 1;
   double loss = 0, targets = 0;
   for (Index done = 0; done < rounds; done += at_once) {
@@ -176,8 +173,9 @@ std::optional<Losses> score(Engine& engine, const Sequences& sequences, Index mi
       }
     });
     engine.execute(engine.schedule(Purpose::score, std::ssize(batches)), batches, Purpose::score,
-                   {}, [&](const PassState& state) {
-                     if (!state.heads.empty()) add_loss(engine.readback(), state.heads.at(0), loss);
+                   {}, [&](const PassOutputs& outputs) {
+                     if (!outputs.heads.empty())
+                       add_loss(engine.readback(), outputs.heads.at(0), loss);
                    });
     engine.readback().finish();
     if (engine.refused_bytes() > 0) return std::nullopt;

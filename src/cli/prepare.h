@@ -1,7 +1,7 @@
 #pragma once
 
 #include "core/integers.h"
-#include "core/notify.h"
+#include "core/log.h"
 #include "turnout/turnout.h"
 
 // What `turnout prepare` does.
@@ -9,13 +9,14 @@
 namespace turnout {
 
 struct PrepareRequest {
-  Index samples = 0;     // To show.
+  Index samples = 0;     // How many to show.
   std::string folder{};  // For copies of the prepared files.
   bool colours = false;
-  Notify show{};  // Gets each sample, in which only its colours are control codes.
+  std::function<void(std::string_view)>
+      show{};  // Gets each sample, in which only its colours are control codes.
 };
 
 /// Takes a training command's settings. Tokenises its data, and says what a run would make of it.
-void prepare_data(const Settings& settings, const PrepareRequest& request, const Notify& notify);
+void prepare_data(const Settings& settings, const PrepareRequest& request, const Log& log);
 
 }  // namespace turnout

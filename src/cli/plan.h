@@ -8,7 +8,7 @@
 namespace turnout {
 
 struct PlanRequest {
-  Index ranks = 0;  // 0: the fewest that the mesh allows.
+  Index ranks = 0;  // 0 takes the fewest that the mesh allows.
   Speeds speeds{};
   bool as_json = false;
   std::string drawing{};  // For an SVG of the schedule, if one is wanted.

@@ -1,13 +1,13 @@
-#include "train/prepare.h"
+#include "cli/prepare.h"
 
 #include <algorithm>
 
 #include "core/error.h"
-#include "data/dataset.h"
+#include "core/plural.h"
 #include "io/atomic.h"
 #include "io/text.h"
-#include "run/checkpoints.h"
-#include "settings/resolve.h"
+#include "run/inputs.h"
+#include "run/origin.h"
 
 namespace turnout {
 namespace {
@@ -20,9 +20,10 @@ std::string sample_text(const TokenFile& file, Index document, Tokenizer& tokeni
   std::vector<Index> tokens(std::min(length, kMostShown));
   file.read(start, tokens);
   if (!tokens.empty() && tokens[0] >= 0) tokens[0] = ~tokens[0];  // Nothing predicts the first.
-  std::string text = fmt::format(
-      "--- {}, sample {}: {} tokens{} ---\n", printable(file.name.string()), document + 1, length,
-      length > kMostShown ? fmt::format(", of which the first {}", kMostShown) : "");
+  std::string text =
+      fmt::format("--- {}, sample {}: {}{} ---\n", printable(file.name.string()), document + 1,
+                  plural(length, "token"),
+                  length > kMostShown ? fmt::format(", of which the first {}", kMostShown) : "");
   // Each run is decoded with all before it, because a token's text can depend on its neighbour.
   std::vector<Index> ids;
   for (std::size_t shown = 0; ids.size() < tokens.size();) {
@@ -36,8 +37,7 @@ std::string sample_text(const TokenFile& file, Index document, Tokenizer& tokeni
   return text;
 }
 
-void copy_prepared(const std::vector<const TokenFile*>& files, const Path& folder,
-                   const Notify& notify) {
+void copy_prepared(const std::vector<const TokenFile*>& files, const Path& folder, const Log& log) {
   namespace fs = std::filesystem;
   std::map<Path, const TokenFile*> copies;
   for (const TokenFile* file : files) {
@@ -56,19 +56,21 @@ void copy_prepared(const std::vector<const TokenFile*>& files, const Path& folde
   for (const auto& [target, file] : copies) {
     fs::create_directories(target.parent_path());
     replace_file_by_copy(fs::absolute(target), file->path());
-    notify("wrote " + target.string());
+    log.info("wrote {}", target.string());
   }
 }
 
 }  // namespace
 
-void prepare_data(const Settings& settings, const PrepareRequest& request, const Notify& notify) {
-  Options options = parse_options(settings);
-  require(!options.data.empty(), "data is not set; name what to prepare, as in --data chats.jsonl");
-  ModelSource source = open_start(options, ModelPart::tokenizer);
-  default_seq_len(options, source.config);
-  Preparation preparation(source, options, notify);
-  const Dataset data(options, preparation, notify);
+void prepare_data(const Settings& settings, const PrepareRequest& request, const Log& log) {
+  const GivenSettings given = parse_settings(settings);
+  require(!given.data.training.empty(),
+          "data is not set; name what to prepare, as in --data chats.jsonl");
+  ModelSource source = open_start(given, ModelPart::tokenizer);
+  const Inputs inputs =
+      read_inputs(given, source, {.began_trained = source.is_trained}, DataUse::split, log);
+  const Dataset& data = *inputs.data;
+
   std::vector<const Corpus*> corpora;
   for (const Corpus& corpus : data.sources()) corpora.push_back(&corpus);
   if (data.validation_corpus()) corpora.push_back(&*data.validation_corpus());
@@ -76,14 +78,14 @@ void prepare_data(const Settings& settings, const PrepareRequest& request, const
   std::vector<const TokenFile*> files;
   for (const Corpus* corpus : corpora) {
     for (const TokenFile& file : corpus->files()) files.push_back(&file);
-    notify(fmt::format("{}: {}, in {} sequences of up to {}", corpus->name(), corpus->summary(),
-                       corpus->sequences(), options.longest_sequence()));
+    log.info("{}: {}, in {} of up to {}", corpus->name(), corpus->summary(),
+             plural(corpus->sequences(), "sequence"), data.packing().longest_sequence());
   }
-  if (!request.folder.empty()) copy_prepared(files, request.folder, notify);
-  if (request.samples > 0) notify("What is trained stands between ⟦ and ⟧.");
+  if (!request.folder.empty()) copy_prepared(files, request.folder, log);
+  if (request.samples > 0) log.info("What is trained stands between ⟦ and ⟧.");
   for (Index left = request.samples; const TokenFile* file : files) {
     for (Index document = 0; document < file->documents() && left > 0; ++document, --left) {
-      request.show(sample_text(*file, document, preparation.tokenizer(), request.colours));
+      request.show(sample_text(*file, document, inputs.preparation->tokenizer(), request.colours));
     }
   }
 }

@@ -1,4 +1,4 @@
-#include "train/plan.h"
+#include "cli/plan.h"
 
 #include <algorithm>
 
@@ -9,13 +9,11 @@
 #include "data/splits.h"
 #include "hf/source.h"
 #include "io/atomic.h"
-#include "planner/choose_layout.h"
 #include "planner/devices.h"
 #include "planner/plan_report.h"
-#include "run/checkpoints.h"
+#include "run/origin.h"
 #include "schedule/drawing.h"
 #include "settings/resolve.h"
-#include "train/model_settings.h"
 
 namespace turnout {
 namespace {
@@ -36,40 +34,40 @@ bool may_be_chats(const std::vector<std::string>& patterns) {
 }  // namespace
 
 PlanReport report_plan(const Settings& settings, const PlanRequest& request) {
-  Options options = parse_options(settings);
+  const GivenSettings given = parse_settings(settings);
   const Path drawing = std::filesystem::absolute(request.drawing.empty() ? "." : request.drawing);
   require(request.drawing.empty() || (drawing.extension() == ".svg" && can_be_written(drawing)),
           "--svg is '{}'; it must be a file that ends in .svg, in a folder that you can write to",
           request.drawing);
-  ModelSource source = open_start(options, ModelPart::config);
-  apply_model_settings(source, options);
-  default_sizes(options, source.config);
+  const ModelSource source = open_start(given, ModelPart::config);
+  const ResolvedSettings resolved = resolve(given, source, {.began_trained = source.is_trained});
+  const PlannerConfig& config = resolved.planner;
+  const HardwareConfig& hardware = config.hardware;
 
-  const Index ranks = request.ranks > 0 ? request.ranks : fewest_ranks(options);
+  const Index ranks = request.ranks > 0 ? request.ranks : config.parallel.fewest_ranks();
   const Index threads =
-      options.threads > 0 ? options.threads : std::max<Index>(default_thread_count() / ranks, 1);
-  const Resources host{ranks, static_cast<int>(threads),
-                       options.memory_limit != kUnset ? options.memory_limit : kNoLimit,
-                       bytes_held_of(options.data) + bytes_held_of(options.val_data)};
+      hardware.threads > 0 ? hardware.threads : std::max<Index>(default_thread_count() / ranks, 1);
+  const Resources host{ranks, static_cast<int>(threads), hardware.memory_limit.value_or(kNoLimit),
+                       bytes_held_of(given.data.training) + bytes_held_of(given.data.validation)};
   std::vector<std::string> warnings;
-  const auto [resources, plan, device] = place_on_paper(
-      options, source.config, host, [&](std::string_view line) { warnings.emplace_back(line); });
+  const Log log([&](LogLevel, std::string_view message) { warnings.emplace_back(message); });
+  const auto [resources, plan, device] = place_without_gpu(config, resolved.model.spec, host, log);
   const Forecast expected = forecast(*plan, request.speeds);
-  std::ranges::move(warnings_about(*plan, options, resources), std::back_inserter(warnings));
-  if (!settings.contains("batch") && may_be_chats(options.data)) {
-    warnings.emplace_back(
-        "warning: data is not read here. For chats, train may take a smaller batch, and makes room "
+  log_layout_warnings(*plan, hardware, resources, log);
+  if (!given.batch && may_be_chats(given.data.training)) {
+    log.warning(
+        "data is not read here. For chats, train may take a smaller batch, and makes room "
         "for the longest; set batch and max_len to plan exactly");
   }
-  if (const std::string shortfall = explain_out_of_memory(*plan, options, resources);
-      !shortfall.empty()) {
-    warnings.push_back("warning: " + shortfall);
-  }
+  if (const std::string shortfall = explain_out_of_memory(*plan, config, resources);
+      !shortfall.empty())
+    log.write(LogLevel::warning, shortfall);
   if (!request.drawing.empty()) {
     replace_file(drawing, draw_schedules(plan->schedules(), expected.simulation));
   }
   return {request.as_json ? plan_as_json(*plan, device.to_string(), expected, warnings)
-                          : plan_as_text(*plan, device.to_string(), expected, request.speeds),
+                          : plan_as_text(*plan, resolved.model.summary(plan->parameters().count()),
+                                         device.to_string(), expected, request.speeds),
           warnings};
 }
 

@@ -1,0 +1,59 @@
+#include "nn/lm_head.h"
+#include "ops/elementwise.h"
+#include "ops/gemm.h"
+
+namespace turnout {
+
+void LmHead::run(const Action& action, const Pass& pass, SavedState& saved) const {
+  const bool is_backward = action.phase == Phase::backward_input;
+  const bool computes_logits = is_backward || pass.purpose != Purpose::train;
+  if (trained_rows_ && computes_logits) trained_rows_->write_into_table(pass);
+  auto& input = saved.as<RmsNorm::Saved>();
+  if (is_backward) return backward(pass, input);
+  input = forward(pass);
+}
+
+const Targets& LmHead::targets_in(const MicroBatch& batch) const {
+  return options_.depth == 0 ? batch.targets : batch.mtp[options_.depth - 1].targets;
+}
+
+RmsNorm::Saved LmHead::forward(const Pass& pass) const {
+  const Index tokens = pass.batch.size();
+  const Tensor& weight = pass.parameters.value(weight_);
+  const Tensor losses = pass.lasting.allocate("token losses", DType::f32, {tokens});
+  const RmsNorm::Saved input = norm_.forward(pass, pass.residual);
+  pass.outputs.heads[options_.depth] = {input.out, losses};
+  if (pass.purpose == Purpose::score) {
+    head_cross_entropy(pass.context, input.out, {weight, options_.logit_scale},
+                       targets_in(pass.batch), losses);
+  } else if (pass.purpose == Purpose::generate) {
+    const Tensor logits = pass.lasting.allocate("last logits", DType::f32, {1, weight.size(0)});
+    matmul(pass.context, input.out.slice(0, tokens - 1, 1), weight.transposed(), logits);
+    scale_in_place(pass.context, logits, options_.logit_scale);
+    pass.outputs.last_logits = logits;
+  }
+  return input;
+}
+
+void LmHead::backward(const Pass& pass, const RmsNorm::Saved& input) const {
+  const Tensor d_input = pass.rows(pass.transient, "head.d_input", input.out.size(1));
+  const auto [d_weight, write] =
+      pass.parameters.gradient(trained_rows_ ? trained_rows_->weight() : weight_);
+  HeadGradients gradients{pass.loss_weights.token[options_.depth], d_input, d_weight, write};
+  if (trained_rows_) gradients.runs = trained_rows_->runs();
+  head_cross_entropy(pass.context, input.out,
+                     {pass.parameters.value(weight_), options_.logit_scale}, targets_in(pass.batch),
+                     pass.outputs.heads.at(options_.depth).token_losses, gradients);
+  // The next depth's projection left its gradient for the same input in the residual stream.
+  if (options_.feeds_mtp) copy(pass.context, pass.residual, d_input, Write::accumulate);
+  fill(pass.context, pass.residual, 0);
+  norm_.backward(pass, input, d_input, pass.residual);
+}
+
+// One GEMM for the logits, one for the input's gradient, and one for the weight's.
+double LmHead::flops(const Action& action, const FlopInputs& inputs) const {
+  if (action.phase != Phase::backward_input) return 0;
+  return (inputs.is_frozen ? 2 : 3) * 2 * static_cast<double>(options_.weight_elements);
+}
+
+}  // namespace turnout

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <memory>
+#include "nn/mixers/spec.h"
+#include "nn/module.h"
+
+namespace turnout {
+
+/// A token mixer, such as GQA or MLA. Its constructor declares its parameters. Inputs and their
+/// gradients are [tokens, hidden] in the pass's precision, and no token may see another document.
+class Mixer {
+ public:
+  virtual ~Mixer() = default;
+
+  /// Adds the mixer's output to the residual stream. If the pass has a KV cache, the tokens follow
+  /// those that are in it.
+  virtual void forward(const Pass& pass, SavedState& saved, const Tensor& input) const = 0;
+  /// Overwrites `d_input`, and writes the gradients that are not deferred. `d_out` lasts until
+  /// `backward_weights`.
+  virtual void backward_input(const Pass& pass, SavedState& saved, const Tensor& d_out,
+                              const Tensor& d_input) const = 0;
+  virtual void backward_weights(const Pass& pass, SavedState& saved) const = 0;
+  /// Its tensors in the KV cache, which have the pass's precision.
+  virtual std::vector<Shape> cache_shapes(Index positions) const = 0;
+  /// For one token, on average over a sequence.
+  virtual double flops(Phase phase, Index seq_len) const = 0;
+};
+
+/// `scope` is the block's.
+std::unique_ptr<Mixer> make_mixer(const ModuleScope& scope, const MixerSpec& spec);
+
+}  // namespace turnout

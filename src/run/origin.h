@@ -1,0 +1,26 @@
+#pragma once
+
+#include "run/checkpoints.h"
+
+// The model that a run starts from, or resumes with.
+
+namespace turnout {
+
+struct Origin {
+  ModelSource source;
+  bool began_trained;                               // The run did not begin from random weights.
+  std::map<std::string, std::string> fingerprints;  // For run.json: that of `model` or of `from`.
+
+  /// For a new run. `start` is the checkpoint that `from` names, if that is set.
+  static Origin open(const GivenSettings& given, const std::optional<Checkpoint>& start,
+                     const Log& log);
+  /// The checkpoint holds the whole model, so what the run began with need not exist any more.
+  /// Under LoRA it must, but it may have moved.
+  static Origin reopen(const GivenSettings& given, const RunRecord& earlier,
+                       const Checkpoint& resumed);
+};
+
+/// What `model` or `from` names, only to look at. A checkpoint is not verified.
+ModelSource open_start(const GivenSettings& given, ModelPart part);
+
+}  // namespace turnout

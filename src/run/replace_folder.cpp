@@ -1,0 +1,19 @@
+#include "run/replace_folder.h"
+#include "io/atomic.h"
+
+namespace turnout {
+
+void replace_folder(Communicator& comm, const Path& path, FunctionRef<void(const Path&)> fill) {
+  const FolderReplacement replacement(path);
+  on_leader(comm, "saving", [&] { replacement.begin(); });
+  try {
+    fill(replacement.staging());
+    on_leader(comm, "saving", [&] { replacement.seal(); });
+  } catch (...) {
+    if (comm.leads()) replacement.abandon();
+    throw;
+  }
+  on_leader(comm, "saving", [&] { replacement.commit(); });
+}
+
+}  // namespace turnout
