@@ -7,7 +7,7 @@
 #include "core/function_ref.h"
 #include "ops/context.h"
 
-// The CUDA back end, for the code above this folder.
+// Opens the CUDA back end, for the code above this folder.
 
 namespace turnout {
 
@@ -18,17 +18,18 @@ constexpr std::string_view name_of(GpuKind kind) {
   return kind == GpuKind::cuda ? "cuda" : "emulator";
 }
 
-/// Each has a plain kernel beside it, which takes any type and width, and runs where this is off.
+/// Which fast kernels are on. Each has a fallback, called its plain kernel, which takes any type
+/// and width, and runs where the fast one is off or does not apply.
 struct FastKernels {
-  bool dense = true;      // cuBLASLt.
-  bool grouped = true;    // CUTLASS.
-  bool attention = true;  // Ours, on tensor cores.
+  bool dense = true;      // Dense GEMMs by cuBLASLt.
+  bool grouped = true;    // Grouped GEMMs by CUTLASS.
+  bool attention = true;  // Our FlashAttention on tensor cores.
 
   bool operator==(const FastKernels&) const = default;
 };
 
 struct FastKernelName {
-  std::string_view name;  // As the environment's TURNOUT_PLAIN_KERNELS lists it, to switch it off.
+  std::string_view name;  // The name that switches it off in TURNOUT_PLAIN_KERNELS.
   bool FastKernels::* is_on;
   std::string_view description;
 };
@@ -41,9 +42,10 @@ constexpr FastKernelName kFastKernelNames[] = {
 struct GpuRequest {
   GpuKind kind = GpuKind::cuda;
   int index = 0;
-  int reserved_sms = 0;  // Left to communication.
+  int reserved_sms = 0;  // The SMs that GEMMs leave free for communication.
   FastKernels fast{};
-  int architecture = 0;  // If set, as 80: take that one's grouped products, and not the GPU's own.
+  /// If set, as to 80, that architecture's grouped GEMMs run in place of the GPU's own.
+  int architecture = 0;
 };
 
 struct GpuInfo {
@@ -53,20 +55,22 @@ struct GpuInfo {
   Index total_bytes;
 };
 
-/// At least one. Throws an InputError that names what is missing: the library, a driver or a GPU.
+/// Returns at least one GPU, or throws an InputError that names what is missing: the library, a
+/// driver or a GPU.
 std::vector<GpuInfo> list_gpus(GpuKind kind);
-/// Of the driver and the libraries that are loaded, a line each.
+/// The versions and paths of the driver and of the libraries that are loaded, a line each.
 std::string gpu_library_versions(GpuKind kind);
 
-/// For this thread, with every kernel loaded. `threads` is for what the host computes.
+/// Opens a GPU for this thread, and loads every kernel. `threads` is for what the host computes.
 Context gpu_context(const GpuRequest& request, int threads);
-/// Of a context that `gpu_context` made.
+/// The free memory on the GPU of a context that `gpu_context` made.
 Index free_gpu_bytes(const Context& context);
-/// A dry run that needs no GPU: an H100 stands in.
+/// Makes a dry-run context that needs no GPU, and assumes an H100.
 Context nominal_gpu_context(const GpuRequest& request);
 
-/// For a caller with its own stream and allocator. Calls `work` twice: as a dry run, and then with
-/// the workspace that `allocate` gives. It first reports the faults of earlier calls.
+/// Runs kernels for a caller with its own stream and allocator, such as PyTorch. It calls `work`
+/// twice: as a dry run, and then with the workspace that `allocate` gives. It first reports the
+/// errors of earlier calls.
 void run_on_stream(const GpuRequest& request, void* stream,
                    FunctionRef<void*(Index bytes)> allocate, FunctionRef<void(Context&)> work);
 /// Throws an InputError if a kernel has met a bad id or offset. It does not wait.

@@ -16,7 +16,7 @@ namespace turnout {
 struct KernelUse {
   DType precision = DType::bf16;
   bool trains = true;
-  bool exchanges_tokens = false;  // With other ranks' experts.
+  bool exchanges_tokens = false;  // Whether the run uses expert parallelism.
   Index hidden = 0, expert_width = 0, experts = 0;
   Index heads = 0, kv_heads = 0, head_dim = 0, value_dim = 0, rope_dim = 0;
   Index lora_rank = 0;
@@ -26,36 +26,38 @@ struct KernelUse {
 
 /// Runs each kernel that such a run uses on small inputs, on a GPU and on the CPU, and compares
 /// them. A fast kernel that fails is switched off in `gpu`, with a warning that names it. If a
-/// plain one fails, or a fault spoils the CUDA context, it throws an InputError. It frees all the
-/// device memory that it takes.
+/// fallback kernel fails, or an illegal access spoils the CUDA context, it throws an InputError. It
+/// frees all the device memory that it takes.
 void check_gpu_kernels(Context& gpu, const KernelUse& use, const Notify& notify);
 
 /// The names of the cases that `check_gpu_kernels` runs, in its order.
 std::vector<std::string> list_kernel_cases(const KernelUse& use);
 
-/// Runs one with the fast kernels that `gpu` has on. Returns what went wrong, if anything did.
+/// Runs one case with the fast kernels that `gpu` has on. Returns what went wrong, if anything did.
 std::optional<std::string> check_kernel_case(Context& gpu, const KernelUse& use,
                                              std::string_view name);
 
 struct KernelTiming {
   double seconds = 0;  // The median of several calls.
-  double flops = 0;    // Of its matrix products.
+  double flops = 0;    // Only GEMMs are counted.
   double bytes = 0;    // The least that must cross the memory bus: each input and output once.
 };
 
-/// Times one at the model's real sizes, on `tokens` tokens in sequences of at most 4,096.
+/// Times one case at the model's real sizes, on `tokens` tokens in sequences of at most 4,096.
 KernelTiming time_kernel_case(Context& gpu, const KernelUse& use, std::string_view name,
                               Index tokens);
 
 struct GpuCeilings {
   double flops_per_second = 0;
-  double bytes_per_second = 0;  // Those read and those written.
+  double bytes_per_second = 0;  // Both reads and writes count.
 };
 
-/// From a product of [side, side] matrices, and a copy of twice as many floats as one has.
+/// Measures the peak FLOP/s with a GEMM of [side, side] matrices, and the peak bandwidth with a
+/// copy of f32 [2 · side, side].
 GpuCeilings measure_gpu_ceilings(Context& gpu, DType precision, Index side);
 
-/// After an illegal access, CUDA fails every call until the process ends.
+/// Whether an illegal access has stopped the GPU. CUDA then fails every call until the process
+/// ends.
 bool is_gpu_stopped(Context& gpu);
 
 }  // namespace turnout

@@ -69,7 +69,8 @@ void forward(nb::handle place, const nb::dict& named, const nb::dict& options, n
   call.run_there([&](Context& context) {
     call.sort_routes(context);
     experts_forward(context, call.weights, call.batch, out);
-    // These are an operator's results, so they may hold nothing undefined. A GPU has cleared them.
+    // Saved tensors are an operator's results, so their unused rows must be defined. On a GPU the
+    // kernels have already cleared them.
     if (call.is_on_gpu()) return;
     const Tensor& offsets = call.batch.plan.offsets;
     const Index routed = offsets.data<Index>()[offsets.size(0) - 1];

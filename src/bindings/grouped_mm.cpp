@@ -8,7 +8,7 @@
 namespace turnout::bindings {
 namespace {
 
-// Under the name that users know. On a GPU the kernels check them.
+// Checks offsets in host memory under the name that users know. On a GPU the kernels check them.
 void check_on_host(const Tensor& offsets, Index rows) {
   if (offsets.device() == Device::cpu) check_offset_values("offs", offsets, rows);
 }

@@ -14,7 +14,7 @@ namespace turnout::bindings {
 /// One call from Python: it borrows tensors by DLPack, then runs kernels on them.
 class KernelCall {
  public:
-  /// For reading the host's tensors, with no kernel.
+  /// Makes a call that only reads host tensors, and runs no kernel.
   KernelCall() = default;
   /// `place` is a number of threads, or python/turnout/torch/_device.py's GpuPlace.
   explicit KernelCall(nb::handle place);
@@ -22,11 +22,12 @@ class KernelCall {
   bool is_on_gpu() const { return gpu_.has_value(); }
   /// A view that lasts as long as this call. None gives an absent tensor.
   Tensor borrow(nb::handle capsule);
-  /// Likewise, for a tensor that has just been allocated and that the kernels will fill.
+  /// Like `borrow`, for a tensor that has just been allocated and that the kernels will fill.
   Tensor borrow_output(nb::handle capsule);
 
-  /// What `work` takes from the workspace is freed afterwards. On the CPU it runs without the GIL.
-  /// For a GPU it is called twice, and only starts kernels.
+  /// Runs `work` on the call's device, and then frees what it took from the workspace. On the CPU
+  /// it runs without the GIL. For a GPU it is called twice, first as a dry run, and only queues
+  /// kernels.
   void run_there(FunctionRef<void(Context&)> work) const;
 
  private:

@@ -1,4 +1,4 @@
-// The gate. Its tensors come under the names in python/turnout/torch/_gate.py.
+// The router. Its tensors come under the names in python/turnout/torch/_router.py.
 
 #include "ops/routing.h"
 

@@ -130,8 +130,8 @@ Index bytes_for(const LayerShape& shape, const BenchRequest& request) {
   return layer.bytes();
 }
 
-// The median of at least five runs and one second. A shared machine's ceiling moves, so it is
-// measured on both sides of them, and the higher is kept.
+// Prints the median of at least five runs and one second. A shared machine's peak FLOP/s varies, so
+// it is measured before and after, and the higher is kept.
 void time_layer(const LayerShape& shape, const BenchRequest& request) {
   Context context = cpu_context(static_cast<int>(request.threads));
   TimedLayer layer(context, shape, request);

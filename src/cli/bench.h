@@ -14,10 +14,10 @@ struct BenchRequest {
   Index threads = 0;
 };
 
-/// Those that are timed by default, with commas between.
+/// The names of the shapes that are timed by default, separated by commas.
 std::string shape_names();
 
-/// Times an expert layer of each shape, forward and backward, and prints it beside the ceiling.
+/// Times an expert layer of each shape, forward and backward, and prints it beside the peak FLOP/s.
 void bench_experts(const BenchRequest& request);
 
 }  // namespace turnout::cli

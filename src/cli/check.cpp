@@ -71,14 +71,14 @@ Context open_gpu(const DeviceSetting& device, bool is_fast) {
                      default_thread_count());
 }
 
-// Through cuBLASLt, even where the cases take the plain product.
+// The peak is measured with cuBLASLt, even where the cases take the fallback GEMM.
 GpuCeilings ceilings_for(const CheckRequest& request) {
   Context gpu = open_gpu(request.device, true);
   return measure_gpu_ceilings(gpu, request.precision,
                               request.device.gpu == GpuKind::emulator ? 128 : 8192);
 }
 
-// At once, so that a crash or a hang shows which case it was in.
+// Each line is flushed at once, so that a crash or a hang shows which case it was in.
 void print_line(const CheckRequest& request, const Json& fields, const std::string& text) {
   fmt::print("{}\n",
              request.as_json ? fields.dump(-1, ' ', false, Json::error_handler_t::replace) : text);
@@ -119,7 +119,7 @@ void print_timing(const CheckRequest& request, const std::string& name, const Ke
                          tflops, gigabytes, 1e3 * roofline, 100 * roofline / seconds));
 }
 
-// Returns what went wrong, and prints nothing then.
+// Prints the result of a case that succeeds. Otherwise it returns what went wrong.
 std::optional<std::string> run_case(Context& gpu, const CheckRequest& request,
                                     const std::string& name, const GpuCeilings& ceilings) try {
   const KernelUse use = use_for(request);

@@ -9,12 +9,12 @@
 namespace turnout::cli {
 
 struct CheckRequest {
-  std::vector<std::string> cases;  // None means all.
+  std::vector<std::string> cases;  // Empty means all.
   std::string shape = "granite-1b";
   DeviceSetting device{.is_auto = false, .gpu = GpuKind::cuda};
   DType precision = DType::bf16;
   Index lora_rank = 0;
-  Index tokens = 16384;  // To time on.
+  Index tokens = 16384;  // The number of tokens when timing.
   bool lists = false, times = false, as_json = false;
 };
 

@@ -153,7 +153,8 @@ void Communicator::post(Flight& flight, const Message& message, int tag, bool is
   }
 }
 
-// Asking after one transfer moves them all, so only each flight's first unfinished one is asked.
+// Testing one transfer makes progress on all, so only each exchange's first unfinished one is
+// tested.
 void Communicator::poll() {
   if (transport_->is_abandoned) return;
   if (flights_.empty()) transport_->progress();
@@ -198,8 +199,8 @@ void Communicator::report_stall(Flight& flight) {
                   flight.name, timeout(), silent.size() > 1 ? "s" : "", fmt::join(silent, ", ")));
 }
 
-// It sleeps between polls, because it shares a core with the work that it is meant to hide behind;
-// and the longer nothing has happened, the longer it sleeps.
+// The progress thread. It sleeps between polls, because it shares a core with the computation that
+// it overlaps with; and the longer nothing has happened, the longer it sleeps.
 void Communicator::keep_moving() {
   constexpr double kShortestSleep = 100e-6, kLongestSleep = 1e-3, kLingerSeconds = 1;
   std::unique_lock lock(mutex_);

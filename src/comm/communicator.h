@@ -17,8 +17,12 @@ class DeviceLink;
 /// Seconds that a rank waits for another.
 constexpr double kDefaultTimeout = 1800;
 
-/// Starts exchanges, and keeps them moving on a thread of its own while the caller computes.
-/// It serves one calling thread.
+/// Starts exchanges between ranks, and makes progress on them while the caller computes. It serves
+/// one calling thread.
+///
+/// MPI makes no progress unattended, so a thread polls the transport, sleeping between polls. A
+/// message is a strided view, and is cut into pieces of at most 1 GiB. Exchanges of device tensors
+/// go to the DeviceLink instead.
 class Communicator {
   struct Flight;
 
@@ -32,8 +36,8 @@ class Communicator {
     Pending& operator=(Pending&& other) noexcept;
     ~Pending();
 
-    /// Does nothing the second time. Throws if the exchange stalls. For device tensors, it is the
-    /// kernels' stream that waits.
+    /// Waits for the exchange, and throws if it times out. A second call does nothing. For device
+    /// tensors, the compute stream waits and not the host.
     void wait();
 
    private:
@@ -53,7 +57,7 @@ class Communicator {
   bool ranks_are_threads() const {
     return transport_ != nullptr && transport_->ranks_are_threads();
   }
-  /// The rank that writes what only one should.
+  /// Whether this is rank 0, which writes what only one rank should.
   bool leads() const { return rank_ == 0; }
 
   [[nodiscard]] Pending start(const Exchange& exchange);
@@ -61,8 +65,8 @@ class Communicator {
 
   /// Stops all traffic for good, because this rank cannot keep in step with the others.
   void abandon();
-  /// Any thread may call these two. The first abandons the transport for a cause, which all later
-  /// exchanges throw; the second throws if that or the transport has failed.
+  /// `fail` abandons the transport with a cause, which all later exchanges throw. `check` throws if
+  /// that has happened, or if the transport has failed. Any thread may call either.
   void fail(std::exception_ptr cause);
   void check();
 
@@ -72,7 +76,7 @@ class Communicator {
 
   double timeout() const { return timeout_; }
   void set_timeout(double seconds) { timeout_ = seconds; }
-  /// To other ranks, so far.
+  /// The bytes sent to other ranks so far.
   Index bytes_sent() const { return bytes_sent_; }
   /// Null unless `begin_timeline` was called.
   Timeline* timeline() const { return timeline_.get(); }
@@ -80,17 +84,19 @@ class Communicator {
 
   /// The message of the last error that every rank is known to have thrown.
   std::string shared_error;
-  /// What carries exchanges of device tensors. It sets this itself.
+  /// Carries the exchanges of device tensors. A DeviceLink sets this while it exists.
   DeviceLink* device_link = nullptr;
 
  private:
   struct Flight {
     std::string name;
-    std::string_view lane;  // In the timeline; empty if it only receives.
+    std::string_view lane;  // The timeline's track, or empty if the exchange only receives.
     double started_at;
-    std::vector<std::pair<Index, std::unique_ptr<Transfer>>> transfers{};  // With their peers.
+    /// Each transfer, with its peer's rank.
+    std::vector<std::pair<Index, std::unique_ptr<Transfer>>> transfers{};
     std::size_t finished = 0;
-    std::function<void()> finish{};  // What is left for the caller's wait.
+    /// The work that `Pending::wait` does last, on the caller's thread.
+    std::function<void()> finish{};
   };
 
   void start_on_host(const Exchange& exchange, const std::shared_ptr<Flight>& flight);
@@ -106,7 +112,7 @@ class Communicator {
   Index bytes_sent_ = 0;
   std::atomic<double> timeout_ = kDefaultTimeout;
 
-  std::mutex mutex_;  // For the transport, and all below.
+  std::mutex mutex_;  // Guards the transport, and the members below.
   std::condition_variable wake_;
   std::unique_ptr<Timeline> timeline_;
   std::list<std::shared_ptr<Flight>> flights_;

@@ -118,8 +118,9 @@ void DeviceLink::check() {
                   posted_.front().name, comm_.timeout()));
 }
 
-// The host may be blocked in any call to CUDA, so only another thread can end a stall. The failure
-// is recorded first: what the streams then finish is void, and the next exchange throws.
+// The watchdog thread. The host may be blocked in any call to CUDA, so only another thread can end
+// a stall. It records the failure before aborting: what the streams then finish is undefined, and
+// the next exchange must throw.
 void DeviceLink::watch(const std::stop_token& stop) {
   std::mutex mutex;
   std::unique_lock lock(mutex);

@@ -7,7 +7,7 @@
 
 namespace turnout {
 
-/// By channel, the ranks that this one exchanges with. Each of them must name this one too.
+/// For each channel, the ranks that this one exchanges with. Each of them must name this one too.
 using ChannelPeers = std::map<Channel, std::vector<Index>>;
 
 /// How ranks' GPUs reach each other.
@@ -16,23 +16,26 @@ enum class PeerAccess : std::uint8_t {
   one_device,  // The ranks are threads on one GPU, which NCCL refuses.
 };
 
-/// While it exists, it carries a communicator's exchanges of device tensors. Each channel has a
-/// stream and a PeerGroup, so that its exchanges overlap with kernels and with other channels'.
+/// While it exists, it carries a communicator's exchanges of device tensors; control messages stay
+/// on the host. An exchange is one NCCL group of sends and receives. Each channel has its own
+/// stream and NCCL communicator, so that its exchanges overlap with kernels and with other
+/// channels'. NCCL's reductions are not used, because they choose their own order of summation.
 ///
-/// A posted transfer is a kernel that spins until its peer's runs, and CUDA may serialise any two
-/// streams. So all ranks must start their exchanges in an order that would finish even if each
-/// blocked the host until it was done.
+/// A posted transfer is a kernel that holds SMs until its peer's runs, and CUDA may serialise any
+/// two streams. So all ranks must start their exchanges in an order that would finish even if each
+/// blocked the host until it was done. For pipeline stages, schedule/transfer_order.h finds one.
 class DeviceLink {
  public:
-  /// Collective. It connects all the peers, so that no exchange later takes memory.
+  /// All ranks must construct it together. It connects all the peers at once, so that no later
+  /// exchange allocates memory.
   DeviceLink(Communicator& comm, Backend& backend, const ChannelPeers& peers, PeerAccess access);
   DeviceLink(const DeviceLink&) = delete;
   DeviceLink& operator=(const DeviceLink&) = delete;
-  /// It must go before the memory that messages are in.
+  /// It must be destroyed before the memory that its messages are in.
   ~DeviceLink();
 
-  /// The exchange runs after the kernels that are queued so far. The result makes later kernels
-  /// wait for it, and the host too if it has a readback.
+  /// Queues the exchange after the kernels that are queued so far. Calling the result makes later
+  /// kernels wait for the exchange, and the host too if it has a readback.
   std::function<void()> start(const Exchange& exchange, std::string_view timeline_lane);
 
  private:
@@ -57,7 +60,7 @@ class DeviceLink {
   Backend& backend_;
   std::shared_ptr<std::byte> greetings_;
   std::map<Channel, Lane> lanes_;
-  std::mutex mutex_;  // For `posted_`.
+  std::mutex mutex_;  // Guards `posted_`.
   std::deque<Posted> posted_;
   std::jthread watchdog_;
 };

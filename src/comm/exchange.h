@@ -9,27 +9,28 @@
 
 namespace turnout {
 
-/// Kinds of traffic. Between two ranks, the messages of one channel and lane are matched in the
-/// order in which they were started; those of different ones never meet.
+/// Kinds of traffic. Between two ranks, messages with the same channel and Exchange::lane are
+/// matched in the order in which they were started, and never match any others.
 enum class Channel : std::uint8_t { control, tokens, weights, gradients, forward, backward };
 
-/// Messages that start together and are waited for together. Every collective is one of these:
-/// slices travel straight to the rank that needs them, which adds them up in a fixed order.
+/// Messages that start together and are waited for together. Every collective (all-gather,
+/// reduce-scatter, all-to-all) is one of these: slices go straight to the rank that needs them,
+/// which does any reduction in a fixed order.
 struct Exchange {
-  std::string name{};  // For errors and traces.
+  std::string name{};  // Names the exchange in errors and traces.
   Channel channel = Channel::control;
   Index lane = 0;
   std::vector<Message> sends{}, receives{};
   /// Room for contiguous copies of the strided messages, if a DeviceLink carries them.
   Tensor staging{};
-  /// For counts that the host needs from other ranks. Once the messages have arrived, the first is
-  /// copied to the second, which is in pinned memory, and waiting for the exchange waits for that
-  /// alone.
+  /// An optional copy to the host, for counts that it needs from other ranks. Once the messages
+  /// have arrived, `first` is copied to `second`, which is pinned. The host then waits only for
+  /// that copy, and not for the compute stream.
   std::pair<Tensor, Tensor> readback{};
 
   bool empty() const { return sends.empty() && receives.empty(); }
 
-  /// Gives each message that `self` sends to itself, with where it goes.
+  /// Calls visit(from, to) for each message that rank `self` sends to itself.
   template <class Visit>
   void for_each_to_self(Index self, const Visit& visit) const {
     auto send = sends.begin();

@@ -10,8 +10,8 @@ struct HostShare {
   Index memory_bytes;
 };
 
-/// `threads` is what one process would take. The memory is the least of any rank's, so that all
-/// come to the same decisions.
+/// Divides the machine between its ranks, where one process alone would take `threads`. The memory
+/// is the least of any rank's, so that all come to the same decisions.
 HostShare share_of_host(Communicator& comm, int threads);
 
 }  // namespace turnout

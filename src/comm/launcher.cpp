@@ -10,7 +10,8 @@
 namespace turnout {
 namespace {
 
-// Innermost first: within a SLURM job, mpirun's tasks also inherit SLURM's variables.
+// The innermost launcher comes first: within a SLURM job, mpirun's tasks also inherit SLURM's
+// variables.
 constexpr std::array<std::pair<const char*, const char*>, 6> kCountAndRank{
     {{"OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK"},
      {"MV2_COMM_WORLD_SIZE", "MV2_COMM_WORLD_RANK"},

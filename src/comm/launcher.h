@@ -9,14 +9,14 @@ namespace turnout {
 
 constexpr std::string_view kTorchCount = "WORLD_SIZE";
 
-/// What the program that started this process says of it, in the environment.
+/// What the launcher (mpirun, srun or torchrun) says of this process in the environment.
 struct Launch {
-  std::string_view variable;  // That gave the count.
+  std::string_view variable;  // The environment variable that gave `tasks`.
   Index tasks, rank;
   bool is_batch_script = false;  // SLURM has allotted tasks, but not started them.
 };
 
-/// Nothing if the process was started alone.
+/// Returns nothing if the process was started alone.
 std::optional<Launch> find_launch();
 /// Refuses a launcher that gives this process a rank, but does not say of how many. Each process
 /// would take itself for the only one.

@@ -11,7 +11,7 @@
 namespace turnout {
 namespace {
 
-// UCX, which many MPIs load, takes SIGHUP for its own.
+// Restores the SIGHUP handler, which UCX, a library that many MPIs load, replaces.
 class KeptHangUp {
  public:
   KeptHangUp() { sigaction(SIGHUP, nullptr, &action_); }

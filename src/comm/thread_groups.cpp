@@ -13,7 +13,7 @@ struct Offer {
   std::shared_ptr<Event> ready, copied{};
 };
 
-using Link = std::pair<Index, Index>;  // From, and to.
+using Link = std::pair<Index, Index>;  // The sending rank and the receiving rank.
 
 struct Board {
   std::mutex mutex;

@@ -16,10 +16,10 @@ struct Parcel {
 
 struct Wires {
   std::mutex mutex;
-  // By sender, receiver and tag: those that only one end has started.
+  // The messages that only one end has started, by sender, receiver and tag.
   std::map<std::tuple<Index, Index, int>, std::deque<std::shared_ptr<Parcel>>> unmatched;
   std::exception_ptr first_error;
-  bool is_withdrawn = false;  // Nothing is copied any more.
+  bool is_withdrawn = false;  // Once this is set, no message is copied.
 
   void require_intact() const {
     if (first_error) throw std::runtime_error("another rank has failed");

@@ -5,9 +5,8 @@
 
 namespace turnout {
 
-/// Runs `work` on so many threads as ranks, with rank 0 on the caller's, and rethrows the first
-/// error. After an error, the others' transfers throw. A message is copied once both ends have
-/// started it.
+/// Runs `work` on `ranks` threads, with rank 0 on the caller's, and rethrows the first error. After
+/// an error, the others' transfers throw. A message is copied once both ends have started it.
 void run_on_threads(Index ranks, FunctionRef<void(Transport&)> work);
 
 }  // namespace turnout

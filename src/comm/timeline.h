@@ -10,7 +10,7 @@
 
 namespace turnout {
 
-/// What one rank did and when. Any thread may add to it.
+/// What one rank did and when, as spans on named tracks. Any thread may add to it.
 class Timeline {
  public:
   struct Span {
@@ -21,19 +21,19 @@ class Timeline {
 
   using Mark = std::shared_ptr<Event>;
 
-  /// One that ends now. `lane` must be a literal.
+  /// Adds a span that ends now. `track` must be a string literal.
   void add(std::string_view lane, std::string name, double start) {
     const std::scoped_lock lock(mutex_);
     entries_.push_back({{lane, std::move(name), start, now()}});
   }
 
-  /// One between two timed events.
+  /// Adds a span between two timed events.
   void add(std::string_view lane, std::string name, Mark start, Mark end) {
     const std::scoped_lock lock(mutex_);
     entries_.push_back({{lane, std::move(name), 0, 0}, std::move(start), std::move(end)});
   }
 
-  /// It waits for the events.
+  /// Returns the spans and clears them, after waiting for their events.
   std::vector<Span> take() {
     std::unique_lock lock(mutex_);
     std::vector<Entry> entries = std::exchange(entries_, {});

@@ -10,7 +10,8 @@ namespace turnout {
 class Transfer {
  public:
   virtual ~Transfer() = default;
-  /// Also moves messages along. It is not asked again after a yes.
+  /// Tests the transfer, which also makes progress. It must not be called again once it returns
+  /// true.
   virtual bool is_done() = 0;
 };
 
@@ -25,9 +26,9 @@ class Transport {
   virtual bool ranks_are_threads() const { return false; }
   virtual std::unique_ptr<Transfer> send(Index peer, int tag, const Tensor& data) = 0;
   virtual std::unique_ptr<Transfer> receive(Index peer, int tag, const Tensor& data) = 0;
-  /// Moves along what was reported as sent but is still queued.
+  /// Makes progress on sends that were reported as done but are still queued.
   virtual void progress() = 0;
-  /// Before this rank frees messages that are unfinished, for peers that would copy them.
+  /// Is called before this rank frees unfinished messages, so that no peer copies them afterwards.
   virtual void withdraw() {}
 
   /// Set once a rank has failed alone. Transfers may then point at freed memory, so no more calls

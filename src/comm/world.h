@@ -23,7 +23,7 @@ auto on_ranks(Transport* transport, const Work& work) {
   }
 }
 
-/// Whether the ranks have joined and are in step, so that an error in hand is also the others'.
+/// Whether the ranks have joined and are in step, so that an error being handled is every rank's.
 bool is_world_in_step();
 
 }  // namespace turnout

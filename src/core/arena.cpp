@@ -13,7 +13,7 @@ namespace {
 
 constexpr Index kSmallestBlock = Index{32} << 20;
 
-// Only for memory that kernels on the host use.
+// Has AddressSanitizer report any access to the gap after a buffer in host memory.
 void fence([[maybe_unused]] std::byte* data, [[maybe_unused]] Index bytes,
            [[maybe_unused]] Index footprint) {
 #ifdef __SANITIZE_ADDRESS__

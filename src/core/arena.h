@@ -34,11 +34,11 @@ class Arena {
 
   Tensor allocate(std::string_view name, DType dtype, const Shape& shape);
   void clear() { release_from(0); }
-  /// Takes `bytes` in one piece. Past them, the arena grows as it is used.
+  /// Allocates `bytes` as one block. If more is needed later, the arena grows.
   void reserve(Index bytes);
-  /// As `reserve`, in memory that the caller owns.
+  /// Like `reserve`, but uses memory that the caller owns.
   void borrow(void* data, Index bytes);
-  /// Without growing.
+  /// Whether a buffer of `bytes` fits without growing the arena.
   bool has_room_for(Index bytes) const;
   Index peak_bytes() const { return peak_; }
   /// For tests: fills each later buffer with NaN when it is handed out and when it is freed, so
@@ -47,7 +47,7 @@ class Arena {
 
  private:
   struct Block {
-    Index first, bytes;  // Positions in the stack.
+    Index first, bytes;  // `first` is the block's byte offset in the stack.
     std::shared_ptr<std::byte> data;
   };
 
@@ -61,7 +61,8 @@ class Arena {
   Index used_ = 0;
   Index peak_ = 0;
   bool poisoned_ = false;
-  std::vector<std::pair<Index, std::span<std::byte>>> to_poison_;  // With their positions.
+  /// Live buffers, each with its byte offset in the stack.
+  std::vector<std::pair<Index, std::span<std::byte>>> to_poison_;
 };
 
 }  // namespace turnout

@@ -12,7 +12,7 @@ struct CgroupLimits {
   Index cores = std::numeric_limits<Index>::max();
   Index memory_bytes = std::numeric_limits<Index>::max();
 
-  /// `root` holds proc/ and sys/.
+  /// Reads proc/ and sys/ under `root`, which tests replace.
   static CgroupLimits read(const std::filesystem::path& root = "/");
 };
 

@@ -21,7 +21,7 @@ void require(bool condition, fmt::format_string<Args...> message, Args&&... args
   if (!condition) refuse(message, std::forward<Args>(args)...);
 }
 
-/// Checks an invariant that only a fault in turnout can break.
+/// Checks an invariant that only a bug in turnout can break.
 inline void expect(bool condition, std::source_location at = std::source_location::current()) {
   if (!condition) {
     throw std::logic_error(fmt::format("internal error at {}:{}", at.file_name(), at.line()));

@@ -1,7 +1,7 @@
 #pragma once
 
-/// For a function in a header that GPU kernels call too, and that <cmath> keeps from being
-/// constexpr.
+/// Marks a function that both the host and GPU kernels call, and that cannot be constexpr because
+/// it uses <cmath>.
 #ifdef __CUDACC__
 #define TURNOUT_HOST_DEVICE __host__ __device__ inline
 #else

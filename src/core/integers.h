@@ -5,13 +5,14 @@
 
 namespace turnout {
 
-/// Every size, offset and count: rows times width passes 2^31 in real models.
+/// The type of every size, offset and count. Rows times width passes 2^31 in real models.
 using Index = std::int64_t;
 
 constexpr Index ceil_div(Index value, Index divisor) { return (value + divisor - 1) / divisor; }
 constexpr Index round_up(Index value, Index unit) { return ceil_div(value, unit) * unit; }
 
-/// The size of the fewest near-equal pieces, each a multiple of `unit` and about `most` at most.
+/// The piece size that cuts `total` into the fewest near-equal pieces of at most `most`, rounded up
+/// to a multiple of `unit`.
 constexpr Index even_piece(Index total, Index most, Index unit) {
   return total == 0 ? unit : round_up(ceil_div(total, ceil_div(total, most)), unit);
 }

@@ -3,7 +3,7 @@
 #include <functional>
 #include <stdexcept>
 
-// Giving up long work that has no steps to stop between: tokenising, hashing, loading, converting.
+// Cancels long work that has no steps to stop between: tokenising, hashing, loading, converting.
 
 namespace turnout {
 
@@ -12,7 +12,7 @@ class Interrupted : public std::runtime_error {
   Interrupted() : std::runtime_error("it was stopped before it had finished") {}
 };
 
-/// While this lives, `check_interruption` on its thread asks `is_wanted`, and the scopes around it.
+/// While this lives, `check_interruption` on the same thread calls `is_wanted`. Scopes nest.
 class InterruptionScope {
  public:
   explicit InterruptionScope(std::function<bool()> is_wanted);
@@ -20,7 +20,7 @@ class InterruptionScope {
   InterruptionScope& operator=(const InterruptionScope&) = delete;
   ~InterruptionScope();
 
-  /// Whether its own function has caused an Interrupted.
+  /// Whether this scope's `is_wanted`, and not another's, has caused an Interrupted.
   bool has_interrupted() const { return has_interrupted_; }
 
  private:
@@ -31,8 +31,8 @@ class InterruptionScope {
   bool has_interrupted_ = false;
 };
 
-/// Throws Interrupted if a scope wants that. Outside any scope it does nothing, so that a
-/// checkpoint is always finished.
+/// Throws Interrupted if any enclosing scope's `is_wanted` returns true. Outside any scope it does
+/// nothing, so that a checkpoint is always finished.
 void check_interruption();
 
 }  // namespace turnout

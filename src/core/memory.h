@@ -13,7 +13,7 @@ class Memory {
  public:
   struct Traits {
     Device device = Device::cpu;
-    Index alignment = 64;  // Of every buffer, in bytes.
+    Index alignment = 64;  // Every buffer starts on a multiple of this many bytes.
     /// Whether pages cost nothing until they are written, so that reserving too much is free.
     bool overcommits = true;
   };

@@ -21,11 +21,11 @@ class CounterRng {
   }
 
   constexpr std::uint64_t bits(Index index) const { return mix(key_, index); }
-  /// In [0, 1).
+  /// A uniform number in [0, 1).
   constexpr double uniform(Index index) const {
     return static_cast<double>(bits(index) >> 11) * 0x1p-53;
   }
-  /// Two independent standard normal numbers.
+  /// Two independent standard normal numbers, by the Box-Muller transform.
   TURNOUT_HOST_DEVICE std::pair<float, float> normal_pair(Index index) const {
     const std::uint64_t both = bits(index);
     const float above_zero = static_cast<float>((both >> 32) + 1) * 0x1p-32F;

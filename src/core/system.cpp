@@ -66,7 +66,8 @@ FileMapping::~FileMapping() {
 }
 
 bool FileMapping::copy(Index offset, Index bytes, void* target) const {
-  constexpr int kPopulateRead = 22;  // Since Linux 5.14, and not in older headers.
+  // MADV_POPULATE_READ, from Linux 5.14, which older headers lack.
+  constexpr int kPopulateRead = 22;
   // The system maps a whole aligned run of pages when one is touched.
   constexpr Index kRun = Index{2} << 20;
   const Index into_page = offset % sysconf(_SC_PAGESIZE);
@@ -154,7 +155,7 @@ std::string allowed_cores() { return status_field("Cpus_allowed:"); }
 
 bool has_arm_bf16() {
 #ifdef __aarch64__
-  // As numbers, because older headers lack the names.
+  // These are HWCAP bits, written as numbers because older headers lack their names.
   constexpr unsigned long kAesHalfDot = 1UL << 3 | 1UL << 10 | 1UL << 20, kBf16 = 1UL << 14;
   return (getauxval(AT_HWCAP) & kAesHalfDot) == kAesHalfDot && (getauxval(AT_HWCAP2) & kBf16) != 0;
 #else
@@ -164,7 +165,7 @@ bool has_arm_bf16() {
 
 bool request_amx() {
 #ifdef __x86_64__
-  // As numbers, because older headers lack the names.
+  // These are CPUID bits and arch_prctl codes, written as numbers because older headers lack them.
   constexpr unsigned kBf16Tiles = 1U << 22 | 1U << 24;
   constexpr long kRequestPermission = 0x1023, kTileData = 18;
   unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;

@@ -37,8 +37,8 @@ class FileMapping {
   FileMapping& operator=(const FileMapping&) = delete;
   ~FileMapping();
 
-  /// False if it is not mapped, or the pages cannot be read; touching those would kill the
-  /// process. They do not stay resident.
+  /// Copies a range of the file, and drops its pages from memory again. Returns false if the file
+  /// is not mapped or the pages cannot be read, where touching them would kill the process.
   bool copy(Index offset, Index bytes, void* target) const;
 
  private:
@@ -49,18 +49,18 @@ class FileMapping {
 /// Asks for huge pages within memory that another allocator gave, before it is first written.
 void prefer_huge_pages(void* data, Index bytes);
 
-/// A symbol of a library that this process has loaded, or of one that it needs; else null.
+/// Looks a symbol up in a library that is already loaded, or in its dependencies. Null if absent.
 void* find_loaded_symbol(const char* library, const char* name);
 
 /// Loads a library for good, and lets later ones see its symbols. Throws if that fails.
 void* load_symbol(const std::filesystem::path& library, const char* name);
-/// Of the program or library that this code is linked into.
+/// The folder of the program or shared library that this code is linked into.
 std::filesystem::path own_folder();
-/// A module of ours, in that folder, in its ../lib, or in the Python package that pip installed
-/// with the program. Empty if it was not built.
+/// Finds one of turnout's shared libraries in `own_folder()`, in its ../lib, or in the Python
+/// package that pip installed with the program. Empty if the library was not built.
 std::filesystem::path find_own_module(std::string_view file_name);
 
-/// As std::atexit, with the exit status.
+/// Like std::atexit, but the handler gets the exit status.
 void call_at_exit(void (*handler)(int status, void* unused));
 
 /// `cores`, or the cgroup's quota if that is lower.

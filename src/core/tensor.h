@@ -10,7 +10,7 @@
 
 namespace turnout {
 
-/// Where a tensor's elements live. Pinned memory is the host's.
+/// Where a tensor's elements live. Pinned host memory counts as `cpu`.
 enum class Device : std::uint8_t { cpu, cuda };
 
 class Shape {
@@ -54,7 +54,7 @@ class Tensor {
   const Shape& shape() const { return shape_; }
   int ndim() const { return shape_.ndim(); }
   Index size(int axis) const { return shape_[axis]; }
-  /// In elements.
+  /// Strides count elements, not bytes.
   Index stride(int axis) const { return strides_[axis]; }
   Index elements() const { return shape_.elements(); }
   Index bytes() const { return elements() * size_of(dtype_); }
@@ -70,7 +70,7 @@ class Tensor {
     return reinterpret_cast<T*>(data() + index * strides_[0] * size_of(dtype_));
   }
 
-  /// Drops the first axis.
+  /// The slice at `index` of the first axis, with that axis dropped.
   Tensor operator[](Index index) const;
   Tensor slice(int axis, Index first, Index count) const;
   /// Swaps the last two axes.
@@ -87,7 +87,7 @@ class Tensor {
   Device device_ = Device::cpu;
 };
 
-/// Between host views of one shape and type, whose last axes are contiguous.
+/// Copies between host views of the same shape and type, whose last axes are contiguous.
 void copy_on_host(const Tensor& from, const Tensor& to);
 
 }  // namespace turnout

@@ -6,15 +6,15 @@
 
 namespace turnout {
 
-/// What an expert does between its two projections: function(gate) · up, or if it is not gated,
-/// function(up).
+/// What an expert applies between its two projections: function(gate) · up if it is gated, as in
+/// SwiGLU, and otherwise function(up).
 struct Activation {
   enum class Function : std::uint8_t { silu, gelu, gelu_tanh, relu_squared };
 
   Function function = Function::silu;
   bool gated = true;
 
-  /// Pre-activations for each activation.
+  /// The first projection's output is this many times the expert's width: gate and up, or up alone.
   Index sides() const { return gated ? 2 : 1; }
 };
 

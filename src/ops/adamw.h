@@ -7,7 +7,8 @@
 
 namespace turnout {
 
-/// One parameter's contiguous tensors. All but `rounded` are f32.
+/// One parameter's contiguous tensors, all of one shape. `mean` and `square_mean` are Adam's first
+/// and second moments. All but `rounded` are f32.
 struct AdamWTensors {
   Tensor weight, gradient, mean, square_mean;
   Tensor rounded;  // A bf16 copy of the new weight; may be absent.
@@ -15,14 +16,14 @@ struct AdamWTensors {
 };
 
 struct AdamWStep {
-  Index number = 1;  // From 1.
+  Index number = 1;  // The first step is number 1.
   double learning_rate = 0, beta1 = 0, beta2 = 0, epsilon = 0, weight_decay = 0;
-  double gradient_scale = 1;  // From clipping.
+  double gradient_scale = 1;  // Gradient clipping's factor.
 
   AdamWFactors factors(bool decays) const;
 };
 
-/// PyTorch's AdamW, in one pass over memory.
+/// PyTorch's AdamW, fused into one pass over memory. AdamWFactors gives the formula.
 void adamw_update(Context& context, std::span<const AdamWTensors> parameters,
                   const AdamWStep& step);
 

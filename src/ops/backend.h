@@ -7,23 +7,24 @@
 
 #include "core/memory.h"
 
-// The seam between the engine and a device. Work on a stream runs in order, at any time after the
-// call that queued it. The CPU is the case in which that time is during the call.
+// The interface between the engine and a device. As in CUDA, work on a stream runs in order, at any
+// time after the call that queued it. The CPU's streams run it during that call.
 
 namespace turnout {
 
 struct Kernels;
 
-/// A point in a stream.
+/// A point in a stream, like a CUDA event.
 class Event {
  public:
   virtual ~Event() = default;
 
-  /// Any thread may ask.
+  /// Does not block, and may be called from any thread.
   virtual bool is_done() = 0;
-  /// Blocks the host.
+  /// Blocks the host until the stream has reached the event.
   virtual void wait() = 0;
-  /// When the stream reached it, on the clock of `now()`. It waits, and must be a timed event.
+  /// Waits for the event, and returns when the stream reached it, on the clock of `now()`. It must
+  /// have been recorded with Timing::on.
   virtual double seconds() = 0;
 };
 
@@ -36,12 +37,13 @@ class Stream {
   virtual std::shared_ptr<Event> record(Timing timing) = 0;
   /// Later work on this stream waits for the event. The host does not.
   virtual void wait(const Event& event) = 0;
-  /// Between views of one shape and type, whose last axes are contiguous. Either may be in pinned
-  /// memory, if both are contiguous.
+  /// Queues a copy between views of the same shape and type, whose last axes are contiguous. Either
+  /// may be in pinned memory, if both are contiguous.
   virtual void copy(const Tensor& from, const Tensor& to) = 0;
 };
 
-/// Both ends give the same shape and type; their strides may differ. The last axis is contiguous.
+/// A tensor to send to rank `peer`, or to receive from it. Both ends give the same shape and type;
+/// their strides may differ. The last axis is contiguous.
 struct Message {
   Index peer;
   Tensor data;
@@ -60,11 +62,11 @@ class PeerGroup {
                         Stream& stream) = 0;
   /// Throws if a transfer has failed. Any thread may call this and `abort`.
   virtual void check() = 0;
-  /// Ends what is in flight, so that the streams drain. Their results are void.
+  /// Cancels the transfers in flight, so that the streams drain. What they received is undefined.
   virtual void abort() = 0;
 };
 
-/// Memory, streams and kernels. It serves the thread that made it.
+/// A device's memory, streams and kernels. Only the thread that made it may use it.
 class Backend {
  public:
   Backend() = default;
@@ -72,24 +74,25 @@ class Backend {
   Backend& operator=(const Backend&) = delete;
   virtual ~Backend() = default;
 
-  /// For the user, as "avx2 with 8 threads" or "cuda:0 (NVIDIA H100 80GB HBM3)".
+  /// Describes the device to the user, as "avx2 with 8 threads" or "cuda:0 (NVIDIA H100 80GB
+  /// HBM3)".
   virtual std::string description(int threads) const = 0;
   virtual const Kernels& kernels() const = 0;
 
-  /// What kernels read and write. The host may not.
+  /// Device memory, which kernels read and write and the host may not touch.
   virtual Memory& memory() = 0;
-  /// What the host reads and writes, and streams copy to and from.
+  /// Host memory that streams can copy to and from.
   virtual Memory& pinned_memory() = 0;
 
-  /// The one that kernels run on.
+  /// The compute stream, on which kernels run.
   virtual Stream& stream() = 0;
-  /// For communication, which takes precedence over kernels.
+  /// Makes a stream for communication, which has priority over the compute stream.
   virtual std::unique_ptr<Stream> new_stream() = 0;
   /// Waits for `stream()`, and throws if a kernel has met a bad id or offset.
   virtual void synchronize() = 0;
 
-  // Between any contiguous host memory and `memory()`, in the order of `stream()`. The host's side
-  // is finished with on return, so a download waits.
+  // These copy between any contiguous host memory and `memory()`, in order with `stream()`. The
+  // host's buffer is free again on return, so a download waits for the stream.
   virtual void upload(const Tensor& from, const Tensor& to) = 0;
   virtual void download(const Tensor& from, const Tensor& to) = 0;
 

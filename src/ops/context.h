@@ -21,16 +21,16 @@ class Context {
 
   Backend& backend() const { return *backend_; }
   const std::shared_ptr<Backend>& shared_backend() const { return backend_; }
-  /// The host's.
+  /// The number of host threads that kernels may use.
   int threads() const { return threads_; }
   void set_threads(int threads) { threads_ = threads; }
   bool is_dry_run() const { return mode_ == Mode::dry_run; }
   Arena& workspace() { return workspace_; }
 
-  /// In the memory that kernels use.
+  /// Makes an arena in device memory, which is a dry run's if this context is.
   Arena new_arena() const { return Arena(backend_->memory(), mode_); }
   Arena new_pinned_arena() const { return Arena(backend_->pinned_memory(), mode_); }
-  /// On the same back end, with an empty workspace.
+  /// Makes another context on the same back end, with an empty workspace.
   Context in_mode(Mode mode) const { return {backend_, threads_, mode}; }
 
  private:

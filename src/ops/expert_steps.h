@@ -5,16 +5,16 @@
 #include "ops/experts.h"
 #include "ops/gemm.h"
 
-// The seam between the expert layer's logic, which is in experts.cpp, and a device.
+// The interface between the expert layer's logic, which is in experts.cpp, and a back end.
 
 namespace turnout {
 
-/// Whether the device multiplies a dense layer's tokens as they stand, and ignores its plan.
+/// Whether this is a dense layer on a GPU, which needs no permutation and takes dense GEMMs.
 bool skips_routing(const ExpertBatch& batch);
-/// `d_out` with a row for each route, once the input gradient has begun.
+/// `d_out` permuted to a row for each route. It is valid once experts_backward_input has begun.
 RowSource routed_d_out(const ExpertBatch& batch, const ExpertDeltas& deltas);
 
-/// A call's arguments, and their checked sizes.
+/// The arguments of one call of the expert layer, and their checked sizes.
 struct ExpertCall {
   ExpertCall(Context& its_context, const ExpertWeights& its_weights, const ExpertBatch& its_batch);
 
@@ -30,7 +30,8 @@ struct ExpertCall {
   RowSource routed_input_;
 };
 
-/// A device may fuse within each of these. An adapter's low-rank rows are filled before them.
+/// The steps of the expert layer that each back end implements, and may fuse internally. The caller
+/// fills an adapter's low-rank rows before the step that reads them.
 class ExpertSteps {
  public:
   ExpertSteps() = default;
@@ -38,22 +39,26 @@ class ExpertSteps {
   ExpertSteps& operator=(const ExpertSteps&) = delete;
   virtual ~ExpertSteps() = default;
 
-  /// Copies picked rows. Only a device whose products cannot follow picks is asked to.
+  /// Permutes: out[i] = source.matrix[source.picks[i]]. It is called only on a back end whose GEMMs
+  /// cannot gather their rows.
   virtual void gather(const RowSource& /*source*/, const Tensor& /*out*/) const {}
-  /// out = factor · each row times its expert's projection.
+  /// A grouped GEMM, for each row and its expert e:
+  ///   out = factor · (input · weight[e]ᵀ + low_rank · lora_b[e]ᵀ)
   virtual void project(const RowSource& input, const Projection& projection, const Tensor& low_rank,
                        const Tensor& out, float factor) const = 0;
-  /// From the tokens, times the routes' weights. Saves the pre-activations that fit.
+  /// activations [rows, width] = route weight · activation(input · gate_upᵀ). It also saves the
+  /// pre-activations of the first `saved_rows` rows.
   virtual void activate(const Tensor& activations) const = 0;
-  /// The same values, from what was saved.
+  /// Computes the same activations again, from the saved pre-activations where there are any.
   virtual void restore_activations(const Tensor& activations) const = 0;
-  /// From `deltas.d_out`, fills its pre-activations' gradient and its activations.
+  /// The backward pass through the down projection and the activation. From `deltas.d_out`, it
+  /// fills `deltas.d_preactivations`, `deltas.activations` and `d_route_weights`.
   virtual void differentiate(const ExpertDeltas& deltas, const Tensor& d_route_weights) const = 0;
-  /// out = for each token, the sum of its routes' rows, in order of choice.
+  /// Unpermutes: each token's row of `out` is the sum of its routes' `rows`, in order of choice.
   virtual void combine(const Tensor& rows, const Tensor& out) const = 0;
 };
 
-/// Those of the call's back end.
+/// Returns the steps of the call's back end.
 std::unique_ptr<ExpertSteps> expert_steps(const ExpertCall& call);
 
 }  // namespace turnout

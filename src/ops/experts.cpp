@@ -9,7 +9,7 @@
 namespace turnout {
 namespace {
 
-// The CPU's products pick rows as they go. A GPU's read whole matrices.
+// The CPU's GEMMs gather rows as they read them. A GPU's need a permuted copy.
 bool multiplies_whole_matrices(const ExpertBatch& batch) {
   return batch.plan.offsets.device() == Device::cuda;
 }
@@ -23,7 +23,7 @@ RowSource by_row(const ExpertBatch& batch, const Tensor& by_token) {
   return {by_token, batch.plan.row_token, batch.plan.route_row};
 }
 
-// What the two directions share.
+// The steps that the forward and backward passes share.
 class Layer : public ExpertCall {
  public:
   Layer(Context& its_context, const ExpertWeights& its_weights, const ExpertBatch& its_batch)
@@ -33,8 +33,8 @@ class Layer : public ExpertCall {
     return context.workspace().allocate(name, batch.preactivations.dtype(), {rows, columns});
   }
 
-  // Where rows are copied, one copy of the tokens serves every product of a call. Its room is
-  // taken even if none reads them, since the last product's output goes there afterwards.
+  // On a GPU, one permuted copy of the tokens serves every GEMM of a call. It is allocated even if
+  // no GEMM reads it, because the last GEMM's output reuses the buffer.
   void gather_input(bool is_read) {
     if (!copies_rows(batch)) return;
     token_rows_ =
@@ -44,7 +44,7 @@ class Layer : public ExpertCall {
     routed_input_ = {token_rows_};
   }
 
-  // Fills `low_rank`, if there is an adapter.
+  // If there is an adapter, low_rank = lora_scale · input · lora_aᵀ.
   void reduce_rank(const RowSource& input, const Projection& projection,
                    const Tensor& low_rank) const {
     if (projection.lora_a)
@@ -66,13 +66,14 @@ class Layer : public ExpertCall {
   Tensor token_rows_;
 };
 
-// The rows on one side of a projection, and on that side of its adapter.
+// A projection's input or output gradient, and the low-rank rows that are computed from it.
 struct ProjectionSide {
   RowSource rows;
   Tensor low_rank;
 };
 
-// Both low-rank sides already carry the adapter's scale.
+// Both low-rank operands already carry the adapter's scale:
+//   d_weight = d_outᵀ · input;  d_lora_a = d_low_rankᵀ · input;  d_lora_b = d_outᵀ · low_rank
 void projection_gradients(Context& context, const ExpertBatch& batch, const ProjectionSide& d_out,
                           const ProjectionSide& input, const Projection& gradients, Write write) {
   const auto gradient = [&](const RowSource& left, const RowSource& right, const Tensor& out) {
@@ -215,7 +216,7 @@ void experts_backward_weights(Context& context, const ExpertBatch& batch,
   const Arena::Scope scope(context.workspace());
   const Projection& gate_up = gradients.gate_up;
   RowSource input = by_row(batch, batch.input);
-  // Each of the two products would make a copy of its own.
+  // Permute the tokens once here, or each of the two GEMMs would make a copy of its own.
   if (copies_rows(batch) && gate_up.weight && gate_up.lora_a && batch.input.is_contiguous()) {
     input = {context.workspace().allocate("experts.tokens", batch.input.dtype(),
                                           {batch.plan.rows(), batch.input.size(1)})};

@@ -2,7 +2,8 @@
 
 #include "ops/context.h"
 
-// Matrix products. Operands are f32 or bf16, as stored or transposed; sums are always f32.
+// Dense and grouped GEMMs. Operands are f32 or bf16, as stored or transposed, and accumulation is
+// always in f32.
 //
 // `offsets` is i64 [groups + 1], starts at 0 and never falls. Group g owns rows offsets[g] up to
 // offsets[g + 1]. Rows past the last group are never read.
@@ -21,12 +22,12 @@ void grouped_forward(Context& context, const Tensor& input, const Tensor& weight
 void grouped_input_gradient(Context& context, const Tensor& d_out, const Tensor& weights,
                             const Tensor& offsets, const Tensor& d_input);
 
-/// Rows of a matrix, taken in order or through a list.
+/// The rows of a matrix, taken in order or gathered through the indices in `picks`.
 struct RowSource {
   Tensor matrix;
-  Tensor picks{};  // i64 [rows], each a row of `matrix`. The caller vouches for their range.
-  /// Optionally the inverse of `picks` over the rows that groups have: i64 [rows of `matrix`, any],
-  /// filled up with -1. A device that copies the rows then reads each only once.
+  Tensor picks{};  // i64 [rows], each a row of `matrix`. Their range is not checked.
+  /// Optionally the inverse of `picks`: i64 [rows of `matrix`, any], listing the positions that
+  /// pick each row, padded with -1. With it, a GPU's permutation reads each row only once.
   Tensor places{};
 };
 

@@ -13,7 +13,7 @@ struct Projection {
   float lora_scale = 1;
 };
 
-/// The projection that takes its output's gradient to its input's.
+/// The transposed projection, which maps the output's gradient to the input's.
 Projection transposed(const Projection& projection);
 
 /// out [rows, out] = input · projectionᵀ + bias, for a projection of one expert. With an adapter,
@@ -21,7 +21,7 @@ Projection transposed(const Projection& projection);
 void project(Context& context, const Projection& projection, const Tensor& bias,
              const Tensor& input, const Tensor& low_rank, const Tensor& out, Write write);
 
-/// The gradient of that bias.
+/// The gradient of `project`'s bias: d_bias [out] (+)= the sum of the rows of d_out [rows, out].
 void sum_columns(Context& context, const Tensor& d_out, const Tensor& d_bias, Write write);
 
 }  // namespace turnout

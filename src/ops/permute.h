@@ -2,8 +2,8 @@
 
 #include "ops/context.h"
 
-// Packing tokens for other ranks' experts, and adding up what comes back. Rank r of a group has
-// the experts from r · experts_per_rank on.
+// Permuting tokens for expert parallelism's all-to-all, and unpermuting what comes back. Rank r of
+// a group has the experts from r · experts_per_rank on.
 
 namespace turnout {
 
@@ -17,11 +17,11 @@ void find_destinations(Context& context, const Tensor& chosen, Index experts_per
 /// Renumbers `chosen` from expert `first`. Routes to any but the next `count` become -1.
 void keep_own_routes(Context& context, const Tensor& chosen, Index first, Index count);
 
-/// out[i] = input[picks[i]], for matrices of any one type.
+/// Permutes: out[i] = input[picks[i]], for matrices of any one type.
 void gather_rows(Context& context, const Tensor& input, const Tensor& picks, const Tensor& out);
 
-/// For each row of `out`, sums in f32 and in order the `rows` that its row of i64 `picks` names.
-/// -1 names none.
+/// Unpermutes: out[i] (+)= Σ over j of rows[picks[i, j]], summed in f32 and in order of j. `picks`
+/// is i64 [rows of `out`, any], and an entry of -1 adds nothing.
 void sum_rows(Context& context, const Tensor& rows, const Tensor& picks, const Tensor& out,
               Write write = Write::overwrite);
 

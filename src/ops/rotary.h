@@ -4,7 +4,9 @@
 
 #include "ops/context.h"
 
-// The rotary position embedding. Heads are [tokens, heads, head_dim].
+// RoPE, the rotary position embedding, on heads of shape [tokens, heads, head_dim]. Pair i of a
+// head's elements is rotated by the angle a = position · frequencies[i]:
+//   (x, y) -> (x cos a - y sin a, y cos a + x sin a)
 
 namespace turnout {
 
@@ -13,10 +15,11 @@ namespace turnout {
 void fill_rotary_table(Context& context, std::span<const float> frequencies, float amplitude,
                        const Tensor& table);
 
-/// RMSNorm over each head, if there is a weight, then the rotation of the head's two halves.
+/// RMSNorm over each head (QK-norm) if there is a weight, and then RoPE, which pairs element i with
+/// element i + head_dim / 2.
 struct HeadRotation {
   Tensor weight;     // f32 [head_dim]
-  Tensor table;      // From fill_rotary_table.
+  Tensor table;      // f32 [positions, head_dim], from fill_rotary_table
   Tensor positions;  // i64 [tokens], each a row of the table
   float epsilon = 0;
 };
@@ -30,11 +33,12 @@ void rotate_heads_backward(Context& context, const HeadRotation& rotation, const
                            const Tensor& d_out, const Tensor& d_input, const Tensor& d_weight,
                            Write write);
 
-/// Which elements of a head turn together.
+/// Which elements RoPE pairs: i and i + head_dim / 2 (GPT-NeoX), or 2i and 2i + 1 (interleaved).
 enum class Pairing : std::uint8_t { halves, neighbours };
 enum class Turn : std::uint8_t { forward, back };
 
-/// In place and with no norm, for the ends of wider heads. Turning back gives the gradient.
+/// RoPE in place and with no norm, for a slice of wider heads, as in MLA. Turn::back rotates by the
+/// opposite angle, which is the backward pass.
 void rotate_in_place(Context& context, const HeadRotation& rotation, Pairing pairing, Turn turn,
                      const Tensor& heads);
 

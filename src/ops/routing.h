@@ -4,20 +4,23 @@
 #include "ops/context.h"
 #include "ops/routing_options.h"
 
-// The gate: from logits to routes, their weights, and two losses.
+// The router, from its logits [tokens, experts] on. Without options:
+//   scores = softmax or sigmoid of the logits;  chosen = the top_k experts by score + bias
+//   weights = scale · the chosen scores, divided by their sum if `normalize` is set
 
 namespace turnout {
 
-/// Names a gate's random numbers. They depend on nothing else, so a recomputation repeats them.
+/// The seed and position of a router's random numbers. They depend on nothing else, so activation
+/// recomputation repeats them.
 struct RoutingRng {
   std::uint64_t seed = 0;
   Index step = 0, layer = 0;
-  Index first_token = 0;  // Of this call, among all those of the step.
-  /// i64 [1], in the place of `seed` for a caller that has it on the device.
+  Index first_token = 0;  // The index of this call's first token among all those of the step.
+  /// i64 [1]. If present it replaces `seed`, for a caller whose seed is on the device.
   Tensor seed_tensor{};
 
   std::string name_of(std::string_view purpose) const;
-  /// For the host, which must be able to read any `seed_tensor`.
+  /// Returns the generator for one purpose. The host must be able to read any `seed_tensor`.
   CounterRng stream(std::string_view purpose) const;
 };
 
@@ -26,15 +29,16 @@ struct RoutingInputs {
   Index sequence_length;     // At least 1. The last sequence may be shorter.
   Tensor mask{};             // i64 [tokens]: 0 for padding, whose logits are not read. Optional.
   Tensor bias{};             // f32 [experts], added to the scores for selection only. Optional.
-  Tensor previous_counts{};  // i64 [experts], for the whole-batch balance loss.
+  Tensor previous_counts{};  // i64 [experts]: the last step's loads, for BalanceLoss::batch
   RoutingRng draws{};
 };
 
-/// The balance loss is 1 at perfect balance. The z-loss is the mean square of the logits'
-/// log-sum-exp.
+/// The two auxiliary losses. With f an expert's share of the routes, and p its mean probability:
+///   balance loss = experts · Σ f · p, which is 1 at perfect balance
+///   z-loss = the mean over the tokens of  logsumexp(logits)²
 enum RouterLoss : std::uint8_t { kBalanceLoss, kZLoss, kRouterLosses };
 
-/// What a gate measured. Each call overwrites it.
+/// A router's losses and expert loads. Each call overwrites them.
 struct RoutingReport {
   Tensor losses;   // f32 [kRouterLosses]
   Tensor counts;   // i64 [experts]: routes that asked for each, before any were dropped
@@ -44,8 +48,9 @@ struct RoutingReport {
 struct Routing {
   Tensor chosen;    // i64 [tokens, top_k], best first, ties to the lower expert; -1 for no route
   Tensor weights;   // f32 [tokens, top_k]; 0 for no route
-  Tensor selected;  // As `chosen`, before any were dropped.
-  /// f32 [1 or sequences, experts]: the balance loss's gradient by a token's probabilities.
+  Tensor selected;  // `chosen` as it was before any routes were dropped
+  /// f32 [1 or sequences, experts]: the balance loss's gradient with respect to a token's
+  /// probabilities.
   Tensor aux_gradient;
 
   static Routing allocate(Arena& arena, const RoutingOptions& options, const RoutingInputs& inputs);
@@ -58,11 +63,16 @@ struct RoutingGradients {
   Tensor weights;  // f32 [tokens, top_k]
   float balance_loss = 0;
   float z_loss = 0;
-  /// f32 [kRouterLosses], in the place of those two for a caller that has them on the device.
+  /// f32 [kRouterLosses]. If present it replaces `balance_loss` and `z_loss`, for a caller that has
+  /// those gradients on the device.
   Tensor losses{};
 };
 
-/// Of `inputs` it needs the logits, the sequence length and the draws.
+/// Overwrites f32 `d_logits` [tokens, experts]. From `inputs` it reads only the logits, the
+/// sequence length and the draws. With u the gradient with respect to the logarithm of each score
+/// s:
+///   d_logits = u - s · Σu for a softmax, or u · (1 - s) for a sigmoid
+/// The z-loss adds 2 · d_z_loss · logsumexp(logits) · softmax(logits) / tokens.
 void route_backward(Context& context, const RoutingOptions& options, const RoutingInputs& inputs,
                     const Routing& routing, const RoutingGradients& gradients,
                     const Tensor& d_logits);

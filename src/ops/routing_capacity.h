@@ -6,12 +6,12 @@
 #include "core/host_device.h"
 #include "ops/routing_options.h"
 
-// Which routes a gate drops. Every back end does this arithmetic with the same source.
+// Which routes a router drops when an expert is over capacity. All back ends share this source.
 
 namespace turnout {
 
-/// The routes that each expert may take from so many tokens. Where the exact product is a whole
-/// number, each system's arithmetic may be one step off it.
+/// An expert's capacity in routes: about capacity_factor · tokens · top_k / experts. Each preset
+/// rounds as its system does, which can differ by one step where that is a whole number.
 TURNOUT_HOST_DEVICE Index capacity_of(const RoutingOptions& options, Index tokens, Index experts) {
   const double factor = options.capacity_factor;
   if (std::isinf(factor) || tokens == 0) return tokens;
@@ -36,11 +36,13 @@ TURNOUT_HOST_DEVICE Index capacity_of(const RoutingOptions& options, Index token
   return std::max(options.min_capacity, static_cast<Index>(std::min(slots, count)));
 }
 
-/// Scores are not negative, so their bits are in their order. Unlike floats, NaN's are ordered too.
+/// A sort key that puts the largest score first. Scores are not negative, so their bits are in the
+/// same order as their values, and unlike floats the bits of a NaN are ordered too.
 constexpr std::uint64_t largest_first(float score) { return ~std::bit_cast<std::uint32_t>(score); }
 
-/// Of a token's route at `rank`, from the scores of all its routes. At a full expert the smallest
-/// keys survive, and among equal keys the earliest routes. The random policy draws its keys.
+/// The priority of a token's choice number `rank`, given its top_k `scores`. At a full expert the
+/// smallest keys survive, and among equal keys the earliest routes. The random policy draws its
+/// keys instead.
 constexpr std::uint64_t claim_key(const RoutingOptions& options, const float* scores, Index rank) {
   using enum RoutingOptions::DropPolicy;
   const float* const end = scores + options.top_k;

@@ -7,7 +7,7 @@
 
 namespace turnout {
 
-/// Every gate is one value of this. nn/moe/router_options.h makes and checks them, and
+/// The options that describe any router. nn/moe/router_options.h makes and checks them, and
 /// docs/routing.md gives their meanings.
 struct RoutingOptions {
   enum class Score : std::uint8_t { softmax, sigmoid };
@@ -15,7 +15,7 @@ struct RoutingOptions {
   enum class BalanceLoss : std::uint8_t { all_choices, first_choice, sequence, batch };
   enum class Noise : std::uint8_t { none, gumbel_first, gumbel_second, gaussian };
   enum class Force : std::uint8_t { none, balance, collapse };
-  /// The gate needs it only because each system rounds a capacity in its own way.
+  /// The kernels need the preset only because each system rounds a capacity in its own way.
   enum class Preset : std::uint8_t { none, deepspeed, tutel, megatron };
 
   Index top_k = 1;
@@ -38,7 +38,7 @@ struct RoutingOptions {
 
   BalanceLoss balance_loss = BalanceLoss::all_choices;
   bool balances_plain_top_k =
-      false;  // The loss counts what bias and groups would not have changed.
+      false;  // If set, the balance loss counts the top_k scores, ignoring the bias and the groups.
 };
 
 }  // namespace turnout

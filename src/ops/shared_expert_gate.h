@@ -2,8 +2,8 @@
 
 #include "ops/context.h"
 
-// Learned shares for a shared expert. They go into route weights, so the experts' outputs need not
-// be kept.
+// Learned weights for a shared expert. They are folded into the route weights, so the experts'
+// outputs need not be saved for the backward pass.
 
 namespace turnout {
 
@@ -12,7 +12,7 @@ namespace turnout {
 struct ResidualMix {
   Tensor logits;         // [tokens, 2], before the bias
   Tensor bias;           // [2]
-  Tensor route_weights;  // [tokens, top_k], from the gate
+  Tensor route_weights;  // [tokens, top_k], from the router
 };
 
 /// Route weights after mixing, or their gradients.
@@ -28,9 +28,9 @@ void mix_residual_forward(Context& context, const ResidualMix& mix, const MixedW
 void mix_residual_backward(Context& context, const ResidualMix& mix, const MixedWeights& d_out,
                            const ResidualMix& gradients, Write write);
 
-/// Qwen2-MoE's gate: replaces f32 logits [tokens, 1] by their sigmoid.
+/// Qwen2-MoE's shared expert gate: replaces f32 logits [tokens, 1] by their sigmoid.
 void gate_shared_forward(Context& context, const Tensor& logits);
-/// Replaces the gradient of those shares by that of the logits.
+/// The sigmoid's backward pass, in place: gradient [tokens, 1] *= shares · (1 - shares).
 void gate_shared_backward(Context& context, const Tensor& shares, const Tensor& gradient);
 
 }  // namespace turnout

@@ -4,7 +4,7 @@
 
 #include "ops/context.h"
 
-// The two ends of a language model, where token ids meet a [vocabulary, hidden] matrix.
+// The embedding and the LM head, each a [vocabulary, hidden] matrix.
 
 namespace turnout {
 
@@ -14,12 +14,13 @@ constexpr Index kNoTarget = -1;
 /// out [tokens, hidden] = table[ids].
 void embed_forward(Context& context, const Tensor& table, const Tensor& ids, const Tensor& out);
 
-/// Adds each row of `d_out` to its token's row, in token order. Row `frozen_id` gets nothing.
+/// d_table[ids[t]] += d_out[t], in token order. Row `frozen_id` gets nothing, like PyTorch's
+/// padding_idx.
 void embed_backward(Context& context, const Tensor& d_out, const Tensor& ids, Index frozen_id,
                     const Tensor& d_table, Write write);
 
 struct HeadGradients {
-  /// Neighbouring rows of the head.
+  /// A range of consecutive rows of the head's weight.
   struct Run {
     Index first, count;
   };
@@ -28,11 +29,12 @@ struct HeadGradients {
   Tensor input;     // [tokens, hidden]; absent when only the loss is wanted
   Tensor weight;    // [vocabulary, hidden]; may be absent
   Write write = Write::overwrite;
-  /// If there are any, `weight` is the gradient of only these rows, end to end.
+  /// If this is not empty, `weight` holds the gradient of only these rows, concatenated.
   std::span<const Run> runs{};
 };
 
-/// For back ends: a block's term of the gradient of those runs, d_logits[:, run]ᵀ · input.
+/// For back ends: writes d_logits[:, run]ᵀ · input for each of `gradients.runs`, from one block of
+/// tokens.
 void multiply_head_runs(Context& context, const Tensor& d_logits, const Tensor& input,
                         const HeadGradients& gradients, Write write);
 
@@ -43,14 +45,17 @@ struct Head {
 
 struct Targets {
   Tensor ids;  // i64 [tokens]
-  /// i64: the tokens whose id is not kNoTarget, rising. The host lists them, because their number
-  /// sizes the head's products.
+  /// i64: the indices of the tokens whose id is not kNoTarget, in rising order. The host lists
+  /// them, because their number sizes the head's GEMMs.
   Tensor scored;
 };
 
-/// Writes each token's cross-entropy to f32 `losses` [tokens]. A token with kNoTarget has 0, and
-/// costs nothing. The logits exist only for a block of tokens at a time, which is why the gradients
-/// are taken in the same call.
+/// The LM head fused with cross-entropy. For `input` [tokens, hidden] and f32 `losses` [tokens]:
+///   z = logit_scale · input · weightᵀ;  loss = logsumexp(z) - z[target]
+///   d = gradients.scale · logit_scale · (softmax(z) - onehot(target))
+///   d_input = d · weight;  d_weight = dᵀ · input
+/// A token with kNoTarget has a loss of 0, and costs nothing. The logits exist only for a block of
+/// tokens at a time (up to 1,024 on the CPU), so the gradients are taken in the same call.
 void head_cross_entropy(Context& context, const Tensor& input, const Head& head,
                         const Targets& targets, const Tensor& losses,
                         const HeadGradients& gradients = {});

@@ -1,4 +1,4 @@
-// Each test seeds a fault that the emulator exists to find, beside the same code without it.
+// Each test plants a bug that the emulator exists to find, beside the same code without it.
 
 #include "emulator/emulator.h"
 

@@ -142,7 +142,7 @@ TEST(SelfCheck, APlainKernelThatFailsStopsTheRun) {
 }
 
 TEST(SelfCheck, AFaultNamesItsOperationAndTheWayAroundIt) {
-  // The fault lasts, so each run takes a machine of its own.
+  // An illegal access is sticky, so each run takes a machine of its own.
   static int seed = 0;
   for (const char* words : {"checking project stopped the GPU (CUDA: an illegal memory access",
                             "TURNOUT_PLAIN_KERNELS=dense,grouped,attention"}) {

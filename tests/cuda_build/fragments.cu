@@ -1,4 +1,4 @@
-// Holds the emulator's idea of which lane has which element against CuTe's. It needs no GPU.
+// Compares the emulator's fragment layouts with CuTe's. It needs no GPU.
 
 #include "emulator/fragments.h"
 

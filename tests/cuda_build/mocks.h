@@ -26,7 +26,7 @@ inline bool mentions(cuda::Failure failure, const std::string& words) {
   return text_of(failure).find(words) != std::string::npos;
 }
 
-/// An aligned address that nothing follows.
+/// An aligned address that is never dereferenced.
 template <class T = void>
 T* address(std::uintptr_t number) {
   return reinterpret_cast<T*>(number << 12);

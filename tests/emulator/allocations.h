@@ -16,14 +16,14 @@ class Allocations {
   Allocations& operator=(const Allocations&) = delete;
   ~Allocations();
 
-  /// It starts as NaN, up to a limit that keeps large plans cheap.
+  /// Device memory starts as NaN, up to a limit that keeps large plans cheap.
   void* allocate(cuda::MemoryKind kind, int device, Index bytes);
   void release(void* data);
   /// Whether the bytes are within one allocation.
   bool holds(const void* data, Index bytes) const;
   Index used_on(int device) const;
 
-  /// For a device's queued work.
+  /// Makes a device's memory accessible, while its queued work runs.
   void open(int device);
   void close();
 

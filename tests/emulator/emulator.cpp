@@ -21,7 +21,7 @@ namespace {
 using namespace cuda;
 using Lock = std::unique_lock<std::mutex>;
 
-// For all machines, because they share the fibers. It is never destroyed, and nor are they.
+// One mutex guards all machines, because they share the fibers. Like them, it is never destroyed.
 std::mutex& mutex() {
   static auto* one = new std::mutex;
   return *one;
@@ -241,13 +241,13 @@ class Emulator final : public Driver {
   Statistics statistics;
 
  private:
-  // Few, so that kernels whose grids follow from it loop on small inputs.
+  // There are few SMs, so that kernels whose grids follow from that number loop on small inputs.
   static constexpr int kMultiprocessors = 20;
   static constexpr Failure kNotOurs = "a transfer leaves device or pinned memory";
 
   struct EmulatedDevice {
     Index fault = 0;
-    std::string failure;  // As on a GPU, the first one stays.
+    std::string failure;  // As on a GPU, the first failure is sticky.
   };
 
   static std::shared_ptr<Queue>& queue_of(StreamHandle stream) {
@@ -262,8 +262,8 @@ class Emulator final : public Driver {
     return failure.empty() ? nullptr : failure.c_str();
   }
 
-  // The null stream is PyTorch's tests', which lend the host's own tensors. Unprotected machines
-  // lend each other theirs, to run one kernel in both orders.
+  // Whether a copy may touch these bytes. The null stream comes from PyTorch's tests, which lend
+  // host tensors. Unprotected machines share their memory, to run one kernel in both orders.
   bool holds(const void* data, Index bytes, StreamHandle stream) const {
     const Lock lock(mutex());
     return stream == nullptr || options_.protect == 0 || memory_.holds(data, bytes);
@@ -332,7 +332,8 @@ class Emulator final : public Driver {
     });
   }
 
-  // A real GPU works while its host is busy elsewhere, so this does what other GPUs wait for.
+  // A real GPU works while its host is busy elsewhere, so this thread runs what other GPUs wait
+  // for.
   [[noreturn]] void serve_peers() {
     for (Lock lock(mutex());; pause_unlocked(lock)) {
       for (Group& group : groups_) {
@@ -386,7 +387,7 @@ bool parse(const std::string& text, Options& options) {
   return true;
 }
 
-// Null if the options are bad.
+// The machine that TURNOUT_EMULATOR names, or null if its options are bad.
 Emulator* named_machine() {
   static auto* machines = new std::map<std::string, Emulator>;
   const char* variable = std::getenv("TURNOUT_EMULATOR");

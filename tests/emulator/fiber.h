@@ -16,7 +16,7 @@ class Fiber {
   void restart() { resume_at_ = start_at_; }
   /// Runs it until it yields. The body must not return.
   void resume();
-  /// From within the body.
+  /// Returns to the caller of `resume`. Only the body may call it.
   void yield();
 
  private:

@@ -1,7 +1,7 @@
 #pragma once
 
-// Which element of a matrix each lane holds, by the PTX manual. tests/cuda_build holds these
-// against CuTe's, so that the kernels and the emulator cannot share a mistake.
+// Which element of a matrix each lane holds, by the PTX manual. tests/cuda_build compares these
+// with CuTe's, so that the kernels and the emulator cannot share a mistake.
 
 namespace turnout::emulator {
 
@@ -13,17 +13,17 @@ struct Place {
 
 // For mma.m16n8k16. `value` counts a lane's elements, two to a register of bf16.
 
-/// In a [16, 16], for values 0 to 7.
+/// The place in the A operand [16, 16] of values 0 to 7.
 constexpr Place place_in_a(int lane, int value) {
   return {lane / 4 + value / 2 % 2 * 8, lane % 4 * 2 + value % 2 + value / 4 * 8};
 }
 
-/// In b [16, 8], for values 0 to 3.
+/// The place in the B operand [16, 8] of values 0 to 3.
 constexpr Place place_in_b(int lane, int value) {
   return {lane % 4 * 2 + value % 2 + value / 2 * 8, lane / 4};
 }
 
-/// In c [16, 8], for values 0 to 3.
+/// The place in the accumulator [16, 8] of values 0 to 3.
 constexpr Place place_in_c(int lane, int value) {
   return {lane / 4 + value / 2 * 8, lane % 4 * 2 + value % 2};
 }

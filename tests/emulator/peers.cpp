@@ -28,7 +28,7 @@ struct Peers::Wire {
 
 struct Peers::Room {
   std::atomic<int> joined;
-  Wire wires[1];  // Then the rest of ranks².
+  Wire wires[1];  // The mapping continues to ranks² of them.
 };
 
 void Peers::make_id(std::array<char, 128>& id) {

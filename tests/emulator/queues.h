@@ -12,7 +12,7 @@
 
 namespace turnout::emulator {
 
-/// A correct program gives the same bits in all three.
+/// When queued work runs. A correct program gives the same bits in all three orders.
 enum class Order : std::uint8_t {
   late,      // Only when the host or another GPU waits, and only what that wait depends on.
   early,     // During the call that queues it, which for a transfer waits for the peer.

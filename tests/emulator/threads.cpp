@@ -151,7 +151,7 @@ void perform(Stop operation, Warp warp) {
   }
 }
 
-// Until every lane is at a barrier or has exited.
+// Runs a warp until every lane is at a barrier or has exited.
 const char* run_warp(Warp warp, bool reversed) {
   for (;;) {
     for (int i = 0; i < kWarp; ++i) {

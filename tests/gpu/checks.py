@@ -33,7 +33,7 @@ from turnout.torch._fused import fused_forward
 from turnout.torch._grouped_mm import multiply_into
 
 BF16 = torch.bfloat16
-ONE_ROUNDING, SUMMED_IN_F32 = 2**-8, 2e-5  # Of the largest value.
+ONE_ROUNDING, SUMMED_IN_F32 = 2**-8, 2e-5  # Both are relative to the largest value.
 # Few rows and many take different kernels.
 GROUP_SIZES = [[0, 1, 7, 0, 0, 65, 0], [300, 0, 129, 513], [0, 0], [5]]
 

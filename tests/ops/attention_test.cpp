@@ -296,7 +296,7 @@ TEST_P(GpuAttention, MoreDocumentsThanThreadsAndMoreLevelsThanBuckets) {
   check(lengths, 1, 1, 8);
 }
 
-// Beyond the headroom of the softmax's shift, in every step.
+// In every step, the scores rise by more than the headroom of the softmax's shift.
 TEST_P(GpuAttention, ScoresThatKeepRisingAreRescaled) {
   Attention a = make({200}, 1, 1, 16);
   for (Index token = 0; token < 200; ++token) {

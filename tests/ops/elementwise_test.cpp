@@ -14,7 +14,7 @@ namespace {
 using Elementwise = KernelTest;
 
 TEST_P(Elementwise, ExponentialIsAccurateOverItsRange) {
-  if (is_on_gpu()) return;  // It has an instruction for this.
+  if (is_on_gpu()) return;  // A GPU has an instruction for the exponential.
   std::vector<float> x(3001), y(x.size());
   for (std::size_t i = 0; i < x.size(); ++i) x[i] = -86.9F + 0.058F * static_cast<float>(i);
   GetParam().simd->exponentiate(x.data(), 1, 0, y.data(), std::ssize(x));
@@ -86,7 +86,7 @@ TEST_P(Elementwise, PartsOfHeadsAreCopiedSpreadAndSummed) {
 }
 
 TEST_P(Elementwise, RandomValuesDoNotDependOnTheBackEnd) {
-  // Longer than a GPU uploads at once.
+  // In one case the tensor is longer than a GPU uploads at once.
   const Index size = GetParam().name == "gpu_bf16_plain" ? (Index{1} << 22) + 5 : 1001;
   const Tensor got = empty({size}), want = empty({size});
   const CounterRng stream(3, 0, "weights");

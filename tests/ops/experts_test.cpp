@@ -154,7 +154,7 @@ class Experts : public KernelTest {
         Write::overwrite);
   }
 
-  // As they lie in memory.
+  // Every output and gradient, in the layout that it has in memory.
   std::vector<Tensor> results() const {
     std::vector<Tensor> all{out, d_input, d_scales};
     for (const Projection& p : {gradients.gate_up, gradients.down}) {
@@ -332,7 +332,7 @@ TEST_P(Experts, EachGradientIsTheSameWithoutTheOthers) {
 }
 
 TEST_P(Experts, ActivationsAreAccurateAtEveryScale) {
-  if (is_on_gpu()) return;  // This is of the CPU's own approximations.
+  if (is_on_gpu()) return;  // This tests the CPU's own approximations.
   for (int function = 0; function < 4; ++function) {
     const Activation activation{static_cast<Function>(function), false};
     for (float x : {-1e6F, -90.F, -9.F, -3.F, -0.7F, -1e-3F, 0.F, 1e-3F, 0.4F, 2.F, 90.F, 1e6F}) {

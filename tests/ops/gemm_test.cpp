@@ -38,7 +38,7 @@ class Gemm : public KernelTest {
     EXPECT_EQ(ran_plain, !uses_them);
   }
 
-  // Its rows, or its columns, start on 16 bytes whatever their length. The padding is NaN.
+  // A matrix whose rows, or columns, start on 16 bytes whatever their length. The padding is NaN.
   Tensor padded(Index rows, Index columns, DType type, bool transposed = false) {
     if (transposed) std::swap(rows, columns);
     const Tensor view = empty({rows, round_up(columns, 8) + 8}, type).slice(1, 0, columns);
@@ -56,7 +56,7 @@ class Gemm : public KernelTest {
     EXPECT_TRUE(close(out, want, rounding_of(out.dtype()) + tolerance(0)));
   }
 
-  // As stored or transposed, and inside a wider matrix whose other columns are NaN.
+  // A matrix, as stored or transposed, inside a wider one whose other columns are NaN.
   Tensor strided(Index rows, Index columns, DType type) {
     const bool transposed = between(0, 1) == 1;
     if (transposed) std::swap(rows, columns);
@@ -319,7 +319,7 @@ TEST_P(Gemm, AGpusWorkspaceIsTheDryRunsAndNeverGrowsWithFewerTokens) {
   }
 }
 
-// Such an output is written past the cache, unless its rows do not start cache lines.
+// Such an output gets non-temporal stores, unless its rows do not start cache lines.
 TEST_P(Gemm, ALargeOutputEqualsItsHalves) {
   if (is_on_gpu()) return;
   constexpr Index kColumns = 2080;

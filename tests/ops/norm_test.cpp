@@ -9,10 +9,10 @@
 namespace turnout::testing {
 namespace {
 
-constexpr float kEpsilon = 0.01F;  // Large enough to matter.
+constexpr float kEpsilon = 0.01F;  // It is large enough to affect the result.
 constexpr double kTheta = 500;
 
-// Over the last axis, whatever the others are.
+// RMSNorm over the last axis, whatever the others are.
 Array normalized(Array& x, Array& weight) {
   const Index n = weight.size(0);
   Array out(x.shape());

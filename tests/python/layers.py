@@ -10,7 +10,7 @@ ACTIVATIONS = {
     "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
     "relu2": lambda x: x.clamp(min=0) ** 2,
 }
-# Of the largest value. A layer's result has been rounded about four times.
+# Tolerances are relative to the largest value. A layer's result has been rounded about four times.
 TOLERANCE = {torch.float64: 1e-12, torch.float32: 5e-6, torch.float16: 2e-3, torch.bfloat16: 2e-2}
 
 

@@ -283,7 +283,8 @@ def modules_are_converted_and_copied(_):
     twin = copy.deepcopy(spread.model).share_memory()
     for run in (whole, spread):
         run.backward().model.to("cpu").double()
-    assert_close(spread.gradients(), whole.gradients(), rtol=1.3e-6, atol=1e-5)  # Taken in f32.
+    # The reference is in f32.
+    assert_close(spread.gradients(), whole.gradients(), rtol=1.3e-6, atol=1e-5)
     weight = spread.model.moe.experts.down_proj
     nn.init.zeros_(weight)
     assert_close(

@@ -59,7 +59,7 @@ def _forward(
     top_k_index: Tensor | None = None,
     top_k_weights: Tensor | None = None,
     *,
-    router_indices: Tensor | None = None,  # gpt-oss's names for the same two.
+    router_indices: Tensor | None = None,  # gpt-oss uses these two names.
     routing_weights: Tensor | None = None,
     turnout_adapters: Mapping[str, LoRA] | None = None,
 ) -> Tensor:

@@ -27,7 +27,8 @@ class Balance(nn.Module):  # type: ignore[misc]
         self.register_buffer("bias", None if bias_rate is None else bias)
         self.register_buffer("previous_counts", counts if keeps_counts else None)
         self.is_counting = bool(bias_rate) or keeps_counts
-        # The step so far. Not buffers, which DistributedDataParallel would overwrite.
+        # These count the step so far. They are not buffers, which DistributedDataParallel would
+        # overwrite.
         self.counts = torch.zeros(experts, dtype=torch.int64, device="cpu")
         self.passes = torch.zeros((), dtype=torch.int64, device="cpu")
         self._follow_buffers()
@@ -69,7 +70,8 @@ class Balance(nn.Module):  # type: ignore[misc]
             self._buffers["bias"] = bias.float()
         self._follow_buffers()
 
-    # In bfloat16 a bias of 7 could not move by 0.001.
+    # Buffers keep their types when the module is cast: in bfloat16 a bias of 7 could not move by
+    # 0.001.
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         def keeping_type(tensor: Tensor) -> Tensor:
             changed = fn(tensor)
@@ -97,7 +99,7 @@ _count = torch.library.custom_op(
 class _CountOnBackward(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(ctx: Any, out: Tensor, counts: Tensor, totals: Tensor, passes: Tensor) -> Tensor:
-        # Not as saved tensors: other passes change the last two meanwhile.
+        # These are not saved tensors, because other passes change `totals` and `passes` meanwhile.
         ctx.counts, ctx.totals, ctx.passes = counts, totals, passes
         return out.clone()
 

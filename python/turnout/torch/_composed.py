@@ -68,7 +68,7 @@ def _project(rows: Tensor, projection: Projection, offs: Tensor, bias_scales: Te
     out = times(rows, weight.mT)
     if lora is not None:
         out = out + times(times(rows, lora.a.mT) * lora.scale, lora.b.mT)
-    if bias is not None:  # As a product of depth 1, its gradient is summed in f32.
+    if bias is not None:  # The bias is a GEMM with K = 1, so that its gradient is summed in f32.
         left, right = bias_scales.to(rows.dtype), bias.unsqueeze(1)
         if on_gpu(rows):  # Tensor cores take widths that are multiples of 8.
             left, right = functional.pad(left, (0, 7)), functional.pad(right, (0, 0, 0, 7))

@@ -14,8 +14,8 @@ from turnout import _core
 class GpuChoices:
     reserved_sms: int = 0
     # The last two are for tests.
-    portable: bool = False  # Leave the architecture's own kernels aside.
-    emulates: int = 0  # Take CPU tensors for those of a GPU of this architecture, as 90.
+    portable: bool = False  # Use the sm_80 kernels, whatever the GPU.
+    emulates: int = 0  # If set, as to 90, CPU tensors go to an emulated GPU of that architecture.
 
 
 choices = GpuChoices()

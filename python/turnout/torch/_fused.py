@@ -153,7 +153,7 @@ def _differentiate(ctx: Any, d_out: Tensor | None, *_: object) -> tuple[Tensor |
     if d_out is None:
         found = [None] * sum(needs)
     elif torch.is_grad_enabled():
-        # Each through a view of its own: one input may have been computed from another.
+        # Each input gets a view of its own, because one may have been computed from another.
         views: list[Any] = [None if t is None else t.view_as(t) for t in inputs]
         out = compose(Inputs(*views), ctx.options).to(d_out.dtype)
         found = torch.autograd.grad(out, list(compress(views, needs)), d_out, create_graph=True)

@@ -15,9 +15,9 @@ from turnout.torch._handoff import lend_dense, lend_output, lend_seed
 
 _OPTIONS = "str settings, SymInt top_k, bool training, SymInt length, Tensor? seed"
 
-# A gate holds only its options, and reading those would take a third of a small call.
+# A router holds only its options. They are cached, since parsing takes a third of a small call.
 _gate_of = functools.lru_cache(maxsize=256)(_core.Gate)
-atexit.register(_gate_of.cache_clear)  # Or nanobind reports them as leaked.
+atexit.register(_gate_of.cache_clear)  # Otherwise nanobind reports them as leaked.
 
 
 def settings_text(options: Mapping[str, object]) -> str:
@@ -31,7 +31,8 @@ def _text(value: object) -> str:
     if isinstance(value, bool):
         return "true" if value else "false"
     if isinstance(value, (int, float)) and torch.compiler.is_compiling():
-        value = torch.fx.experimental.symbolic_shapes.guard_scalar(value)  # One graph for each.
+        # Each value compiles its own graph.
+        value = torch.fx.experimental.symbolic_shapes.guard_scalar(value)
     return f"{value}"
 
 
@@ -95,7 +96,7 @@ def _forward(
     with place_of(logits) as place:
         gate.forward(place, tensors | {"seed": lend_seed(seed)}, length)
     _, _, _, counts, dropped, *_ = results
-    if not on_gpu(logits) and 0 < dropped == counts.sum():  # A GPU would have to be waited for.
+    if not on_gpu(logits) and 0 < dropped == counts.sum():  # On a GPU this test would synchronise.
         warnings.warn(
             "every route was dropped; raise capacity_factor or min_capacity", stacklevel=1
         )

@@ -73,7 +73,8 @@ def multiply_into(
 ) -> None:
     dtype = kernel_dtype(a.dtype)
     with place_of(a) as place:
-        if on_gpu(a):  # Groups may have any size only if they cut the outer axis in memory.
+        # A GPU takes groups of any size only if they divide the outer axis in memory.
+        if on_gpu(a):
             a, b = (as_lines(a), b) if b.dim() == 3 else (as_lines(a.T).T, as_lines(b))
         operands = lend_operand(a, dtype), lend_operand(b, dtype)
         _core.grouped_mm(place, *operands, lend_offsets(offs), lend_output(out), accumulate)

@@ -24,7 +24,7 @@ class Projection(NamedTuple):
     bias: Tensor | None = None  # [experts, out]
 
 
-# What the fused kernel has, as PyTorch computes it.
+# The fused kernel's activations, as PyTorch computes them.
 FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "gelu": functional.gelu,

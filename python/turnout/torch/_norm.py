@@ -29,7 +29,7 @@ class WholeNorm(Tensor):  # type: ignore[misc]
     """
 
     is_squared = False
-    is_mixed = False  # With numbers that may differ from one process to the next.
+    is_mixed = False  # Whether it also depends on numbers that may differ between processes.
 
     @classmethod
     def __torch_function__(
@@ -53,7 +53,8 @@ class WholeNorm(Tensor):  # type: ignore[misc]
 
         name = getattr(func, "__name__", "").strip("_")
         others = [each for each in tensors if not isinstance(each, cls)]
-        # A sum may start from zeros. Only squares are looked at, since that waits for a GPU.
+        # A sum may start from zeros, which do not count as mixing. Reading values waits for a GPU,
+        # so that is done only for squares.
         is_mixed |= any(not is_squared or each.dim() > 1 or bool(each.any()) for each in others)
         if name in ("pow", "ipow") and isinstance(args[-1], int | float):
             is_squared = args[-1] > 1 or (is_squared and args[-1] == 1)

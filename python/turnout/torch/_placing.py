@@ -77,5 +77,5 @@ def _sharded_like(parameter: ShardedExperts, name: str, value: Any) -> Any:
     spread = parameter.spread
     if len(value) == 1 < len(spread.own) and experts_in(value) is None:
         return value  # A statistic over all the experts, such as Adafactor's for a bias's columns.
-    # A file from a layer with ordinary parameters does not say whose its moments are.
+    # A file from a layer with ordinary parameters does not say which experts its moments belong to.
     return as_sharded(name, value, spread, spread.own if len(value) < spread.total else None)

@@ -27,10 +27,10 @@ _ELEMENTWISE |= {aten.zero_, aten.empty_like, aten.full_like, aten.ones_like, at
 _ELEMENTWISE |= {aten.masked_fill, aten.masked_fill_}
 _DRAWS = {aten.bernoulli_, aten.normal_, aten.uniform_, aten.rand_like, aten.randn_like}
 _FACTORIES = {aten.new_empty, aten.new_full, aten.new_ones, aten.new_zeros}
-# These take part of an axis, whose number is at this place among their arguments.
+# These operators take part of an axis. The value is the position of their `dim` argument.
 _CUTS = {aten.select: 1, aten.slice: 1, aten.unbind: 1, aten.split: 2, aten.split_with_sizes: 2}
-# On a gradient, some programs add these up over the group and others take them for the whole, so
-# either value would be silently wrong for one kind.
+# On a gradient, some programs all-reduce these results and others take them as global, so either a
+# local or a global value would be silently wrong for some.
 _BY_HAND = {Tensor.norm, torch.norm, torch.linalg.norm, Tensor.sum, torch.sum}
 # The ways to apply an adapter's update to a weight.
 _ADAPTING = {Tensor.add, torch.add, Tensor.baddbmm, torch.baddbmm, Tensor.mul, torch.mul}
@@ -41,7 +41,7 @@ class ShardedExperts(DTensor):  # type: ignore[misc]
     """[experts, ...], of which this process holds `spread.own`."""
 
     spread: Spread
-    is_gradient: bool  # Or computed from gradients alone.
+    is_gradient: bool  # Also true if it was computed from gradients alone.
 
     @staticmethod
     def of(own: Tensor, spread: Spread, is_gradient: bool = False) -> "ShardedExperts":

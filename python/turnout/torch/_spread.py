@@ -38,7 +38,7 @@ class Spread:
         return self._meshes[kind]
 
     def __deepcopy__(self, _memo: object) -> "Spread":
-        return self  # A copy of a model stays in its group.
+        return self  # A copy of a model shares the process group.
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def through(

@@ -6,8 +6,9 @@ namespace {
 
 enum class Sight : std::uint8_t { causal, window, cached };
 
-// When small, one document passes a tile of 128 tokens, and one has a single token. From 256
-// tokens on, the backward pass splits a group of heads between blocks, so the two sights differ.
+// At the small sizes, one document is longer than a tile of 128 tokens, and one has a single token.
+// From 256 tokens on, the backward pass splits a group of heads between blocks, so the causal case
+// has more than that and the windowed case fewer.
 std::vector<Index> document_offsets(const Sizes& sizes, Sight sight) {
   constexpr Index kRealLength = 4096;
   if (sight == Sight::cached) return {0, 3};
@@ -54,7 +55,7 @@ struct AttentionCall {
 
   Attention attention{};
   Slack slack;
-  Index scores = 0;  // Pairs of a query and a key that it sees.
+  Index scores = 0;  // The number of unmasked query-key pairs.
 };
 
 void attention_forward_case(Trial& trial, const Sizes& sizes, Sight sight) {

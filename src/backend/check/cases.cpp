@@ -5,7 +5,7 @@
 namespace turnout::check {
 namespace {
 
-// `base` is a multiple of 64.
+// Cuts a width down to about `base`, a multiple of 64, and keeps its remainder by 64.
 Index cut_down(Index width, Index base) { return std::min(width, base + width % 64); }
 
 }  // namespace

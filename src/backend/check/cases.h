@@ -15,7 +15,7 @@ struct Sizes : KernelUse {
 
   bool is_real = false;
   Index tokens = 0;
-  Index short_hidden = 0;  // `hidden`, cut down too, for products whose other sizes must be large.
+  Index short_hidden = 0;  // A cut-down `hidden`, for GEMMs whose other sizes must be large.
 };
 
 /// `run` makes its inputs and outputs in the trial, and runs an operation on them. A name is the
@@ -35,7 +35,7 @@ class Cases {
                    }});
   }
 
-  /// Twice, with each Write as the last argument.
+  /// Adds the case twice, with each Write as the last argument.
   template <class Function, class... Arguments>
   void add_both_writes(const std::string& name, Function function, Arguments... arguments) {
     add(name, function, arguments..., Write::overwrite);
@@ -58,7 +58,7 @@ void add_expert_cases(const KernelUse& use, Cases& cases);
 /// Seeded numbers from 0 to `limit` - 1.
 std::vector<Index> draw_integers(Index count, Index limit);
 
-/// With it, a sum of `depth` products with standard normal values is near 1.
+/// The scale of weights whose dot product with `depth` standard normal values is near 1.
 inline Spread spread_for_depth(Index depth) { return {1 / std::sqrt(static_cast<float>(depth))}; }
 
 inline double product_flops(Index m, Index n, Index k) {

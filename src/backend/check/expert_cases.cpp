@@ -5,7 +5,8 @@
 namespace turnout::check {
 namespace {
 
-// [tokens, top_k] distinct experts. With `has_gaps`, some routes go nowhere and none to the last.
+// Draws [tokens, top_k] distinct experts. With `has_gaps`, some routes are -1, and none goes to the
+// last expert.
 Tensor chosen_experts(Trial& trial, const Shape& shape, Index experts, bool has_gaps) {
   const Index top_k = shape[1], used = has_gaps && experts > top_k ? experts - 1 : experts;
   const std::vector<Index> firsts = draw_integers(shape[0], used);
@@ -102,7 +103,7 @@ struct ExpertLayer {
         batch.plan);
   }
 
-  // Of one pass through the weights, and through the adapters.
+  // The FLOPs of one pass through the weights, and of one through the adapters.
   double weight_flops() const { return product_flops(tokens * top_k, 3 * width, hidden); }
   double adapter_flops() const {
     return product_flops(tokens * top_k, 3 * width + 2 * hidden, rank);
@@ -121,7 +122,7 @@ void experts_forward_case(Trial& trial, const Sizes& sizes, Load load) {
             {layer.weight_flops() + layer.adapter_flops()});
 }
 
-// With adapters, only they are trained.
+// If there are adapters, the weights are frozen.
 void experts_backward_case(Trial& trial, const Sizes& sizes, Load load, Write write) {
   const ExpertLayer layer(trial, sizes, load);
   Context& context = trial.context();

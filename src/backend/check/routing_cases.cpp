@@ -38,7 +38,8 @@ class ClearCutGate {
   RoutingInputs inputs{};
 
  private:
-  // All that the gate decides, with the logits moved by `nudge` in a random direction.
+  // The router's choices before and after dropping, with the logits moved by `nudge` in a random
+  // direction.
   std::vector<Index> decisions(Index direction, float nudge) {
     const Arena::Scope scope(arena_);
     RoutingInputs nudged = inputs;
@@ -57,7 +58,8 @@ class ClearCutGate {
     return all;
   }
 
-  // A nudge that widens a gap narrows it when reversed. This one is some 100 roundings.
+  // Each nudge is tried both ways, since one that widens a gap narrows it when reversed. Its size
+  // is about 100 ulp.
   bool is_clear_cut() {
     constexpr float kNudge = 2e-5F;
     const std::vector<Index> unmoved = decisions(0, 0);
@@ -101,7 +103,7 @@ void route_forward_case(Trial& trial, const Sizes& sizes, bool has_bias) {
       [&] { route_forward(trial.context(), sizes.gate, call.inputs, call.routing, call.report); });
 }
 
-// The losses are means over the tokens, so their gradients are scaled up to count as the weights'.
+// The losses are means over the tokens, so their gradients are scaled up to match the weights'.
 void route_backward_case(Trial& trial, const Sizes& sizes) {
   const RoutingCall call(trial, sizes, false);
   const auto tokens = static_cast<float>(sizes.tokens);

@@ -8,7 +8,7 @@
 namespace turnout::check {
 namespace {
 
-constexpr float kNormEpsilon = 0.01F;  // Large enough to matter.
+constexpr float kNormEpsilon = 0.01F;  // It is large enough to affect the result.
 constexpr Spread kGains{0.25F, 1};
 
 void copy_case(Trial& trial, const Sizes& sizes, Write write) {
@@ -19,7 +19,7 @@ void copy_case(Trial& trial, const Sizes& sizes, Write write) {
   trial.run([&] { copy(trial.context(), input, out, write); });
 }
 
-// The last half of each head, as latent attention moves them.
+// Copies the second half of each head, as MLA does with its RoPE part.
 void copy_part_case(Trial& trial, const Sizes& sizes, bool sums_heads) {
   const Index first = sizes.head_dim / 2, width = sizes.head_dim - first;
   const Shape heads{sizes.tokens, sizes.heads, sizes.head_dim}, one = heads.with(1, 1);
@@ -31,7 +31,7 @@ void copy_part_case(Trial& trial, const Sizes& sizes, bool sums_heads) {
             {.bytes = static_cast<double>(input.bytes() + out.bytes())});
 }
 
-// As messages between ranks are packed and unpacked.
+// A strided copy, like those that pack and unpack messages between ranks.
 void stream_copy_case(Trial& trial, const Sizes& sizes, Index margin) {
   const Shape shape{2, sizes.tokens, sizes.hidden + margin};
   const Tensor from = trial.input(sizes.precision, shape).slice(2, margin, sizes.hidden);
@@ -53,7 +53,7 @@ void scale_case(Trial& trial, const Sizes& sizes) {
   trial.run([&] { scale_in_place(trial.context(), tensor, -0.75F); });
 }
 
-// Where each starts, and its size. Sharding cuts parameters anywhere.
+// The start and size of each slice. They are misaligned, because sharding cuts parameters anywhere.
 std::vector<std::pair<Index, Index>> parameter_slices(const Sizes& sizes) {
   return {{0, sizes.is_real ? sizes.tokens * sizes.hidden : 17000}, {3, 4103}, {1, 5}};
 }
@@ -86,8 +86,9 @@ void adamw_case(Trial& trial, const Sizes& sizes) {
   trial.run([&] { adamw_update(trial.context(), parameters, step); });
 }
 
-// Besides the hidden width, a model may normalise latents or all of a token's queries, in the
-// run's precision. Rows of more than 1,024 have their own kernel, so this takes the other one.
+// Besides the residual stream, a model may normalise MLA's latents or all of a token's queries, in
+// the run's precision. Rows of more than 1,024 have their own kernel, so the second case takes the
+// kernel that the first does not.
 Shape norm_shape(const Sizes& sizes, bool is_of_stream) {
   return {sizes.tokens, is_of_stream ? sizes.hidden : sizes.hidden > 1024 ? 512 : 1536};
 }
@@ -115,7 +116,7 @@ void norm_backward_case(Trial& trial, const Sizes& sizes, bool is_of_stream, Wri
       [&] { rms_norm_backward(trial.context(), saved, weight, d_out, d_input, d_weight, write); });
 }
 
-// Enough rows for both stages of the sum.
+// There are enough rows to need both stages of the reduction.
 void sum_columns_case(Trial& trial, const Sizes& sizes, Write write) {
   const Index rows = std::max<Index>(sizes.tokens, 300);
   const Tensor d_out =
@@ -124,7 +125,7 @@ void sum_columns_case(Trial& trial, const Sizes& sizes, Write write) {
   trial.run([&] { sum_columns(trial.context(), d_out, d_bias, write); });
 }
 
-// The kernels take any numbers for cosines and sines.
+// The table is random, since the kernels take any numbers for cosines and sines.
 HeadRotation rotation_for(Trial& trial, const Sizes& sizes, bool has_norm) {
   constexpr Index kPositions = 50;
   return {has_norm ? trial.input(DType::f32, {sizes.rope_dim}, kGains) : Tensor(),

@@ -30,8 +30,8 @@ double value_at(const std::byte* data, DType dtype, Index i) {
   }
 }
 
-// The largest error is held against the largest value, and all errors together against all values,
-// so that neither one wrong element nor many small wrong ones pass.
+// Both the largest error and the errors' L2 norm must be small beside the values', so that neither
+// one wrong element nor many slightly wrong ones pass.
 std::optional<std::string> difference_of_values(const std::byte* got, const std::byte* want,
                                                 DType dtype, Index count, double tolerance) {
   double largest = 0, largest_error = 0, squares = 0, squared_errors = 0;

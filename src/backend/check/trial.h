@@ -11,16 +11,17 @@ namespace turnout::check {
 
 /// How far two correct results may be apart.
 struct Slack {
-  int roundings = 0;  // To the run's precision, on the way to this result.
-  Index depth = 1;    // Of its longest sum in f32.
+  int roundings = 0;  // How often the result has been rounded to the run's precision.
+  Index depth = 1;    // The length of its longest sum in f32.
 };
 
-/// Values are drawn from a normal distribution.
+/// The normal distribution that a buffer's values are drawn from.
 struct Spread {
   float deviation = 1, mean = 0;
 };
 
-/// What an operation must do at least. By default its bytes are those of the trial's buffers.
+/// The least FLOPs and memory traffic of an operation. By default its bytes are those of the
+/// trial's buffers.
 struct Cost {
   double flops = 0;
   std::optional<double> bytes{};
@@ -39,22 +40,23 @@ class Trial {
 
   /// Calls `body`, and waits for its work.
   void perform(Body body);
-  /// What differs from the CPU's trial of the same case, once both are performed.
+  /// Describes any difference from the CPU's trial of the same case, once both are performed.
   std::optional<std::string> difference_from(const Trial& reference) const;
   const KernelTiming& timing() const { return timing_; }
 
   // The rest is for the cases.
 
   Context& context() { return context_; }
-  /// It must stay as it is.
+  /// Makes a random input, which the operation must not change.
   Tensor input(DType dtype, const Shape& shape, Spread spread = {});
-  /// Likewise, with the values of a contiguous tensor of the host.
+  /// Makes an input with the values of a contiguous host tensor.
   Tensor input(const Tensor& values);
   Tensor integers(std::vector<Index> values);
-  /// Where the CPU leaves it unwritten, so must the GPU. With `accumulate` it starts with values.
+  /// Makes an output, which is compared. Where the CPU leaves it unwritten, so must the GPU. With
+  /// `accumulate` it starts with random values.
   Tensor output(std::string_view name, DType dtype, const Shape& shape, Slack slack = {},
                 Write write = Write::overwrite, Spread spread = {});
-  /// Its contents are not compared.
+  /// Makes a buffer whose contents are not compared.
   Tensor scratch(DType dtype, const Shape& shape);
   /// Runs the operation that the case is about. To time it, it is run several times.
   void run(FunctionRef<void()> operation, const Cost& cost = {});

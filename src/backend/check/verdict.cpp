@@ -18,7 +18,7 @@ Case find_case(const KernelUse& use, std::string_view name) {
   return *found;
 }
 
-// A case with the CPU's results, which any number of the GPU's runs are held against.
+// A case with the CPU's results, which any number of the GPU's runs are compared with.
 class Comparison {
  public:
   Comparison(Context& gpu, const KernelUse& use, const Case& its_case)
@@ -31,20 +31,21 @@ class Comparison {
 
   void operator()(Trial& trial) const { case_.run(trial, sizes_); }
 
-  // With the fast kernels that are on. Lack of memory is no kernel's fault, so it is thrown.
+  // Runs the case with the fast kernels that are on, and returns what went wrong. Lack of memory is
+  // not a kernel's bug, so it is thrown.
   std::optional<std::string> failure() const {
     Trial trial(gpu_, sizes_.precision, Trial::Aim::compare, *this);
     try {
       trial.perform(*this);
       return trial.difference_from(reference_);
     } catch (const std::exception& error) {
-      // A fault that this run raised must not be laid on the next.
+      // Clear the error flag, or the next run would be blamed for this one's error.
       if (!is_gpu_stopped(gpu_)) *cuda::Gpu::of(gpu_).fault().word = 0;
       return error.what();
     }
   }
 
-  // The same, with only these. It throws if nothing more can run.
+  // Like `failure`, with only these fast kernels on. It throws if the GPU can run nothing more.
   std::optional<std::string> failure_with(const FastKernels& fast) const {
     cuda::Gpu::of(gpu_).fast() = fast;
     const std::optional<std::string> found = failure();
@@ -76,7 +77,7 @@ bool passes(Context& gpu, const KernelUse& use, const Case& its_case, const Noti
     refuse("{} fails the check of {}: {}; use device=cpu, and please report it", device,
            its_case.name, *plain);
   }
-  // Each is switched back on in turn, and stays on if the case still passes.
+  // Each fast kernel is switched back on in turn, and stays on if the case still passes.
   FastKernels after = kPlain;
   for (const auto& [name, is_on, what] : kFastKernelNames) {
     after.*is_on = before.*is_on;
@@ -108,7 +109,7 @@ bool is_gpu_stopped(Context& gpu) {
   }
 }
 
-// Once a fast kernel is off, earlier cases reach plain ones that they did not, so all run again.
+// Once a fast kernel is off, earlier cases reach untested fallback kernels, so all run again.
 void check_gpu_kernels(Context& gpu, const KernelUse& use, const Notify& notify) {
   const std::vector<check::Case> cases = check::cases_for(use);
   for (std::size_t next = 0; next < cases.size();) {

@@ -29,7 +29,7 @@ void embed_backward_case(Trial& trial, const Sizes& sizes, Write write) {
             {.bytes = static_cast<double>(d_out.bytes() + touched)});
 }
 
-// With no `write`, it takes the loss alone.
+// Without `write`, it computes the loss and no gradients.
 void run_head(Trial& trial, const Sizes& sizes, std::optional<Write> write, bool has_runs) {
   const Index tokens = sizes.is_real ? sizes.tokens : 11;
   const Index hidden = sizes.short_hidden, words = sizes.vocabulary;

@@ -6,7 +6,7 @@ namespace turnout::cpu {
 
 struct Simd;
 
-/// The host's cores, with one instruction set. Its streams run their work at once.
+/// The CPU back end, with one instruction set. Its streams run their work at once.
 class CpuBackend final : public Backend {
  public:
   explicit CpuBackend(const Simd& its_simd) : simd(its_simd) {}
@@ -24,7 +24,7 @@ class CpuBackend final : public Backend {
   const Simd& simd;
 };
 
-/// For this back end's kernels, which only its contexts reach.
+/// The instruction set of `context`, which must be on the CPU back end.
 inline const Simd& simd_of(const Context& context) {
   return static_cast<const CpuBackend&>(context.backend()).simd;
 }

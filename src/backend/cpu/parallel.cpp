@@ -59,7 +59,7 @@ void parallel_for(const Context& context, Index tasks, FunctionRef<void(Index, i
   runtime.load()->run_team(SharedLoop::work, &loop, context.threads(), 0);
 }
 
-// Enough work to be worth handing out, and enough rows that partial sums stay small.
+// A block has enough work to be worth scheduling, and enough rows that the partial sums stay small.
 RowBlocks::RowBlocks(Index row_count, Index width)
     : rows(row_count), rows_per_block(std::clamp<Index>(16384 / (width + 1), 8, 128)) {}
 

@@ -5,10 +5,11 @@
 
 namespace turnout::cpu {
 
-/// As `share_threads_with`.
+/// Implements `share_threads_with` of backend/factory.h.
 void adopt_openmp_of(const char* library);
 
-/// OpenMP's own default, which follows OMP_NUM_THREADS and the affinity mask, within the quota.
+/// OpenMP's default, which follows OMP_NUM_THREADS and the affinity mask, within the cgroup's
+/// quota.
 int default_threads();
 
 /// Runs body(task, worker) for each task, on whichever worker is free. The body must not throw,
@@ -45,7 +46,7 @@ class BlockSums {
 
   /// The sums of the block that holds `row`. Asking for the block's first row clears them.
   float* for_row(Index row) const;
-  /// `total` is contiguous, and may be absent.
+  /// Writes the sum over all blocks to contiguous `total` [width], unless that is absent.
   void add_up(const Tensor& total, Write write) const;
 
  private:

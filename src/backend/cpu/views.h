@@ -17,7 +17,8 @@ inline void prefetch(Row row, Index n) {
   for (Index at = 0; at < n; at += row.is_bf16 ? 32 : 16) __builtin_prefetch((row + at).data);
 }
 
-/// For loops that do little with each row: the hardware is slow to follow several streams at once.
+/// Prefetches a later row of each tensor. It is for loops that do little with each row, because the
+/// hardware prefetcher is slow to follow several tensors at once.
 template <class... Tensors>
 void prefetch_after(Index row, Index n, const Tensors&... tensors) {
   constexpr Index kAhead = 2;
@@ -26,8 +27,8 @@ void prefetch_after(Index row, Index n, const Tensors&... tensors) {
 
 inline bool is_bf16(const Tensor& tensor) { return tensor.dtype() == DType::bf16; }
 
-/// A matrix indexed by (outer, depth); with three axes, the one at `group`. `row_picks` needs
-/// contiguous rows.
+/// A matrix as an operand indexed by (outer, depth). Of a tensor with three axes, it takes the
+/// matrix at `group`. `row_picks` needs contiguous rows.
 inline Operand operand_of(const Tensor& tensor, Index group = 0, const Index* row_picks = nullptr) {
   const int outer = tensor.ndim() - 2;
   const bool along_depth = tensor.stride(outer + 1) == 1 || tensor.size(outer + 1) == 1;

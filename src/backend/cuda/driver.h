@@ -4,9 +4,19 @@
 
 #include "backend/cuda/views.h"
 
-// All that libturnout_cuda.so does: it makes CUDA's, cuBLASLt's, CUTLASS's, CUB's and NCCL's calls.
-// Every decision is taken on this side, where it runs against the emulator too. No exception or
-// allocation crosses this boundary.
+// The boundary between the CUDA back end and libturnout_cuda.so. No exception or allocation crosses
+// it. The back end has three parts:
+//
+//   - The .cpp files outside device/ are in every build, and take every decision: which kernel,
+//     its grid, its workspace. So `turnout plan` needs no GPU.
+//   - Kernels are structs in headers, written in the names of simt.h and listed by a .cu file.
+//     nvcc compiles them for the library, and the host compiler for the emulator.
+//   - device/ is the library's Driver, which only calls CUDA, cuBLASLt, CUTLASS, CUB and NCCL.
+//     tests/emulator is a second Driver.
+//
+// Group sizes, capacities and losses stay on the device, and the host reads a step's totals once,
+// before the update. With expert parallelism it also reads the counts of each dispatch, because
+// NCCL takes sizes from the host.
 
 namespace turnout::cuda {
 
@@ -19,10 +29,10 @@ using GroupHandle = void*;
 struct DeviceFacts {
   std::array<char, 256> name{};
   std::array<char, 16> uuid{};
-  int architecture = 0;  // As 90 for 9.0.
+  int architecture = 0;  // 90 for compute capability 9.0.
   int multiprocessors = 0;
   Index total_bytes = 0;
-  /// What cuBLASLt gets for each product: its manual asks for 32 MiB from Hopper on, else 4 MiB.
+  /// cuBLASLt's workspace for each GEMM. Its manual asks for 32 MiB from Hopper on, else 4 MiB.
   Index dense_scratch_bytes = 0;
 };
 
@@ -33,7 +43,7 @@ struct Grid {
 };
 
 struct KernelLaunch {
-  const char* name;  // As in export.h.
+  const char* name;  // The kernel's KernelEntry::name.
   const void* arguments;
   int argument_bytes;
   Grid grid;
@@ -57,7 +67,7 @@ struct DenseProduct {
   void* c;
   Index lda, ldb, ldc;
   float alpha, beta;
-  int multiprocessors;  // That it should be sized for.
+  int multiprocessors;  // The number of SMs that cuBLASLt should size its grid for.
 };
 
 /// The arrays that CUTLASS reads on the GPU, each with an entry for every group.
@@ -67,7 +77,7 @@ struct GroupProblems {
   Index *a_strides, *b_strides, *out_strides;  // In elements.
 };
 
-/// For each group, out = alpha · product + beta · out, with a row of gemm/instances.h.
+/// For each group, out = alpha · a · bᵀ + beta · out. `instance` is a row of gemm/instances.h.
 struct GroupedProduct {
   int instance, groups;
   int multiprocessors = 0, device = 0;
@@ -75,7 +85,7 @@ struct GroupedProduct {
   float alpha, beta;
 };
 
-/// Stable, by the lowest `bits` of the keys, which have 4 or 8 bytes.
+/// A stable sort of pairs by the lowest `bits` of the keys, which have 4 or 8 bytes.
 struct RadixSort {
   const void* keys;
   const std::uint32_t* values;
@@ -84,11 +94,12 @@ struct RadixSort {
   int count, bits, key_bytes = 4;
 };
 
-/// Each SM's tensor maps. Blackwell's kernels have a set for each stage, and need the most.
+/// CUTLASS's workspace holds each SM's tensor maps. Blackwell's kernels have a set for each stage,
+/// and need the most.
 constexpr Index scratch_bytes_of(const GroupedProduct& product) {
   return Index{product.multiprocessors} * 16 * 1024;
 }
-/// A second copy of the pairs, the tiles' look-back tables, and the histograms.
+/// CUB's workspace holds a second copy of the pairs, the look-back tables and the histograms.
 constexpr Index scratch_bytes_of(const RadixSort& sort) {
   return Index{sort.count} * (sort.key_bytes + 4 + 8) + (Index{1} << 20);
 }
@@ -111,7 +122,7 @@ class Driver {
   /// These two make no CUDA context, so they take no memory on any GPU.
   virtual Failure count_devices(int& count) = 0;
   virtual Failure describe(int device, DeviceFacts& facts) = 0;
-  /// Gives the device's one flag. It may be called while a graph is being captured.
+  /// Makes the device current, and gives its error flag. It may be called during graph capture.
   virtual Failure select(int device, FaultFlag& fault) = 0;
   /// Loads our kernels, CUTLASS's and CUB's, so that no first use takes memory or waits for the
   /// GPU. cuBLASLt is started too, if it is there, but loads each of its kernels when that is first
@@ -121,12 +132,12 @@ class Driver {
   virtual const char* versions() = 0;
 
   virtual Failure free_bytes(Index& bytes) = 0;
-  /// On a boundary of 256 bytes. With no room, it succeeds and gives null.
+  /// Allocates on a boundary of 256 bytes. If memory is exhausted, it succeeds and gives null.
   virtual Failure allocate(MemoryKind kind, Index bytes, void*& data) = 0;
-  /// Waits for the device.
+  /// Waits for the device, and then frees the memory.
   virtual void release(MemoryKind kind, void* data) = 0;
 
-  /// It does not synchronise with the default stream.
+  /// The stream does not synchronise with the default stream.
   virtual Failure create_stream(bool has_priority, StreamHandle& stream) = 0;
   virtual void destroy_stream(StreamHandle stream) = 0;
   /// Makes an event and records it. Any thread may then use it, whatever its device.
@@ -135,10 +146,10 @@ class Driver {
   virtual Failure wait(StreamHandle stream, EventHandle event) = 0;
   virtual Failure query(EventHandle event, bool& is_done) = 0;
   virtual Failure synchronize(EventHandle event) = 0;
-  /// Between two timed events that are done.
+  /// Measures the time between two timed events that are done.
   virtual Failure elapsed(EventHandle start, EventHandle end, double& seconds) = 0;
 
-  /// Each side is device or pinned memory.
+  /// Queues a copy, of which each side is device or pinned memory.
   virtual Failure copy(void* to, const void* from, Index bytes, StreamHandle stream) = 0;
   virtual Failure set_bytes(void* data, int value, Index bytes, StreamHandle stream) = 0;
   virtual Failure launch(const KernelLaunch& kernel, StreamHandle stream) = 0;
@@ -146,22 +157,24 @@ class Driver {
   virtual Failure run(const GroupedProduct& product, Scratch scratch, StreamHandle stream) = 0;
   virtual Failure run(const RadixSort& sort, Scratch scratch, StreamHandle stream) = 0;
 
-  // NCCL, which the first of these loads. ops/backend.h's PeerGroup gives the rules.
+  // The remaining calls go to NCCL, which the first of them loads. PeerGroup in ops/backend.h gives
+  // the rules.
   virtual Failure new_group_id(std::array<char, 128>& id) = 0;
-  /// Waits for all the ranks. The group's kernels take at most `multiprocessors`.
+  /// Waits for all the ranks. The group's kernels take at most `multiprocessors` SMs.
   virtual Failure join_group(const std::array<char, 128>& id, int rank, int ranks,
                              int multiprocessors, GroupHandle& group) = 0;
-  /// The first in each direction between two ranks connects them, so it waits for the peer's call.
+  /// The first transfer in each direction between two ranks connects them, so it waits for the
+  /// peer.
   virtual Failure exchange(GroupHandle group, const PeerTransfer* transfers, int count,
                            StreamHandle stream) = 0;
   virtual Failure check_group(GroupHandle group) = 0;
   /// Ends what is in flight. Any thread may call it, once or more; `leave_group` must still follow.
   virtual void abort_group(GroupHandle group) = 0;
-  /// It does not wait for the other ranks.
+  /// Frees the group without waiting for the other ranks.
   virtual void leave_group(GroupHandle group) = 0;
 };
 
-/// Raise it with any change to these types.
+/// Raise this with any change to the types in this file.
 constexpr int kDriverVersion = 3;
 /// The one symbol of libturnout_cuda.so, and of the emulator. The driver lasts until exit.
 constexpr const char* kOpenDriverSymbol = "turnout_open_driver";

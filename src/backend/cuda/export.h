@@ -20,10 +20,11 @@ struct KernelEntry {
 #endif
 };
 
-/// The library or the emulator defines it.
+/// libturnout_cuda.so and the emulator each define this.
 void register_kernel(const KernelEntry& entry);
 
-/// What a block may have on every GPU from sm_80 on: sm_86 and sm_89 have the least.
+/// The shared memory that a block may have on every GPU from sm_80 on. sm_86 and sm_89 have the
+/// least.
 constexpr int kMostSharedBytes = 99 * 1024;
 
 template <class Kernel>

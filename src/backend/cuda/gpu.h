@@ -5,7 +5,7 @@
 
 namespace turnout::cuda {
 
-/// Throws an InputError if the library is missing or cannot start.
+/// Loads the driver. Throws an InputError if its library is missing or cannot start.
 Driver& open_driver(GpuKind kind);
 
 /// The CUDA back end: one GPU, as one rank or one call from PyTorch uses it.
@@ -13,11 +13,11 @@ class Gpu final : public Backend {
  public:
   /// Selects the device for this thread. Kernels run on `borrowed`, or else on a new stream.
   Gpu(Driver& driver, const GpuRequest& request, std::optional<StreamHandle> borrowed = {});
-  /// With no driver, for dry runs alone.
+  /// Makes a GPU with no driver, which can serve only dry runs.
   Gpu(const DeviceFacts& facts, const GpuRequest& request);
   ~Gpu() override;
 
-  /// For this back end's kernels, which only its contexts reach.
+  /// The GPU of `context`, which must be on the CUDA back end.
   static Gpu& of(const Context& context) { return static_cast<Gpu&>(context.backend()); }
 
   Driver& driver() const { return *driver_; }
@@ -25,12 +25,13 @@ class Gpu final : public Backend {
   const DeviceFacts& facts() const { return facts_; }
   /// The architecture whose grouped products run, which the request may have overridden.
   int architecture() const;
-  /// Those that the products may use: an even number, because clusters are pairs.
+  /// The SMs that GEMMs may use. It is an even number, because clusters are pairs.
   int multiprocessors() const;
   FastKernels& fast() { return request_.fast; }
   FaultFlag fault() const { return fault_; }
   StreamHandle stream_handle() const { return stream_->handle(); }
-  /// Throws an InputError if a kernel has raised the flag since the last call. It does not wait.
+  /// Throws an InputError if a kernel has raised the error flag since the last call. It does not
+  /// wait.
   void report_faults() const;
 
   std::string description(int threads) const override;

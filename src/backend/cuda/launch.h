@@ -56,7 +56,7 @@ void launch_each(const Context& context, Index count, const Step& step) {
 void set_bytes(const Context& context, const Tensor& tensor, int value);
 
 void launch(Context& context, const DenseProduct& product);
-/// It fills in the multiprocessors and the device.
+/// This overload fills in `multiprocessors` and `device`.
 void launch(Context& context, GroupedProduct product);
 void launch(Context& context, const RadixSort& sort);
 

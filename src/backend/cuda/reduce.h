@@ -13,12 +13,12 @@ struct Sum {
   }
 };
 
-/// It passes over NaN.
+/// Ignores NaN, as fmaxf does.
 struct Maximum {
   TURNOUT_DEVICE float operator()(float a, float b) const { return fmaxf(a, b); }
 };
 
-/// Over each aligned run of `kLanes` lanes.
+/// All-reduces over each aligned group of `kLanes` lanes.
 template <int kLanes = simt::kWarp, class T, class Operation>
 TURNOUT_DEVICE T reduce_warp(T value, Operation operation) {
   TURNOUT_UNROLL
@@ -28,7 +28,8 @@ TURNOUT_DEVICE T reduce_warp(T value, Operation operation) {
   return value;
 }
 
-/// `partials` is shared memory with an entry for each warp. It is free again on return.
+/// All-reduces over the block. `partials` is shared memory with an entry for each warp, and is free
+/// again on return.
 template <class T, int kWarps, class Operation>
 TURNOUT_DEVICE T reduce_block(T value, T (&partials)[kWarps], Operation operation) {
   value = reduce_warp(value, operation);

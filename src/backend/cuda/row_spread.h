@@ -5,16 +5,17 @@
 
 #include "backend/cuda/views.h"
 
-// For steps that pass once over matrices, and so must keep many loads in flight.
+// Helpers for memory-bound kernels, which must keep many loads in flight.
 
 namespace turnout::cuda {
 
-/// Gives each row a power of two of a ForEach's indices, so that none need divide. Each takes every
-/// `lanes()`-th piece of its row.
+/// Maps a ForEach's indices to rows. Each row gets a power of two of them, so that no division is
+/// needed, and each index takes every `lanes()`-th piece of its row.
 struct RowSpread {
   int shift = 0;
 
-  /// A warp, or fewer for a short row. A long one gets more, and each lane still a few pieces.
+  /// A row gets a warp, or fewer lanes if it is short. A long row gets more, while each lane still
+  /// has a few pieces.
   static RowSpread over(Index pieces) {
     const auto count = static_cast<std::uint64_t>(pieces);
     const std::uint64_t few = std::min<std::uint64_t>(std::bit_ceil(count), simt::kWarp);
@@ -35,7 +36,7 @@ struct WholePackRows {
   char* data;
   Index stride;
 
-  /// Absent rows fit too.
+  /// Whether `rows` has this form, or is absent.
   static bool fits(const Rows& rows) {
     return rows.data == nullptr ||
            (rows.is_bf16 && rows.is_aligned && rows.width % kPackElements == 0);

@@ -8,12 +8,11 @@
 // All that a kernel may use of the GPU. nvcc maps these names to intrinsics and PTX, and
 // tests/emulator implements them with a fiber for each thread, so both run the same source.
 //
-// A kernel is a struct of its arguments, with
-//   static constexpr int kThreads;                    a multiple of 32
-//   static constexpr int kBlocksPerSm;                optional: it caps the registers
-//   struct Shared { ... };                            optional: shared memory, which starts
-//   undefined TURNOUT_DEVICE void operator()(Shared&) const;    without the argument if there is no
-//   Shared
+// A kernel is a struct of its arguments, with these members:
+//   static constexpr int kThreads;      A multiple of 32.
+//   static constexpr int kBlocksPerSm;  Optional. It caps the registers.
+//   struct Shared { ... };              Optional. Shared memory, which starts undefined.
+//   TURNOUT_DEVICE void operator()(Shared&) const;  It has no argument if there is no Shared.
 // launch.h starts one, and a .cu file lists it with export.h.
 //
 // Every lane of a warp must reach a warp operation, and every thread of a block a barrier. There
@@ -37,7 +36,7 @@ constexpr unsigned kAllLanes = 0xffffffffU;
 
 TURNOUT_DEVICE int thread() {
   const int number = static_cast<int>(threadIdx.x);
-  __builtin_assume(number >= 0 && number < 1024);  // So that dividing it is one shift.
+  __builtin_assume(number >= 0 && number < 1024);  // Then dividing it takes one shift.
   return number;
 }
 TURNOUT_DEVICE int block_x() { return static_cast<int>(blockIdx.x); }
@@ -123,7 +122,7 @@ TURNOUT_DEVICE void wait_for_copies() {
 
 #else
 
-/// Within the block, which has one dimension.
+/// threadIdx.x. Blocks have one dimension.
 int thread();
 int block_x();
 int block_y();
@@ -137,7 +136,7 @@ inline int popcount(std::uint32_t bits) { return std::popcount(bits); }
 
 void shuffle_bytes(const void* value, void* out, int bytes, int source_lane);
 
-/// For numbers of 4 or 8 bytes. The lane is taken modulo 32.
+/// __shfl_sync, for numbers of 4 or 8 bytes. The lane is taken modulo 32.
 template <class T>
 T shuffle(T value, int source_lane) {
   static_assert(sizeof(T) == 4 || sizeof(T) == 8);
@@ -150,7 +149,7 @@ T shuffle_xor(T value, int lane_mask) {
   return shuffle(value, thread() ^ lane_mask);
 }
 
-/// In global or shared memory. Both return what was there.
+/// atomicAdd, in global or shared memory. Both return the old value.
 inline int atomic_add(int* target, int value) { return (*target += value) - value; }
 inline Index atomic_add(Index* target, Index value) { return (*target += value) - value; }
 
@@ -162,7 +161,7 @@ inline std::uint32_t round_pair(float low, float high) {
   return Bf16::round(low).bits | std::uint32_t{Bf16::round(high).bits} << 16;
 }
 
-/// Within 2 ulp on the GPU. Subnormal results are 0.
+/// 2^x, within 2 ulp on the GPU. Subnormal results are 0.
 inline float fast_exp2(float x) { return x < -126 ? 0 : std::exp2(x); }
 
 /// The GPU faults on a misaligned access, so the emulator must too.
@@ -184,7 +183,7 @@ void load_matrices_transposed(std::uint32_t (&out)[4], const void* row);
 void copy_async(void* shared, const void* global, bool is_present);
 void commit_copies();
 void wait_for_copies(int pending);
-/// Until at most so many committed groups are unfinished.
+/// cp.async.wait_group: waits until at most `kPending` committed groups are unfinished.
 template <int kPending>
 void wait_for_copies() {
   wait_for_copies(kPending);

@@ -27,8 +27,9 @@ void succeed(Failure failure) {
   if (failure != nullptr) throw std::runtime_error(fmt::format("CUDA: {}", failure));
 }
 
-// Events only know the time between them. So one more is recorded on an idle stream and waited for,
-// which ties the GPU's clock to the host's. CUDA gives intervals as floats, so it is renewed.
+// CUDA events give only the time between two of them. So an anchor event is recorded on an idle
+// stream and waited for, which ties the GPU's clock to the host's. Intervals are floats, and lose
+// precision as they grow, so the anchor is renewed.
 class GpuStream::Clock {
  public:
   explicit Clock(Driver& driver) : driver_(driver) {}

@@ -16,7 +16,7 @@ enum class Priority : std::uint8_t { normal, high };
 class GpuStream final : public Stream {
  public:
   GpuStream(Driver& driver, Priority priority);
-  /// One that the caller owns, such as PyTorch's.
+  /// Wraps a stream that the caller owns, such as PyTorch's.
   GpuStream(Driver& driver, StreamHandle borrowed) : driver_(driver), handle_(borrowed) {}
   GpuStream(const GpuStream&) = delete;
   GpuStream& operator=(const GpuStream&) = delete;
@@ -38,8 +38,8 @@ class GpuStream final : public Stream {
   std::shared_ptr<Clock> clock_;
 };
 
-/// Pinned memory that transfers pass through, because a copy from pageable memory would wait for
-/// the stream. An upload waits only if it laps one that has not run.
+/// A ring of pinned memory that transfers pass through, because a copy from pageable memory would
+/// wait for the stream. An upload waits only if the ring wraps onto a copy that has not yet run.
 class StagingRing {
  public:
   static constexpr Index kSegments = 8, kSegmentBytes = Index{4} << 20;
@@ -50,14 +50,14 @@ class StagingRing {
   void download(const Tensor& from, const Tensor& to);
 
  private:
-  /// Gives each piece of the host's and the device's tensor, with room for it in the ring.
+  /// Cuts the two tensors into pieces, and calls visit(host piece, device piece, room in the ring).
   template <class Visit>
   void for_each_piece(const Tensor& host, const Tensor& device, const Visit& visit);
   std::byte* take(Index bytes);
 
   GpuStream& stream_;
   std::shared_ptr<std::byte> data_;
-  std::vector<std::shared_ptr<Event>> left_at_;  // By segment: after its last use.
+  std::vector<std::shared_ptr<Event>> left_at_;  // For each segment, an event after its last use.
   Index segment_ = 0, used_ = 0;
 };
 

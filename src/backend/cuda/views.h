@@ -6,7 +6,7 @@
 
 namespace turnout::cuda {
 
-/// The widest access, and the bf16 elements in it.
+/// A pack is the widest access, 16 bytes, which holds eight bf16.
 constexpr Index kPackBytes = 16;
 constexpr int kPackElements = 8;
 
@@ -25,7 +25,7 @@ struct Pack {
 /// An f32 or bf16 matrix with contiguous rows, of any width and alignment. Where rows are aligned,
 /// a pack takes 16-byte accesses; elsewhere, and at the end of a row, one for each element.
 struct Rows {
-  char* data = nullptr;  // Null is absent.
+  char* data = nullptr;  // Null means that the matrix is absent.
   Index stride = 0, width = 0;
   bool is_bf16 = false, is_aligned = false;
 
@@ -44,7 +44,7 @@ struct Rows {
             : simt::store(at, value);
   }
 
-  /// `column` is a multiple of 8. Elements past the width are 0.
+  /// Loads a pack at `column`, which is a multiple of 8. Elements past the width are 0.
   TURNOUT_DEVICE Pack load(Index row, Index column) const {
     Pack pack;
     if (!is_whole(column)) {
@@ -71,7 +71,7 @@ struct Rows {
     return pack;
   }
 
-  /// Elements past the width are left out.
+  /// Stores a pack, leaving out the elements past the width.
   TURNOUT_DEVICE void store(Index row, Index column, const Pack& pack) const {
     if (!is_whole(column)) {
       TURNOUT_UNROLL
@@ -106,8 +106,9 @@ struct Rows {
   }
 };
 
-/// One word of pinned memory that kernels write to. It holds a kind and a value, so that two
-/// threads cannot leave half of a report each. A kernel that raises it does not follow the value.
+/// One word of pinned memory, in which kernels report a bad index or offset. It holds both the kind
+/// and the value, so that two threads cannot leave half of a report each. A kernel that raises it
+/// does not dereference the bad value.
 struct FaultFlag {
   enum Kind : std::uint8_t { kNone, kExpert, kOffsets, kRow, kCount, kKinds = 8 };
 

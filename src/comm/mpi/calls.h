@@ -9,14 +9,14 @@
 
 namespace turnout {
 
-/// Rows of bytes, in planes.
+/// A strided message of [planes, rows, row_bytes], with strides in bytes.
 struct WireView {
   void* data;
   int planes, rows, row_bytes;
   std::int64_t plane_stride, row_stride;
 };
 
-/// Those that return an int return an MPI error code, or 0.
+/// The calls that return an int return an MPI error code, or 0.
 struct MpiCalls {
   using Text = std::array<char, 256>;
   static constexpr int kNoThreads = -1;
@@ -25,7 +25,7 @@ struct MpiCalls {
   void (*describe_error)(int code, Text& text);
   /// Starts MPI unless the program has.
   int (*open)(int& rank, int& ranks);
-  /// Ends it, if `open` started it. Returns false if the other ranks do not follow in time.
+  /// Ends MPI, if `open` started it. Returns false if the other ranks do not follow in time.
   bool (*close)(double seconds);
   void (*abort)(int status);
   int (*begin)(bool is_send, const WireView& view, int peer, int tag, void*& request);

@@ -6,8 +6,10 @@ namespace turnout::cpu {
 
 namespace {
 
-// A task is one query head of one document. It recomputes probabilities a tile at a time, and
-// writes its own key and value gradients; heads that share keys are added up afterwards, in order.
+// A task is one query head of one document, so at most documents × heads threads are busy. It
+// recomputes probabilities a tile at a time, and writes its own dK and dV; query heads that share a
+// KV head are added up afterwards, in order. Each thread packs its whole document's queries, which
+// takes 13 to 21 bytes for each token and each element of a head.
 class BackwardPass {
  public:
   BackwardPass(Context& context, const Attention& attention, const Tensor& d_out,
@@ -55,7 +57,8 @@ class BackwardPass {
     }
   };
 
-  // Queries and d_out, each packed for a product along its width and for one along the queries.
+  // A tile of queries and d_out. Each is packed twice: for the GEMM that sums over the head's
+  // width, and for the one that sums over the queries.
   struct QueryTile {
     Index first;
     PackedRight queries, d_out, query_rows, d_out_rows;
@@ -138,7 +141,7 @@ class BackwardPass {
     const MicroKernel& kernel = t_.kernel;
     auto* probabilities = scores_.row<float>(task.worker);
     float* d_scores = probabilities + kBlockKeys * kTileStride;
-    // In f32 one layout serves both sides of a product.
+    // In f32 one layout serves as either operand of a GEMM, so dS needs no second copy.
     Word* d_scores_by_query =
         kernel.depth_per_word == 2 ? d_scores + kBlockKeys * kTileStride : d_scores;
     const ScoreTile scores =
@@ -178,7 +181,7 @@ class BackwardPass {
   const AttentionHeads& gradients_;
   const AttentionTiles t_;
   const Index packed_words_;
-  std::vector<Index> sharers_;  // 0, 1, … for each head that shares a key head.
+  std::vector<Index> sharers_;  // 0, 1, … for the query heads of one KV head.
   Tensor d_keys_, d_values_;    // [heads, tokens, sum_stride]
   Tensor packed_, d_queries_, keys_, values_, key_columns_, scores_;
 };

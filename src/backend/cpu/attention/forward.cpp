@@ -8,7 +8,7 @@ namespace turnout::cpu {
 
 namespace {
 
-// Each task packs the values that it sees, so fewer queries would repeat more of that.
+// Each task packs the keys and values that it sees, so smaller tasks would repeat more packing.
 constexpr Index kTaskTiles = 8, kTaskQueries = kTaskTiles * kTileQueries;
 
 // The online softmax: each query keeps its largest score so far, and sums that are relative to it.
@@ -31,7 +31,8 @@ class ForwardPass {
     const Index per_part = t_.documents.count() * t_.heads;
     parallel_for(context, parts * per_part, [&](Index index, int worker) {
       const Index document = index % per_part / t_.heads;
-      const Index query = (parts - 1 - index / per_part) * kTaskQueries;  // The costliest first.
+      // The last queries see the most keys, so they start first.
+      const Index query = (parts - 1 - index / per_part) * kTaskQueries;
       const Index queries = std::min(kTaskQueries, t_.documents.rows(document) - query);
       if (queries <= 0) return;
       attend({t_.documents.first(document), index % t_.heads, query, queries, worker});
@@ -65,7 +66,8 @@ class ForwardPass {
                     kTileStride, t_.value_dim, count},
                    {},
                    {}};
-    tile.largest.fill(-1e30F);  // Finite, because a window can hide a whole block from a query.
+    // The maximum starts finite, because a window can hide a whole block of keys from a query.
+    tile.largest.fill(-1e30F);
     clear(tile.sums.data, t_.value_dim * kTileStride);
     return tile;
   }

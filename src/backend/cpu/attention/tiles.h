@@ -6,14 +6,19 @@
 #include "backend/cpu/views.h"
 #include "ops/attention.h"
 
-// What attention's forward and backward passes share: block sizes, and small products.
+// What attention's forward and backward passes share on the CPU. As in FlashAttention, scores exist
+// a tile at a time, with an online softmax, and the backward pass recomputes them.
+//
+// A tile has one query in each vector lane, so the softmax sums nothing across lanes. The softmax
+// writes probabilities directly in the next GEMM's packed layout, whose strides `by_key` and
+// `by_query` must match.
 
 namespace turnout::cpu {
 
-/// A whole number of strips, and of tiles of queries.
+/// The keys in a block. It is a multiple of every micro-kernel's strip, and of kTileQueries.
 constexpr Index kBlockKeys = 192;
 
-/// Scores have a row for each key and a column for each query, and so do sums over keys.
+/// One call's sizes and views. Scores are [keys, queries], and sums over keys [width, queries].
 class AttentionTiles {
  public:
   AttentionTiles(const Context& context, const Attention& attention)
@@ -40,20 +45,20 @@ class AttentionTiles {
     return {row_of(tensor, token) + head * tensor.stride(1), tensor.stride(0), true};
   }
 
-  /// A head's rows are short and far apart, so the hardware does not see them coming.
+  /// A head's rows are short and far apart, which defeats the hardware prefetcher.
   static void prefetch_head(const Operand& head, Index tokens, Index width) {
     for (Index token = 0; token < tokens; ++token) prefetch(head.line(token), width);
   }
 
-  /// A tile whose words run along the queries.
+  /// A tile of scores as the left operand of a GEMM that sums over the queries.
   static PackedLeft by_key(const Word* tile) {
     return {tile, kStripRows * kTileStride, kTileStride, 1};
   }
-  /// A tile whose words run along the keys.
+  /// A tile of scores as the right operand of a GEMM that sums over the keys.
   PackedRight by_query(const Word* tile) const { return {tile, kernel.panel_columns, kTileStride}; }
 
-  /// The tile of `queries` from position `query` on, with those of a block of keys that they can
-  /// see.
+  /// The scores of `queries` queries from position `query` on, against the block of `keys` keys
+  /// from `key` on. Keys after the last query are cut off.
   ScoreTile tile(float* scores, Index query, Index queries, Index key, Index keys) const {
     return {scores, std::min(keys, query + queries - key), queries, query - key, window, scale};
   }

@@ -25,7 +25,8 @@ constexpr int kChains = 14;  // Enough independent sums to hide the latency.
   asm volatile("vzeroupper");
 
 #ifdef __x86_64__
-// Four tiles of sums hide the latency. An instruction does 16,384 operations, so rounds are fewer.
+// Four accumulator tiles hide the latency. An instruction does 16,384 FLOPs, so it runs fewer
+// rounds.
 int spin_tiles() {
   constexpr int kFewer = 4;
   alignas(64) std::array<std::uint8_t, 64> shapes{1};
@@ -41,7 +42,7 @@ int spin_tiles() {
 }
 #endif
 
-// Returns the operations in one instruction.
+// Runs the multiply-add loop, and returns the FLOPs of one instruction.
 [[gnu::noinline]] int spin([[maybe_unused]] std::string_view instruction_set,
                            [[maybe_unused]] DType dtype) {
 #ifdef __x86_64__

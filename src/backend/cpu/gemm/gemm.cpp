@@ -8,7 +8,7 @@ namespace turnout::cpu {
 
 namespace {
 
-// Indexed by (column, row), from `first_row` on.
+// The rows of `source` from `first_row` on, transposed for a GEMM that sums over them.
 Operand columns_of(const RowSource& source, Index first_row) {
   return operand_of(source.matrix, 0, source.picks.data<Index>()).from(first_row, 0).transposed();
 }

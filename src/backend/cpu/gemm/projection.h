@@ -7,8 +7,10 @@
 
 namespace turnout::cpu {
 
-/// Each group's rows times its projection. The adapter adds its rank to the product's depth:
-///   [input, low_rank] · [weight, lora_b]ᵀ, where low_rank = lora_scale · input · lora_aᵀ.
+/// A grouped GEMM of each group's rows with its projection. An adapter extends the depth by its
+/// rank:
+///   out [rows, out] = [input, low_rank] · [weight, lora_b]ᵀ
+///   low_rank [rows, rank] = lora_scale · input · lora_aᵀ
 class GroupedProjection {
  public:
   GroupedProjection(Context& context, const Groups& groups, const RowSource& input,
@@ -16,9 +18,9 @@ class GroupedProjection {
 
   /// Fills `low_rank`, if there is an adapter.
   void reduce_rank() const;
-  /// For the rows from `first_row` on. `low_rank` must have been filled.
+  /// Multiplies the rows from `first_row` on. `low_rank` must have been filled.
   void run(Index first_row, const Epilogue& epilogue) const;
-  /// Writes the sums to those rows of `out`.
+  /// Multiplies all rows, and writes the results to the same rows of `out`.
   void run_into(const Tensor& out, Write write = Write::overwrite) const;
   void scale_into(const Tensor& out, float factor) const;
   /// How many columns a task takes.

@@ -10,13 +10,14 @@
 namespace turnout::cpu {
 namespace {
 
-constexpr Index kBlockWords = 256;  // Depth that is packed at once.
+constexpr Index kBlockWords = 256;  // The depth, in words, that is packed at once.
 constexpr Index kLeftRows = 96;     // Rows that are transposed at once: whole strips of any kernel.
 
-// The next right side is prefetched during these. Any sooner, it could be evicted again.
+// The next block of the right operand is prefetched during a block's last so many strips. Any
+// sooner, it could be evicted again.
 constexpr Index kClosingStrips = 16;
 
-// Where the three buffers lie in a worker's scratch.
+// The offsets in a worker's scratch. The packed left operand is at 0.
 struct ScratchLayout {
   explicit ScratchLayout(const MicroKernel& kernel)
       : right(kernel.left_words(kLeftRows, kBlockWords * kernel.depth_per_word)),
@@ -26,7 +27,7 @@ struct ScratchLayout {
   Index right, sums, end;
 };
 
-// Memory that is prefetched a share at a time.
+// Memory that is prefetched in instalments, one for each strip.
 struct Shares {
   Prefetcher::Runs left{};
   Index each = 0;
@@ -74,12 +75,13 @@ class TileWorker {
   struct Block {
     const TileTask* task;
     const Term* whole;
-    Index done;  // Of the whole term's depth.
-    Term term;   // With its origin at the block's.
+    Index done;  // The depth of `whole` that earlier blocks have covered.
+    Term term;   // The part of `whole` that this block covers.
     bool is_first, is_last;
   };
 
-  // Lines along the depth are packed, if at all, a strip at a time.
+  // How many rows of the left operand are packed at once: one strip, unless they must be
+  // transposed.
   Index chunk_rows(const Block& block) const {
     return block.term.left.lines_run_along_depth ? strip_rows_ : kLeftRows;
   }
@@ -123,7 +125,7 @@ class TileWorker {
         .from(output_row(task), task.column);
   }
 
-  // The rows of the left side that will be packed after those before `row`.
+  // The rows of the left operand that will be packed next, once those before `row` are done.
   Shares left_after(const Block& block, Index row, const Block* next, Index strips) const {
     const bool goes_on = row < block.task->rows;
     if (!goes_on && next == nullptr) return {};
@@ -133,7 +135,7 @@ class TileWorker {
     return Shares::evenly(owner.term.left.from(first, 0).runs(rows, owner.term.depth), strips);
   }
 
-  // What a block's strips will write, or its epilogue will touch.
+  // Lists for prefetching the output that a block will write, or that its epilogue will touch.
   void expect_outputs(const Block* block) {
     outputs_.clear();
     if (block == nullptr || !block->is_last || job_.streams) return;
@@ -146,7 +148,7 @@ class TileWorker {
       add(matrix.from(output_row(task), task.column));
   }
 
-  // Each strip prefetches for the one after it.
+  // Queues what the strip at `row` prefetches for the work after it.
   void look_past(const Block& block, Index row, const Block* next) {
     const Index rows_left = block.task->rows - row;
     ahead_.add(next_left_.next());

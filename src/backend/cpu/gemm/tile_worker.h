@@ -5,17 +5,17 @@
 
 #include "backend/cpu/gemm/tiles.h"
 
-// What each thread does with the tasks that a TiledProduct has cut.
+// The loop that each thread runs over a TiledProduct's tasks.
 
 namespace turnout::cpu {
 
-/// Each task packs its right side anew, and keeps its sums between blocks of depth.
+/// The most rows in a task, whose accumulators must fit the scratch between blocks of depth.
 constexpr Index kMostTaskRows = 768;
 
 struct TileJob {
   const MicroKernel& kernel;
   Index columns, sides;
-  const Epilogue* epilogue = nullptr;  // Or else these three.
+  const Epilogue* epilogue = nullptr;  // If it is null, results go straight to `out`.
   Tensor out{};
   bool accumulates = false, streams = false;
 
@@ -28,7 +28,7 @@ struct TileJob {
 /// How much of a term's depth is packed at once.
 Index block_depth(const MicroKernel& kernel, Index depth);
 Index tile_scratch_floats(const MicroKernel& kernel);
-/// Does the first task, and then others until none is left.
+/// Runs `first_task`, and then takes others from the job until none is left.
 void work_on_tiles(TileJob& job, Index first_task, float* scratch);
 
 }  // namespace turnout::cpu

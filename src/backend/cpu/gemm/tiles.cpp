@@ -8,11 +8,13 @@
 namespace turnout::cpu {
 namespace {
 
-// A packed block of the right side. It shares the second-level cache with the next one, unpacked.
+// The size of a packed block of the right operand, which shares L2 with the next one, unpacked.
 constexpr Index kPackedWords = Index{64} << 10;
-constexpr Index kEnoughRows = 264;    // To make that packing cheap.
-constexpr Index kTasksPerThread = 4;  // So that the last one to finish is a small part.
-// A larger output would leave the cache before it is read, so it is written past the cache.
+// A task with this many rows amortises packing its right operand.
+constexpr Index kEnoughRows = 264;
+// Several tasks for each thread keep the last one to finish short.
+constexpr Index kTasksPerThread = 4;
+// An output of this size would leave the cache before it is read, so it gets non-temporal stores.
 constexpr Index kStreamedBytes = Index{16} << 20;
 
 Index rows_per_task(Index rows, Index strip_rows, double row_cost, double total_cost, int threads) {
@@ -53,7 +55,7 @@ void TiledProduct::run_into(Index groups, ProductOf product_of, const Tensor& ou
               .sides = sides_,
               .out = out,
               .accumulates = write == Write::accumulate};
-  // Streaming part of a cache line would be slow.
+  // A non-temporal store to part of a cache line would be slow.
   job.streams = !job.accumulates && out.bytes() >= kStreamedBytes &&
                 is_aligned(kernel_.panel_columns * size) &&
                 is_aligned(std::bit_cast<std::uintptr_t>(out.data())) &&
@@ -91,7 +93,7 @@ void TiledProduct::run(Index groups, ProductOf product_of, TileJob& job) const {
       }
     }
   }
-  // The costliest first leaves the small ones to even out the end.
+  // The costliest tasks start first, which leaves the small ones to even out the end.
   std::ranges::stable_sort(job.tasks, std::greater{}, [&](const TileTask& task) {
     return task.rows * task.columns * job.groups[task.group].base.depth;
   });

@@ -6,36 +6,53 @@
 #include "backend/cpu/simd/simd.h"
 #include "core/function_ref.h"
 
-// The one blocked, packed, threaded product that every matrix kernel is built on.
+// The one blocked, packed, threaded GEMM that every matrix kernel on the CPU is built on. A dense
+// GEMM is a grouped one with one group. "Depth" is the inner dimension, K.
+//
+// A task packs a block of its right operand for the L2 cache, and multiplies strips of the left
+// operand (six rows, or 32 with AMX) by it. Gathered rows, such as an expert's tokens, are read in
+// place through their indices. Each finished strip goes to an epilogue while it is still in cache,
+// or straight to the output.
+//
+// Between its multiply-adds, the micro-kernel prefetches the next strip, the rows that the epilogue
+// will touch, and the next block of weights, even if that belongs to another task. So reading
+// weights overlaps with arithmetic, which matters most when an expert has few rows.
+//
+//                     left                          right                          ragged along
+//   forward           tokens                        weights, transposed in packing rows
+//   input gradient    output gradient               weights                        rows
+//   weight gradient   output gradient, transposed   tokens                         depth
 
 namespace turnout::cpu {
 
 struct TileJob;
 
-/// One product in a sum of them.
+/// One term of a sum of GEMMs: left [rows, depth] · right [columns, depth]ᵀ.
 struct Term {
   Operand left, right;
   Index depth = 0;
 };
 
-/// Rows of the output, from `first_row` on, and the one or two terms that they are the sum of.
+/// One group's GEMM: the output's rows from `first_row` on are base + extra, where `extra` is an
+/// adapter's term and may be empty.
 struct GroupProduct {
   Index first_row, rows;
   Term base, extra{};
 };
 
-/// A worker's share of a product: a rectangle of one group's output, over the whole depth.
+/// One worker's task: a rectangle of one group's output, over the whole depth.
 struct TileTask {
   Index group, row, rows, column, columns;
-  Index side_stride;  // With several sides, each one's sums lie so far after the last's.
+  /// The distance in floats from the gate's sums to up's, if there are two sides.
+  Index side_stride;
 };
 
 /// What happens to finished rows, while they are still in cache.
 struct Epilogue {
-  /// Gets a row's number in the whole output, and its f32 sums for the task's columns, which it may
-  /// change.
+  /// Is called with a row's index in the whole output, and its f32 sums for the task's columns,
+  /// which it may change.
   FunctionRef<void(const TileTask&, Index row, float* sums)> finish;
-  /// Matrices that it reads or writes at that row and those columns. They are prefetched.
+  /// The matrices that `finish` reads or writes at that row and those columns, for prefetching.
   std::span<const Operand> touched{};
 };
 
@@ -44,7 +61,8 @@ struct Epilogue {
 /// output is summed by one worker in depth order, so the threads cannot change a result.
 class TiledProduct {
  public:
-  /// The output has one or two sides of `columns` each, and a task takes the same ones of both.
+  /// The output has one or two sides of `columns` each. Two are a gated layer's gate and up, of
+  /// which a task takes the same columns, so that its epilogue can apply the activation.
   TiledProduct(Context& context, bool all_bf16, Index columns, Index sides = 1);
 
   /// How many columns a task takes, in a group whose first term has this depth.
@@ -52,7 +70,8 @@ class TiledProduct {
 
   using ProductOf = FunctionRef<GroupProduct(Index group)>;
   void run(Index groups, ProductOf product_of, const Epilogue& epilogue) const;
-  /// `out` is a matrix, or else has one for each group. A group of no depth adds nothing.
+  /// Writes to `out`, which is [rows, columns] or [groups, rows, columns]. A group whose depth is 0
+  /// adds nothing.
   void run_into(Index groups, ProductOf product_of, const Tensor& out, Write write) const;
 
  private:

@@ -1,4 +1,5 @@
-// Tokens are gathered as they are multiplied, and the activation is the products' epilogue.
+// The expert layer on the CPU. The permutation is fused into the GEMMs' reads, and the activation
+// into their epilogues.
 
 #include "backend/cpu/gemm/projection.h"
 #include "backend/cpu/kernels.h"
@@ -8,7 +9,7 @@
 namespace turnout::cpu {
 namespace {
 
-// Room for one task's part of a row that is not kept.
+// Scratch for one task's columns of a row that is not saved.
 struct SpareRow {
   float values[kMostBlockColumns];
 };
@@ -83,13 +84,13 @@ class CpuSteps : public ExpertSteps {
 
   void* up_of(Row gate) const { return (gate + (call_.sides - 1) * call_.width).data; }
 
-  // The pre-activations, if each row has a place in them.
+  // The saved pre-activations if they cover every routed row, and otherwise an absent tensor.
   Tensor saved_for_all() const {
     return !context_.is_dry_run() && call_.saved_rows >= groups_.end() ? batch_.preactivations
                                                                        : Tensor();
   }
 
-  // Each run of `width` columns in those of the matrices that are present.
+  // Cuts each present matrix into its parts of `width` columns (gate and up), for prefetching.
   std::vector<Operand> halves_of(std::initializer_list<Tensor> matrices) const {
     std::vector<Operand> halves;
     if (context_.is_dry_run()) return halves;
@@ -134,7 +135,7 @@ class CpuSteps : public ExpertSteps {
                   }});
   }
 
-  // A route weight's gradient was summed one block of columns at a time.
+  // Adds up each route weight's gradient from its partial sums, one for each block of columns.
   void gather_route_gradients(const Tensor& partial_sums, const Tensor& d_route_weights) const {
     parallel_rows(context_, {d_route_weights.elements(), 1}, [&](Index route, Index, int) {
       const Index row = batch_.plan.route_row.data<Index>()[route];
@@ -149,7 +150,7 @@ class CpuSteps : public ExpertSteps {
   const ExpertBatch& batch_;
   Context& context_;
   Groups groups_;
-  bool is_bf16_;  // The rows between the two projections.
+  bool is_bf16_;  // Whether the pre-activations and activations are bf16.
 };
 
 }  // namespace

@@ -7,7 +7,7 @@
 
 namespace turnout::cpu {
 
-// A counting sort. It costs a few cycles a route, against thousands for the route's products.
+// A counting sort. It costs a few cycles a route, against thousands for the route's GEMMs.
 void plan_routes(Context& context, const Tensor& chosen, const RoutePlan& plan) {
   if (context.is_dry_run()) return;
   const Index experts = plan.offsets.size(0) - 1;

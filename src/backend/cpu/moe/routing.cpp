@@ -13,7 +13,7 @@ namespace turnout::cpu {
 
 namespace {
 
-// One call of a gate, and what its two passes compute for each token.
+// One call of the router, and what its forward and backward passes compute for each token.
 class Gate {
  public:
   Gate(const Context& context, const RoutingOptions& options, const RoutingInputs& inputs,
@@ -30,7 +30,7 @@ class Gate {
   bool is_sigmoid() const { return options_.score == RoutingOptions::Score::sigmoid; }
   bool has_noise() const { return options_.noise == RoutingOptions::Noise::gaussian; }
 
-  // Returns the log-sum-exp.
+  // out = softmax(logits). Returns their log-sum-exp.
   float softmax(float* logits, float* out) const {
     const float largest = simd_.maximum(logits, experts);
     const float sum = simd_.exponentiate(logits, 1, largest, out, experts);
@@ -59,7 +59,8 @@ class Gate {
     return row;
   }
 
-  // The balance loss takes the scores as probabilities, which is to say over this.
+  // What turns the scores into the balance loss's probabilities: their sum, which for a softmax is
+  // 1.
   float total(const float* scores) const {
     float sum = 0;
     for (Index e = 0; is_sigmoid() && e < experts; ++e) sum += scores[e];
@@ -189,8 +190,7 @@ void route_forward(Context& context, const RoutingOptions& options, const Routin
   add_up_losses(terms, real_tokens, report.losses.data<float>());
 }
 
-// First u, the gradient by the logarithm of each score s. Then that by the logits is u - s · Σu for
-// a softmax, and u · (1 - s) for a sigmoid. The z-loss adds a multiple of the logits' softmax.
+// ops/routing.h gives the formula. `out` first holds its u, and then the logits' gradient.
 void route_backward(Context& context, const RoutingOptions& options, const RoutingInputs& inputs,
                     const Routing& routing, const RoutingGradients& gradients,
                     const Tensor& d_logits) {

@@ -4,11 +4,11 @@
 
 #include "ops/routing.h"
 
-// The steps of a gate, which routing.cpp puts together.
+// The steps of the router, which routing.cpp puts together.
 
 namespace turnout::cpu {
 
-/// One token's row of each. The logits include any noise.
+/// One token's logits and scores, each [experts]. The logits include any noise.
 struct TokenScores {
   float *logits, *scores;
 };
@@ -21,7 +21,7 @@ class Selector {
 
   /// Writes top_k distinct experts, whatever the scores are.
   void select(Index token, const TokenScores& row, int worker, Index* selected) const;
-  /// The top_k scores, with no bias, groups or sampling.
+  /// Writes the experts with the top_k scores, ignoring the bias, the groups and sampling.
   void select_plainly(const TokenScores& row, int worker, Index* selected) const;
 
  private:
@@ -33,7 +33,8 @@ class Selector {
   const RoutingInputs& inputs_;
   Index experts_;
   CounterRng random_;
-  Tensor keys_, best_, group_scores_, candidates_, best_ids_;  // A row for each worker.
+  /// Scratch, with a row for each worker.
+  Tensor keys_, best_, group_scores_, candidates_, best_ids_;
 };
 
 /// Sets the routes past each expert's capacity to -1 in `chosen`, and returns how many there were.
@@ -41,11 +42,12 @@ class Selector {
 Index drop_routes(Context& context, const RoutingOptions& options, const RoutingRng& draws,
                   Index capacity, const Tensor& counts, const Routing& routing);
 
-/// Fills `aux_gradient` from the i64 [tokens, top_k] routes that the loss counts.
+/// Fills `aux_gradient` with experts · f / tokens, where f is an expert's share of the routes in
+/// i64 `counted` [tokens, top_k].
 void fill_pressure(const RoutingOptions& options, const RoutingInputs& inputs,
                    const Tensor& counted, const Tensor& aux_gradient);
 
-/// Tokens that are not padding, among these rows of `selected`.
+/// Counts the rows of `selected` that are not padding.
 Index count_real_tokens(const Tensor& selected);
 
 }  // namespace turnout::cpu

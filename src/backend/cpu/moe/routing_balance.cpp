@@ -1,4 +1,4 @@
-// The two ways of keeping experts evenly loaded: a loss, and a bias.
+// Load balancing: the auxiliary loss, and the auxiliary-loss-free bias.
 
 #include <algorithm>
 #include <numeric>

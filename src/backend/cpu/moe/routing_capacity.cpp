@@ -9,7 +9,7 @@
 namespace turnout::cpu {
 namespace {
 
-// A route that asks for a full expert. The smallest survive.
+// A route to an expert that is over capacity. The smallest claims survive.
 struct Claim {
   std::uint64_t key;
   Index route;

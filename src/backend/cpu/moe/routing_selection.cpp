@@ -73,7 +73,7 @@ void Selector::select(Index token, const TokenScores& row, int worker, Index* se
   sample(token, row.scores, {candidates, candidates + count}, selected);
 }
 
-// The experts of the best groups, in order.
+// Group-limited routing: lists the experts of the best groups in rising order, and counts them.
 Index Selector::list_candidates(const float* keys, int worker) const {
   auto* candidates = candidates_.row<Index>(worker);
   if (options_.top_groups == options_.groups) {
@@ -106,7 +106,7 @@ void Selector::sample(Index token, const float* scores, std::span<const Index> c
   double largest = 0;
   for (const Index expert : candidates) {
     if (place != selected && expert == selected[0]) continue;
-    // The exponential of log(score) + Gumbel noise.
+    // Gumbel-max sampling: the key is exp(log(score) + Gumbel noise).
     const double uniform = random_.uniform((inputs_.draws.first_token + token) * experts_ + expert);
     const double key = scores[expert] / -std::log(uniform);
     if (key > largest) {

@@ -16,7 +16,7 @@ Index tokens_per_block(Index tokens, Index vocabulary) {
   return even_piece(tokens, std::clamp<Index>((Index{4} << 20) / vocabulary, 256, 1024), 1);
 }
 
-// Returns the loss. If `d_logits` is set it gets the gradient, and it may be `logits` itself.
+// Returns one token's loss. If `d_logits` is set it gets the gradient, and it may be `logits`.
 float cross_entropy(const Simd& simd, float* logits, Index vocabulary, Index target,
                     float logit_scale, float scale, Row d_logits) {
   const float largest = logit_scale * simd.maximum(logits, vocabulary);

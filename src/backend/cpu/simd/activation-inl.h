@@ -61,7 +61,7 @@ HWY_INLINE ValueAndSlope exact_gelu(Vector x) {
   return {hn::Mul(x, open), hn::MulAdd(hn::Mul(x, bell), splat(0.398942280F), open)};
 }
 
-// x · sigmoid(inner), given inner and its slope.
+// The value and derivative of x · sigmoid(inner), given inner and its derivative.
 HWY_INLINE ValueAndSlope times_sigmoid(Vector x, Vector inner, Vector inner_slope) {
   const Vector open = sigmoid(inner);
   const Vector value = hn::Mul(x, open);

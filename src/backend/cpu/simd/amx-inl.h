@@ -1,15 +1,17 @@
 // The micro-kernel for Intel's AMX. A tile is 16 rows of 16 words. Tiles 0 to 3 hold a square of
 // sums, 4 and 5 a strip of the left side, and 6 and 7 a panel of the right.
+// Its table is AVX-512's, with this in place of the bf16 MicroKernel. Strips and panels are 32
+// wide.
 
 constexpr Index kTileSide = 16, kSquareSide = 2 * kTileSide;
 static_assert(kLanes == kTileSide);
 
-// As assembly, because GCC's intrinsics do not say that they touch memory.
+// These are assembly, because GCC's intrinsics do not tell the compiler that they touch memory.
 template <int kTile>
 HWY_INLINE void load_tile(const Word* start, Index stride) {
   asm volatile("tileloadd (%0,%1,4), %%tmm%c2" ::"r"(start), "r"(stride), "i"(kTile) : "memory");
 }
-// For what is read once, so that it does not push the strip out of the first-level cache.
+// Loads with a non-temporal hint, so that data read once does not evict the strip from L1.
 template <int kTile>
 HWY_INLINE void stream_tile(const Word* start, Index stride) {
   asm volatile("tileloaddt1 (%0,%1,4), %%tmm%c2" ::"r"(start), "r"(stride), "i"(kTile) : "memory");
@@ -24,7 +26,8 @@ HWY_INLINE void add_tile_product() {
                "i"(6 + kSums % 2));
 }
 
-// Other libraries on this thread set tiles of other shapes. Looking costs a tenth of setting.
+// Configures the tiles on every call, because PyTorch's oneDNN sets other shapes on the same
+// threads. Reading the configuration costs a tenth of setting it.
 HWY_INLINE void shape_tiles() {
   struct alignas(64) Shapes {
     std::uint8_t palette, unused[15];
@@ -44,7 +47,8 @@ struct Tiles {
   Index stride;
 };
 
-// The part of the sums that is in the tiles. Tiles that it does not reach are left alone.
+// The part of the output, at most 32 × 32, that the accumulator tiles hold. Tiles that it does not
+// reach are left alone.
 struct Square {
   Index rows, columns;
 
@@ -94,7 +98,8 @@ HWY_INLINE Tiles padded_copy(Tiles source, Index rows, Index width, Word* square
   return {square, kSquareSide};
 }
 
-// A finished square, which leaves a few rows at a time while the tiles work on the next.
+// Buffers a finished square, and writes it out a few rows at a time while the tiles compute the
+// next.
 class Outbox {
  public:
   HWY_INLINE void take(Square square, const Delivery& to) {

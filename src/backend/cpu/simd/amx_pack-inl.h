@@ -22,7 +22,7 @@ HWY_INLINE void copy_lines(const Operand source, Index rows, Index depth, Word* 
   }
 }
 
-// Each 32 lines give 16 words to every row.
+// Transposes 32 lines at a time, which gives 16 words of every packed row.
 HWY_INLINE void transpose_line_pairs(const Operand source, Index rows, Index depth,
                                      Word* HWY_RESTRICT buffer, Index stride) {
   static constexpr Bf16 kZeros[kSquareSide] = {};
@@ -54,7 +54,8 @@ HWY_INLINE void transpose_line_pairs(const Operand source, Index rows, Index dep
   }
 }
 
-// Layout [row][word]. An odd number of cache lines in each spreads a strip over the cache's sets.
+// Packs as [row][word]. A row has an odd number of cache lines, to spread a strip over the cache's
+// sets.
 PackedLeft pack_left_tiles(const Operand& source, Index rows, Index depth, Word* buffer) {
   const Index words = ceil_div(depth, 2), stride = (ceil_div(words, kTileSide) | 1) * kTileSide;
   if (source.lines_run_along_depth) {

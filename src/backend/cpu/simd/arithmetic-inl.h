@@ -1,4 +1,4 @@
-// Sums, products and the optimiser's update, a row at a time.
+// Scaling, sums, dot products and AdamW, a row at a time.
 
 void scale(Row input, float factor, Row out, Index n, bool accumulate) {
   for_each_vector(n, [&](auto at) HWY_ATTR {
@@ -24,7 +24,7 @@ void sum_lines(const Operand& lines, std::span<const Index> picks, std::span<con
   });
 }
 
-// Two sums take turns, so that neither waits for its last addition.
+// Two accumulators alternate, to hide the latency of the multiply-add.
 HWY_INLINE float dot(Row first, Row second, Index n) {
   Vector sum = splat(0);
   Vector other = splat(0);
@@ -45,7 +45,8 @@ float maximum(float* values, Index n) {
 }
 
 void adamw(const AdamWRows& shared_rows, const AdamWFactors& shared_factors, Index n) {
-  // Copies, because the compiler must assume that each store changes the originals.
+  // Local copies stay in registers, whereas the compiler must assume that a store changes the
+  // originals.
   const AdamWRows rows = shared_rows;
   const AdamWFactors f = shared_factors;
   // The moments of an idle expert decay until they are subnormal, where arithmetic is very slow.

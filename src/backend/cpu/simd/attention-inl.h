@@ -25,7 +25,7 @@ struct TwoKeys {
 
   Vector even, odd;
 
-  // As a left operand, whose depth is the queries.
+  // Stores them as a left operand, whose depth is the queries.
   HWY_INLINE void store_by_key(Word* tile, Index key, Index query) const {
     if constexpr (kPairs) {
       const hn::Half<Halves> half;
@@ -38,7 +38,7 @@ struct TwoKeys {
     }
   }
 
-  // As a right operand, whose depth is the keys.
+  // Stores them as a right operand, whose depth is the keys.
   HWY_INLINE void store_by_query(Word* tile, Index key, Index query) const {
     if constexpr (kPairs) {
       static constexpr auto kInterleaved = [] {

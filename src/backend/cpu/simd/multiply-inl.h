@@ -3,7 +3,7 @@
 // With 32 registers: 24 sums, 4 vectors of the panel, 1 broadcast. With 16: 12, 2 and 1.
 constexpr int kPanelVectors = kLanes == 16 || HWY_ARCH_ARM_A64 ? 4 : 2;
 constexpr Index kPanelColumns = kPanelVectors * kLanes;
-// About a cache line for each 12 cycles, which is as fast as one core can read memory.
+// This prefetches about a cache line in 12 cycles, which is as fast as one core can read memory.
 constexpr int kLinesPerTwoWords = kPanelVectors / 2;
 
 template <bool kPairs>
@@ -19,15 +19,15 @@ HWY_INLINE Vector multiply_add(Vector left, Vector right, Vector sum) {
   }
 }
 
-// What stays the same from one panel to the next.
+// The micro-kernel's arguments that stay the same from one panel to the next.
 struct Strip {
   const Word* rows[kStripRows];
   Index word_stride, panel_step, words, sum_stride;
   bool accumulate;
 };
 
-// Hands each row's vectors to finish(vectors), in order. Every loop over rows or vectors must be
-// unrolled, or the sums leave their registers.
+// Multiplies a strip by a panel, and calls finish(vectors) for each row in order. Every loop over
+// rows or vectors must be unrolled, or the accumulators spill.
 template <bool kPairs, int kRows, int kVectors, class Finish>
 HWY_INLINE void multiply_registers(const Strip& strip, const Word* panel, const float* earlier,
                                    Prefetcher& ahead, const Finish& finish) {
@@ -98,7 +98,7 @@ HWY_NOINLINE void multiply_to_sums(const Strip& strip, const Word* panel, float*
                                               });
 }
 
-// Steps down to the instance for a strip or panel that is not full.
+// Selects the instantiation for a partial strip or panel.
 template <bool kPairs, int kRows = kStripRows, int kVectors = kPanelVectors, class... Args>
 HWY_INLINE void multiply_edge(Index rows, Index vectors, Args&&... args) {
   if constexpr (kRows > 1 && kVectors == kPanelVectors) {
@@ -112,7 +112,7 @@ HWY_INLINE void multiply_edge(Index rows, Index vectors, Args&&... args) {
   multiply_to_sums<kPairs, kRows, kVectors>(args...);
 }
 
-// A full strip and panel overwrite the output from their registers.
+// Multiplies a full strip and panel, and overwrites the output straight from the registers.
 template <bool kPairs, class Element, bool kStreams>
 HWY_NOINLINE void multiply_to_output(const Strip& strip, const Word* panel, const float* sums,
                                      Prefetcher& ahead, void* start, Index stride) {

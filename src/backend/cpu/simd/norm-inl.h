@@ -1,4 +1,4 @@
-// RMSNorm, alone and followed by the rotary position embedding.
+// RMSNorm, alone and fused with RoPE. ops/norm.h and ops/rotary.h give the formulas.
 
 HWY_INLINE float inverse_rms_of(Row input, Index n, float epsilon) {
   return 1 / std::sqrt(dot(input, input, n) / static_cast<float>(n) + epsilon);
@@ -14,7 +14,7 @@ float norm_forward(Row input, float* weight, float epsilon, Row normalized, Row 
   return inverse_rms;
 }
 
-// The normalised input is `source` times `to_unit`.
+// RMSNorm's backward pass, in which the normalised input is `source` times `to_unit`.
 HWY_INLINE void norm_gradient(Row d_out, Row source, float to_unit, float* weight,
                               float inverse_rms, Row d_input, bool accumulate, float* d_weight,
                               Index n) {

@@ -68,7 +68,7 @@ HWY_INLINE Word word_along(const typename Format::Element* line, Index word, Ind
   return Format::word(line + at, at + 1 < depth ? line + at + 1 : nullptr);
 }
 
-// Lines are short and far apart, so the hardware does not see the next ones coming.
+// Lines are short and far apart, which defeats the hardware prefetcher.
 template <class Format>
 HWY_INLINE void prefetch_later_lines(const Operand& source, Index at, Index columns, Index depth) {
   constexpr Index kAhead = 16;
@@ -112,7 +112,7 @@ HWY_INLINE void pack_word_row(const Operand& source, Index word, Index columns, 
     *last++ = Format::word(line + column, next ? next + column : nullptr);
 }
 
-// Layout [row][word].
+// Packs as [row][word].
 template <class Format>
 PackedLeft pack_rows(const Operand source, Index rows, Index depth, Word* HWY_RESTRICT buffer) {
   const Index words = ceil_div(depth, Format::kDepthPerWord);
@@ -130,7 +130,8 @@ PackedLeft pack_rows(const Operand source, Index rows, Index depth, Word* HWY_RE
   return {buffer, kStripRows * stride, stride, 1};
 }
 
-// Layout [word][row]. An odd number of cache lines in each spreads a strip over the cache's sets.
+// Packs as [word][row]. Each word's rows take an odd number of cache lines, to spread a strip over
+// the cache's sets.
 template <class Format>
 PackedLeft pack_columns(const Operand source, Index rows, Index depth, Word* HWY_RESTRICT buffer) {
   const Index stride = (ceil_div(rows, kMostLanes) | 1) * kMostLanes;
@@ -141,8 +142,8 @@ PackedLeft pack_columns(const Operand source, Index rows, Index depth, Word* HWY
   return {buffer, kStripRows, 1, stride};
 }
 
-// Layout [strip][word][row], which takes the least of the first-level cache. It pays where a vector
-// is little longer than a strip: the next word overwrites what a store puts past its own.
+// Packs as [strip][word][row], which takes the least of L1. It pays where a vector is little longer
+// than a strip: the next word overwrites what a store puts past its own.
 template <class Format>
 PackedLeft pack_strips(const Operand source, Index rows, Index depth, Word* HWY_RESTRICT buffer) {
   const Index stride = (depth + 1) * kStripRows;
@@ -161,7 +162,7 @@ PackedLeft pack_strips(const Operand source, Index rows, Index depth, Word* HWY_
   return {buffer, stride, 1, kStripRows};
 }
 
-// Layout [panel][word][column].
+// A packed right operand, laid out as [panel][word][column].
 template <Index kColumns>
 struct Panels {
   Word* data;
@@ -214,8 +215,8 @@ HWY_INLINE void transpose_square(Vector (&square)[kLanes]) {
   }
 }
 
-// A vector from each of kLanes lines. bf16 is transposed as pairs even when it is to be widened,
-// which halves the shuffles.
+// Transposes one vector from each of kLanes lines. bf16 is transposed as pairs even when it is to
+// be widened, which halves the shuffles.
 template <class Format, Index kColumns>
 HWY_INLINE void transpose_lines(const typename Format::Element* const* lines, Index at,
                                 Word* HWY_RESTRICT target) {
@@ -251,7 +252,7 @@ void transpose_panels(const Operand source, Index columns, Index depth,
   for (Index first = 0; first < columns; first += kLanes) {
     const Index count = std::min(kLanes, columns - first);
     Word* target = panels.column(first);
-    const Element* lines[kLanes];  // Past the last column, that one again.
+    const Element* lines[kLanes];  // Lanes past the last column repeat it.
     for (Index i = 0; i < kLanes; ++i)
       lines[i] = line_of<Format>(source, first + std::min(i, count - 1));
     for (Index at = 0; at < whole; at += kStep) {

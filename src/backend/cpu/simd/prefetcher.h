@@ -12,7 +12,8 @@ namespace turnout::cpu {
 /// multiply-adds, so reading overlaps with arithmetic. What it does not get to is only slower.
 class Prefetcher {
  public:
-  /// `count` runs of `bytes`. With `picks`, run i lies where run picks[i] would.
+  /// `count` ranges of `bytes` each. Range i starts at start + stride · i, or with `picks` at start
+  /// + stride · picks[i].
   struct Runs {
     std::uintptr_t start = 0;
     const Index* picks = nullptr;
@@ -40,7 +41,7 @@ class Prefetcher {
     if (runs.count > 0 && end_ != runs_.data() + runs_.size()) *end_++ = runs;
   }
 
-  /// Returns false if nothing was left.
+  /// Prefetches the next kLines cache lines. Returns false if nothing was left.
   template <int kLines>
   [[gnu::always_inline]] bool prefetch() {
     if (at_ >= stop_ && !begin_run()) return false;

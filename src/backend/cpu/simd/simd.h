@@ -10,7 +10,18 @@
 #include "ops/adamw_factors.h"
 
 // The contract between the CPU kernels and an instruction set. Blocking, threading and fusion are
-// written once, above this table; each instruction set fills it with single-threaded loops.
+// written once, above the Simd table. The table holds single-threaded loops, which are written once
+// with Highway, compiled for each target, and chosen at run time.
+//
+// To add an instruction set:
+//   1. If Highway has the target, and its vectors have a fixed size, enable and name it in
+//      targets.cpp. The same loops are then compiled for it.
+//   2. If it has a matrix instruction, write a MicroKernel for it, as amx-inl.h and
+//      amx_pack-inl.h do.
+//   3. List its table in `runnable_simd`. `turnout info`, TURNOUT_KERNEL and every kernel test
+//      then take it up.
+//   4. Run the tests and `turnout bench` on a processor that has it, because the tests skip what
+//      the processor cannot run. Do that also after changing code that the AMX kernel shares.
 
 namespace turnout::cpu {
 
@@ -29,8 +40,9 @@ struct Row {
   bool is_bf16;
 };
 
-/// One side of a product, indexed by (outer, depth). Outer is the output's row for the left side
-/// and its column for the right. Memory holds it as lines, each contiguous along one of the two.
+/// One operand of a GEMM, indexed by (outer, depth). Outer is the output's row for the left operand
+/// and its column for the right, and depth is K. Memory holds it as lines, each contiguous along
+/// one of the two.
 struct Operand {
   Row start = nullptr;
   Index line_stride = 0;
@@ -56,7 +68,7 @@ struct Operand {
 
   Operand transposed() const { return {start, line_stride, !lines_run_along_depth, line_picks}; }
 
-  /// The memory of so much of it.
+  /// The memory of its first `outer` × `depth` elements, for prefetching.
   Prefetcher::Runs runs(Index outer, Index depth) const {
     const Index size = start.is_bf16 ? 2 : 4;
     return {.start = std::bit_cast<std::uintptr_t>(start.data),
@@ -67,12 +79,13 @@ struct Operand {
   }
 };
 
-/// Packed operands are made of 32-bit words: one f32, or two bf16 that are neighbours in depth.
-/// Both are typed as float, and only ever moved as bits.
+/// Packed operands are made of 32-bit words. Where the processor has a bf16 dot product, a word is
+/// two bf16 that are neighbours in depth; elsewhere it is one f32, and packing widens bf16. Both
+/// are typed as float, and only ever moved as bits.
 using Word = float;
 
-/// With vectors, the left side is multiplied in strips of this many rows, whose words are
-/// broadcast.
+/// The vector micro-kernels multiply the left operand in strips of this many rows (BLIS's MR),
+/// whose words they broadcast.
 constexpr Index kStripRows = 6;
 /// No instruction set has more floats in a vector.
 constexpr Index kMostLanes = 16;
@@ -83,9 +96,9 @@ struct PackedLeft {
   const Word* data;
   Index strip_stride, row_stride, word_stride;
   const Index* row_picks = nullptr;  // If set, row i lies where row row_picks[i] would.
-  Index zeros_after = 0;             // If it has this many words, zeros fill its last step.
+  Index zeros_after = 0;  // If not 0, rows have this many words, zero-padded to a whole step.
 
-  /// From a row that starts a strip.
+  /// The rows from `first` on, which must start a strip.
   PackedLeft from(Index first) const {
     PackedLeft moved = *this;
     if (row_picks != nullptr) {
@@ -102,11 +115,11 @@ struct PackedLeft {
   }
 };
 
-/// The right side is loaded as vectors, from panels that are `panel_columns` wide.
+/// The right operand is loaded as vectors, from panels that are `panel_columns` wide (BLIS's NR).
 struct PackedRight {
   const Word* data;
   Index panel_stride, word_stride;
-  Index zeros_after = 0;  // As for the left side.
+  Index zeros_after = 0;  // As in PackedLeft.
 };
 
 /// An f32 output whose rows have room for `columns` rounded up to kMostLanes. What lies in that
@@ -118,7 +131,7 @@ struct Tile {
   float* row(Index i) const { return data + i * stride; }
 };
 
-/// Attention takes so many queries at a time, in rows of this many floats.
+/// Attention takes kTileQueries queries at a time, in rows of kTileStride floats.
 constexpr Index kTileQueries = 64, kTileStride = kTileQueries + kMostLanes;
 
 /// A row of scores for each key, with room for an even number of rows. Query q sees key k if
@@ -134,13 +147,17 @@ struct Delivery {
   Row start;
   Index stride;
   bool accumulates;
-  bool streams;  // Past the caches. Each row of each panel must then be whole cache lines.
+  /// If set, stores bypass the caches. Each row of each panel must then be whole cache lines.
+  bool streams;
 };
 
+/// The functions that write and read the packed layouts. Two callers rely on those layouts:
+/// attention/tiles.h knows the strides that the softmax writes, and a gated GEMM packs its gate and
+/// up end to end and multiplies them as one right operand.
 struct MicroKernel {
   Index depth_per_word;
   Index strip_rows, panel_columns;
-  Index step_words;  // Multiplied at once.
+  Index step_words;  // The words of depth that one instruction multiplies.
 
   /// `buffer` holds left_words(rows, depth). A source that is already words may stay in place.
   PackedLeft (*pack_left)(const Operand& source, Index rows, Index depth, Word* buffer);
@@ -155,13 +172,13 @@ struct MicroKernel {
   /// A step of the online softmax: raises each query's largest score, and rescales its total and
   /// its column of `sums` to match. The scores become probabilities, as words along the keys.
   void (*softmax_forward)(const ScoreTile& tile, float* largest, float* totals, const Tile& sums);
-  /// The scores become probabilities, and `d_probabilities` becomes the scores' gradient, both as
-  /// words along the queries. Where words are pairs, `d_scores` gets that gradient along the keys.
-  /// A query's offset is <d_out, out>.
+  /// The scores become probabilities P, and `d_probabilities` becomes dS = factor · P ∘ (dP -
+  /// offset), both as words along the queries. Where words are pairs, `d_scores` also gets dS along
+  /// the keys. A query's offset is <d_out, out>, FlashAttention's delta.
   void (*softmax_backward)(const ScoreTile& tile, float* d_probabilities, const float* log_sum_exp,
                            const float* offsets, Word* d_scores);
 
-  /// With nothing to prefetch.
+  /// `multiply_ahead` with nothing to prefetch and no delivery.
   void multiply(const PackedLeft& left, const PackedRight& right, Index words, const Tile& sums,
                 bool accumulate) const {
     Prefetcher nothing;
@@ -178,10 +195,11 @@ struct MicroKernel {
   }
 };
 
-/// One row at the activation, all of one type. Without a gate, `up` and `d_up` are not used.
+/// One row's pre-activations, activations and gradients, all of one type. If the activation is not
+/// gated, `up` and `d_up` are not used.
 struct ActivationRow {
   bool is_bf16;
-  float weight;  // The route's.
+  float weight;  // The route's weight.
   void *gate, *up, *out;
   void *d_gate = nullptr, *d_up = nullptr;
 };
@@ -215,25 +233,26 @@ struct Simd {
   void (*sum_lines)(const Operand& lines, std::span<const Index> picks, std::span<const Index> next,
                     Row out, Index n, bool accumulate);
   float (*dot)(Row first, Row second, Index n);
-  /// Of at least one value. With a NaN among them it is unspecified.
+  /// The largest of n ≥ 1 values. With a NaN among them the result is unspecified.
   float (*maximum)(float* values, Index n);
   /// out = exp(factor · values - shift). Returns its sum, taken before rounding.
   float (*exponentiate)(float* values, float factor, float shift, Row out, Index n);
-  /// NaN stays NaN. `out` may be `values`.
+  /// out = sigmoid(values), and may be in place. NaN stays NaN.
   void (*sigmoid)(float* values, float* out, Index n);
-  /// Each column of `sums`, over its divisor if there are any, becomes a line of `out`.
+  /// Transposes: line j of `out` gets column j of `sums`, divided by divisors[j] unless that is
+  /// null.
   void (*write_columns)(const Tile& sums, const float* divisors, const Operand& out);
 
-  /// Rounds the sums into the row's gate and up; out = weight · activation, from the rounded
-  /// values.
+  /// Rounds the f32 sums into row.gate and row.up, and from the rounded values computes row.out =
+  /// row.weight · function(gate) · up.
   void (*activate)(Activation activation, float* gate_sums, float* up_sums,
                    const ActivationRow& row, Index n);
-  /// Also writes `out` again. Returns the gradient of `weight`. The gradients may replace gate and
-  /// up.
+  /// Writes row.d_gate and row.d_up, which may replace gate and up, and recomputes row.out. Returns
+  /// the gradient of row.weight.
   float (*activate_backward)(Activation activation, float* d_out, const ActivationRow& row,
                              Index n);
 
-  /// Returns the inverse root mean square.
+  /// RMSNorm of one row. Returns the inverse root mean square.
   float (*norm_forward)(Row input, float* weight, float epsilon, Row normalized, Row out, Index n);
   /// Adds to d_input and d_weight.
   void (*norm_backward)(Row d_out, Row normalized, float* weight, float inverse_rms, Row d_input,

@@ -28,7 +28,7 @@ struct WholeVector {
                        : hn::LoadU(kFloats, static_cast<float*>(row.data) + first);
   }
 
-  // Returns what a later load would see.
+  // Returns the values as they were rounded, which is what a later load would see.
   HWY_INLINE Vector store(Row row, Vector values) const {
     if (!row.is_bf16) {
       hn::StoreU(values, kFloats, static_cast<float*>(row.data) + first);

@@ -41,15 +41,15 @@ class TileLauncher {
         tokens_(attention.queries.size(0)),
         tiles_(take_workspace<ListedTile>(context, "attention.tiles", tokens_)) {}
 
-  // The kernel's blocks own queries, and read the keys and values of one head.
+  // Launches a kernel whose blocks each own a tile of queries, and read one KV head.
   template <class Kernel>
   void over_queries(Kernel kernel, Index slices = 1) {
     const Index group = kernel.problem.group;
     start(kernel, attention_.queries.size(1), group * key_heads_in_cache(1), slices);
   }
 
-  // They own keys, and read the queries and d_out of a group of heads, which `splits` of them
-  // share.
+  // Launches a kernel whose blocks each own a tile of keys, and read the queries and d_out of that
+  // KV head's query heads. `splits` blocks divide those heads between them.
   template <class Kernel>
   void over_keys(Kernel kernel, Index slices, Index splits = 1) {
     start(kernel, attention_.keys.size(1) * splits,
@@ -131,10 +131,10 @@ void run_forward(Context& context, const Attention& attention) {
   launcher.over_queries(PlainForward{{}, problem, {}}, plain_slices(problem.out));
 }
 
-// With few key heads and tokens there are too few tiles of keys to fill a GPU, and the first of a
-// document keeps the rest waiting. Then several blocks split each group of query heads, and write
-// shares of dK and dV in f32. This many rows of shares are 1,024 blocks, or 64 MiB, at a width of
-// 128.
+// With few KV heads and tokens there are too few tiles of keys to fill a GPU, and a document's
+// first tile keeps the rest waiting. Then several blocks split each group of query heads, and write
+// partial sums ("shares") of dK and dV in f32. This many rows of them are 1,024 blocks, or 64 MiB,
+// at a width of 128.
 constexpr Index kMostShareRows = Index{1} << 16;
 // Below so many tokens for each split, a block is too short to be worth splitting.
 constexpr Index kTokensPerSplit = 128;
@@ -147,7 +147,7 @@ void run_mma_over_keys(Context& context, TileLauncher& launcher, const Problem& 
   if (problem.group == 0 || rows == 0) return;
   const Index splits =
       largest_divisor(problem.group, std::min(kMostShareRows / rows, tokens / kTokensPerSplit));
-  // The room is taken with or without a split, so that fewer tokens never need more.
+  // The workspace is taken with or without a split, so that fewer tokens never need more.
   const Index room = problem.group > 1 ? std::min(rows * problem.group, kMostShareRows) : 0;
   const auto shares_of = [&](const Heads& result) {
     const Index width = result.first.width;

@@ -4,12 +4,13 @@
 #include "backend/cuda/attention/schedule.h"
 
 // The backward pass on tensor cores. dQ sums over keys, and dK and dV over queries, so each has a
-// kernel that recomputes P and dS. That takes seven products where atomics would take five, and
-// gives the same bits every time.
+// kernel that recomputes P and dS. That takes seven GEMMs where FlashAttention-2's atomics take
+// five, and gives the same bits every time.
 
 namespace turnout::cuda::flash {
 
-/// Values and keys are each other's second buffer: one is copied while the other is multiplied.
+/// Computes dQ. Keys and values double-buffer each other: one is copied while the other is
+/// multiplied.
 template <class Shape>
 struct MmaQueryGradient {
   static constexpr int kThreads = kMmaThreads, kBlocksPerSm = 2;
@@ -82,7 +83,7 @@ struct MmaQueryGradient {
     finish(shared, sums);
   }
 
-  /// It finds the task again, which frees the loop of the registers to keep it.
+  /// Writes dQ. It looks the task up again, so that the main loop need not keep it in registers.
   TURNOUT_DEVICE void finish(Shared& shared, Sums& sums) const {
     const Task task = schedule.query_task<kRows>();
     const int row = uniform(simt::warp()) * kWarpRows;
@@ -93,8 +94,8 @@ struct MmaQueryGradient {
   }
 };
 
-/// dK and dV. Scores have a row for each key, so that Pᵀ and dSᵀ are left operands as they stand.
-/// A task's head is one of the results', and adds up `heads_per_block` query heads.
+/// Computes dK and dV. Scores have a row for each key, so that Pᵀ and dSᵀ are left operands as they
+/// stand. A task's head indexes the results, and sums over `heads_per_block` query heads.
 template <class Shape>
 struct MmaKeyValueGradient {
   static constexpr int kThreads = kMmaThreads, kBlocksPerSm = 2;
@@ -140,7 +141,8 @@ struct MmaKeyValueGradient {
     shared.values.copy_async({problem.values, first_head / problem.group, task.first_token()},
                              task.rows.size());
 
-    // From the last queries back, so that a document's blocks want the same ones at the same time.
+    // The loop runs from the last queries back, so that a document's blocks read the same queries
+    // at the same time, which L2 then serves.
     int query = queries.first + (queries.size() - 1) / kStep * kStep, head = first_head;
     float statistic = fetch(shared.stages[0], head, task.start, {query, queries.end});
     Sums sums{};
@@ -219,8 +221,8 @@ struct MmaKeyValueGradient {
   }
 };
 
-/// Where a group of query heads was split among blocks, adds their shares in order, a pack for each
-/// index. There are fewer than 2^31 packs.
+/// Where a group of query heads was split among blocks, adds their partial sums in order. Each
+/// index takes one pack, and there are fewer than 2^31 packs.
 struct AddShares {
   Heads shares, result;  // [tokens, heads · splits, width] and [tokens, heads, width]
   int heads, splits;

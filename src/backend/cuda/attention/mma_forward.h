@@ -4,11 +4,11 @@
 #include "backend/cuda/attention/schedule.h"
 #include "backend/cuda/reduce.h"
 
-// The forward pass of FlashAttention-2 (Dao, 2023), on tensor cores.
+// The forward pass of FlashAttention-2 (Dao, 2023), on tensor cores with mma.sync.
 
 namespace turnout::cuda::flash {
 
-/// Each query's weights are 2^(score - shift), and four lanes each hold a share of their total.
+/// Each query's weights are 2^(score - shift). Four lanes each hold a partial sum of them.
 template <int kRows>
 struct OnlineSoftmax {
   static constexpr int kSlots = kRows / 8;
@@ -26,7 +26,7 @@ struct OnlineSoftmax {
     }
   }
 
-  /// Turns products into weights, where a score is `factor` times a product.
+  /// Replaces each entry x of Q Kᵀ by 2^(factor · x - shift), and rescales `sums` if a shift rises.
   template <class Scores, class Sums>
   TURNOUT_DEVICE void add(Scores& scores, float factor, Sums& sums) {
     float tops[kSlots];
@@ -75,7 +75,7 @@ struct OnlineSoftmax {
   }
 };
 
-/// Keys and values are each other's second buffer: one is copied while the other is multiplied.
+/// Keys and values double-buffer each other: one is copied while the other is multiplied.
 template <class Shape>
 struct MmaForward {
   static constexpr int kThreads = kMmaThreads, kBlocksPerSm = 2;
@@ -131,7 +131,8 @@ struct MmaForward {
     finish(shared, sums, softmax);
   }
 
-  /// It finds the task again, which frees the loop of the registers to keep it.
+  /// Writes the output. It looks the task up again, so that the main loop need not keep it in
+  /// registers.
   TURNOUT_DEVICE void finish(Shared& shared, Sums& sums,
                              const OnlineSoftmax<kWarpRows>& softmax) const {
     const Task task = schedule.query_task<kRows>();

@@ -1,17 +1,19 @@
 #pragma once
 
-// The instances of the tensor-core kernels. Narrower heads are padded with zeros into the next.
+// The head sizes that the tensor-core kernels are built for. A narrower head is padded with zeros
+// to the next size.
 
 namespace turnout::cuda::flash {
 
-/// A warp owns `warp_rows` of the results, and meets `step` rows of the other side at a time.
+/// A warp owns `warp_rows` rows of the result, and loops over the keys (or, for dK and dV, the
+/// queries) `step` at a time.
 struct Blocking {
   int warp_rows, step;
 };
 
 /// A lane has 255 registers, and these keep its sums and scores within 192 of them. 32 rows to a
-/// warp are better where they fit, because each ldmatrix then feeds twice the products. A block's
-/// tiles take at most 97 KiB, so an H100's multiprocessor holds two blocks.
+/// warp are better where they fit, because each ldmatrix then feeds twice the mma instructions. A
+/// block's tiles take at most 97 KiB, so an H100's SM holds two blocks.
 template <int kHead, int kValue>
 struct MmaShape {
   static constexpr int kHeadDim = kHead, kValueDim = kValue;
@@ -28,7 +30,7 @@ struct MmaShape {
 template <class... Shapes>
 struct ShapeList {};
 
-/// A call takes the first that holds it.
+/// A call takes the first shape that is wide enough for its heads.
 using MmaShapes =
     ShapeList<MmaShape<64, 64>, MmaShape<128, 128>, MmaShape<192, 128>, MmaShape<256, 256>>;
 

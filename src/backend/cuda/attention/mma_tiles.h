@@ -8,7 +8,7 @@
 namespace turnout::cuda::flash {
 
 constexpr int kMmaWarps = 4, kMmaThreads = kMmaWarps * simt::kWarp;
-/// The rows of an mma, and its depth.
+/// The M and K of mma.m16n8k16.
 constexpr int kMma = 16;
 constexpr float kLog2E = 1.4426950408889634F, kLn2 = 0.6931471805599453F;
 
@@ -56,7 +56,7 @@ struct WarpSums {
   }
 };
 
-/// The same in bf16, as mma's left operands. A lane holds the same elements, so none moves.
+/// WarpSums rounded to bf16, as mma's A operands. A lane holds the same elements, so none moves.
 template <int kRows, int kColumns>
 struct WarpWeights {
   std::uint32_t parts[kRows / kMma][kColumns / kMma][4];
@@ -70,10 +70,10 @@ struct WarpWeights {
   }
 };
 
-/// One head in aligned bf16, from some token on, as a thread copies it.
+/// One thread's position in a head of aligned bf16, from which it copies its part of each tile.
 struct TileSource {
-  const char* chunk;     // The thread's first.
-  std::uint32_t stride;  // In bytes, and narrow so that an address takes one instruction.
+  const char* chunk;     // The first 16 bytes that this thread copies.
+  std::uint32_t stride;  // In bytes. It has 32 bits so that an address takes one instruction.
   int width;
 
   TURNOUT_DEVICE TileSource(const Heads& heads, int head, int token)
@@ -144,7 +144,7 @@ struct SharedTile {
     }
   }
 
-  /// Four lanes fill a sector of 32 bytes, so f32 needs no staging.
+  /// Stores f32 directly: four lanes fill a sector of 32 bytes, so it needs no staging.
   template <class Sums>
   static TURNOUT_DEVICE void store_floats(Sums& sums, const Rows& to, Span span) {
     struct alignas(8) Pair {
@@ -158,7 +158,7 @@ struct SharedTile {
   }
 };
 
-/// For ldmatrix to take a square's four 8 × 8 matrices by columns, or by rows.
+/// A lane's offset for ldmatrix to load a 16 × 16 square's 8 × 8 quarters by columns, or by rows.
 TURNOUT_DEVICE int quarters_down() { return swizzled(simt::lane() % kMma, simt::lane() / kMma); }
 TURNOUT_DEVICE int quarters_across() {
   return swizzled(simt::lane() / kMma * 8 + simt::lane() % 8, simt::lane() / 8 % 2);

@@ -3,8 +3,9 @@
 #include "backend/cuda/attention/schedule.h"
 #include "backend/cuda/reduce.h"
 
-// Attention in f32 arithmetic, for any type, width and alignment. A block owns 32 rows of a result
-// and 128 of their columns, which the grid's z chooses. It meets the other side 32 rows a step.
+// The fallback attention kernels, in f32 arithmetic, for any type, width and alignment. A block
+// owns 32 rows of a result and 128 of their columns, which the grid's z chooses. It loops over the
+// keys (or, for dK and dV, the queries) 32 at a time.
 
 namespace turnout::cuda::flash {
 
@@ -25,12 +26,12 @@ struct PlainTile {
     float weights[kRows][kRows + 1];
   };
 
-  /// Of this thread's row, with the step's rows `other_row(i)`.
+  /// The scores of this thread's row against the step's rows `other_row(i)`.
   struct Scores {
     float at[kScores];
   };
 
-  /// Of this thread's row, in the block's quads `quad(i)`.
+  /// The accumulators of this thread's row, for the quads of columns `quad(i)`.
   struct Sums {
     Quad at[kQuads];
 
@@ -50,7 +51,7 @@ struct PlainTile {
     return lesser(static_cast<int>(rows.width) - column, kColumns);
   }
 
-  /// Rows past the span are zeros.
+  /// Copies a tile to shared memory. Rows past the span become zeros.
   static TURNOUT_DEVICE void stage(Staged& to, const Rows& from, Span span, int column) {
     for (int at = quad(0) * kPackElements; at < columns_from(from, column);
          at += kLanesPerRow * kPackElements) {
@@ -60,7 +61,7 @@ struct PlainTile {
     }
   }
 
-  /// own · otherᵀ.
+  /// Returns this thread's part of own · otherᵀ.
   static TURNOUT_DEVICE Scores multiply(Shared& shared, const Rows& own, Span own_span,
                                         const Rows& other, Span other_span) {
     Scores scores{};
@@ -193,7 +194,8 @@ struct PlainQueryGradient : PlainTile {
   }
 };
 
-/// dK, or else dV. A task's head is a key head, whose group of query heads it adds in order.
+/// Computes dK if `kOfKeys`, and otherwise dV. A task's head is a KV head, and it sums over that
+/// head's query heads in order.
 template <bool kOfKeys>
 struct PlainKeyValueGradient : PlainTile {
   Problem problem;

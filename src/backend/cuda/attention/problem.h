@@ -14,8 +14,8 @@ constexpr int kNowhere = 2 * kMostKeys;
 TURNOUT_DEVICE int lesser(int a, int b) { return a < b ? a : b; }
 TURNOUT_DEVICE int greater(int a, int b) { return a > b ? a : b; }
 
-/// For a value that all lanes share. The compiler then knows it, so it can use one register for the
-/// whole warp, and need not provide for lanes that branch apart.
+/// Marks a value that all lanes share. The compiler can then use a uniform register, and need not
+/// provide for divergence.
 TURNOUT_DEVICE int uniform(int value) { return simt::shuffle(value, 0); }
 
 struct Span {
@@ -39,20 +39,20 @@ struct Mask {
   TURNOUT_DEVICE bool shows(int query, int key) const {
     return static_cast<unsigned>(query + lead - key) < static_cast<unsigned>(window);
   }
-  /// With positions that count from these two.
+  /// The same mask, for positions that count from this query and this key.
   TURNOUT_DEVICE Mask from(int query, int key) const { return {lead + query - key, window}; }
-  /// Of the first so many queries and keys.
+  /// Whether each of the first `queries` queries sees each of the first `keys` keys.
   TURNOUT_DEVICE bool shows_all(int queries, int keys) const {
     return lead >= keys - 1 && lead + queries <= window;
   }
   TURNOUT_DEVICE bool shows_any(int queries, int keys) const {
     return lead + queries > 0 && lead - (keys - 1) < window;
   }
-  /// Those that any of the queries sees.
+  /// The keys that any of the queries sees.
   TURNOUT_DEVICE Span keys_of(Span queries) const {
     return {greater(queries.first + lead - window + 1, 0), queries.end + lead};
   }
-  /// Those of a document of `length` that see any of the keys.
+  /// The queries, in a document of `length`, that see any of the keys.
   TURNOUT_DEVICE Span queries_of(Span keys, int length) const {
     return Span{keys.first - lead, keys.end - 1 - lead + window}.within({0, length});
   }
@@ -60,7 +60,7 @@ struct Mask {
 
 /// [tokens, heads, width], with any strides.
 struct Heads {
-  Rows first;  // Of head 0. It is aligned only if every head is.
+  Rows first;  // Head 0's rows. They are marked as aligned only if every head's are.
   Index head_stride;
 
   /// One head, from token `start` on.
@@ -83,12 +83,11 @@ struct Problem {
   Heads queries, keys, values, out;
   PerQuery log_sum_exp;
   Mask mask;
-  int group;  // The query heads that share a key head.
+  int group;  // The number of query heads that share a KV head.
   float scale;
 };
 
-/// With P = exp(scale · Q Kᵀ - log_sum_exp) and dS = P ∘ (dO Vᵀ - delta):
-/// dQ = scale · dS K, dK = scale · dSᵀ Q and dV = Pᵀ dO.
+/// The backward pass's tensors. ops/attention.h gives the formulas.
 struct Gradients {
   Heads d_out, d_queries, d_keys, d_values;
   PerQuery delta;

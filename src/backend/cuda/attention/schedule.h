@@ -7,9 +7,9 @@
 
 namespace turnout::cuda::flash {
 
-/// A tile of the document at [start, start + length), or none if the length is 0. Under a causal
-/// mask, query tile `level` meets level + 1 tiles of keys, and the key tile that is `level` from
-/// the end meets as many of queries.
+/// A tile of the document at [start, start + length), or none if the length is 0. `level` is its
+/// cost: under a causal mask, query tile `level` visits level + 1 tiles of keys, and the key tile
+/// that is `level` from the end visits as many tiles of queries.
 struct alignas(kPackBytes) ListedTile {
   int start, length, level;
 };
@@ -18,7 +18,7 @@ struct alignas(kPackBytes) ListedTile {
 /// offsets are bad. The order within a level follows the atomics, and changes no result.
 struct ListTiles {
   static constexpr int kThreads = 128;
-  static constexpr int kBuckets = kThreads;  // The last takes every higher level too.
+  static constexpr int kBuckets = kThreads;  // The last bucket also takes every higher level.
 
   struct Shared {
     int counts[kBuckets], places[kBuckets];
@@ -80,7 +80,7 @@ struct ListTiles {
 
 /// What one block computes.
 struct Task {
-  int start, length;  // Of the document. A block with a length of 0 has nothing to do.
+  int start, length;  // The document's tokens. A block with a length of 0 has nothing to do.
   int head;
   Span rows;
 

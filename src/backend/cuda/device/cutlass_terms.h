@@ -10,7 +10,7 @@
 #include "backend/cuda/device/failure.h"
 #include "backend/cuda/gemm/instances.h"
 
-// Our products in CUTLASS's terms, where B is [k, n].
+// The types and layouts of our GEMMs in CUTLASS's terms, where B is [k, n].
 
 namespace turnout::cuda::device {
 
@@ -26,7 +26,7 @@ struct Operands {
   static constexpr int kOutAlignment = kPackBytes / sizeof(Out);
 };
 
-/// The same bytes, as CUTLASS's kernels will read them.
+/// Reinterprets one of our values as CUTLASS's type, as its kernels will.
 template <class Theirs, class Ours>
 Theirs read_as(const Ours& ours) {
   static_assert(sizeof(Theirs) == sizeof(Ours));
@@ -50,7 +50,8 @@ cudaError_t load_kernel(void (*kernel)(Params), int shared_bytes) {
   return cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes);
 }
 
-/// CUTLASS drops CUDA's error. Most would stop the kernel from loading too, which tells them.
+/// CUTLASS discards CUDA's error. Most errors also stop the kernel from loading, so loading it
+/// again recovers the cause.
 inline Failure launch_failure(cutlass::Status status, cudaError_t (*load)()) {
   if (status == cutlass::Status::kSuccess) return nullptr;
   const Failure cause = failure_of(load());

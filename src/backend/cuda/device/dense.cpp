@@ -50,7 +50,7 @@ Failure cublas_failure(cublasStatus_t status) {
 
 cudaDataType type_of(DType dtype) { return dtype == DType::f32 ? CUDA_R_32F : CUDA_R_16BF; }
 
-/// A product in cuBLASLt's terms. These are only memory on the host, and cheap to make.
+/// A GEMM's cuBLASLt descriptors. They are only host memory, and cheap to make.
 class Descriptors {
  public:
   Descriptors(const DenseProduct& p, Index scratch_bytes) {
@@ -68,8 +68,8 @@ class Descriptors {
     // The other schemes round partial sums to the output's type. Unsplit sums are always allowed.
     prefer<std::uint32_t>(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
                           CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE);
-    // What every call has, and all that tensor cores ask. Were it each pointer's own alignment,
-    // where a tensor happens to lie could change the algorithm, and so the bits.
+    // Promise only 16 bytes, which every call has and tensor cores need. With each pointer's own
+    // alignment, a tensor's address could change the algorithm, and so the bits.
     for (const auto matrix :
          {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES,
           CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES}) {
@@ -121,7 +121,7 @@ class Descriptors {
 /// One device's handle, which threads may share, and the algorithms chosen for it.
 class Chooser {
  public:
-  /// That of this thread's device, with its handle made.
+  /// Finds the chooser of this thread's device, and makes its handle on first use.
   static Failure find(Chooser*& chooser) {
     static auto* mutex = new std::mutex;
     static auto* choosers = new std::map<int, Chooser>;
@@ -139,7 +139,7 @@ class Chooser {
 
   cublasLtHandle_t handle() const { return handle_; }
 
-  /// The heuristic's first answer. Choosing by timing would keep runs from repeating.
+  /// Takes the heuristic's first algorithm. Autotuning would keep runs from repeating to the bit.
   Failure choose(const DenseProduct& p, Index scratch_bytes, const Descriptors& descriptors,
                  cublasLtMatmulAlgo_t& algorithm) {
     const Key key{p.transposes_a,
@@ -167,7 +167,8 @@ class Chooser {
       return failure;
     }
     if (count == 0 || best.state != CUBLAS_STATUS_SUCCESS) return "it has no algorithm";
-    // Token counts vary without end. A forgotten shape gets the same answer again.
+    // Token counts vary without end, so the cache is bounded. An evicted shape gets the same
+    // algorithm.
     if (chosen_.size() == kMostShapes) chosen_.clear();
     algorithm = chosen_[key] = best.algo;
     return nullptr;

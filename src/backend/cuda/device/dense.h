@@ -6,7 +6,7 @@
 
 namespace turnout::cuda::device {
 
-/// Its version and path, or why there is none.
+/// cuBLASLt's version and path, or why it could not be loaded.
 std::string cublas_description();
 /// Makes the handle of this thread's device. A missing library is left for a product to report.
 Failure load_cublas();

@@ -27,7 +27,7 @@ class CudaDriver final : public Runtime {
     std::unique_lock all(mutex_);
     Loading& loading = loadings_[device];
     all.unlock();
-    // Once for each device, because it waits for whatever another rank has queued there.
+    // Kernels are loaded once for each device, because loading waits for other ranks' queued work.
     const std::scoped_lock lock(loading.mutex);
     if (loading.is_done) return nullptr;
     Failure failure = load_instances(facts.architecture);

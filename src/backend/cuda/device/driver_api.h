@@ -24,7 +24,7 @@ class InContext {
   bool has_pushed_;
 };
 
-/// Lets this thread allocate for a while, though a graph is being captured.
+/// While this lives, the thread may allocate even though a CUDA graph is being captured.
 class DespiteCapture {
  public:
   DespiteCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
@@ -36,8 +36,8 @@ class DespiteCapture {
   cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
 };
 
-/// Of the tensor maps that this thread has had CUTLASS encode since the last call. CUTLASS itself
-/// only prints a failure, and goes on to launch.
+/// Returns and clears this thread's last failure to encode a TMA tensor map. CUTLASS itself only
+/// prints such a failure, and goes on to launch.
 Failure take_tensor_map_failure();
 
 }  // namespace turnout::cuda::device

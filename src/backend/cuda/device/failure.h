@@ -11,16 +11,16 @@ namespace turnout::cuda::device {
 
 /// Keeps the text until this thread's next failure.
 Failure fail(std::string message);
-/// Says what failed, before the cause. Success stays null.
+/// Returns "subject: cause", or null if `cause` is null.
 Failure within(std::string_view subject, Failure cause);
 /// Null for success. Clears the runtime's last error, which CUTLASS and CUB would take for theirs.
 Failure failure_of(cudaError_t error);
-/// For a GPU that this build has no code for.
+/// The failure for a GPU that this build has no code for.
 Failure missing_code();
-/// Null if the host gave a library as much as it asks for.
+/// Fails if the scratch is smaller than a library asks for.
 Failure check_scratch(Scratch scratch, std::size_t needed_bytes);
 
-/// As "13.0" for 13000.
+/// Formats 13000 as "13.0".
 std::string cuda_version_text(int version);
 
 }  // namespace turnout::cuda::device

@@ -9,7 +9,7 @@ namespace {
 
 constinit std::array<BuiltInstance, kInstances.size()> built{};
 
-// Null if this build leaves it out.
+// Returns null if this build leaves the instance out.
 const BuiltInstance* find_instance(int number) {
   const bool is_built = number >= 0 && number < std::ssize(built) && built[number].run != nullptr;
   return is_built ? &built[number] : nullptr;

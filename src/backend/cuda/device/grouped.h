@@ -7,7 +7,7 @@
 namespace turnout::cuda::device {
 
 struct BuiltInstance {
-  /// CUTLASS's own checks, and its scratch against what the host gave. It needs no GPU.
+  /// Runs CUTLASS's own checks, and checks that the scratch is large enough. It needs no GPU.
   Failure (*check)(const GroupedProduct& product, Scratch scratch);
   Failure (*run)(const GroupedProduct& product, Scratch scratch, cudaStream_t stream);
   cudaError_t (*load)();
@@ -15,11 +15,11 @@ struct BuiltInstance {
   bool (*agrees_on_layouts)();
 };
 
-/// instance.cu calls it while the library loads.
+/// instance.cu calls this while the library loads.
 void register_instance(int number, const BuiltInstance& instance);
 
 bool instances_agree_on_layouts();
-/// Those that the host will choose on such a GPU.
+/// Loads the kernels that `choose_instance` can return for this architecture.
 Failure load_instances(int architecture);
 Failure run_grouped(const GroupedProduct& product, Scratch scratch, cudaStream_t stream);
 

@@ -18,11 +18,12 @@ struct Nccl {
   using Id = std::array<char, 128>;
   struct Communicator;
 
-  // Earlier ones keep a non-blocking group's job in the caller's thread-local storage, and we
+  // Earlier versions keep a non-blocking group's job in the caller's thread-local storage, and we
   // close communicators on other threads.
   static constexpr int kOldestVersion = 22700;
 
-  /// As version 2.17 had it. Later ones take the defaults for what they have added.
+  /// ncclConfig_t as version 2.17 had it. Later versions take the defaults for what they have
+  /// added.
   struct Config {
     std::size_t size = sizeof(Config);
     unsigned magic = 0xcafebeef, version = 21700;

@@ -9,7 +9,7 @@
 namespace turnout::cuda {
 namespace {
 
-// It is filled while the library loads, and only read afterwards.
+// The registry is filled while the library loads, and only read afterwards.
 std::unordered_map<std::string_view, KernelEntry>& registry() {
   static auto* entries = new std::unordered_map<std::string_view, KernelEntry>;
   return *entries;
@@ -23,7 +23,8 @@ Failure in_kernel(const char* name, Failure cause) {
   return failure;
 }
 
-// The limit is each device's own. Raising it costs about as much as remembering that it was raised.
+// The limit on dynamic shared memory is per device. Raising it on every launch costs about as much
+// as remembering that it was raised.
 cudaError_t allow_shared_memory(const KernelEntry& entry) {
   constexpr int kDefaultLimit = 48 * 1024;
   if (entry.shared_bytes <= kDefaultLimit) return cudaSuccess;

@@ -129,7 +129,7 @@ Peers::~Peers() {
 
 Failure Peers::join(const Nccl::Id& id, int rank, int ranks, int multiprocessors) {
   if (const Failure failure = missing_nccl()) return within("NCCL", failure);
-  // One that is still closing would wait for this one's kernels.
+  // A communicator that is still closing would wait for this one's kernels.
   Closings::all().wait();
   cudaError_t error = cudaGetDevice(&device_);
   if (error == cudaSuccess) {
@@ -190,7 +190,7 @@ Failure Peers::poll(bool& is_busy) {
   return failure;
 }
 
-// A thread of NCCL's does the work. It takes microseconds to launch, and seconds to connect.
+// Waits for a non-blocking call, which takes microseconds to launch and seconds to connect.
 Failure Peers::settle() {
   for (const auto began = Clock::now();;) {
     bool is_busy = false;

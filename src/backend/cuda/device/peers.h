@@ -8,13 +8,13 @@
 
 namespace turnout::cuda::device {
 
-/// Its version and path, or why there is none.
+/// NCCL's version and path, or why it could not be loaded.
 std::string nccl_description();
 Failure new_nccl_id(Nccl::Id& id);
 
-/// One rank's end of an NCCL communicator. Aborting frees a communicator, so no other call may then
-/// be inside it. So it is a non-blocking one: each call is short and holds the mutex, and waiting
-/// is done outside.
+/// One rank's end of an NCCL communicator. Aborting frees a communicator, so no other call may be
+/// inside NCCL at that time. The communicator is therefore non-blocking: each call is short and
+/// holds the mutex, and waiting is done without it.
 class Peers {
  public:
   Peers() = default;
@@ -27,7 +27,7 @@ class Peers {
   /// Returns when the transfers are on the stream.
   Failure exchange(std::span<const PeerTransfer> transfers, cudaStream_t stream);
   Failure check();
-  /// It does not wait.
+  /// Aborts in the background, and returns at once.
   void abort();
 
  private:

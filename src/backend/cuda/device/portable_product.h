@@ -2,13 +2,13 @@
 
 #include <cutlass/gemm/kernel/default_gemm_grouped.h>
 
-// It needs that before it.
+// This header needs the one above to come first.
 #include <cutlass/gemm/device/gemm_grouped.h>
 
 #include "backend/cuda/device/cutlass_terms.h"
 
-// The kernel for sm_80 and later. Its 64 KiB of shared memory fit all of them. It has the members
-// of tma_product.h's.
+// The grouped GEMM for sm_80 and later, whose 64 KiB of shared memory fit all of those GPUs. It has
+// the same interface as the one in tma_product.h.
 
 namespace turnout::cuda::device {
 
@@ -51,7 +51,8 @@ struct CutlassProduct {
     return load_kernel(cutlass::Kernel<Kernel>, sizeof(typename Kernel::SharedStorage));
   }
 
-  // The GPU spreads blocks over all SMs, so here a reserve is a share of each and not whole ones.
+  // The GPU spreads these blocks over all SMs, so reserving SMs frees a part of each, not whole
+  // ones.
   static Failure run(const GroupedProduct& product, Scratch scratch, cudaStream_t stream) {
     const int blocks = Gemm::sufficient(nullptr, 0, product.multiprocessors);
     if (blocks == 0) return launch_failure(cutlass::Status::kErrorArchMismatch, load);

@@ -35,9 +35,11 @@ class Runtime : public Driver {
   CUcontext take_owner(void* resource);
 
   std::mutex mutex_;
-  std::map<int, DeviceFacts> facts_;  // Every call from PyTorch asks, and CUDA is slow to answer.
+  /// A cache: every call from PyTorch asks, and CUDA is slow to answer.
+  std::map<int, DeviceFacts> facts_;
   std::map<int, FaultFlag> faults_;
-  std::map<void*, CUcontext> owners_;  // Of memory and streams, which any thread may give back.
+  /// The context of each allocation and stream, which any thread may release.
+  std::map<void*, CUcontext> owners_;
 };
 
 }  // namespace turnout::cuda::device

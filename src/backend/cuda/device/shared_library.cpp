@@ -19,7 +19,7 @@ Paths split(const std::string& text, char separator) {
   Paths paths;
   std::istringstream parts(text);
   for (std::string part; std::getline(parts, part, separator);) {
-    // A relative one would load code from whatever folder we happen to run in.
+    // A relative path would load code from whatever folder we happen to run in.
     if (part.starts_with('/')) paths.emplace_back(part);
   }
   return paths;
@@ -59,7 +59,7 @@ Paths likely_site_packages() {
   return folders;
 }
 
-// For a python3 that is a wrapper, as pyenv's is, or whose packages are in the user's folder.
+// Asks python3 for its sys.path, in case it is a wrapper, as pyenv's is, or has user packages.
 Paths site_packages_of_python() {
   std::string listing;
   if (FILE* pipe = popen("python3 -c 'import sys; print(*sys.path, sep=\":\", end=\"\")' "

@@ -19,7 +19,7 @@ class SharedLibrary {
   }
 
   const std::string& path() const { return path_; }
-  /// Empty if it was found, with every symbol asked for so far.
+  /// Empty if the library and every symbol asked for so far were found.
   const std::string& failure() const { return failure_; }
 
  private:
@@ -29,7 +29,7 @@ class SharedLibrary {
   std::string path_, failure_;
 };
 
-/// Without symbolic links. Empty if this process has not loaded it.
+/// A loaded library's path with symbolic links resolved, or empty if it is not loaded.
 std::string path_of_loaded(const std::string& soname);
 
 }  // namespace turnout::cuda::device

@@ -19,7 +19,7 @@ Failure sort_pairs(const RadixSort& sort, Scratch scratch, cudaStream_t stream) 
   return call(scratch.data);
 }
 
-// More than the one tile that CUB sorts with a kernel of its own.
+// This is more than one tile, which CUB would sort with a separate kernel.
 constexpr int kManyPairs = 1 << 15;
 constexpr Index kArrayBytes = kManyPairs * sizeof(std::uint64_t);
 constexpr Index kTrialScratchBytes =

@@ -6,7 +6,7 @@
 #include <cutlass/gemm/group_array_problem_shape.hpp>
 #include <cutlass/gemm/kernel/gemm_universal.hpp>
 
-// It needs those before it.
+// These headers need those above to come first.
 #include <cutlass/gemm/device/gemm_universal_adapter.h>
 
 #include "backend/cuda/device/cutlass_terms.h"
@@ -95,7 +95,7 @@ struct CutlassProduct {
     return arguments;
   }
 
-  // It needs the real pointers: with a null `out`, CUTLASS refuses to accumulate.
+  // The check needs the real pointers: with a null `out`, CUTLASS refuses to accumulate.
   static Failure check(const GroupedProduct& product, Scratch scratch) {
     const auto arguments = arguments_of(product);
     if (const Failure refusal = refusal_of(Gemm::can_implement(arguments))) return refusal;
@@ -119,7 +119,7 @@ struct CutlassProduct {
     return {cute::get<0>(shape), cute::get<1>(shape), cute::get<2>(shape)};
   }
 
-  /// Of element (i, j) in a [m, k], b [n, k] and out [m, n].
+  /// The offsets of element (i, j) in a [m, k], b [n, k] and out [m, n], as CUTLASS computes them.
   static std::array<Index, 3> offsets_of(Index stride, int i, int j) {
     const auto offset = [&](auto theirs) -> Index {
       return cute::make_layout(cute::make_shape(64, 64, 1), theirs)(i, j, 0);

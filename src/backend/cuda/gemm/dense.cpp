@@ -17,7 +17,7 @@ void sum_product_parts(const Context& context, const Tensor& parts, const Tensor
                               rows, write == Write::accumulate, spread});
 }
 
-// Both sizes are padded, so that it takes the same room either way round.
+// An f32 matrix in the workspace. Both sizes are padded, so that its transpose takes the same room.
 Tensor aligned_f32_matrix(Context& context, Index rows, Index columns) {
   constexpr Index kInAPack = kPackBytes / sizeof(float);
   const Shape padded{round_up(rows, kInAPack), round_up(columns, kInAPack)};
@@ -27,7 +27,7 @@ Tensor aligned_f32_matrix(Context& context, Index rows, Index columns) {
       .slice(1, 0, columns);
 }
 
-// An operand of cuBLASLt, which wants both in one type.
+// An operand for cuBLASLt, which wants both in one type, so a bf16 one may be widened to f32.
 class LibraryOperand {
  public:
   LibraryOperand(Context& context, const Tensor& matrix, DType type) {
@@ -53,7 +53,8 @@ class LibraryOperand {
   bool is_transposed_;
 };
 
-// A plain product with few tiles and a long sum, as a router's gradient is, cuts the sum into runs.
+// The fallback GEMM uses split-K if it has few tiles and a long K, as a router's gradient does.
+// Each part of K is a "run".
 constexpr Index kShortestRun = 512, kBlocksToFillGpu = 512;
 
 Index most_runs(Index k) { return std::min(k / kShortestRun, kBlocksToFillGpu); }
@@ -62,7 +63,8 @@ Index plain_tiles_in(const Tensor& out) {
   return plain_tiles(out.size(0)) * plain_tiles(out.size(1));
 }
 
-// Fewer tiles may mean more runs, so this is a bound that never grows as they shrink.
+// Split-K's workspace. Fewer tiles may mean more runs, so this is a bound that never grows as the
+// output shrinks.
 Index bytes_for_runs(const Tensor& out, Index k) {
   constexpr Index kTileBytes = sizeof(float) * PlainProduct::kTile * PlainProduct::kTile;
   if (most_runs(k) < 2) return 0;
@@ -116,7 +118,7 @@ void multiply_dense(Context& context, const Tensor& left, const Tensor& right, c
   const auto ldb = first.stride(), lda = second.stride(), ldc = library_stride(sums);
   if (!lda || !ldb || !ldc) return multiply_plainly(context, left, right, out, factor, write);
 
-  // Read by columns, each matrix is its own transpose, and outᵀ = rightᵀ · leftᵀ.
+  // cuBLASLt is column-major, so it sees each matrix transposed: outᵀ = rightᵀ · leftᵀ.
   launch(context, DenseProduct{.transposes_a = second.is_transposed(),
                                .transposes_b = first.is_transposed(),
                                .m = n,

@@ -3,7 +3,8 @@
 #include "backend/cuda/driver.h"
 #include "backend/cuda/reduce.h"
 
-// What runs before and after a grouped product.
+// The kernels that run before and after a grouped GEMM: they describe its problems to CUTLASS, and
+// zero the output that it does not write.
 
 namespace turnout::cuda {
 
@@ -11,7 +12,8 @@ namespace turnout::cuda {
 struct GroupedMatrix {
   char* data;
   Index stride;
-  Index group_bytes, row_bytes;  // One of them is 0.
+  /// One is 0: groups are either the matrices of a stack, or runs of rows.
+  Index group_bytes, row_bytes;
 
   TURNOUT_DEVICE char* start(Index group, Index first_row) const {
     return data + group * group_bytes + first_row * row_bytes;
@@ -20,10 +22,10 @@ struct GroupedMatrix {
 
 /// What CUTLASS is told of each group.
 struct GroupLayout {
-  bool cuts_depth;       // Or else m.
-  std::int32_t m, n, k;  // The one that is cut is not read.
+  bool cuts_depth;       // Whether the groups divide k, as in a weight gradient, and not m.
+  std::int32_t m, n, k;  // The size that the groups divide is not read.
   GroupedMatrix a, b, out;
-  GroupProblems problems;  // Null if no library runs.
+  GroupProblems problems;  // Null if the fallback kernel runs.
 
   /// An empty group gets no tiles, and so is left as it is. CUTLASS mishandles a depth of 0.
   TURNOUT_DEVICE void describe(Index place, Index group, Index first, std::int32_t size) const {
@@ -41,8 +43,8 @@ struct GroupLayout {
   }
 };
 
-/// A warp for each offset, which reads all of them. Offsets that are not in order leave every group
-/// empty. The largest group goes first, so that small ones even out the end.
+/// Checks the offsets and fills GroupProblems, with a warp for each offset. Invalid offsets leave
+/// every group empty. The largest group goes first, so that small ones even out the end.
 struct PlanGroups {
   static constexpr int kThreads = 128, kWarps = kThreads / simt::kWarp;
 
@@ -53,7 +55,7 @@ struct PlanGroups {
   GroupLayout layout;
   FaultFlag fault;
 
-  /// It wraps, because the offsets may be anything.
+  /// A group's rows. The subtraction is unsigned, because unchecked offsets could overflow it.
   TURNOUT_DEVICE std::uint64_t size_of(int group) const {
     return static_cast<std::uint64_t>(offsets[group + 1]) - offsets[group];
   }
@@ -96,7 +98,7 @@ struct RowClearing {
   }
 };
 
-/// The rows past the last group.
+/// Zeroes the rows past the last group.
 struct ClearTail : RowClearing {
   Rows out;
   Index rows;
@@ -105,9 +107,9 @@ struct ClearTail : RowClearing {
   TURNOUT_DEVICE void operator()() const { clear(out, *last_offset, rows); }
 };
 
-/// The weight gradient of each empty group. The grid's y is the group.
+/// Zeroes the weight gradient of each empty group. The grid's y is the group.
 struct ClearEmptyGroups : RowClearing {
-  Rows out;  // The first group's.
+  Rows out;  // The first group's matrix.
   Index rows, group_bytes;
   const Index* offsets;
 

@@ -10,7 +10,7 @@
 namespace turnout::cuda {
 namespace {
 
-// Each group's warp reads all the offsets.
+// Planning is quadratic in the groups, because each group's warp reads all the offsets.
 constexpr Index kMostGroups = 4096;
 
 // A matrix that the groups cut by rows, or a stack with a matrix for each, if CUTLASS can take it.
@@ -23,7 +23,7 @@ std::optional<GroupedMatrix> cutlass_matrix(const Tensor& tensor) {
              : GroupedMatrix{pointer<char>(tensor), *stride, 0, *stride * element};
 }
 
-// The groups of one product. It holds workspace, the same whichever kernel multiplies.
+// The groups of one grouped GEMM. It takes the same workspace whichever kernel multiplies.
 class ProductGroups {
  public:
   ProductGroups(Context& context, const Tensor& offsets, Index rows)
@@ -51,7 +51,7 @@ class ProductGroups {
 
   Index count() const { return count_; }
 
-  // Filled by `check`, or by `multiply` if it succeeds.
+  // The validated offsets, which `check` fills, and so does `multiply` if it succeeds.
   const Index* checked_offsets(Index from = 0) const {
     return checked_ == nullptr ? nullptr : checked_ + from;
   }
@@ -62,7 +62,8 @@ class ProductGroups {
                       Gpu::of(context_).fault()});
   }
 
-  // With CUTLASS, if it can take these tensors, which are as they are stored.
+  // Multiplies with CUTLASS, or returns false if CUTLASS cannot take these tensors as they are
+  // stored.
   bool multiply(Product product, const Tensor& a, const Tensor& b, const Tensor& out, float factor,
                 Write write) const {
     Gpu& gpu = Gpu::of(context_);
@@ -111,7 +112,7 @@ void multiply_groups(Context& context, const Tensor& input, const Tensor& weight
                      const Tensor& offsets, const Tensor& out, float factor, Write write) {
   const Index rows = input.size(0);
   const ProductGroups groups(context, offsets, rows);
-  // One group may as well take the tail too, since that is cleared afterwards.
+  // A single group is a dense GEMM over all rows, since those past its end are cleared afterwards.
   const bool is_dense = groups.count() == 1 && Gpu::of(context).fast().dense;
   const bool is_as_stored = weights.stride(2) == 1;
   if (is_dense) {

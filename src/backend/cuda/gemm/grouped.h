@@ -4,8 +4,8 @@
 
 namespace turnout::cuda {
 
-/// As `grouped_forward`, times a factor. Accumulating too leaves zeros past the last group, if they
-/// were there before.
+/// `grouped_forward` times a factor. When accumulating, rows past the last group that were zero
+/// stay zero.
 void multiply_groups(Context& context, const Tensor& input, const Tensor& weights,
                      const Tensor& offsets, const Tensor& out, float factor, Write write);
 

@@ -11,7 +11,7 @@ namespace turnout::cuda {
 
 /// out [m, n] = a [m, k] · b [n, k]ᵀ, where `out` has contiguous rows.
 enum class Product : std::uint8_t {
-  forward,          // Both are contiguous along k.
+  forward,          // a and b are both contiguous along k.
   input_gradient,   // b is contiguous along n.
   weight_gradient,  // Neither is contiguous along k, so a group may have any number of rows.
   weight_gradient_f32,
@@ -21,7 +21,8 @@ constexpr bool is_weight_gradient(Product product) { return product >= Product::
 constexpr bool a_runs_along_k(Product product) { return !is_weight_gradient(product); }
 constexpr bool b_runs_along_k(Product product) { return product == Product::forward; }
 
-/// Where element (outer, k) of `a` or `b` is. The library checks at loading that CUTLASS agrees.
+/// The offset of element (outer, k) in `a` or `b`. The library checks at loading that CUTLASS
+/// agrees.
 constexpr Index offset_in(bool runs_along_k, Index stride, Index outer, Index k) {
   return runs_along_k ? outer * stride + k : k * stride + outer;
 }
@@ -34,12 +35,14 @@ struct Instance {
   Schedule schedule;
   int tile_m, tile_n, tile_k;
   int cluster_m = 1, cluster_n = 1;
-  Index most_rows = Index{1} << 31;  // In an average group.
+  /// The instance is for average groups of at most this many rows.
+  Index most_rows = Index{1} << 31;
 };
 
 constexpr int kPortable = 80;
 
-// The first that fits is taken. cmake/Cuda.cmake reads each row's architecture from its line.
+// A call takes the first row that fits. cmake/Cuda.cmake reads each row's architecture from its
+// line.
 constexpr auto kInstances = [] {
   using enum Product;
   using enum Instance::Schedule;
@@ -63,8 +66,8 @@ constexpr auto kInstances = [] {
   });
 }();
 
-/// `architecture` is as 90 for 9.0, and at least kPortable; `n` is the output's width. The groups'
-/// own sizes cannot count, because they are on the GPU.
+/// Returns a row of kInstances. `architecture` is 90 for 9.0, and at least kPortable; `n` is the
+/// output's width. The choice cannot depend on each group's size, which only the GPU knows.
 constexpr int choose_instance(int architecture, Product product, Index rows, Index groups,
                               Index n) {
   int number = 0;

@@ -22,7 +22,7 @@ inline std::optional<Index> library_stride(const Tensor& tensor) {
   return stride;
 }
 
-/// Of [outer, k], or of [groups, outer, k].
+/// A tensor of shape [outer, k] or [groups, outer, k] as an operand of the fallback GEMM.
 inline PlainOperand plain_operand(const Tensor& tensor) {
   const int outer = tensor.ndim() - 2;
   return {pointer<void>(tensor), outer > 0 ? tensor.stride(0) : 0, tensor.stride(outer),
@@ -31,8 +31,9 @@ inline PlainOperand plain_operand(const Tensor& tensor) {
 
 constexpr Index plain_tiles(Index size) { return ceil_div(size, PlainProduct::kTile); }
 
-/// Takes workspace and frees it. Which path a product takes depends on addresses, which a dry run
-/// lacks, and on strides, which may follow the tokens. So each takes what the largest would.
+/// Takes workspace and frees it, to raise the recorded peak. Which path a GEMM takes depends on
+/// addresses, which a dry run lacks, and on strides, which may follow the tokens. So each path
+/// counts what the largest would take.
 inline void count_in_workspace(Context& context, Index bytes) {
   const Arena::Scope scope(context.workspace());
   if (bytes > 0) take_workspace<char>(context, "library scratch", bytes);

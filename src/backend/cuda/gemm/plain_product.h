@@ -2,7 +2,8 @@
 
 #include "backend/cuda/views.h"
 
-// The product that needs no library and no tensor cores, and takes any types, strides and widths.
+// The fallback GEMM, which needs no library and no tensor cores, and takes any types, strides and
+// widths.
 
 namespace turnout::cuda {
 
@@ -20,7 +21,8 @@ struct PlainProduct {
   static constexpr int kTile = 64, kDepth = 16, kOwnRows = 4;
   static constexpr int kFetched = kTile * kDepth / kThreads;
 
-  /// Along m, each group has its own `b`. Along k each has its own `out`, and is the grid's y.
+  /// The axis that the groups divide. With m, each group has its own `b`. With k, each has its own
+  /// `out`, and the grid's y is the group.
   enum class Cut : std::uint8_t { m, k };
 
   struct alignas(kPackBytes) Quad {
@@ -37,7 +39,8 @@ struct PlainProduct {
   Index out_group_bytes = 0;
   Index m, k;
   Cut cut = Cut::k;
-  const Index* offsets = nullptr;  // Checked ones. Null cuts k into runs of `run`.
+  /// Validated offsets. If null, split-K cuts k into parts of `run`.
+  const Index* offsets = nullptr;
   Index groups = 1, run = 0;
   float factor;
   bool accumulates;
@@ -160,7 +163,7 @@ struct PlainProduct {
       left.stash(shared.a, false);
       right.stash(shared.b, true);
       simt::sync_block();
-      // The next panels travel while these are multiplied.
+      // The next panels are loaded while these are multiplied.
       rest.first += kDepth;
       left.fetch(rest);
       right.fetch(rest);

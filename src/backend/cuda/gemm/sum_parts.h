@@ -4,7 +4,8 @@
 
 namespace turnout::cuda {
 
-/// out = the sum of `count` matrices, in order, and of a bias. With one it converts a matrix.
+/// out = the sum of `count` matrices, in order, plus a bias. It is split-K's reduction, and with a
+/// count of 1 a type conversion.
 struct SumProductParts {
   Rows parts;  // [count · rows, width]. It may be `out`.
   Rows bias;   // It may be absent.

@@ -14,13 +14,13 @@ struct ActivationPoint {
   float value, slope;
 };
 
-/// x · sigmoid(inner), given inner and its slope.
+/// The value and derivative of x · sigmoid(inner), given inner and its derivative.
 TURNOUT_DEVICE ActivationPoint sigmoid_gated(float x, float inner, float inner_slope) {
   const float open = 1 / (1 + expf(-inner)), value = x * open;
   return {value, fmaf(value, (1 - open) * inner_slope, open)};
 }
 
-/// Both directions must get the same value, so no sum is left for the compiler to fuse or not.
+/// The forward and backward kernels must get the same bits, so every multiply-add is explicit.
 template <Activation::Function kFunction>
 TURNOUT_DEVICE ActivationPoint activation_at(float x) {
   if constexpr (kFunction == Activation::Function::silu) {
@@ -61,27 +61,29 @@ struct ActivationPoints {
   }
 };
 
-/// The halves of [rows, sides · width]. With no gate, both are the whole.
+/// The two halves of [rows, sides · width]. If the activation is not gated, both are the whole.
 template <class Matrix>
 struct GateAndUp {
   Matrix gate, up;
 };
 
-/// What both directions read.
+/// The inputs of both the forward and the backward kernel.
 template <class Matrix>
 struct Preactivations {
   Activation activation;
   GateAndUp<Matrix> sides;
   Index width;
-  const float* route_weights;  // Null is all ones.
+  const float* route_weights;  // Null means all ones.
   const Index* row_route;
-  const Index* routed_rows;  // The last offset.
+  /// Points to the last offset, which counts the rows that have an expert.
+  const Index* routed_rows;
 
   TURNOUT_DEVICE float weight(Index row) const {
     return route_weights != nullptr ? route_weights[row_route[row]] : 1;
   }
 
-  /// With no gate it loads all the same, so that no branch parts this load from the gate's.
+  /// Returns ones if the activation is not gated. It loads even then, so that no branch separates
+  /// this load from the gate's.
   TURNOUT_DEVICE Pack up(Index row, Index column) const {
     Pack pack = sides.up.load(row, column);
     TURNOUT_UNROLL
@@ -119,7 +121,8 @@ struct ActivateRows {
   }
 };
 
-/// A warp takes a row. Those that no group has are left as they are.
+/// The activation's backward pass, with a warp for each row. Rows past the last group are not
+/// written.
 template <class Matrix>
 struct DifferentiateRows {
   static constexpr int kThreads = 128, kWarps = kThreads / simt::kWarp, kBlocksPerSm = 6;
@@ -127,9 +130,9 @@ struct DifferentiateRows {
   Preactivations<Matrix> input;
   Index rows;
   Matrix d_activations;
-  GateAndUp<Matrix> d_preactivations;  // It may be the input.
-  Matrix activations;                  // It may be absent.
-  float* d_route_weights;              // It may be null.
+  GateAndUp<Matrix> d_preactivations;  // May alias the pre-activations.
+  Matrix activations;                  // May be absent.
+  float* d_route_weights;              // May be null.
 
   TURNOUT_DEVICE void operator()() const {
     const Index row = Index{simt::block_x()} * kWarps + simt::warp();

@@ -1,4 +1,5 @@
-// Nothing is fused into a product, so each step here is one more pass over memory.
+// The expert layer on a GPU. Nothing is fused into a GEMM, so each step is one more pass over
+// memory.
 
 #include "backend/cuda/gemm/dense.h"
 #include "backend/cuda/gemm/grouped.h"
@@ -9,8 +10,8 @@
 namespace turnout::cuda {
 namespace {
 
-// Which rows are whose is known only on the GPU, so if any pre-activations were not saved, all are
-// recomputed.
+// Only the GPU knows which rows belong to which expert, so if any pre-activations were not saved,
+// all are recomputed.
 class GpuExpertSteps : public ExpertSteps {
  public:
   explicit GpuExpertSteps(const ExpertCall& call)
@@ -79,7 +80,8 @@ class GpuExpertSteps : public ExpertSteps {
                                          {call_.rows, columns});
   }
 
-  // A smaller batch may save too few rows where the planned one saved all, so both take the room.
+  // A smaller batch may save too few rows where the planned one saved all, so the spare buffer is
+  // allocated in either case.
   Tensor room_for_preactivations() const {
     const Tensor spare = allocate_rows(call_.sides * call_.width);
     return call_.saves_all() ? batch_.preactivations : spare;

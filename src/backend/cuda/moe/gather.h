@@ -2,14 +2,14 @@
 
 #include "ops/gemm.h"
 
-// The products read whole matrices, so rows that are picked must first be copied.
+// A GPU's GEMMs cannot gather their rows, so a RowSource must first be permuted into a copy.
 
 namespace turnout::cuda {
 
-/// `source` has picks, and `out` its type. Rows that its places do not name may be left as they
-/// are.
+/// out[i] = source.matrix[source.picks[i]]. If `source` has places, rows of `out` that they do not
+/// name may be left as they are.
 void gather_into(const Context& context, const RowSource& source, const Tensor& out);
-/// The matrix itself, or a copy in the workspace.
+/// Returns the matrix itself if there are no picks, and otherwise a permuted copy in the workspace.
 Tensor gathered(Context& context, const RowSource& source);
 
 }  // namespace turnout::cuda

@@ -5,7 +5,7 @@
 
 namespace turnout::cuda {
 
-/// A warp for each token.
+/// The kernel of `jitter`, with a warp for each token.
 struct JitterRows {
   static constexpr int kWarps = 4;
   static constexpr int kThreads = kWarps * simt::kWarp;

@@ -6,7 +6,8 @@
 
 namespace turnout::cuda {
 
-/// A thread for each token. A block counts in shared memory first, since all add to a few words.
+/// A thread takes each token. A block counts in shared memory first, since all threads add to a few
+/// counters.
 struct FindDestinations {
   static constexpr int kThreads = 128, kSharedCounts = 512;
 
@@ -28,7 +29,7 @@ struct FindDestinations {
     }
   }
 
-  /// Or the number of experts, if it has none from `first` on.
+  /// A token's lowest expert from `first` on, or the number of experts if it has none.
   TURNOUT_DEVICE Index lowest_expert(const Index* own, Index first) const {
     Index lowest = experts_per_rank * ranks;
     for (Index choice = 0; choice < top_k; ++choice) {
@@ -97,7 +98,7 @@ struct KeepOwnRoutes {
   }
 };
 
-/// Two matrices of any one type, whose rows are copied in units. Strides are in bytes.
+/// The source and target of a permutation, whose rows are copied in units. Strides are in bytes.
 struct RowTraffic {
   const char* from;
   char* to;
@@ -106,7 +107,7 @@ struct RowTraffic {
   FaultFlag fault;
 };
 
-/// Each row of `to` fetches the row that its pick names.
+/// to[row] = from[picks[row]].
 template <class Unit>
 struct GatherRows : RowTraffic {
   const Index* picks;
@@ -124,7 +125,7 @@ struct GatherRows : RowTraffic {
   }
 };
 
-/// Each row of `from` goes to all of its places. A token is then read once, and not for each route.
+/// The same permutation as a scatter, which reads each token once and not once for each route.
 template <class Unit>
 struct ScatterRows : RowTraffic {
   const Index* places;
@@ -144,7 +145,7 @@ struct ScatterRows : RowTraffic {
   }
 };
 
-/// Each row of `out` sums its own picks, in order, so nothing need be atomic.
+/// Unpermutes. Each row of `out` sums its own picks, in order, so no atomics are needed.
 template <class Source>
 struct SumPickedRows {
   static constexpr int kAtOnce = 4;
@@ -157,7 +158,7 @@ struct SumPickedRows {
   RowSpread spread;
   FaultFlag fault;
 
-  /// A pick that names nothing reads row 0 and adds zeros, so that no branch parts the loads.
+  /// A pick of -1 reads row 0 and adds zeros, so that no branch separates the loads.
   TURNOUT_DEVICE void add_some(const Index* own, Index first, Index column, Pack& sum) const {
     bool counts[kAtOnce];
     Index sources[kAtOnce];

@@ -16,7 +16,7 @@ Index gate_blocks(const RoutingCall& gate) {
   return std::clamp<Index>(ceil_div(gate.tokens, kRoutingWarps), 1, 1024);
 }
 
-// Draws any Gaussian noise, into the workspace.
+// Builds the kernels' arguments. With Gaussian noise, it puts the noisy logits in the workspace.
 RoutingCall start_gate(Context& context, const RoutingOptions& options, const RoutingInputs& inputs,
                        const Routing& routing) {
   const Index tokens = inputs.logits.size(0), experts = inputs.logits.size(1);
@@ -134,14 +134,15 @@ void route_forward(Context& context, const RoutingOptions& options, const Routin
   auto* weights = pointer<float>(routing.weights);
   auto* softmaxes = take_workspace<RowSoftmax>(context, "router.softmaxes", gate.tokens);
   auto* block_sums = take_workspace<LossSums>(context, "router.losses", blocks);
-  // The real tokens, the real parts, and each part's real tokens. There is room for a part a token,
-  // so that shorter sequences take no more.
+  // A part is the tokens that share a balance loss: a sequence, or all. The tallies count the
+  // tokens that are not padding, the parts that have any, and then those tokens in each part. There
+  // is room for a part for each token, so that shorter sequences take no more workspace.
   auto* tallies = take_workspace<int>(context, "router.tallies", 3 + gate.tokens);
   const bool counts_plainly = options.balances_plain_top_k && options.balance_loss != batch;
   auto* plain = counts_plainly
                     ? take_workspace<Index>(context, "router.counted", routing.chosen.elements())
                     : nullptr;
-  // Most losses count what the report does. The others' loads are counted in `aux_gradient` itself.
+  // Most balance losses use the report's counts. The others count their loads in `aux_gradient`.
   const bool has_own_loads = counts_plainly || parts > 1 || options.balance_loss == first_choice;
   auto* own_loads = pointer<int>(routing.aux_gradient);
   const bool samples = options.noise == RoutingOptions::Noise::gumbel_first ||
@@ -163,7 +164,8 @@ void route_forward(Context& context, const RoutingOptions& options, const Routin
   if (!std::isinf(options.capacity_factor)) {
     drop_past_capacity(context, gate, inputs.draws, weights, tallies);
   }
-  if (context.is_dry_run()) return;  // The rest takes no workspace, and offsets into `tallies`.
+  // The rest takes no workspace, and would offset a null `tallies`.
+  if (context.is_dry_run()) return;
 
   const FaultFlag fault = Gpu::of(context).fault();
   if (has_own_loads) {

@@ -2,7 +2,7 @@
 
 #include "backend/cuda/moe/routing_scores.h"
 
-// The experts' loads, and the two ways of keeping them even: a loss, and a bias.
+// Counting the experts' loads, and balancing them by the auxiliary loss or by the bias.
 
 namespace turnout::cuda {
 
@@ -12,7 +12,7 @@ template <class Counter>
 struct CountGateLoads {
   static constexpr int kThreads = 256;
   static constexpr int kChunkTokens = kThreads;
-  static constexpr int kSharedExperts = 1024;  // Any more go straight to global memory.
+  static constexpr int kSharedExperts = 1024;  // Further experts are counted in global memory.
 
   struct Shared {
     int loads[kSharedExperts];
@@ -22,10 +22,10 @@ struct CountGateLoads {
   const Index* routes;  // [tokens, top_k]
   Index tokens, part_length;
   int chunks_per_part, top_k, experts;
-  int choices;       // So many of a token's routes count.
+  int choices;       // Only a token's first `choices` routes are counted.
   Counter* loads;    // [parts, experts]
   int* real_tokens;  // [parts]
-  int* real_parts;   // Those with any real token. Optional.
+  int* real_parts;   // Counts the parts that are not all padding. Optional.
 
   TURNOUT_DEVICE void operator()(Shared& shared) const {
     const Index part = simt::block_x() / chunks_per_part;
@@ -68,7 +68,7 @@ struct FillPressure {
 
   const Index* counts;  // If null, `aux_gradient` itself holds the loads, as int.
   float* aux_gradient;
-  const int *real_tokens, *real_parts;  // The second is null for one part.
+  const int *real_tokens, *real_parts;  // `real_parts` is null if there is one part.
   int experts;
   FaultFlag fault;
 
@@ -91,7 +91,7 @@ struct FillPressure {
   }
 };
 
-/// One warp.
+/// The kernel of `update_router_bias`, which runs as one warp.
 struct UpdateRouterBias {
   static constexpr int kThreads = simt::kWarp;
 

@@ -3,15 +3,15 @@
 #include "backend/cuda/moe/routing_scores.h"
 #include "ops/routing_capacity.h"
 
-// Routes are sorted by their claims and then by expert. Both sorts are stable, so each expert's
-// routes end up together, with the survivors first.
+// Dropping routes past capacity. Routes are sorted by `claim_key` and then by expert. Both sorts
+// are stable, so each expert's routes end up together, with the survivors first.
 
 namespace turnout::cuda {
 
 struct ListClaims {
   RoutingCall gate;
   const float* scores;       // [tokens, top_k]
-  const CounterRng* random;  // Null for any other policy.
+  const CounterRng* random;  // Null unless the drop policy is random.
   std::uint64_t* keys;
   std::uint32_t* routes;
 

@@ -7,9 +7,9 @@
 
 namespace turnout::cuda {
 
-/// Only a kernel can read a seed that is on the device, so one thread makes each stream there.
+/// Only a kernel can read a seed that is on the device, so one thread makes each generator there.
 struct MakeRandomStream {
-  const Index* seed_tensor;  // If null, the next.
+  const Index* seed_tensor;  // If null, `seed` is used.
   std::uint64_t seed;
   Index step;
   std::array<char, 64> name;
@@ -21,7 +21,7 @@ struct MakeRandomStream {
   }
 };
 
-/// `draws.stream(purpose)`, in the workspace.
+/// Makes the generator that `draws` has for `purpose`, in the device's workspace.
 const CounterRng* gate_stream(Context& context, const RoutingRng& draws, std::string_view purpose);
 
 }  // namespace turnout::cuda

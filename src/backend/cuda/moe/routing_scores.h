@@ -4,20 +4,20 @@
 #include "backend/cuda/views.h"
 #include "ops/routing.h"
 
-// What the kernels of a gate share. A warp takes a token, and its lanes every 32nd expert. Scores
-// are computed again wherever they are needed, which costs less than storing and loading them.
+// What the router's kernels share. A warp takes a token, and each lane every 32nd expert. Scores
+// are recomputed wherever they are needed, which costs less than storing and loading them.
 
 namespace turnout::cuda {
 
 constexpr int kRoutingWarps = 8;
 
-/// As on the CPU, a result that would be subnormal is 0.
+/// exp(x), but as on the CPU, a result that would be subnormal is 0.
 TURNOUT_DEVICE float gate_exponential(float x) { return x < -87 ? 0 : expf(x); }
 
-/// It is never 0, so that a token's scores have a sum to divide by.
+/// A sigmoid that is never 0, so that a token's scores have a sum to divide by.
 TURNOUT_DEVICE float gate_sigmoid(float x) { return 1 / (1 + expf(x < -80 ? 80 : -x)); }
 
-/// What turns a logit of one row into its softmax.
+/// The statistics that turn any logit of one row into its softmax.
 struct RowSoftmax {
   float largest = 0, inverse_sum = 0, log_sum_exp = 0;
 
@@ -39,7 +39,7 @@ struct RowSoftmax {
 
 /// One token's scores.
 struct RoutingScores {
-  const float* logits;  // With any noise.
+  const float* logits;  // They include any noise.
   RowSoftmax softmax;
   bool is_sigmoid;
 
@@ -48,20 +48,21 @@ struct RoutingScores {
   }
 };
 
-/// The balance loss takes a token's scores over their `total` as probabilities.
+/// One token's term of the balance loss: mean = Σ score · aux_gradient / total, where `total` is
+/// the sum of its scores.
 struct MeanPressure {
   float mean, total;
 };
 
-/// One call of a gate, in either direction.
+/// The arguments that the router's forward and backward kernels share.
 struct RoutingCall {
   RoutingOptions options;
   Index tokens, first_token;
   int experts, top_k;
-  const float *clean_logits, *logits;  // The second has any Gaussian noise.
+  const float *clean_logits, *logits;  // Only `logits` includes the Gaussian noise.
   Index *chosen, *selected;
   float* aux_gradient;
-  Index part_length;  // So many tokens share a row of `aux_gradient`.
+  Index part_length;  // This many tokens share a row of `aux_gradient`.
 
   template <class Visit>
   TURNOUT_DEVICE void for_each_token(const Visit& visit) const {
@@ -106,7 +107,7 @@ struct RoutingCall {
     return (options.normalize_after_drop ? chosen : selected) + token * top_k;
   }
 
-  /// From each lane's share of the sum of those routes' scores. NaN stays NaN.
+  /// The divisor of a token's weights, from each lane's partial sum of those scores. NaN stays NaN.
   TURNOUT_DEVICE float divisor_from(float share) const {
     if (!options.normalize) return 1;
     const float sum = reduce_warp(share, Sum{});

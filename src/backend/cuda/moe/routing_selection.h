@@ -59,7 +59,7 @@ TURNOUT_DEVICE void select_best_keys(const float* keys, int count, int wanted, c
 struct SelectRoutes {
   static constexpr int kThreads = kRoutingWarps * simt::kWarp;
 
-  /// The kernels that follow count into these, so this one clears them and saves their memsets.
+  /// Counters that later kernels add to. This kernel clears them, which saves their memsets.
   struct Counters {
     int* data;
     Index count;
@@ -93,8 +93,9 @@ struct SelectRoutes {
   Scratch scratch;
   std::array<Counters, 3> counters;
   float* weights;
-  Index* plain;           // [tokens, top_k]: the best logits, for the balance loss. Optional.
-  RowSoftmax* softmaxes;  // [tokens]: that of the scores, but the clean logits' log-sum-exp
+  Index* plain;  // [tokens, top_k]: the best logits, for the balance loss. Optional.
+  /// [tokens]: the scores' softmax, but with the log-sum-exp of the logits before noise
+  RowSoftmax* softmaxes;
 
   TURNOUT_DEVICE void operator()() const {
     const Index threads = Index{simt::blocks_x()} * kThreads;
@@ -130,7 +131,7 @@ struct SelectRoutes {
     } else {
       force(token, gate.selected + first);
     }
-    // It also keeps the next token from the scratch until every lane has done with it.
+    // This barrier also keeps the next token from the scratch until every lane has done with it.
     simt::sync_warp();
     for (int place = simt::lane(); place < gate.top_k; place += simt::kWarp) {
       const Index expert = gate.selected[first + place];
@@ -183,7 +184,7 @@ struct SelectRoutes {
     return candidates;
   }
 
-  /// In rising order, so that ties between their experts go to the lower.
+  /// Lists the best groups in rising order, so that ties between their experts go to the lower.
   TURNOUT_DEVICE const int* find_best_groups(const float* keys, int size) const {
     const auto groups = static_cast<int>(gate.options.groups);
     const auto wanted = static_cast<int>(gate.options.top_groups);
@@ -222,7 +223,7 @@ struct SelectRoutes {
     int own = 0;
     for (int i = simt::lane(); i < candidates.count; i += simt::kWarp) {
       const int expert = candidates.expert(i);
-      // The exponential of log(score) + Gumbel noise.
+      // Gumbel-max sampling: the key is exp(log(score) + Gumbel noise).
       const double uniform = sampling->uniform((gate.first_token + token) * gate.experts + expert);
       const double key = scores[expert] / -std::log(uniform);
       if (expert != taken && key > largest) {

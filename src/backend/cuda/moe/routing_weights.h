@@ -3,7 +3,7 @@
 #include "backend/cuda/moe/routing_scores.h"
 #include "ops/routing_capacity.h"
 
-// The routes' weights and the two losses, and their gradient.
+// The kernels for the route weights and the two auxiliary losses, and for their gradient.
 
 namespace turnout::cuda {
 
@@ -62,7 +62,7 @@ struct WeighRoutes {
   }
 };
 
-/// One warp.
+/// Adds up the blocks' losses and counts the dropped routes. It runs as one warp.
 struct FinishGateReport {
   static constexpr int kThreads = simt::kWarp;
 
@@ -94,15 +94,14 @@ struct FinishGateReport {
   }
 };
 
-/// With u the gradient by the logarithm of each score s, that by the logits is u - s · Σu for a
-/// softmax, and u · (1 - s) for a sigmoid. The z-loss adds a multiple of the logits' softmax. One
-/// pass writes the terms that every expert has, and a second adds those of the routes.
+/// The kernel of `route_backward`, whose declaration gives the formula and defines u. One pass
+/// writes the terms that every expert has, and a second adds those of the routes.
 struct GateBackward {
   static constexpr int kThreads = kRoutingWarps * simt::kWarp;
 
   RoutingCall gate;
   const float* d_weights;
-  const float* d_losses;  // If null, the next two.
+  const float* d_losses;  // If null, `d_balance_loss` and `d_z_loss` are used.
   float d_balance_loss, d_z_loss;
   const int* real_tokens;  // Read only if the z-loss has a gradient.
   float* d_logits;

@@ -2,7 +2,7 @@
 
 #include "backend/cuda/moe/routing_scores.h"
 
-// Each step takes one token.
+// The kernels of ops/shared_expert_gate.h. Each index of a ForEach takes one token.
 
 namespace turnout::cuda {
 
@@ -52,7 +52,8 @@ struct MixResidualBackward {
   }
 };
 
-/// One block. The second logit's gradient is the first's negative, so one sum gives both.
+/// Sums the bias's gradient in one block. The second logit's gradient is the first's negative, so
+/// one sum gives both.
 struct SumResidualBias {
   static constexpr int kThreads = 256;
 

@@ -4,7 +4,7 @@
 
 namespace turnout::cuda {
 
-// Two stages: runs of rows into partial sums, and then those as one run.
+// The first stage reduces runs of rows to partial sums, and the second reduces those.
 void sum_column_products(Context& context, const Tensor& terms, const Tensor& factors,
                          const Tensor& sums, Write write) {
   constexpr Index kLeastRun = 128, kMostRuns = 256;

@@ -44,7 +44,7 @@ void head_cross_entropy(Context& context, const Tensor& input, const Head& head,
                         const HeadGradients& gradients) {
   const Index tokens = input.size(0), hidden = input.size(1), vocabulary = head.weight.size(0);
   require(vocabulary < Index{1} << 30, "a vocabulary of {} is more than a GPU scores", vocabulary);
-  // A plan must hold for any number of scored tokens, so a dry run takes a list as long as all.
+  // A plan must hold for any number of scored tokens, so a dry run assumes that all are scored.
   const Tensor& scored = context.is_dry_run() ? targets.ids : targets.scored;
   set_bytes(context, losses, 0);
   if (gradients.input && scored.size(0) < tokens) set_bytes(context, gradients.input, 0);

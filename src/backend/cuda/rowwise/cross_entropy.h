@@ -21,7 +21,7 @@ struct CrossEntropy {
     float partials[kThreads / simt::kWarp];
   };
 
-  // Both have the same rows in memory, and the vocabulary's width rounded up to whole packs.
+  // `d_logits` overwrites `logits` row for row. Both are padded to a width of whole packs.
   Rows logits, d_logits;  // `d_logits` may be absent.
   const Index *picks, *targets;
   float* losses;
@@ -42,7 +42,8 @@ struct CrossEntropy {
     return simt::fast_exp2((z - largest) * (logit_scale * kLog2OfE));
   }
 
-  /// -1 if there is none.
+  /// Returns the token's target. If either is out of range, it raises the error flag and returns
+  /// -1.
   TURNOUT_DEVICE int target_of(Index token) const {
     const bool is_token = token >= 0 && token < tokens;
     const Index target = is_token ? targets[token] : token;
@@ -76,7 +77,7 @@ struct CrossEntropy {
     for (int first = 0; first < vocabulary; first += kStep) {
       const int column = first + own;
       const Pack z = column < vocabulary ? load(column) : Pack{};
-      // In bf16, a gradient lands on the logits of half its column, which another thread reads.
+      // A bf16 gradient at column c overwrites the f32 logit at c / 2, which another thread reads.
       simt::sync_block();
       if (column >= vocabulary) continue;
       d_logits.store(simt::block_x(), column, packs::each([&](int i) {

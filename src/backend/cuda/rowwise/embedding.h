@@ -2,7 +2,7 @@
 
 #include "backend/cuda/rowwise/packs.h"
 
-// In the steps that take a cell, it is a pack of the hidden width.
+// The embedding's kernels. Where a step takes a `cell`, that is one pack of the hidden width.
 
 namespace turnout::cuda {
 
@@ -20,7 +20,7 @@ struct EmbedToken {
   }
 };
 
-/// The pairs to sort. A token that adds to no row gets the key `vocabulary`.
+/// Lists the (id, token) pairs to sort. A token that adds to no row gets the key `vocabulary`.
 struct ListTokenIds {
   const Index* ids;
   Index vocabulary, frozen_id;
@@ -44,11 +44,11 @@ struct TokensById {
   const std::uint32_t *keys, *tokens;
   Index count, vocabulary;
   Rows d_out;
-  Rows carried;  // [chunks, hidden]: of the run that goes on into each chunk, the part within it
+  Rows carried;  // [chunks, hidden]: each chunk's part of the run that began before it
 
   TURNOUT_DEVICE bool continues_run(Index at) const { return at > 0 && keys[at - 1] == keys[at]; }
 
-  /// From `first` to the end of its run or its chunk.
+  /// Sums d_out from sorted position `first` to the end of its run or its chunk.
   TURNOUT_DEVICE Pack sum_from(Index first, Index column) const {
     Pack sum = d_out.load(tokens[first], column);
     for (Index at = first + 1; at % kChunk != 0 && at < count && keys[at] == keys[first]; ++at) {

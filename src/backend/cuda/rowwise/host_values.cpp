@@ -2,7 +2,7 @@
 #include "backend/factory.h"
 
 // Values that must have the same bits on every back end. The GPU's logarithms and sines round
-// otherwise, so the host computes these, a piece at a time.
+// differently, so the host computes these, a piece at a time.
 
 namespace turnout::cuda {
 namespace {

@@ -28,7 +28,7 @@ void rms_norm_forward(Context& context, const Tensor& input, const Tensor& weigh
 void rms_norm_backward(Context& context, const NormSaved& saved, const Tensor& weight,
                        const Tensor& d_out, const Tensor& d_input, const Tensor& d_weight,
                        Write write) {
-  // First, because `d_input` may be `d_out`.
+  // The weight's gradient goes first, because `d_input` may be `d_out`.
   if (d_weight) sum_column_products(context, d_out, saved.normalized, d_weight, write);
   launch_norm<NormBackward>(context, d_out.shape(), rows_of(saved.normalized), rows_of(weight),
                             rows_of(d_out), rows_of(d_input), pointer<float>(saved.inverse_rms),

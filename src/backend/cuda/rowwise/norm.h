@@ -35,7 +35,7 @@ struct RowTeam {
 
 constexpr int kWideNormLanes = 256;
 
-/// normalized = input / √(mean(input²) + epsilon);  out = normalized · weight
+/// The kernel of `rms_norm_forward`, whose declaration gives the formula.
 template <int kLanes>
 struct NormForward {
   using Team = RowTeam<kLanes>;
@@ -66,7 +66,7 @@ struct NormForward {
   }
 };
 
-/// With g = d_out · weight:  d_input += inverse_rms · (g - normalized · mean(g · normalized))
+/// The input gradient of `rms_norm_backward`, whose declaration gives the formula.
 template <int kLanes>
 struct NormBackward {
   using Team = RowTeam<kLanes>;

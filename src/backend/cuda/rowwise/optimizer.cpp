@@ -23,7 +23,8 @@ void for_each_slice_table(Kernel& kernel, const std::vector<Slice>& slices,
   }
 }
 
-// As up to three slices: the middle one is wide, if the four f32 arrays are misaligned alike.
+// Appends up to three slices. If the four f32 arrays are misaligned alike, the middle slice takes
+// 16-byte accesses.
 void append_adamw_slices(const AdamWTensors& tensors, std::vector<AdamWSlice>& slices) {
   const auto append = [&](Index first, Index size, bool is_wide) {
     const auto part = [&](const Tensor& whole) {

@@ -4,8 +4,8 @@
 #include "backend/cuda/rowwise/packs.h"
 #include "ops/adamw_factors.h"
 
-// Kernels over thousands of tensors. A launch carries a table of them in its arguments, so nothing
-// is uploaded, and each block takes a chunk of one.
+// Multi-tensor kernels, as in Apex's multi_tensor_apply. A launch carries a table of tensor slices
+// in its arguments, so nothing is uploaded, and each block takes a chunk of one slice.
 
 namespace turnout::cuda {
 
@@ -34,7 +34,7 @@ struct SquaredSlice {
   bool is_bf16;
 };
 
-/// Writes the sum for each block's chunk.
+/// Writes the sum of squares of each block's chunk.
 struct SumChunkSquares {
   static constexpr int kThreads = 128, kChunk = 16384;
 
@@ -108,7 +108,7 @@ struct UpdateAdamW {
   SliceTable<AdamWSlice, 64> table;
   AdamWFactors factors;
 
-  // As on the CPU, where subnormal moments would be slow.
+  // Flushes tiny moments to zero to match the CPU, where subnormal arithmetic is slow.
   static TURNOUT_DEVICE float flushed(float x) { return fabsf(x) < 1e-36F ? 0 : x; }
 
   // Every rounding is spelled out, so that both paths give the same bits, and with them any cut of

@@ -3,8 +3,8 @@
 #include "backend/cuda/rowwise/heads.h"
 #include "backend/cuda/rowwise/packs.h"
 
-// The rotary embedding, and the RMSNorm of each head before it. A few neighbouring lanes share a
-// head, and each takes the same columns of both halves, so an output may be an input.
+// RoPE, and the RMSNorm of each head before it. A team of neighbouring lanes shares a head, and
+// each lane takes the same columns of both halves, so an output may be an input.
 //
 // With `kIsRegular`, heads are bf16, and every half is aligned and has whole packs. The loads then
 // have no branches between them, so a thread has them all in flight at once.
@@ -52,7 +52,8 @@ struct RotaryPositions {
   Index limit;
   FaultFlag fault;
 
-  /// -1 if the table has no such row.
+  /// Returns the token's position, or raises the error flag and returns -1 if it is outside the
+  /// table.
   TURNOUT_DEVICE Index operator[](Index token) const {
     const Index position = of_tokens[token];
     if (position >= 0 && position < limit) return position;
@@ -80,7 +81,7 @@ struct HeadTurner {
   }
   TURNOUT_DEVICE int step() const { return kPackElements << lane_bits; }
 
-  /// Of the lanes' sums, over the head's elements.
+  /// The mean over a head's elements, from each lane's partial sum.
   TURNOUT_DEVICE float mean(float sum) const {
     for (int mask = 1 << lane_bits >> 1; mask > 0; mask /= 2) sum += simt::shuffle_xor(sum, mask);
     return sum / static_cast<float>(2 * half);
@@ -146,7 +147,8 @@ struct RotateHalvesBackward {
 
   TURNOUT_DEVICE void operator()() const {
     const Index first = turner.team() * kRun;
-    PackPair d_weight{};  // Of this lane's first columns, which are all it has up to heads of 512.
+    /// Accumulates this lane's first columns, which up to a head_dim of 512 are all that it has.
+    PackPair d_weight{};
     for (int i = 0; i < kRun; ++i) {
       const bool is_live = first + i < turner.items;
       if (simt::ballot(is_live) == 0) break;
@@ -189,7 +191,7 @@ struct RotateHalvesBackward {
   }
 };
 
-/// Turns elements 2i and 2i + 1 together. A cell is a pack of a head.
+/// Interleaved RoPE, which pairs elements 2i and 2i + 1. A cell is a pack of a head.
 struct RotateNeighbours {
   StridedHeads heads;
   Rows table;
