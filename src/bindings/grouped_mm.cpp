@@ -1,4 +1,4 @@
-// PyTorch's grouped_mm in terms of the grouped products.
+// PyTorch's grouped_mm in terms of the grouped GEMMs.
 
 #include "bindings/kernel_call.h"
 #include "core/error.h"

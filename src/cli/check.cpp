@@ -150,7 +150,7 @@ void check_kernels_on_gpu(const CheckRequest& request) {
     return;
   }
   const GpuCeilings ceilings = request.times ? ceilings_for(request) : GpuCeilings{};
-  // As in a run, f32 takes only the plain kernels.
+  // As in a run, f32 takes only the fallback kernels.
   Context gpu = open_gpu(request.device, request.precision == DType::bf16);
   print_heading(request, gpu.backend().description(0), ceilings);
 

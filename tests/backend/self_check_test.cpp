@@ -91,7 +91,7 @@ TEST(SelfCheck, OtherKindsOfModelPass) {
   expect_to_pass(dense);
 }
 
-TEST(SelfCheck, EveryGroupedProductOfAnArchitectureIsReached) {
+TEST(SelfCheck, EveryGroupedGemmOfAnArchitectureIsReached) {
   for (const int architecture : {80, 90, 100}) {
     Context gpu = emulated_context("", {.architecture = architecture});
     emulator::take_statistics();

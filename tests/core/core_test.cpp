@@ -43,19 +43,19 @@ TEST(Random, EverySizeIsPermuted) {
 
 TEST(Random, NormalNumbersHaveTheRightMoments) {
   constexpr int kPairs = 20000;
-  double sum = 0, squares = 0, fourths = 0, products = 0;
+  double sum = 0, squares = 0, fourths = 0, gemms = 0;
   for (int i = 0; i < kPairs; ++i) {
     const auto [a, b] = CounterRng(1, 2, "test").normal_pair(i);
     sum += a + b;
     squares += a * a + b * b;
     fourths += std::pow(a, 4) + std::pow(b, 4);
-    products += a * b;
+    gemms += a * b;
   }
   // Four standard errors each.
   EXPECT_NEAR(sum / (2 * kPairs), 0, 0.02);
   EXPECT_NEAR(squares / (2 * kPairs), 1, 0.03);
   EXPECT_NEAR(fourths / (2 * kPairs), 3, 0.2);
-  EXPECT_NEAR(products / kPairs, 0, 0.03);
+  EXPECT_NEAR(gemms / kPairs, 0, 0.03);
 }
 
 TEST(Random, SeedStepAndPurposeEachMatter) {

@@ -16,7 +16,7 @@ namespace {
 
 using Layout = std::array<Index, 4>;  // Type, rows, columns and leading dimension.
 
-struct SeenProduct {
+struct SeenGemm {
   cublasLtHandle_t handle;
   std::array<Index, 4> operation;  // The types of the sum and the scales, and the transpositions.
   std::array<Layout, 4> layouts;
@@ -27,7 +27,7 @@ struct SeenProduct {
 };
 
 std::atomic<int> handles_made = 0, questions = 0;
-thread_local SeenProduct seen_product;
+thread_local SeenGemm seen_product;
 thread_local std::array<Index, 6> seen_preference;  // Scratch, reduction schemes and alignments.
 
 template <class Value, class Getter, class Object, class Attribute>
@@ -103,18 +103,18 @@ TURNOUT_MOCK(cublasLtCreate, mock_create);
 TURNOUT_MOCK(cublasLtMatmulAlgoGetHeuristic, mock_heuristic);
 TURNOUT_MOCK(cublasLtMatmul, mock_matmul);
 
-cuda::DenseProduct dense_product(Index n) {
+cuda::DenseGemm dense_product(Index n) {
   return {true,       false,      24, n,  40, DType::bf16, DType::f32, address(1),
           address(2), address(3), 48, 56, 28, 2,           1,          124};
 }
 
-std::string multiply(const cuda::DenseProduct& product) {
-  return text_of(cuda::device::run_dense(product, {address(4), 1 << 20}, nullptr));
+std::string multiply(const cuda::DenseGemm& gemm) {
+  return text_of(cuda::device::run_dense(gemm, {address(4), 1 << 20}, nullptr));
 }
 
 TEST(Dense, DescribesTheMatricesAsTheyLieAndSumsInF32) {
-  cuda::DenseProduct product = dense_product(9);
-  ASSERT_EQ(multiply(product), "");
+  cuda::DenseGemm gemm = dense_product(9);
+  ASSERT_EQ(multiply(gemm), "");
   const Layout out{CUDA_R_32F, 24, 9, 28};
   EXPECT_EQ(seen_product.operation,
             (Layout{CUBLAS_COMPUTE_32F, CUDA_R_32F, CUBLAS_OP_T, CUBLAS_OP_N}));
@@ -126,19 +126,19 @@ TEST(Dense, DescribesTheMatricesAsTheyLieAndSumsInF32) {
   EXPECT_EQ(seen_product.multiprocessors, 124);
   EXPECT_EQ(seen_preference, (std::array<Index, 6>{1 << 20, CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE,
                                                    16, 16, 16, 16}));
-  std::swap(product.transposes_a, product.transposes_b);
-  ASSERT_EQ(multiply(product), "");
+  std::swap(gemm.transposes_a, gemm.transposes_b);
+  ASSERT_EQ(multiply(gemm), "");
   EXPECT_EQ(seen_product.layouts, (std::array{Layout{CUDA_R_16BF, 24, 40, 48},
                                               Layout{CUDA_R_16BF, 9, 40, 56}, out, out}));
 }
 
 TEST(Dense, AsksOnceForAShapeWhereverItLiesAndForgetsInTheEnd) {
-  const auto algorithm_of = [](const cuda::DenseProduct& product) {
-    EXPECT_EQ(multiply(product), "");
+  const auto algorithm_of = [](const cuda::DenseGemm& gemm) {
+    EXPECT_EQ(multiply(gemm), "");
     return seen_product.algorithm;
   };
   const std::uint64_t first = algorithm_of(dense_product(10));
-  cuda::DenseProduct other = dense_product(10);
+  cuda::DenseGemm other = dense_product(10);
   other.c = static_cast<char*>(other.c) + 16;
   EXPECT_EQ(algorithm_of(other), first);
   other.ldc += 4;
@@ -164,11 +164,11 @@ TEST(Dense, ThreadsShareAHandleOnlyIfTheyShareADevice) {
 }
 
 TEST(Dense, AFailureGivesTheShape) {
-  cuda::DenseProduct product = dense_product(9);
-  product.k = 7;
-  EXPECT_EQ(multiply(product), "cuBLASLt, for 24 x 9 x 7: it has no algorithm");
-  product.ldb = 60;
-  EXPECT_EQ(multiply(product), "cuBLASLt, for 24 x 9 x 7: a matrix is misaligned");
+  cuda::DenseGemm gemm = dense_product(9);
+  gemm.k = 7;
+  EXPECT_EQ(multiply(gemm), "cuBLASLt, for 24 x 9 x 7: it has no algorithm");
+  gemm.ldb = 60;
+  EXPECT_EQ(multiply(gemm), "cuBLASLt, for 24 x 9 x 7: a matrix is misaligned");
 }
 
 }  // namespace

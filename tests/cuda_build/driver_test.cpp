@@ -32,7 +32,7 @@ std::string no_gpu() {
   return text_of(real_driver().count_devices(count));
 }
 
-GroupedProduct grouped_product(int instance, float beta) {
+GroupedGemm grouped_product(int instance, float beta) {
   constexpr int kMoreSmsThanAnyGpu = 256;
   const GroupProblems problems{address<std::int32_t>(1), address<void*>(2), address<void*>(3),
                                address<void*>(4),        address<Index>(5), address<Index>(6),
@@ -40,9 +40,9 @@ GroupedProduct grouped_product(int instance, float beta) {
   return {instance, 4096, kMoreSmsThanAnyGpu, 0, problems, 1, beta};
 }
 
-std::string outcome_of(const GroupedProduct& product, Index scratch_bytes) {
+std::string outcome_of(const GroupedGemm& gemm, Index scratch_bytes) {
   ::testing::internal::CaptureStderr();  // CUTLASS prints each tensor map that fails.
-  const Failure failure = real_driver().run(product, {address(8), scratch_bytes}, nullptr);
+  const Failure failure = real_driver().run(gemm, {address(8), scratch_bytes}, nullptr);
   ::testing::internal::GetCapturedStderr();
   return text_of(failure);
 }
@@ -82,8 +82,8 @@ TEST(Driver, CutlassAcceptsOverwritingAndAccumulatingWithinTheHostsScratch) {
     const std::string end =
         kInstances.at(instance).architecture == kPortable ? no_gpu() : "a tensor map could not";
     for (const float beta : {0.F, 1.F}) {
-      const GroupedProduct product = grouped_product(instance, beta);
-      const std::string outcome = outcome_of(product, scratch_bytes_of(product));
+      const GroupedGemm gemm = grouped_product(instance, beta);
+      const std::string outcome = outcome_of(gemm, scratch_bytes_of(gemm));
       EXPECT_TRUE(outcome.starts_with("CUTLASS " + std::to_string(instance) + ": " + end))
           << outcome;
     }
@@ -93,10 +93,10 @@ TEST(Driver, CutlassAcceptsOverwritingAndAccumulatingWithinTheHostsScratch) {
 TEST(Driver, CutlassIsAskedBeforeItRuns) {
   for (const int instance : {TURNOUT_BUILT_INSTANCES}) {
     if (kInstances.at(instance).architecture == kPortable) continue;
-    GroupedProduct product = grouped_product(instance, 1);
-    EXPECT_PRED2(mentions, outcome_of(product, 256).c_str(), "bytes of scratch");
-    product.problems.out = nullptr;
-    EXPECT_PRED2(mentions, outcome_of(product, scratch_bytes_of(product)).c_str(), "refuses");
+    GroupedGemm gemm = grouped_product(instance, 1);
+    EXPECT_PRED2(mentions, outcome_of(gemm, 256).c_str(), "bytes of scratch");
+    gemm.problems.out = nullptr;
+    EXPECT_PRED2(mentions, outcome_of(gemm, scratch_bytes_of(gemm)).c_str(), "refuses");
   }
 }
 

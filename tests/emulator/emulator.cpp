@@ -173,12 +173,12 @@ class Emulator final : public Driver {
     });
   }
 
-  Failure run(const DenseProduct& product, Scratch scratch, StreamHandle stream) override {
-    return call_library("cuBLASLt", product, scratch, stream);
+  Failure run(const DenseGemm& gemm, Scratch scratch, StreamHandle stream) override {
+    return call_library("cuBLASLt", gemm, scratch, stream);
   }
 
-  Failure run(const GroupedProduct& product, Scratch scratch, StreamHandle stream) override {
-    return call_library("CUTLASS " + std::to_string(product.instance), product, scratch, stream);
+  Failure run(const GroupedGemm& gemm, Scratch scratch, StreamHandle stream) override {
+    return call_library("CUTLASS " + std::to_string(gemm.instance), gemm, scratch, stream);
   }
 
   Failure run(const RadixSort& sort, Scratch scratch, StreamHandle stream) override {

@@ -67,7 +67,7 @@ Strided operand(const void* data, DType dtype, bool runs_along_k, Index stride) 
           cuda::offset_in(runs_along_k, stride, 0, 1)};
 }
 
-Gemm gemm_of(const cuda::DenseProduct& p) {
+Gemm gemm_of(const cuda::DenseGemm& p) {
   return {p.m,
           p.n,
           p.k,
@@ -80,21 +80,21 @@ Gemm gemm_of(const cuda::DenseProduct& p) {
 
 }  // namespace
 
-cuda::Failure refusal_of(const cuda::DenseProduct& product) {
-  if (std::min({product.m, product.n, product.k}) < 1) return "cuBLASLt: a dimension is empty";
-  if (product.lda < (product.transposes_a ? product.k : product.m) ||
-      product.ldb < (product.transposes_b ? product.n : product.k) || product.ldc < product.m) {
+cuda::Failure refusal_of(const cuda::DenseGemm& call) {
+  if (std::min({call.m, call.n, call.k}) < 1) return "cuBLASLt: a dimension is empty";
+  if (call.lda < (call.transposes_a ? call.k : call.m) ||
+      call.ldb < (call.transposes_b ? call.n : call.k) || call.ldc < call.m) {
     return "cuBLASLt: a leading dimension is shorter than a column";
   }
-  if (product.input == DType::f32 && product.output != DType::f32) {
+  if (call.input == DType::f32 && call.output != DType::f32) {
     return "cuBLASLt: f32 inputs have no bf16 output";
   }
-  return gemm_of(product).is_aligned() ? nullptr : "cuBLASLt: a matrix is misaligned";
+  return gemm_of(call).is_aligned() ? nullptr : "cuBLASLt: a matrix is misaligned";
 }
 
-cuda::Failure refusal_of(const cuda::GroupedProduct& product) {
-  if (product.instance >= std::ssize(cuda::kInstances)) return "CUTLASS: there is no such kernel";
-  return product.groups > 0 && product.multiprocessors > 0 ? nullptr : "CUTLASS: the grid is empty";
+cuda::Failure refusal_of(const cuda::GroupedGemm& call) {
+  if (call.instance >= std::ssize(cuda::kInstances)) return "CUTLASS: there is no such kernel";
+  return call.groups > 0 && call.multiprocessors > 0 ? nullptr : "CUTLASS: the grid is empty";
 }
 
 cuda::Failure refusal_of(const cuda::RadixSort& sort) {
@@ -104,16 +104,16 @@ cuda::Failure refusal_of(const cuda::RadixSort& sort) {
                                                           : "CUB: the keys lack those bits";
 }
 
-cuda::Failure execute(const cuda::DenseProduct& product) {
-  gemm_of(product).run();
+cuda::Failure execute(const cuda::DenseGemm& call) {
+  gemm_of(call).run();
   return nullptr;
 }
 
-cuda::Failure execute(const cuda::GroupedProduct& product) {
-  const cuda::Product kind = cuda::kInstances.at(product.instance).product;
-  const cuda::GroupProblems& problems = product.problems;
-  const DType out = kind == cuda::Product::weight_gradient_f32 ? DType::f32 : DType::bf16;
-  for (int group = 0; group < product.groups; ++group) {
+cuda::Failure execute(const cuda::GroupedGemm& call) {
+  const cuda::GemmKind kind = cuda::kInstances.at(call.instance).kind;
+  const cuda::GroupProblems& problems = call.problems;
+  const DType out = kind == cuda::GemmKind::weight_gradient_f32 ? DType::f32 : DType::bf16;
+  for (int group = 0; group < call.groups; ++group) {
     const std::int32_t* shape = problems.shapes + 3 * group;
     const Gemm gemm{
         shape[0],
@@ -122,8 +122,8 @@ cuda::Failure execute(const cuda::GroupedProduct& product) {
         operand(problems.a[group], DType::bf16, a_runs_along_k(kind), problems.a_strides[group]),
         operand(problems.b[group], DType::bf16, b_runs_along_k(kind), problems.b_strides[group]),
         {problems.out[group], out, problems.out_strides[group], 1},
-        product.alpha,
-        product.beta};
+        call.alpha,
+        call.beta};
     // Each operand's contiguous extent must be whole vectors too.
     const Index extents = (a_runs_along_k(kind) ? gemm.k : gemm.m) | gemm.n;
     if (!gemm.is_aligned() || extents % cuda::kPackElements != 0) {

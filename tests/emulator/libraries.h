@@ -7,13 +7,13 @@
 namespace turnout::emulator {
 
 // These return what the library would refuse on the host.
-cuda::Failure refusal_of(const cuda::DenseProduct& product);
-cuda::Failure refusal_of(const cuda::GroupedProduct& product);
+cuda::Failure refusal_of(const cuda::DenseGemm& call);
+cuda::Failure refusal_of(const cuda::GroupedGemm& call);
 cuda::Failure refusal_of(const cuda::RadixSort& sort);
 
 // These compute what the library would on the GPU.
-cuda::Failure execute(const cuda::DenseProduct& product);
-cuda::Failure execute(const cuda::GroupedProduct& product);
+cuda::Failure execute(const cuda::DenseGemm& call);
+cuda::Failure execute(const cuda::GroupedGemm& call);
 cuda::Failure execute(const cuda::RadixSort& sort);
 
 }  // namespace turnout::emulator

@@ -405,7 +405,7 @@ TEST_P(GpuAttention, WorkspaceIgnoresDocumentsAndShrinksWithTokens) {
   }
 }
 
-// The plain kernels are the same for both types, and heads of 576 run them in bf16.
+// The fallback kernels are the same for both types, and heads of 576 run them in bf16.
 std::vector<KernelCase> gpu_attention_cases() {
   std::vector<KernelCase> cases = kernel_cases();
   std::erase_if(cases, [](const KernelCase& each) {

@@ -224,7 +224,7 @@ TEST_P(Experts, EachAxisCrossesItsBlocks) {
   check({9, 6, 531, 2, 2, {Function::gelu, false}, 3});
 }
 
-TEST_P(Experts, AlignedLayersNeedNoPlainProduct) {
+TEST_P(Experts, AlignedLayersNeedNoPlainGemm) {
   if (is_on_gpu()) emulator::take_statistics();
   for (int trial = 0; trial < 4; ++trial) {
     check({20 + trial, 24, trial == 0 ? 264 : 16, 4, 5,
@@ -232,7 +232,7 @@ TEST_P(Experts, AlignedLayersNeedNoPlainProduct) {
   }
   if (!is_on_gpu()) return;
   const std::set<std::string> ran = emulator::take_statistics().kernels;
-  EXPECT_EQ(ran.contains("turnout::cuda::PlainProduct"), !GetParam().fast.grouped);
+  EXPECT_EQ(ran.contains("turnout::cuda::PlainGemm"), !GetParam().fast.grouped);
   EXPECT_EQ(ran.contains("turnout::cuda::DifferentiateRows<turnout::cuda::WholePackRows>"),
             dtype() == DType::bf16);
 }

@@ -15,7 +15,7 @@ namespace turnout::testing {
 namespace {
 
 // Adds factor · left · right.
-void add_product(Array left, Array right, double factor, Array& sum) {
+void add_gemm(Array left, Array right, double factor, Array& sum) {
   for (Index i = 0; i < sum.size(0); ++i) {
     for (Index j = 0; j < sum.size(1); ++j) {
       for (Index k = 0; k < left.size(1); ++k) sum(i, j) += factor * left(i, k) * right(k, j);
@@ -31,7 +31,7 @@ class Gemm : public KernelTest {
     emulator::take_statistics();
     work();
     std::set<std::string> ran = emulator::take_statistics().kernels;
-    const bool ran_plain = ran.contains("turnout::cuda::PlainProduct");
+    const bool ran_plain = ran.contains("turnout::cuda::PlainGemm");
     std::erase_if(ran, [](const std::string& name) { return name.starts_with("turnout"); });
     const bool uses_them = GetParam().fast.dense && !names.empty();
     EXPECT_EQ(ran, uses_them ? names : std::set<std::string>());
@@ -48,7 +48,7 @@ class Gemm : public KernelTest {
 
   void check_dense(const Tensor& left, const Tensor& right, const Tensor& out, Write write) {
     Array want = write == Write::accumulate ? Array(out) : Array(out.shape());
-    add_product(left, right, 1, want);
+    add_gemm(left, right, 1, want);
     if (write == Write::overwrite && out.elements() > 0) {
       for (Index row = 0; row < out.size(0); ++row) fill(context, out[row], NAN);
     }
@@ -138,15 +138,15 @@ TEST_P(Gemm, EachAxisCrossesItsBlocks) {
   check_groups({7}, 530, 270, 0);
 }
 
-TEST_P(Gemm, AlignedGroupsReachEachOfCutlasssProducts) {
-  using enum cuda::Product;
+TEST_P(Gemm, AlignedGroupsReachEachCutlassGemm) {
+  using enum cuda::GemmKind;
   const auto check = [&](const std::vector<Index>& sizes, Index in, Index out, Index spare_rows) {
     const Index rows = std::accumulate(sizes.begin(), sizes.end(), spare_rows);
     std::set<std::string> names;
-    for (const auto product : {forward, input_gradient, weight_gradient, weight_gradient_f32}) {
-      const Index n = product == forward ? out : in;
-      const int instance = cuda::choose_instance(90, product, rows, std::ssize(sizes), n);
-      const bool is_dense = sizes.size() == 1 && !cuda::is_weight_gradient(product);
+    for (const auto gemm : {forward, input_gradient, weight_gradient, weight_gradient_f32}) {
+      const Index n = gemm == forward ? out : in;
+      const int instance = cuda::choose_instance(90, gemm, rows, std::ssize(sizes), n);
+      const bool is_dense = sizes.size() == 1 && !cuda::is_weight_gradient(gemm);
       names.insert(is_dense ? "cuBLASLt" : "CUTLASS " + std::to_string(instance));
     }
     expect_libraries(names, [&] { check_groups(sizes, in, out, spare_rows); });
@@ -186,7 +186,7 @@ TEST_P(Gemm, NothingToMultiply) {
   check_groups({}, 3, 4, 2);
 }
 
-TEST_P(Gemm, DenseProductTakesAnyLayoutAndMixedTypes) {
+TEST_P(Gemm, DenseGemmTakesAnyLayoutAndMixedTypes) {
   for (int trial = 0; trial < 16; ++trial) {
     const Index rows = between(1, 110), depth = between(1, 40), columns = between(1, 80);
     const Tensor left = strided(rows, depth, trial % 4 == 1 ? DType::f32 : dtype());
@@ -233,7 +233,7 @@ TEST_P(Gemm, ALongSumIntoAFewOutputs) {
   }
 }
 
-TEST_P(Gemm, DenseProductsWithAnEmptyAxis) {
+TEST_P(Gemm, DenseGemmsWithAnEmptyAxis) {
   for (const Write write : {Write::overwrite, Write::accumulate}) {
     check_dense(random({8, 0}), random({0, 8}), random({8, 8}), write);
     check_dense(random({0, 8}), random({8, 8}), random({0, 8}), write);
@@ -259,23 +259,23 @@ TEST_P(Gemm, AProjectionAddsItsAdapterAndItsBias) {
     };
     expect_libraries(odd == 0 ? std::set<std::string>{"cuBLASLt"} : std::set<std::string>(),
                      [&] { run_on_any_threads({out}, run); });
-    add_product(input, projection.weight[0].transposed(), 1, want);
+    add_gemm(input, projection.weight[0].transposed(), 1, want);
     if (has(1)) {
-      add_product(input, projection.lora_a[0].transposed(), projection.lora_scale, want_low);
+      add_gemm(input, projection.lora_a[0].transposed(), projection.lora_scale, want_low);
       EXPECT_TRUE(close(low_rank, want_low, tolerance(1)));
-      add_product(low_rank, projection.lora_b[0].transposed(), 1, want);
+      add_gemm(low_rank, projection.lora_b[0].transposed(), 1, want);
     }
     for (Index i = 0; bias && i < rows * outs; ++i) want(i) += bias.data<float>()[i % outs];
     EXPECT_TRUE(close(out, want, tolerance(has(1) ? 2 : 1)));
   }
 }
 
-// The bias cancels all but a hundredth of the product, so rounding either of them first would show.
+// The bias cancels all but a hundredth of the GEMM, so rounding either of them first would show.
 TEST_P(Gemm, ABiasIsAddedBeforeRounding) {
   const Tensor input = random({1, 16}), weight = random({1, 8, 16});
   const Tensor bias = empty({8}, DType::f32), out = empty({1, 8});
   Array want(out.shape());
-  add_product(input, weight[0].transposed(), 1, want);
+  add_gemm(input, weight[0].transposed(), 1, want);
   for (Index i = 0; i < 8; ++i) want(i) += bias.data<float>()[i] = -0.99F * want(i);
   project(context, {weight}, bias, input, {}, out, Write::overwrite);
   EXPECT_TRUE(close(out, want, rounding_of(dtype()) + 100 * tolerance(0)));
@@ -283,8 +283,8 @@ TEST_P(Gemm, ABiasIsAddedBeforeRounding) {
 
 TEST_P(Gemm, AGpusWorkspaceIsTheDryRunsAndNeverGrowsWithFewerTokens) {
   if (!is_on_gpu()) return;
-  // The router's three products, a projection with all it can have, and the grouped products.
-  const auto peak = [&](int product, Mode mode, Index tokens, Index skipped) {
+  // The router's three GEMMs, a projection with all it can have, and the grouped GEMMs.
+  const auto peak = [&](int gemm, Mode mode, Index tokens, Index skipped) {
     Context own = context.in_mode(mode);
     Arena tensors = own.new_arena();
     const auto matrix = [&](Index rows, Index columns, DType type) {
@@ -296,25 +296,25 @@ TEST_P(Gemm, AGpusWorkspaceIsTheDryRunsAndNeverGrowsWithFewerTokens) {
     const Tensor x = matrix(tokens, 16, dtype()), y = matrix(tokens, 8, dtype());
     const Tensor logits = matrix(tokens, 8, DType::f32), router = matrix(8, 16, DType::f32);
     const Tensor offsets = offsets_of({0, tokens});
-    if (product == 0) matmul(own, x, router.transposed(), logits);
-    if (product == 1) matmul(own, logits, router, x);
-    if (product == 2) matmul(own, logits.transposed(), x, router);
-    if (product == 3) {
+    if (gemm == 0) matmul(own, x, router.transposed(), logits);
+    if (gemm == 1) matmul(own, logits, router, x);
+    if (gemm == 2) matmul(own, logits.transposed(), x, router);
+    if (gemm == 3) {
       project(own, {stack(1, 8, 16), stack(1, 8, 16), stack(1, 8, 8)},
               tensors.allocate("test", DType::f32, {8}), x, matrix(tokens, 8, dtype()), y,
               Write::overwrite);
     }
-    if (product == 4) grouped_forward(own, x, stack(2, 8, 16), offsets, y);
-    if (product == 5) grouped_weight_gradient(own, {y}, {x}, offsets, stack(2, 8, 16), {});
+    if (gemm == 4) grouped_forward(own, x, stack(2, 8, 16), offsets, y);
+    if (gemm == 5) grouped_weight_gradient(own, {y}, {x}, offsets, stack(2, 8, 16), {});
     return own.workspace().peak_bytes();
   };
-  for (int product = 0; product < 6; ++product) {
-    Index larger = peak(product, Mode::dry_run, 100000, 0);
+  for (int gemm = 0; gemm < 6; ++gemm) {
+    Index larger = peak(gemm, Mode::dry_run, 100000, 0);
     for (const Index tokens : {1030, 37, 1, 0}) {
-      const Index planned = peak(product, Mode::dry_run, tokens, 0);
-      EXPECT_LE(planned, std::exchange(larger, planned)) << product << " with " << tokens;
-      EXPECT_EQ(peak(product, Mode::real, tokens, 0), planned) << product << " with " << tokens;
-      EXPECT_EQ(peak(product, Mode::real, tokens, 1), planned) << product << " with " << tokens;
+      const Index planned = peak(gemm, Mode::dry_run, tokens, 0);
+      EXPECT_LE(planned, std::exchange(larger, planned)) << gemm << " with " << tokens;
+      EXPECT_EQ(peak(gemm, Mode::real, tokens, 0), planned) << gemm << " with " << tokens;
+      EXPECT_EQ(peak(gemm, Mode::real, tokens, 1), planned) << gemm << " with " << tokens;
     }
   }
 }

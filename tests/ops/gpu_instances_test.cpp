@@ -10,14 +10,14 @@ namespace {
 TEST(GpuInstances, EveryCallGetsOneThatRunsThereAndEachIsUsed) {
   std::set<int> used;
   for (const int architecture : {80, 89, 90, 100, 103, 120}) {
-    for (const Product product : {Product::forward, Product::input_gradient,
-                                  Product::weight_gradient, Product::weight_gradient_f32}) {
+    for (const GemmKind kind : {GemmKind::forward, GemmKind::input_gradient,
+                                GemmKind::weight_gradient, GemmKind::weight_gradient_f32}) {
       for (const Index rows : {0, 1, 600, 5000, 2147483647}) {
-        const int number = choose_instance(architecture, product, rows, 8, 2048);
+        const int number = choose_instance(architecture, kind, rows, 8, 2048);
         const Instance& instance = kInstances.at(number);
         const bool has_its_own = architecture == 90 || architecture == 100;
         EXPECT_EQ(instance.architecture, has_its_own ? architecture : kPortable);
-        EXPECT_EQ(instance.product, product);
+        EXPECT_EQ(instance.kind, kind);
         used.insert(number);
       }
     }
@@ -27,10 +27,10 @@ TEST(GpuInstances, EveryCallGetsOneThatRunsThereAndEachIsUsed) {
 
 TEST(GpuInstances, NarrowOutputsGetOneNarrowTileWhateverTheRows) {
   for (const int architecture : {80, 90, 100}) {
-    for (const Product product : {Product::forward, Product::input_gradient}) {
+    for (const GemmKind kind : {GemmKind::forward, GemmKind::input_gradient}) {
       const auto columns_covered = [&](Index n) {
         const Instance& instance =
-            kInstances.at(choose_instance(architecture, product, 1 << 20, 8, n));
+            kInstances.at(choose_instance(architecture, kind, 1 << 20, 8, n));
         return instance.tile_n * instance.cluster_n;
       };
       EXPECT_EQ(columns_covered(16), 128);

@@ -194,13 +194,13 @@ void score_on_gpu(Context& gpu, Index tokens, Index scored, Index words, Index h
       {1, zeros(DType::bf16, {tokens, hidden}), zeros(DType::f32, {words, hidden})});
 }
 
-TEST(HeadOnGpu, AnOddVocabularyReachesTheLibraryInEveryProduct) {
+TEST(HeadOnGpu, AnOddVocabularyReachesTheLibraryInEveryGemm) {
   Context gpu = emulated_context("");
   emulator::take_statistics();
   score_on_gpu(gpu, 5, 3, 51, 16);
   const auto launched = emulator::take_statistics().kernels;
   EXPECT_TRUE(launched.contains("cuBLASLt"));
-  EXPECT_FALSE(launched.contains("turnout::cuda::PlainProduct"));
+  EXPECT_FALSE(launched.contains("turnout::cuda::PlainGemm"));
 }
 
 TEST(HeadOnGpu, WorkspaceIsBoundedAndFollowsTheTokensAlone) {

@@ -184,7 +184,7 @@ def test_plan_divides_a_gpu_among_the_ranks_that_share_it(on_auto):
 
 
 def test_the_plain_product_is_checked_though_every_width_suits_the_fast_one(run):
-    done = turnout("train", run, env=emulating("broken=PlainProduct"), status=2)
+    done = turnout("train", run, env=emulating("broken=PlainGemm"), status=2)
     assert "project.narrow" in done.stderr
 
 

@@ -1,4 +1,4 @@
-"""Applying PEFT's adapters on experts as low-rank products.
+"""Applying PEFT's adapters on experts as low-rank GEMMs.
 
 PEFT's wrapper builds the whole adapted weight before it calls the experts, and has no hook, so its
 forward method is replaced. For any other module or experts implementation PEFT's own still runs.

@@ -60,7 +60,7 @@ def as_rows(tensor: Tensor) -> Tensor:
 
 
 def under_autocast(tensor: Tensor) -> Tensor:
-    """In the type that a matrix product would take it in."""
+    """In the type that a GEMM would take it in."""
     device = tensor.device.type
     if (
         tensor.dtype != torch.float64

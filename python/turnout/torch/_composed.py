@@ -1,4 +1,4 @@
-"""The expert layer from grouped products, for whatever the fused kernel does not cover."""
+"""The expert layer from grouped GEMMs, for whatever the fused kernel does not cover."""
 
 from collections.abc import Callable
 
@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from turnout import _core
 from turnout.torch._arguments import is_transforming
 from turnout.torch._device import on_gpu, pick_rows, place_of
-from turnout.torch._grouped_mm import product
+from turnout.torch._grouped_mm import grouped_gemm
 from turnout.torch._handoff import lend_dense, lend_output
 from turnout.torch._layer import Projection
 
@@ -32,7 +32,7 @@ def composed_experts(
     ones = torch.ones_like(scales)
     rows = _project(rows, gate_up, offs, ones)
     if normalize is None:
-        # Weighting before the second product spares saving its result for the weights' gradient.
+        # Weighting before the second GEMM spares saving its result for the weights' gradient.
         rows = _project(_recomputed(activate, rows, scales), down, offs, scales)
     else:
         ids = chosen.flatten().index_select(0, order).long()
@@ -62,7 +62,7 @@ def _is_captured(rows: Tensor) -> bool:
 
 def _project(rows: Tensor, projection: Projection, offs: Tensor, bias_scales: Tensor) -> Tensor:
     def times(left: Tensor, right: Tensor) -> Tensor:
-        return product(left, right, offs, rows.dtype)
+        return grouped_gemm(left, right, offs, rows.dtype)
 
     weight, lora, bias = projection
     out = times(rows, weight.mT)

@@ -65,7 +65,7 @@ def add_rows(total: Tensor, index: Tensor, rows: Tensor) -> Tensor:
 
 
 def reserve_sms(count: int) -> None:
-    """Leave this many of a GPU's multiprocessors out of turnout's products, for communication."""
+    """Leave this many of a GPU's multiprocessors out of turnout's GEMMs, for communication."""
     if not isinstance(count, int) or isinstance(count, bool) or not 0 <= count < 2**16:
         raise ValueError(f"count is {count!r}; it must be a whole number of SMs, 0 or more")
     choices.reserved_sms = count

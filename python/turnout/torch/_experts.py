@@ -36,7 +36,7 @@ def experts(
     """Send each token through its chosen experts, and add up their weighted outputs.
 
     Args:
-        x: [..., H]. The products are taken in its type, or in autocast's.
+        x: [..., H]. The GEMMs are taken in its type, or in autocast's.
         chosen: [..., k] integers: an expert, or -1 or E for no route.
         weights: [..., k], the weight of each route.
         gate_up: [E, 2I, H], gate first; or [E, I, H] if not `gated`.
@@ -77,7 +77,7 @@ def through_experts(
     save_factor: float = 2.0,
     normalize: Callable[[Tensor, Tensor], Tensor] | None = None,
 ) -> Tensor:
-    """Any expert layer: fused if the kernel covers it, and else composed from grouped products."""
+    """Any expert layer: fused if the kernel covers it, and else composed from grouped GEMMs."""
     if isinstance(activation, str) and down.bias is None and normalize is None:
         return experts(
             x,

@@ -56,7 +56,7 @@ _SAVED = "Tensor preactivations, Tensor gate_up_low, Tensor down_low"
 
 
 def compose(inputs: Inputs, options: Options) -> Tensor:
-    """The same layer from grouped products, which have float64 and every kind of derivative."""
+    """The same layer from grouped GEMMs, which have float64 and every kind of derivative."""
 
     def adapter(a: Tensor | None, b: Tensor | None, scale: float) -> LoRA | None:
         return None if a is None or b is None else LoRA(a, b, scale)

@@ -1,4 +1,4 @@
-"""The grouped matrix product. Its gradients are grouped products too, to any order."""
+"""The grouped GEMM. Its gradients are grouped GEMMs too, to any order."""
 
 from itertools import pairwise
 from typing import Any
@@ -33,7 +33,7 @@ def grouped_mm(a: Tensor, b: Tensor, offs: Tensor) -> Tensor:
         a [M, K], b [G, K, N] -> [M, N]     offs cuts M; rows past the last group are zero
         a [M, K], b [K, N]    -> [G, M, N]  offs cuts K; an empty group gives zeros
 
-    The product is taken in the type of `a`, or in autocast's.
+    The GEMM is taken in the type of `a`, or in autocast's.
     """
     check_floats("a", a)
     check_floats("b", b, a)
@@ -47,10 +47,10 @@ def grouped_mm(a: Tensor, b: Tensor, offs: Tensor) -> Tensor:
             "b", b, "[G, K, N], with a matrix for each of offs", (len(offs), a.shape[1], None)
         )
     a = under_autocast(a)
-    return product(a, b, offs, a.dtype)
+    return grouped_gemm(a, b, offs, a.dtype)
 
 
-def product(a: Tensor, b: Tensor, offs: Tensor, dtype: torch.dtype) -> Tensor:
+def grouped_gemm(a: Tensor, b: Tensor, offs: Tensor, dtype: torch.dtype) -> Tensor:
     """Unchecked, and with a result of any type."""
     return (_Transformable.apply if is_transforming() else _operator)(a, b, offs, dtype)
 
@@ -105,14 +105,14 @@ def _backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
     d_out = d_out.to(ctx.a_dtype)
     d_a = d_b = None
     if b is not None and ctx.cuts_rows:
-        d_a = product(d_out, b.mT, offs, ctx.a_dtype)
+        d_a = grouped_gemm(d_out, b.mT, offs, ctx.a_dtype)
     elif b is not None:
-        d_a = product(b.to(ctx.a_dtype), d_out.mT, offs, ctx.a_dtype).T
+        d_a = grouped_gemm(b.to(ctx.a_dtype), d_out.mT, offs, ctx.a_dtype).T
     # A gradient that is laid out as its parameter is needs no copy.
     if a is not None and ctx.cuts_rows and ctx.b_is_transposed:
-        d_b = product(d_out.T, a, offs, ctx.b_dtype).mT
+        d_b = grouped_gemm(d_out.T, a, offs, ctx.b_dtype).mT
     elif a is not None:
-        d_b = product(a.T, d_out, offs, ctx.b_dtype)
+        d_b = grouped_gemm(a.T, d_out, offs, ctx.b_dtype)
     return d_a, d_b, None, None
 
 
@@ -145,4 +145,6 @@ class _Transformable(torch.autograd.Function):  # type: ignore[misc]
                 "turnout has no forward mode of forward mode; use jacrev for one"
             )
         a, b, offs = ctx.saved_tensors
-        return product(a_tangent, b, offs, ctx.dtype) + product(a, b_tangent, offs, ctx.dtype)
+        return grouped_gemm(a_tangent, b, offs, ctx.dtype) + grouped_gemm(
+            a, b_tangent, offs, ctx.dtype
+        )

@@ -61,7 +61,7 @@ struct AttentionCall {
 void attention_forward_case(Trial& trial, const Sizes& sizes, Sight sight) {
   const AttentionCall call(trial, sizes, sight);
   trial.run([&] { attention_forward(trial.context(), call.attention); },
-            {product_flops(call.scores, 1, sizes.head_dim + sizes.value_dim)});
+            {gemm_flops(call.scores, 1, sizes.head_dim + sizes.value_dim)});
 }
 
 void attention_backward_case(Trial& trial, const Sizes& sizes, Sight sight) {
@@ -75,9 +75,9 @@ void attention_backward_case(Trial& trial, const Sizes& sizes, Sight sight) {
                                  like("d_keys", attention.keys),
                                  like("d_values", attention.values)};
   attention_forward(trial.context(), attention);
-  // Five products, one of which recomputes the scores, as FlashAttention counts them.
+  // Five GEMMs, one of which recomputes the scores, as FlashAttention counts them.
   trial.run([&] { attention_backward(trial.context(), attention, d_out, gradients); },
-            {product_flops(call.scores, 1, 3 * sizes.head_dim + 2 * sizes.value_dim)});
+            {gemm_flops(call.scores, 1, 3 * sizes.head_dim + 2 * sizes.value_dim)});
 }
 
 }  // namespace

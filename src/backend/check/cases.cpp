@@ -24,7 +24,7 @@ Sizes Sizes::real(const KernelUse& use, Index tokens) { return {use, true, token
 std::vector<Case> cases_for(const KernelUse& use) {
   Cases cases;
   add_rowwise_cases(use, cases);
-  add_product_cases(use, cases);
+  add_gemm_cases(use, cases);
   add_expert_cases(use, cases);
   add_vocabulary_cases(use, cases);
   add_attention_cases(use, cases);

@@ -49,7 +49,7 @@ class Cases {
 std::vector<Case> cases_for(const KernelUse& use);
 
 void add_rowwise_cases(const KernelUse& use, Cases& cases);
-void add_product_cases(const KernelUse& use, Cases& cases);
+void add_gemm_cases(const KernelUse& use, Cases& cases);
 void add_vocabulary_cases(const KernelUse& use, Cases& cases);
 void add_attention_cases(const KernelUse& use, Cases& cases);
 void add_gate_cases(const KernelUse& use, Cases& cases);
@@ -61,7 +61,7 @@ std::vector<Index> draw_integers(Index count, Index limit);
 /// The scale of weights whose dot product with `depth` standard normal values is near 1.
 inline Spread spread_for_depth(Index depth) { return {1 / std::sqrt(static_cast<float>(depth))}; }
 
-inline double product_flops(Index m, Index n, Index k) {
+inline double gemm_flops(Index m, Index n, Index k) {
   return 2 * static_cast<double>(m) * static_cast<double>(n) * static_cast<double>(k);
 }
 

@@ -10,12 +10,12 @@ GpuCeilings measure_gpu_ceilings(Context& gpu, DType precision, Index side) {
     trial.perform(body);
     return trial.timing();
   };
-  const KernelTiming product = timed([&](check::Trial& trial) {
+  const KernelTiming gemm = timed([&](check::Trial& trial) {
     const Tensor left = trial.input(precision, {side, side});
     const Tensor right = trial.input(precision, {side, side});
     const Tensor out = trial.output("out", precision, {side, side});
     trial.run([&] { matmul(trial.context(), left, right.transposed(), out); },
-              {check::product_flops(side, side, side)});
+              {check::gemm_flops(side, side, side)});
   });
   // A contiguous copy is the driver's own, and no kernel of ours.
   const KernelTiming copying = timed([&](check::Trial& trial) {
@@ -25,7 +25,7 @@ GpuCeilings measure_gpu_ceilings(Context& gpu, DType precision, Index side) {
       if (!trial.context().is_dry_run()) trial.context().backend().stream().copy(from, to);
     });
   });
-  return {product.flops / product.seconds, copying.bytes / copying.seconds};
+  return {gemm.flops / gemm.seconds, copying.bytes / copying.seconds};
 }
 
 }  // namespace turnout

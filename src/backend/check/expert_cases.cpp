@@ -104,10 +104,8 @@ struct ExpertLayer {
   }
 
   // The FLOPs of one pass through the weights, and of one through the adapters.
-  double weight_flops() const { return product_flops(tokens * top_k, 3 * width, hidden); }
-  double adapter_flops() const {
-    return product_flops(tokens * top_k, 3 * width + 2 * hidden, rank);
-  }
+  double weight_flops() const { return gemm_flops(tokens * top_k, 3 * width, hidden); }
+  double adapter_flops() const { return gemm_flops(tokens * top_k, 3 * width + 2 * hidden, rank); }
   Slack slack() const { return {rank > 0 ? 6 : 4, hidden + tokens}; }
 
   Index hidden, width, rank, experts, top_k, tokens;

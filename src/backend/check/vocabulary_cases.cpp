@@ -57,7 +57,7 @@ void run_head(Trial& trial, const Sizes& sizes, std::optional<Write> write, bool
             {(!write     ? 1
               : has_runs ? 2
                          : 3) *
-             product_flops(std::ssize(scored), words, hidden)});
+             gemm_flops(std::ssize(scored), words, hidden)});
 }
 
 void head_case(Trial& trial, const Sizes& sizes, std::optional<Write> write) {

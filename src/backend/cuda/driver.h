@@ -59,7 +59,7 @@ struct Scratch {
 /// In BLAS's terms, where matrices are column-major:
 /// c [m, n] = alpha · op(a) [m, k] · op(b) [k, n] + beta · c, summed in f32. Every pointer and
 /// every column is on a boundary of 16 bytes. bf16 inputs give either output, and f32 ones f32.
-struct DenseProduct {
+struct DenseGemm {
   bool transposes_a, transposes_b;
   Index m, n, k;
   DType input, output;
@@ -78,7 +78,7 @@ struct GroupProblems {
 };
 
 /// For each group, out = alpha · a · bᵀ + beta · out. `instance` is a row of gemm/instances.h.
-struct GroupedProduct {
+struct GroupedGemm {
   int instance, groups;
   int multiprocessors = 0, device = 0;
   GroupProblems problems;
@@ -96,8 +96,8 @@ struct RadixSort {
 
 /// CUTLASS's workspace holds each SM's tensor maps. Blackwell's kernels have a set for each stage,
 /// and need the most.
-constexpr Index scratch_bytes_of(const GroupedProduct& product) {
-  return Index{product.multiprocessors} * 16 * 1024;
+constexpr Index scratch_bytes_of(const GroupedGemm& gemm) {
+  return Index{gemm.multiprocessors} * 16 * 1024;
 }
 /// CUB's workspace holds a second copy of the pairs, the look-back tables and the histograms.
 constexpr Index scratch_bytes_of(const RadixSort& sort) {
@@ -153,8 +153,8 @@ class Driver {
   virtual Failure copy(void* to, const void* from, Index bytes, StreamHandle stream) = 0;
   virtual Failure set_bytes(void* data, int value, Index bytes, StreamHandle stream) = 0;
   virtual Failure launch(const KernelLaunch& kernel, StreamHandle stream) = 0;
-  virtual Failure run(const DenseProduct& product, Scratch scratch, StreamHandle stream) = 0;
-  virtual Failure run(const GroupedProduct& product, Scratch scratch, StreamHandle stream) = 0;
+  virtual Failure run(const DenseGemm& gemm, Scratch scratch, StreamHandle stream) = 0;
+  virtual Failure run(const GroupedGemm& gemm, Scratch scratch, StreamHandle stream) = 0;
   virtual Failure run(const RadixSort& sort, Scratch scratch, StreamHandle stream) = 0;
 
   // The remaining calls go to NCCL, which the first of them loads. PeerGroup in ops/backend.h gives

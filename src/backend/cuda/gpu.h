@@ -23,7 +23,7 @@ class Gpu final : public Backend {
   Driver& driver() const { return *driver_; }
   int index() const { return request_.index; }
   const DeviceFacts& facts() const { return facts_; }
-  /// The architecture whose grouped products run, which the request may have overridden.
+  /// The architecture whose grouped GEMMs run, which the request may have overridden.
   int architecture() const;
   /// The SMs that GEMMs may use. It is an even number, because clusters are pairs.
   int multiprocessors() const;

@@ -57,14 +57,14 @@ void set_bytes(const Context& context, const Tensor& tensor, int value) {
       gpu.driver().set_bytes(pointer<void>(tensor), value, tensor.bytes(), gpu.stream_handle()));
 }
 
-void launch(Context& context, const DenseProduct& product) {
-  call_library(context, product, Gpu::of(context).facts().dense_scratch_bytes);
+void launch(Context& context, const DenseGemm& gemm) {
+  call_library(context, gemm, Gpu::of(context).facts().dense_scratch_bytes);
 }
 
-void launch(Context& context, GroupedProduct product) {
-  product.multiprocessors = Gpu::of(context).multiprocessors();
-  product.device = Gpu::of(context).index();
-  call_library(context, product, scratch_bytes_of(product));
+void launch(Context& context, GroupedGemm gemm) {
+  gemm.multiprocessors = Gpu::of(context).multiprocessors();
+  gemm.device = Gpu::of(context).index();
+  call_library(context, gemm, scratch_bytes_of(gemm));
 }
 
 void launch(Context& context, const RadixSort& sort) {

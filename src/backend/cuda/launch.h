@@ -55,9 +55,9 @@ void launch_each(const Context& context, Index count, const Step& step) {
 /// Sets every byte of a contiguous tensor: 0, or 0xff for -1.
 void set_bytes(const Context& context, const Tensor& tensor, int value);
 
-void launch(Context& context, const DenseProduct& product);
+void launch(Context& context, const DenseGemm& gemm);
 /// This overload fills in `multiprocessors` and `device`.
-void launch(Context& context, GroupedProduct product);
+void launch(Context& context, GroupedGemm gemm);
 void launch(Context& context, const RadixSort& sort);
 
 }  // namespace turnout::cuda

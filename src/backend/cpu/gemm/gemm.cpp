@@ -18,8 +18,8 @@ Operand columns_of(const RowSource& source, Index first_row) {
 void matmul(Context& context, const Tensor& left, const Tensor& right, const Tensor& out,
             Write write) {
   const Term term{operand_of(left), operand_of(right).transposed(), left.size(1)};
-  TiledProduct(context, is_bf16(left) && is_bf16(right), out.size(1))
-      .run_into(1, [&](Index) { return GroupProduct{0, left.size(0), term}; }, out, write);
+  TiledGemm(context, is_bf16(left) && is_bf16(right), out.size(1))
+      .run_into(1, [&](Index) { return GemmProblem{0, left.size(0), term}; }, out, write);
 }
 
 void grouped_forward(Context& context, const Tensor& input, const Tensor& weights,
@@ -37,14 +37,14 @@ void grouped_weight_gradient(Context& context, const RowSource& d_out, const Row
                              const Tensor& offsets, const Tensor& d_weights, Write write) {
   const Groups groups(context, offsets, (input.picks ? input.picks : input.matrix).size(0));
   if (d_weights.elements() == 0) return;
-  const auto product_of = [&](Index group) {
+  const auto problem_of = [&](Index group) {
     const Index first = groups.first(group);
-    return GroupProduct{0,
-                        d_weights.size(1),
-                        {columns_of(d_out, first), columns_of(input, first), groups.rows(group)}};
+    return GemmProblem{0,
+                       d_weights.size(1),
+                       {columns_of(d_out, first), columns_of(input, first), groups.rows(group)}};
   };
-  TiledProduct(context, is_bf16(d_out.matrix) && is_bf16(input.matrix), d_weights.size(2))
-      .run_into(groups.count(), product_of, d_weights, write);
+  TiledGemm(context, is_bf16(d_out.matrix) && is_bf16(input.matrix), d_weights.size(2))
+      .run_into(groups.count(), problem_of, d_weights, write);
 }
 
 }  // namespace turnout::cpu

@@ -12,15 +12,14 @@ void project(Context& context, const Projection& projection, const Tensor& bias,
   const Index rows = input.size(0);
   std::array<Index, 2> offsets{0, rows};
   const Groups all(context, {offsets.data(), DType::i64, {2}}, rows);
-  const GroupedProjection product(context, all, {input}, projection, low_rank);
-  product.reduce_rank();
-  if (!bias) return product.run_into(out, write);
-  product.run(0, {[&](const TileTask& task, Index row, float* sums) {
-                simd_of(context).scale(bias.data<float>() + task.column, 1, sums, task.columns,
-                                       true);
-                simd_of(context).scale(sums, 1, row_of(out, row) + task.column, task.columns,
-                                       write == Write::accumulate);
-              }});
+  const GroupedProjection gemm(context, all, {input}, projection, low_rank);
+  gemm.reduce_rank();
+  if (!bias) return gemm.run_into(out, write);
+  gemm.run(0, {[&](const TileTask& task, Index row, float* sums) {
+             simd_of(context).scale(bias.data<float>() + task.column, 1, sums, task.columns, true);
+             simd_of(context).scale(sums, 1, row_of(out, row) + task.column, task.columns,
+                                    write == Write::accumulate);
+           }});
 }
 
 void sum_columns(Context& context, const Tensor& d_out, const Tensor& d_bias, Write write) {

@@ -22,8 +22,8 @@ GroupedProjection::GroupedProjection(Context& context, const Groups& groups, con
       input_(input),
       projection_(projection),
       low_rank_(low_rank),
-      product_(context, is_all_bf16(input.matrix, projection, low_rank),
-               projection.weight.size(1) / sides, sides) {}
+      gemm_(context, is_all_bf16(input.matrix, projection, low_rank),
+            projection.weight.size(1) / sides, sides) {}
 
 void GroupedProjection::reduce_rank() const {
   if (!projection_.lora_a) return;
@@ -31,27 +31,26 @@ void GroupedProjection::reduce_rank() const {
       .scale_into(low_rank_, projection_.lora_scale);
 }
 
-GroupProduct GroupedProjection::product_of(Index group, Index first_row) const {
+GemmProblem GroupedProjection::problem_of(Index group, Index first_row) const {
   const Index end = groups_.first(group + 1),
               first = std::clamp(first_row, groups_.first(group), end);
-  GroupProduct product{first,
-                       end - first,
-                       {operand_of(input_.matrix, 0, input_.picks.data<Index>()).from(first, 0),
-                        operand_of(projection_.weight, group), input_.matrix.size(1)}};
+  GemmProblem gemm{first,
+                   end - first,
+                   {operand_of(input_.matrix, 0, input_.picks.data<Index>()).from(first, 0),
+                    operand_of(projection_.weight, group), input_.matrix.size(1)}};
   if (projection_.lora_b) {
-    product.extra = {operand_of(low_rank_).from(first, 0), operand_of(projection_.lora_b, group),
-                     low_rank_.size(1)};
+    gemm.extra = {operand_of(low_rank_).from(first, 0), operand_of(projection_.lora_b, group),
+                  low_rank_.size(1)};
   }
-  return product;
+  return gemm;
 }
 
 void GroupedProjection::run(Index first_row, const Epilogue& epilogue) const {
-  product_.run(
-      groups_.count(), [&](Index group) { return product_of(group, first_row); }, epilogue);
+  gemm_.run(groups_.count(), [&](Index group) { return problem_of(group, first_row); }, epilogue);
 }
 
 void GroupedProjection::run_into(const Tensor& out, Write write) const {
-  product_.run_into(groups_.count(), [&](Index group) { return product_of(group, 0); }, out, write);
+  gemm_.run_into(groups_.count(), [&](Index group) { return problem_of(group, 0); }, out, write);
 }
 
 void GroupedProjection::scale_into(const Tensor& out, float factor) const {

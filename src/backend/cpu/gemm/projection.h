@@ -24,17 +24,17 @@ class GroupedProjection {
   void run_into(const Tensor& out, Write write = Write::overwrite) const;
   void scale_into(const Tensor& out, float factor) const;
   /// How many columns a task takes.
-  Index block_columns() const { return product_.block_columns(input_.matrix.size(1)); }
+  Index block_columns() const { return gemm_.block_columns(input_.matrix.size(1)); }
 
  private:
-  GroupProduct product_of(Index group, Index first_row) const;
+  GemmProblem problem_of(Index group, Index first_row) const;
 
   Context& context_;
   Groups groups_;
   RowSource input_;
   Projection projection_;
   Tensor low_rank_;
-  TiledProduct product_;
+  TiledGemm gemm_;
 };
 
 }  // namespace turnout::cpu

@@ -87,7 +87,7 @@ class TileWorker {
   }
 
   Block block_at(const TileTask& task, const Term& whole, Index done) const {
-    const GroupProduct& group = job_.groups[task.group];
+    const GemmProblem& group = job_.groups[task.group];
     const Index depth = std::min(block_depth(kernel_, whole.depth), whole.depth - done);
     const bool is_base = &whole == &group.base;
     return {&task,

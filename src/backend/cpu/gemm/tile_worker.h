@@ -5,7 +5,7 @@
 
 #include "backend/cpu/gemm/tiles.h"
 
-// The loop that each thread runs over a TiledProduct's tasks.
+// The loop that each thread runs over a TiledGemm's tasks.
 
 namespace turnout::cpu {
 
@@ -19,7 +19,7 @@ struct TileJob {
   Tensor out{};
   bool accumulates = false, streams = false;
 
-  std::vector<GroupProduct> groups{};
+  std::vector<GemmProblem> groups{};
   std::vector<TileTask> tasks{};
   Index workers = 0;
   std::atomic<Index> next_task = 0;

@@ -28,26 +28,25 @@ Index rows_per_task(Index rows, Index strip_rows, double row_cost, double total_
 
 }  // namespace
 
-TiledProduct::TiledProduct(Context& context, bool all_bf16, Index columns, Index sides)
+TiledGemm::TiledGemm(Context& context, bool all_bf16, Index columns, Index sides)
     : context_(context),
       kernel_(simd_of(context).micro_kernel(all_bf16)),
       columns_(columns),
       sides_(sides) {}
 
-Index TiledProduct::block_columns(Index depth) const {
+Index TiledGemm::block_columns(Index depth) const {
   const Index words = std::max<Index>(kernel_.words(block_depth(kernel_, depth)), 1);
   const Index fitting = std::min(kPackedWords / words, kMostBlockColumns) / sides_;
   const Index panel = kernel_.panel_columns;
   return even_piece(columns_, std::max(fitting / panel * panel, panel), panel);
 }
 
-void TiledProduct::run(Index groups, ProductOf product_of, const Epilogue& epilogue) const {
+void TiledGemm::run(Index groups, ProblemOf problem_of, const Epilogue& epilogue) const {
   TileJob job{.kernel = kernel_, .columns = columns_, .sides = sides_, .epilogue = &epilogue};
-  run(groups, product_of, job);
+  run(groups, problem_of, job);
 }
 
-void TiledProduct::run_into(Index groups, ProductOf product_of, const Tensor& out,
-                            Write write) const {
+void TiledGemm::run_into(Index groups, ProblemOf problem_of, const Tensor& out, Write write) const {
   const auto is_aligned = [](auto bytes) { return bytes % 64 == 0; };
   const Index size = size_of(out.dtype());
   TileJob job{.kernel = kernel_,
@@ -60,27 +59,27 @@ void TiledProduct::run_into(Index groups, ProductOf product_of, const Tensor& ou
                 is_aligned(kernel_.panel_columns * size) &&
                 is_aligned(std::bit_cast<std::uintptr_t>(out.data())) &&
                 is_aligned(out.stride(0) * size) && is_aligned(out.stride(out.ndim() - 2) * size);
-  run(groups, product_of, job);
+  run(groups, problem_of, job);
 }
 
-void TiledProduct::run(Index groups, ProductOf product_of, TileJob& job) const {
+void TiledGemm::run(Index groups, ProblemOf problem_of, TileJob& job) const {
   const Arena::Scope scope(context_.workspace());
   const Tensor scratch = worker_scratch(context_, "packed tiles", tile_scratch_floats(kernel_));
   if (context_.is_dry_run()) return;
 
-  const auto row_cost = [&](const GroupProduct& group, Index columns) {
+  const auto row_cost = [&](const GemmProblem& group, Index columns) {
     return static_cast<double>(columns) * static_cast<double>(group.base.depth + 1);
   };
   double total_cost = 0;
   job.groups.reserve(groups);
   for (Index number = 0; number < groups; ++number) {
-    GroupProduct& group = job.groups.emplace_back(product_of(number));
+    GemmProblem& group = job.groups.emplace_back(problem_of(number));
     if (job.accumulates && group.base.depth + group.extra.depth == 0) group.rows = 0;
     total_cost += static_cast<double>(group.rows) * row_cost(group, columns_);
   }
 
   for (Index number = 0; number < groups && columns_ > 0; ++number) {
-    const GroupProduct& group = job.groups[number];
+    const GemmProblem& group = job.groups[number];
     const Index most_columns = block_columns(group.base.depth);
     const Index most_rows = rows_per_task(group.rows, kernel_.strip_rows,
                                           row_cost(group, std::min(most_columns, columns_)),

@@ -35,7 +35,7 @@ struct Term {
 
 /// One group's GEMM: the output's rows from `first_row` on are base + extra, where `extra` is an
 /// adapter's term and may be empty.
-struct GroupProduct {
+struct GemmProblem {
   Index first_row, rows;
   Term base, extra{};
 };
@@ -56,26 +56,26 @@ struct Epilogue {
   std::span<const Operand> touched{};
 };
 
-/// Cuts a grouped product into tasks of similar cost, so that one large group keeps every worker
+/// Cuts a grouped GEMM into tasks of similar cost, so that one large group keeps every worker
 /// busy. Rows are cut to suit the threads. Columns and depth are cut by shape alone, and each
 /// output is summed by one worker in depth order, so the threads cannot change a result.
-class TiledProduct {
+class TiledGemm {
  public:
   /// The output has one or two sides of `columns` each. Two are a gated layer's gate and up, of
   /// which a task takes the same columns, so that its epilogue can apply the activation.
-  TiledProduct(Context& context, bool all_bf16, Index columns, Index sides = 1);
+  TiledGemm(Context& context, bool all_bf16, Index columns, Index sides = 1);
 
   /// How many columns a task takes, in a group whose first term has this depth.
   Index block_columns(Index depth) const;
 
-  using ProductOf = FunctionRef<GroupProduct(Index group)>;
-  void run(Index groups, ProductOf product_of, const Epilogue& epilogue) const;
+  using ProblemOf = FunctionRef<GemmProblem(Index group)>;
+  void run(Index groups, ProblemOf problem_of, const Epilogue& epilogue) const;
   /// Writes to `out`, which is [rows, columns] or [groups, rows, columns]. A group whose depth is 0
   /// adds nothing.
-  void run_into(Index groups, ProductOf product_of, const Tensor& out, Write write) const;
+  void run_into(Index groups, ProblemOf problem_of, const Tensor& out, Write write) const;
 
  private:
-  void run(Index groups, ProductOf product_of, TileJob& job) const;
+  void run(Index groups, ProblemOf problem_of, TileJob& job) const;
 
   Context& context_;
   const MicroKernel& kernel_;

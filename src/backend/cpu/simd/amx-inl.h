@@ -1,5 +1,5 @@
 // The micro-kernel for Intel's AMX. A tile is 16 rows of 16 words. Tiles 0 to 3 hold a square of
-// sums, 4 and 5 a strip of the left side, and 6 and 7 a panel of the right.
+// sums, 4 and 5 a strip of the left operand, and 6 and 7 a panel of the right.
 // Its table is AVX-512's, with this in place of the bf16 MicroKernel. Strips and panels are 32
 // wide.
 
@@ -148,8 +148,8 @@ class Outbox {
   Index sent_ = 0;
 };
 
-// A strip stays in the first-level cache while the panels stream from the second. The left side's
-// words must be contiguous, and its rows readable up to a multiple of 16.
+// A strip stays in the first-level cache while the panels stream from the second. The left
+// operand's words must be contiguous, and its rows readable up to a multiple of 16.
 void multiply_tiles(const PackedLeft& left, const PackedRight& right, Index words, const Tile& sums,
                     bool accumulate, Prefetcher& ahead, const Delivery* to) {
   shape_tiles();

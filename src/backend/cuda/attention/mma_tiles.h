@@ -3,7 +3,7 @@
 #include "backend/cuda/attention/problem.h"
 
 // The pieces of the tensor-core kernels: bf16 tiles in shared memory, sums in registers, and the
-// two products between them. Each of a block's four warps owns whole rows of every result.
+// two GEMMs between them. Each of a block's four warps owns whole rows of every result.
 
 namespace turnout::cuda::flash {
 
@@ -94,7 +94,7 @@ struct SharedTile {
   alignas(kPanelRowBytes) char panels[kPanels][kRows * kPanelRowBytes];
 
   /// The whole block starts to copy. Rows from `count` on and columns past the width become zeros
-  /// and are not read, because 0 · NaN would leak them through a product.
+  /// and are not read, because 0 · NaN would leak them through a GEMM.
   TURNOUT_DEVICE void copy_async(TileSource source, int count) {
     constexpr int kRowsAtOnce = kMmaThreads / kPanelChunks;
     const int row = simt::thread() / kPanelChunks, chunk = simt::thread() % kPanelChunks;

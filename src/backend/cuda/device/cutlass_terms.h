@@ -18,11 +18,11 @@ using Element = cutlass::bfloat16_t;
 using RowMajor = cutlass::layout::RowMajor;
 using ColumnMajor = cutlass::layout::ColumnMajor;
 
-template <Product kProduct>
+template <GemmKind kKind>
 struct Operands {
-  using LayoutA = std::conditional_t<a_runs_along_k(kProduct), RowMajor, ColumnMajor>;
-  using LayoutB = std::conditional_t<b_runs_along_k(kProduct), ColumnMajor, RowMajor>;
-  using Out = std::conditional_t<kProduct == Product::weight_gradient_f32, float, Element>;
+  using LayoutA = std::conditional_t<a_runs_along_k(kKind), RowMajor, ColumnMajor>;
+  using LayoutB = std::conditional_t<b_runs_along_k(kKind), ColumnMajor, RowMajor>;
+  using Out = std::conditional_t<kKind == GemmKind::weight_gradient_f32, float, Element>;
   static constexpr int kOutAlignment = kPackBytes / sizeof(Out);
 };
 

@@ -53,7 +53,7 @@ cudaDataType type_of(DType dtype) { return dtype == DType::f32 ? CUDA_R_32F : CU
 /// A GEMM's cuBLASLt descriptors. They are only host memory, and cheap to make.
 class Descriptors {
  public:
-  Descriptors(const DenseProduct& p, Index scratch_bytes) {
+  Descriptors(const DenseGemm& p, Index scratch_bytes) {
     // This compute type never rounds f32 inputs to TF32.
     keep(lt_.create_operation(&operation, CUBLAS_COMPUTE_32F, CUDA_R_32F));
     keep(lt_.create_preference(&preference));
@@ -140,7 +140,7 @@ class Chooser {
   cublasLtHandle_t handle() const { return handle_; }
 
   /// Takes the heuristic's first algorithm. Autotuning would keep runs from repeating to the bit.
-  Failure choose(const DenseProduct& p, Index scratch_bytes, const Descriptors& descriptors,
+  Failure choose(const DenseGemm& p, Index scratch_bytes, const Descriptors& descriptors,
                  cublasLtMatmulAlgo_t& algorithm) {
     const Key key{p.transposes_a,
                   p.transposes_b,
@@ -183,7 +183,7 @@ class Chooser {
   std::map<Key, cublasLtMatmulAlgo_t> chosen_;
 };
 
-Failure check_operands(const DenseProduct& p) {
+Failure check_operands(const DenseGemm& p) {
   if (const Failure failure = missing_cublas()) return failure;
   Index starts = (p.lda | p.ldb) * size_of(p.input) | p.ldc * size_of(p.output);
   for (const void* data : {p.a, p.b, static_cast<const void*>(p.c)}) {
@@ -192,7 +192,7 @@ Failure check_operands(const DenseProduct& p) {
   return starts % kPackBytes == 0 ? nullptr : "a matrix is misaligned";
 }
 
-Failure multiply(const DenseProduct& p, Scratch scratch, cudaStream_t stream) {
+Failure multiply(const DenseGemm& p, Scratch scratch, cudaStream_t stream) {
   if (const Failure failure = check_operands(p)) return failure;
   const Descriptors descriptors(p, scratch.bytes);
   Chooser* chooser = nullptr;
@@ -221,11 +221,11 @@ Failure load_cublas() {
   return missing_cublas() != nullptr ? nullptr : within("cuBLASLt", Chooser::find(chooser));
 }
 
-Failure run_dense(const DenseProduct& product, Scratch scratch, cudaStream_t stream) {
-  const Failure failure = multiply(product, scratch, stream);
+Failure run_dense(const DenseGemm& gemm, Scratch scratch, cudaStream_t stream) {
+  const Failure failure = multiply(gemm, scratch, stream);
   if (failure == nullptr) return nullptr;
-  return within("cuBLASLt, for " + std::to_string(product.m) + " x " + std::to_string(product.n) +
-                    " x " + std::to_string(product.k),
+  return within("cuBLASLt, for " + std::to_string(gemm.m) + " x " + std::to_string(gemm.n) + " x " +
+                    std::to_string(gemm.k),
                 failure);
 }
 

@@ -51,12 +51,12 @@ class CudaDriver final : public Runtime {
     return launch_own_kernel(kernel, static_cast<cudaStream_t>(stream));
   }
 
-  Failure run(const DenseProduct& product, Scratch scratch, StreamHandle stream) override {
-    return run_dense(product, scratch, static_cast<cudaStream_t>(stream));
+  Failure run(const DenseGemm& gemm, Scratch scratch, StreamHandle stream) override {
+    return run_dense(gemm, scratch, static_cast<cudaStream_t>(stream));
   }
 
-  Failure run(const GroupedProduct& product, Scratch scratch, StreamHandle stream) override {
-    return run_grouped(product, scratch, static_cast<cudaStream_t>(stream));
+  Failure run(const GroupedGemm& gemm, Scratch scratch, StreamHandle stream) override {
+    return run_grouped(gemm, scratch, static_cast<cudaStream_t>(stream));
   }
 
   Failure run(const RadixSort& sort, Scratch scratch, StreamHandle stream) override {

@@ -31,7 +31,7 @@ bool instances_agree_on_layouts() {
 
 Failure load_instances(int architecture) {
   const int chosen =
-      kInstances.at(choose_instance(architecture, Product::forward, 1, 1, 1)).architecture;
+      kInstances.at(choose_instance(architecture, GemmKind::forward, 1, 1, 1)).architecture;
   for (int number = 0; number < std::ssize(kInstances); ++number) {
     if (kInstances[number].architecture != chosen) continue;
     const BuiltInstance* instance = find_instance(number);
@@ -41,12 +41,12 @@ Failure load_instances(int architecture) {
   return nullptr;
 }
 
-Failure run_grouped(const GroupedProduct& product, Scratch scratch, cudaStream_t stream) {
-  const BuiltInstance* instance = find_instance(product.instance);
-  if (instance == nullptr) return in_instance(product.instance, missing_code());
-  Failure failure = instance->check(product, scratch);
-  if (failure == nullptr) failure = instance->run(product, scratch, stream);
-  return in_instance(product.instance, failure);
+Failure run_grouped(const GroupedGemm& gemm, Scratch scratch, cudaStream_t stream) {
+  const BuiltInstance* instance = find_instance(gemm.instance);
+  if (instance == nullptr) return in_instance(gemm.instance, missing_code());
+  Failure failure = instance->check(gemm, scratch);
+  if (failure == nullptr) failure = instance->run(gemm, scratch, stream);
+  return in_instance(gemm.instance, failure);
 }
 
 }  // namespace turnout::cuda::device

@@ -3,9 +3,9 @@
 #include "backend/cuda/device/grouped.h"
 
 #if TURNOUT_ARCHITECTURE == 80
-#include "backend/cuda/device/portable_product.h"
+#include "backend/cuda/device/portable_gemm.h"
 #else
-#include "backend/cuda/device/tma_product.h"
+#include "backend/cuda/device/tma_gemm.h"
 #endif
 
 // Without its architecture's own features, a kernel still compiles, and only prints an error.
@@ -17,14 +17,14 @@
 namespace turnout::cuda::device {
 namespace {
 
-using Built = CutlassProduct<TURNOUT_INSTANCE>;
+using Built = CutlassGemm<TURNOUT_INSTANCE>;
 static_assert(kInstances[TURNOUT_INSTANCE].architecture == TURNOUT_ARCHITECTURE);
 
 bool agrees_on_layouts() {
-  constexpr Product kProduct = kInstances[TURNOUT_INSTANCE].product;
+  constexpr GemmKind kKind = kInstances[TURNOUT_INSTANCE].kind;
   constexpr Index kStride = (Index{1} << 33) + 8;
-  const std::array ours{offset_in(a_runs_along_k(kProduct), kStride, 3, 5),
-                        offset_in(b_runs_along_k(kProduct), kStride, 3, 5), 3 * kStride + 5};
+  const std::array ours{offset_in(a_runs_along_k(kKind), kStride, 3, 5),
+                        offset_in(b_runs_along_k(kKind), kStride, 3, 5), 3 * kStride + 5};
   return Built::offsets_of(kStride, 3, 5) == ours &&
          Built::shape_from({2, 3, 4}) == std::array{2, 3, 4};
 }

@@ -137,7 +137,7 @@ Failure Peers::join(const Nccl::Id& id, int rank, int ranks, int multiprocessors
   }
   if (error != cudaSuccess) return failure_of(error);
   // For sends, NCCL rounds its blocks up to a power of two. Its clusters of four would need four
-  // free SMs side by side, where the products' clusters leave pairs.
+  // free SMs side by side, where the GEMMs' clusters leave pairs.
   const auto blocks = std::bit_floor(static_cast<unsigned>(std::max(multiprocessors, 1)));
   Nccl::Config config{.blocking = 0, .cluster_size = 2, .most_blocks = static_cast<int>(blocks)};
   const Failure failure = nccl_failure(nccl().join(&communicator_, ranks, id, rank, &config));

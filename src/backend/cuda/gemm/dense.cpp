@@ -7,14 +7,14 @@
 namespace turnout::cuda {
 namespace {
 
-void sum_product_parts(const Context& context, const Tensor& parts, const Tensor& bias,
-                       const Tensor& out, Write write) {
+void sum_gemm_parts(const Context& context, const Tensor& parts, const Tensor& bias,
+                    const Tensor& out, Write write) {
   if (out.elements() == 0) return;
   const Index rows = out.size(0);
   const auto spread = RowSpread::over_packs(out.size(1));
   launch_each(context, spread.count(rows),
-              SumProductParts{rows_of(parts), rows_of(bias), rows_of(out), parts.size(0) / rows,
-                              rows, write == Write::accumulate, spread});
+              SumGemmParts{rows_of(parts), rows_of(bias), rows_of(out), parts.size(0) / rows, rows,
+                           write == Write::accumulate, spread});
 }
 
 // An f32 matrix in the workspace. Both sizes are padded, so that its transpose takes the same room.
@@ -43,7 +43,7 @@ class LibraryOperand {
 
   const void* prepare(const Context& context) const {
     if (taken_.dtype() != given_.dtype()) {
-      sum_product_parts(context, given_, {}, taken_, Write::overwrite);
+      sum_gemm_parts(context, given_, {}, taken_, Write::overwrite);
     }
     return pointer<void>(taken_);
   }
@@ -66,7 +66,7 @@ Index plain_tiles_in(const Tensor& out) {
 // Split-K's workspace. Fewer tiles may mean more runs, so this is a bound that never grows as the
 // output shrinks.
 Index bytes_for_runs(const Tensor& out, Index k) {
-  constexpr Index kTileBytes = sizeof(float) * PlainProduct::kTile * PlainProduct::kTile;
+  constexpr Index kTileBytes = sizeof(float) * PlainGemm::kTile * PlainGemm::kTile;
   if (most_runs(k) < 2) return 0;
   return std::min(most_runs(k) * plain_tiles_in(out), kBlocksToFillGpu) * kTileBytes;
 }
@@ -74,27 +74,27 @@ Index bytes_for_runs(const Tensor& out, Index k) {
 void multiply_plainly(Context& context, const Tensor& left, const Tensor& right, const Tensor& out,
                       float factor, Write write) {
   const Index m = out.size(0), n = out.size(1), k = left.size(1), tiles = plain_tiles_in(out);
-  PlainProduct product{.a = plain_operand(left),
-                       .b = plain_operand(right.transposed()),
-                       .out = rows_of(out),
-                       .m = m,
-                       .k = k,
-                       .run = k,
-                       .factor = factor,
-                       .accumulates = write == Write::accumulate};
+  PlainGemm gemm{.a = plain_operand(left),
+                 .b = plain_operand(right.transposed()),
+                 .out = rows_of(out),
+                 .m = m,
+                 .k = k,
+                 .run = k,
+                 .factor = factor,
+                 .accumulates = write == Write::accumulate};
   const Index runs = std::min(most_runs(k), kBlocksToFillGpu / tiles);
-  if (runs < 2) return launch(context, {tiles}, product);
+  if (runs < 2) return launch(context, {tiles}, gemm);
 
   const Arena::Scope scope(context.workspace());
   const Index stride = round_up(n, kPackElements);
   const Tensor parts =
       context.workspace().allocate("product.parts", DType::f32, {runs * m, stride}).slice(1, 0, n);
-  product.out = rows_of(parts);
-  product.out_group_bytes = m * stride * size_of(DType::f32);
-  product.run = round_up(ceil_div(k, runs), PlainProduct::kDepth);
-  product.accumulates = false;
-  launch(context, {tiles, runs}, product);
-  sum_product_parts(context, parts, {}, out, write);
+  gemm.out = rows_of(parts);
+  gemm.out_group_bytes = m * stride * size_of(DType::f32);
+  gemm.run = round_up(ceil_div(k, runs), PlainGemm::kDepth);
+  gemm.accumulates = false;
+  launch(context, {tiles, runs}, gemm);
+  sum_gemm_parts(context, parts, {}, out, write);
 }
 
 }  // namespace
@@ -119,23 +119,23 @@ void multiply_dense(Context& context, const Tensor& left, const Tensor& right, c
   if (!lda || !ldb || !ldc) return multiply_plainly(context, left, right, out, factor, write);
 
   // cuBLASLt is column-major, so it sees each matrix transposed: outᵀ = rightᵀ · leftᵀ.
-  launch(context, DenseProduct{.transposes_a = second.is_transposed(),
-                               .transposes_b = first.is_transposed(),
-                               .m = n,
-                               .n = m,
-                               .k = k,
-                               .input = type,
-                               .output = sums.dtype(),
-                               .a = second.prepare(context),
-                               .b = first.prepare(context),
-                               .c = pointer<void>(sums),
-                               .lda = *lda,
-                               .ldb = *ldb,
-                               .ldc = *ldc,
-                               .alpha = factor,
-                               .beta = write == Write::accumulate && !rounds_after ? 1.0F : 0.0F,
-                               .multiprocessors = gpu.multiprocessors()});
-  if (rounds_after) sum_product_parts(context, sums, {}, out, write);
+  launch(context, DenseGemm{.transposes_a = second.is_transposed(),
+                            .transposes_b = first.is_transposed(),
+                            .m = n,
+                            .n = m,
+                            .k = k,
+                            .input = type,
+                            .output = sums.dtype(),
+                            .a = second.prepare(context),
+                            .b = first.prepare(context),
+                            .c = pointer<void>(sums),
+                            .lda = *lda,
+                            .ldb = *ldb,
+                            .ldc = *ldc,
+                            .alpha = factor,
+                            .beta = write == Write::accumulate && !rounds_after ? 1.0F : 0.0F,
+                            .multiprocessors = gpu.multiprocessors()});
+  if (rounds_after) sum_gemm_parts(context, sums, {}, out, write);
 }
 
 void matmul(Context& context, const Tensor& left, const Tensor& right, const Tensor& out,
@@ -158,7 +158,7 @@ void project(Context& context, const Projection& projection, const Tensor& bias,
     next = Write::accumulate;
   }
   multiply_dense(context, input, projection.weight[0].transposed(), sums, 1, next);
-  if (bias) sum_product_parts(context, sums, bias, out, rounds_after ? write : Write::overwrite);
+  if (bias) sum_gemm_parts(context, sums, bias, out, rounds_after ? write : Write::overwrite);
 }
 
 }  // namespace turnout::cuda

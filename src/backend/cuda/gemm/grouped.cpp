@@ -24,9 +24,9 @@ std::optional<GroupedMatrix> cutlass_matrix(const Tensor& tensor) {
 }
 
 // The groups of one grouped GEMM. It takes the same workspace whichever kernel multiplies.
-class ProductGroups {
+class GemmGroups {
  public:
-  ProductGroups(Context& context, const Tensor& offsets, Index rows)
+  GemmGroups(Context& context, const Tensor& offsets, Index rows)
       : context_(context),
         scope_(context.workspace()),
         offsets_(offsets),
@@ -43,7 +43,7 @@ class ProductGroups {
     require(count_ <= kMostGroups, "there are {} groups; on a GPU there may be at most {}", count_,
             kMostGroups);
     if (Gpu::of(context).fast().grouped) {
-      GroupedProduct whole{};
+      GroupedGemm whole{};
       whole.multiprocessors = Gpu::of(context).multiprocessors();
       count_in_workspace(context, scratch_bytes_of(whole));
     }
@@ -64,10 +64,10 @@ class ProductGroups {
 
   // Multiplies with CUTLASS, or returns false if CUTLASS cannot take these tensors as they are
   // stored.
-  bool multiply(Product product, const Tensor& a, const Tensor& b, const Tensor& out, float factor,
+  bool multiply(GemmKind kind, const Tensor& a, const Tensor& b, const Tensor& out, float factor,
                 Write write) const {
     Gpu& gpu = Gpu::of(context_);
-    const DType out_type = product == Product::weight_gradient_f32 ? DType::f32 : DType::bf16;
+    const DType out_type = kind == GemmKind::weight_gradient_f32 ? DType::f32 : DType::bf16;
     const auto left = cutlass_matrix(a), right = cutlass_matrix(b), result = cutlass_matrix(out);
     const Index n = out.size(out.ndim() - 1);
     if (!gpu.fast().grouped || !left || !right || !result || a.dtype() != DType::bf16 ||
@@ -77,14 +77,14 @@ class ProductGroups {
     }
     // The width of `a` is m in a weight gradient, and else k.
     const auto width = static_cast<std::int32_t>(a.size(1));
-    check({is_weight_gradient(product), width, static_cast<std::int32_t>(n), width, *left, *right,
+    check({is_weight_gradient(kind), width, static_cast<std::int32_t>(n), width, *left, *right,
            *result, problems_});
-    launch(context_, GroupedProduct{
-                         .instance = choose_instance(gpu.architecture(), product, rows_, count_, n),
-                         .groups = static_cast<int>(count_),
-                         .problems = problems_,
-                         .alpha = factor,
-                         .beta = write == Write::accumulate ? 1.0F : 0.0F});
+    launch(context_,
+           GroupedGemm{.instance = choose_instance(gpu.architecture(), kind, rows_, count_, n),
+                       .groups = static_cast<int>(count_),
+                       .problems = problems_,
+                       .alpha = factor,
+                       .beta = write == Write::accumulate ? 1.0F : 0.0F});
     return true;
   }
 
@@ -111,28 +111,28 @@ Index blocks_to_clear(const Tensor& matrix, Index most) {
 void multiply_groups(Context& context, const Tensor& input, const Tensor& weights,
                      const Tensor& offsets, const Tensor& out, float factor, Write write) {
   const Index rows = input.size(0);
-  const ProductGroups groups(context, offsets, rows);
+  const GemmGroups groups(context, offsets, rows);
   // A single group is a dense GEMM over all rows, since those past its end are cleared afterwards.
   const bool is_dense = groups.count() == 1 && Gpu::of(context).fast().dense;
   const bool is_as_stored = weights.stride(2) == 1;
   if (is_dense) {
     groups.check();
     multiply_dense(context, input, weights[0].transposed(), out, factor, write);
-  } else if (!groups.multiply(is_as_stored ? Product::forward : Product::input_gradient, input,
+  } else if (!groups.multiply(is_as_stored ? GemmKind::forward : GemmKind::input_gradient, input,
                               is_as_stored ? weights : weights.transposed(), out, factor, write)) {
     groups.check();
-    const Index down = groups.count() == 0 ? 0 : PlainProduct::first_tile(groups.count(), rows);
+    const Index down = groups.count() == 0 ? 0 : PlainGemm::first_tile(groups.count(), rows);
     launch(context, {down * plain_tiles(out.size(1))},
-           PlainProduct{.a = plain_operand(input),
-                        .b = plain_operand(weights),
-                        .out = rows_of(out),
-                        .m = rows,
-                        .k = input.size(1),
-                        .cut = PlainProduct::Cut::m,
-                        .offsets = groups.checked_offsets(),
-                        .groups = groups.count(),
-                        .factor = factor,
-                        .accumulates = write == Write::accumulate});
+           PlainGemm{.a = plain_operand(input),
+                     .b = plain_operand(weights),
+                     .out = rows_of(out),
+                     .m = rows,
+                     .k = input.size(1),
+                     .cut = PlainGemm::Cut::m,
+                     .offsets = groups.checked_offsets(),
+                     .groups = groups.count(),
+                     .factor = factor,
+                     .accumulates = write == Write::accumulate});
   }
   if (write == Write::accumulate && !is_dense) return;
   launch(context, {blocks_to_clear(out, 256)},
@@ -149,12 +149,12 @@ void grouped_weight_gradient(Context& context, const RowSource& d_out, const Row
                              const Tensor& offsets, const Tensor& d_weights, Write write) {
   const Arena::Scope scope(context.workspace());
   const Tensor left = gathered(context, d_out), right = gathered(context, input);
-  const ProductGroups groups(context, offsets, left.size(0));
+  const GemmGroups groups(context, offsets, left.size(0));
   if (d_weights.elements() == 0) return groups.check();
   Rows out = rows_of(d_weights[0]);
   out.is_aligned = has_aligned_rows(d_weights);
   const Index m = d_weights.size(1), group_bytes = d_weights.stride(0) * size_of(d_weights.dtype());
-  if (groups.multiply(out.is_bf16 ? Product::weight_gradient : Product::weight_gradient_f32, left,
+  if (groups.multiply(out.is_bf16 ? GemmKind::weight_gradient : GemmKind::weight_gradient_f32, left,
                       right, d_weights, 1, write)) {
     if (write == Write::accumulate) return;
     return launch(context, {blocks_to_clear(d_weights[0], 8), groups.count()},
@@ -162,15 +162,15 @@ void grouped_weight_gradient(Context& context, const RowSource& d_out, const Row
   }
   groups.check();
   launch(context, {plain_tiles(m) * plain_tiles(out.width), groups.count()},
-         PlainProduct{.a = plain_operand(left.transposed()),
-                      .b = plain_operand(right.transposed()),
-                      .out = out,
-                      .out_group_bytes = group_bytes,
-                      .m = m,
-                      .k = left.size(0),
-                      .offsets = groups.checked_offsets(),
-                      .factor = 1,
-                      .accumulates = write == Write::accumulate});
+         PlainGemm{.a = plain_operand(left.transposed()),
+                   .b = plain_operand(right.transposed()),
+                   .out = out,
+                   .out_group_bytes = group_bytes,
+                   .m = m,
+                   .k = left.size(0),
+                   .offsets = groups.checked_offsets(),
+                   .factor = 1,
+                   .accumulates = write == Write::accumulate});
 }
 
 }  // namespace turnout::cuda

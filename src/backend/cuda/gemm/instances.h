@@ -5,21 +5,21 @@
 #include "backend/cuda/views.h"
 
 // The CUTLASS kernels that are built, and the choice between them. Each adds about a megabyte, so
-// there is one for each product and architecture, and a second only for few rows or columns.
+// there is one for each GEMM and architecture, and a second only for few rows or columns.
 
 namespace turnout::cuda {
 
 /// out [m, n] = a [m, k] · b [n, k]ᵀ, where `out` has contiguous rows.
-enum class Product : std::uint8_t {
+enum class GemmKind : std::uint8_t {
   forward,          // a and b are both contiguous along k.
   input_gradient,   // b is contiguous along n.
   weight_gradient,  // Neither is contiguous along k, so a group may have any number of rows.
   weight_gradient_f32,
 };
 
-constexpr bool is_weight_gradient(Product product) { return product >= Product::weight_gradient; }
-constexpr bool a_runs_along_k(Product product) { return !is_weight_gradient(product); }
-constexpr bool b_runs_along_k(Product product) { return product == Product::forward; }
+constexpr bool is_weight_gradient(GemmKind kind) { return kind >= GemmKind::weight_gradient; }
+constexpr bool a_runs_along_k(GemmKind kind) { return !is_weight_gradient(kind); }
+constexpr bool b_runs_along_k(GemmKind kind) { return kind == GemmKind::forward; }
 
 /// The offset of element (outer, k) in `a` or `b`. The library checks at loading that CUTLASS
 /// agrees.
@@ -31,7 +31,7 @@ struct Instance {
   enum class Schedule : std::uint8_t { multistage, pingpong, cooperative, one_sm, two_sm };
 
   int architecture;
-  Product product;
+  GemmKind kind;
   Schedule schedule;
   int tile_m, tile_n, tile_k;
   int cluster_m = 1, cluster_n = 1;
@@ -44,7 +44,7 @@ constexpr int kPortable = 80;
 // A call takes the first row that fits. cmake/Cuda.cmake reads each row's architecture from its
 // line.
 constexpr auto kInstances = [] {
-  using enum Product;
+  using enum GemmKind;
   using enum Instance::Schedule;
   return std::to_array<Instance>({
       {100, forward, one_sm, 128, 128, 64, 1, 1, 128},
@@ -68,15 +68,14 @@ constexpr auto kInstances = [] {
 
 /// Returns a row of kInstances. `architecture` is 90 for 9.0, and at least kPortable; `n` is the
 /// output's width. The choice cannot depend on each group's size, which only the GPU knows.
-constexpr int choose_instance(int architecture, Product product, Index rows, Index groups,
-                              Index n) {
+constexpr int choose_instance(int architecture, GemmKind kind, Index rows, Index groups, Index n) {
   int number = 0;
   for (const Instance& instance : kInstances) {
     const bool runs = instance.architecture == architecture || instance.architecture == kPortable;
     // A cluster computes all of its columns, so a wide one would waste most of its work on an
     // adapter's narrow output, however many rows there are.
     const bool fits = rows <= instance.most_rows * groups || n <= instance.tile_n;
-    if (runs && instance.product == product && fits) break;
+    if (runs && instance.kind == kind && fits) break;
     ++number;
   }
   return number;

@@ -2,10 +2,10 @@
 
 #include <optional>
 
-#include "backend/cuda/gemm/plain_product.h"
+#include "backend/cuda/gemm/plain_gemm.h"
 #include "backend/cuda/launch.h"
 
-// Tensors as the products take them.
+// Tensors as the GEMMs take them.
 
 namespace turnout::cuda {
 
@@ -29,7 +29,7 @@ inline PlainOperand plain_operand(const Tensor& tensor) {
           tensor.stride(outer + 1), tensor.dtype() == DType::bf16};
 }
 
-constexpr Index plain_tiles(Index size) { return ceil_div(size, PlainProduct::kTile); }
+constexpr Index plain_tiles(Index size) { return ceil_div(size, PlainGemm::kTile); }
 
 /// Takes workspace and frees it, to raise the recorded peak. Which path a GEMM takes depends on
 /// addresses, which a dry run lacks, and on strides, which may follow the tokens. So each path

@@ -6,7 +6,7 @@ namespace turnout::cuda {
 
 /// out = the sum of `count` matrices, in order, plus a bias. It is split-K's reduction, and with a
 /// count of 1 a type conversion.
-struct SumProductParts {
+struct SumGemmParts {
   Rows parts;  // [count · rows, width]. It may be `out`.
   Rows bias;   // It may be absent.
   Rows out;

@@ -21,7 +21,7 @@ Tensor overlaid_on_logits(const Tensor& logits, DType dtype) {
 }
 
 // cuBLAS keeps its fastest kernels for sizes that are multiples of 8, so the last few rows of an
-// odd vocabulary, as Granite's is, get products of their own. Calls `multiply(first, count)`.
+// odd vocabulary, as Granite's is, get GEMMs of their own. Calls `multiply(first, count)`.
 void for_each_vocabulary_part(Index vocabulary, FunctionRef<void(Index, Index)> multiply) {
   const Index whole = vocabulary / kPackElements * kPackElements;
   if (whole > 0) multiply(0, whole);

@@ -44,9 +44,9 @@ struct Policies<Instance::Schedule::two_sm> {
 };
 
 template <int kNumber>
-struct CutlassProduct {
+struct CutlassGemm {
   static constexpr Instance kRow = kInstances[kNumber];
-  using Types = Operands<kRow.product>;
+  using Types = Operands<kRow.kind>;
   using Out = typename Types::Out;
   using Architecture =
       std::conditional_t<kRow.architecture == 90, cutlass::arch::Sm90, cutlass::arch::Sm100>;
@@ -74,8 +74,8 @@ struct CutlassProduct {
   using StrideOut = typename Kernel::InternalStrideD;
   static_assert(Kernel::SharedStorageSize <= 227 * 1024);
 
-  static typename Gemm::Arguments arguments_of(const GroupedProduct& product) {
-    const GroupProblems& problems = product.problems;
+  static typename Gemm::Arguments arguments_of(const GroupedGemm& call) {
+    const GroupProblems& problems = call.problems;
     auto* out_strides = reinterpret_cast<StrideOut*>(problems.out_strides);
     const auto as_inputs = [](void** pointers) {
       return const_cast<const Element**>(reinterpret_cast<Element**>(pointers));
@@ -84,20 +84,20 @@ struct CutlassProduct {
     // With no shapes on the host, it starts a block on each SM that it is told of.
     typename Gemm::Arguments arguments{
         cutlass::gemm::GemmUniversalMode::kGrouped,
-        {product.groups, reinterpret_cast<Shape*>(problems.shapes), nullptr},
+        {call.groups, reinterpret_cast<Shape*>(problems.shapes), nullptr},
         {as_inputs(problems.a), reinterpret_cast<StrideA*>(problems.a_strides),
          as_inputs(problems.b), reinterpret_cast<StrideB*>(problems.b_strides)},
         {{}, const_cast<const Out**>(out), out_strides, out, out_strides}};
-    arguments.epilogue.thread.alpha = product.alpha;
-    arguments.epilogue.thread.beta = product.beta;
-    arguments.hw_info.device_id = product.device;
-    arguments.hw_info.sm_count = product.multiprocessors;
+    arguments.epilogue.thread.alpha = call.alpha;
+    arguments.epilogue.thread.beta = call.beta;
+    arguments.hw_info.device_id = call.device;
+    arguments.hw_info.sm_count = call.multiprocessors;
     return arguments;
   }
 
   // The check needs the real pointers: with a null `out`, CUTLASS refuses to accumulate.
-  static Failure check(const GroupedProduct& product, Scratch scratch) {
-    const auto arguments = arguments_of(product);
+  static Failure check(const GroupedGemm& call, Scratch scratch) {
+    const auto arguments = arguments_of(call);
     if (const Failure refusal = refusal_of(Gemm::can_implement(arguments))) return refusal;
     return check_scratch(scratch, Gemm::get_workspace_size(arguments));
   }
@@ -106,9 +106,9 @@ struct CutlassProduct {
     return load_kernel(cutlass::device_kernel<Kernel>, Kernel::SharedStorageSize);
   }
 
-  static Failure run(const GroupedProduct& product, Scratch scratch, cudaStream_t stream) {
+  static Failure run(const GroupedGemm& call, Scratch scratch, cudaStream_t stream) {
     Gemm gemm;
-    cutlass::Status status = gemm.initialize(arguments_of(product), scratch.data, stream);
+    cutlass::Status status = gemm.initialize(arguments_of(call), scratch.data, stream);
     if (const Failure failure = take_tensor_map_failure()) return failure;
     if (status == cutlass::Status::kSuccess) status = gemm.run(stream);
     return launch_failure(status, load);

@@ -8,15 +8,15 @@
 #include "backend/cuda/device/cutlass_terms.h"
 
 // The grouped GEMM for sm_80 and later, whose 64 KiB of shared memory fit all of those GPUs. It has
-// the same interface as the one in tma_product.h.
+// the same interface as the one in tma_gemm.h.
 
 namespace turnout::cuda::device {
 
 template <int kNumber>
-struct CutlassProduct {
+struct CutlassGemm {
   static constexpr Instance kRow = kInstances[kNumber];
   static constexpr int kStages = 4;
-  using Types = Operands<kRow.product>;
+  using Types = Operands<kRow.kind>;
   using Out = typename Types::Out;
   using LayoutA = typename Types::LayoutA;
   using LayoutB = typename Types::LayoutB;
@@ -31,18 +31,18 @@ struct CutlassProduct {
       cutlass::gemm::kernel::GroupScheduleMode::kDeviceOnly>::GemmKernel;
   using Gemm = cutlass::gemm::device::GemmGrouped<Kernel>;
 
-  static typename Gemm::Arguments arguments_of(const GroupedProduct& product, int blocks) {
-    const GroupProblems& problems = product.problems;
+  static typename Gemm::Arguments arguments_of(const GroupedGemm& call, int blocks) {
+    const GroupProblems& problems = call.problems;
     auto** out = reinterpret_cast<Out**>(problems.out);
     return typename Gemm::Arguments(
-        reinterpret_cast<cutlass::gemm::GemmCoord*>(problems.shapes), product.groups, blocks,
-        {product.alpha, product.beta}, reinterpret_cast<Element**>(problems.a),
+        reinterpret_cast<cutlass::gemm::GemmCoord*>(problems.shapes), call.groups, blocks,
+        {call.alpha, call.beta}, reinterpret_cast<Element**>(problems.a),
         reinterpret_cast<Element**>(problems.b), out, out, problems.a_strides, problems.b_strides,
         problems.out_strides, problems.out_strides);
   }
 
-  static Failure check(const GroupedProduct& product, Scratch scratch) {
-    const auto arguments = arguments_of(product, product.multiprocessors);
+  static Failure check(const GroupedGemm& call, Scratch scratch) {
+    const auto arguments = arguments_of(call, call.multiprocessors);
     if (const Failure refusal = refusal_of(Gemm::can_implement(arguments))) return refusal;
     return check_scratch(scratch, Gemm::get_workspace_size(arguments));
   }
@@ -53,11 +53,11 @@ struct CutlassProduct {
 
   // The GPU spreads these blocks over all SMs, so reserving SMs frees a part of each, not whole
   // ones.
-  static Failure run(const GroupedProduct& product, Scratch scratch, cudaStream_t stream) {
-    const int blocks = Gemm::sufficient(nullptr, 0, product.multiprocessors);
+  static Failure run(const GroupedGemm& call, Scratch scratch, cudaStream_t stream) {
+    const int blocks = Gemm::sufficient(nullptr, 0, call.multiprocessors);
     if (blocks == 0) return launch_failure(cutlass::Status::kErrorArchMismatch, load);
     Gemm gemm;
-    cutlass::Status status = gemm.initialize(arguments_of(product, blocks), scratch.data, stream);
+    cutlass::Status status = gemm.initialize(arguments_of(call, blocks), scratch.data, stream);
     if (status == cutlass::Status::kSuccess) status = gemm.run(stream);
     return launch_failure(status, load);
   }

@@ -16,7 +16,7 @@ struct PlainOperand {
 
 /// out [m, n] = factor · a [m, k] · b [n, k]ᵀ, with each sum in order of k. A block takes a tile,
 /// and a thread 4 rows by 8 columns of it.
-struct PlainProduct {
+struct PlainGemm {
   static constexpr int kThreads = 128, kBlocksPerSm = 4;
   static constexpr int kTile = 64, kDepth = 16, kOwnRows = 4;
   static constexpr int kFetched = kTile * kDepth / kThreads;

@@ -8,7 +8,7 @@ namespace turnout::check {
 namespace {
 
 // A router has f32 weights and logits. A shared expert's gate has one column, so it takes the plain
-// product even in a run whose other widths suit cuBLASLt.
+// GEMM even in a run whose other widths suit cuBLASLt.
 enum class Layer : std::uint8_t { usual, router, narrow };
 
 // A linear layer from the hidden width.
@@ -50,7 +50,7 @@ void project_case(Trial& trial, const Sizes& sizes, Layer layer, Pass pass, Writ
   const int roundings = (out_type == DType::bf16 ? 1 : 0) + (rank > 0 ? 2 : 0);
   const Tensor out = trial.output("out", out_type, {rows, n}, {roundings, k}, write);
   trial.run([&] { project(trial.context(), projection, bias, input, low_rank, out, write); },
-            {product_flops(rows, n, k) + product_flops(rows, n + k, rank)});
+            {gemm_flops(rows, n, k) + gemm_flops(rows, n + k, rank)});
 }
 
 // A router's gradient has few tiles and a long sum, which kernels cut into parts.
@@ -63,10 +63,10 @@ void weight_gradient_case(Trial& trial, const Sizes& sizes, Layer layer, Write w
   const Tensor input = trial.input(sizes.precision, {rows, n});
   const Tensor out = trial.output("d_weight", DType::f32, {m, n}, {0, rows}, write);
   trial.run([&] { matmul(trial.context(), d_out.transposed(), input, out, write); },
-            {product_flops(m, n, rows)});
+            {gemm_flops(m, n, rows)});
 }
 
-// The groups of an expert layer's first product, out [rows, n] = input [rows, k] · weightsᵀ.
+// The groups of an expert layer's first GEMM, out [rows, n] = input [rows, k] · weightsᵀ.
 // gemm/instances.h takes one kernel for up to 64 or 128 rows in an average group, and for narrow
 // outputs, and another for the rest. So that both run, the small sizes are not the model's: they
 // pass the edge of the widest cluster, 512, and that of a narrow tile, 128.
@@ -88,7 +88,7 @@ struct Groups {
     rows = offsets.back() + 5;  // Some belong to no group.
   }
 
-  Cost cost() const { return {product_flops(offsets.back(), n, k)}; }
+  Cost cost() const { return {gemm_flops(offsets.back(), n, k)}; }
 
   std::vector<Index> offsets;
   Index count, rows, n, k;
@@ -102,8 +102,8 @@ void grouped_case(Trial& trial, const Sizes& sizes, bool is_back, bool has_many_
   const Tensor input = trial.input(sizes.precision, {groups.rows, k});
   const Tensor offsets = trial.integers(groups.offsets);
   const Tensor out = trial.output("out", sizes.precision, {groups.rows, n}, {1, k});
-  const auto product = is_back ? grouped_input_gradient : grouped_forward;
-  trial.run([&] { product(trial.context(), input, weights, offsets, out); }, groups.cost());
+  const auto gemm = is_back ? grouped_input_gradient : grouped_forward;
+  trial.run([&] { gemm(trial.context(), input, weights, offsets, out); }, groups.cost());
 }
 
 void grouped_gradient_case(Trial& trial, const Sizes& sizes, DType dtype, Write write) {
@@ -121,7 +121,7 @@ void grouped_gradient_case(Trial& trial, const Sizes& sizes, DType dtype, Write 
 
 }  // namespace
 
-void add_product_cases(const KernelUse& use, Cases& cases) {
+void add_gemm_cases(const KernelUse& use, Cases& cases) {
   cases.add_both_writes("project", project_case, Layer::usual, Pass::forward);
   cases.add("project.bias", project_case, Layer::usual, Pass::forward_with_bias, Write::overwrite);
   cases.add("project.narrow", project_case, Layer::narrow, Pass::forward, Write::overwrite);
