@@ -25,7 +25,7 @@ def experts_backward(
     /,
 ) -> None: ...
 
-class Gate:
+class Router:
     def __init__(
         self, settings: str, experts: int, top_k: int, has_bias: bool, training: bool, /
     ) -> None: ...

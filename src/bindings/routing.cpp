@@ -42,9 +42,10 @@ struct RoutingCall : KernelCall {
   Tensor take(const char* name) { return named.contains(name) ? borrow(named[name]) : Tensor(); }
 };
 
-class PythonGate {
+class PythonRouter {
  public:
-  PythonGate(const std::string& settings, Index experts, Index top_k, bool has_bias, bool training)
+  PythonRouter(const std::string& settings, Index experts, Index top_k, bool has_bias,
+               bool training)
       : router_(RouterOptions::resolve(settings_in(settings), {experts, top_k, has_bias}, "")),
         options_(training ? router_.training : router_.evaluation) {}
 
@@ -91,11 +92,11 @@ void update_bias(nb::handle place, nb::handle step_counts, float rate, nb::handl
 }  // namespace
 
 void bind_routing(nb::module_& module) {
-  nb::class_<PythonGate>(module, "Gate")
+  nb::class_<PythonRouter>(module, "Router")
       .def(nb::init<const std::string&, Index, Index, bool, bool>())
-      .def_prop_ro("has_constant_weights", &PythonGate::has_constant_weights)
-      .def("forward", &PythonGate::forward)
-      .def("backward", &PythonGate::backward);
+      .def_prop_ro("has_constant_weights", &PythonRouter::has_constant_weights)
+      .def("forward", &PythonRouter::forward)
+      .def("backward", &PythonRouter::backward);
   module.def("jitter", jitter_rows);
   module.def("update_router_bias", update_bias);
 }

@@ -17,7 +17,7 @@ namespace {
 struct ModelShape {
   std::string_view name;
   Index hidden, expert_width, experts, heads, kv_heads, head_dim, value_dim, rope_dim, vocabulary;
-  RoutingOptions gate;
+  RoutingOptions router;
 };
 
 constexpr RoutingOptions kTopEight{.top_k = 8, .normalize = true};
@@ -48,7 +48,7 @@ KernelUse use_for(const CheckRequest& request) {
           .value_dim = shape.value_dim,
           .rope_dim = shape.rope_dim,
           .lora_rank = request.lora_rank,
-          .gate = shape.gate,
+          .gate = shape.router,
           .vocabulary = shape.vocabulary};
 }
 

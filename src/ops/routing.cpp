@@ -9,7 +9,7 @@
 namespace turnout {
 namespace {
 
-Shape pressure_shape(const RoutingOptions& options, const RoutingInputs& inputs) {
+Shape aux_gradient_shape(const RoutingOptions& options, const RoutingInputs& inputs) {
   const bool by_sequence = options.balance_loss == RoutingOptions::BalanceLoss::sequence;
   const Index sequences = ceil_div(inputs.logits.size(0), inputs.sequence_length);
   return {by_sequence ? std::max<Index>(sequences, 1) : 1, inputs.logits.size(1)};
@@ -19,8 +19,8 @@ void check_draws(const RoutingRng& draws) {
   if (draws.seed_tensor) check_dense("seed", draws.seed_tensor, DType::i64, {1});
 }
 
-void check_gate(const RoutingOptions& options, const RoutingInputs& inputs,
-                const Routing& routing) {
+void check_routing(const RoutingOptions& options, const RoutingInputs& inputs,
+                   const Routing& routing) {
   const Index tokens = inputs.logits.size(0), experts = inputs.logits.size(1);
   const Index top_k = options.top_k;
   require(top_k >= 1 && top_k <= experts, "top_k is {}; it must be from 1 to {}", top_k, experts);
@@ -29,7 +29,8 @@ void check_gate(const RoutingOptions& options, const RoutingInputs& inputs,
   check_dense("logits", inputs.logits, DType::f32, {tokens, experts});
   check_dense("chosen", routing.chosen, DType::i64, {tokens, top_k});
   check_dense("selected", routing.selected, DType::i64, {tokens, top_k});
-  check_dense("aux_gradient", routing.aux_gradient, DType::f32, pressure_shape(options, inputs));
+  check_dense("aux_gradient", routing.aux_gradient, DType::f32,
+              aux_gradient_shape(options, inputs));
 }
 
 }  // namespace
@@ -38,7 +39,7 @@ std::string RoutingRng::name_of(std::string_view purpose) const {
   return fmt::format("router {} {}", layer, purpose);
 }
 
-CounterRng RoutingRng::stream(std::string_view purpose) const {
+CounterRng RoutingRng::generator(std::string_view purpose) const {
   const auto* given = seed_tensor.data<std::uint64_t>();
   return {given != nullptr ? *given : seed, step, name_of(purpose)};
 }
@@ -49,13 +50,13 @@ Routing Routing::allocate(Arena& arena, const RoutingOptions& options,
   return {.chosen = arena.allocate("router.chosen", DType::i64, routes),
           .weights = arena.allocate("router.weights", DType::f32, routes),
           .selected = arena.allocate("router.selected", DType::i64, routes),
-          .aux_gradient =
-              arena.allocate("router.aux_gradient", DType::f32, pressure_shape(options, inputs))};
+          .aux_gradient = arena.allocate("router.aux_gradient", DType::f32,
+                                         aux_gradient_shape(options, inputs))};
 }
 
 void route_forward(Context& context, const RoutingOptions& options, const RoutingInputs& inputs,
                    const Routing& routing, const RoutingReport& report) {
-  check_gate(options, inputs, routing);
+  check_routing(options, inputs, routing);
   const Index tokens = inputs.logits.size(0), experts = inputs.logits.size(1);
   if (inputs.mask) check_dense("mask", inputs.mask, DType::i64, {tokens});
   if (inputs.bias) check_dense("bias", inputs.bias, DType::f32, {experts});
@@ -72,7 +73,7 @@ void route_forward(Context& context, const RoutingOptions& options, const Routin
 void route_backward(Context& context, const RoutingOptions& options, const RoutingInputs& inputs,
                     const Routing& routing, const RoutingGradients& gradients,
                     const Tensor& d_logits) {
-  check_gate(options, inputs, routing);
+  check_routing(options, inputs, routing);
   check_dense("d_weights", gradients.weights, DType::f32, routing.chosen.shape());
   if (gradients.losses) check_dense("d_losses", gradients.losses, DType::f32, {kRouterLosses});
   check_dense("d_logits", d_logits, DType::f32, inputs.logits.shape());

@@ -21,7 +21,7 @@ struct RoutingRng {
 
   std::string name_of(std::string_view purpose) const;
   /// Returns the generator for one purpose. The host must be able to read any `seed_tensor`.
-  CounterRng stream(std::string_view purpose) const;
+  CounterRng generator(std::string_view purpose) const;
 };
 
 struct RoutingInputs {

@@ -202,22 +202,22 @@ TEST(SelfCheck, StrayWritesAndSmallErrorsAreFound) {
   EXPECT_TRUE(scaling(1 + 1e-4F).starts_with("out["));
 }
 
-TEST(SelfCheck, EveryKindOfGatePasses) {
-  using Gate = RoutingOptions;
+TEST(SelfCheck, EveryKindOfRouterPasses) {
+  using Options = RoutingOptions;
   Context gpu = emulated_context("");
   KernelUse use = tiny_model();
   use.experts = 64;
   for (int i = 0; i < 20; ++i) {
     use.gate = {.top_k = 2 + i % 7,
-                .score = static_cast<Gate::Score>(i % 2),
-                .noise = static_cast<Gate::Noise>(i / 2 % 4),
+                .score = static_cast<Options::Score>(i % 2),
+                .noise = static_cast<Options::Noise>(i / 2 % 4),
                 .groups = i % 3 == 0 ? 8 : 1,
                 .top_groups = i % 3 == 0 ? 4 : 1,
                 .group_best = i % 3 == 0 ? 2 : 1,
                 .capacity_factor = i < 15 ? 1 : INFINITY,
-                .drop_policy = static_cast<Gate::DropPolicy>(i % 5),
+                .drop_policy = static_cast<Options::DropPolicy>(i % 5),
                 .normalize = i % 4 > 1,
-                .balance_loss = static_cast<Gate::BalanceLoss>(i / 3 % 4)};
+                .balance_loss = static_cast<Options::BalanceLoss>(i / 3 % 4)};
     for (const char* name : {"route_forward.bias", "route_backward", "mix_residual_backward"}) {
       EXPECT_EQ(check_kernel_case(gpu, use, name), std::nullopt) << name << " " << i;
     }

@@ -375,7 +375,7 @@ def check_moe(device):
 
 
 def training_step(device, **options):
-    """A layer with all that a gate remembers, its input, and a function that takes a step."""
+    """A layer with all that a router remembers, its input, and a function that takes a step."""
     options |= {"bias_rate": 0.25, "balance_loss": "batch", "capacity_factor": 0.9}
     layer = MoE(16, 24, 6, shared_width=8, residual=True, **options).to(device, BF16)
     x = normal(device, 50, 16).requires_grad_()

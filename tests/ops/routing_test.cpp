@@ -226,13 +226,13 @@ TEST_P(Gates, TheSharedGateIsASigmoid) {
 
 TEST_P(Gates, JitterDrawsOneNumberForEachElementOfTheStep) {
   const RoutingRng draws{.seed = 5, .step = 2, .layer = 1, .first_token = Index{1} << 33};
-  const CounterRng stream = draws.stream("jitter");
+  const CounterRng generator = draws.generator("jitter");
   for (const Index hidden : {1, 37, 520}) {
     for (const Write write : {Write::overwrite, Write::accumulate}) {
       const Tensor input = random({7, hidden}), out = random({7, hidden});
       Array x = input, want = out;
       for (Index i = 0; i < input.elements(); ++i) {
-        const double factor = 0.75 + 0.5 * stream.uniform(draws.first_token * hidden + i);
+        const double factor = 0.75 + 0.5 * generator.uniform(draws.first_token * hidden + i);
         want(i) = (write == Write::accumulate ? want(i) : 0) + x(i) * factor;
       }
       run_on_any_threads({out}, [&](Context& own) { jitter(own, input, 0.25, draws, out, write); });

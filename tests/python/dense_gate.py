@@ -1,4 +1,4 @@
-"""A gate in float64 on dense [tokens, experts] masks, one rule at a time."""
+"""A router in float64 on dense [tokens, experts] masks, one rule at a time."""
 
 import math
 from fractions import Fraction

@@ -178,7 +178,7 @@ def test_a_step_without_passes_keeps_the_last_counts():
     assert_same(list(layer.buffers()), before)
 
 
-def test_adapters_reach_the_gate():
+def test_adapters_reach_the_router():
     model = torch.nn.Sequential(MoE(8, 6, 4, shared_width=3, residual=True))
     config = peft.LoraConfig(r=2, target_modules=["gate", "coefficient"], init_lora_weights=False)
     peft.inject_adapter_in_model(config, model)(torch.randn(9, 8))[0].square().sum().backward()

@@ -52,7 +52,7 @@ def load_offloaded(
 
 
 def respect_offloading(module_class: Any) -> None:
-    """For experts that were offloaded, and PEFT's wrappers around them. Others move as usual."""
+    """Keeps offloaded experts, and PEFT's wrappers of them, on the CPU when a model is moved."""
     usual = module_class._apply
     if hasattr(usual, _MARK):
         return

@@ -58,7 +58,7 @@ def _is_ours(wrapper: Any) -> bool:
 
 
 def _adapter(wrapper: Any, names: list[str]) -> LoRA:
-    """Several active adapters are one of their summed rank."""
+    """Several active adapters are concatenated into one, whose rank is the sum of theirs."""
     parts = [wrapper.get_delta_factors(name) for name in names]
     left, right, scale = parts[0]
     if len(parts) > 1:

@@ -109,7 +109,7 @@ def _projection(module: nn.Module, name: str, adapters: Mapping[str, LoRA]) -> P
 
 
 def _activation(module: Any) -> tuple[Activation, bool]:
-    """By name if the kernels have it, and whether turnout is to apply the gate."""
+    """The activation, by name if the kernels have it, and whether turnout applies the gate."""
     if module.has_gate and (
         getattr(module._apply_gate, "__func__", None) is not moe._default_apply_gate
     ):

@@ -60,7 +60,7 @@ def as_rows(tensor: Tensor) -> Tensor:
 
 
 def under_autocast(tensor: Tensor) -> Tensor:
-    """In the type that a GEMM would take it in."""
+    """The tensor in the type that autocast would give a GEMM's operand."""
     device = tensor.device.type
     if (
         tensor.dtype != torch.float64

@@ -44,7 +44,7 @@ def composed_experts(
 
 
 def _recomputed(activate: Callable[[Tensor], Tensor], rows: Tensor, scales: Tensor) -> Tensor:
-    """The scaled activations. What the function would save is several times its input."""
+    """The scaled activations, checkpointed: `activate` would save several times its input."""
 
     def scaled(inner: Tensor, factors: Tensor) -> Tensor:
         return (activate(inner) * factors).to(inner.dtype)
@@ -82,7 +82,7 @@ def _empty_order(chosen: Tensor, experts: int) -> tuple[Tensor, Tensor]:
 
 
 def _sort(chosen: Tensor, experts: int) -> tuple[Tensor, Tensor]:
-    """Route numbers by expert, with those that go nowhere last, and the end of each expert's."""
+    """The permutation that sorts routes by expert, unrouted ones last, and each expert's end."""
     order, offsets = _empty_order(chosen, experts + 1)
     with place_of(chosen) as place:
         ids = lend_dense(chosen, torch.int64)

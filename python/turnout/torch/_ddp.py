@@ -14,12 +14,12 @@ def keep_experts_from_ddp(model: nn.Module) -> None:
     """
     ignored = set(getattr(model, "_ddp_params_and_buffers_to_ignore", ()))
     for prefix, stack in model.named_modules():
-        if not isinstance(stack, ExpertStack) or stack.spread is None:
+        if not isinstance(stack, ExpertStack) or stack.parallel is None:
             continue
         ranks = distributed.get_world_size()
-        if stack.spread.ranks != ranks:
+        if stack.parallel.ranks != ranks:
             raise ValueError(
-                f"{prefix} is spread over {stack.spread.ranks} of {ranks} processes, so its "
+                f"{prefix} is spread over {stack.parallel.ranks} of {ranks} processes, so its "
                 "experts have copies, which DDP cannot keep equal; reduce the gradients yourself"
             )
         ignored |= {name for name, _ in stack.named_parameters(prefix)}

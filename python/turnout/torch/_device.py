@@ -22,7 +22,7 @@ choices = GpuChoices()
 
 
 class GpuPlace:
-    """What src/bindings/kernel_call.cpp reads."""
+    """A call's GPU, stream and allocator, which src/bindings/kernel_call.cpp reads."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -32,7 +32,7 @@ class GpuPlace:
         self.stream = 0 if self.emulates else torch.cuda.current_stream(device).cuda_stream
 
     def allocate(self, size: int) -> int:
-        """PyTorch's allocator reuses it only in the stream's order, and knows about graphs."""
+        """Takes workspace from PyTorch's allocator, which respects stream order and CUDA graphs."""
         self._workspace = torch.empty(size, dtype=torch.uint8, device=self._device)
         if self.emulates:
             self._workspace.fill_(255)

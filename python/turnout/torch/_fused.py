@@ -109,7 +109,7 @@ def _forward(*arguments: Any) -> tuple[Tensor, ...]:
 
 
 def _empty_gradients(*arguments: Any) -> tuple[Tensor, ...]:
-    """Empty if not needed. A matrix's is laid out as it is, so it needs no copy."""
+    """Unneeded gradients are empty. A matrix's gradient has its layout, to spare a copy."""
     inputs, _, (*_, needs) = _split(arguments)
 
     def empty(name: str, is_needed: bool) -> Tensor:

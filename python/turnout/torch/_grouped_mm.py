@@ -51,7 +51,7 @@ def grouped_mm(a: Tensor, b: Tensor, offs: Tensor) -> Tensor:
 
 
 def grouped_gemm(a: Tensor, b: Tensor, offs: Tensor, dtype: torch.dtype) -> Tensor:
-    """Unchecked, and with a result of any type."""
+    """`grouped_mm` without its checks, and with a result of any type."""
     return (_Transformable.apply if is_transforming() else _operator)(a, b, offs, dtype)
 
 

@@ -18,7 +18,7 @@ def is_transposed(matrices: Tensor) -> bool:
 
 
 def as_lines(tensor: Tensor) -> Tensor:
-    """With each row contiguous."""
+    """The tensor with contiguous rows, copied if need be."""
     return tensor if tensor.stride(-1) == 1 else _backed(tensor).contiguous()
 
 
@@ -41,7 +41,7 @@ def lend_operand(matrices: Tensor | None, dtype: torch.dtype) -> object:
 
 
 def lend_offsets(ends: Tensor) -> object:
-    """PyTorch gives only each group's end."""
+    """PyTorch gives only each group's end, so this puts a 0 in front."""
     return _lend(torch.nn.functional.pad(_backed(ends).long(), (1, 0)))
 
 
@@ -54,7 +54,7 @@ def lend_output(tensor: Tensor | None) -> object:
 
 
 def _backed(tensor: Tensor) -> Tensor:
-    """FSDP and some offloaders free a tensor's memory and keep its shape."""
+    """Refuses a tensor whose memory was freed, which FSDP and some offloaders do."""
     if tensor.numel() > 0:
         steps = zip(tensor.shape, tensor.stride(), strict=True)
         last = tensor.storage_offset() + sum((size - 1) * stride for size, stride in steps)

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from turnout import _core
 from turnout.torch._device import place_of
-from turnout.torch._gate import empty_floats
 from turnout.torch._handoff import lend_dense, lend_output, lend_seed
+from turnout.torch._router import empty_floats
 
 
 def _jitter(x: Tensor, spread: float, seed: Tensor) -> Tensor:

@@ -7,13 +7,13 @@ from torch import Tensor, nn
 from torch.nn import functional
 from typing_extensions import Unpack
 
-from turnout.torch import _gate, _jitter
+from turnout.torch import _jitter, _router
 from turnout.torch._arguments import as_rows, check_floats, check_mask, check_shape
 from turnout.torch._balance import Balance
+from turnout.torch._expert_parallel import ExpertParallel
 from turnout.torch._experts import check_expert_options
 from turnout.torch._layer import Activation
 from turnout.torch._route import RouteOptions, Routing, new_seed, route
-from turnout.torch._spread import Spread
 from turnout.torch._stack import ExpertStack
 
 
@@ -78,15 +78,15 @@ class MoE(nn.Module):  # type: ignore[misc]
         if save_factor < 1 and (expert_bias or callable(activation)):
             raise ValueError("a save_factor below 1 needs a named activation and no expert_bias")
         more = {"jitter": jitter or None, "shared_width": shared_width, "residual": residual}
-        settings = _gate.settings_text({**options, **more})
-        _gate.checked_gate(settings, experts, top_k, bias_rate is not None, True)
+        settings = _router.settings_text({**options, **more})
+        _router.checked_router(settings, experts, top_k, bias_rate is not None, True)
 
         self.top_k, self.jitter, self.options = top_k, jitter, options
         factory: dict[str, Any] = {"device": device, "dtype": dtype}
         kind = activation, gated, expert_bias, save_factor, factory
         self.gate = _Float32Linear(hidden, experts, bias=False, **factory)
-        spread = None if group is None else Spread(experts, group)
-        self.experts = ExpertStack((experts, hidden, width), *kind, spread)
+        parallel = None if group is None else ExpertParallel(experts, group)
+        self.experts = ExpertStack((experts, hidden, width), *kind, parallel)
         self.shared_experts = (
             ExpertStack((1, hidden, shared_width), *kind) if shared_width else None
         )
@@ -95,7 +95,7 @@ class MoE(nn.Module):  # type: ignore[misc]
 
     @property
     def own_experts(self) -> range:
-        """Those that this process has."""
+        """The experts that this process holds."""
         return self.experts.own
 
     def forward(

@@ -11,7 +11,10 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 def norms_over_group(
     parts: list[Tensor], order: float, dtype: torch.dtype | None, group: Any
 ) -> list[Tensor]:
-    """They have the same bits on every process, so that clipping keeps the copies equal."""
+    """The global norm of each sharded tensor, from this process's `parts`.
+
+    They have the same bits on every process, so that clipping keeps the copies equal.
+    """
     types = [dtype or part.dtype for part in parts]
     wide = functools.reduce(torch.promote_types, types, torch.float32)
     own = torch.stack([torch.linalg.vector_norm(part, order, dtype=wide) for part in parts])
@@ -22,7 +25,7 @@ def norms_over_group(
 
 
 class WholeNorm(Tensor):  # type: ignore[misc]
-    """A number that comes from such norms.
+    """A number that is computed from `norms_over_group`.
 
     A program that clips by hand squares them and adds them up over the group. That sum has been
     taken already, and a second would count each expert once for every process.

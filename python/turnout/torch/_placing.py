@@ -7,35 +7,37 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Shard
 from torch.optim import Optimizer
 
+from turnout.torch._expert_parallel import ExpertParallel
 from turnout.torch._shard_file import experts_in
 from turnout.torch._sharded import ShardedExperts
-from turnout.torch._spread import Spread
 
 
-def new_sharded(own: Tensor, spread: Spread) -> Tensor:
+def new_sharded(own: Tensor, parallel: ExpertParallel) -> Tensor:
     _shard_loaded_optimizer_state()
-    return ShardedExperts.of(own, spread)
+    return ShardedExperts.of(own, parallel)
 
 
-def as_sharded(name: str, saved: Tensor, spread: Spread, held: range | None = None) -> Tensor:
+def as_sharded(
+    name: str, saved: Tensor, parallel: ExpertParallel, held: range | None = None
+) -> Tensor:
     """`held` is the experts that `saved` has, if it does not say so itself."""
     if isinstance(saved, DTensor):
-        if saved.placements == (Shard(0),) and len(saved) == spread.total:
+        if saved.placements == (Shard(0),) and len(saved) == parallel.total:
             mesh = saved.device_mesh
-            run = -(-spread.total // mesh.size())
+            run = -(-parallel.total // mesh.size())
             first = mesh.get_coordinate()[0] * run
-            saved, held = saved.detach().to_local(), range(first, min(first + run, spread.total))
+            saved, held = saved.detach().to_local(), range(first, min(first + run, parallel.total))
         else:
             saved, held = saved.full_tensor(), None
-    held = experts_in(saved) or held or range(spread.total)
-    if len(saved) != len(held) or held not in (spread.own, range(spread.total)):
+    held = experts_in(saved) or held or range(parallel.total)
+    if len(saved) != len(held) or held not in (parallel.own, range(parallel.total)):
         raise RuntimeError(
-            f"{name} is not this process's experts, {spread.own}, or all {spread.total}; load "
+            f"{name} is not this process's experts, {parallel.own}, or all {parallel.total}; load "
             "each process's file on the rank that saved it, or use torch.distributed.checkpoint"
         )
-    if held != spread.own:
-        saved = saved[spread.own.start : spread.own.stop].clone()
-    return ShardedExperts.of(saved.detach(), spread)
+    if held != parallel.own:
+        saved = saved[parallel.own.start : parallel.own.stop].clone()
+    return ShardedExperts.of(saved.detach(), parallel)
 
 
 @functools.cache
@@ -74,8 +76,8 @@ def _with_sharded_state(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str
 def _sharded_like(parameter: ShardedExperts, name: str, value: Any) -> Any:
     if not isinstance(value, Tensor) or value.dim() != parameter.dim():
         return value
-    spread = parameter.spread
-    if len(value) == 1 < len(spread.own) and experts_in(value) is None:
+    parallel = parameter.parallel
+    if len(value) == 1 < len(parallel.own) and experts_in(value) is None:
         return value  # A statistic over all the experts, such as Adafactor's for a bias's columns.
     # A file from a layer with ordinary parameters does not say which experts its moments belong to.
-    return as_sharded(name, value, spread, spread.own if len(value) < spread.total else None)
+    return as_sharded(name, value, parallel, parallel.own if len(value) < parallel.total else None)

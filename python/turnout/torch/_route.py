@@ -1,4 +1,4 @@
-"""The gate as users call it."""
+"""The router as users call it."""
 
 from typing import Literal, NamedTuple, TypedDict
 
@@ -14,7 +14,7 @@ from turnout.torch._arguments import (
     check_shape,
     is_transforming,
 )
-from turnout.torch._gate import gate_forward, settings_text
+from turnout.torch._router import route_forward, settings_text
 
 
 class RouteOptions(TypedDict, total=False):
@@ -82,7 +82,7 @@ def route(
     rows = as_rows(logits)
     by_sequence = options.get("balance_loss") == "sequence" and logits.dim() > 1
     length = logits.shape[-2] if by_sequence else len(rows)
-    weights, losses, chosen, counts, dropped, *_ = gate_forward(
+    weights, losses, chosen, counts, dropped, *_ = route_forward(
         rows,
         settings_text(options),
         top_k,
@@ -100,7 +100,7 @@ def route(
 
 
 def new_seed(beside: Tensor) -> Tensor:
-    """From PyTorch's generator, which activation checkpointing restores."""
+    """Draws a seed from PyTorch's generator, which activation checkpointing restores."""
     return torch.randint(2**62, (), device=beside.device)
 
 

@@ -4,7 +4,7 @@ import time
 
 from torch import Tensor
 
-from turnout.torch._spread import Spread
+from turnout.torch._expert_parallel import ExpertParallel
 
 _PATIENCE_SECONDS = 30.0
 _SLOWEST_BYTES_PER_SECOND = 10e6
@@ -13,11 +13,11 @@ _KEY = "turnout/saving"
 _written_by = 0.0  # When the slowest process will have written all that was saved so far.
 
 
-def as_saved(own: Tensor, spread: Spread) -> Tensor:
+def as_saved(own: Tensor, parallel: ExpertParallel) -> Tensor:
     """An ordinary tensor that says whose it is, and so loads with no group and `weights_only`."""
-    _meet_the_other_savers(spread, own.nbytes)
+    _meet_the_other_savers(parallel, own.nbytes)
     saved = own.detach()
-    saved.own_experts = spread.own.start, spread.own.stop
+    saved.own_experts = parallel.own.start, parallel.own.stop
     return saved
 
 
@@ -26,21 +26,21 @@ def experts_in(saved: Tensor) -> range | None:
     return None if ends is None else range(*ends)
 
 
-def _meet_the_other_savers(spread: Spread, size: int) -> None:
-    """This goes through the group's store, since a collective that one process makes would hang."""
+def _meet_the_other_savers(parallel: ExpertParallel, size: int) -> None:
+    """A barrier through the group's store, since a collective on one process alone would hang."""
     global _written_by
-    if spread.ranks == 1:
+    if parallel.ranks == 1:
         return
-    store = spread.store
-    everyone = -(-store.add(_KEY, 1) // spread.ranks) * spread.ranks
+    store = parallel.store
+    everyone = -(-store.add(_KEY, 1) // parallel.ranks) * parallel.ranks
     # The others may still be writing the last file, such as the model's before the optimiser's.
     start = max(time.monotonic(), _written_by)
     while store.add(_KEY, 0) < everyone:
         if time.monotonic() > start + _PATIENCE_SECONDS:
             store.add(_KEY, -1)
             raise RuntimeError(
-                f"this process has only experts {spread.own.start} to {spread.own.stop - 1} of "
-                f"{spread.total}, and the group's others are not saving theirs. Save a file on "
+                f"this process has only experts {parallel.own.start} to {parallel.own.stop - 1} of "
+                f"{parallel.total}, and the group's others are not saving theirs. Save a file on "
                 "each at the same time, or use torch.distributed.checkpoint; for one file, first "
                 "call get_model_state_dict(model, options=StateDictOptions(full_state_dict=True)) "
                 "on every process"

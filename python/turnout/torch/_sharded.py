@@ -15,9 +15,9 @@ from torch.optim import optimizer
 from torch.utils import _foreach_utils
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
+from turnout.torch._expert_parallel import ExpertParallel
 from turnout.torch._norm import norms_over_group
 from turnout.torch._shard_file import as_saved
-from turnout.torch._spread import Spread
 
 aten = torch.ops.aten
 
@@ -38,18 +38,18 @@ _ADVICE = "use .to_local() for this process's experts, or .full_tensor() on ever
 
 
 class ShardedExperts(DTensor):  # type: ignore[misc]
-    """[experts, ...], of which this process holds `spread.own`."""
+    """[experts, ...], of which this process holds `parallel.own`."""
 
-    spread: Spread
+    parallel: ExpertParallel
     is_gradient: bool  # Also true if it was computed from gradients alone.
 
     @staticmethod
-    def of(own: Tensor, spread: Spread, is_gradient: bool = False) -> "ShardedExperts":
-        shape = torch.Size([spread.total, *own.shape[1:]])
+    def of(own: Tensor, parallel: ExpertParallel, is_gradient: bool = False) -> "ShardedExperts":
+        shape = torch.Size([parallel.total, *own.shape[1:]])
         meta = TensorMeta(shape, torch.empty(shape, device="meta").stride(), own.dtype)
-        spec = DTensorSpec(spread.mesh(own.device), (Shard(0),), meta)
+        spec = DTensorSpec(parallel.mesh(own.device), (Shard(0),), meta)
         result = ShardedExperts(own.contiguous(), spec, requires_grad=False)
-        result.spread, result.is_gradient = spread, is_gradient
+        result.parallel, result.is_gradient = parallel, is_gradient
         return result
 
     def to_local(self, *, grad_placements: Any = None) -> Tensor:
@@ -95,16 +95,16 @@ class ShardedExperts(DTensor):  # type: ignore[misc]
             _before_writing(func, kwargs.get("out", args[0]))
         tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
         ours = [each for each in tensors if isinstance(each, cls)]
-        first, spread = ours[0], ours[0].spread
+        first, parallel = ours[0], ours[0].parallel
         if kind in _DRAWS:  # With one seed, processes that drew only their own would draw alike.
             whole = func(first._local_tensor.new_empty(first.shape), *args[1:], **kwargs)
             target = (
                 first if func._schema.is_mutable else torch.empty_like(first, dtype=whole.dtype)
             )
             return target.copy_(whole)
-        if kind in _FACTORIES and len(args[1]) == first.dim() and args[1][0] == spread.total:
-            size = [len(spread.own), *args[1][1:]]
-            return cls.of(func(first._local_tensor, size, *args[2:], **kwargs), spread)
+        if kind in _FACTORIES and len(args[1]) == first.dim() and args[1][0] == parallel.total:
+            size = [len(parallel.own), *args[1][1:]]
+            return cls.of(func(first._local_tensor, size, *args[2:], **kwargs), parallel)
         if kind is aten.mean:  # PyTorch 2.8 averages the processes' means, even of unequal shares.
             total = torch.sum(*args, **kwargs)
             return total / (first.numel() // total.numel())
@@ -128,7 +128,7 @@ class ShardedExperts(DTensor):  # type: ignore[misc]
         )
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return as_saved(self._local_tensor, self.spread).__reduce_ex__(protocol)
+        return as_saved(self._local_tensor, self.parallel).__reduce_ex__(protocol)
 
     def __copy__(self) -> Tensor:
         return self.detach().requires_grad_(self.requires_grad)
@@ -157,8 +157,8 @@ def _with_whole_gradient(tensor: Tensor) -> Tensor:
 
 def _set_data(tensor: Tensor, data: Tensor) -> None:
     """By itself the assignment would change a DTensor's type and shape, but not its values."""
-    spread = tensor.spread
-    data = ShardedExperts.of(_own_part(data.detach(), spread, tensor.dim()), spread)
+    parallel = tensor.parallel
+    data = ShardedExperts.of(_own_part(data.detach(), parallel, tensor.dim()), parallel)
     tensor.data = data
     tensor._local_tensor, tensor._spec = data._local_tensor, data._spec
 
@@ -167,8 +167,8 @@ def _gradient_of(tensor: ShardedExperts) -> Tensor | None:
     """Autograd leaves another kind of tensor after some operations, such as `full_tensor`."""
     gradient = tensor.grad
     if gradient is not None and not isinstance(gradient, ShardedExperts):
-        own = _own_part(gradient.detach(), tensor.spread, tensor.dim())
-        gradient = tensor.grad = ShardedExperts.of(own, tensor.spread)
+        own = _own_part(gradient.detach(), tensor.parallel, tensor.dim())
+        gradient = tensor.grad = ShardedExperts.of(own, tensor.parallel)
     if gradient is not None:
         gradient.is_gradient = True
     return gradient
@@ -177,7 +177,7 @@ def _gradient_of(tensor: ShardedExperts) -> Tensor | None:
 def _norms(tensors: Any, ord: float = 2, dtype: torch.dtype | None = None) -> list[Tensor]:
     places: dict[Any, list[int]] = {}
     for place, each in enumerate(tensors):
-        group = each.spread.group if isinstance(each, ShardedExperts) else None
+        group = each.parallel.group if isinstance(each, ShardedExperts) else None
         places.setdefault(group, []).append(place)
     norms: dict[int, Tensor] = {}
     for group, some in places.items():
@@ -192,14 +192,14 @@ def _norms(tensors: Any, ord: float = 2, dtype: torch.dtype | None = None) -> li
     return [norms[place] for place in sorted(norms)]
 
 
-def _own_part(value: Any, spread: Spread, axes: int) -> Any:
+def _own_part(value: Any, parallel: ExpertParallel, axes: int) -> Any:
     """An operand as this process needs it beside its experts, which have this many axes."""
     if isinstance(value, DTensor):
         if value.dim() == axes and value.placements == (Shard(0),):
             return value._local_tensor
         value = value.full_tensor()
-    if isinstance(value, Tensor) and value.dim() == axes and len(value) == spread.total:
-        return value[spread.own.start : spread.own.stop]
+    if isinstance(value, Tensor) and value.dim() == axes and len(value) == parallel.total:
+        return value[parallel.own.start : parallel.own.stop]
     return value
 
 
@@ -213,14 +213,14 @@ def _before_writing(func: Any, target: Any) -> None:
 def _elementwise(
     func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], ours: list[ShardedExperts]
 ) -> Tensor:
-    spread, axes = ours[0].spread, ours[0].dim()
+    parallel, axes = ours[0].parallel, ours[0].dim()
     target = kwargs.get("out", args[0]) if func._schema.is_mutable else None
-    args, kwargs = tree_map(lambda each: _own_part(each, spread, axes), (args, kwargs))
+    args, kwargs = tree_map(lambda each: _own_part(each, parallel, axes), (args, kwargs))
     result = func(*args, **kwargs)
     if target is not None:
         return target
     is_gradient = all(each.is_gradient for each in ours)
-    return tree_map_only(Tensor, lambda own: ShardedExperts.of(own, spread, is_gradient), result)
+    return tree_map_only(Tensor, lambda own: ShardedExperts.of(own, parallel, is_gradient), result)
 
 
 def _over_lists(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -239,7 +239,7 @@ def _over_lists(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
         return dict(zip(places, results, strict=True)) if results else {}
 
     def own_part(value: Any, place: int) -> Any:
-        return _own_part(value, ours[place].spread, ours[place].dim())
+        return _own_part(value, ours[place].parallel, ours[place].dim())
 
     for place in ours if func._schema.is_mutable else ():
         _before_writing(func, args[0][place])
@@ -247,10 +247,10 @@ def _over_lists(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
     for place, own in call(list(ours), own_part).items():
         if own.dim() == 0:
             raise NotImplementedError(f"{func} cannot reduce sharded experts; {_ADVICE}")
-        results[place] = ShardedExperts.of(own, ours[place].spread)
+        results[place] = ShardedExperts.of(own, ours[place].parallel)
     if func is aten._amp_foreach_non_finite_check_and_unscale_.default:
         # An overflow in one process's experts must make all of them skip the step.
-        for group in dict.fromkeys(each.spread.group for each in ours.values()):
+        for group in dict.fromkeys(each.parallel.group for each in ours.values()):
             distributed.all_reduce(args[1], distributed.ReduceOp.MAX, group)
     return [results[place] for place in sorted(results)] or None
 
@@ -259,7 +259,7 @@ def _as_dtensors(
     func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], ours: list[ShardedExperts]
 ) -> Any:
     """PyTorch's own rules, with ordinary tensors taken for copies."""
-    spread, mesh = ours[0].spread, ours[0].device_mesh
+    parallel, mesh = ours[0].parallel, ours[0].device_mesh
     if func._schema.is_mutable:  # PyTorch 2.8 may gather a copy, and write to that.
         raise RuntimeError(f"{func} cannot change sharded experts in place; {_ADVICE}")
     if func is aten.view.default and len(args[1]) == 1 < args[0].dim():
@@ -270,7 +270,7 @@ def _as_dtensors(
     if (place := _CUTS.get(func.overloadpacket)) is not None:
         axis = args[place] if place < len(args) else 0
         if axis % args[0].dim() == 0:
-            if func is aten.slice.Tensor and _is_whole_slice(spread.total, *args[2:]):
+            if func is aten.slice.Tensor and _is_whole_slice(parallel.total, *args[2:]):
                 return aten.alias(args[0])
             # DTensor would index a gathered copy, and a write to that would be lost.
             raise RuntimeError(f"sharded experts cannot be indexed by expert; {_ADVICE}")
@@ -282,9 +282,9 @@ def _as_dtensors(
 
     def outcome(tensor: DTensor) -> Tensor:
         own = tensor._local_tensor
-        is_by_expert = tensor.placements == (Shard(0),) and len(tensor) == spread.total
+        is_by_expert = tensor.placements == (Shard(0),) and len(tensor) == parallel.total
         if is_by_expert and (own.is_contiguous() or not func.is_view):
-            return ShardedExperts.of(own, spread)
+            return ShardedExperts.of(own, parallel)
         if tensor.placements[0].is_replicate() and func.is_view:
             raise RuntimeError(f"{func} would view a gathered copy of sharded experts; {_ADVICE}")
         return tensor if func.is_view or tensor.placements[0].is_shard() else tensor.full_tensor()
@@ -304,18 +304,18 @@ def _stock(tensor: DTensor) -> DTensor:
 class _ToLocal(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(ctx: Any, experts: ShardedExperts) -> Tensor:
-        ctx.spread = experts.spread
+        ctx.parallel = experts.parallel
         return experts._local_tensor.detach()
 
     @staticmethod
     def backward(ctx: Any, d_own: Tensor) -> Tensor:
-        return _FromLocal.apply(d_own, ctx.spread)
+        return _FromLocal.apply(d_own, ctx.parallel)
 
 
 class _FromLocal(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
-    def forward(ctx: Any, own: Tensor, spread: Spread) -> Tensor:
-        return ShardedExperts.of(own.detach(), spread)
+    def forward(ctx: Any, own: Tensor, parallel: ExpertParallel) -> Tensor:
+        return ShardedExperts.of(own.detach(), parallel)
 
     @staticmethod
     def backward(ctx: Any, d_experts: Tensor) -> tuple[Tensor, None]:

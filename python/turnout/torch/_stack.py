@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from turnout.torch._expert_parallel import ExpertParallel
 from turnout.torch._experts import through_experts
 from turnout.torch._layer import Activation, Projection
 from turnout.torch._shard_file import experts_in
-from turnout.torch._spread import Spread
 
 _OWN_KEY = "own_experts"  # Some files of one process's experts say here which they are.
 
@@ -26,18 +26,18 @@ class ExpertStack(nn.Module):  # type: ignore[misc]
         has_bias: bool,
         save_factor: float,
         factory: dict[str, Any],
-        spread: Spread | None = None,
+        parallel: ExpertParallel | None = None,
     ) -> None:
         super().__init__()
         self.total, hidden, width = sizes
-        self.spread, self.gradient_scale = spread, 1.0
-        self.own = range(self.total) if spread is None else spread.own
+        self.parallel, self.gradient_scale = parallel, 1.0
+        self.own = range(self.total) if parallel is None else parallel.own
         self.activation, self.gated, self.save_factor = activation, gated, save_factor
 
         def empty(*shape: int) -> nn.Parameter:
             own = torch.empty(len(self.own), *shape, **factory)
             return nn.Parameter(
-                own if spread is None else _placing_module().new_sharded(own, spread)
+                own if parallel is None else _placing_module().new_sharded(own, parallel)
             )
 
         columns = 2 * width if gated else width
@@ -48,7 +48,7 @@ class ExpertStack(nn.Module):  # type: ignore[misc]
 
     @torch.no_grad()  # type: ignore[untyped-decorator]
     def reset_parameters(self) -> None:
-        """As nn.Linear does. Other processes' experts are drawn too, so that no two start alike."""
+        """Initialises as nn.Linear does. Remote experts are drawn too, so no two start alike."""
         for weight, _, bias in self._projections():
             bound = weight.shape[2] ** -0.5
             for parameter in (weight,) if bias is None else (weight, bias):
@@ -57,10 +57,10 @@ class ExpertStack(nn.Module):  # type: ignore[misc]
                     nn.init.uniform_(parameter[0].clone() if own is None else own, -bound, bound)
 
     def forward(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
-        if self.spread is None:
+        if self.parallel is None:
             return self._through_own(x, chosen, weights)
         self._refuse_to_be_replicated()
-        return self.spread.through(self._through_own, x, chosen, weights)
+        return self.parallel.through(self._through_own, x, chosen, weights)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _refuse_to_be_replicated(self) -> None:
@@ -82,10 +82,10 @@ class ExpertStack(nn.Module):  # type: ignore[misc]
         super()._load_from_state_dict(state, prefix, *arguments, **keywords)
 
     def _loadable(self, name: str, saved: Tensor, held: range | None) -> Tensor:
-        if self.spread is not None:
-            return _placing_module().as_sharded(name, saved, self.spread, held)
-        if hasattr(saved, "spread"):  # It comes straight from a layer with a group.
-            saved, held = saved.to_local(), saved.spread.own
+        if self.parallel is not None:
+            return _placing_module().as_sharded(name, saved, self.parallel, held)
+        if hasattr(saved, "parallel"):  # It comes straight from a layer with a group.
+            saved, held = saved.to_local(), saved.parallel.own
         held = experts_in(saved) or held
         if held is not None and held != self.own:
             raise RuntimeError(
@@ -123,14 +123,14 @@ class ExpertStack(nn.Module):  # type: ignore[misc]
         return "count={}, hidden={}, width={}".format(*self.down_proj.shape)
 
     def _projections(self) -> tuple[Projection, Projection]:
-        """Those of this process's experts."""
+        """The gate_up and down projections of this process's experts."""
         return (
             Projection(self._own(self.gate_up_proj), None, self._own(self.gate_up_proj_bias)),
             Projection(self._own(self.down_proj), None, self._own(self.down_proj_bias)),
         )
 
     def _own(self, parameter: Tensor | None) -> Tensor | None:
-        if self.spread is None or not hasattr(parameter, "to_local"):
+        if self.parallel is None or not hasattr(parameter, "to_local"):
             return parameter
         return parameter.to_local()  # type: ignore[union-attr]
 

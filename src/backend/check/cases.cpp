@@ -28,7 +28,7 @@ std::vector<Case> cases_for(const KernelUse& use) {
   add_expert_cases(use, cases);
   add_vocabulary_cases(use, cases);
   add_attention_cases(use, cases);
-  if (use.experts > 0) add_gate_cases(use, cases);
+  if (use.experts > 0) add_routing_cases(use, cases);
   return std::move(cases.all);
 }
 

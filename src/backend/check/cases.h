@@ -8,7 +8,7 @@
 namespace turnout::check {
 
 /// A model's sizes, either real or cut down. Cutting keeps all that chooses a kernel: the head
-/// sizes, the hidden width, the gate, the adapters' rank, and every width's remainder by 64.
+/// sizes, the hidden width, the router, the adapters' rank, and every width's remainder by 64.
 struct Sizes : KernelUse {
   static Sizes small(const KernelUse& use);
   static Sizes real(const KernelUse& use, Index tokens);
@@ -52,7 +52,7 @@ void add_rowwise_cases(const KernelUse& use, Cases& cases);
 void add_gemm_cases(const KernelUse& use, Cases& cases);
 void add_vocabulary_cases(const KernelUse& use, Cases& cases);
 void add_attention_cases(const KernelUse& use, Cases& cases);
-void add_gate_cases(const KernelUse& use, Cases& cases);
+void add_routing_cases(const KernelUse& use, Cases& cases);
 void add_expert_cases(const KernelUse& use, Cases& cases);
 
 /// Seeded numbers from 0 to `limit` - 1.

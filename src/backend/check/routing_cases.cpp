@@ -9,11 +9,11 @@
 namespace turnout::check {
 namespace {
 
-// A gate's inputs in the host's memory, chosen so that no decision is close. Back ends round scores
-// differently, so a near-tie could go either way, and neither would be wrong.
-class ClearCutGate {
+// A router's inputs in the host's memory, chosen so that no decision is close. Back ends round
+// scores differently, so a near-tie could go either way, and neither would be wrong.
+class ClearCutRouting {
  public:
-  ClearCutGate(const Sizes& sizes, bool has_bias) : options_(sizes.gate) {
+  ClearCutRouting(const Sizes& sizes, bool has_bias) : options_(sizes.gate) {
     const Index tokens = sizes.tokens, experts = sizes.experts;
     inputs = {.logits = arena_.allocate("logits", DType::f32, {tokens, experts}),
               .sequence_length = sizes.is_real ? 4096 : 16,
@@ -75,7 +75,7 @@ class ClearCutGate {
 
 struct RoutingCall {
   RoutingCall(Trial& trial, const Sizes& sizes, bool has_bias) {
-    const ClearCutGate host(sizes, has_bias);
+    const ClearCutRouting host(sizes, has_bias);
     inputs = host.inputs;
     for (Tensor* tensor : {&inputs.logits, &inputs.mask, &inputs.bias, &inputs.previous_counts}) {
       if (*tensor) *tensor = trial.input(*tensor);
@@ -160,7 +160,7 @@ void gate_shared_case(Trial& trial, const Sizes& sizes, bool is_back) {
 
 }  // namespace
 
-void add_gate_cases(const KernelUse& use, Cases& cases) {
+void add_routing_cases(const KernelUse& use, Cases& cases) {
   cases.add("route_forward", route_forward_case, false);
   cases.add("route_forward.bias", route_forward_case, true);
   cases.add("mix_residual_forward", mix_residual_case, false);

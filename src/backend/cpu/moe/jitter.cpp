@@ -9,7 +9,7 @@ void jitter(Context& context, const Tensor& input, float spread, const RoutingRn
   const Index hidden = input.size(1);
   const Arena::Scope scope(context.workspace());
   const Tensor scratch = worker_scratch(context, "jitter", hidden);
-  const CounterRng random = draws.stream("jitter");
+  const CounterRng random = draws.generator("jitter");
   parallel_rows(context, {input.size(0), hidden}, [&](Index token, Index, int worker) {
     auto* values = scratch.row<float>(worker);
     simd_of(context).scale(row_of(input, token), 1, values, hidden, false);

@@ -14,10 +14,10 @@ namespace turnout::cpu {
 namespace {
 
 // One call of the router, and what its forward and backward passes compute for each token.
-class Gate {
+class RoutingCall {
  public:
-  Gate(const Context& context, const RoutingOptions& options, const RoutingInputs& inputs,
-       const Routing& routing)
+  RoutingCall(const Context& context, const RoutingOptions& options, const RoutingInputs& inputs,
+              const Routing& routing)
       : tokens(inputs.logits.size(0)),
         experts(inputs.logits.size(1)),
         top_k(options.top_k),
@@ -25,7 +25,7 @@ class Gate {
         options_(options),
         inputs_(inputs),
         routing_(routing),
-        noise_(inputs.draws.stream("noise")) {}
+        noise_(inputs.draws.generator("noise")) {}
 
   bool is_sigmoid() const { return options_.score == RoutingOptions::Score::sigmoid; }
   bool has_noise() const { return options_.noise == RoutingOptions::Noise::gaussian; }
@@ -67,7 +67,7 @@ class Gate {
     return is_sigmoid() ? sum : 1;
   }
 
-  float* pressure_on(Index token) const {
+  float* aux_gradient_of(Index token) const {
     const bool is_shared = routing_.aux_gradient.size(0) == 1;
     return routing_.aux_gradient.row<float>(is_shared ? 0 : token / inputs_.sequence_length);
   }
@@ -131,35 +131,35 @@ void add_up_losses(const Tensor& terms, Index real_tokens, float* losses) {
 
 void route_forward(Context& context, const RoutingOptions& options, const RoutingInputs& inputs,
                    const Routing& routing, const RoutingReport& report) {
-  const Gate gate(context, options, inputs, routing);
+  const RoutingCall call(context, options, inputs, routing);
   Arena& workspace = context.workspace();
   const Arena::Scope scope(workspace);
   const Tensor all_scores = workspace.allocate("router.scores", DType::f32, inputs.logits.shape());
-  const Tensor terms = workspace.allocate("router.terms", DType::f32, {gate.tokens, kRouterLosses});
-  const Tensor scratch = worker_scratch(context, "router.softmax", 2 * gate.experts);
+  const Tensor terms = workspace.allocate("router.terms", DType::f32, {call.tokens, kRouterLosses});
+  const Tensor scratch = worker_scratch(context, "router.softmax", 2 * call.experts);
   const Tensor counted =
       options.balances_plain_top_k
           ? workspace.allocate("router.counted", DType::i64, routing.chosen.shape())
           : routing.selected;
   const Selector selector(context, options, inputs);
-  const RowBlocks blocks(gate.tokens, gate.experts);
+  const RowBlocks blocks(call.tokens, call.experts);
 
   parallel_rows(context, blocks, [&](Index token, Index, int worker) {
     auto* selected = routing.selected.row<Index>(token);
     auto* scores = all_scores.row<float>(token);
     clear(terms.row<float>(token), kRouterLosses);
     if (inputs.mask && inputs.mask.data<Index>()[token] == 0) {
-      std::fill_n(selected, gate.top_k, -1);
-      std::fill_n(counted.row<Index>(token), gate.top_k, -1);
+      std::fill_n(selected, call.top_k, -1);
+      std::fill_n(counted.row<Index>(token), call.top_k, -1);
     } else {
-      const Gate::Scored row = gate.score(token, scores, scratch.row<float>(worker));
+      const RoutingCall::Scored row = call.score(token, scores, scratch.row<float>(worker));
       terms.row<float>(token)[kZLoss] = row.log_sum_exp;
       selector.select(token, row, worker, selected);
       if (options.balances_plain_top_k) {
         selector.select_plainly(row, worker, counted.row<Index>(token));
       }
     }
-    for (Index i = 0; i < gate.top_k; ++i) {
+    for (Index i = 0; i < call.top_k; ++i) {
       routing.chosen.row<Index>(token)[i] = selected[i];
       routing.weights.row<float>(token)[i] = selected[i] < 0 ? 0 : scores[selected[i]];
     }
@@ -172,20 +172,21 @@ void route_forward(Context& context, const RoutingOptions& options, const Routin
   const Index real_tokens = count_real_tokens(routing.selected);
   count_routes(routing.selected, report.counts);
   *report.dropped.data<Index>() =
-      drop_routes(context, options, inputs.draws, capacity_of(options, real_tokens, gate.experts),
+      drop_routes(context, options, inputs.draws, capacity_of(options, real_tokens, call.experts),
                   report.counts, routing);
-  fill_pressure(options, inputs, counted, routing.aux_gradient);
+  fill_aux_gradient(options, inputs, counted, routing.aux_gradient);
   parallel_rows(context, blocks, [&](Index token, Index, int) {
     if (*routing.selected.row<Index>(token) < 0) return;
     auto* scores = all_scores.row<float>(token);
     auto* weights = routing.weights.row<float>(token);
-    const float divisor = gate.divisor(token, scores);
-    for (Index i = 0; i < gate.top_k; ++i) {
+    const float divisor = call.divisor(token, scores);
+    for (Index i = 0; i < call.top_k; ++i) {
       const bool is_kept = routing.chosen.row<Index>(token)[i] >= 0;
       weights[i] = is_kept ? weights[i] / divisor * options.scale : 0;
     }
     terms.row<float>(token)[kBalanceLoss] =
-        simd_of(context).dot(scores, gate.pressure_on(token), gate.experts) / gate.total(scores);
+        simd_of(context).dot(scores, call.aux_gradient_of(token), call.experts) /
+        call.total(scores);
   });
   add_up_losses(terms, real_tokens, report.losses.data<float>());
 }
@@ -194,11 +195,11 @@ void route_forward(Context& context, const RoutingOptions& options, const Routin
 void route_backward(Context& context, const RoutingOptions& options, const RoutingInputs& inputs,
                     const Routing& routing, const RoutingGradients& gradients,
                     const Tensor& d_logits) {
-  const Gate gate(context, options, inputs, routing);
+  const RoutingCall call(context, options, inputs, routing);
   for (const Tensor& ids : {routing.chosen, routing.selected}) {
-    check_ids(context, "chosen", ids, -1, gate.experts);
+    check_ids(context, "chosen", ids, -1, call.experts);
   }
-  const Index experts = gate.experts;
+  const Index experts = call.experts;
   const Arena::Scope scope(context.workspace());
   const Tensor scratch = worker_scratch(context, "router.scores", 3 * experts);
   if (context.is_dry_run()) return;
@@ -209,22 +210,22 @@ void route_backward(Context& context, const RoutingOptions& options, const Routi
     d_z = gradients.losses.data<float>()[kZLoss];
   }
 
-  parallel_rows(context, {gate.tokens, experts}, [&](Index token, Index, int worker) {
+  parallel_rows(context, {call.tokens, experts}, [&](Index token, Index, int worker) {
     auto* out = d_logits.row<float>(token);
     if (*routing.selected.row<Index>(token) < 0) return clear(out, experts);
     auto* scores = scratch.row<float>(worker);
-    const Gate::Scored row = gate.score(token, scores, scores + experts);
+    const RoutingCall::Scored row = call.score(token, scores, scores + experts);
 
-    float* aux_gradient = gate.pressure_on(token);
-    const float total = gate.total(scores);
+    float* aux_gradient = call.aux_gradient_of(token);
+    const float total = call.total(scores);
     const float mean = simd_of(context).dot(scores, aux_gradient, experts) / total;
     for (Index e = 0; e < experts; ++e) {
       out[e] = d_balance * (scores[e] / total) * (aux_gradient[e] - mean);
     }
 
-    const float divisor = gate.divisor(token, scores);
+    const float divisor = call.divisor(token, scores);
     float along_weights = 0;
-    for (Index i = 0; i < gate.top_k; ++i) {
+    for (Index i = 0; i < call.top_k; ++i) {
       const Index expert = routing.chosen.row<Index>(token)[i];
       if (expert < 0) continue;
       const float u =
@@ -233,13 +234,13 @@ void route_backward(Context& context, const RoutingOptions& options, const Routi
       along_weights += u;
     }
     if (options.normalize && divisor > options.least_divisor) {
-      for (const Index expert : std::span(gate.normalized_over(token), gate.top_k)) {
+      for (const Index expert : std::span(call.normalized_over(token), call.top_k)) {
         if (expert >= 0) out[expert] -= scores[expert] / divisor * along_weights;
       }
       along_weights = 0;
     }
 
-    if (gate.is_sigmoid()) {
+    if (call.is_sigmoid()) {
       for (Index e = 0; e < experts; ++e) out[e] *= 1 - scores[e];
     } else {
       simd_of(context).scale(scores, -along_weights, out, experts, true);

@@ -44,8 +44,8 @@ Index drop_routes(Context& context, const RoutingOptions& options, const Routing
 
 /// Fills `aux_gradient` with experts · f / tokens, where f is an expert's share of the routes in
 /// i64 `counted` [tokens, top_k].
-void fill_pressure(const RoutingOptions& options, const RoutingInputs& inputs,
-                   const Tensor& counted, const Tensor& aux_gradient);
+void fill_aux_gradient(const RoutingOptions& options, const RoutingInputs& inputs,
+                       const Tensor& counted, const Tensor& aux_gradient);
 
 /// Counts the rows of `selected` that are not padding.
 Index count_real_tokens(const Tensor& selected);

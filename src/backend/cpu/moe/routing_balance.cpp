@@ -21,7 +21,7 @@ std::vector<double> loads_of(const Tensor& counted, Index choices, Index experts
 }
 
 // aux_gradient = experts · share of the load / divisor. With no load, the shares are equal.
-void set_pressure(const std::vector<double>& loads, Index divisor, float* aux_gradient) {
+void set_aux_gradient(const std::vector<double>& loads, Index divisor, float* aux_gradient) {
   const double total = std::accumulate(loads.begin(), loads.end(), 0.0);
   for (std::size_t expert = 0; expert < loads.size(); ++expert) {
     const double relative =
@@ -39,16 +39,16 @@ Index count_real_tokens(const Tensor& selected) {
   return real;
 }
 
-void fill_pressure(const RoutingOptions& options, const RoutingInputs& inputs,
-                   const Tensor& counted, const Tensor& aux_gradient) {
+void fill_aux_gradient(const RoutingOptions& options, const RoutingInputs& inputs,
+                       const Tensor& counted, const Tensor& aux_gradient) {
   using enum RoutingOptions::BalanceLoss;
   const Index experts = aux_gradient.size(1);
   if (options.balance_loss == batch) {
     const auto* counts = inputs.previous_counts.data<Index>();
     require(*std::min_element(counts, counts + experts) >= 0,
             "previous_counts has a negative count");
-    return set_pressure({counts, counts + experts}, count_real_tokens(counted),
-                        aux_gradient.data<float>());
+    return set_aux_gradient({counts, counts + experts}, count_real_tokens(counted),
+                            aux_gradient.data<float>());
   }
   const Index length = options.balance_loss == sequence ? inputs.sequence_length : counted.size(0);
   const auto part = [&](Index i) {
@@ -58,8 +58,8 @@ void fill_pressure(const RoutingOptions& options, const RoutingInputs& inputs,
   for (Index i = 0; i < aux_gradient.size(0); ++i) real_parts += count_real_tokens(part(i)) > 0;
   const Index choices = options.balance_loss == first_choice ? 1 : options.top_k;
   for (Index i = 0; i < aux_gradient.size(0); ++i) {
-    set_pressure(loads_of(part(i), choices, experts), count_real_tokens(part(i)) * real_parts,
-                 aux_gradient.row<float>(i));
+    set_aux_gradient(loads_of(part(i), choices, experts), count_real_tokens(part(i)) * real_parts,
+                     aux_gradient.row<float>(i));
   }
 }
 

@@ -38,7 +38,7 @@ Index drop_routes(Context& context, const RoutingOptions& options, const Routing
     dropped += loads[expert] - capacity;
   }
   auto* chosen = routing.chosen.data<Index>();
-  const CounterRng random = draws.stream("drop");
+  const CounterRng random = draws.generator("drop");
   for (Index route = 0; route < routes; ++route) {
     if (chosen[route] < 0 || loads[chosen[route]] <= capacity) continue;
     const std::uint64_t key =

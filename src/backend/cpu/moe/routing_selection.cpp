@@ -37,7 +37,7 @@ Selector::Selector(Context& context, const RoutingOptions& options, const Routin
     : options_(options),
       inputs_(inputs),
       experts_(inputs.logits.size(1)),
-      random_(inputs.draws.stream("sample")),
+      random_(inputs.draws.generator("sample")),
       keys_(worker_scratch(context, "router.keys", experts_)),
       best_(worker_scratch(context, "router.best", experts_)),
       group_scores_(worker_scratch(context, "router.groups", options.groups)),

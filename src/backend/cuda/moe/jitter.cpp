@@ -9,9 +9,10 @@ void jitter(Context& context, const Tensor& input, float spread, const RoutingRn
             const Tensor& out, Write write) {
   const Arena::Scope scope(context.workspace());
   const Index tokens = input.size(0);
-  launch(context, {ceil_div(tokens, JitterRows::kWarps)},
-         JitterRows{rows_of(input), rows_of(out), tokens, draws.first_token,
-                    gate_stream(context, draws, "jitter"), spread, write == Write::accumulate});
+  launch(
+      context, {ceil_div(tokens, JitterRows::kWarps)},
+      JitterRows{rows_of(input), rows_of(out), tokens, draws.first_token,
+                 router_generator(context, draws, "jitter"), spread, write == Write::accumulate});
 }
 
 }  // namespace turnout::cuda

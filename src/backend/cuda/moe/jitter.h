@@ -19,14 +19,14 @@ struct JitterRows {
   TURNOUT_DEVICE void operator()() const {
     const Index token = Index{simt::block_x()} * kWarps + simt::warp();
     if (token >= tokens) return;
-    const CounterRng stream = *random;
+    const CounterRng generator = *random;
     const Index first_draw = (first_token + token) * input.width;
     for (Index column = simt::lane() * kPackElements; column < input.width;
          column += simt::kWarp * kPackElements) {
       Pack pack = input.load(token, column);
       TURNOUT_UNROLL
       for (int i = 0; i < kPackElements; ++i) {
-        const double uniform = stream.uniform(first_draw + column + i);
+        const double uniform = generator.uniform(first_draw + column + i);
         pack[i] *= static_cast<float>(1 + spread * (2 * uniform - 1));
       }
       out.write(token, column, pack, accumulates);

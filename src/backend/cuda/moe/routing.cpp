@@ -12,19 +12,19 @@ namespace turnout::cuda {
 namespace {
 
 // 1,024 blocks fill an H100. Past them a warp takes several tokens, which bounds the scratch.
-Index gate_blocks(const RoutingCall& gate) {
-  return std::clamp<Index>(ceil_div(gate.tokens, kRoutingWarps), 1, 1024);
+Index routing_blocks(const RoutingCall& call) {
+  return std::clamp<Index>(ceil_div(call.tokens, kRoutingWarps), 1, 1024);
 }
 
 // Builds the kernels' arguments. With Gaussian noise, it puts the noisy logits in the workspace.
-RoutingCall start_gate(Context& context, const RoutingOptions& options, const RoutingInputs& inputs,
-                       const Routing& routing) {
+RoutingCall start_routing(Context& context, const RoutingOptions& options,
+                          const RoutingInputs& inputs, const Routing& routing) {
   const Index tokens = inputs.logits.size(0), experts = inputs.logits.size(1);
-  require(routing.chosen.elements() < INT_MAX - CountGateLoads<int>::kThreads,
+  require(routing.chosen.elements() < INT_MAX - CountExpertLoads<int>::kThreads,
           "{} tokens with a top_k of {} are more routes than a GPU takes in one call", tokens,
           options.top_k);
   const bool has_parts = routing.aux_gradient.size(0) > 1;
-  RoutingCall gate{.options = options,
+  RoutingCall call{.options = options,
                    .tokens = tokens,
                    .first_token = inputs.draws.first_token,
                    .experts = static_cast<int>(experts),
@@ -35,18 +35,18 @@ RoutingCall start_gate(Context& context, const RoutingOptions& options, const Ro
                    .selected = pointer<Index>(routing.selected),
                    .aux_gradient = pointer<float>(routing.aux_gradient),
                    .part_length = has_parts ? inputs.sequence_length : std::max<Index>(tokens, 1)};
-  if (options.noise != RoutingOptions::Noise::gaussian) return gate;
+  if (options.noise != RoutingOptions::Noise::gaussian) return call;
   auto* noisy = take_workspace<float>(context, "router.noisy_logits", tokens * experts);
-  launch_each(
-      context, tokens * experts,
-      AddGateNoise{gate.clean_logits, noisy, gate_stream(context, inputs.draws, "noise"),
-                   gate.first_token * experts, options.noise_scale / static_cast<float>(experts)});
-  gate.logits = noisy;
-  return gate;
+  launch_each(context, tokens * experts,
+              AddRouterNoise{
+                  call.clean_logits, noisy, router_generator(context, inputs.draws, "noise"),
+                  call.first_token * experts, options.noise_scale / static_cast<float>(experts)});
+  call.logits = noisy;
+  return call;
 }
 
 template <class Counter>
-struct GateLoads {
+struct ExpertLoads {
   const Index* routes;
   Index part_length;
   int choices;
@@ -56,27 +56,27 @@ struct GateLoads {
 };
 
 template <class Counter>
-void count_gate_loads(const Context& context, const RoutingCall& gate,
-                      const GateLoads<Counter>& to) {
-  if (gate.tokens == 0) return;
-  const Index chunks = ceil_div(to.part_length, CountGateLoads<Counter>::kChunkTokens);
-  launch(context, {ceil_div(gate.tokens, to.part_length) * chunks},
-         CountGateLoads<Counter>{to.routes, gate.tokens, to.part_length, static_cast<int>(chunks),
-                                 gate.top_k, gate.experts, to.choices, to.loads, to.real_tokens,
-                                 to.real_parts});
+void count_expert_loads(const Context& context, const RoutingCall& call,
+                        const ExpertLoads<Counter>& to) {
+  if (call.tokens == 0) return;
+  const Index chunks = ceil_div(to.part_length, CountExpertLoads<Counter>::kChunkTokens);
+  launch(context, {ceil_div(call.tokens, to.part_length) * chunks},
+         CountExpertLoads<Counter>{to.routes, call.tokens, to.part_length, static_cast<int>(chunks),
+                                   call.top_k, call.experts, to.choices, to.loads, to.real_tokens,
+                                   to.real_parts});
 }
 
-SelectRoutes::Scratch take_selection_scratch(Context& context, const RoutingCall& gate,
+SelectRoutes::Scratch take_selection_scratch(Context& context, const RoutingCall& call,
                                              bool has_bias) {
-  const Index warps = gate_blocks(gate) * kRoutingWarps;
+  const Index warps = routing_blocks(call) * kRoutingWarps;
   SelectRoutes::Scratch scratch{};
   if (has_bias) {
-    scratch.biased_keys = take_workspace<float>(context, "router.keys", warps * gate.experts);
+    scratch.biased_keys = take_workspace<float>(context, "router.keys", warps * call.experts);
   }
-  const Index groups = gate.options.groups;
-  if (gate.options.top_groups == groups) return scratch;
+  const Index groups = call.options.groups;
+  if (call.options.top_groups == groups) return scratch;
   scratch.candidate_keys =
-      take_workspace<float>(context, "router.candidates", warps * gate.experts);
+      take_workspace<float>(context, "router.candidates", warps * call.experts);
   scratch.group_scores = take_workspace<float>(context, "router.groups", warps * groups);
   scratch.best_groups = take_workspace<int>(context, "router.best_groups", warps * 2 * groups);
   return scratch;
@@ -99,27 +99,27 @@ int claim_key_bits(const RoutingOptions& options) {
   }
 }
 
-void drop_past_capacity(Context& context, const RoutingCall& gate, const RoutingRng& draws,
+void drop_past_capacity(Context& context, const RoutingCall& call, const RoutingRng& draws,
                         const float* scores, const int* real_tokens) {
   const Arena::Scope scope(context.workspace());
-  const auto count = static_cast<int>(gate.tokens * gate.top_k);
+  const auto count = static_cast<int>(call.tokens * call.top_k);
   auto* keys = take_workspace<std::uint64_t>(context, "router.claims", count);
   auto* sorted_keys = take_workspace<std::uint64_t>(context, "router.sorted_claims", count);
   auto* routes = take_workspace<std::uint32_t>(context, "router.routes", count);
   auto* sorted_routes = take_workspace<std::uint32_t>(context, "router.sorted_routes", count);
-  const bool is_random = gate.options.drop_policy == RoutingOptions::DropPolicy::random;
-  const CounterRng* random = is_random ? gate_stream(context, draws, "drop") : nullptr;
-  launch_each(context, count, ListClaims{gate, scores, random, keys, routes});
-  if (const int bits = claim_key_bits(gate.options); bits > 0) {
+  const bool is_random = call.options.drop_policy == RoutingOptions::DropPolicy::random;
+  const CounterRng* random = is_random ? router_generator(context, draws, "drop") : nullptr;
+  launch_each(context, count, ListClaims{call, scores, random, keys, routes});
+  if (const int bits = claim_key_bits(call.options); bits > 0) {
     launch(context, RadixSort{keys, routes, sorted_keys, sorted_routes, count, bits, 8});
     std::swap(routes, sorted_routes);
   }
   auto* experts = reinterpret_cast<std::uint32_t*>(keys);
   auto* sorted_experts = reinterpret_cast<std::uint32_t*>(sorted_keys);
-  const auto bits = static_cast<int>(std::bit_width(static_cast<unsigned>(gate.experts)));
-  launch_each(context, count, ListClaimedExperts{gate.selected, routes, experts});
+  const auto bits = static_cast<int>(std::bit_width(static_cast<unsigned>(call.experts)));
+  launch_each(context, count, ListClaimedExperts{call.selected, routes, experts});
   launch(context, RadixSort{experts, routes, sorted_experts, sorted_routes, count, bits});
-  launch_each(context, count, DropPastCapacity{gate, real_tokens, sorted_experts, sorted_routes});
+  launch_each(context, count, DropPastCapacity{call, real_tokens, sorted_experts, sorted_routes});
 }
 
 }  // namespace
@@ -128,16 +128,16 @@ void route_forward(Context& context, const RoutingOptions& options, const Routin
                    const Routing& routing, const RoutingReport& report) {
   using enum RoutingOptions::BalanceLoss;
   const Arena::Scope scope(context.workspace());
-  const RoutingCall gate = start_gate(context, options, inputs, routing);
-  const Index blocks = gate_blocks(gate), parts = routing.aux_gradient.size(0);
+  const RoutingCall call = start_routing(context, options, inputs, routing);
+  const Index blocks = routing_blocks(call), parts = routing.aux_gradient.size(0);
   auto* counts = pointer<Index>(report.counts);
   auto* weights = pointer<float>(routing.weights);
-  auto* softmaxes = take_workspace<RowSoftmax>(context, "router.softmaxes", gate.tokens);
+  auto* softmaxes = take_workspace<RowSoftmax>(context, "router.softmaxes", call.tokens);
   auto* block_sums = take_workspace<LossSums>(context, "router.losses", blocks);
   // A part is the tokens that share a balance loss: a sequence, or all. The tallies count the
   // tokens that are not padding, the parts that have any, and then those tokens in each part. There
   // is room for a part for each token, so that shorter sequences take no more workspace.
-  auto* tallies = take_workspace<int>(context, "router.tallies", 3 + gate.tokens);
+  auto* tallies = take_workspace<int>(context, "router.tallies", 3 + call.tokens);
   const bool counts_plainly = options.balances_plain_top_k && options.balance_loss != batch;
   auto* plain = counts_plainly
                     ? take_workspace<Index>(context, "router.counted", routing.chosen.elements())
@@ -149,59 +149,61 @@ void route_forward(Context& context, const RoutingOptions& options, const Routin
                        options.noise == RoutingOptions::Noise::gumbel_second;
 
   launch(context, {blocks},
-         SelectRoutes{gate,
+         SelectRoutes{call,
                       pointer<Index>(inputs.mask),
                       pointer<float>(inputs.bias),
-                      samples ? gate_stream(context, inputs.draws, "sample") : nullptr,
-                      take_selection_scratch(context, gate, static_cast<bool>(inputs.bias)),
-                      {{{pointer<int>(report.counts), 2 * Index{gate.experts}},
+                      samples ? router_generator(context, inputs.draws, "sample") : nullptr,
+                      take_selection_scratch(context, call, static_cast<bool>(inputs.bias)),
+                      {{{pointer<int>(report.counts), 2 * Index{call.experts}},
                         {tallies, 2 + parts},
-                        {own_loads, has_own_loads ? parts * gate.experts : 0}}},
+                        {own_loads, has_own_loads ? parts * call.experts : 0}}},
                       weights,
                       plain,
                       softmaxes});
-  count_gate_loads<Index>(context, gate, {gate.selected, gate.tokens, gate.top_k, counts, tallies});
+  count_expert_loads<Index>(context, call,
+                            {call.selected, call.tokens, call.top_k, counts, tallies});
   if (!std::isinf(options.capacity_factor)) {
-    drop_past_capacity(context, gate, inputs.draws, weights, tallies);
+    drop_past_capacity(context, call, inputs.draws, weights, tallies);
   }
   // The rest takes no workspace, and would offset a null `tallies`.
   if (context.is_dry_run()) return;
 
   const FaultFlag fault = Gpu::of(context).fault();
   if (has_own_loads) {
-    const int choices = options.balance_loss == first_choice ? 1 : gate.top_k;
-    count_gate_loads<int>(context, gate,
-                          {counts_plainly ? plain : gate.selected, gate.part_length, choices,
-                           own_loads, tallies + 2, tallies + 1});
-    launch(context, {parts},
-           FillPressure{nullptr, gate.aux_gradient, tallies + 2, tallies + 1, gate.experts, fault});
+    const int choices = options.balance_loss == first_choice ? 1 : call.top_k;
+    count_expert_loads<int>(context, call,
+                            {counts_plainly ? plain : call.selected, call.part_length, choices,
+                             own_loads, tallies + 2, tallies + 1});
+    launch(
+        context, {parts},
+        FillAuxGradient{nullptr, call.aux_gradient, tallies + 2, tallies + 1, call.experts, fault});
   } else {
     auto* loads = options.balance_loss == batch ? pointer<Index>(inputs.previous_counts) : counts;
     launch(context, {},
-           FillPressure{loads, gate.aux_gradient, tallies, nullptr, gate.experts, fault});
+           FillAuxGradient{loads, call.aux_gradient, tallies, nullptr, call.experts, fault});
   }
-  launch(context, {blocks}, WeighRoutes{gate, softmaxes, weights, block_sums});
+  launch(context, {blocks}, WeighRoutes{call, softmaxes, weights, block_sums});
   launch(context, {},
-         FinishGateReport{gate, block_sums, static_cast<int>(blocks), tallies, counts,
-                          pointer<float>(report.losses), pointer<Index>(report.dropped)});
+         FinishRoutingReport{call, block_sums, static_cast<int>(blocks), tallies, counts,
+                             pointer<float>(report.losses), pointer<Index>(report.dropped)});
 }
 
 void route_backward(Context& context, const RoutingOptions& options, const RoutingInputs& inputs,
                     const Routing& routing, const RoutingGradients& gradients,
                     const Tensor& d_logits) {
   const Arena::Scope scope(context.workspace());
-  const RoutingCall gate = start_gate(context, options, inputs, routing);
+  const RoutingCall call = start_routing(context, options, inputs, routing);
   const Tensor tally = context.workspace().allocate("router.tallies", DType::i64, {1});
-  if (gate.tokens == 0) return;
+  if (call.tokens == 0) return;
   auto* real_tokens = pointer<int>(tally);
   if (gradients.losses || gradients.z_loss != 0) {
     set_bytes(context, tally, 0);
-    count_gate_loads<int>(context, gate, {gate.selected, gate.tokens, 0, nullptr, real_tokens});
+    count_expert_loads<int>(context, call, {call.selected, call.tokens, 0, nullptr, real_tokens});
   }
-  launch(context, {ceil_div(gate.tokens, kRoutingWarps)},
-         GateBackward{gate, pointer<float>(gradients.weights), pointer<float>(gradients.losses),
-                      gradients.balance_loss, gradients.z_loss, real_tokens,
-                      pointer<float>(d_logits), Gpu::of(context).fault()});
+  launch(context, {ceil_div(call.tokens, kRoutingWarps)},
+         RouteBackward{call, pointer<float>(gradients.weights), pointer<float>(gradients.losses),
+                       gradients.balance_loss, gradients.z_loss, real_tokens,
+                       pointer<float>(d_logits), Gpu::of(context).fault()});
 }
 
 void update_router_bias(Context& context, const Tensor& counts, float rate, const Tensor& bias,

@@ -7,10 +7,10 @@
 
 namespace turnout::cuda {
 
-const Exported<ForEach<MakeRandomStream>, ForEach<AddGateNoise>, SelectRoutes, CountGateLoads<int>,
-               CountGateLoads<Index>, FillPressure, ForEach<ListClaims>,
+const Exported<ForEach<MakeGenerator>, ForEach<AddRouterNoise>, SelectRoutes, CountExpertLoads<int>,
+               CountExpertLoads<Index>, FillAuxGradient, ForEach<ListClaims>,
                ForEach<ListClaimedExperts>, ForEach<DropPastCapacity>, WeighRoutes,
-               FinishGateReport, GateBackward, UpdateRouterBias>
-    gate_kernels;
+               FinishRoutingReport, RouteBackward, UpdateRouterBias>
+    routing_kernels;
 
 }  // namespace turnout::cuda

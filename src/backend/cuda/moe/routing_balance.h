@@ -9,7 +9,7 @@ namespace turnout::cuda {
 /// Counts the tokens that are not padding, and their routes to each expert, in each part of the
 /// tokens. A block takes a chunk of one part. All the outputs start at 0.
 template <class Counter>
-struct CountGateLoads {
+struct CountExpertLoads {
   static constexpr int kThreads = 256;
   static constexpr int kChunkTokens = kThreads;
   static constexpr int kSharedExperts = 1024;  // Further experts are counted in global memory.
@@ -63,7 +63,7 @@ struct CountGateLoads {
 
 /// aux_gradient = experts · share of the load / (real tokens · real parts), with a warp for each
 /// part. With no load, the shares are equal.
-struct FillPressure {
+struct FillAuxGradient {
   static constexpr int kThreads = simt::kWarp;
 
   const Index* counts;  // If null, `aux_gradient` itself holds the loads, as int.

@@ -9,16 +9,16 @@
 namespace turnout::cuda {
 
 struct ListClaims {
-  RoutingCall gate;
+  RoutingCall call;
   const float* scores;       // [tokens, top_k]
   const CounterRng* random;  // Null unless the drop policy is random.
   std::uint64_t* keys;
   std::uint32_t* routes;
 
   TURNOUT_DEVICE void operator()(Index route) const {
-    const int rank = static_cast<int>(route) % gate.top_k;
-    keys[route] = random != nullptr ? random->bits(gate.first_token * gate.top_k + route)
-                                    : claim_key(gate.options, scores + route - rank, rank);
+    const int rank = static_cast<int>(route) % call.top_k;
+    keys[route] = random != nullptr ? random->bits(call.first_token * call.top_k + route)
+                                    : claim_key(call.options, scores + route - rank, rank);
     routes[route] = static_cast<std::uint32_t>(route);
   }
 };
@@ -35,13 +35,13 @@ struct ListClaimedExperts {
 };
 
 struct DropPastCapacity {
-  RoutingCall gate;
+  RoutingCall call;
   const int* real_tokens;
   const std::uint32_t *keys, *routes;
 
   TURNOUT_DEVICE void operator()(Index i) const {
-    const Index capacity = capacity_of(gate.options, *real_tokens, gate.experts);
-    if (i >= capacity && keys[i - capacity] == keys[i]) gate.chosen[routes[i]] = -1;
+    const Index capacity = capacity_of(call.options, *real_tokens, call.experts);
+    if (i >= capacity && keys[i - capacity] == keys[i]) call.chosen[routes[i]] = -1;
   }
 };
 

@@ -4,14 +4,15 @@
 
 namespace turnout::cuda {
 
-const CounterRng* gate_stream(Context& context, const RoutingRng& draws, std::string_view purpose) {
+const CounterRng* router_generator(Context& context, const RoutingRng& draws,
+                                   std::string_view purpose) {
   const std::string name = draws.name_of(purpose);
-  MakeRandomStream make{.seed_tensor = pointer<Index>(draws.seed_tensor),
-                        .seed = draws.seed,
-                        .step = draws.step,
-                        .name = {},
-                        .length = name.size(),
-                        .out = take_workspace<CounterRng>(context, "router.stream", 1)};
+  MakeGenerator make{.seed_tensor = pointer<Index>(draws.seed_tensor),
+                     .seed = draws.seed,
+                     .step = draws.step,
+                     .name = {},
+                     .length = name.size(),
+                     .out = take_workspace<CounterRng>(context, "router.stream", 1)};
   expect(name.size() <= make.name.size());
   name.copy(make.name.data(), name.size());
   launch_each(context, 1, make);

@@ -8,7 +8,7 @@
 namespace turnout::cuda {
 
 /// Only a kernel can read a seed that is on the device, so one thread makes each generator there.
-struct MakeRandomStream {
+struct MakeGenerator {
   const Index* seed_tensor;  // If null, `seed` is used.
   std::uint64_t seed;
   Index step;
@@ -22,6 +22,7 @@ struct MakeRandomStream {
 };
 
 /// Makes the generator that `draws` has for `purpose`, in the device's workspace.
-const CounterRng* gate_stream(Context& context, const RoutingRng& draws, std::string_view purpose);
+const CounterRng* router_generator(Context& context, const RoutingRng& draws,
+                                   std::string_view purpose);
 
 }  // namespace turnout::cuda

@@ -12,10 +12,10 @@ namespace turnout::cuda {
 constexpr int kRoutingWarps = 8;
 
 /// exp(x), but as on the CPU, a result that would be subnormal is 0.
-TURNOUT_DEVICE float gate_exponential(float x) { return x < -87 ? 0 : expf(x); }
+TURNOUT_DEVICE float score_exponential(float x) { return x < -87 ? 0 : expf(x); }
 
 /// A sigmoid that is never 0, so that a token's scores have a sum to divide by.
-TURNOUT_DEVICE float gate_sigmoid(float x) { return 1 / (1 + expf(x < -80 ? 80 : -x)); }
+TURNOUT_DEVICE float score_sigmoid(float x) { return 1 / (1 + expf(x < -80 ? 80 : -x)); }
 
 /// The statistics that turn any logit of one row into its softmax.
 struct RowSoftmax {
@@ -26,14 +26,14 @@ struct RowSoftmax {
     for (int e = simt::lane(); e < count; e += simt::kWarp) top = fmaxf(top, logits[e]);
     top = reduce_warp(top, Maximum{});
     for (int e = simt::lane(); e < count; e += simt::kWarp) {
-      sum += gate_exponential(logits[e] - top);
+      sum += score_exponential(logits[e] - top);
     }
     sum = reduce_warp(sum, Sum{});
     return {top, 1 / sum, top + logf(sum)};
   }
 
   TURNOUT_DEVICE float operator()(float logit) const {
-    return gate_exponential(logit - largest) * inverse_sum;
+    return score_exponential(logit - largest) * inverse_sum;
   }
 };
 
@@ -44,13 +44,13 @@ struct RoutingScores {
   bool is_sigmoid;
 
   TURNOUT_DEVICE float operator[](Index expert) const {
-    return is_sigmoid ? gate_sigmoid(logits[expert]) : softmax(logits[expert]);
+    return is_sigmoid ? score_sigmoid(logits[expert]) : softmax(logits[expert]);
   }
 };
 
 /// One token's term of the balance loss: mean = Σ score · aux_gradient / total, where `total` is
 /// the sum of its scores.
-struct MeanPressure {
+struct BalanceTerm {
   float mean, total;
 };
 
@@ -86,12 +86,12 @@ struct RoutingCall {
     return {row, differs ? RowSoftmax::of(row, experts) : clean, is_sigmoid()};
   }
 
-  TURNOUT_DEVICE const float* pressure_on(Index token) const {
+  TURNOUT_DEVICE const float* aux_gradient_of(Index token) const {
     return aux_gradient + Index{static_cast<int>(token) / static_cast<int>(part_length)} * experts;
   }
 
-  TURNOUT_DEVICE MeanPressure mean_pressure(Index token, const RoutingScores& scores) const {
-    const float* row = pressure_on(token);
+  TURNOUT_DEVICE BalanceTerm balance_term(Index token, const RoutingScores& scores) const {
+    const float* row = aux_gradient_of(token);
     float along = 0, total = 0;
     for (int e = simt::lane(); e < experts; e += simt::kWarp) {
       const float score = scores[e];
@@ -115,7 +115,7 @@ struct RoutingCall {
   }
 };
 
-struct AddGateNoise {
+struct AddRouterNoise {
   const float* clean;
   float* noisy;
   const CounterRng* random;

@@ -86,7 +86,7 @@ struct SelectRoutes {
     }
   };
 
-  RoutingCall gate;
+  RoutingCall call;
   const Index* mask;
   const float* bias;
   const CounterRng* sampling;  // Null without Gumbel noise.
@@ -103,79 +103,79 @@ struct SelectRoutes {
       const Index first = Index{simt::block_x()} * kThreads + simt::thread();
       for (Index i = first; i < each.count; i += threads) each.data[i] = 0;
     }
-    gate.for_each_token(
+    call.for_each_token(
         [&](Index token) { mask != nullptr&& mask[token] == 0 ? leave_out(token) : route(token); });
   }
 
   TURNOUT_DEVICE void leave_out(Index token) const {
-    for (int place = simt::lane(); place < gate.top_k; place += simt::kWarp) {
-      const Index at = token * gate.top_k + place;
-      gate.chosen[at] = gate.selected[at] = -1;
+    for (int place = simt::lane(); place < call.top_k; place += simt::kWarp) {
+      const Index at = token * call.top_k + place;
+      call.chosen[at] = call.selected[at] = -1;
       weights[at] = 0;
       if (plain != nullptr) plain[at] = -1;
     }
   }
 
   TURNOUT_DEVICE void route(Index token) const {
-    const RowSoftmax clean = gate.clean_softmax(token);
-    const RoutingScores scores = gate.scores_of(token, clean);
+    const RowSoftmax clean = call.clean_softmax(token);
+    const RoutingScores scores = call.scores_of(token, clean);
     if (simt::lane() == 0) {
       softmaxes[token] = {scores.softmax.largest, scores.softmax.inverse_sum, clean.log_sum_exp};
     }
-    const Index first = token * gate.top_k;
-    if (plain != nullptr) select({scores.logits, gate.experts}, plain + first);
-    if (gate.options.force == RoutingOptions::Force::none) {
+    const Index first = token * call.top_k;
+    if (plain != nullptr) select({scores.logits, call.experts}, plain + first);
+    if (call.options.force == RoutingOptions::Force::none) {
       const Candidates candidates = list_candidates(scores);
-      select(candidates, gate.selected + first);
-      sample(token, scores, candidates, gate.selected + first);
+      select(candidates, call.selected + first);
+      sample(token, scores, candidates, call.selected + first);
     } else {
-      force(token, gate.selected + first);
+      force(token, call.selected + first);
     }
     // This barrier also keeps the next token from the scratch until every lane has done with it.
     simt::sync_warp();
-    for (int place = simt::lane(); place < gate.top_k; place += simt::kWarp) {
-      const Index expert = gate.selected[first + place];
-      gate.chosen[first + place] = expert;
+    for (int place = simt::lane(); place < call.top_k; place += simt::kWarp) {
+      const Index expert = call.selected[first + place];
+      call.chosen[first + place] = expert;
       weights[first + place] = scores[expert];
     }
   }
 
   TURNOUT_DEVICE void select(const Candidates& candidates, Index* experts) const {
-    select_best_keys(candidates.keys, candidates.count, gate.top_k, [&](int place, int position) {
+    select_best_keys(candidates.keys, candidates.count, call.top_k, [&](int place, int position) {
       if (simt::lane() == 0) experts[place] = candidates.expert(position);
     });
   }
 
   TURNOUT_DEVICE void force(Index token, Index* selected) const {
-    const bool spreads = gate.options.force == RoutingOptions::Force::balance;
-    const Index first = spreads ? (gate.first_token + token) * gate.top_k : 0;
-    for (int place = simt::lane(); place < gate.top_k; place += simt::kWarp) {
-      selected[place] = (first + place) % gate.experts;
+    const bool spreads = call.options.force == RoutingOptions::Force::balance;
+    const Index first = spreads ? (call.first_token + token) * call.top_k : 0;
+    for (int place = simt::lane(); place < call.top_k; place += simt::kWarp) {
+      selected[place] = (first + place) % call.experts;
     }
   }
 
   TURNOUT_DEVICE Candidates list_candidates(const RoutingScores& scores) const {
     // Logits are in the order of the scores, and differ even where those round to 0 or 1.
     const float* keys = scores.logits;
-    const Index row = RoutingCall::warp_in_grid() * gate.experts;
+    const Index row = RoutingCall::warp_in_grid() * call.experts;
     if (bias != nullptr) {
       float* biased = scratch.biased_keys + row;
-      for (int e = simt::lane(); e < gate.experts; e += simt::kWarp) {
+      for (int e = simt::lane(); e < call.experts; e += simt::kWarp) {
         biased[e] = scores[e] + bias[e];
       }
       simt::sync_warp();
       keys = biased;
     }
-    if (gate.options.top_groups == gate.options.groups) return {keys, gate.experts};
+    if (call.options.top_groups == call.options.groups) return {keys, call.experts};
 
     float* gathered = scratch.candidate_keys + row;
-    const bool groups_use_keys = gate.options.groups_score_logits || bias != nullptr;
+    const bool groups_use_keys = call.options.groups_score_logits || bias != nullptr;
     if (!groups_use_keys) {
-      for (int e = simt::lane(); e < gate.experts; e += simt::kWarp) gathered[e] = scores[e];
+      for (int e = simt::lane(); e < call.experts; e += simt::kWarp) gathered[e] = scores[e];
       simt::sync_warp();
     }
-    const int size = gate.experts / static_cast<int>(gate.options.groups);
-    const Candidates candidates{gathered, static_cast<int>(gate.options.top_groups) * size,
+    const int size = call.experts / static_cast<int>(call.options.groups);
+    const Candidates candidates{gathered, static_cast<int>(call.options.top_groups) * size,
                                 find_best_groups(groups_use_keys ? keys : gathered, size), size};
     for (int i = simt::lane(); i < candidates.count; i += simt::kWarp) {
       gathered[i] = keys[candidates.expert(i)];
@@ -186,14 +186,14 @@ struct SelectRoutes {
 
   /// Lists the best groups in rising order, so that ties between their experts go to the lower.
   TURNOUT_DEVICE const int* find_best_groups(const float* keys, int size) const {
-    const auto groups = static_cast<int>(gate.options.groups);
-    const auto wanted = static_cast<int>(gate.options.top_groups);
+    const auto groups = static_cast<int>(call.options.groups);
+    const auto wanted = static_cast<int>(call.options.top_groups);
     float* group_scores = scratch.group_scores + RoutingCall::warp_in_grid() * groups;
     int* best = scratch.best_groups + RoutingCall::warp_in_grid() * 2 * groups;
     for (int group = 0; group < groups; ++group) {
       const float* own = keys + group * size;
       float sum = 0;
-      select_best_keys(own, size, static_cast<int>(gate.options.group_best),
+      select_best_keys(own, size, static_cast<int>(call.options.group_best),
                        [&](int /*place*/, int position) { sum += own[position]; });
       if (simt::lane() == 0) group_scores[group] = sum;
     }
@@ -216,7 +216,7 @@ struct SelectRoutes {
   TURNOUT_DEVICE void sample(Index token, const RoutingScores& scores, const Candidates& candidates,
                              Index* selected) const {
     if (sampling == nullptr) return;
-    const bool is_second = gate.options.noise == RoutingOptions::Noise::gumbel_second;
+    const bool is_second = call.options.noise == RoutingOptions::Noise::gumbel_second;
     simt::sync_warp();
     const Index taken = is_second ? selected[0] : -1;
     double largest = 0;
@@ -224,7 +224,7 @@ struct SelectRoutes {
     for (int i = simt::lane(); i < candidates.count; i += simt::kWarp) {
       const int expert = candidates.expert(i);
       // Gumbel-max sampling: the key is exp(log(score) + Gumbel noise).
-      const double uniform = sampling->uniform((gate.first_token + token) * gate.experts + expert);
+      const double uniform = sampling->uniform((call.first_token + token) * call.experts + expert);
       const double key = scores[expert] / -std::log(uniform);
       if (expert != taken && key > largest) {
         largest = key;
@@ -235,7 +235,7 @@ struct SelectRoutes {
     const int winner = -reduce_warp(largest == overall ? -own : INT_MIN, LargerKey{});
     if (overall == 0 || simt::lane() != 0) return;
     Index moved = winner;
-    for (int place = is_second ? 1 : 0; place < gate.top_k; ++place) {
+    for (int place = is_second ? 1 : 0; place < call.top_k; ++place) {
       moved = std::exchange(selected[place], moved);
       if (moved == winner) break;
     }

@@ -19,20 +19,20 @@ struct WeighRoutes {
     double balance[kRoutingWarps], squares[kRoutingWarps];
   };
 
-  RoutingCall gate;
+  RoutingCall call;
   const RowSoftmax* softmaxes;
   float* weights;
   LossSums* block_sums;
 
   TURNOUT_DEVICE void operator()(Shared& shared) const {
     LossSums sums;
-    gate.for_each_token([&](Index token) {
-      if (gate.selected[token * gate.top_k] < 0) return;
+    call.for_each_token([&](Index token) {
+      if (call.selected[token * call.top_k] < 0) return;
       weigh(token);
-      const RoutingScores scores{gate.logits + token * gate.experts, softmaxes[token],
-                                 gate.is_sigmoid()};
+      const RoutingScores scores{call.logits + token * call.experts, softmaxes[token],
+                                 call.is_sigmoid()};
       const double log_sum_exp = scores.softmax.log_sum_exp;
-      sums.balance += gate.mean_pressure(token, scores).mean;
+      sums.balance += call.balance_term(token, scores).mean;
       sums.squares += log_sum_exp * log_sum_exp;
     });
     if (simt::lane() == 0) {
@@ -49,24 +49,24 @@ struct WeighRoutes {
   }
 
   TURNOUT_DEVICE void weigh(Index token) const {
-    float* row = weights + token * gate.top_k;
+    float* row = weights + token * call.top_k;
     float share = 0;
-    for (int place = simt::lane(); place < gate.top_k; place += simt::kWarp) {
-      if (gate.normalized_over(token)[place] >= 0) share += row[place];
+    for (int place = simt::lane(); place < call.top_k; place += simt::kWarp) {
+      if (call.normalized_over(token)[place] >= 0) share += row[place];
     }
-    const float divisor = gate.divisor_from(share);
-    for (int place = simt::lane(); place < gate.top_k; place += simt::kWarp) {
-      const bool is_kept = gate.chosen[token * gate.top_k + place] >= 0;
-      row[place] = is_kept ? row[place] / divisor * gate.options.scale : 0;
+    const float divisor = call.divisor_from(share);
+    for (int place = simt::lane(); place < call.top_k; place += simt::kWarp) {
+      const bool is_kept = call.chosen[token * call.top_k + place] >= 0;
+      row[place] = is_kept ? row[place] / divisor * call.options.scale : 0;
     }
   }
 };
 
 /// Adds up the blocks' losses and counts the dropped routes. It runs as one warp.
-struct FinishGateReport {
+struct FinishRoutingReport {
   static constexpr int kThreads = simt::kWarp;
 
-  RoutingCall gate;
+  RoutingCall call;
   const LossSums* block_sums;
   int blocks;
   const int* real_tokens;
@@ -81,9 +81,9 @@ struct FinishGateReport {
       sums.squares += block_sums[block].squares;
     }
     sums = {reduce_warp(sums.balance, Sum{}), reduce_warp(sums.squares, Sum{})};
-    const Index capacity = capacity_of(gate.options, *real_tokens, gate.experts);
+    const Index capacity = capacity_of(call.options, *real_tokens, call.experts);
     Index excess = 0;
-    for (int e = simt::lane(); e < gate.experts; e += simt::kWarp) {
+    for (int e = simt::lane(); e < call.experts; e += simt::kWarp) {
       if (counts[e] > capacity) excess += counts[e] - capacity;
     }
     excess = reduce_warp(excess, Sum{});
@@ -96,10 +96,10 @@ struct FinishGateReport {
 
 /// The kernel of `route_backward`, whose declaration gives the formula and defines u. One pass
 /// writes the terms that every expert has, and a second adds those of the routes.
-struct GateBackward {
+struct RouteBackward {
   static constexpr int kThreads = kRoutingWarps * simt::kWarp;
 
-  RoutingCall gate;
+  RoutingCall call;
   const float* d_weights;
   const float* d_losses;  // If null, `d_balance_loss` and `d_z_loss` are used.
   float d_balance_loss, d_z_loss;
@@ -108,53 +108,53 @@ struct GateBackward {
   FaultFlag fault;
 
   TURNOUT_DEVICE void operator()() const {
-    gate.for_each_token([&](Index token) {
-      float* out = d_logits + token * gate.experts;
-      for (int place = simt::lane(); place < gate.top_k; place += simt::kWarp) {
-        check(gate.chosen[token * gate.top_k + place]);
-        check(gate.selected[token * gate.top_k + place]);
+    call.for_each_token([&](Index token) {
+      float* out = d_logits + token * call.experts;
+      for (int place = simt::lane(); place < call.top_k; place += simt::kWarp) {
+        check(call.chosen[token * call.top_k + place]);
+        check(call.selected[token * call.top_k + place]);
       }
-      if (gate.selected[token * gate.top_k] >= 0) return differentiate(token, out);
-      for (int e = simt::lane(); e < gate.experts; e += simt::kWarp) out[e] = 0;
+      if (call.selected[token * call.top_k] >= 0) return differentiate(token, out);
+      for (int e = simt::lane(); e < call.experts; e += simt::kWarp) out[e] = 0;
     });
   }
 
-  TURNOUT_DEVICE bool exists(Index expert) const { return expert >= 0 && expert < gate.experts; }
+  TURNOUT_DEVICE bool exists(Index expert) const { return expert >= 0 && expert < call.experts; }
 
   TURNOUT_DEVICE void check(Index expert) const {
     if (expert != -1 && !exists(expert)) fault.raise(FaultFlag::kExpert, expert);
   }
 
   TURNOUT_DEVICE void differentiate(Index token, float* out) const {
-    const RowSoftmax clean = gate.clean_softmax(token);
-    const RoutingScores scores = gate.scores_of(token, clean);
-    const Index first = token * gate.top_k;
-    const Index* over = gate.normalized_over(token);
+    const RowSoftmax clean = call.clean_softmax(token);
+    const RoutingScores scores = call.scores_of(token, clean);
+    const Index first = token * call.top_k;
+    const Index* over = call.normalized_over(token);
     float share = 0;
-    for (int place = simt::lane(); place < gate.top_k; place += simt::kWarp) {
+    for (int place = simt::lane(); place < call.top_k; place += simt::kWarp) {
       if (exists(over[place])) share += scores[over[place]];
     }
-    const float divisor = gate.divisor_from(share);
+    const float divisor = call.divisor_from(share);
     const auto u_of = [&](int place) {
-      const Index expert = gate.chosen[first + place];
+      const Index expert = call.chosen[first + place];
       if (!exists(expert)) return 0.0F;
-      return scores[expert] / divisor * gate.options.scale * d_weights[first + place];
+      return scores[expert] / divisor * call.options.scale * d_weights[first + place];
     };
     float along = 0;
-    for (int place = simt::lane(); place < gate.top_k; place += simt::kWarp) along += u_of(place);
+    for (int place = simt::lane(); place < call.top_k; place += simt::kWarp) along += u_of(place);
     along = reduce_warp(along, Sum{});
 
     // Dividing by the routes' own sum takes Σu out of them, and leaves none for the softmax.
-    const bool is_divided = gate.options.normalize && divisor > gate.options.least_divisor;
+    const bool is_divided = call.options.normalize && divisor > call.options.least_divisor;
     write_every_expert(token, scores, clean, is_divided ? 0 : along, out);
     simt::sync_warp();
-    for (int place = simt::lane(); place < gate.top_k; place += simt::kWarp) {
-      const Index expert = gate.selected[first + place];
+    for (int place = simt::lane(); place < call.top_k; place += simt::kWarp) {
+      const Index expert = call.selected[first + place];
       if (!exists(expert)) continue;
       const float score = scores[expert];
       const float u =
           u_of(place) - (is_divided && exists(over[place]) ? score / divisor * along : 0);
-      out[expert] += gate.is_sigmoid() ? u * (1 - score) : u;
+      out[expert] += call.is_sigmoid() ? u * (1 - score) : u;
     }
   }
 
@@ -164,14 +164,14 @@ struct GateBackward {
     const float d_z = d_losses != nullptr ? d_losses[kZLoss] : d_z_loss;
     const float z_factor =
         d_z == 0 ? 0 : 2 * d_z * clean.log_sum_exp / static_cast<float>(*real_tokens);
-    const float* aux_gradient = gate.pressure_on(token);
-    const float* clean_logits = gate.clean_logits + token * gate.experts;
-    const MeanPressure balance = gate.mean_pressure(token, scores);
+    const float* aux_gradient = call.aux_gradient_of(token);
+    const float* clean_logits = call.clean_logits + token * call.experts;
+    const BalanceTerm balance = call.balance_term(token, scores);
     const float inverse_total = 1 / balance.total;
-    for (int e = simt::lane(); e < gate.experts; e += simt::kWarp) {
+    for (int e = simt::lane(); e < call.experts; e += simt::kWarp) {
       const float score = scores[e];
       const float u = d_balance * (score * inverse_total) * (aux_gradient[e] - balance.mean);
-      const float gradient = gate.is_sigmoid() ? u * (1 - score) : u - score * along;
+      const float gradient = call.is_sigmoid() ? u * (1 - score) : u - score * along;
       out[e] = d_z == 0 ? gradient : gradient + z_factor * clean(clean_logits[e]);
     }
   }

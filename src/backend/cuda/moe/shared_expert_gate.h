@@ -81,7 +81,9 @@ struct SumResidualBias {
 struct GateShared {
   float* logits;
 
-  TURNOUT_DEVICE void operator()(Index token) const { logits[token] = gate_sigmoid(logits[token]); }
+  TURNOUT_DEVICE void operator()(Index token) const {
+    logits[token] = score_sigmoid(logits[token]);
+  }
 };
 
 struct GateSharedBackward {

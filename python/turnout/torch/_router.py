@@ -1,4 +1,4 @@
-"""The gate as a pair of operators, forward and backward."""
+"""The router as a pair of operators, forward and backward."""
 
 import atexit
 import functools
@@ -16,8 +16,8 @@ from turnout.torch._handoff import lend_dense, lend_output, lend_seed
 _OPTIONS = "str settings, SymInt top_k, bool training, SymInt length, Tensor? seed"
 
 # A router holds only its options. They are cached, since parsing takes a third of a small call.
-_gate_of = functools.lru_cache(maxsize=256)(_core.Gate)
-atexit.register(_gate_of.cache_clear)  # Otherwise nanobind reports them as leaked.
+_router_of = functools.lru_cache(maxsize=256)(_core.Router)
+atexit.register(_router_of.cache_clear)  # Otherwise nanobind reports them as leaked.
 
 
 def settings_text(options: Mapping[str, object]) -> str:
@@ -36,23 +36,23 @@ def _text(value: object) -> str:
     return f"{value}"
 
 
-def checked_gate(
+def checked_router(
     settings: str, experts: int, top_k: int, has_bias: bool, training: bool
-) -> _core.Gate:
-    gate = _gate_of(settings, experts, top_k, has_bias, training)
-    if gate.has_constant_weights and training:
+) -> _core.Router:
+    router = _router_of(settings, experts, top_k, has_bias, training)
+    if router.has_constant_weights and training:
         warnings.warn(
             "with a top_k of 1 and normalize, every route weight is the same, so only the "
             "auxiliary losses train the router",
             stacklevel=1,
         )
-    return gate
+    return router
 
 
 def _empty_results(
     logits: Tensor, settings: str, top_k: int, training: bool, length: int, *_: Tensor | None
 ) -> tuple[Tensor, ...]:
-    """weights, losses, chosen, counts, dropped; then selected and aux_gradient, for the way back."""
+    """weights, losses, chosen, counts, dropped; then selected and aux_gradient, for backward."""
     tokens, experts = logits.shape
     parts = torch.sym_max((tokens + length - 1) // length, 1)
 
@@ -81,7 +81,7 @@ def _forward(
     bias: Tensor | None,
     previous_counts: Tensor | None,
 ) -> tuple[Tensor, ...]:
-    gate = checked_gate(settings, logits.shape[1], top_k, bias is not None, training)
+    router = checked_router(settings, logits.shape[1], top_k, bias is not None, training)
     results = _empty_results(logits, settings, top_k, training, length)
     names = ("weights", "losses", "chosen", "counts", "dropped", "selected", "aux_gradient")
     tensors = {name: lend_output(result) for name, result in zip(names, results, strict=True)}
@@ -94,7 +94,7 @@ def _forward(
         if tensor is not None:
             tensors[name] = lend_dense(tensor, dtype)
     with place_of(logits) as place:
-        gate.forward(place, tensors | {"seed": lend_seed(seed)}, length)
+        router.forward(place, tensors | {"seed": lend_seed(seed)}, length)
     _, _, _, counts, dropped, *_ = results
     if not on_gpu(logits) and 0 < dropped == counts.sum():  # On a GPU this test would synchronise.
         warnings.warn(
@@ -131,9 +131,9 @@ def _backward(
         "seed": lend_seed(seed),
         "d_logits": lend_output(d_logits),
     }
-    gate = _gate_of(settings, logits.shape[1], top_k, False, training)
+    router = _router_of(settings, logits.shape[1], top_k, False, training)
     with place_of(logits) as place:
-        gate.backward(place, tensors, length)
+        router.backward(place, tensors, length)
     return d_logits
 
 
@@ -148,25 +148,25 @@ def _differentiate(
     ctx: Any, d_weights: Tensor, d_losses: Tensor, *_: Tensor
 ) -> tuple[Tensor | None, ...]:
     logits, *saved = ctx.saved_tensors
-    d_logits = _gate_backward(logits, *ctx.options, *saved, d_weights, d_losses)
+    d_logits = _route_backward(logits, *ctx.options, *saved, d_weights, d_losses)
     return d_logits, *[None] * (len(ctx.needs_input_grad) - 1)
 
 
-gate_forward = torch.library.custom_op(
+route_forward = torch.library.custom_op(
     "turnout::route",
     _forward,
     mutates_args=(),
     schema=f"(Tensor logits, {_OPTIONS}, Tensor? mask, Tensor? bias, Tensor? previous_counts)"
     " -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
 )
-gate_forward.register_fake(_empty_results)
-gate_forward.register_autograd(_differentiate, setup_context=_save)
+route_forward.register_fake(_empty_results)
+route_forward.register_autograd(_differentiate, setup_context=_save)
 
-_gate_backward = torch.library.custom_op(
+_route_backward = torch.library.custom_op(
     "turnout::route_backward",
     _backward,
     mutates_args=(),
     schema=f"(Tensor logits, {_OPTIONS}, Tensor chosen, Tensor selected, Tensor aux_gradient,"
     " Tensor d_weights, Tensor d_losses) -> Tensor",
 )
-_gate_backward.register_fake(empty_floats)
+_route_backward.register_fake(empty_floats)

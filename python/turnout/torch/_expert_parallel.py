@@ -1,4 +1,4 @@
-"""Experts that are shared out over a process group."""
+"""Expert parallelism: experts that are sharded over a process group."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,8 +10,8 @@ from turnout.torch._arguments import as_rows, under_autocast
 from turnout.torch._device import add_rows, pick_rows
 
 
-class Spread:
-    """Each process has a run of the experts, and tokens travel to them."""
+class ExpertParallel:
+    """Each process has a consecutive range of the experts, and tokens reach them by all-to-all."""
 
     def __init__(self, experts: int, group: Any) -> None:
         if not isinstance(group, distributed.ProcessGroup):
@@ -37,14 +37,17 @@ class Spread:
             self._meshes[kind] = distributed.DeviceMesh.from_group(self.group, kind)
         return self._meshes[kind]
 
-    def __deepcopy__(self, _memo: object) -> "Spread":
+    def __deepcopy__(self, _memo: object) -> "ExpertParallel":
         return self  # A copy of a model shares the process group.
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def through(
         self, own_experts: Callable[..., Tensor], x: Tensor, chosen: Tensor, weights: Tensor
     ) -> Tensor:
-        """A token goes to a process once, and returns as the weighted sum of its experts there."""
+        """Dispatch, the local experts, and combine.
+
+        A token goes to a process once, and returns as the weighted sum of its experts there.
+        """
         rows, chosen, weights = (as_rows(t) for t in (under_autocast(x), chosen, weights))
         # Row 0 takes the routes that go nowhere.
         visits = chosen.new_zeros(self.ranks + 1, len(rows), dtype=torch.bool)
@@ -57,9 +60,9 @@ class Spread:
         local = _all_to_all(chosen[tokens], self.group, *sizes) - self.own.start
         local = local.where((local >= 0) & (local < len(self.own)), -1)
         packed = (pick_rows(each, tokens) for each in (rows, weights))
-        arrived, arrived_weights = _Exchange.apply(self.group, *sizes, *packed)
+        arrived, arrived_weights = _AllToAll.apply(self.group, *sizes, *packed)
         out = own_experts(arrived, local, arrived_weights)
-        [returned] = _Exchange.apply(self.group, *reversed(sizes), out)
+        [returned] = _AllToAll.apply(self.group, *reversed(sizes), out)
         wide = torch.promote_types(out.dtype, torch.float32)
         total = add_rows(rows.new_zeros(rows.shape, dtype=wide), tokens, returned.to(wide))
         return total.to(out.dtype).view(x.shape)
@@ -71,16 +74,19 @@ def _all_to_all(rows: Tensor, group: Any, sending: list[int], arriving: list[int
     return arrived
 
 
-class _Exchange(torch.autograd.Function):  # type: ignore[misc]
-    """One node for all the tensors, so that every process sends their gradients in one order."""
+class _AllToAll(torch.autograd.Function):  # type: ignore[misc]
+    """A differentiable all-to-all.
+
+    It is one node for all the tensors, so that every process sends their gradients in one order.
+    """
 
     @staticmethod
     def forward(
         ctx: Any, group: Any, sending: list[int], arriving: list[int], *tensors: Tensor
     ) -> tuple[Tensor, ...]:
-        ctx.way_back = group, arriving, sending
+        ctx.reversed_exchange = group, arriving, sending
         return tuple(_all_to_all(rows, group, sending, arriving) for rows in tensors)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, None, *_Exchange.apply(*ctx.way_back, *gradients)
+        return None, None, None, *_AllToAll.apply(*ctx.reversed_exchange, *gradients)
