@@ -103,7 +103,7 @@ void run_on_stream(const GpuRequest& request, void* stream, FunctionRef<void*(In
                    FunctionRef<void(Context&)> work) {
   const auto gpu = std::make_shared<cuda::Gpu>(cuda::open_driver(request.kind),
                                                with_plain_kernels_of_environment(request), stream);
-  gpu->report_faults();
+  gpu->report_errors();
   Context measuring(gpu, 1, Mode::dry_run), context(gpu, 1);
   work(measuring);
   const Index bytes = measuring.workspace().peak_bytes(), boundary = gpu->memory().traits.alignment;
@@ -112,8 +112,8 @@ void run_on_stream(const GpuRequest& request, void* stream, FunctionRef<void*(In
   work(context);
 }
 
-void report_gpu_faults(const GpuRequest& request) {
-  cuda::Gpu(cuda::open_driver(request.kind), request, nullptr).report_faults();
+void report_gpu_errors(const GpuRequest& request) {
+  cuda::Gpu(cuda::open_driver(request.kind), request, nullptr).report_errors();
 }
 
 }  // namespace turnout

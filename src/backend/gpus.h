@@ -74,6 +74,6 @@ Context nominal_gpu_context(const GpuRequest& request);
 void run_on_stream(const GpuRequest& request, void* stream,
                    FunctionRef<void*(Index bytes)> allocate, FunctionRef<void(Context&)> work);
 /// Throws an InputError if a kernel has met a bad id or offset. It does not wait.
-void report_gpu_faults(const GpuRequest& request);
+void report_gpu_errors(const GpuRequest& request);
 
 }  // namespace turnout

@@ -47,14 +47,14 @@ struct KernelTiming {
 KernelTiming time_kernel_case(Context& gpu, const KernelUse& use, std::string_view name,
                               Index tokens);
 
-struct GpuCeilings {
+struct GpuPeaks {
   double flops_per_second = 0;
   double bytes_per_second = 0;  // Both reads and writes count.
 };
 
 /// Measures the peak FLOP/s with a GEMM of [side, side] matrices, and the peak bandwidth with a
 /// copy of f32 [2 · side, side].
-GpuCeilings measure_gpu_ceilings(Context& gpu, DType precision, Index side);
+GpuPeaks measure_gpu_peaks(Context& gpu, DType precision, Index side);
 
 /// Whether an illegal access has stopped the GPU. CUDA then fails every call until the process
 /// ends.

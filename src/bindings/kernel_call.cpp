@@ -41,7 +41,7 @@ void run_on_cpu(int threads, FunctionRef<void(Context&)> work) {
   if (context->workspace().peak_bytes() > kMostKeptWorkspace) context.reset();
 }
 
-void report_faults(nb::handle place) { report_gpu_faults(request_of(place)); }
+void report_errors(nb::handle place) { report_gpu_errors(request_of(place)); }
 
 }  // namespace
 
@@ -80,6 +80,6 @@ void KernelCall::run_there(FunctionRef<void(Context&)> work) const {
       work);
 }
 
-void bind_devices(nb::module_& module) { module.def("report_faults", report_faults); }
+void bind_devices(nb::module_& module) { module.def("report_errors", report_errors); }
 
 }  // namespace turnout::bindings

@@ -136,11 +136,11 @@ void time_layer(const LayerShape& shape, const BenchRequest& request) {
   Context context = cpu_context(static_cast<int>(request.threads));
   TimedLayer layer(context, shape, request);
   layer.run();
-  double ceiling = measure_ceiling(context, request.precision);
+  double peak = measure_ceiling(context, request.precision);
   std::vector<PassTimes> runs;
   for (const double start = now(); runs.size() < 5 || now() - start < 1;)
     runs.push_back(layer.run());
-  ceiling = std::max(ceiling, measure_ceiling(context, request.precision));
+  peak = std::max(peak, measure_ceiling(context, request.precision));
   std::ranges::sort(runs, {}, total_of);
   const PassTimes& median = runs[runs.size() / 2];
 
@@ -149,8 +149,8 @@ void time_layer(const LayerShape& shape, const BenchRequest& request) {
   const double rate = 3 * in_a_pass / total_of(median);
   fmt::print("{:24} {:9.2f} {:8.0f} {:10.0f} {:11.0f} {:6.0f}", shape.name, 1e3 * total_of(median),
              in_a_pass / median[0], in_a_pass / median[1], in_a_pass / median[2], rate);
-  fmt::print(" {}\n", ceiling > 0 ? fmt::format("{:8.0f} {:5.0f}%", ceiling, 100 * rate / ceiling)
-                                  : "not known for this kernel");
+  fmt::print(" {}\n", peak > 0 ? fmt::format("{:8.0f} {:5.0f}%", peak, 100 * rate / peak)
+                               : "not known for this kernel");
   std::fflush(stdout);
 }
 

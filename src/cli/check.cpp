@@ -72,10 +72,10 @@ Context open_gpu(const DeviceSetting& device, bool is_fast) {
 }
 
 // The peak is measured with cuBLASLt, even where the cases take the fallback GEMM.
-GpuCeilings ceilings_for(const CheckRequest& request) {
+GpuPeaks peaks_for(const CheckRequest& request) {
   Context gpu = open_gpu(request.device, true);
-  return measure_gpu_ceilings(gpu, request.precision,
-                              request.device.gpu == GpuKind::emulator ? 128 : 8192);
+  return measure_gpu_peaks(gpu, request.precision,
+                           request.device.gpu == GpuKind::emulator ? 128 : 8192);
 }
 
 // Each line is flushed at once, so that a crash or a hang shows which case it was in.
@@ -85,29 +85,27 @@ void print_line(const CheckRequest& request, const Json& fields, const std::stri
   std::fflush(stdout);
 }
 
-void print_heading(const CheckRequest& request, const std::string& device,
-                   const GpuCeilings& ceilings) {
+void print_heading(const CheckRequest& request, const std::string& device, const GpuPeaks& peaks) {
   Json fields{{"device", device}};
   std::string text =
       fmt::format("{} in {} on {}", request.shape, name_of(request.precision), device);
   if (request.times) {
-    fields.update({{"ceiling_tflops", 1e-12 * ceilings.flops_per_second},
-                   {"ceiling_gb_per_s", 1e-9 * ceilings.bytes_per_second}});
+    fields.update({{"ceiling_tflops", 1e-12 * peaks.flops_per_second},
+                   {"ceiling_gb_per_s", 1e-9 * peaks.bytes_per_second}});
     text += fmt::format(
         ", {} tokens\nA large product reaches {:.4g} TFLOP/s, and a large copy {:.4g} GB/s\n"
         "{:42} {:>9} {:>8} {:>7} {:>11} {:>6}",
-        request.tokens, 1e-12 * ceilings.flops_per_second, 1e-9 * ceilings.bytes_per_second, "case",
-        "ms", "TFLOP/s", "GB/s", "roofline ms", "share");
+        request.tokens, 1e-12 * peaks.flops_per_second, 1e-9 * peaks.bytes_per_second, "case", "ms",
+        "TFLOP/s", "GB/s", "roofline ms", "share");
   }
   print_line(request, fields, text);
 }
 
 // The roofline is the time of the arithmetic or of the memory traffic, whichever is longer.
 void print_timing(const CheckRequest& request, const std::string& name, const KernelTiming& timing,
-                  const GpuCeilings& ceilings) {
+                  const GpuPeaks& peaks) {
   const auto [seconds, flops, bytes] = timing;
-  const double roofline =
-      std::max(flops / ceilings.flops_per_second, bytes / ceilings.bytes_per_second);
+  const double roofline = std::max(flops / peaks.flops_per_second, bytes / peaks.bytes_per_second);
   const double tflops = 1e-12 * flops / seconds, gigabytes = 1e-9 * bytes / seconds;
   print_line(request,
              {{"case", name},
@@ -121,10 +119,10 @@ void print_timing(const CheckRequest& request, const std::string& name, const Ke
 
 // Prints the result of a case that succeeds. Otherwise it returns what went wrong.
 std::optional<std::string> run_case(Context& gpu, const CheckRequest& request,
-                                    const std::string& name, const GpuCeilings& ceilings) try {
+                                    const std::string& name, const GpuPeaks& peaks) try {
   const KernelUse use = use_for(request);
   if (request.times) {
-    print_timing(request, name, time_kernel_case(gpu, use, name, request.tokens), ceilings);
+    print_timing(request, name, time_kernel_case(gpu, use, name, request.tokens), peaks);
     return {};
   }
   const std::optional<std::string> failure = check_kernel_case(gpu, use, name);
@@ -149,16 +147,16 @@ void check_kernels_on_gpu(const CheckRequest& request) {
     for (const std::string& name : names) print_line(request, {{"case", name}}, name);
     return;
   }
-  const GpuCeilings ceilings = request.times ? ceilings_for(request) : GpuCeilings{};
+  const GpuPeaks peaks = request.times ? peaks_for(request) : GpuPeaks{};
   // As in a run, f32 takes only the fallback kernels.
   Context gpu = open_gpu(request.device, request.precision == DType::bf16);
-  print_heading(request, gpu.backend().description(0), ceilings);
+  print_heading(request, gpu.backend().description(0), peaks);
 
   std::vector<std::string> failed;
   std::size_t done = 0;
   while (done < names.size() && (failed.empty() || !is_gpu_stopped(gpu))) {
     const std::string& name = names[done++];
-    const std::optional<std::string> failure = run_case(gpu, request, name, ceilings);
+    const std::optional<std::string> failure = run_case(gpu, request, name, peaks);
     if (!failure) continue;
     failed.push_back(name);
     print_line(request, {{"case", name}, {"failure", *failure}},

@@ -99,14 +99,14 @@ Pending Communicator::start(const Exchange& exchange) {
   const auto is_remote = [&](const Message& message) { return message.peer != rank_; };
   const bool sends = std::ranges::any_of(exchange.sends, is_remote);
   if (is_on_device || sends || std::ranges::any_of(exchange.receives, is_remote)) {
-    const std::string_view lane = sends ? kChannelNames[static_cast<int>(exchange.channel)] : "";
+    const std::string_view track = sends ? kChannelNames[static_cast<int>(exchange.channel)] : "";
     pending.communicator_ = this;
-    pending.flight_ = std::make_shared<Flight>(Flight{exchange.name, lane, now()});
+    pending.flight_ = std::make_shared<Flight>(Flight{exchange.name, track, now()});
   }
   for (const Message& send : exchange.sends) bytes_sent_ += is_remote(send) ? send.data.bytes() : 0;
   if (is_on_device) {
     expect(device_link != nullptr);
-    pending.flight_->finish = device_link->start(exchange, pending.flight_->lane);
+    pending.flight_->finish = device_link->start(exchange, pending.flight_->track);
     return pending;
   }
   if (pending.flight_) start_on_host(exchange, pending.flight_);
@@ -163,8 +163,8 @@ void Communicator::poll() {
       if (!flight->transfers[flight->finished].second->is_done()) return false;
       active_at_ = now();
     }
-    if (timeline_ && !flight->lane.empty()) {
-      timeline_->add(flight->lane, flight->name, flight->started_at);
+    if (timeline_ && !flight->track.empty()) {
+      timeline_->add(flight->track, flight->name, flight->started_at);
     }
     return true;
   });

@@ -90,7 +90,7 @@ class Communicator {
  private:
   struct Flight {
     std::string name;
-    std::string_view lane;  // The timeline's track, or empty if the exchange only receives.
+    std::string_view track;  // The timeline's track, or empty if the exchange only receives.
     double started_at;
     /// Each transfer, with its peer's rank.
     std::vector<std::pair<Index, std::unique_ptr<Transfer>>> transfers{};

@@ -18,10 +18,10 @@ DeviceLink::DeviceLink(Communicator& comm, Backend& backend, const ChannelPeers&
                      backend.memory().traits.device);
   for (const auto& [channel, ranks] : peers) {
     if (!any_over_ranks(comm, !ranks.empty(), "connecting GPUs")) continue;
-    lanes_[channel] = {backend.new_stream(), join(access)};
+    connections_[channel] = {backend.new_stream(), join(access)};
   }
   watchdog_ = std::jthread([this](const std::stop_token& stop) { watch(stop); });
-  for (const auto& [channel, lane] : lanes_) {
+  for (const auto& [channel, connection] : connections_) {
     Exchange greeting{"connecting GPUs", channel};
     for (const Index peer : peers.at(channel)) {
       greeting.sends.push_back({peer, words[comm.ranks()]});
@@ -38,7 +38,8 @@ DeviceLink::~DeviceLink() {
   comm_.device_link = nullptr;
   try {
     if (std::uncaught_exceptions() > 0) abort();
-    for (const auto& [channel, lane] : lanes_) lane.stream->record(Timing::off)->wait();
+    for (const auto& [channel, connection] : connections_)
+      connection.stream->record(Timing::off)->wait();
   } catch (const std::exception&) {
     abort();
   }
@@ -57,8 +58,8 @@ std::unique_ptr<PeerGroup> DeviceLink::join(PeerAccess access) {
 }
 
 // NCCL has no strides, so a strided message travels as a contiguous copy.
-void DeviceLink::transfer(const Exchange& exchange, Lane& lane) const {
-  Stream& stream = *lane.stream;
+void DeviceLink::transfer(const Exchange& exchange, Connection& connection) const {
+  Stream& stream = *connection.stream;
   Index staged = 0;
   const auto contiguous = [&](const Tensor& data) {
     if (data.is_contiguous()) return data;
@@ -77,7 +78,7 @@ void DeviceLink::transfer(const Exchange& exchange, Lane& lane) const {
   for (const Message& receive : exchange.receives) {
     if (is_remote(receive)) receives.push_back({receive.peer, contiguous(receive.data)});
   }
-  if (!sends.empty() || !receives.empty()) lane.group->exchange(sends, receives, stream);
+  if (!sends.empty() || !receives.empty()) connection.group->exchange(sends, receives, stream);
   for (auto arrived = receives.begin(); const Message& receive : exchange.receives) {
     if (is_remote(receive)) stream.copy(arrived++->data, receive.data);
   }
@@ -85,17 +86,17 @@ void DeviceLink::transfer(const Exchange& exchange, Lane& lane) const {
                             [&](const Tensor& from, const Tensor& to) { stream.copy(from, to); });
 }
 
-std::function<void()> DeviceLink::start(const Exchange& exchange, std::string_view timeline_lane) {
-  Lane& lane = lanes_.at(exchange.channel);
-  Timeline* timeline = timeline_lane.empty() ? nullptr : comm_.timeline();
+std::function<void()> DeviceLink::start(const Exchange& exchange, std::string_view timeline_track) {
+  Connection& connection = connections_.at(exchange.channel);
+  Timeline* timeline = timeline_track.empty() ? nullptr : comm_.timeline();
   const Timing timing = timeline != nullptr ? Timing::on : Timing::off;
-  lane.stream->wait(*backend_.stream().record(Timing::off));
-  const auto began = timeline != nullptr ? lane.stream->record(timing) : nullptr;
-  transfer(exchange, lane);
+  connection.stream->wait(*backend_.stream().record(Timing::off));
+  const auto began = timeline != nullptr ? connection.stream->record(timing) : nullptr;
+  transfer(exchange, connection);
   const auto& [from, to] = exchange.readback;
-  if (from) lane.stream->copy(from, to);
-  const auto done = lane.stream->record(timing);
-  if (timeline != nullptr) timeline->add(timeline_lane, exchange.name, began, done);
+  if (from) connection.stream->copy(from, to);
+  const auto done = connection.stream->record(timing);
+  if (timeline != nullptr) timeline->add(timeline_track, exchange.name, began, done);
   {
     const std::scoped_lock lock(mutex_);
     posted_.push_back({exchange.name, now(), done});
@@ -108,7 +109,7 @@ std::function<void()> DeviceLink::start(const Exchange& exchange, std::string_vi
 
 void DeviceLink::check() {
   comm_.check();
-  for (const auto& [channel, lane] : lanes_) lane.group->check();
+  for (const auto& [channel, connection] : connections_) connection.group->check();
   const std::scoped_lock lock(mutex_);
   while (!posted_.empty() && posted_.front().done->is_done()) posted_.pop_front();
   if (posted_.empty() || now() - posted_.front().posted_at <= comm_.timeout()) return;
@@ -136,7 +137,7 @@ void DeviceLink::watch(const std::stop_token& stop) {
 }
 
 void DeviceLink::abort() {
-  for (const auto& [channel, lane] : lanes_) lane.group->abort();
+  for (const auto& [channel, connection] : connections_) connection.group->abort();
 }
 
 }  // namespace turnout

@@ -36,10 +36,10 @@ class DeviceLink {
 
   /// Queues the exchange after the kernels that are queued so far. Calling the result makes later
   /// kernels wait for the exchange, and the host too if it has a readback.
-  std::function<void()> start(const Exchange& exchange, std::string_view timeline_lane);
+  std::function<void()> start(const Exchange& exchange, std::string_view timeline_track);
 
  private:
-  struct Lane {
+  struct Connection {
     std::unique_ptr<Stream> stream;
     std::unique_ptr<PeerGroup> group;
   };
@@ -51,7 +51,7 @@ class DeviceLink {
   };
 
   std::unique_ptr<PeerGroup> join(PeerAccess access);
-  void transfer(const Exchange& exchange, Lane& lane) const;
+  void transfer(const Exchange& exchange, Connection& connection) const;
   void watch(const std::stop_token& stop);
   void check();
   void abort();
@@ -59,7 +59,7 @@ class DeviceLink {
   Communicator& comm_;
   Backend& backend_;
   std::shared_ptr<std::byte> greetings_;
-  std::map<Channel, Lane> lanes_;
+  std::map<Channel, Connection> connections_;
   std::mutex mutex_;  // Guards `posted_`.
   std::deque<Posted> posted_;
   std::jthread watchdog_;

@@ -14,7 +14,7 @@ namespace turnout {
 class Timeline {
  public:
   struct Span {
-    std::string_view lane;
+    std::string_view track;
     std::string name;
     double start, end;
   };
@@ -22,15 +22,15 @@ class Timeline {
   using Mark = std::shared_ptr<Event>;
 
   /// Adds a span that ends now. `track` must be a string literal.
-  void add(std::string_view lane, std::string name, double start) {
+  void add(std::string_view track, std::string name, double start) {
     const std::scoped_lock lock(mutex_);
-    entries_.push_back({{lane, std::move(name), start, now()}});
+    entries_.push_back({{track, std::move(name), start, now()}});
   }
 
   /// Adds a span between two timed events.
-  void add(std::string_view lane, std::string name, Mark start, Mark end) {
+  void add(std::string_view track, std::string name, Mark start, Mark end) {
     const std::scoped_lock lock(mutex_);
-    entries_.push_back({{lane, std::move(name), 0, 0}, std::move(start), std::move(end)});
+    entries_.push_back({{track, std::move(name), 0, 0}, std::move(start), std::move(end)});
   }
 
   /// Returns the spans and clears them, after waiting for their events.
@@ -40,7 +40,7 @@ class Timeline {
     lock.unlock();
     std::vector<Span> spans;
     for (auto& [span, start, end] : entries) {
-      if (start) span = {span.lane, span.name, start->seconds(), end->seconds()};
+      if (start) span = {span.track, span.name, start->seconds(), end->seconds()};
       spans.push_back(std::move(span));
     }
     return spans;

@@ -35,7 +35,7 @@ void head_cross_entropy(Context& context, const Tensor& input, const Head& head,
                         const Targets& targets, const Tensor& losses,
                         const HeadGradients& gradients) {
   const Index tokens = input.size(0), hidden = input.size(1), vocabulary = head.weight.size(0);
-  require(tokens > 0 && vocabulary > 0, "the head needs at least one token and one word");
+  require(tokens > 0 && vocabulary > 0, "the head needs a token and a vocabulary");
   check_dense_floats("input", input, {tokens, hidden});
   check_rows("weight", head.weight, {vocabulary, hidden});
   check_dense("targets", targets.ids, DType::i64, {tokens});

@@ -12,7 +12,7 @@ namespace turnout::testing {
 
 // Each thread passes its number to the thread a warp further on, through shared memory.
 struct PassAlong {
-  enum class Fault : std::uint8_t { none, no_barrier, divergent_barrier, no_wait, misaligned };
+  enum class Bug : std::uint8_t { none, no_barrier, divergent_barrier, no_wait, misaligned };
   static constexpr int kThreads = 64;
 
   struct Shared {
@@ -21,17 +21,16 @@ struct PassAlong {
 
   const cuda::Words* input;
   Index* out;
-  Fault fault;
+  Bug bug;
 
   void operator()(Shared& shared) const {
     namespace simt = cuda::simt;
     const int thread = simt::thread();
     const char* source = reinterpret_cast<const char*>(input + thread);
-    simt::copy_async(&shared.numbers[thread], source + (fault == Fault::misaligned ? 8 : 0), true);
+    simt::copy_async(&shared.numbers[thread], source + (bug == Bug::misaligned ? 8 : 0), true);
     simt::commit_copies();
-    if (fault != Fault::no_wait) simt::wait_for_copies<0>();
-    const bool skips =
-        fault == Fault::no_barrier || (fault == Fault::divergent_barrier && thread == 5);
+    if (bug != Bug::no_wait) simt::wait_for_copies<0>();
+    const bool skips = bug == Bug::no_barrier || (bug == Bug::divergent_barrier && thread == 5);
     if (!skips) simt::sync_block();
     out[thread] = shared.numbers[(thread + simt::kWarp) % kThreads].at[0];
   }
@@ -61,20 +60,20 @@ class EmulatedGpu {
   Arena arena = context.new_arena();
 };
 
-std::vector<Index> passed_along(const std::string& options, PassAlong::Fault fault) {
+std::vector<Index> passed_along(const std::string& options, PassAlong::Bug bug) {
   EmulatedGpu gpu(options);
   std::vector<Index> numbers(2 * PassAlong::kThreads + 1);
   std::iota(numbers.begin(), numbers.end(), 0);
   const Tensor input = gpu.upload(numbers),
                out = gpu.upload(std::vector<Index>(PassAlong::kThreads));
-  cuda::launch(gpu.context, {1}, PassAlong{input.data<cuda::Words>(), out.data<Index>(), fault});
+  cuda::launch(gpu.context, {1}, PassAlong{input.data<cuda::Words>(), out.data<Index>(), bug});
   return gpu.download(out);
 }
 
 // A GPU's first failure stays, so each of these has a machine of its own.
-std::string failure_of(const std::string& machine, PassAlong::Fault fault) {
+std::string failure_of(const std::string& machine, PassAlong::Bug bug) {
   try {
-    passed_along(machine, fault);
+    passed_along(machine, bug);
   } catch (const std::runtime_error& error) {
     return error.what();
   }
@@ -82,7 +81,7 @@ std::string failure_of(const std::string& machine, PassAlong::Fault fault) {
 }
 
 TEST(Emulator, AMissingBarrierOrCopyWaitGivesOtherBits) {
-  using enum PassAlong::Fault;
+  using enum PassAlong::Bug;
   const std::vector<Index> right = passed_along("reversed=0", none);
   EXPECT_EQ(right[1], 2 * 33);
   EXPECT_EQ(passed_along("reversed=1", none), right);
@@ -92,7 +91,7 @@ TEST(Emulator, AMissingBarrierOrCopyWaitGivesOtherBits) {
 }
 
 TEST(Emulator, ADivergentBarrierOrAMisalignedAccessFailsByName) {
-  using enum PassAlong::Fault;
+  using enum PassAlong::Bug;
   const std::string divergent = failure_of("seed=101", divergent_barrier);
   EXPECT_NE(divergent.find("PassAlong, block 0: only some threads"), std::string::npos)
       << divergent;

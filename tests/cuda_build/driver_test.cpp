@@ -56,11 +56,11 @@ TEST(Driver, SaysWhatIsMissing) {
   const bool has_driver = dlopen("libcuda.so.1", RTLD_NOW) != nullptr;
   EXPECT_PRED2(mentions, no_gpu().c_str(), has_driver ? "finds no GPU" : "no NVIDIA driver");
   DeviceFacts facts;
-  FaultFlag fault;
+  ErrorFlag error_flag;
   void* data = nullptr;
   const std::string expected = no_gpu();
   EXPECT_EQ(text_of(real_driver().describe(0, facts)), expected);
-  EXPECT_EQ(text_of(real_driver().select(0, fault)), expected);
+  EXPECT_EQ(text_of(real_driver().select(0, error_flag)), expected);
   EXPECT_EQ(text_of(real_driver().load_kernels()), expected);
   EXPECT_EQ(text_of(real_driver().allocate(MemoryKind::device, 1, data)), expected);
 }

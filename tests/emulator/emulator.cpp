@@ -65,9 +65,9 @@ class Emulator final : public Driver {
     return nullptr;
   }
 
-  Failure select(int device, FaultFlag& fault) override {
+  Failure select(int device, ErrorFlag& error_flag) override {
     if (options_.busy != 0) return "CUDA-capable device(s) is/are busy or unavailable";
-    fault.word = &devices_.at(selected = device).fault;
+    error_flag.word = &devices_.at(selected = device).error_flag;
     return nullptr;
   }
 
@@ -246,7 +246,7 @@ class Emulator final : public Driver {
   static constexpr Failure kNotOurs = "a transfer leaves device or pinned memory";
 
   struct EmulatedDevice {
-    Index fault = 0;
+    Index error_flag = 0;
     std::string failure;  // As on a GPU, the first failure is sticky.
   };
 

@@ -14,14 +14,14 @@ using Vocabulary = KernelTest;
 
 TEST_P(Vocabulary, HeadMatchesTheReference) {
   constexpr float kScale = 0.25, kLogitScale = 0.7F;
-  for (const auto& [tokens, words, hidden] : {std::array<Index, 3>{1030, 5, 7},
-                                              {6, 2100, 9},
-                                              {4, 8203, 8},
-                                              {9, 600, 16},
-                                              {between(2, 30), between(2, 90), 33}}) {
+  for (const auto& [tokens, vocabulary, hidden] : {std::array<Index, 3>{1030, 5, 7},
+                                                   {6, 2100, 9},
+                                                   {4, 8203, 8},
+                                                   {9, 600, 16},
+                                                   {between(2, 30), between(2, 90), 33}}) {
     const Tensor input = random({tokens, hidden});
-    const Tensor weight = random({words, hidden});
-    const Tensor targets = random_integers(tokens, kNoTarget, words - 1);
+    const Tensor weight = random({vocabulary, hidden});
+    const Tensor targets = random_integers(tokens, kNoTarget, vocabulary - 1);
     std::vector<Index> scored;
     for (Index t = 0; t < tokens; ++t) {
       if (targets.data<Index>()[t] != kNoTarget) scored.push_back(t);
@@ -38,14 +38,14 @@ TEST_P(Vocabulary, HeadMatchesTheReference) {
     for (Index t = 0; t < tokens; ++t) {
       const Index target = targets.data<Index>()[t];
       if (target == kNoTarget) continue;
-      std::vector<double> logits(words);
+      std::vector<double> logits(vocabulary);
       double total = 0;
-      for (Index v = 0; v < words; ++v) {
+      for (Index v = 0; v < vocabulary; ++v) {
         for (Index h = 0; h < hidden; ++h) logits[v] += kLogitScale * x(t, h) * w(v, h);
         total += std::exp(logits[v]);
       }
       want(t) = std::log(total) - logits[target];
-      for (Index v = 0; v < words; ++v) {
+      for (Index v = 0; v < vocabulary; ++v) {
         const double d_logit =
             kScale * kLogitScale * (std::exp(logits[v]) / total - (v == target ? 1 : 0));
         for (Index h = 0; h < hidden; ++h) {
@@ -181,7 +181,7 @@ TEST_P(Vocabulary, HeadShowsBadTargetsAndValuesThatAreNotFinite) {
 TURNOUT_ON_EVERY_KERNEL(Vocabulary);
 
 // The values do not matter, but every id must be 0.
-void score_on_gpu(Context& gpu, Index tokens, Index scored, Index words, Index hidden) {
+void score_on_gpu(Context& gpu, Index tokens, Index scored, Index vocabulary, Index hidden) {
   Arena arena = gpu.new_arena();
   const auto zeros = [&](DType dtype, const Shape& shape) {
     const Tensor tensor = arena.allocate("test", dtype, shape);
@@ -189,9 +189,9 @@ void score_on_gpu(Context& gpu, Index tokens, Index scored, Index words, Index h
     return tensor;
   };
   head_cross_entropy(
-      gpu, zeros(DType::bf16, {tokens, hidden}), {zeros(DType::bf16, {words, hidden})},
+      gpu, zeros(DType::bf16, {tokens, hidden}), {zeros(DType::bf16, {vocabulary, hidden})},
       {zeros(DType::i64, {tokens}), zeros(DType::i64, {scored})}, zeros(DType::f32, {tokens}),
-      {1, zeros(DType::bf16, {tokens, hidden}), zeros(DType::f32, {words, hidden})});
+      {1, zeros(DType::bf16, {tokens, hidden}), zeros(DType::f32, {vocabulary, hidden})});
 }
 
 TEST(HeadOnGpu, AnOddVocabularyReachesTheLibraryInEveryGemm) {

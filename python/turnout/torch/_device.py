@@ -74,7 +74,7 @@ def reserve_sms(count: int) -> None:
 def synchronize() -> None:
     """Wait for the current GPU, and raise if a kernel has met a bad expert id, offset or count."""
     if choices.emulates:
-        _core.report_faults(GpuPlace(torch.device("cpu")))
+        _core.report_errors(GpuPlace(torch.device("cpu")))
     elif torch.cuda.is_initialized():
         torch.cuda.synchronize()
-        _core.report_faults(GpuPlace(torch.device("cuda", torch.cuda.current_device())))
+        _core.report_errors(GpuPlace(torch.device("cuda", torch.cuda.current_device())))

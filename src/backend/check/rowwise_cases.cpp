@@ -89,13 +89,13 @@ void adamw_case(Trial& trial, const Sizes& sizes) {
 // Besides the residual stream, a model may normalise MLA's latents or all of a token's queries, in
 // the run's precision. Rows of more than 1,024 have their own kernel, so the second case takes the
 // kernel that the first does not.
-Shape norm_shape(const Sizes& sizes, bool is_of_stream) {
-  return {sizes.tokens, is_of_stream ? sizes.hidden : sizes.hidden > 1024 ? 512 : 1536};
+Shape norm_shape(const Sizes& sizes, bool is_residual) {
+  return {sizes.tokens, is_residual ? sizes.hidden : sizes.hidden > 1024 ? 512 : 1536};
 }
 
-void norm_forward_case(Trial& trial, const Sizes& sizes, bool is_of_stream) {
-  const Shape shape = norm_shape(sizes, is_of_stream);
-  const Tensor input = trial.input(is_of_stream ? DType::f32 : sizes.precision, shape);
+void norm_forward_case(Trial& trial, const Sizes& sizes, bool is_residual) {
+  const Shape shape = norm_shape(sizes, is_residual);
+  const Tensor input = trial.input(is_residual ? DType::f32 : sizes.precision, shape);
   const Tensor weight = trial.input(DType::f32, {shape[1]}, kGains);
   const NormSaved saved{trial.output("normalized", sizes.precision, shape, {1, shape[1]}),
                         trial.output("inverse_rms", DType::f32, {shape[0]}, {0, shape[1]})};
@@ -103,14 +103,14 @@ void norm_forward_case(Trial& trial, const Sizes& sizes, bool is_of_stream) {
   trial.run([&] { rms_norm_forward(trial.context(), input, weight, kNormEpsilon, saved, out); });
 }
 
-void norm_backward_case(Trial& trial, const Sizes& sizes, bool is_of_stream, Write write) {
-  const Shape shape = norm_shape(sizes, is_of_stream);
+void norm_backward_case(Trial& trial, const Sizes& sizes, bool is_residual, Write write) {
+  const Shape shape = norm_shape(sizes, is_residual);
   const NormSaved saved{trial.input(sizes.precision, shape),
                         trial.input(DType::f32, {shape[0]}, kGains)};
   const Tensor weight = trial.input(DType::f32, {shape[1]}, kGains);
   const Tensor d_out = trial.input(sizes.precision, shape);
-  const Tensor d_input = trial.output("d_input", is_of_stream ? DType::f32 : sizes.precision, shape,
-                                      {is_of_stream ? 0 : 1, shape[1]}, Write::accumulate);
+  const Tensor d_input = trial.output("d_input", is_residual ? DType::f32 : sizes.precision, shape,
+                                      {is_residual ? 0 : 1, shape[1]}, Write::accumulate);
   const Tensor d_weight = trial.output("d_weight", DType::f32, {shape[1]}, {0, shape[0]}, write);
   trial.run(
       [&] { rms_norm_backward(trial.context(), saved, weight, d_out, d_input, d_weight, write); });

@@ -40,7 +40,7 @@ class Comparison {
       return trial.difference_from(reference_);
     } catch (const std::exception& error) {
       // Clear the error flag, or the next run would be blamed for this one's error.
-      if (!is_gpu_stopped(gpu_)) *cuda::Gpu::of(gpu_).fault().word = 0;
+      if (!is_gpu_stopped(gpu_)) *cuda::Gpu::of(gpu_).error_flag().word = 0;
       return error.what();
     }
   }

@@ -5,9 +5,9 @@ namespace turnout::check {
 namespace {
 
 void embed_forward_case(Trial& trial, const Sizes& sizes) {
-  const Index words = sizes.is_real ? sizes.vocabulary : 50;
-  const Tensor table = trial.input(sizes.precision, {words, sizes.hidden});
-  const Tensor ids = trial.integers(draw_integers(sizes.tokens, words));
+  const Index vocabulary = sizes.is_real ? sizes.vocabulary : 50;
+  const Tensor table = trial.input(sizes.precision, {vocabulary, sizes.hidden});
+  const Tensor ids = trial.integers(draw_integers(sizes.tokens, vocabulary));
   const Tensor out = trial.output("out", DType::f32, {sizes.tokens, sizes.hidden});
   trial.run([&] { embed_forward(trial.context(), table, ids, out); },
             {.bytes = static_cast<double>(out.bytes() + out.elements() * size_of(table.dtype()))});
@@ -15,14 +15,15 @@ void embed_forward_case(Trial& trial, const Sizes& sizes) {
 
 // One token is frequent enough for its sum to be cut into parts.
 void embed_backward_case(Trial& trial, const Sizes& sizes, Write write) {
-  const Index words = sizes.is_real ? sizes.vocabulary : 50;
+  const Index vocabulary = sizes.is_real ? sizes.vocabulary : 50;
   const Index tokens = sizes.is_real ? sizes.tokens : 200, frozen_id = 1;
-  std::vector<Index> listed = draw_integers(tokens, words);
-  for (Index token = 0; token < tokens; token += sizes.is_real ? 16 : 2) listed[token] = words / 2;
+  std::vector<Index> listed = draw_integers(tokens, vocabulary);
+  for (Index token = 0; token < tokens; token += sizes.is_real ? 16 : 2)
+    listed[token] = vocabulary / 2;
   const Tensor ids = trial.integers(listed);
   const Tensor d_out = trial.input(DType::f32, {tokens, sizes.short_hidden});
   const Tensor d_table =
-      trial.output("d_table", DType::f32, {words, sizes.short_hidden}, {0, tokens}, write);
+      trial.output("d_table", DType::f32, {vocabulary, sizes.short_hidden}, {0, tokens}, write);
   const Index touched =
       write == Write::overwrite ? d_table.bytes() : 2 * std::min(d_table.bytes(), d_out.bytes());
   trial.run([&] { embed_backward(trial.context(), d_out, ids, frozen_id, d_table, write); },
@@ -32,9 +33,9 @@ void embed_backward_case(Trial& trial, const Sizes& sizes, Write write) {
 // Without `write`, it computes the loss and no gradients.
 void run_head(Trial& trial, const Sizes& sizes, std::optional<Write> write, bool has_runs) {
   const Index tokens = sizes.is_real ? sizes.tokens : 11;
-  const Index hidden = sizes.short_hidden, words = sizes.vocabulary;
-  std::vector<Index> ids = draw_integers(tokens, words), scored;
-  ids.back() = words - 1;
+  const Index hidden = sizes.short_hidden, vocabulary = sizes.vocabulary;
+  std::vector<Index> ids = draw_integers(tokens, vocabulary), scored;
+  ids.back() = vocabulary - 1;
   for (Index token = 0; token < tokens; ++token) {
     if (token % 1024 == 3) ids[token] = kNoTarget;
     if (ids[token] != kNoTarget) scored.push_back(token);
@@ -42,14 +43,15 @@ void run_head(Trial& trial, const Sizes& sizes, std::optional<Write> write, bool
   const Targets targets{trial.integers(ids), trial.integers(scored)};
   const Tensor input = trial.input(sizes.precision, {tokens, hidden});
   // The logits are far apart, so that the softmax weighs as much in a gradient as the target does.
-  const Head head{trial.input(sizes.precision, {words, hidden}, spread_for_depth(hidden)), 4};
+  const Head head{trial.input(sizes.precision, {vocabulary, hidden}, spread_for_depth(hidden)), 4};
   const Tensor losses = trial.output("losses", DType::f32, {tokens}, {0, hidden});
   HeadGradients gradients{0.25F, {}, {}};
-  const std::array<HeadGradients::Run, 2> runs{{{words - 3, 2}, {1, 1}}};
+  const std::array<HeadGradients::Run, 2> runs{{{vocabulary - 3, 2}, {1, 1}}};
   if (has_runs) gradients.runs = runs;
   if (write) {
-    gradients.input = trial.output("d_input", sizes.precision, input.shape(), {2, words + hidden});
-    gradients.weight = trial.output("d_weight", DType::f32, {has_runs ? 3 : words, hidden},
+    gradients.input =
+        trial.output("d_input", sizes.precision, input.shape(), {2, vocabulary + hidden});
+    gradients.weight = trial.output("d_weight", DType::f32, {has_runs ? 3 : vocabulary, hidden},
                                     {1, tokens + 4 * hidden}, *write, {0.05F});
     gradients.write = *write;
   }
@@ -57,7 +59,7 @@ void run_head(Trial& trial, const Sizes& sizes, std::optional<Write> write, bool
             {(!write     ? 1
               : has_runs ? 2
                          : 3) *
-             gemm_flops(std::ssize(scored), words, hidden)});
+             gemm_flops(std::ssize(scored), vocabulary, hidden)});
 }
 
 void head_case(Trial& trial, const Sizes& sizes, std::optional<Write> write) {

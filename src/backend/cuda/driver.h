@@ -123,7 +123,7 @@ class Driver {
   virtual Failure count_devices(int& count) = 0;
   virtual Failure describe(int device, DeviceFacts& facts) = 0;
   /// Makes the device current, and gives its error flag. It may be called during graph capture.
-  virtual Failure select(int device, FaultFlag& fault) = 0;
+  virtual Failure select(int device, ErrorFlag& error_flag) = 0;
   /// Loads our kernels, CUTLASS's and CUB's, so that no first use takes memory or waits for the
   /// GPU. cuBLASLt is started too, if it is there, but loads each of its kernels when that is first
   /// used. Fails if this build has no code for the device.

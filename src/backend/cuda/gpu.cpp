@@ -8,18 +8,18 @@ namespace {
 
 constexpr int kOldestArchitecture = 80;
 
-std::string fault_message(Index kind, Index value) {
+std::string error_message(Index kind, Index value) {
   switch (kind) {
-    case FaultFlag::kExpert:
+    case ErrorFlag::kExpert:
       return fmt::format(
           "had a route to expert {}, which does not exist, and left it out; -1 means no route",
           value);
-    case FaultFlag::kOffsets:
+    case ErrorFlag::kOffsets:
       return fmt::format(
           "had offsets that fall or pass the rows at group {}, and took all groups as empty; give "
           "running totals, not sizes",
           value);
-    case FaultFlag::kCount:
+    case ErrorFlag::kCount:
       return fmt::format("had a negative count, {}, in previous_counts, and took it as 0", value);
     default:
       return fmt::format("was to read row {}, which does not exist, and took zeros", value);
@@ -92,7 +92,7 @@ Gpu::Gpu(Driver& driver, const GpuRequest& request, std::optional<StreamHandle> 
   require(request.reserved_sms >= 0 && request.reserved_sms <= facts_.multiprocessors - 2,
           "{} SMs cannot be reserved: this GPU has {}, and the kernels need 2",
           request.reserved_sms, facts_.multiprocessors);
-  succeed(driver.select(request.index, fault_));
+  succeed(driver.select(request.index, error_flag_));
   borrowed ? stream_.emplace(driver, *borrowed) : stream_.emplace(driver, Priority::normal);
 }
 
@@ -108,12 +108,12 @@ int Gpu::multiprocessors() const {
   return (facts_.multiprocessors - request_.reserved_sms) / 2 * 2;
 }
 
-void Gpu::report_faults() const {
-  const Index word = *fault_.word;
+void Gpu::report_errors() const {
+  const Index word = *error_flag_.word;
   if (word == 0) return;
-  *fault_.word = 0;
-  const Index kind = word & (FaultFlag::kKinds - 1);
-  refuse("an earlier call on the GPU {}", fault_message(kind, (word - kind) / FaultFlag::kKinds));
+  *error_flag_.word = 0;
+  const Index kind = word & (ErrorFlag::kKinds - 1);
+  refuse("an earlier call on the GPU {}", error_message(kind, (word - kind) / ErrorFlag::kKinds));
 }
 
 std::string Gpu::description(int /*threads*/) const {
@@ -131,7 +131,7 @@ std::unique_ptr<Stream> Gpu::new_stream() {
 
 void Gpu::synchronize() {
   stream_->record(Timing::off)->wait();
-  report_faults();
+  report_errors();
 }
 
 StagingRing& Gpu::ring() { return ring_ ? *ring_ : ring_.emplace(pinned_, *stream_); }

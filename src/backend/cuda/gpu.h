@@ -28,11 +28,11 @@ class Gpu final : public Backend {
   /// The SMs that GEMMs may use. It is an even number, because clusters are pairs.
   int multiprocessors() const;
   FastKernels& fast() { return request_.fast; }
-  FaultFlag fault() const { return fault_; }
+  ErrorFlag error_flag() const { return error_flag_; }
   StreamHandle stream_handle() const { return stream_->handle(); }
   /// Throws an InputError if a kernel has raised the error flag since the last call. It does not
   /// wait.
-  void report_faults() const;
+  void report_errors() const;
 
   std::string description(int threads) const override;
   const Kernels& kernels() const override;
@@ -64,7 +64,7 @@ class Gpu final : public Backend {
   Driver* driver_ = nullptr;
   GpuRequest request_;
   DeviceFacts facts_;
-  FaultFlag fault_;
+  ErrorFlag error_flag_;
   GpuMemory memory_{*this, MemoryKind::device}, pinned_{*this, MemoryKind::pinned};
   std::optional<GpuStream> stream_;
   std::optional<StagingRing> ring_;

@@ -109,7 +109,7 @@ struct Rows {
 /// One word of pinned memory, in which kernels report a bad index or offset. It holds both the kind
 /// and the value, so that two threads cannot leave half of a report each. A kernel that raises it
 /// does not dereference the bad value.
-struct FaultFlag {
+struct ErrorFlag {
   enum Kind : std::uint8_t { kNone, kExpert, kOffsets, kRow, kCount, kKinds = 8 };
 
   volatile Index* word = nullptr;

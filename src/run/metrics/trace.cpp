@@ -19,19 +19,19 @@ double common_instant(Communicator& comm) {
   return now();
 }
 
-// Events on one row of a trace must not overlap, so a lane has as many rows as it needs.
+// Events on one row of a trace must not overlap, so a track has as many rows as it needs.
 class TraceRows {
  public:
   struct Row {
-    std::string_view lane;
+    std::string_view track;
     double free_at = 0;
   };
 
   std::size_t place(const Timeline::Span& event) {
     auto row = std::ranges::find_if(rows, [&](const Row& each) {
-      return each.lane == event.lane && each.free_at <= event.start;
+      return each.track == event.track && each.free_at <= event.start;
     });
-    if (row == rows.end()) row = rows.insert(row, {event.lane});
+    if (row == rows.end()) row = rows.insert(row, {event.track});
     row->free_at = event.end;
     return row - rows.begin();
   }
@@ -78,14 +78,14 @@ std::string Trace::own_events() const {
     for (const Timeline::Span& event : step) {
       lines.push_back(fmt::format(
           R"({{"ph": "X", "name": "{}", "cat": "{}", "pid": {}, "tid": {}, "ts": {:.3f}, "dur": {:.3f}}})",
-          event.name, event.lane == "compute" ? "compute" : "communication", rank,
+          event.name, event.track == "compute" ? "compute" : "communication", rank,
           rows.place(event), 1e6 * (event.start - origin_), 1e6 * (event.end - event.start)));
     }
   }
   for (std::size_t row = 0; row < rows.rows.size(); ++row) {
     lines.push_back(fmt::format(
         R"({{"ph": "M", "name": "thread_name", "pid": {}, "tid": {}, "args": {{"name": "{}{}"}}}})",
-        rank, row, row > 0 ? "communication: " : "", rows.rows[row].lane));
+        rank, row, row > 0 ? "communication: " : "", rows.rows[row].track));
   }
   return fmt::format("{}", fmt::join(lines, ",\n"));
 }

@@ -68,7 +68,7 @@ class TileWorker {
       block = is_known ? next : after(*block);
       if (!is_known && block) expect_outputs(&*block);
     }
-    if (job_.streams) hwy::FlushStream();
+    if (job_.is_non_temporal) hwy::FlushStream();
   }
 
  private:
@@ -138,7 +138,7 @@ class TileWorker {
   // Lists for prefetching the output that a block will write, or that its epilogue will touch.
   void expect_outputs(const Block* block) {
     outputs_.clear();
-    if (block == nullptr || !block->is_last || job_.streams) return;
+    if (block == nullptr || !block->is_last || job_.is_non_temporal) return;
     const TileTask& task = *block->task;
     const auto add = [&](const Operand& matrix) {
       outputs_.push_back(Shares::of_size(matrix.runs(task.rows, task.columns), strip_rows_));
@@ -200,7 +200,7 @@ class TileWorker {
         const Tile sums{all_sums + at * kept_stride, sum_stride, std::min(strip_rows_, last - at),
                         width};
         const Delivery delivery{delivers ? out.line(at) : nullptr, out.line_stride,
-                                job_.accumulates, job_.streams};
+                                job_.accumulates, job_.is_non_temporal};
         kernel_.multiply_ahead(left.from(at - first), right, words, sums, !block.is_first, ahead_,
                                delivers ? &delivery : nullptr);
         for (Index i = 0; block.is_last && !delivers && i < sums.rows; ++i) {

@@ -17,7 +17,7 @@ struct TileJob {
   Index columns, sides;
   const Epilogue* epilogue = nullptr;  // If it is null, results go straight to `out`.
   Tensor out{};
-  bool accumulates = false, streams = false;
+  bool accumulates = false, is_non_temporal = false;
 
   std::vector<GemmProblem> groups{};
   std::vector<TileTask> tasks{};

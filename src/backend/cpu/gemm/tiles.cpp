@@ -15,7 +15,7 @@ constexpr Index kEnoughRows = 264;
 // Several tasks for each thread keep the last one to finish short.
 constexpr Index kTasksPerThread = 4;
 // An output of this size would leave the cache before it is read, so it gets non-temporal stores.
-constexpr Index kStreamedBytes = Index{16} << 20;
+constexpr Index kNonTemporalBytes = Index{16} << 20;
 
 Index rows_per_task(Index rows, Index strip_rows, double row_cost, double total_cost, int threads) {
   const double rows_per_thread = total_cost / threads / row_cost;
@@ -55,10 +55,11 @@ void TiledGemm::run_into(Index groups, ProblemOf problem_of, const Tensor& out, 
               .out = out,
               .accumulates = write == Write::accumulate};
   // A non-temporal store to part of a cache line would be slow.
-  job.streams = !job.accumulates && out.bytes() >= kStreamedBytes &&
-                is_aligned(kernel_.panel_columns * size) &&
-                is_aligned(std::bit_cast<std::uintptr_t>(out.data())) &&
-                is_aligned(out.stride(0) * size) && is_aligned(out.stride(out.ndim() - 2) * size);
+  job.is_non_temporal = !job.accumulates && out.bytes() >= kNonTemporalBytes &&
+                        is_aligned(kernel_.panel_columns * size) &&
+                        is_aligned(std::bit_cast<std::uintptr_t>(out.data())) &&
+                        is_aligned(out.stride(0) * size) &&
+                        is_aligned(out.stride(out.ndim() - 2) * size);
   run(groups, problem_of, job);
 }
 

@@ -13,7 +13,7 @@ HWY_INLINE void load_tile(const Word* start, Index stride) {
 }
 // Loads with a non-temporal hint, so that data read once does not evict the strip from L1.
 template <int kTile>
-HWY_INLINE void stream_tile(const Word* start, Index stride) {
+HWY_INLINE void load_tile_once(const Word* start, Index stride) {
   asm volatile("tileloaddt1 (%0,%1,4), %%tmm%c2" ::"r"(start), "r"(stride), "i"(kTile) : "memory");
 }
 template <int kTile>
@@ -59,10 +59,10 @@ struct Square {
     asm volatile("tilezero %tmm0\ntilezero %tmm1\ntilezero %tmm2\ntilezero %tmm3");
   }
   HWY_INLINE void load(const float* sums, Index stride) const {
-    stream_tile<0>(sums, stride);
-    if (is_wide()) stream_tile<1>(sums + kTileSide, stride);
-    if (is_tall()) stream_tile<2>(sums + kTileSide * stride, stride);
-    if (is_tall() && is_wide()) stream_tile<3>(sums + kTileSide * stride + kTileSide, stride);
+    load_tile_once<0>(sums, stride);
+    if (is_wide()) load_tile_once<1>(sums + kTileSide, stride);
+    if (is_tall()) load_tile_once<2>(sums + kTileSide * stride, stride);
+    if (is_tall() && is_wide()) load_tile_once<3>(sums + kTileSide * stride + kTileSide, stride);
   }
   HWY_INLINE void store(float* sums, Index stride) const {
     store_tile<0>(sums, stride);
@@ -72,10 +72,10 @@ struct Square {
   }
   HWY_INLINE void add(Tiles left, Tiles right) const {
     load_tile<4>(left.data, left.stride);
-    stream_tile<6>(right.data, right.stride);
+    load_tile_once<6>(right.data, right.stride);
     add_tile_product<0>();
     if (is_wide()) {
-      stream_tile<7>(right.data + kTileSide, right.stride);
+      load_tile_once<7>(right.data + kTileSide, right.stride);
       add_tile_product<1>();
     }
     if (!is_tall()) return;
@@ -127,17 +127,18 @@ class Outbox {
       }
       if (out.is_bf16) {
         const hn::Repartition<hwy::bfloat16_t, Floats> halves;
-        write(hn::BitCast(kFloats, hn::OrderedDemote2To(halves, low, high)), out, to.streams);
+        write(hn::BitCast(kFloats, hn::OrderedDemote2To(halves, low, high)), out,
+              to.is_non_temporal);
       } else {
-        write(low, out, to.streams);
-        write(high, out + kLanes, to.streams);
+        write(low, out, to.is_non_temporal);
+        write(high, out + kLanes, to.is_non_temporal);
       }
     }
   }
 
  private:
-  static HWY_INLINE void write(Vector bits, Row out, bool streams) {
-    if (streams) return hn::Stream(bits, kFloats, static_cast<float*>(out.data));
+  static HWY_INLINE void write(Vector bits, Row out, bool is_non_temporal) {
+    if (is_non_temporal) return hn::Stream(bits, kFloats, static_cast<float*>(out.data));
     const hn::Repartition<std::uint8_t, Floats> bytes;
     hn::StoreU(hn::BitCast(bytes, bits), bytes, static_cast<std::uint8_t*>(out.data));
   }
@@ -200,7 +201,7 @@ void multiply_tiles(const PackedLeft& left, const PackedRight& right, Index word
 
       if (to != nullptr) {
         outbox.take(square, {to->start + (row * to->stride + column), to->stride, to->accumulates,
-                             to->streams});
+                             to->is_non_temporal});
       } else if (fills_tiles) {
         square.store(own_sums, sums.stride);
       } else {

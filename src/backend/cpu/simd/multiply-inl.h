@@ -113,7 +113,7 @@ HWY_INLINE void multiply_edge(Index rows, Index vectors, Args&&... args) {
 }
 
 // Multiplies a full strip and panel, and overwrites the output straight from the registers.
-template <bool kPairs, class Element, bool kStreams>
+template <bool kPairs, class Element, bool kNonTemporal>
 HWY_NOINLINE void multiply_to_output(const Strip& strip, const Word* panel, const float* sums,
                                      Prefetcher& ahead, void* start, Index stride) {
   constexpr int kPerStore = std::is_same_v<Element, float> ? 1 : 2;
@@ -127,7 +127,7 @@ HWY_NOINLINE void multiply_to_output(const Strip& strip, const Word* panel, cons
             bits = hn::BitCast(kFloats, hn::OrderedDemote2To(hn::Repartition<Element, Floats>(),
                                                              row[v], row[v + 1]));
           }
-          if constexpr (kStreams) {
+          if constexpr (kNonTemporal) {
             hn::Stream(bits, kFloats, reinterpret_cast<float*>(out + v * kLanes));
           } else {
             const hn::Repartition<Element, Floats> elements;
@@ -142,11 +142,11 @@ template <bool kPairs>
 HWY_INLINE auto output_multiplier(const Delivery& to) {
   using hwy::bfloat16_t;
   if (to.start.is_bf16) {
-    return to.streams ? multiply_to_output<kPairs, bfloat16_t, true>
-                      : multiply_to_output<kPairs, bfloat16_t, false>;
+    return to.is_non_temporal ? multiply_to_output<kPairs, bfloat16_t, true>
+                              : multiply_to_output<kPairs, bfloat16_t, false>;
   }
-  return to.streams ? multiply_to_output<kPairs, float, true>
-                    : multiply_to_output<kPairs, float, false>;
+  return to.is_non_temporal ? multiply_to_output<kPairs, float, true>
+                            : multiply_to_output<kPairs, float, false>;
 }
 
 // A strip stays in the first-level cache while the panels stream from the second. Delivering a

@@ -148,7 +148,7 @@ struct Delivery {
   Index stride;
   bool accumulates;
   /// If set, stores bypass the caches. Each row of each panel must then be whole cache lines.
-  bool streams;
+  bool is_non_temporal;
 };
 
 /// The functions that write and read the packed layouts. Two callers rely on those layouts:

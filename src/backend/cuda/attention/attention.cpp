@@ -75,7 +75,7 @@ class TileLauncher {
     if (std::exchange(listed_rows_, Kernel::kRows) != Kernel::kRows) {
       launch(context_, {},
              ListTiles{pointer<Index>(offsets), documents, tokens_, Kernel::kRows,
-                       static_cast<int>(most), tiles_, Gpu::of(context_).fault()});
+                       static_cast<int>(most), tiles_, Gpu::of(context_).error_flag()});
     }
     if (heads == 0) return;
     kernel.schedule = {tiles_, static_cast<int>(section_heads)};

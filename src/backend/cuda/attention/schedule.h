@@ -22,23 +22,23 @@ struct ListTiles {
 
   struct Shared {
     int counts[kBuckets], places[kBuckets];
-    int faults;
+    int errors;
   };
 
   const Index* offsets;
   Index documents, tokens;
   int tile_rows, capacity;
   ListedTile* tiles;
-  FaultFlag fault;
+  ErrorFlag error_flag;
 
   TURNOUT_DEVICE void operator()(Shared& shared) const {
     const int thread = simt::thread();
     shared.counts[thread] = 0;
-    if (thread == 0) shared.faults = 0;
+    if (thread == 0) shared.errors = 0;
     simt::sync_block();
-    if (!check_offsets()) simt::atomic_add(&shared.faults, 1);
+    if (!check_offsets()) simt::atomic_add(&shared.errors, 1);
     simt::sync_block();
-    const Index usable = shared.faults == 0 ? documents : 0;
+    const Index usable = shared.errors == 0 ? documents : 0;
     for_each_tile(usable,
                   [&](ListedTile, int bucket) { simt::atomic_add(&shared.counts[bucket], 1); });
     simt::sync_block();
@@ -60,7 +60,7 @@ struct ListTiles {
       const Index offset = offsets[i];
       const bool rises = i == 0 ? offset == 0 : offset >= offsets[i - 1];
       if (rises && (i == documents ? offset == tokens : offset <= tokens)) continue;
-      fault.raise(FaultFlag::kOffsets, i == 0 ? 0 : i - 1);
+      error_flag.raise(ErrorFlag::kOffsets, i == 0 ? 0 : i - 1);
       return false;
     }
     return true;

@@ -52,10 +52,10 @@ Failure Runtime::describe(int device, DeviceFacts& facts) {
   return nullptr;
 }
 
-Failure Runtime::select(int device, FaultFlag& fault) {
+Failure Runtime::select(int device, ErrorFlag& error_flag) {
   if (const Failure failure = failure_of(cudaSetDevice(device))) return failure;
   const std::scoped_lock lock(mutex_);
-  FaultFlag& known = faults_[device];
+  ErrorFlag& known = error_flags_[device];
   if (known.word == nullptr) {
     const DespiteCapture despite_capture;
     void* word = nullptr;
@@ -65,7 +65,7 @@ Failure Runtime::select(int device, FaultFlag& fault) {
     }
     known.word = new (word) Index{0};
   }
-  fault = known;
+  error_flag = known;
   return nullptr;
 }
 

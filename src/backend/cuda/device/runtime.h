@@ -12,7 +12,7 @@ class Runtime : public Driver {
  public:
   Failure count_devices(int& count) final;
   Failure describe(int device, DeviceFacts& facts) final;
-  Failure select(int device, FaultFlag& fault) final;
+  Failure select(int device, ErrorFlag& error_flag) final;
 
   Failure free_bytes(Index& bytes) final;
   Failure allocate(MemoryKind kind, Index bytes, void*& data) final;
@@ -37,7 +37,7 @@ class Runtime : public Driver {
   std::mutex mutex_;
   /// A cache: every call from PyTorch asks, and CUDA is slow to answer.
   std::map<int, DeviceFacts> facts_;
-  std::map<int, FaultFlag> faults_;
+  std::map<int, ErrorFlag> error_flags_;
   /// The context of each allocation and stream, which any thread may release.
   std::map<void*, CUcontext> owners_;
 };

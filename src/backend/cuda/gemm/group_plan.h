@@ -53,7 +53,7 @@ struct PlanGroups {
   Index rows;
   Index* checked_offsets;
   GroupLayout layout;
-  FaultFlag fault;
+  ErrorFlag error_flag;
 
   /// A group's rows. The subtraction is unsigned, because unchecked offsets could overflow it.
   TURNOUT_DEVICE std::uint64_t size_of(int group) const {
@@ -76,7 +76,7 @@ struct PlanGroups {
     if (simt::lane() != 0) return;
 
     const bool is_valid = first_bad == none;
-    if (!is_valid && group == 0) fault.raise(FaultFlag::kOffsets, first_bad);
+    if (!is_valid && group == 0) error_flag.raise(ErrorFlag::kOffsets, first_bad);
     checked_offsets[group] = is_valid ? offsets[group] : 0;
     if (group == groups || layout.problems.shapes == nullptr) return;
     layout.describe(ahead, group, offsets[group], is_valid ? static_cast<std::int32_t>(own) : 0);

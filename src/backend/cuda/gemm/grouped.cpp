@@ -59,7 +59,7 @@ class GemmGroups {
   void check(const GroupLayout& layout = {}) const {
     launch(context_, {ceil_div(count_ + 1, PlanGroups::kWarps)},
            PlanGroups{pointer<Index>(offsets_), static_cast<int>(count_), rows_, checked_, layout,
-                      Gpu::of(context_).fault()});
+                      Gpu::of(context_).error_flag()});
   }
 
   // Multiplies with CUTLASS, or returns false if CUTLASS cannot take these tensors as they are

@@ -16,7 +16,7 @@ void gather_in_units(const Context& context, const RowSource& source, const Tens
                            out.stride(0) * element,
                            units,
                            RowSpread::over(units),
-                           Gpu::of(context).fault()};
+                           Gpu::of(context).error_flag()};
   if (places) {
     return launch_each(
         context, traffic.spread.count(matrix.size(0)),
@@ -57,7 +57,7 @@ void sum_rows(Context& context, const Tensor& rows, const Tensor& picks, const T
     launch_each(context, spread.count(out.size(0)),
                 SumPickedRows<Source>{source, rows_of(out), pointer<Index>(picks), rows.size(0),
                                       picks.size(1), write == Write::accumulate, spread,
-                                      Gpu::of(context).fault()});
+                                      Gpu::of(context).error_flag()});
   };
   const Rows source = rows_of(rows);
   WholePackRows::fits(source) ? sum(WholePackRows(source)) : sum(source);
@@ -71,7 +71,7 @@ void find_destinations(Context& context, const Tensor& chosen, Index experts_per
   launch(context, {ceil_div(tokens, FindDestinations::kThreads)},
          FindDestinations{pointer<Index>(chosen), tokens, chosen.size(1), experts_per_rank, ranks,
                           most, to_all, pointer<Index>(destinations), pointer<Index>(counts),
-                          Gpu::of(context).fault()});
+                          Gpu::of(context).error_flag()});
 }
 
 void keep_own_routes(Context& context, const Tensor& chosen, Index first, Index count) {

@@ -19,7 +19,7 @@ struct FindDestinations {
   Index tokens, top_k, experts_per_rank, ranks, most;
   bool to_all;
   Index *destinations, *counts;  // The counts start at 0.
-  FaultFlag fault;
+  ErrorFlag error_flag;
 
   TURNOUT_DEVICE void count(Shared& shared, Index at, int more) const {
     if (at < kSharedCounts) {
@@ -51,7 +51,8 @@ struct FindDestinations {
     const Index* own = chosen + token * top_k;
     const Index experts = experts_per_rank * ranks;
     for (Index choice = 0; choice < top_k; ++choice) {
-      if (own[choice] < -1 || own[choice] >= experts) fault.raise(FaultFlag::kExpert, own[choice]);
+      if (own[choice] < -1 || own[choice] >= experts)
+        error_flag.raise(ErrorFlag::kExpert, own[choice]);
     }
     Index* list = destinations + token * most;
     Index listed = 0;
@@ -62,7 +63,7 @@ struct FindDestinations {
     for (Index expert = lowest_expert(own, 0); expert < experts;) {
       const Index rank = static_cast<int>(expert) / static_cast<int>(experts_per_rank);
       if (!to_all && listed == most) {
-        fault.raise(FaultFlag::kExpert, expert);
+        error_flag.raise(ErrorFlag::kExpert, expert);
         break;
       }
       if (!to_all) {
@@ -104,7 +105,7 @@ struct RowTraffic {
   char* to;
   Index from_stride, to_stride, units;
   RowSpread spread;
-  FaultFlag fault;
+  ErrorFlag error_flag;
 };
 
 /// to[row] = from[picks[row]].
@@ -116,7 +117,7 @@ struct GatherRows : RowTraffic {
   TURNOUT_DEVICE void operator()(Index i) const {
     const Index row = spread.row(i), pick = picks[row];
     const bool is_valid = pick >= 0 && pick < from_rows;
-    if (!is_valid) fault.raise(FaultFlag::kRow, pick);
+    if (!is_valid) error_flag.raise(ErrorFlag::kRow, pick);
     for (Index unit = spread.lane(i); unit < units; unit += spread.lanes()) {
       const Index at = unit * Index{sizeof(Unit)};
       simt::store(to + row * to_stride + at,
@@ -156,7 +157,7 @@ struct SumPickedRows {
   Index row_count, picks_per_row;
   bool accumulates;
   RowSpread spread;
-  FaultFlag fault;
+  ErrorFlag error_flag;
 
   /// A pick of -1 reads row 0 and adds zeros, so that no branch separates the loads.
   TURNOUT_DEVICE void add_some(const Index* own, Index first, Index column, Pack& sum) const {
@@ -183,7 +184,7 @@ struct SumPickedRows {
     const Index row = spread.row(i);
     const Index* own = picks + row * picks_per_row;
     for (Index each = spread.lane(i); each < picks_per_row; each += spread.lanes()) {
-      if (own[each] < -1 || own[each] >= row_count) fault.raise(FaultFlag::kRow, own[each]);
+      if (own[each] < -1 || own[each] >= row_count) error_flag.raise(ErrorFlag::kRow, own[each]);
     }
     for (Index column = spread.first_column(i); column < out.width;
          column += spread.column_step()) {

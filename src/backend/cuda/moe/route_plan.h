@@ -11,11 +11,11 @@ struct KeyRoutesByExpert {
   const Index* chosen;  // Null sends all to expert 0.
   Index experts;
   std::uint32_t *keys, *numbers;
-  FaultFlag fault;
+  ErrorFlag error_flag;
 
   TURNOUT_DEVICE void operator()(Index route) const {
     const Index expert = chosen != nullptr ? chosen[route] : 0;
-    if (expert < -1 || expert > experts) fault.raise(FaultFlag::kExpert, expert);
+    if (expert < -1 || expert > experts) error_flag.raise(ErrorFlag::kExpert, expert);
     keys[route] = static_cast<std::uint32_t>(expert < 0 || expert > experts ? experts : expert);
     numbers[route] = static_cast<std::uint32_t>(route);
   }
@@ -28,11 +28,11 @@ struct PlaceSortedRoutes {
   Index routes, rows, experts;
   std::uint32_t top_k;
   Index *offsets, *row_token, *row_route, *route_row;
-  FaultFlag fault;
+  ErrorFlag error_flag;
 
   TURNOUT_DEVICE void operator()(Index i) const {
     const bool overflows = rows < routes && keys[rows] < experts;
-    if (overflows && i == 0) fault.raise(FaultFlag::kOffsets, keys[rows]);
+    if (overflows && i == 0) error_flag.raise(ErrorFlag::kOffsets, keys[rows]);
     const std::uint32_t route = i < routes ? numbers[i] : 0;
     if (i < routes) route_row[route] = overflows || keys[i] == experts ? -1 : i;
     if (i < rows) {

@@ -168,19 +168,19 @@ void route_forward(Context& context, const RoutingOptions& options, const Routin
   // The rest takes no workspace, and would offset a null `tallies`.
   if (context.is_dry_run()) return;
 
-  const FaultFlag fault = Gpu::of(context).fault();
+  const ErrorFlag error_flag = Gpu::of(context).error_flag();
   if (has_own_loads) {
     const int choices = options.balance_loss == first_choice ? 1 : call.top_k;
     count_expert_loads<int>(context, call,
                             {counts_plainly ? plain : call.selected, call.part_length, choices,
                              own_loads, tallies + 2, tallies + 1});
-    launch(
-        context, {parts},
-        FillAuxGradient{nullptr, call.aux_gradient, tallies + 2, tallies + 1, call.experts, fault});
+    launch(context, {parts},
+           FillAuxGradient{nullptr, call.aux_gradient, tallies + 2, tallies + 1, call.experts,
+                           error_flag});
   } else {
     auto* loads = options.balance_loss == batch ? pointer<Index>(inputs.previous_counts) : counts;
     launch(context, {},
-           FillAuxGradient{loads, call.aux_gradient, tallies, nullptr, call.experts, fault});
+           FillAuxGradient{loads, call.aux_gradient, tallies, nullptr, call.experts, error_flag});
   }
   launch(context, {blocks}, WeighRoutes{call, softmaxes, weights, block_sums});
   launch(context, {},
@@ -203,7 +203,7 @@ void route_backward(Context& context, const RoutingOptions& options, const Routi
   launch(context, {ceil_div(call.tokens, kRoutingWarps)},
          RouteBackward{call, pointer<float>(gradients.weights), pointer<float>(gradients.losses),
                        gradients.balance_loss, gradients.z_loss, real_tokens,
-                       pointer<float>(d_logits), Gpu::of(context).fault()});
+                       pointer<float>(d_logits), Gpu::of(context).error_flag()});
 }
 
 void update_router_bias(Context& context, const Tensor& counts, float rate, const Tensor& bias,

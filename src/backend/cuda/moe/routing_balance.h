@@ -70,13 +70,13 @@ struct FillAuxGradient {
   float* aux_gradient;
   const int *real_tokens, *real_parts;  // `real_parts` is null if there is one part.
   int experts;
-  FaultFlag fault;
+  ErrorFlag error_flag;
 
   TURNOUT_DEVICE void operator()() const {
     float* row = aux_gradient + Index{simt::block_x()} * experts;
     const auto load_on = [&](int expert) {
       const Index load = counts != nullptr ? counts[expert] : simt::load<int>(row + expert);
-      if (load < 0) fault.raise(FaultFlag::kCount, load);
+      if (load < 0) error_flag.raise(ErrorFlag::kCount, load);
       return load < 0 ? 0 : static_cast<double>(load);
     };
     double total = 0;

@@ -105,7 +105,7 @@ struct RouteBackward {
   float d_balance_loss, d_z_loss;
   const int* real_tokens;  // Read only if the z-loss has a gradient.
   float* d_logits;
-  FaultFlag fault;
+  ErrorFlag error_flag;
 
   TURNOUT_DEVICE void operator()() const {
     call.for_each_token([&](Index token) {
@@ -122,7 +122,7 @@ struct RouteBackward {
   TURNOUT_DEVICE bool exists(Index expert) const { return expert >= 0 && expert < call.experts; }
 
   TURNOUT_DEVICE void check(Index expert) const {
-    if (expert != -1 && !exists(expert)) fault.raise(FaultFlag::kExpert, expert);
+    if (expert != -1 && !exists(expert)) error_flag.raise(ErrorFlag::kExpert, expert);
   }
 
   TURNOUT_DEVICE void differentiate(Index token, float* out) const {

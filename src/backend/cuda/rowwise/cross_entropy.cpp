@@ -76,7 +76,7 @@ void head_cross_entropy(Context& context, const Tensor& input, const Head& head,
                          gradients.input ? rows_of(padded_d_logits) : Rows{}, pointer<Index>(picks),
                          pointer<Index>(targets.ids), pointer<float>(losses), tokens,
                          static_cast<int>(vocabulary), head.logit_scale, gradients.scale,
-                         Gpu::of(context).fault());
+                         Gpu::of(context).error_flag());
     if (!gradients.input) continue;
     const Tensor d_logits = padded_d_logits.slice(1, 0, vocabulary);
     const Tensor d_rows = all_d_rows.slice(0, 0, count);

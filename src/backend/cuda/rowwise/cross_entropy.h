@@ -28,7 +28,7 @@ struct CrossEntropy {
   Index tokens;
   int vocabulary;
   float logit_scale, scale;
-  FaultFlag fault;
+  ErrorFlag error_flag;
 
   TURNOUT_DEVICE Pack load(int column) const {
     const Rows known{logits.data, logits.stride, Index{1} << 40, false, true};
@@ -48,7 +48,7 @@ struct CrossEntropy {
     const bool is_token = token >= 0 && token < tokens;
     const Index target = is_token ? targets[token] : token;
     if (is_token && target >= 0 && target < vocabulary) return static_cast<int>(target);
-    fault.raise(FaultFlag::kRow, target);
+    error_flag.raise(ErrorFlag::kRow, target);
     return -1;
   }
 

@@ -9,7 +9,7 @@ namespace turnout::cuda {
 void embed_forward(Context& context, const Tensor& table, const Tensor& ids, const Tensor& out) {
   launch_each_cell(context, out.size(0), ceil_div(out.size(1), kPackElements),
                    EmbedToken{rows_of(table), rows_of(out), pointer<Index>(ids), table.size(0),
-                              Gpu::of(context).fault()});
+                              Gpu::of(context).error_flag()});
 }
 
 void embed_backward(Context& context, const Tensor& d_out, const Tensor& ids, Index frozen_id,
@@ -25,7 +25,7 @@ void embed_backward(Context& context, const Tensor& d_out, const Tensor& ids, In
   std::uint32_t *keys = list(), *tokens = list(), *sorted_keys = list(), *sorted_tokens = list();
   launch_each(context, count,
               ListTokenIds{pointer<Index>(ids), vocabulary, frozen_id, keys, tokens,
-                           Gpu::of(context).fault()});
+                           Gpu::of(context).error_flag()});
   const auto bits = static_cast<int>(std::bit_width(static_cast<std::uint32_t>(vocabulary) | 1U));
   launch(context,
          RadixSort{keys, tokens, sorted_keys, sorted_tokens, static_cast<int>(count), bits});

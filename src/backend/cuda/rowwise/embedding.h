@@ -10,12 +10,12 @@ struct EmbedToken {
   Rows table, out;
   const Index* ids;
   Index vocabulary;
-  FaultFlag fault;
+  ErrorFlag error_flag;
 
   TURNOUT_DEVICE void operator()(Index token, int cell) const {
     const Index id = ids[token], column = Index{cell} * kPackElements;
     const bool exists = id >= 0 && id < vocabulary;
-    if (!exists) fault.raise(FaultFlag::kRow, id);
+    if (!exists) error_flag.raise(ErrorFlag::kRow, id);
     out.store(token, column, exists ? table.load(id, column) : Pack{});
   }
 };
@@ -25,12 +25,12 @@ struct ListTokenIds {
   const Index* ids;
   Index vocabulary, frozen_id;
   std::uint32_t *keys, *tokens;
-  FaultFlag fault;
+  ErrorFlag error_flag;
 
   TURNOUT_DEVICE void operator()(Index token) const {
     const Index id = ids[token];
     const bool exists = id >= 0 && id < vocabulary;
-    if (!exists) fault.raise(FaultFlag::kRow, id);
+    if (!exists) error_flag.raise(ErrorFlag::kRow, id);
     keys[token] = static_cast<std::uint32_t>(exists && id != frozen_id ? id : vocabulary);
     tokens[token] = static_cast<std::uint32_t>(token);
   }

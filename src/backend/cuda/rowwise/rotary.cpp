@@ -24,7 +24,8 @@ bool is_regular_rotation(const HeadRotation& rotation, std::initializer_list<Ten
 }
 
 RotaryPositions rotary_positions_of(const Context& context, const HeadRotation& rotation) {
-  return {pointer<Index>(rotation.positions), rotation.table.size(0), Gpu::of(context).fault()};
+  return {pointer<Index>(rotation.positions), rotation.table.size(0),
+          Gpu::of(context).error_flag()};
 }
 
 template <bool kIsRegular>

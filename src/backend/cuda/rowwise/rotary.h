@@ -50,14 +50,14 @@ struct Halves {
 struct RotaryPositions {
   const Index* of_tokens;
   Index limit;
-  FaultFlag fault;
+  ErrorFlag error_flag;
 
   /// Returns the token's position, or raises the error flag and returns -1 if it is outside the
   /// table.
   TURNOUT_DEVICE Index operator[](Index token) const {
     const Index position = of_tokens[token];
     if (position >= 0 && position < limit) return position;
-    fault.raise(FaultFlag::kRow, position);
+    error_flag.raise(ErrorFlag::kRow, position);
     return -1;
   }
 };

@@ -4,7 +4,7 @@
 namespace turnout {
 
 // The values are random, because a GPU multiplies zeros faster.
-GpuCeilings measure_gpu_ceilings(Context& gpu, DType precision, Index side) {
+GpuPeaks measure_gpu_peaks(Context& gpu, DType precision, Index side) {
   const auto timed = [&](check::Trial::Body body) {
     check::Trial trial(gpu, precision, check::Trial::Aim::time, body);
     trial.perform(body);
