@@ -12,6 +12,7 @@
 #include "cli/bench_shapes.h"
 #include "core/clock.h"
 #include "core/error.h"
+#include "core/plural.h"
 #include "core/system.h"
 #include "io/codecs.h"
 #include "io/text.h"
@@ -36,8 +37,8 @@ LayerShape shape_from(const std::string& text) {
           "shape is '{:.80}'; it must be one of {}, or tokens,hidden,width,experts,top_k with each "
           "from 1 to {}",
           text, shape_names(), 1 << 20);
-  require(sizes[4] <= sizes[3], "shape '{}' chooses {} of only {} experts", text, sizes[4],
-          sizes[3]);
+  require(sizes[4] <= sizes[3], "shape '{}' chooses {} of only {}", text, sizes[4],
+          plural(sizes[3], "expert"));
   constexpr Index kMostScores = Index{1} << 28;
   require(sizes[0] * sizes[3] <= kMostScores,
           "shape '{}' would take long to route; keep tokens times experts within {}", text,
@@ -175,9 +176,9 @@ void bench_experts(const BenchRequest& request) {
   if (shapes.empty()) shapes.assign(kShapes.begin(), kShapes.end());
 
   const Context context = cpu_context(static_cast<int>(request.threads));
-  fmt::print("An expert layer in {}, on the {} kernel and {} thread{}, in GFLOP/s\n",
-             name_of(request.precision), chosen_instruction_set(), context.threads(),
-             context.threads() == 1 ? "" : "s");
+  fmt::print("An expert layer in {}, on the {} kernel and {}, in GFLOP/s\n",
+             name_of(request.precision), chosen_instruction_set(),
+             plural(context.threads(), "thread"));
   fmt::print("{:24} {:>9} {:>8} {:>10} {:>11} {:>6} {:>8} {:>6}\n", "shape", "ms", "forward",
              "input grad", "weight grad", "whole", "ceiling", "share");
   for (const LayerShape& shape : shapes) {

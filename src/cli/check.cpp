@@ -9,6 +9,7 @@
 #include "backend/factory.h"
 #include "backend/self_check.h"
 #include "core/error.h"
+#include "core/plural.h"
 #include "io/json.h"
 
 namespace turnout::cli {
@@ -93,10 +94,10 @@ void print_heading(const CheckRequest& request, const std::string& device, const
     fields.update({{"ceiling_tflops", 1e-12 * peaks.flops_per_second},
                    {"ceiling_gb_per_s", 1e-9 * peaks.bytes_per_second}});
     text += fmt::format(
-        ", {} tokens\nA large product reaches {:.4g} TFLOP/s, and a large copy {:.4g} GB/s\n"
+        ", {}\nA large GEMM reaches {:.1f} TFLOP/s, and a large copy {:.0f} GB/s\n"
         "{:42} {:>9} {:>8} {:>7} {:>11} {:>6}",
-        request.tokens, 1e-12 * peaks.flops_per_second, 1e-9 * peaks.bytes_per_second, "case", "ms",
-        "TFLOP/s", "GB/s", "roofline ms", "share");
+        plural(request.tokens, "token"), 1e-12 * peaks.flops_per_second,
+        1e-9 * peaks.bytes_per_second, "case", "ms", "TFLOP/s", "GB/s", "roofline ms", "share");
   }
   print_line(request, fields, text);
 }
@@ -164,7 +165,8 @@ void check_kernels_on_gpu(const CheckRequest& request) {
   }
   if (failed.empty()) return;
   throw std::runtime_error(fmt::format(
-      "{} of {} cases failed: {}{}", failed.size(), names.size(), fmt::join(failed, ", "),
+      "{} of {} failed: {}{}", failed.size(), plural(std::ssize(names), "case"),
+      fmt::join(failed, ", "),
       done == names.size()
           ? ""
           : fmt::format("; that stopped the GPU, so {} did not run", names.size() - done)));

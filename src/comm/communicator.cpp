@@ -194,7 +194,7 @@ void Communicator::report_stall(Flight& flight) {
   }
   transport_->is_abandoned = true;
   throw std::runtime_error(
-      fmt::format("'{}' timed out after {:g} s, waiting for rank{} {}; look for a rank that has "
+      fmt::format("'{}' timed out after {} s, waiting for rank{} {}; look for a rank that has "
                   "hung or lost its network, or raise comm.timeout",
                   flight.name, timeout(), silent.size() > 1 ? "s" : "", fmt::join(silent, ", ")));
 }

@@ -114,7 +114,7 @@ void DeviceLink::check() {
   while (!posted_.empty() && posted_.front().done->is_done()) posted_.pop_front();
   if (posted_.empty() || now() - posted_.front().posted_at <= comm_.timeout()) return;
   throw std::runtime_error(
-      fmt::format("'{}' timed out on the GPU after {:g} s; look for a rank that has hung or lost "
+      fmt::format("'{}' timed out on the GPU after {} s; look for a rank that has hung or lost "
                   "its network, or raise comm.timeout",
                   posted_.front().name, comm_.timeout()));
 }

@@ -54,7 +54,7 @@ class ThreadGroup : public PeerGroup {
       if (board_->is_aborted) throw std::runtime_error("another rank has failed");
       if (now() - began > comm_.timeout()) {
         throw std::runtime_error(
-            fmt::format("an exchange timed out after {:g} s, waiting for rank {}; look for a rank "
+            fmt::format("an exchange timed out after {} s, waiting for rank {}; look for a rank "
                         "that has hung, or raise comm.timeout",
                         comm_.timeout(), peer));
       }

@@ -25,7 +25,7 @@ Transport* open_mpi_within(double seconds, Index rank) {
         [] { return false; });
     if (done.stop_requested()) return;
     const std::string line = fmt::format(
-        "turnout: rank {}: starting MPI timed out after {:g} s; look for a rank that has not "
+        "turnout: rank {}: starting MPI timed out after {} s; look for a rank that has not "
         "started or cannot be reached, or raise comm.timeout\n",
         rank, seconds);
     std::fputs(line.c_str(), stderr);

@@ -19,8 +19,8 @@ void check_attention(const Attention& attention) {
   check_dense("log_sum_exp", log_sum_exp, DType::f32, {heads, tokens});
   require(keys.dtype() == queries.dtype() && values.dtype() == queries.dtype(),
           "queries, keys and values must have one type");
-  require(kv_heads > 0 && heads % kv_heads == 0, "{} heads cannot share {} key heads evenly", heads,
-          kv_heads);
+  require(kv_heads > 0 && heads % kv_heads == 0,
+          "heads is {}; it must be a multiple of kv_heads, {}", heads, kv_heads);
   require(cached == 0 || (cached > 0 && count == 1),
           "keys must match queries row for row, unless they are one document's cache");
 }

@@ -1,6 +1,7 @@
 #include "ops/checks.h"
 
 #include "core/error.h"
+#include "core/plural.h"
 
 namespace turnout {
 namespace {
@@ -48,7 +49,8 @@ void check_dense_floats(std::string_view name, const Tensor& tensor, const Shape
 }
 
 void check_rank(std::string_view name, const Tensor& tensor, int rank) {
-  require(tensor.ndim() == rank, "{} has {} axes; it must have {}", name, tensor.ndim(), rank);
+  if (tensor.ndim() == rank) return;
+  refuse("{} has {}; it must have {}", name, plural(tensor.ndim(), "axis", "axes"), rank);
 }
 
 void check_projection(std::string_view name, const Projection& projection, const Shape& shape,
@@ -77,8 +79,9 @@ void check_offset_values(std::string_view name, const Tensor& offsets, Index row
             "{} fall from {} to {} at group {}; give running totals, not sizes", name,
             values[group], values[group + 1], group);
   }
-  require(values[groups] <= rows, "{} end at {}, but there are only {} rows", name, values[groups],
-          rows);
+  if (values[groups] > rows) {
+    refuse("{} end at {}, but the matrix has only {}", name, values[groups], plural(rows, "row"));
+  }
 }
 
 }  // namespace turnout

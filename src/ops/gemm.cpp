@@ -1,6 +1,7 @@
 #include "ops/gemm.h"
 
 #include "core/error.h"
+#include "core/plural.h"
 #include "ops/checks.h"
 #include "ops/kernels.h"
 
@@ -49,7 +50,7 @@ void grouped_input_gradient(Context& context, const Tensor& d_out, const Tensor&
 void grouped_weight_gradient(Context& context, const RowSource& d_out, const RowSource& input,
                              const Tensor& offsets, const Tensor& d_weights, Write write) {
   const Index rows = row_count("d_out", d_out), input_rows = row_count("input", input);
-  require(input_rows == rows, "input has {} rows, but d_out has {}", input_rows, rows);
+  if (input_rows != rows) refuse("input has {}, but d_out has {}", plural(input_rows, "row"), rows);
   check_operand("d_weights", d_weights,
                 {check_offsets(offsets), d_out.matrix.size(1), input.matrix.size(1)});
   const auto run = kernels_of(context).grouped_weight_gradient;

@@ -15,8 +15,7 @@ void check_heads(std::string_view name, const Tensor& tensor, const Shape& shape
 void check_rotation(const HeadRotation& rotation, const Tensor& input) {
   check_rank("input", input, 3);
   check_rows("input", input, input.shape());
-  require(input.size(2) % 2 == 0, "a head of {} elements cannot be rotated in pairs",
-          input.size(2));
+  require(input.size(2) % 2 == 0, "head_dim is {}; it must be even for RoPE", input.size(2));
   if (rotation.weight) check_dense("weight", rotation.weight, DType::f32, {input.size(2)});
   check_dense("table", rotation.table, DType::f32, {rotation.table.size(0), input.size(2)});
   check_dense("positions", rotation.positions, DType::i64, {input.size(0)});

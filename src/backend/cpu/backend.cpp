@@ -5,6 +5,7 @@
 #include "backend/cpu/kernels.h"
 #include "backend/cpu/simd/simd.h"
 #include "core/clock.h"
+#include "core/plural.h"
 
 namespace turnout::cpu {
 namespace {
@@ -31,7 +32,7 @@ class ImmediateStream final : public Stream {
 }  // namespace
 
 std::string CpuBackend::description(int threads) const {
-  return fmt::format("{} with {} threads", simd.name, threads);
+  return fmt::format("{} with {}", simd.name, plural(threads, "thread"));
 }
 
 const Kernels& CpuBackend::kernels() const {

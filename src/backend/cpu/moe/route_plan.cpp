@@ -4,6 +4,7 @@
 
 #include "backend/cpu/kernels.h"
 #include "core/error.h"
+#include "core/plural.h"
 
 namespace turnout::cpu {
 
@@ -20,8 +21,8 @@ void plan_routes(Context& context, const Tensor& chosen, const RoutePlan& plan) 
   for (Index route = 0; route < routes; ++route) {
     const Index expert = chosen ? chosen.data<Index>()[route] : 0;
     if (expert < -1 || expert > experts) {
-      refuse("chosen sends token {} to expert {}, but there are {} experts; -1 means no route",
-             route / top_k, expert, experts);
+      refuse("chosen sends token {} to expert {}, but the layer has {}; -1 means no route",
+             route / top_k, expert, plural(experts, "expert"));
     }
     route_row[route] = expert < 0 ? experts : expert;
     ++next_row[route_row[route] + 1];

@@ -37,7 +37,7 @@ Theirs read_as(const Ours& ours) {
 
 inline Failure refusal_of(cutlass::Status status) {
   if (status == cutlass::Status::kSuccess) return nullptr;
-  return within("it refuses the product", cutlassGetStatusString(status));
+  return within("it refuses the GEMM", cutlassGetStatusString(status));
 }
 
 /// Loads the kernel on this thread's device, and lets it have its shared memory there.

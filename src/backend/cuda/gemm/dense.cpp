@@ -22,7 +22,7 @@ Tensor aligned_f32_matrix(Context& context, Index rows, Index columns) {
   constexpr Index kInAPack = kPackBytes / sizeof(float);
   const Shape padded{round_up(rows, kInAPack), round_up(columns, kInAPack)};
   return context.workspace()
-      .allocate("product.f32", DType::f32, padded)
+      .allocate("gemm.f32", DType::f32, padded)
       .slice(0, 0, rows)
       .slice(1, 0, columns);
 }
@@ -88,7 +88,7 @@ void multiply_plainly(Context& context, const Tensor& left, const Tensor& right,
   const Arena::Scope scope(context.workspace());
   const Index stride = round_up(n, kPackElements);
   const Tensor parts =
-      context.workspace().allocate("product.parts", DType::f32, {runs * m, stride}).slice(1, 0, n);
+      context.workspace().allocate("gemm.parts", DType::f32, {runs * m, stride}).slice(1, 0, n);
   gemm.out = rows_of(parts);
   gemm.out_group_bytes = m * stride * size_of(DType::f32);
   gemm.run = round_up(ceil_div(k, runs), PlainGemm::kDepth);

@@ -91,7 +91,7 @@ class GemmGroups {
  private:
   template <class T>
   T* take(Index count) {
-    return take_workspace<T>(context_, "product.groups", count);
+    return take_workspace<T>(context_, "gemm.groups", count);
   }
 
   Context& context_;

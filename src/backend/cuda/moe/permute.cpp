@@ -40,7 +40,7 @@ void gather_into(const Context& context, const RowSource& source, const Tensor& 
 
 Tensor gathered(Context& context, const RowSource& source) {
   if (!source.picks) return source.matrix;
-  const Tensor out = context.workspace().allocate("product.gathered", source.matrix.dtype(),
+  const Tensor out = context.workspace().allocate("gemm.gathered", source.matrix.dtype(),
                                                   {source.picks.size(0), source.matrix.size(1)});
   gather_into(context, source, out);
   return out;
