@@ -40,10 +40,5 @@ TEST(GpuInstances, NarrowOutputsGetOneNarrowTileWhateverTheRows) {
   }
 }
 
-TEST(GpuInstances, TwoSmKernelsHaveClustersOfPairs) {
-  for (const Instance& instance : kInstances)
-    EXPECT_EQ(instance.cluster_m == 2, instance.schedule == Instance::Schedule::two_sm);
-}
-
 }  // namespace
 }  // namespace turnout::cuda

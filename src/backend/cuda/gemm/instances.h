@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 
 #include "backend/cuda/views.h"
@@ -65,6 +66,11 @@ constexpr auto kInstances = [] {
       {kPortable, weight_gradient_f32, multistage, 128, 128, 32},
   });
 }();
+
+// Blackwell's two-SM kernels need a cluster of two along m, and no others have one.
+static_assert(std::ranges::all_of(kInstances, [](const Instance& instance) {
+  return (instance.cluster_m == 2) == (instance.schedule == Instance::Schedule::two_sm);
+}));
 
 /// Returns a row of kInstances. `architecture` is 90 for 9.0, and at least kPortable; `n` is the
 /// output's width. The choice cannot depend on each group's size, which only the GPU knows.
