@@ -80,7 +80,8 @@ void check_offset_values(std::string_view name, const Tensor& offsets, Index row
             values[group], values[group + 1], group);
   }
   if (values[groups] > rows) {
-    refuse("{} end at {}, but the matrix has only {}", name, values[groups], plural(rows, "row"));
+    refuse("{} end at {}, but there {} only {}", name, values[groups], rows == 1 ? "is" : "are",
+           plural(rows, "row"));
   }
 }
 
