@@ -23,8 +23,8 @@
 namespace turnout {
 
 /// The permutation that sorts routes by expert, then by token. Each route becomes a row of the
-/// grouped GEMMs, and those with no expert take any rows that are left. A route's number is token ·
-/// top_k + choice. All tensors are i64.
+/// grouped GEMMs, and those with no expert take any rows that are left. All tensors are i64.
+/// A route's number is token · top_k + choice.
 struct RoutePlan {
   Tensor offsets;    // [experts + 1]: where each expert's rows start
   Tensor row_token;  // [rows]: each row's token

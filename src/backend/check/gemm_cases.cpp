@@ -7,8 +7,8 @@
 namespace turnout::check {
 namespace {
 
-// A router has f32 weights and logits. A shared expert's gate has one column, so it takes the plain
-// GEMM even in a run whose other widths suit cuBLASLt.
+// A router has f32 weights and logits. A shared expert's gate has one column, so it takes the
+// fallback GEMM even in a run whose other widths suit cuBLASLt.
 enum class Layer : std::uint8_t { usual, router, narrow };
 
 // A linear layer from the hidden width.

@@ -18,10 +18,10 @@
 // will touch, and the next block of weights, even if that belongs to another task. So reading
 // weights overlaps with arithmetic, which matters most when an expert has few rows.
 //
-//                     left                          right                          ragged along
-//   forward           tokens                        weights, transposed in packing rows
-//   input gradient    output gradient               weights                        rows
-//   weight gradient   output gradient, transposed   tokens                         depth
+//                     left                          right                            ragged along
+//   forward           tokens                        weights, transposed in packing   rows
+//   input gradient    output gradient               weights                          rows
+//   weight gradient   output gradient, transposed   tokens                           depth
 
 namespace turnout::cpu {
 

@@ -243,8 +243,8 @@ struct Simd {
   /// null.
   void (*write_columns)(const Tile& sums, const float* divisors, const Operand& out);
 
-  /// Rounds the f32 sums into row.gate and row.up, and from the rounded values computes row.out =
-  /// row.weight · function(gate) · up.
+  /// Rounds the f32 sums into row.gate and row.up, and from the rounded values computes
+  ///   row.out = row.weight · function(gate) · up.
   void (*activate)(Activation activation, float* gate_sums, float* up_sums,
                    const ActivationRow& row, Index n);
   /// Writes row.d_gate and row.d_up, which may replace gate and up, and recomputes row.out. Returns
