@@ -99,14 +99,14 @@ Pending Communicator::start(const Exchange& exchange) {
   const auto is_remote = [&](const Message& message) { return message.peer != rank_; };
   const bool sends = std::ranges::any_of(exchange.sends, is_remote);
   if (is_on_device || sends || std::ranges::any_of(exchange.receives, is_remote)) {
-    const std::string_view lane = sends ? kChannelNames[static_cast<int>(exchange.channel)] : "";
+    const std::string_view track = sends ? kChannelNames[static_cast<int>(exchange.channel)] : "";
     pending.communicator_ = this;
-    pending.flight_ = std::make_shared<Flight>(Flight{exchange.name, lane, now()});
+    pending.flight_ = std::make_shared<Flight>(Flight{exchange.name, track, now()});
   }
   for (const Message& send : exchange.sends) bytes_sent_ += is_remote(send) ? send.data.bytes() : 0;
   if (is_on_device) {
     expect(device_link != nullptr);
-    pending.flight_->finish = device_link->start(exchange, pending.flight_->lane);
+    pending.flight_->finish = device_link->start(exchange, pending.flight_->track);
     return pending;
   }
   if (pending.flight_) start_on_host(exchange, pending.flight_);
@@ -153,7 +153,8 @@ void Communicator::post(Flight& flight, const Message& message, int tag, bool is
   }
 }
 
-// Asking after one transfer moves them all, so only each flight's first unfinished one is asked.
+// Testing one transfer makes progress on all, so only each exchange's first unfinished one is
+// tested.
 void Communicator::poll() {
   if (transport_->is_abandoned) return;
   if (flights_.empty()) transport_->progress();
@@ -162,8 +163,8 @@ void Communicator::poll() {
       if (!flight->transfers[flight->finished].second->is_done()) return false;
       active_at_ = now();
     }
-    if (timeline_ && !flight->lane.empty()) {
-      timeline_->add(flight->lane, flight->name, flight->started_at);
+    if (timeline_ && !flight->track.empty()) {
+      timeline_->add(flight->track, flight->name, flight->started_at);
     }
     return true;
   });
@@ -193,13 +194,13 @@ void Communicator::report_stall(Flight& flight) {
   }
   transport_->is_abandoned = true;
   throw std::runtime_error(
-      fmt::format("'{}' timed out after {:g} s, waiting for rank{} {}; look for a rank that has "
+      fmt::format("'{}' timed out after {} s, waiting for rank{} {}; look for a rank that has "
                   "hung or lost its network, or raise comm.timeout",
                   flight.name, timeout(), silent.size() > 1 ? "s" : "", fmt::join(silent, ", ")));
 }
 
-// It sleeps between polls, because it shares a core with the work that it is meant to hide behind;
-// and the longer nothing has happened, the longer it sleeps.
+// The progress thread. It sleeps between polls, because it shares a core with the computation that
+// it overlaps with; and the longer nothing has happened, the longer it sleeps.
 void Communicator::keep_moving() {
   constexpr double kShortestSleep = 100e-6, kLongestSleep = 1e-3, kLingerSeconds = 1;
   std::unique_lock lock(mutex_);

@@ -10,37 +10,37 @@
 
 namespace turnout {
 
-/// What one rank did and when. Any thread may add to it.
+/// What one rank did and when, as spans on named tracks. Any thread may add to it.
 class Timeline {
  public:
   struct Span {
-    std::string_view lane;
+    std::string_view track;
     std::string name;
     double start, end;
   };
 
   using Mark = std::shared_ptr<Event>;
 
-  /// One that ends now. `lane` must be a literal.
-  void add(std::string_view lane, std::string name, double start) {
+  /// Adds a span that ends now. `track` must be a string literal.
+  void add(std::string_view track, std::string name, double start) {
     const std::scoped_lock lock(mutex_);
-    entries_.push_back({{lane, std::move(name), start, now()}});
+    entries_.push_back({{track, std::move(name), start, now()}});
   }
 
-  /// One between two timed events.
-  void add(std::string_view lane, std::string name, Mark start, Mark end) {
+  /// Adds a span between two timed events.
+  void add(std::string_view track, std::string name, Mark start, Mark end) {
     const std::scoped_lock lock(mutex_);
-    entries_.push_back({{lane, std::move(name), 0, 0}, std::move(start), std::move(end)});
+    entries_.push_back({{track, std::move(name), 0, 0}, std::move(start), std::move(end)});
   }
 
-  /// It waits for the events.
+  /// Returns the spans and clears them, after waiting for their events.
   std::vector<Span> take() {
     std::unique_lock lock(mutex_);
     std::vector<Entry> entries = std::exchange(entries_, {});
     lock.unlock();
     std::vector<Span> spans;
     for (auto& [span, start, end] : entries) {
-      if (start) span = {span.lane, span.name, start->seconds(), end->seconds()};
+      if (start) span = {span.track, span.name, start->seconds(), end->seconds()};
       spans.push_back(std::move(span));
     }
     return spans;

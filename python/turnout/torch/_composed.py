@@ -1,4 +1,4 @@
-"""The expert layer from grouped products, for whatever the fused kernel does not cover."""
+"""The expert layer from grouped GEMMs, for whatever the fused kernel does not cover."""
 
 from collections.abc import Callable
 
@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from turnout import _core
 from turnout.torch._arguments import is_transforming
 from turnout.torch._device import on_gpu, pick_rows, place_of
-from turnout.torch._grouped_mm import product
+from turnout.torch._grouped_mm import grouped_gemm
 from turnout.torch._handoff import lend_dense, lend_output
 from turnout.torch._layer import Projection
 
@@ -32,7 +32,7 @@ def composed_experts(
     ones = torch.ones_like(scales)
     rows = _project(rows, gate_up, offs, ones)
     if normalize is None:
-        # Weighting before the second product spares saving its result for the weights' gradient.
+        # Weighting before the second GEMM spares saving its result for the weights' gradient.
         rows = _project(_recomputed(activate, rows, scales), down, offs, scales)
     else:
         ids = chosen.flatten().index_select(0, order).long()
@@ -44,7 +44,7 @@ def composed_experts(
 
 
 def _recomputed(activate: Callable[[Tensor], Tensor], rows: Tensor, scales: Tensor) -> Tensor:
-    """The scaled activations. What the function would save is several times its input."""
+    """The scaled activations, checkpointed: `activate` would save several times its input."""
 
     def scaled(inner: Tensor, factors: Tensor) -> Tensor:
         return (activate(inner) * factors).to(inner.dtype)
@@ -62,13 +62,13 @@ def _is_captured(rows: Tensor) -> bool:
 
 def _project(rows: Tensor, projection: Projection, offs: Tensor, bias_scales: Tensor) -> Tensor:
     def times(left: Tensor, right: Tensor) -> Tensor:
-        return product(left, right, offs, rows.dtype)
+        return grouped_gemm(left, right, offs, rows.dtype)
 
     weight, lora, bias = projection
     out = times(rows, weight.mT)
     if lora is not None:
         out = out + times(times(rows, lora.a.mT) * lora.scale, lora.b.mT)
-    if bias is not None:  # As a product of depth 1, its gradient is summed in f32.
+    if bias is not None:  # The bias is a GEMM with K = 1, so that its gradient is summed in f32.
         left, right = bias_scales.to(rows.dtype), bias.unsqueeze(1)
         if on_gpu(rows):  # Tensor cores take widths that are multiples of 8.
             left, right = functional.pad(left, (0, 7)), functional.pad(right, (0, 0, 0, 7))
@@ -82,7 +82,7 @@ def _empty_order(chosen: Tensor, experts: int) -> tuple[Tensor, Tensor]:
 
 
 def _sort(chosen: Tensor, experts: int) -> tuple[Tensor, Tensor]:
-    """Route numbers by expert, with those that go nowhere last, and the end of each expert's."""
+    """The permutation that sorts routes by expert, unrouted ones last, and each expert's end."""
     order, offsets = _empty_order(chosen, experts + 1)
     with place_of(chosen) as place:
         ids = lend_dense(chosen, torch.int64)

@@ -11,7 +11,10 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 def norms_over_group(
     parts: list[Tensor], order: float, dtype: torch.dtype | None, group: Any
 ) -> list[Tensor]:
-    """They have the same bits on every process, so that clipping keeps the copies equal."""
+    """The global norm of each sharded tensor, from this process's `parts`.
+
+    They have the same bits on every process, so that clipping keeps the copies equal.
+    """
     types = [dtype or part.dtype for part in parts]
     wide = functools.reduce(torch.promote_types, types, torch.float32)
     own = torch.stack([torch.linalg.vector_norm(part, order, dtype=wide) for part in parts])
@@ -22,14 +25,14 @@ def norms_over_group(
 
 
 class WholeNorm(Tensor):  # type: ignore[misc]
-    """A number that comes from such norms.
+    """A number that is computed from `norms_over_group`.
 
     A program that clips by hand squares them and adds them up over the group. That sum has been
     taken already, and a second would count each expert once for every process.
     """
 
     is_squared = False
-    is_mixed = False  # With numbers that may differ from one process to the next.
+    is_mixed = False  # Whether it also depends on numbers that may differ between processes.
 
     @classmethod
     def __torch_function__(
@@ -53,7 +56,8 @@ class WholeNorm(Tensor):  # type: ignore[misc]
 
         name = getattr(func, "__name__", "").strip("_")
         others = [each for each in tensors if not isinstance(each, cls)]
-        # A sum may start from zeros. Only squares are looked at, since that waits for a GPU.
+        # A sum may start from zeros, which do not count as mixing. Reading values waits for a GPU,
+        # so that is done only for squares.
         is_mixed |= any(not is_squared or each.dim() > 1 or bool(each.any()) for each in others)
         if name in ("pow", "ipow") and isinstance(args[-1], int | float):
             is_squared = args[-1] > 1 or (is_squared and args[-1] == 1)

@@ -6,8 +6,9 @@ namespace {
 
 enum class Sight : std::uint8_t { causal, window, cached };
 
-// When small, one document passes a tile of 128 tokens, and one has a single token. From 256
-// tokens on, the backward pass splits a group of heads between blocks, so the two sights differ.
+// At the small sizes, one document is longer than a tile of 128 tokens, and one has a single token.
+// From 256 tokens on, the backward pass splits a group of heads between blocks, so the causal case
+// has more than that and the windowed case fewer.
 std::vector<Index> document_offsets(const Sizes& sizes, Sight sight) {
   constexpr Index kRealLength = 4096;
   if (sight == Sight::cached) return {0, 3};
@@ -54,13 +55,13 @@ struct AttentionCall {
 
   Attention attention{};
   Slack slack;
-  Index scores = 0;  // Pairs of a query and a key that it sees.
+  Index scores = 0;  // The number of unmasked query-key pairs.
 };
 
 void attention_forward_case(Trial& trial, const Sizes& sizes, Sight sight) {
   const AttentionCall call(trial, sizes, sight);
   trial.run([&] { attention_forward(trial.context(), call.attention); },
-            {product_flops(call.scores, 1, sizes.head_dim + sizes.value_dim)});
+            {gemm_flops(call.scores, 1, sizes.head_dim + sizes.value_dim)});
 }
 
 void attention_backward_case(Trial& trial, const Sizes& sizes, Sight sight) {
@@ -74,9 +75,9 @@ void attention_backward_case(Trial& trial, const Sizes& sizes, Sight sight) {
                                  like("d_keys", attention.keys),
                                  like("d_values", attention.values)};
   attention_forward(trial.context(), attention);
-  // Five products, one of which recomputes the scores, as FlashAttention counts them.
+  // Five GEMMs, one of which recomputes the scores, as FlashAttention counts them.
   trial.run([&] { attention_backward(trial.context(), attention, d_out, gradients); },
-            {product_flops(call.scores, 1, 3 * sizes.head_dim + 2 * sizes.value_dim)});
+            {gemm_flops(call.scores, 1, 3 * sizes.head_dim + 2 * sizes.value_dim)});
 }
 
 }  // namespace

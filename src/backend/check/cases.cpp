@@ -5,7 +5,7 @@
 namespace turnout::check {
 namespace {
 
-// `base` is a multiple of 64.
+// Cuts a width down to about `base`, a multiple of 64, and keeps its remainder by 64.
 Index cut_down(Index width, Index base) { return std::min(width, base + width % 64); }
 
 }  // namespace
@@ -24,11 +24,11 @@ Sizes Sizes::real(const KernelUse& use, Index tokens) { return {use, true, token
 std::vector<Case> cases_for(const KernelUse& use) {
   Cases cases;
   add_rowwise_cases(use, cases);
-  add_product_cases(use, cases);
+  add_gemm_cases(use, cases);
   add_expert_cases(use, cases);
   add_vocabulary_cases(use, cases);
   add_attention_cases(use, cases);
-  if (use.experts > 0) add_gate_cases(use, cases);
+  if (use.experts > 0) add_routing_cases(use, cases);
   return std::move(cases.all);
 }
 

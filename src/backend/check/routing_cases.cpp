@@ -9,11 +9,11 @@
 namespace turnout::check {
 namespace {
 
-// A gate's inputs in the host's memory, chosen so that no decision is close. Back ends round scores
-// differently, so a near-tie could go either way, and neither would be wrong.
-class ClearCutGate {
+// A router's inputs in the host's memory, chosen so that no decision is close. Back ends round
+// scores differently, so a near-tie could go either way, and neither would be wrong.
+class ClearCutRouting {
  public:
-  ClearCutGate(const Sizes& sizes, bool has_bias) : options_(sizes.gate) {
+  ClearCutRouting(const Sizes& sizes, bool has_bias) : options_(sizes.gate) {
     const Index tokens = sizes.tokens, experts = sizes.experts;
     inputs = {.logits = arena_.allocate("logits", DType::f32, {tokens, experts}),
               .sequence_length = sizes.is_real ? 4096 : 16,
@@ -38,7 +38,8 @@ class ClearCutGate {
   RoutingInputs inputs{};
 
  private:
-  // All that the gate decides, with the logits moved by `nudge` in a random direction.
+  // The router's choices before and after dropping, with the logits moved by `nudge` in a random
+  // direction.
   std::vector<Index> decisions(Index direction, float nudge) {
     const Arena::Scope scope(arena_);
     RoutingInputs nudged = inputs;
@@ -57,7 +58,8 @@ class ClearCutGate {
     return all;
   }
 
-  // A nudge that widens a gap narrows it when reversed. This one is some 100 roundings.
+  // Each nudge is tried both ways, since one that widens a gap narrows it when reversed. Its size
+  // is about 100 ulp.
   bool is_clear_cut() {
     constexpr float kNudge = 2e-5F;
     const std::vector<Index> unmoved = decisions(0, 0);
@@ -73,7 +75,7 @@ class ClearCutGate {
 
 struct RoutingCall {
   RoutingCall(Trial& trial, const Sizes& sizes, bool has_bias) {
-    const ClearCutGate host(sizes, has_bias);
+    const ClearCutRouting host(sizes, has_bias);
     inputs = host.inputs;
     for (Tensor* tensor : {&inputs.logits, &inputs.mask, &inputs.bias, &inputs.previous_counts}) {
       if (*tensor) *tensor = trial.input(*tensor);
@@ -101,7 +103,7 @@ void route_forward_case(Trial& trial, const Sizes& sizes, bool has_bias) {
       [&] { route_forward(trial.context(), sizes.gate, call.inputs, call.routing, call.report); });
 }
 
-// The losses are means over the tokens, so their gradients are scaled up to count as the weights'.
+// The losses are means over the tokens, so their gradients are scaled up to match the weights'.
 void route_backward_case(Trial& trial, const Sizes& sizes) {
   const RoutingCall call(trial, sizes, false);
   const auto tokens = static_cast<float>(sizes.tokens);
@@ -158,7 +160,7 @@ void gate_shared_case(Trial& trial, const Sizes& sizes, bool is_back) {
 
 }  // namespace
 
-void add_gate_cases(const KernelUse& use, Cases& cases) {
+void add_routing_cases(const KernelUse& use, Cases& cases) {
   cases.add("route_forward", route_forward_case, false);
   cases.add("route_forward.bias", route_forward_case, true);
   cases.add("mix_residual_forward", mix_residual_case, false);

@@ -9,7 +9,7 @@
 namespace turnout::cpu {
 namespace {
 
-// A route that asks for a full expert. The smallest survive.
+// A route to an expert that is over capacity. The smallest claims survive.
 struct Claim {
   std::uint64_t key;
   Index route;
@@ -38,7 +38,7 @@ Index drop_routes(Context& context, const RoutingOptions& options, const Routing
     dropped += loads[expert] - capacity;
   }
   auto* chosen = routing.chosen.data<Index>();
-  const CounterRng random = draws.stream("drop");
+  const CounterRng random = draws.generator("drop");
   for (Index route = 0; route < routes; ++route) {
     if (chosen[route] < 0 || loads[chosen[route]] <= capacity) continue;
     const std::uint64_t key =

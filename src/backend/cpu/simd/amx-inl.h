@@ -1,17 +1,19 @@
 // The micro-kernel for Intel's AMX. A tile is 16 rows of 16 words. Tiles 0 to 3 hold a square of
-// sums, 4 and 5 a strip of the left side, and 6 and 7 a panel of the right.
+// sums, 4 and 5 a strip of the left operand, and 6 and 7 a panel of the right.
+// Its table is AVX-512's, with this in place of the bf16 MicroKernel. Strips and panels are 32
+// wide.
 
 constexpr Index kTileSide = 16, kSquareSide = 2 * kTileSide;
 static_assert(kLanes == kTileSide);
 
-// As assembly, because GCC's intrinsics do not say that they touch memory.
+// These are assembly, because GCC's intrinsics do not tell the compiler that they touch memory.
 template <int kTile>
 HWY_INLINE void load_tile(const Word* start, Index stride) {
   asm volatile("tileloadd (%0,%1,4), %%tmm%c2" ::"r"(start), "r"(stride), "i"(kTile) : "memory");
 }
-// For what is read once, so that it does not push the strip out of the first-level cache.
+// Loads with a non-temporal hint, so that data read once does not evict the strip from L1.
 template <int kTile>
-HWY_INLINE void stream_tile(const Word* start, Index stride) {
+HWY_INLINE void load_tile_once(const Word* start, Index stride) {
   asm volatile("tileloaddt1 (%0,%1,4), %%tmm%c2" ::"r"(start), "r"(stride), "i"(kTile) : "memory");
 }
 template <int kTile>
@@ -24,7 +26,8 @@ HWY_INLINE void add_tile_product() {
                "i"(6 + kSums % 2));
 }
 
-// Other libraries on this thread set tiles of other shapes. Looking costs a tenth of setting.
+// Configures the tiles on every call, because PyTorch's oneDNN sets other shapes on the same
+// threads. Reading the configuration costs a tenth of setting it.
 HWY_INLINE void shape_tiles() {
   struct alignas(64) Shapes {
     std::uint8_t palette, unused[15];
@@ -44,7 +47,8 @@ struct Tiles {
   Index stride;
 };
 
-// The part of the sums that is in the tiles. Tiles that it does not reach are left alone.
+// The part of the output, at most 32 × 32, that the accumulator tiles hold. Tiles that it does not
+// reach are left alone.
 struct Square {
   Index rows, columns;
 
@@ -55,10 +59,10 @@ struct Square {
     asm volatile("tilezero %tmm0\ntilezero %tmm1\ntilezero %tmm2\ntilezero %tmm3");
   }
   HWY_INLINE void load(const float* sums, Index stride) const {
-    stream_tile<0>(sums, stride);
-    if (is_wide()) stream_tile<1>(sums + kTileSide, stride);
-    if (is_tall()) stream_tile<2>(sums + kTileSide * stride, stride);
-    if (is_tall() && is_wide()) stream_tile<3>(sums + kTileSide * stride + kTileSide, stride);
+    load_tile_once<0>(sums, stride);
+    if (is_wide()) load_tile_once<1>(sums + kTileSide, stride);
+    if (is_tall()) load_tile_once<2>(sums + kTileSide * stride, stride);
+    if (is_tall() && is_wide()) load_tile_once<3>(sums + kTileSide * stride + kTileSide, stride);
   }
   HWY_INLINE void store(float* sums, Index stride) const {
     store_tile<0>(sums, stride);
@@ -68,10 +72,10 @@ struct Square {
   }
   HWY_INLINE void add(Tiles left, Tiles right) const {
     load_tile<4>(left.data, left.stride);
-    stream_tile<6>(right.data, right.stride);
+    load_tile_once<6>(right.data, right.stride);
     add_tile_product<0>();
     if (is_wide()) {
-      stream_tile<7>(right.data + kTileSide, right.stride);
+      load_tile_once<7>(right.data + kTileSide, right.stride);
       add_tile_product<1>();
     }
     if (!is_tall()) return;
@@ -94,7 +98,8 @@ HWY_INLINE Tiles padded_copy(Tiles source, Index rows, Index width, Word* square
   return {square, kSquareSide};
 }
 
-// A finished square, which leaves a few rows at a time while the tiles work on the next.
+// Buffers a finished square, and writes it out a few rows at a time while the tiles compute the
+// next.
 class Outbox {
  public:
   HWY_INLINE void take(Square square, const Delivery& to) {
@@ -122,17 +127,18 @@ class Outbox {
       }
       if (out.is_bf16) {
         const hn::Repartition<hwy::bfloat16_t, Floats> halves;
-        write(hn::BitCast(kFloats, hn::OrderedDemote2To(halves, low, high)), out, to.streams);
+        write(hn::BitCast(kFloats, hn::OrderedDemote2To(halves, low, high)), out,
+              to.is_non_temporal);
       } else {
-        write(low, out, to.streams);
-        write(high, out + kLanes, to.streams);
+        write(low, out, to.is_non_temporal);
+        write(high, out + kLanes, to.is_non_temporal);
       }
     }
   }
 
  private:
-  static HWY_INLINE void write(Vector bits, Row out, bool streams) {
-    if (streams) return hn::Stream(bits, kFloats, static_cast<float*>(out.data));
+  static HWY_INLINE void write(Vector bits, Row out, bool is_non_temporal) {
+    if (is_non_temporal) return hn::Stream(bits, kFloats, static_cast<float*>(out.data));
     const hn::Repartition<std::uint8_t, Floats> bytes;
     hn::StoreU(hn::BitCast(bytes, bits), bytes, static_cast<std::uint8_t*>(out.data));
   }
@@ -143,8 +149,8 @@ class Outbox {
   Index sent_ = 0;
 };
 
-// A strip stays in the first-level cache while the panels stream from the second. The left side's
-// words must be contiguous, and its rows readable up to a multiple of 16.
+// A strip stays in the first-level cache while the panels stream from the second. The left
+// operand's words must be contiguous, and its rows readable up to a multiple of 16.
 void multiply_tiles(const PackedLeft& left, const PackedRight& right, Index words, const Tile& sums,
                     bool accumulate, Prefetcher& ahead, const Delivery* to) {
   shape_tiles();
@@ -195,7 +201,7 @@ void multiply_tiles(const PackedLeft& left, const PackedRight& right, Index word
 
       if (to != nullptr) {
         outbox.take(square, {to->start + (row * to->stride + column), to->stride, to->accumulates,
-                             to->streams});
+                             to->is_non_temporal});
       } else if (fills_tiles) {
         square.store(own_sums, sums.stride);
       } else {

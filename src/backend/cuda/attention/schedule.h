@@ -7,9 +7,9 @@
 
 namespace turnout::cuda::flash {
 
-/// A tile of the document at [start, start + length), or none if the length is 0. Under a causal
-/// mask, query tile `level` meets level + 1 tiles of keys, and the key tile that is `level` from
-/// the end meets as many of queries.
+/// A tile of the document at [start, start + length), or none if the length is 0. `level` is its
+/// cost: under a causal mask, query tile `level` visits level + 1 tiles of keys, and the key tile
+/// that is `level` from the end visits as many tiles of queries.
 struct alignas(kPackBytes) ListedTile {
   int start, length, level;
 };
@@ -18,27 +18,27 @@ struct alignas(kPackBytes) ListedTile {
 /// offsets are bad. The order within a level follows the atomics, and changes no result.
 struct ListTiles {
   static constexpr int kThreads = 128;
-  static constexpr int kBuckets = kThreads;  // The last takes every higher level too.
+  static constexpr int kBuckets = kThreads;  // The last bucket also takes every higher level.
 
   struct Shared {
     int counts[kBuckets], places[kBuckets];
-    int faults;
+    int errors;
   };
 
   const Index* offsets;
   Index documents, tokens;
   int tile_rows, capacity;
   ListedTile* tiles;
-  FaultFlag fault;
+  ErrorFlag error_flag;
 
   TURNOUT_DEVICE void operator()(Shared& shared) const {
     const int thread = simt::thread();
     shared.counts[thread] = 0;
-    if (thread == 0) shared.faults = 0;
+    if (thread == 0) shared.errors = 0;
     simt::sync_block();
-    if (!check_offsets()) simt::atomic_add(&shared.faults, 1);
+    if (!check_offsets()) simt::atomic_add(&shared.errors, 1);
     simt::sync_block();
-    const Index usable = shared.faults == 0 ? documents : 0;
+    const Index usable = shared.errors == 0 ? documents : 0;
     for_each_tile(usable,
                   [&](ListedTile, int bucket) { simt::atomic_add(&shared.counts[bucket], 1); });
     simt::sync_block();
@@ -60,7 +60,7 @@ struct ListTiles {
       const Index offset = offsets[i];
       const bool rises = i == 0 ? offset == 0 : offset >= offsets[i - 1];
       if (rises && (i == documents ? offset == tokens : offset <= tokens)) continue;
-      fault.raise(FaultFlag::kOffsets, i == 0 ? 0 : i - 1);
+      error_flag.raise(ErrorFlag::kOffsets, i == 0 ? 0 : i - 1);
       return false;
     }
     return true;
@@ -80,7 +80,7 @@ struct ListTiles {
 
 /// What one block computes.
 struct Task {
-  int start, length;  // Of the document. A block with a length of 0 has nothing to do.
+  int start, length;  // The document's tokens. A block with a length of 0 has nothing to do.
   int head;
   Span rows;
 

@@ -27,7 +27,7 @@ class CudaDriver final : public Runtime {
     std::unique_lock all(mutex_);
     Loading& loading = loadings_[device];
     all.unlock();
-    // Once for each device, because it waits for whatever another rank has queued there.
+    // Kernels are loaded once for each device, because loading waits for other ranks' queued work.
     const std::scoped_lock lock(loading.mutex);
     if (loading.is_done) return nullptr;
     Failure failure = load_instances(facts.architecture);
@@ -51,12 +51,12 @@ class CudaDriver final : public Runtime {
     return launch_own_kernel(kernel, static_cast<cudaStream_t>(stream));
   }
 
-  Failure run(const DenseProduct& product, Scratch scratch, StreamHandle stream) override {
-    return run_dense(product, scratch, static_cast<cudaStream_t>(stream));
+  Failure run(const DenseGemm& gemm, Scratch scratch, StreamHandle stream) override {
+    return run_dense(gemm, scratch, static_cast<cudaStream_t>(stream));
   }
 
-  Failure run(const GroupedProduct& product, Scratch scratch, StreamHandle stream) override {
-    return run_grouped(product, scratch, static_cast<cudaStream_t>(stream));
+  Failure run(const GroupedGemm& gemm, Scratch scratch, StreamHandle stream) override {
+    return run_grouped(gemm, scratch, static_cast<cudaStream_t>(stream));
   }
 
   Failure run(const RadixSort& sort, Scratch scratch, StreamHandle stream) override {

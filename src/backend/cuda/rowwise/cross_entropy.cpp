@@ -21,7 +21,7 @@ Tensor overlaid_on_logits(const Tensor& logits, DType dtype) {
 }
 
 // cuBLAS keeps its fastest kernels for sizes that are multiples of 8, so the last few rows of an
-// odd vocabulary, as Granite's is, get products of their own. Calls `multiply(first, count)`.
+// odd vocabulary, as Granite's is, get GEMMs of their own. Calls `multiply(first, count)`.
 void for_each_vocabulary_part(Index vocabulary, FunctionRef<void(Index, Index)> multiply) {
   const Index whole = vocabulary / kPackElements * kPackElements;
   if (whole > 0) multiply(0, whole);
@@ -44,7 +44,7 @@ void head_cross_entropy(Context& context, const Tensor& input, const Head& head,
                         const HeadGradients& gradients) {
   const Index tokens = input.size(0), hidden = input.size(1), vocabulary = head.weight.size(0);
   require(vocabulary < Index{1} << 30, "a vocabulary of {} is more than a GPU scores", vocabulary);
-  // A plan must hold for any number of scored tokens, so a dry run takes a list as long as all.
+  // A plan must hold for any number of scored tokens, so a dry run assumes that all are scored.
   const Tensor& scored = context.is_dry_run() ? targets.ids : targets.scored;
   set_bytes(context, losses, 0);
   if (gradients.input && scored.size(0) < tokens) set_bytes(context, gradients.input, 0);
@@ -76,7 +76,7 @@ void head_cross_entropy(Context& context, const Tensor& input, const Head& head,
                          gradients.input ? rows_of(padded_d_logits) : Rows{}, pointer<Index>(picks),
                          pointer<Index>(targets.ids), pointer<float>(losses), tokens,
                          static_cast<int>(vocabulary), head.logit_scale, gradients.scale,
-                         Gpu::of(context).fault());
+                         Gpu::of(context).error_flag());
     if (!gradients.input) continue;
     const Tensor d_logits = padded_d_logits.slice(1, 0, vocabulary);
     const Tensor d_rows = all_d_rows.slice(0, 0, count);
