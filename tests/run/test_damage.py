@@ -113,7 +113,7 @@ def test_a_line_survives_a_kill_while_its_validation_is_added(settings):
     train(settings)
     log = settings["out"] / "metrics.jsonl"
     whole = log.read_bytes()
-    for end in range(whole.rindex(b', "val_loss"'), len(whole)):
+    for end in range(whole.rindex(b',"val_loss"'), len(whole)):
         log.write_bytes(whole[:end])
         assert not turnout("train", settings).stderr
         assert log.read_bytes() == whole

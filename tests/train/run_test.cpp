@@ -206,7 +206,7 @@ TEST_F(RunTest, AnInterruptedValidationIsDoneOnResuming) {
   };
   train(with({{"steps", "1"}, {"val_fraction", "0.5"}, {"out", folder / "whole"}}));
   EXPECT_FALSE(train(settings, {.should_stop = [] { return true; }}).finished);
-  EXPECT_EQ(validation_in("run"), "rank_bytes_sent\": [0]}\n");
+  EXPECT_EQ(validation_in("run"), "rank_bytes_sent\":[0]}\n");
   EXPECT_TRUE(train(settings).finished);
   EXPECT_EQ(validation_in("run"), validation_in("whole"));
 }

@@ -1,5 +1,7 @@
-// TFRecord framing around Event messages. So few of protobuf's fields are needed that they are
-// written directly; the tests read them with TensorBoard itself.
+// An event file is a sequence of TFRecords, each of which holds one protobuf Event:
+//   length (8 bytes) | masked_crc(length) | event | masked_crc(event)
+// So few of protobuf's fields are needed that they are written directly. The tests read them back
+// with TensorBoard itself.
 
 #include "run/metrics/event_file.h"
 
@@ -27,6 +29,7 @@ std::string bytes_of(Number value) {
   return {reinterpret_cast<const char*>(&value), sizeof value};
 }
 
+// A varint has seven bits in each byte, lowest first; the top bit says that another byte follows.
 std::string varint(std::uint64_t value) {
   std::string bytes;
   for (; value >= 0x80; value >>= 7) bytes += static_cast<char>(value | 0x80);
@@ -37,7 +40,7 @@ std::string field(int number, WireType type, const std::string& value) {
   return varint(number << 3 | type) + (type == kBytes ? varint(value.size()) : "") + value;
 }
 
-// CRC-32C, rotated and offset as TFRecord has it.
+// TFRecord's checksum is rotate_right(CRC-32C(bytes), 15) + 0xa282ead8.
 std::string masked_crc(std::string_view bytes) {
   std::uint32_t crc = ~0U;
   for (const unsigned char byte : bytes) {
@@ -51,13 +54,14 @@ double wall_time() {
   return std::chrono::duration<double>(std::chrono::system_clock::now().time_since_epoch()).count();
 }
 
-// TensorBoard reads files in the order of their names.
+// TensorBoard reads files in the order of their names, so a count orders those of one second.
 Path next_event_file(const Path& folder) {
   std::filesystem::create_directories(folder);
   const auto earlier = std::distance(std::filesystem::directory_iterator(folder), {});
   return folder / fmt::format("events.out.tfevents.{:.0f}.{:04}", std::floor(wall_time()), earlier);
 }
 
+// A scalar is one entry of Summary.value (field 1), with a tag (1) and a simple_value (2).
 std::string scalar(const std::string& tag, double value) {
   return field(1, kBytes,
                field(1, kBytes, tag) + field(2, kFixed32, bytes_of(static_cast<float>(value))));
@@ -72,7 +76,7 @@ EventFile::EventFile(const Path& folder, Index after_step)
   write_event(after_step + 1, field(kSessionLog, kBytes, field(1, kVarint, varint(kStart))));
 }
 
-void EventFile::append(const Json& metrics) {
+void EventFile::append(const nlohmann::ordered_json& metrics) {
   std::string summary;
   for (const auto& [name, value] : metrics.items()) {
     if (value.is_number() && name != "step") summary += scalar(name, value);

@@ -4,14 +4,15 @@
 
 namespace turnout {
 
-/// A new file of TensorBoard's events in `folder`.
+/// Writes scalars for TensorBoard, into a new event file in `folder`.
 class EventFile {
  public:
-  /// TensorBoard then forgets what earlier files have after that step.
+  /// Marks a restart, so that TensorBoard drops what earlier files hold beyond `after_step`.
   EventFile(const Path& folder, Index after_step);
 
-  /// Each number of a line of metrics.jsonl.
-  void append(const Json& metrics);
+  /// Writes each number in a line of metrics.jsonl as a scalar at that line's step. Of the lists
+  /// by layer, `worst_load` and `dead_experts` are written as their maximum.
+  void append(const nlohmann::ordered_json& metrics);
 
  private:
   void write_event(Index step, const std::string& body);

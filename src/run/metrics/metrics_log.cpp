@@ -1,130 +1,168 @@
 #include "run/metrics/metrics_log.h"
 
-#include <fmt/ranges.h>
-
-#include <charconv>
 #include <fstream>
+#include <functional>
 #include <numeric>
 
 namespace turnout {
 namespace {
 
-constexpr std::string_view kValidationKey = R"(, "val_loss": )";
-
-std::string line_end(std::optional<double> val_loss) {
-  return val_loss ? fmt::format("{}{}}}\n", kValidationKey, *val_loss) : "}\n";
-}
-
-// What was there before an `add_validation` that did not finish. Empty for any other line.
-std::string without_torn_validation(std::string line) {
-  const std::size_t comma = line.rfind(',');
-  if (comma == std::string::npos || line.find("\"rank_bytes_sent\"") == std::string::npos)
-    return "";
-  if (kValidationKey.starts_with(line.substr(comma, kValidationKey.size()))) line.resize(comma);
-  if (!line.ends_with('}')) line += '}';
-  return Json::accept(line) ? line : "";
-}
+using nlohmann::ordered_json;
 
 template <class Measure>
-std::string list_of(std::span<const LayerLoad> loads, const Measure& measure) {
-  std::vector<std::string> values;
-  for (const LayerLoad& load : loads)
-    values.push_back(fmt::format("{}", std::invoke(measure, load)));
-  return fmt::format("[{}]", fmt::join(values, ", "));
+ordered_json by_layer(std::span<const LayerLoad> loads, const Measure& measure) {
+  ordered_json values = ordered_json::array();
+  for (const LayerLoad& load : loads) values.push_back(std::invoke(measure, load));
+  return values;
 }
 
-std::string routing_fields(Index step, std::span<const LayerLoad> loads) {
-  Index dropped = 0, recomputed = 0, counts = 0;
+void add_routing(ordered_json& line, Index step, std::span<const LayerLoad> loads) {
+  Index dropped = 0, recomputed = 0, experts = 0;
   for (const LayerLoad& load : loads) {
     dropped += load.dropped;
     recomputed += load.recomputed_rows;
-    counts += std::ssize(load.counts);
+    experts += std::ssize(load.counts);
   }
-  // Every expert's count would swamp the log of a large model.
+  line["dropped_routes"] = dropped;
+  line["recomputed_rows"] = recomputed;
+  line["layer_dropped_routes"] = by_layer(loads, &LayerLoad::dropped);
+  line["layer_recomputed_rows"] = by_layer(loads, &LayerLoad::recomputed_rows);
+  line["worst_load"] = by_layer(loads, &LayerLoad::worst_over_mean);
+  line["dead_experts"] = by_layer(loads, &LayerLoad::dead_experts);
+  line["load_entropy"] = by_layer(loads, &LayerLoad::entropy);
+
+  // The counts, [layers, experts], would swamp the log of a large model. So they are written once
+  // in ceil(layers * experts / 512) steps, which is at most 512 numbers a step on average.
   constexpr Index kCountsInAStep = 512;
-  const bool has_counts = counts > 0 && (step - 1) % ceil_div(counts, kCountsInAStep) == 0;
-  return fmt::format(
-      R"("dropped_routes": {}, "recomputed_rows": {}, "layer_dropped_routes": {}, )"
-      R"("layer_recomputed_rows": {}, "worst_load": {}, "dead_experts": {}, "load_entropy": {}{})",
-      dropped, recomputed, list_of(loads, &LayerLoad::dropped),
-      list_of(loads, &LayerLoad::recomputed_rows), list_of(loads, &LayerLoad::worst_over_mean),
-      list_of(loads, &LayerLoad::dead_experts), list_of(loads, &LayerLoad::entropy),
-      has_counts ? R"(, "moe_layers": )" + list_of(loads, &LayerLoad::layer) +
-                       R"(, "expert_load": )" + list_of(loads, &LayerLoad::counts)
-                 : "");
+  if (experts > 0 && (step - 1) % ceil_div(experts, kCountsInAStep) == 0) {
+    line["moe_layers"] = by_layer(loads, &LayerLoad::layer);
+    line["expert_load"] = by_layer(loads, &LayerLoad::counts);
+  }
 }
 
-std::string prediction_fields(std::span<const double> losses) {
-  if (losses.empty()) return "";
-  const double sum = std::accumulate(losses.begin(), losses.end(), 0.0);
-  return fmt::format(R"("mtp_loss": {}, "mtp_losses": {}, )",
-                     sum / static_cast<double>(losses.size()), losses);
+ordered_json line_for(const StepReport& report, const StepDetails& details) {
+  ordered_json line{{"step", report.step}, {"loss", report.loss}};
+  if (const std::span<const double> losses = details.mtp_losses; !losses.empty()) {
+    line["mtp_loss"] =
+        std::accumulate(losses.begin(), losses.end(), 0.0) / static_cast<double>(losses.size());
+    line["mtp_losses"] = losses;
+  }
+  line["aux_loss"] = report.aux_loss;
+  line["z_loss"] = details.z_loss;
+  line["grad_norm"] = report.grad_norm;
+  line["lr"] = report.lr;
+  line["step_s"] = details.seconds;
+  line["tokens_per_s"] = report.tokens_per_s;
+  line["peak_rss_bytes"] = details.peak_bytes;
+  add_routing(line, report.step, details.loads);
+  line["rank_params"] = details.rank_parameters;
+  line["rank_bytes_sent"] = details.rank_bytes_sent;
+  if (details.start_val_loss) line["start_val_loss"] = *details.start_val_loss;
+  if (report.val_loss) line["val_loss"] = *report.val_loss;
+  return line;
 }
 
-// 0 for a line that is not ours.
-Index step_of(std::string_view line) {
-  constexpr std::string_view kKey = "\"step\":";
-  const std::size_t key = line.find(kKey);
-  if (key == std::string_view::npos) return 0;
-  line.remove_prefix(key + kKey.size());
-  if (line.starts_with(' ')) line.remove_prefix(1);
+// Stops the parser at the value of "step". That is a line's first member, so a long log is scanned
+// without parsing the rest of each line, and a line that is torn later on still gives its step.
+class StepFinder : public nlohmann::json_sax<Json> {
+ public:
   Index step = 0;
-  std::from_chars(line.data(), line.data() + line.size(), step);
-  return step;
+
+  bool key(string_t& name) override {
+    is_at_step_ = name == "step";
+    return true;
+  }
+  bool number_unsigned(number_unsigned_t value) override {
+    if (is_at_step_) step = static_cast<Index>(value);
+    return !is_at_step_;
+  }
+  bool parse_error(std::size_t, const std::string&, const Json::exception&) override {
+    return false;
+  }
+  bool null() override { return true; }
+  bool boolean(bool) override { return true; }
+  bool number_integer(number_integer_t) override { return true; }
+  bool number_float(number_float_t, const string_t&) override { return true; }
+  bool string(string_t&) override { return true; }
+  bool binary(binary_t&) override { return true; }
+  bool start_object(std::size_t) override { return true; }
+  bool end_object() override { return true; }
+  bool start_array(std::size_t) override { return true; }
+  bool end_array() override { return true; }
+
+ private:
+  bool is_at_step_ = false;
+};
+
+// Returns 0 for a line that has no step.
+Index step_of(std::string_view line) {
+  StepFinder finder;
+  Json::sax_parse(line, &finder);
+  return finder.step;
+}
+
+// Whether a line is whole but for its validation loss. "rank_bytes_sent" is the last member that
+// every step has.
+bool is_unvalidated_step(std::string_view line) {
+  const Json step = Json::parse(line, nullptr, /*allow_exceptions=*/false);
+  return line.ends_with('}') && step.contains("rank_bytes_sent") && !step.contains("val_loss");
+}
+
+// Restores a line on which `add_validation` was cut short: it lacks its closing brace, and may end
+// in a part of one more member. That part is dropped, as its number may have lost digits. Returns
+// nothing for a line that was torn earlier.
+std::optional<std::string> without_torn_validation(const std::string& torn) {
+  for (const std::string& line : {torn, torn + '}', torn.substr(0, torn.rfind(',')) + '}'}) {
+    if (is_unvalidated_step(line)) return line;
+  }
+  return std::nullopt;
 }
 
 }  // namespace
 
 void MetricsLog::mirror_to(const Path& folder, Index after_step) {
   events_.emplace(folder, after_step);
-  first_step_ = after_step;
+  resumed_step_ = after_step;
 }
 
 bool MetricsLog::keep_up_to(Index step) {
   std::ifstream lines(path_);
-  Index bytes = 0;
-  Index last = 0;
-  for (std::string line; last < step && std::getline(lines, line);) {
-    if (lines.eof()) {
-      line = step_of(line) == step ? without_torn_validation(line) : "";
-      if (line.empty()) break;
-      file_.truncate(bytes + std::ssize(line) - 1);
-      file_.write(line_end({}));
+  Index kept_bytes = 0, last_kept = 0;
+  for (std::string line; last_kept < step && std::getline(lines, line);) {
+    const Index its_step = step_of(line);
+    if (its_step > step) break;
+    if (const bool is_torn = lines.eof(); is_torn) {
+      const auto restored = its_step == step ? without_torn_validation(line) : std::nullopt;
+      if (!restored) break;
+      line = *restored;
+      file_.truncate(kept_bytes + std::ssize(line) - 1);
+      file_.write("}\n");
     }
-    if (step_of(line) > step) break;
-    last = step_of(line);
-    bytes += std::ssize(line) + 1;
-    const bool lacks = line.ends_with('}') && line.find("\"val_loss") == std::string::npos;
-    if (last == step && lacks) unvalidated_end_ = bytes - 2;
+    last_kept = its_step;
+    kept_bytes += std::ssize(line) + 1;
+    if (its_step == step && is_unvalidated_step(line)) unvalidated_end_ = kept_bytes - 2;
   }
-  file_.truncate(bytes);
-  return last == step;
+  file_.truncate(kept_bytes);
+  return last_kept == step;
 }
 
 void MetricsLog::append(const StepReport& report, const StepDetails& details) {
-  const std::string line = fmt::format(
-      R"({{"step": {}, "loss": {}, {}"aux_loss": {}, "z_loss": {}, "grad_norm": {}, "lr": {}, )"
-      R"("step_s": {}, "tokens_per_s": {}, "peak_rss_bytes": {}, {}, )"
-      R"("rank_params": {}, "rank_bytes_sent": {}{}{})",
-      report.step, report.loss, prediction_fields(details.mtp_losses), report.aux_loss,
-      details.z_loss, report.grad_norm, report.lr, details.seconds, report.tokens_per_s,
-      details.peak_bytes, routing_fields(report.step, details.loads), details.rank_parameters,
-      details.rank_bytes_sent,
-      details.start_val_loss ? fmt::format(R"(, "start_val_loss": {})", *details.start_val_loss)
-                             : "",
-      line_end(report.val_loss));
-  file_.write(line);
-  Json numbers = Json::parse(line);
-  if (numbers.erase("start_val_loss") > 0)
+  ordered_json line = line_for(report, details);
+  file_.write(line.dump() + '\n');
+  // TensorBoard shows the validation loss from before the first update as that of step 0.
+  if (line.erase("start_val_loss") > 0)
     events_->append({{"step", 0}, {"val_loss", *details.start_val_loss}});
-  events_->append(numbers);
+  events_->append(line);
 }
 
 void MetricsLog::add_validation(double loss) {
+  // Only the line's closing brace is cut off, so its other members are on the disk at every moment:
+  //   {"step":2,...}  and  {"val_loss":3.1}  ->  {"step":2,...,"val_loss":3.1}
+  const std::string addition = ordered_json{{"val_loss", loss}}.dump();
   file_.truncate(unvalidated_end_);
-  file_.write(line_end(loss));
+  file_.write(',' + addition.substr(1) + '\n');
   unvalidated_end_ = 0;
-  events_->append({{"step", first_step_}, {"val_loss", loss}});
+  events_->append({{"step", resumed_step_}, {"val_loss", loss}});
 }
 
 }  // namespace turnout

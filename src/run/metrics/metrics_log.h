@@ -9,7 +9,7 @@
 
 namespace turnout {
 
-/// What is logged beyond a step's report.
+/// What a step logs beyond the StepReport that callers see.
 struct StepDetails {
   double z_loss = 0, seconds = 0;
   std::span<const double> mtp_losses;
@@ -19,14 +19,15 @@ struct StepDetails {
   std::optional<double> start_val_loss;
 };
 
-/// metrics.jsonl: one line for each step, with floats that read back exactly.
+/// Writes metrics.jsonl, which has one JSON object for each step, with floats that read back
+/// exactly. The file is only changed in place, because its descriptor holds the run's lock.
 class MetricsLog {
  public:
   static constexpr const char* kFile = "metrics.jsonl";
 
   explicit MetricsLog(const Path& path) : path_(path), file_(path, OutputFile::Mode::append) {}
 
-  /// From now on, each line also goes to TensorBoard.
+  /// Sends each later line to TensorBoard too. It must be called before anything is logged.
   void mirror_to(const Path& folder, Index after_step);
   /// Drops later steps and any unfinished line. Returns whether the log now ends with `step`.
   bool keep_up_to(Index step);
@@ -35,6 +36,7 @@ class MetricsLog {
 
   /// Whether the line that `keep_up_to` ended with has no validation loss.
   bool lacks_validation() const { return unvalidated_end_ > 0; }
+  /// Adds `val_loss` to that line. If this is cut short, the next `keep_up_to` restores the line.
   void add_validation(double loss);
 
   const Descriptor& descriptor() const { return file_.descriptor(); }
@@ -43,8 +45,8 @@ class MetricsLog {
   Path path_;
   OutputFile file_;
   std::optional<EventFile> events_;
-  Index first_step_ = 0;       // Taken before this process.
-  Index unvalidated_end_ = 0;  // The offset of that line's closing brace.
+  Index resumed_step_ = 0;     // The last step that was taken before this process began.
+  Index unvalidated_end_ = 0;  // The offset of that step's closing brace if it has no `val_loss`.
 };
 
 }  // namespace turnout

@@ -7,26 +7,25 @@
 
 namespace turnout {
 
-/// The latest few steps of every rank, for Perfetto or chrome://tracing.
+/// Records the latest few steps of every rank, and writes them in the Trace Event Format, which
+/// Perfetto and chrome://tracing open.
 class Trace {
  public:
-  /// Where the `trace` setting puts it. Refuses a place where it would replace anything but a
-  /// trace.
+  /// Returns the file that the `trace` setting names. Refuses a place where it would replace
+  /// anything but a trace.
   static Path file_for(const std::string& setting, const Path& out);
 
-  /// Collective: the ranks' clocks are aligned here.
+  /// Every rank must call this together: their clocks are aligned at a barrier.
   explicit Trace(Communicator& comm);
 
   /// Drops what happened since the last step, such as validation and saving.
   void begin_step();
   void end_step();
   bool is_empty() const { return steps_.empty(); }
-  /// Collective.
+  /// Every rank must call this together: rank 0 gathers their events and writes the file.
   void write(const Path& file) const;
 
  private:
-  std::string own_events() const;
-
   Communicator& comm_;
   double origin_;
   std::deque<std::vector<Timeline::Span>> steps_;
