@@ -17,6 +17,7 @@ file(GLOB_RECURSE engine_sources CONFIGURE_DEPENDS ${engine_folders})
 list(FILTER engine_sources EXCLUDE REGEX /comm/mpi/)
 add_library(turnout_engine STATIC ${engine_sources})
 turnout_compile_by_folder(turnout_engine)
+include(report/PageFiles.cmake)
 target_include_directories(turnout_engine SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
 target_link_libraries(turnout_engine
   PUBLIC turnout_kernels nlohmann_json::nlohmann_json Threads::Threads

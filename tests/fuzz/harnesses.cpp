@@ -292,7 +292,7 @@ Inputs checkpoint_seeds() {
 }
 
 void read_metrics(std::string_view input, const Path& folder) {
-  expect(!History::read(put(folder / "metrics.jsonl", input)).series.at("loss").empty());
+  expect(!History::read(put(folder / "metrics.jsonl", input)).series.at("loss").windows().empty());
 }
 
 Inputs metrics_seeds() {
