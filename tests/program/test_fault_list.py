@@ -1,4 +1,4 @@
-"""docs/faults.md stays true when tests are renamed or moved."""
+"""tests/known_bugs.md stays true when tests are renamed or moved."""
 
 import re
 
@@ -13,6 +13,7 @@ def test_each_test_that_is_named_exists_and_is_marked_if_slow():
     for file in (ROOT / "tests").rglob("*.cpp"):
         for parts in re.findall(r"^TEST\w*\((\w+),\s+(\w+)\)", file.read_text(), re.MULTILINE):
             is_slow[".".join(parts)] = False
-    named = re.findall(r"`(test_\w+|\w+\.\w+)`( †)?", (ROOT / "docs" / "faults.md").read_text())
+    page = (ROOT / "tests" / "known_bugs.md").read_text()
+    named = re.findall(r"`(test_\w+|\w+\.\w+)`( †)?", page)
     assert len(named) > 50
     assert [name for name, mark in named if is_slow.get(name) != bool(mark)] == []
