@@ -1,4 +1,13 @@
-"""Times an expert layer's forward and backward passes in PyTorch, and counts what each saves."""
+"""Times an expert layer's forward and backward passes in PyTorch, and counts what each saves.
+
+Routing is skewed, and each time is the median of interleaved runs. The peers are a loop over the
+experts, transformers' default (`grouped_mm`), and KTransformers' kt-kernel, which takes part after
+`pip install --no-deps kt-kernel gguf`. Saved bytes are all that autograd holds but the weights.
+
+docs/performance.md uses the defaults for bf16, `--dtype float32 --repeats 3` for f32, and
+`--lora 16 --repeats 3` for LoRA. Its five shapes are SHAPES, as in `turnout bench`, and its small
+or irregular ones are OTHER_SHAPES.
+"""
 
 import argparse
 import importlib.util

@@ -1,4 +1,9 @@
-"""Times LoRA on a real model and real chats, beside transformers with PEFT on the same tokens."""
+"""Times LoRA on a real model and real chats, beside transformers with PEFT on the same tokens.
+
+Both sides adapt attention and the experts at rank 16, on packed sequences of 1,024 tokens. Speed is
+that of the best step, and memory is the process's peak. docs/performance.md compares turnout in
+bf16 with PEFT in f32 on `grouped_mm`, because PyTorch's bf16 is slow without bf16 instructions.
+"""
 
 import argparse
 import json

@@ -2,6 +2,12 @@
 
 Each side tries micro-batches from the largest down, on the same number of tokens a step, until its
 share of the time is spent. Sequences are whole, because packing makes SDPA build a mask.
+transformers uses `grouped_mm`, SDPA and fused AdamW, under autocast and in bf16, eager and
+compiled. The peer for LoRA is PEFT.
+
+The targets on an H100, none of them measured, are twice transformers' throughput and a quarter of
+peak FLOP/s here; 450 TFLOP/s for Qwen3-30B's expert layer (`turnout check --time`); and 1.1 times
+PyTorch's speed for the weight gradient (grouped_mm.py).
 """
 
 import argparse

@@ -1,4 +1,8 @@
-"""The grouped products beside PyTorch's, on a GPU or on the CPU."""
+"""The grouped products beside PyTorch's, on a GPU or on the CPU.
+
+The shapes are FBGEMM's. The peers are PyTorch's `grouped_mm`, a product for each group, and one
+dense product.
+"""
 
 import argparse
 import itertools

@@ -1,4 +1,9 @@
-"""What ten times the data, steps or experts costs, in CPU seconds and peak memory."""
+"""What ten times the data, steps or experts costs, in CPU seconds and peak memory.
+
+A very small model takes 20 steps on one thread (200 for the blend), so that overhead dominates.
+Each job is trained and then resumed. docs/performance.md has `train` at the larger size, as the
+median of three runs for the experts and one run for the others.
+"""
 
 import json
 import os

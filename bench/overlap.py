@@ -1,5 +1,8 @@
 """Times two ranks on a slow link, with and without overlap, beside the simulator's forecast.
 
+Two expert-parallel ranks of one thread train the model of runs.py, with a vocabulary of 512. The
+link is fitted to the machine, so that transfers take `--link-share` of the time to compute.
+
 It slows a loopback of its own, so it needs iproute2 and the right to make a network namespace.
 """
 

@@ -1,4 +1,9 @@
-"""Times routing and sorting the routes, beside the expert layer that they feed."""
+"""Times routing and sorting the routes, beside the expert layer that they feed.
+
+The layer is in bf16, with 16,384 tokens, hidden 1,024, width 512 and the top 8 of 128 experts. Each
+router is timed forward and backward, as the median of seven runs, and again at ten times the
+tokens. The router's own projection is left out; it is 1% of the layer's FLOPs.
+"""
 
 import statistics
 import time

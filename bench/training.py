@@ -1,4 +1,13 @@
-"""Times whole training steps in turnout and in transformers, each in a process of its own."""
+"""Times whole training steps in turnout and in transformers, each in a process of its own.
+
+The model of runs.py takes six steps of 4,096 random tokens, with AdamW and clipping. Speed is the
+median of steps 3 to 6, and memory is the process's peak. Only the transformers process keeps freed
+memory, which helps its speed and inflates its peak.
+
+docs/performance.md uses the defaults on Zen 4, and `--recipes f32 f32-compiled` on Zen 3. Its rows
+for `--seq_len` and `--vocabulary` add `--settings precision=bf16 --recipes bf16 bf16-compiled`. For
+recomputation it uses `--recipes --settings remat.save_factor=0 remat.layers=true`, run twice.
+"""
 
 import argparse
 import json
