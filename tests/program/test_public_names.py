@@ -1,4 +1,4 @@
-"""All that users' programs may rely on. docs/contributing.md has the promise."""
+"""All that users' programs may rely on. docs/dev/contributing.md has the promise."""
 
 import dataclasses
 import importlib
