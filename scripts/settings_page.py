@@ -5,11 +5,9 @@ import subprocess
 from pathlib import Path
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "settings.md"
-START = (
-    "<!-- scripts/settings_page.py writes what follows, from src/train/settings_table.cpp. -->\n"
-)
+START = "<!-- scripts/settings_page.py writes what follows, from `turnout train --help`. -->\n"
 END = "<!-- End of what it writes. -->\n"
-HEADER = "| Setting | Default | Meaning | On a resume |\n|---|---|---|---|\n"
+HEADER = "| Setting | Default | Meaning |\n|---|---|---|\n"
 SETTING = re.compile(r"  --(\S+)( \*)?(?: \[(.*)\])?\n +(.*)\n")
 
 
@@ -18,7 +16,7 @@ def table_of(section: str) -> str:
     if unread := SETTING.sub("", entries):
         raise ValueError(f"--help has lines that are not a setting: {unread}")
     rows = (
-        f"| `{name}` | {default} | {meaning} | {'Fixed' if mark else ''} |\n"
+        f"| `{name}`{'†' if mark else ''} | {default} | {meaning} |\n"
         for name, mark, default, meaning in SETTING.findall(entries)
     )
     return f"\n### {title}\n\n{HEADER}{''.join(rows)}"
