@@ -118,7 +118,7 @@ void report(Context& context, const LayerShape& shape, DType dtype, int runs) {
     }
     // A shared machine's ceiling moves, so it is measured around each run, and the best is kept.
     double ceiling = 0;
-    const auto probe = [&] { ceiling = std::max(ceiling, measure_ceiling(context, dtype)); };
+    const auto probe = [&] { ceiling = std::max(ceiling, measure_peak_gflops(context, dtype)); };
     const auto seconds = time_in_turns({[&] { ours.run(product); }, peer, probe}, runs);
     const double rate = ours.gigaflops() / seconds[0].median;
     const double peer_rate = ours.gigaflops() / seconds[1].median;

@@ -28,6 +28,6 @@ std::string_view chosen_instruction_set();
 /// Measures the peak GFLOP/s of a CPU context's threads, with its instruction set's multiply-add
 /// for `dtype` on registers alone. It shares no code with the kernels. Returns 0 for an instruction
 /// set that has no such loop.
-double measure_ceiling(const Context& context, DType dtype);
+double measure_peak_gflops(const Context& context, DType dtype);
 
 }  // namespace turnout

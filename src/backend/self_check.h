@@ -20,7 +20,7 @@ struct KernelUse {
   Index hidden = 0, expert_width = 0, experts = 0;
   Index heads = 0, kv_heads = 0, head_dim = 0, value_dim = 0, rope_dim = 0;
   Index lora_rank = 0;
-  RoutingOptions gate{};
+  RoutingOptions router{};
   Index vocabulary = 49155;
 };
 

@@ -137,11 +137,11 @@ void time_layer(const LayerShape& shape, const BenchRequest& request) {
   Context context = cpu_context(static_cast<int>(request.threads));
   TimedLayer layer(context, shape, request);
   layer.run();
-  double peak = measure_ceiling(context, request.precision);
+  double peak = measure_peak_gflops(context, request.precision);
   std::vector<PassTimes> runs;
   for (const double start = now(); runs.size() < 5 || now() - start < 1;)
     runs.push_back(layer.run());
-  peak = std::max(peak, measure_ceiling(context, request.precision));
+  peak = std::max(peak, measure_peak_gflops(context, request.precision));
   std::ranges::sort(runs, {}, total_of);
   const PassTimes& median = runs[runs.size() / 2];
 

@@ -49,7 +49,7 @@ KernelUse use_for(const CheckRequest& request) {
           .value_dim = shape.value_dim,
           .rope_dim = shape.rope_dim,
           .lora_rank = request.lora_rank,
-          .gate = shape.router,
+          .router = shape.router,
           .vocabulary = shape.vocabulary};
 }
 

@@ -119,7 +119,7 @@ Pending Communicator::start(const Exchange& exchange) {
 
 void Communicator::start_on_host(const Exchange& exchange, const std::shared_ptr<Flight>& flight) {
   const auto tag = static_cast<int>(static_cast<int>(exchange.channel) +
-                                    std::ssize(kChannelNames) * exchange.lane);
+                                    std::ssize(kChannelNames) * exchange.tag);
   {
     const std::scoped_lock lock(mutex_);
     throw_if_stopped();

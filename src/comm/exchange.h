@@ -9,7 +9,7 @@
 
 namespace turnout {
 
-/// Kinds of traffic. Between two ranks, messages with the same channel and Exchange::lane are
+/// Kinds of traffic. Between two ranks, messages with the same channel and Exchange::tag are
 /// matched in the order in which they were started, and never match any others.
 enum class Channel : std::uint8_t { control, tokens, weights, gradients, forward, backward };
 
@@ -19,7 +19,7 @@ enum class Channel : std::uint8_t { control, tokens, weights, gradients, forward
 struct Exchange {
   std::string name{};  // Names the exchange in errors and traces.
   Channel channel = Channel::control;
-  Index lane = 0;
+  Index tag = 0;
   std::vector<Message> sends{}, receives{};
   /// Room for contiguous copies of the strided messages, if a DeviceLink carries them.
   Tensor staging{};

@@ -1,7 +1,7 @@
 #include "model/model.h"
 #include "core/error.h"
 #include "nn/embedding.h"
-#include "nn/feed_forward.h"
+#include "nn/moe/feed_forward.h"
 #include "nn/lm_head.h"
 #include "nn/mixers/mixer_branch.h"
 #include "nn/mtp_projection.h"

@@ -49,10 +49,10 @@ void rotate_heads_backward(Context& context, const HeadRotation& rotation, const
                                             write);
 }
 
-void rotate_in_place(Context& context, const HeadRotation& rotation, Pairing pairing, Turn turn,
+void rotate_in_place(Context& context, const HeadRotation& rotation, Pairing pairing, RopeDirection direction,
                      const Tensor& heads) {
   check_rotation(rotation, heads);
-  kernels_of(context).rotate_in_place(context, rotation, pairing, turn, heads);
+  kernels_of(context).rotate_in_place(context, rotation, pairing, direction, heads);
 }
 
 }  // namespace turnout

@@ -35,11 +35,11 @@ void rotate_heads_backward(Context& context, const HeadRotation& rotation, const
 
 /// Which elements RoPE pairs: i and i + head_dim / 2 (GPT-NeoX), or 2i and 2i + 1 (interleaved).
 enum class Pairing : std::uint8_t { halves, neighbours };
-enum class Turn : std::uint8_t { forward, back };
+enum class RopeDirection : std::uint8_t { forward, inverse };
 
-/// RoPE in place and with no norm, for a slice of wider heads, as in MLA. Turn::back rotates by the
+/// RoPE in place and with no norm, for a slice of wider heads, as in MLA. RopeDirection::inverse rotates by the
 /// opposite angle, which is the backward pass.
-void rotate_in_place(Context& context, const HeadRotation& rotation, Pairing pairing, Turn turn,
+void rotate_in_place(Context& context, const HeadRotation& rotation, Pairing pairing, RopeDirection direction,
                      const Tensor& heads);
 
 }  // namespace turnout

@@ -57,7 +57,7 @@ KernelUse use_of(const PlannerConfig& config, const ModelSpec& spec) {
           .value_dim = attention.value_dim,
           .rope_dim = attention.rope_dim,
           .lora_rank = spec.finetune.lora_rank,
-          .gate = config.trains() ? moe.router.training : moe.router.evaluation,
+          .router = config.trains() ? moe.router.training : moe.router.evaluation,
           .vocabulary = spec.vocabulary};
 }
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <functional>
 
-#include "nn/moe/token_dispatcher.h"
+#include "nn/expert_group.h"
 
 namespace turnout {
 

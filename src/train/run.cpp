@@ -11,7 +11,7 @@
 #include "planner/forecast.h"
 #include "run/exported_model.h"
 #include "run/inputs.h"
-#include "run/metrics/trace.h"
+#include "run/trace.h"
 #include "run/origin.h"
 #include "run/rank_consistency.h"
 #include "train/run_summary.h"

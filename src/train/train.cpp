@@ -11,7 +11,7 @@
 #include "core/system.h"
 #include "io/text.h"
 #include "optim/learning_rate.h"
-#include "run/metrics/trace.h"
+#include "run/trace.h"
 #include "run/rank_consistency.h"
 #include "train/objectives/causal_lm.h"
 #include "train/run.h"

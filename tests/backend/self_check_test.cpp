@@ -28,7 +28,7 @@ KernelUse tiny_model() {
           .head_dim = 16,
           .value_dim = 16,
           .rope_dim = 16,
-          .gate = {.top_k = 2},
+          .router = {.top_k = 2},
           .vocabulary = 259};
 }
 
@@ -36,7 +36,7 @@ FastKernels fast_kernels_of(const Context& gpu) { return cuda::Gpu::of(gpu).fast
 
 std::vector<std::string> warnings_of_check(Context& gpu, const KernelUse& use = tiny_model()) {
   std::vector<std::string> lines;
-  check_gpu_kernels(gpu, use, [&](std::string_view line) { lines.emplace_back(line); });
+  check_gpu_kernels(gpu, use, Log::of_lines([&](std::string_view line) { lines.emplace_back(line); }));
   return lines;
 }
 
@@ -59,7 +59,7 @@ TEST(SelfCheck, SlowRealModelsPass) {
                   .head_dim = 128,
                   .value_dim = 128,
                   .rope_dim = 128,
-                  .gate = {.top_k = 8, .normalize = true},
+                  .router = {.top_k = 8, .normalize = true},
                   .vocabulary = 151936});
   expect_to_pass({.hidden = 7168,
                   .expert_width = 2048,
@@ -70,7 +70,7 @@ TEST(SelfCheck, SlowRealModelsPass) {
                   .value_dim = 128,
                   .rope_dim = 64,
                   .lora_rank = 16,
-                  .gate = {.top_k = 8,
+                  .router = {.top_k = 8,
                            .score = RoutingOptions::Score::sigmoid,
                            .groups = 8,
                            .top_groups = 4,
@@ -208,7 +208,7 @@ TEST(SelfCheck, EveryKindOfRouterPasses) {
   KernelUse use = tiny_model();
   use.experts = 64;
   for (int i = 0; i < 20; ++i) {
-    use.gate = {.top_k = 2 + i % 7,
+    use.router = {.top_k = 2 + i % 7,
                 .score = static_cast<Options::Score>(i % 2),
                 .noise = static_cast<Options::Noise>(i / 2 % 4),
                 .groups = i % 3 == 0 ? 8 : 1,
@@ -284,8 +284,8 @@ TEST(SelfCheckDeathTest, SlowAnyBrokenKernelShows) {
   use.expert_width = 12;
   use.lora_rank = 4;
   use.vocabulary = 2051;
-  use.gate.noise = RoutingOptions::Noise::gaussian;
-  use.gate.capacity_factor = 1;
+  use.router.noise = RoutingOptions::Noise::gaussian;
+  use.router.capacity_factor = 1;
   expect_any_broken_kernel_to_show(use, {.fast = {false, false, false}});
 }
 

@@ -7,6 +7,7 @@
 #include "settings/given.h"
 #include "support/reference.h"
 #include "support/scratch.h"
+#include "run/replace_folder.h"
 
 namespace turnout::testing {
 namespace {

@@ -168,10 +168,10 @@ TEST_P(Norm, NeighboursTurnAsHalvesDo) {
     };
     const Array before = whole, want = rotated(as_halves(ends), rotation.positions.data<Index>());
     run_on_any_threads({whole}, [&](Context& own) {
-      rotate_in_place(own, rotation, Pairing::neighbours, Turn::forward, ends);
+      rotate_in_place(own, rotation, Pairing::neighbours, RopeDirection::forward, ends);
     });
     EXPECT_TRUE(close(as_halves(ends), want, tolerance(1)));
-    rotate_in_place(context, rotation, Pairing::neighbours, Turn::back, ends);
+    rotate_in_place(context, rotation, Pairing::neighbours, RopeDirection::inverse, ends);
     EXPECT_TRUE(close(whole, before, tolerance(2)));
   }
 }
@@ -184,7 +184,7 @@ TEST_P(Norm, APositionPastTheTableIsRefused) {
   const std::function<void()> calls[] = {
       [&] { rotate_heads_forward(context, rotation, heads, heads); },
       [&] { rotate_heads_backward(context, rotation, heads, heads, heads, {}, Write::overwrite); },
-      [&] { rotate_in_place(context, rotation, Pairing::neighbours, Turn::back, heads); }};
+      [&] { rotate_in_place(context, rotation, Pairing::neighbours, RopeDirection::inverse, heads); }};
   for (const auto& call : calls) {
     EXPECT_TRUE(refuses(
         [&] {
@@ -228,11 +228,11 @@ TEST_P(Norm, RotationWithoutANormMatchesTheReferenceAndTurnsBack) {
                ends = random(shape.with(2, shape[2] + 3)).slice(2, 3, shape[2]);
   const Array heads_before = heads, ends_before = ends;
   rotate_heads_forward(context, rotation, heads, heads);
-  rotate_in_place(context, rotation, Pairing::halves, Turn::forward, ends);
+  rotate_in_place(context, rotation, Pairing::halves, RopeDirection::forward, ends);
   EXPECT_TRUE(close(heads, rotated(heads_before, rotation.positions.data<Index>()), tolerance(1)));
   EXPECT_TRUE(close(ends, rotated(ends_before, rotation.positions.data<Index>()), tolerance(1)));
   rotate_heads_backward(context, rotation, heads, heads, heads, {}, Write::overwrite);
-  rotate_in_place(context, rotation, Pairing::halves, Turn::back, ends);
+  rotate_in_place(context, rotation, Pairing::halves, RopeDirection::inverse, ends);
   EXPECT_TRUE(close(heads, heads_before, tolerance(2)));
   EXPECT_TRUE(close(ends, ends_before, tolerance(2)));
 }

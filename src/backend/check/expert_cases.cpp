@@ -19,7 +19,7 @@ Tensor chosen_experts(Trial& trial, const Shape& shape, Index experts, bool has_
 }
 
 void plan_case(Trial& trial, const Sizes& sizes) {
-  const Shape shape{sizes.tokens, sizes.gate.top_k}, rows{shape.elements()};
+  const Shape shape{sizes.tokens, sizes.router.top_k}, rows{shape.elements()};
   const Tensor chosen = chosen_experts(trial, shape, sizes.experts, false);
   const RoutePlan plan{trial.output("offsets", DType::i64, {sizes.experts + 1}),
                        trial.output("row_token", DType::i64, rows),
@@ -29,7 +29,7 @@ void plan_case(Trial& trial, const Sizes& sizes) {
 }
 
 void gather_case(Trial& trial, const Sizes& sizes) {
-  const Index rows = sizes.tokens * sizes.gate.top_k;
+  const Index rows = sizes.tokens * sizes.router.top_k;
   const Tensor input = trial.input(sizes.precision, {sizes.tokens, sizes.hidden});
   const Tensor picks = trial.integers(draw_integers(rows, sizes.tokens));
   const Tensor out = trial.output("out", sizes.precision, {rows, sizes.hidden});
@@ -37,7 +37,7 @@ void gather_case(Trial& trial, const Sizes& sizes) {
 }
 
 void sum_rows_case(Trial& trial, const Sizes& sizes, Write write) {
-  const Shape shape{sizes.tokens, sizes.gate.top_k};
+  const Shape shape{sizes.tokens, sizes.router.top_k};
   const Tensor rows = trial.input(sizes.precision, {shape.elements(), sizes.hidden});
   const Tensor picks = chosen_experts(trial, shape, shape.elements(), true);
   const Tensor out = trial.output("out", write == Write::accumulate ? DType::f32 : sizes.precision,
@@ -46,7 +46,7 @@ void sum_rows_case(Trial& trial, const Sizes& sizes, Write write) {
 }
 
 void destinations_case(Trial& trial, const Sizes& sizes, bool to_all) {
-  const Index ranks = largest_divisor(sizes.experts, 8), top_k = sizes.gate.top_k;
+  const Index ranks = largest_divisor(sizes.experts, 8), top_k = sizes.router.top_k;
   const Tensor chosen = chosen_experts(trial, {sizes.tokens, top_k}, sizes.experts, true);
   const Tensor destinations = trial.output("destinations", DType::i64,
                                            {sizes.tokens, to_all ? ranks : std::min(ranks, top_k)});
@@ -57,7 +57,7 @@ void destinations_case(Trial& trial, const Sizes& sizes, bool to_all) {
 }
 
 void keep_routes_case(Trial& trial, const Sizes& sizes) {
-  const Tensor given = chosen_experts(trial, {sizes.tokens, sizes.gate.top_k}, sizes.experts, true);
+  const Tensor given = chosen_experts(trial, {sizes.tokens, sizes.router.top_k}, sizes.experts, true);
   const Tensor chosen = trial.output("chosen", DType::i64, given.shape());
   if (!trial.context().is_dry_run()) trial.context().backend().stream().copy(given, chosen);
   trial.run([&] { keep_own_routes(trial.context(), chosen, 1, sizes.experts / 2); });
@@ -73,7 +73,7 @@ struct ExpertLayer {
         width(sizes.expert_width),
         rank(sizes.lora_rank),
         experts(sizes.is_real ? sizes.experts : std::min<Index>(sizes.experts, 3)),
-        top_k(sizes.is_real ? sizes.gate.top_k : std::min<Index>(experts, 2)),
+        top_k(sizes.is_real ? sizes.router.top_k : std::min<Index>(experts, 2)),
         tokens(sizes.tokens) {
     if (load == Load::dense) experts = top_k = 1;
     if (load == Load::many_rows && !sizes.is_real) tokens = 200;

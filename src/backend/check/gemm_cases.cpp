@@ -79,7 +79,7 @@ struct Groups {
         has_many_rows ? std::vector<Index>{263, 0, 121} : std::vector<Index>{0, 1, 70, 9};
     if (sizes.is_real) {
       counts.assign(sizes.experts, 0);
-      const Index routes = has_many_rows ? sizes.tokens * sizes.gate.top_k : 32 * sizes.experts;
+      const Index routes = has_many_rows ? sizes.tokens * sizes.router.top_k : 32 * sizes.experts;
       for (const Index group : draw_integers(routes, sizes.experts)) ++counts[group];
     }
     count = std::ssize(counts);

@@ -13,7 +13,7 @@ namespace {
 // scores differently, so a near-tie could go either way, and neither would be wrong.
 class ClearCutRouting {
  public:
-  ClearCutRouting(const Sizes& sizes, bool has_bias) : options_(sizes.gate) {
+  ClearCutRouting(const Sizes& sizes, bool has_bias) : options_(sizes.router) {
     const Index tokens = sizes.tokens, experts = sizes.experts;
     inputs = {.logits = arena_.allocate("logits", DType::f32, {tokens, experts}),
               .sequence_length = sizes.is_real ? 4096 : 16,
@@ -81,7 +81,7 @@ struct RoutingCall {
       if (*tensor) *tensor = trial.input(*tensor);
     }
     Arena shapes(host_memory(), Mode::dry_run);
-    const Routing like = Routing::allocate(shapes, sizes.gate, inputs);
+    const Routing like = Routing::allocate(shapes, sizes.router, inputs);
     const Slack slack{0, sizes.experts};
     routing = {trial.output("chosen", DType::i64, like.chosen.shape()),
                trial.output("weights", DType::f32, like.weights.shape(), slack),
@@ -100,7 +100,7 @@ struct RoutingCall {
 void route_forward_case(Trial& trial, const Sizes& sizes, bool has_bias) {
   const RoutingCall call(trial, sizes, has_bias);
   trial.run(
-      [&] { route_forward(trial.context(), sizes.gate, call.inputs, call.routing, call.report); });
+      [&] { route_forward(trial.context(), sizes.router, call.inputs, call.routing, call.report); });
 }
 
 // The losses are means over the tokens, so their gradients are scaled up to match the weights'.
@@ -111,9 +111,9 @@ void route_backward_case(Trial& trial, const Sizes& sizes) {
                                    tokens / 8};
   const Tensor d_logits =
       trial.output("d_logits", DType::f32, call.inputs.logits.shape(), {0, sizes.experts});
-  route_forward(trial.context(), sizes.gate, call.inputs, call.routing, call.report);
+  route_forward(trial.context(), sizes.router, call.inputs, call.routing, call.report);
   trial.run([&] {
-    route_backward(trial.context(), sizes.gate, call.inputs, call.routing, gradients, d_logits);
+    route_backward(trial.context(), sizes.router, call.inputs, call.routing, gradients, d_logits);
   });
 }
 
@@ -132,7 +132,7 @@ void router_bias_case(Trial& trial, const Sizes& sizes) {
 }
 
 void mix_residual_case(Trial& trial, const Sizes& sizes, bool is_back) {
-  const Shape logits{sizes.tokens, 2}, routed{sizes.tokens, sizes.gate.top_k};
+  const Shape logits{sizes.tokens, 2}, routed{sizes.tokens, sizes.router.top_k};
   const Shape shared{sizes.tokens, 1};
   const ResidualMix mix{trial.input(DType::f32, logits), trial.input(DType::f32, {2}),
                         trial.input(DType::f32, routed)};

@@ -155,14 +155,14 @@ void rotate_backward_case(Trial& trial, const Sizes& sizes, bool has_norm, Write
   });
 }
 
-void rotate_ends_case(Trial& trial, const Sizes& sizes, Pairing pairing, Turn turn) {
+void rotate_ends_case(Trial& trial, const Sizes& sizes, Pairing pairing, RopeDirection direction) {
   const HeadRotation rotation = rotation_for(trial, sizes, false);
   const Tensor ends =
       trial
           .output("heads", sizes.precision, {sizes.tokens, sizes.heads, sizes.head_dim}, {1},
                   Write::accumulate)
           .slice(2, sizes.head_dim - sizes.rope_dim, sizes.rope_dim);
-  trial.run([&] { rotate_in_place(trial.context(), rotation, pairing, turn, ends); },
+  trial.run([&] { rotate_in_place(trial.context(), rotation, pairing, direction, ends); },
             {.bytes = 2 * static_cast<double>(ends.bytes())});
 }
 
@@ -181,8 +181,8 @@ void add_rowwise_cases(const KernelUse& use, Cases& cases) {
   cases.add("rms_norm_forward.latent", norm_forward_case, false);
   cases.add("rotate_heads_forward", rotate_forward_case, false);
   cases.add("rotate_heads_forward.norm", rotate_forward_case, true);
-  cases.add("rotate_in_place.halves", rotate_ends_case, Pairing::halves, Turn::back);
-  cases.add("rotate_in_place.neighbours", rotate_ends_case, Pairing::neighbours, Turn::forward);
+  cases.add("rotate_in_place.halves", rotate_ends_case, Pairing::halves, RopeDirection::inverse);
+  cases.add("rotate_in_place.neighbours", rotate_ends_case, Pairing::neighbours, RopeDirection::forward);
   if (!use.trains) return;
   cases.add_both_writes("sum_columns", sum_columns_case);
   cases.add_both_writes("rms_norm_backward", norm_backward_case, true);

@@ -2,7 +2,7 @@
 
 #include <optional>
 
-#include "hf/source.h"
+#include "hf/tokenizers/tokenizer_files.h"
 #include "io/python_helper.h"
 
 namespace turnout {
@@ -16,9 +16,9 @@ class Tokenizer {
  public:
   /// `date` is the one that a chat template sees. `rules` is the version of the rules by which
   /// records become tokens.
-  Tokenizer(const ModelSource& model, std::string date, int rules = kLatestRules)
-      : files_(model.tokenizer),
-        model_type_(model.config.family->name),
+  Tokenizer(const TokenizerFiles& files, std::string_view model_type, std::string date, int rules = kLatestRules)
+      : files_(files),
+        model_type_(model_type),
         date_(std::move(date)),
         rules_(rules) {}
 

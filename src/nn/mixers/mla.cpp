@@ -34,7 +34,7 @@ Tensor Mla::k_rope_in(const Tensor& compressed) const {
       .slice(2, kv_rank_, rope_dim_);
 }
 
-void Mla::rotate(const Pass& pass, Turn direction, const Tensor& queries,
+void Mla::rotate(const Pass& pass, RopeDirection direction, const Tensor& queries,
                  const Tensor& compressed) const {
   for (const Tensor& part : {queries.slice(2, nope_dim_, rope_dim_), k_rope_in(compressed)}) {
     rotate_in_place(pass.context, {{}, pass.rotary_tables[rope_], pass.batch.positions}, pairing_,
@@ -55,7 +55,7 @@ void Mla::forward(const Pass& pass, SavedState& saved, const Tensor& input) cons
   state.kv_latent = kv_down_.norm.forward(pass, latent, latent);
   // [tokens, heads, nope_dim + value_dim]: each head's k_nope, then its value.
   const Tensor expanded = by_head(kv_up_.forward(pass, state.kv_up, latent));
-  rotate(pass, Turn::forward, queries, compressed);
+  rotate(pass, RopeDirection::forward, queries, compressed);
 
   // k = [k_nope, k_rope], with k_rope broadcast over the heads.
   const Tensor keys = pass.saved.allocate("attention.keys", pass.precision, queries.shape());
@@ -86,7 +86,7 @@ void Mla::backward_input(const Pass& pass, SavedState& saved, const Tensor& d_ou
   copy_part(pass.context, d_keys.slice(2, 0, nope_dim_),
             by_head(d_expanded).slice(2, 0, nope_dim_));
   copy_part(pass.context, d_keys.slice(2, nope_dim_, rope_dim_), k_rope_in(d_compressed));
-  rotate(pass, Turn::back, by_head(d_queries), d_compressed);
+  rotate(pass, RopeDirection::inverse, by_head(d_queries), d_compressed);
 
   const Tensor d_kv_latent = pass.rows(workspace, "attention.d_latent", kv_rank_);
   kv_up_.backward_input(pass, state.kv_up, d_expanded, d_kv_latent);

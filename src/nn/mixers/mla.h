@@ -44,7 +44,7 @@ class Mla final : public Mixer {
   }
   /// k_rope [tokens, 1, rope_dim], within `compressed` [tokens, kv_rank + rope_dim].
   Tensor k_rope_in(const Tensor& compressed) const;
-  void rotate(const Pass& pass, Turn direction, const Tensor& queries,
+  void rotate(const Pass& pass, RopeDirection direction, const Tensor& queries,
               const Tensor& compressed) const;
 
   Index heads_, q_rank_, kv_rank_, nope_dim_, rope_dim_, value_dim_, rope_;

@@ -65,7 +65,7 @@ int spin_tiles() {
 
 }  // namespace
 
-double measure_ceiling(const Context& context, DType dtype) {
+double measure_peak_gflops(const Context& context, DType dtype) {
   double best = 0;
   for (int repeat = 0; repeat < 3; ++repeat) {
     std::atomic<int> operations = 0;

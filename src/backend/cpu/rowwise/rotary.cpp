@@ -62,14 +62,14 @@ void rotate_heads_backward(Context& context, const HeadRotation& rotation, const
   sums.add_up(d_weight, write);
 }
 
-void rotate_in_place(Context& context, const HeadRotation& rotation, Pairing pairing, Turn turn,
+void rotate_in_place(Context& context, const HeadRotation& rotation, Pairing pairing, RopeDirection direction,
                      const Tensor& heads) {
   check_positions(context, rotation);
   const Arena::Scope scope(context.workspace());
   const Index width = heads.size(2), half = width / 2;
   const Index step = pairing == Pairing::halves ? 1 : 2,
               apart = pairing == Pairing::halves ? half : 1;
-  const float sign = turn == Turn::forward ? 1 : -1;
+  const float sign = direction == RopeDirection::forward ? 1 : -1;
   const Tensor scratch = worker_scratch(context, "widened head", width);
   parallel_rows(context, {heads.size(0), heads.size(1) * width},
                 [&](Index token, Index, int worker) {

@@ -1,4 +1,4 @@
-#include "run/metrics/trace.h"
+#include "run/trace.h"
 
 #include <fmt/format.h>
 
@@ -9,6 +9,7 @@
 #include "io/atomic.h"
 #include "io/json.h"
 #include "run/run_record.h"
+#include "comm/collectives.h"
 
 namespace turnout {
 namespace {

@@ -1,4 +1,4 @@
-#include "nn/feed_forward.h"
+#include "nn/moe/feed_forward.h"
 #include "nn/moe/nodes.h"
 #include "ops/elementwise.h"
 
