@@ -6,8 +6,7 @@ import pytest
 import torch
 from families import load_model, make_model
 from safetensors.torch import load_file
-from support import refusal, results, train, turnout, write_shard
-from test_families import loss_of
+from support import loss_of, refusal, results, train, turnout, write_shard
 
 FIELDS = [
     *((family, {"num_experts_per_tok": 3}) for family in ("qwen3_moe", "mixtral", "granitemoe")),

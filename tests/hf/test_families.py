@@ -7,7 +7,7 @@ import pytest
 import torch
 from families import FAMILIES, assert_same_updates, load_model, logits_of, make_model, train_both
 from safetensors.torch import load_file, save_file
-from support import refusal, train, turnout, write_shard
+from support import loss_of, refusal, train, turnout, write_shard
 
 YARN = {
     "rope_type": "yarn",
@@ -65,12 +65,6 @@ VARIANTS = [
 
 def names_in(folder):
     return {name for file in folder.glob("*.safetensors") for name in load_file(file)}
-
-
-def loss_of(folder, data):
-    return json.loads(turnout("eval", {"data": data, "precision": "f32"}, folder, "--json").stdout)[
-        "loss"
-    ]
 
 
 @pytest.mark.parametrize(

@@ -4,9 +4,9 @@ import itertools
 
 import pytest
 import torch
+from qwen3 import losses_of, random_model
 from safetensors.torch import load_file
 from support import train, write_shard
-from test_transformers import losses_of, random_model
 
 SEQ_LEN = 13
 ROUTER = "model.layers.0.mlp.gate.weight"

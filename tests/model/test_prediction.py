@@ -4,9 +4,9 @@ import json
 
 import pytest
 import torch
+from qwen3 import random_model
 from safetensors.torch import load_file
 from support import train, turnout, write_config, write_shard
-from test_transformers import random_model
 from transformers import AutoModelForCausalLM
 from transformers.modeling_layers import MtpLayer
 

@@ -8,9 +8,9 @@ import pytest
 import torch
 import transformers
 from dense_gate import dense_layer
+from qwen3 import ADAM, AUX, Z, load, random_model
 from safetensors.torch import load_file
 from support import ROOT, metrics, refusal, results, train, turnout, write_config, write_shard
-from test_transformers import ADAM, AUX, Z, load, random_model
 
 ELABORATE = {
     "router.score": "sigmoid",

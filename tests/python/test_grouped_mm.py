@@ -3,19 +3,8 @@
 import pytest
 import torch
 from layers import LAYOUTS, TOLERANCE, assert_near, assert_same, relaid, results, saved_bytes
+from operators import FORMS, operands
 from turnout.torch import grouped_mm
-
-FORMS = ["rows", "depth"]
-
-
-def operands(form, dtype=torch.float32, sizes=(5, 0, 17, 1), spare=3, outer=11, columns=14):
-    cut = sum(sizes) + spare
-    shapes = {
-        "rows": [(cut, outer), (len(sizes), outer, columns)],
-        "depth": [(outer, cut), (cut, columns)],
-    }[form]
-    a, b = (torch.randn(shape).to(dtype).requires_grad_() for shape in shapes)
-    return {"a": a, "b": b, "offs": torch.tensor(sizes).cumsum(0).int()}
 
 
 def reference(a, b, offs):

@@ -9,7 +9,7 @@ import pytest
 import torch
 from dense_gate import dense_layer, random_options
 from layers import assert_near, assert_same
-from test_operators import Calls, check_operators
+from operators import Calls, check_operators
 from torch.utils.checkpoint import checkpoint
 from turnout.torch import MoE, _balance, _jitter
 

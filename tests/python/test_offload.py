@@ -12,7 +12,7 @@ import torch._lazy.ts_backend
 from layers import assert_near
 from models import some_tokens, tiny_model
 from peft import get_peft_model
-from test_peft import lora_config
+from peft_configs import lora_config
 from torch.utils.checkpoint import checkpoint
 from transformers import AutoConfig, AutoModelForCausalLM, Trainer, TrainingArguments
 from turnout.hf import load_offloaded

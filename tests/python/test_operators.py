@@ -9,38 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from layers import assert_near, assert_same, random_layer, relaid, results
-from test_grouped_mm import FORMS, operands
-from torch.utils._python_dispatch import TorchDispatchMode
+from operators import FORMS, THREAD_COUNT, Calls, check_operators, operands
 from turnout.torch import experts, grouped_mm
-
-
-class Calls(TorchDispatchMode):
-    """Records the arguments with which each of our operators is really called."""
-
-    def __init__(self):
-        super().__init__()
-        self.seen = []
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        if operator.namespace == "turnout":
-            self.seen.append((operator, args))
-        return operator(*args, **(kwargs or {}))
-
-
-def check_operators(calls):
-    """Returns how many different ones there were."""
-    checked = set()
-    for operator, args in calls:
-        is_backward = "backward" in operator.name()
-        args = [
-            a.detach().requires_grad_(a.is_floating_point() and not is_backward)
-            if isinstance(a, torch.Tensor)
-            else a
-            for a in args
-        ]
-        torch.library.opcheck(operator, args)
-        checked.add(operator)
-    return len(checked)
 
 
 def test_every_operator_passes_opcheck():
@@ -96,24 +66,6 @@ def test_another_thread_runs_during_a_kernel():
     while worker.is_alive():
         states.add(tuple(value == 2048 for value in corners.tolist()))
     assert (True, False) in states
-
-
-THREAD_COUNT = """
-import os, torch
-from turnout.torch import grouped_mm
-count = lambda: len(os.listdir("/proc/self/task"))
-a, b, offs = torch.empty(600, 64), torch.empty(1, 64, 600), torch.tensor([600])
-torch.set_num_threads(1)
-before = count()
-grouped_mm(a, b, offs)
-assert count() == before, "one thread was asked for"
-torch.set_num_threads(5)
-before = count()
-grouped_mm(a, b, offs)
-assert count() == before + 4, "five threads were asked for"
-torch.ones(10**7).sum()
-assert count() == before + 4, "PyTorch needed threads of its own"
-"""
 
 
 @pytest.mark.parametrize("first", ["pass", "import turnout"])

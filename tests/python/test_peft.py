@@ -5,14 +5,8 @@ import torch
 import turnout.hf  # noqa: F401
 from layers import assert_near
 from models import logits_and_gradients, operator_names, randomised, some_tokens, tiny_model
-from peft import LoraConfig, PeftModel, get_peft_model
-
-BOTH = ["experts.gate_up_proj", "experts.down_proj"]
-
-
-def lora_config(parameters=BOTH, **changes):
-    options = {"r": 3, "lora_alpha": 5, "target_modules": ["q_proj"], "init_lora_weights": False}
-    return LoraConfig(target_parameters=parameters, **options | changes)
+from peft import PeftModel, get_peft_model
+from peft_configs import BOTH, lora_config
 
 
 def adapted(family, implementation, parameters=BOTH, **changes):

@@ -74,6 +74,11 @@ def train(settings, ranks=1):
     return metrics(settings["out"])
 
 
+def loss_of(folder, data):
+    scored = turnout("eval", {"data": data, "precision": "f32"}, folder, "--json")
+    return json.loads(scored.stdout)["loss"]
+
+
 def results(out):
     """All that a run computed, without its timings."""
     timings = {"step_s", "tokens_per_s", "peak_rss_bytes"}

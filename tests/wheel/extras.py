@@ -13,9 +13,9 @@ import pytest
 import torch
 import transformers
 from chats import PAIRS, chat_of, make_chat_model, read_prepared, write_jsonl
+from operators import THREAD_COUNT
 from pyarrow import parquet
 from support import ROOT, command, metrics
-from test_operators import THREAD_COUNT
 
 CHATS = [{"messages": chat_of(*pair)} for pair in PAIRS]
 
