@@ -1,5 +1,6 @@
 """checks.py on the emulator, and on a GPU if there is one."""
 
+import inspect
 import os
 import subprocess
 import sys
@@ -9,29 +10,29 @@ import pytest
 import torch
 import transformers
 import turnout.hf
-from checks import BF16, CHECKS, NeedsGpu, refused, target
+from checks import BF16, CHECKS, refused, target
 from layers import TOLERANCE, assert_near
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
 
-REAL = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
-TARGETS = [
-    *(pytest.param({"emulates": each}, id=f"emulated sm_{each}") for each in (86, 90, 100)),
-    pytest.param({}, id="GPU", marks=REAL),
-    pytest.param({"portable": True}, id="GPU, portable", marks=REAL),
+TARGETS = {f"emulated sm_{each}": {"emulates": each} for each in (86, 90, 100)}
+if torch.cuda.is_available():
+    TARGETS |= {"GPU": {}, "GPU, portable": {"portable": True}}
+# scripts/gpu-check runs those that the emulator cannot.
+CASES = [
+    pytest.param(name, where, id=f"{name}-{label}")
+    for name, check in CHECKS.items()
+    for label, where in TARGETS.items()
+    if "emulates" not in where or "raise NeedsGpu" not in inspect.getsource(check)
 ]
 
 
-@pytest.mark.parametrize("where", TARGETS)
-@pytest.mark.parametrize("name", CHECKS)
+@pytest.mark.parametrize(("name", "where"), CASES)
 def test_check(name, where):
-    try:
-        with target(**where) as device:
-            CHECKS[name](device)
-    except NeedsGpu:
-        pytest.skip("the emulator cannot do this")
+    with target(**where) as device:
+        CHECKS[name](device)
 
 
-@pytest.mark.parametrize("where", TARGETS)
+@pytest.mark.parametrize("where", TARGETS.values(), ids=list(TARGETS))
 def test_the_plugin(where):
     config = transformers.Qwen3MoeConfig(hidden_size=16, moe_intermediate_size=24, num_experts=4)
     module = Qwen3MoeExperts(config)

@@ -1,4 +1,4 @@
-"""One program serves every x86-64 processor."""
+"""One program serves every x86-64 processor. conda-forge has no qemu for it; Debian has."""
 
 import platform
 import shutil
