@@ -9,6 +9,7 @@ option(TURNOUT_BUILD_PYTHON "Build the Python package's module" OFF)
 option(TURNOUT_BUILD_TESTS "Build the tests" OFF)
 option(TURNOUT_BUILD_BENCHMARKS "Build the benchmarks, which need oneDNN" OFF)
 set(TURNOUT_SANITIZE "" CACHE STRING "Sanitizers to build with, as in address,undefined")
+option(TURNOUT_UNITY "Compile each folder as one unit: quick from nothing, slow after an edit" ON)
 option(TURNOUT_WARNINGS_AS_ERRORS "Stop at compiler warnings" OFF)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)

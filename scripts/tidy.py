@@ -9,6 +9,7 @@ import re
 import shlex
 import subprocess
 import sys
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -38,11 +39,34 @@ def flags_of(command: str) -> list[str]:
     return flags + [f"-isystem{words[i + 1]}" for i, word in enumerate(words) if word == "-isystem"]
 
 
+def units_of(build: Path, commands: list[dict[str, str]]) -> dict[str, list[str]]:
+    """Each unit with its flags.
+
+    Files that a developer's build compiles alone, with precompiled headers, are joined by folder
+    as in cmake/FolderUnits.cmake. That is several times quicker, and finds names that clash.
+    """
+    units = {}
+    folders = defaultdict(list)
+    for entry in commands:
+        file = entry["file"]
+        if re.match(OURS, file) and "cmake_pch" in entry["command"]:
+            folder = str(Path(file).parent.relative_to(ROOT))
+            folders[re.sub(r"^(src/backend/(cpu|cuda))/.*", r"\1", folder)].append(entry)
+        # The build also compiles nanobind, and whatever it had to fetch.
+        elif re.match(OURS, file) or "/Unity/" in file:
+            units[file] = flags_of(entry["command"])
+    for folder, entries in folders.items():
+        unit = build / "tidy" / f"{folder}.cpp"
+        unit.parent.mkdir(parents=True, exist_ok=True)
+        unit.write_text("".join(f'#include "{entry["file"]}"\n' for entry in entries))
+        units[str(unit)] = flags_of(entries[0]["command"])
+    return units
+
+
 def main() -> int:
-    commands = json.loads((Path(sys.argv[1]) / "compile_commands.json").read_text())
-    # The build also compiles nanobind, and whatever it had to fetch.
-    ours = [c for c in commands if re.match(OURS, c["file"]) or "/Unity/" in c["file"]]
-    jobs = {c["file"]: flags_of(c["command"]) for c in ours}
+    build = Path(sys.argv[1]).resolve()
+    commands = json.loads((build / "compile_commands.json").read_text())
+    jobs = units_of(build, commands)
     for example in ROOT.glob("examples/**/*.cpp"):
         jobs[str(example)] = ["-std=c++20", f"-I{ROOT}/include"]
     if words := sys.argv[2:]:

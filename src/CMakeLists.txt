@@ -2,12 +2,13 @@ file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS core/*.cpp ops/*.cpp backend/
 list(FILTER kernel_sources EXCLUDE REGEX /backend/cuda/device/)
 add_library(turnout_kernels STATIC ${kernel_sources})
 turnout_compile_by_folder(turnout_kernels)
+turnout_precompile(turnout_kernels)
 target_include_directories(turnout_kernels PUBLIC . ${PROJECT_SOURCE_DIR}/include)
 target_link_libraries(turnout_kernels
-  PUBLIC $<IF:$<BOOL:${SKBUILD}>,fmt::fmt-header-only,fmt::fmt>
+  PUBLIC ${turnout_fmt}
   PRIVATE hwy::hwy OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
 # Unoptimised, each vector operation is a call, and the sanitised tests would take hours.
-set_source_files_properties(backend/cpu/simd/targets.cpp PROPERTIES
+set_source_files_properties(backend/cpu/simd/targets.cpp PROPERTIES SKIP_PRECOMPILE_HEADERS ON
   COMPILE_OPTIONS "-fno-math-errno;$<$<CONFIG:Sanitize>:-O1>")
 
 set(engine_folders io parallel schedule comm nn model hf data optim runtime planner settings run
@@ -17,13 +18,14 @@ file(GLOB_RECURSE engine_sources CONFIGURE_DEPENDS ${engine_folders})
 list(FILTER engine_sources EXCLUDE REGEX /comm/mpi/)
 add_library(turnout_engine STATIC ${engine_sources})
 turnout_compile_by_folder(turnout_engine)
+turnout_precompile(turnout_engine <nlohmann/json.hpp>)
 target_include_directories(turnout_engine SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
 target_link_libraries(turnout_engine
   PUBLIC turnout_kernels nlohmann_json::nlohmann_json Threads::Threads
   PRIVATE hwy::hwy toml11::toml11)
 # A step spends its time in the kernels. Optimising this further would only double the build time.
 target_compile_options(turnout_engine PRIVATE $<$<CONFIG:Release>:-O1 -ftree-vectorize>)
-set_source_files_properties(version.cpp PROPERTIES
+set_source_files_properties(version.cpp PROPERTIES SKIP_PRECOMPILE_HEADERS ON
   COMPILE_DEFINITIONS TURNOUT_VERSION="${PROJECT_VERSION}")
 
 if(MPI_FOUND)
@@ -38,6 +40,7 @@ endif()
 file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.cpp)
 add_executable(turnout_cli ${cli_sources} ${CMAKE_CURRENT_SOURCE_DIR}/version.cpp)
 turnout_compile_by_folder(turnout_cli)
+turnout_precompile(turnout_cli <nlohmann/json.hpp>)
 set_target_properties(turnout_cli PROPERTIES OUTPUT_NAME turnout INSTALL_RPATH_USE_LINK_PATH ON)
 target_link_libraries(turnout_cli PRIVATE turnout_engine CLI11::CLI11)
 # Nothing in the front end is hot, and CLI11 takes a minute to optimise.

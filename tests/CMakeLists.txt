@@ -13,6 +13,7 @@ target_include_directories(turnout_tests PRIVATE .)
 target_compile_options(turnout_tests PRIVATE -O0)
 target_link_libraries(turnout_tests PRIVATE turnout_engine turnout_emulator GTest::gtest_main)
 turnout_compile_by_folder(turnout_tests)
+turnout_precompile(turnout_tests <gtest/gtest.h> <nlohmann/json.hpp>)
 add_test(NAME turnout_tests COMMAND turnout_tests --gtest_brief=1)
 
 # The operations' tests alone, for a quick loop on a kernel.
@@ -22,7 +23,8 @@ add_executable(turnout_kernel_tests EXCLUDE_FROM_ALL ${kernel_test_sources} supp
 target_include_directories(turnout_kernel_tests PRIVATE .)
 target_compile_options(turnout_kernel_tests PRIVATE -O0)
 target_link_libraries(turnout_kernel_tests PRIVATE turnout_kernels turnout_emulator GTest::gtest_main)
-set_target_properties(turnout_kernel_tests PROPERTIES UNITY_BUILD OFF)
+# clang-tidy already reads these files as part of turnout_tests.
+set_target_properties(turnout_kernel_tests PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
 
 # Every build compiles libFuzzer's entry points, so that they do not rot. Only clang links them.
 add_library(turnout_fuzzer_entry OBJECT fuzz/fuzzer.cpp)
