@@ -10,8 +10,24 @@ FUZZ_SECONDS ?= 60
 # builds it for others, and so do later builds, until `make clean`.
 EVERY_GPU := 80;90;100
 FOR_GPUS := $(if $(CUDA_ARCHITECTURES),-DTURNOUT_CUDA=ON -DTURNOUT_CUDA_ARCHITECTURES='$(CUDA_ARCHITECTURES)')
+# `make dev` compiles each file alone, so that an edit is quick to build. ON compiles each folder
+# as one unit, which is quicker from nothing.
+TURNOUT_UNITY ?= OFF
 
-.PHONY: all demo dev test test-slow test-arm wheel test-wheel cuda test-cuda gpu-bundle bench format lint sanitize races fuzz clean
+# Tests run side by side, so a thread that waits must give up its core.
+SHARING := OMP_WAIT_POLICY=passive
+# A test starts up to four ranks, so two workers never have more than eight.
+PYTEST := $(SHARING) $(RUN) pytest -q --numprocesses 2 --dist loadfile
+# Runs a GoogleTest program on every core. With more shards than cores, they end at about one time.
+SHARDS := $(shell echo $$((4 * $(CORES))))
+in_shards = seq 0 $$(($(SHARDS) - 1)) | $(SHARING) GTEST_TOTAL_SHARDS=$(SHARDS) \
+	xargs -P $(CORES) -I {} env GTEST_SHARD_INDEX={} $(RUN) $(1) --gtest_brief=1
+# `make check` leaves out the tests named Slow, whole runs and kernel cases on the emulated GPU, and
+# the cases for processors older than this one. tests/conftest.py chooses its Python tests.
+NOT_QUICK := *.Slow*:GpuRuns.*:*/gpu_*:*/baseline_*:*_emulated_pairs
+
+.PHONY: all demo dev check test test-slow test-arm wheel test-wheel cuda test-cuda gpu-bundle bench
+.PHONY: format lint sanitize-build sanitize races fuzz clean
 .NOTPARALLEL:
 
 all:
@@ -28,12 +44,17 @@ demo: all
 dev:
 	@scripts/setup dev
 	@$(RUN) cmake --preset release -DTURNOUT_BUILD_TESTS=ON -DTURNOUT_BUILD_BENCHMARKS=ON \
-		-DTURNOUT_BUILD_PYTHON=ON -DTURNOUT_WARNINGS_AS_ERRORS=ON $(FOR_GPUS) --log-level=WARNING
+		-DTURNOUT_BUILD_PYTHON=ON -DTURNOUT_WARNINGS_AS_ERRORS=ON -DTURNOUT_UNITY=$(TURNOUT_UNITY) \
+		$(FOR_GPUS) --log-level=WARNING
 	@$(RUN) cmake --build --preset release
 
+check: dev
+	@$(call in_shards,turnout_tests --gtest_filter='-$(NOT_QUICK)')
+	$(PYTEST) -m quick
+
 test: dev
-	$(RUN) turnout_tests --gtest_brief=1
-	$(RUN) pytest -q
+	@$(call in_shards,turnout_tests)
+	$(PYTEST)
 
 test-slow: dev races wheel
 	$(RUN) pytest -q tests/slow
@@ -44,11 +65,13 @@ test-arm:
 	@scripts/setup dev
 	scripts/test-arm
 
+# Its flags are those of `make dev TURNOUT_UNITY=ON`, whose objects it then takes from ccache.
 wheel:
 	@scripts/setup dev
 	@rm -rf build/unrepaired dist
 	$(RUN) python -m pip wheel . --quiet --no-deps --wheel-dir build/unrepaired \
-		-C build-dir=build/wheel -C cmake.define.TURNOUT_MPI=OFF -C cmake.define.TURNOUT_CUDA=OFF
+		-C build-dir=build/wheel -C cmake.define.TURNOUT_MPI=OFF -C cmake.define.TURNOUT_CUDA=OFF \
+		-C cmake.define.TURNOUT_WARNINGS_AS_ERRORS=ON
 	$(RUN) auditwheel repair --wheel-dir dist build/unrepaired/*.whl
 
 test-wheel: wheel
@@ -102,12 +125,13 @@ lint: dev
 	$(RUN) mypy
 	$(RUN) python scripts/tidy.py build/release
 
-sanitize:
+sanitize-build:
 	@scripts/setup dev
 	@$(RUN) cmake --preset sanitize --log-level=WARNING
 	@$(RUN) cmake --build --preset sanitize
-	seq 0 $$(($(CORES) - 1)) | OMP_WAIT_POLICY=passive GTEST_TOTAL_SHARDS=$(CORES) xargs -P 0 -I {} \
-		env GTEST_SHARD_INDEX={} $(RUN) build/sanitize/bin/turnout_tests --gtest_brief=1
+
+sanitize: sanitize-build
+	@$(call in_shards,build/sanitize/bin/turnout_tests)
 
 races:
 	@scripts/setup dev

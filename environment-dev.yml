@@ -13,6 +13,7 @@ dependencies:
   - transformers=5.17
   - pyarrow=25 # PyPI's loads the system's libstdc++, which is too old for this PyTorch.
   - pytest=9
+  - pytest-xdist=3
   - ruff=0.16
   - nanobind=2.12
   - patchelf=0.17

@@ -1,3 +1,4 @@
+import collections
 import os
 
 import pytest
@@ -5,6 +6,19 @@ import torch
 from support import ROOT, write_config
 
 VISIBLE_GPUS = os.environ.get("CUDA_VISIBLE_DEVICES")
+QUICK_TESTS_PER_FILE = 3
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Marks for `make check` the first case of each file's first tests that are not lengthy."""
+    chosen = collections.defaultdict(dict)
+    for item in items:
+        firsts = chosen[item.path]
+        if len(firsts) < QUICK_TESTS_PER_FILE and not item.get_closest_marker("lengthy"):
+            firsts.setdefault(item.originalname, item)
+    for item in (item for firsts in chosen.values() for item in firsts.values()):
+        item.add_marker("quick")
 
 
 @pytest.hookimpl(tryfirst=True)

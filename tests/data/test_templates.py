@@ -43,6 +43,7 @@ def test_tool_calls_are_trained(tmp_path, model, body):
     assert trained_parts(model, data, chat_template=template) == 2 * ['look{"at": 1}<|end|>']
 
 
+@pytest.mark.lengthy
 def test_what_a_template_drops_is_never_passed_over(tmp_path, model):
     data = chats_file(tmp_path, [*chat_of("q"), CALLING])
     assert "leaves out the tool calls of message 2" in refusal(

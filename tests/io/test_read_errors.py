@@ -46,6 +46,7 @@ def test_a_passing_read_error_is_not_damage(tmp_path, settings, with_stale_reads
     assert results(settings["out"]) == results(tmp_path / "whole")
 
 
+@pytest.mark.lengthy
 def test_a_file_that_is_rewritten_while_it_is_tokenised_is_not_cached(tmp_path):
     chats = [{"messages": chat_of(f"Say {number}", "No")} for number in range(20_000)]
     data, cache = write_jsonl(tmp_path / "a.jsonl", chats), Path(os.environ["TURNOUT_CACHE"])

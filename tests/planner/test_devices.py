@@ -74,6 +74,7 @@ def test_each_family_trains_as_in_transformers(tmp_path, family):
 
 
 @pytest.mark.parametrize("tuning", [{}, {"lora.rank": 8}, {"lora.rank": 3, "remat.layers": "true"}])
+@pytest.mark.lengthy
 def test_bf16_on_packed_chats_follows_the_cpu_and_resumes_to_the_bit(tmp_path, chats, tuning):
     settings = chats | tuning
     want = train(settings | {"out": tmp_path / "cpu", "device": "cpu"})
@@ -92,6 +93,7 @@ def test_bf16_on_packed_chats_follows_the_cpu_and_resumes_to_the_bit(tmp_path, c
     assert results(tmp_path / "resumed")[1] == results(tmp_path / "gpu")[1]
 
 
+@pytest.mark.lengthy
 def test_threads_and_processes_as_ranks_give_the_same_bits(tmp_path, chats):
     settings = chats | {"device": "emulator", "mesh.stage": 2, "mesh.expert": 2, "batch": 4}
     settings |= {"lora.rank": 8, "steps": 2, "trace": "true"}

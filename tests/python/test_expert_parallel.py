@@ -13,6 +13,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_map_only
 from turnout.torch import MoE, keep_experts_from_ddp
 
+pytestmark = pytest.mark.lengthy
+
 RANKS = 3
 TOKENS = [17, 1, 0]
 OPTIONS = [

@@ -13,6 +13,7 @@ from operators import FORMS, THREAD_COUNT, Calls, check_operators, operands
 from turnout.torch import experts, grouped_mm
 
 
+@pytest.mark.lengthy
 def test_every_operator_passes_opcheck():
     transposed = {k: relaid(v, "transposed") for k, v in random_layer(rank=2).items()}
     with Calls() as calls:
@@ -24,6 +25,7 @@ def test_every_operator_passes_opcheck():
     assert check_operators(calls.seen) == 4
 
 
+@pytest.mark.lengthy
 def test_one_compiled_graph_serves_any_number_of_tokens():
     def layer_then_product(x, down, **others):
         rows = experts(x=x, down=down, **others)
@@ -37,6 +39,7 @@ def test_one_compiled_graph_serves_any_number_of_tokens():
         assert_near(got, results(layer_then_product, layer), 1e-6)
 
 
+@pytest.mark.lengthy
 def test_compiled_autocast_with_frozen_experts():
     layer = random_layer(rank=2)
     layer["gate_up"].requires_grad_(False)
@@ -69,6 +72,7 @@ def test_another_thread_runs_during_a_kernel():
 
 
 @pytest.mark.parametrize("first", ["pass", "import turnout"])
+@pytest.mark.lengthy
 def test_the_kernels_run_on_pytorchs_threads(first):
     environment = os.environ | {"MKL_DYNAMIC": "false"}
     subprocess.run([sys.executable, "-c", first + THREAD_COUNT], check=True, env=environment)

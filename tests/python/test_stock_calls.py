@@ -20,6 +20,8 @@ from torch.nn.utils import clip_grad_norm_, clip_grad_value_, get_total_norm
 from torch.testing import assert_close
 from turnout.torch import MoE, _shard_file, keep_experts_from_ddp
 
+pytestmark = pytest.mark.lengthy
+
 RANKS = 2
 KINDS = [{}, {"foreach": True}, {"fused": True}]
 

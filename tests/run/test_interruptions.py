@@ -49,6 +49,7 @@ def has_children(session):
         ("prepare", signal.SIGTERM, False, -signal.SIGTERM),
     ],
 )
+@pytest.mark.lengthy
 def test_a_signal_stops_the_tokenising(tmp_path, tokenising, caller, number, whole_group, status):
     settings = tokenising | {"out": tmp_path / "run"}
     words = from_python(settings) if caller == "python" else command(caller, settings)

@@ -26,6 +26,7 @@ def test_a_stored_run_resumes_with_its_own_tokens_split_and_rate(tmp_path, name)
     assert scored["loss"] == pytest.approx(want[-1]["val_loss"], rel=1e-4)
 
 
+@pytest.mark.lengthy
 def test_stored_prepared_data_of_version_2_is_read():
     fixtures = ROOT / "tests" / "fixtures"
     settings = {"model": fixtures / "chats-v1/base", "show": 3}
