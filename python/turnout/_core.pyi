@@ -7,7 +7,7 @@ class InputError(ValueError): ...
 
 def version() -> str: ...
 def share_threads_with(library: str, /) -> None: ...
-def report_faults(place: object, /) -> None: ...
+def report_errors(place: object, /) -> None: ...
 def grouped_mm(
     place: object, a: object, b: object, offsets: object, out: object, accumulates: bool, /
 ) -> None: ...
@@ -25,7 +25,7 @@ def experts_backward(
     /,
 ) -> None: ...
 
-class Gate:
+class Router:
     def __init__(
         self, settings: str, experts: int, top_k: int, has_bias: bool, training: bool, /
     ) -> None: ...
@@ -41,7 +41,7 @@ def train(
     run_file: bytes,
     settings: Sequence[tuple[bytes, bytes]],
     on_step: Callable[[dict[str, Any], bytes], object],  # With a progress line, if one is due.
-    on_message: Callable[[bytes], object],
+    on_message: Callable[[bytes, bool], object],  # With whether it is a warning.
     should_stop: Callable[[], bool],
     is_signalled: Callable[[], bool],
     /,

@@ -12,6 +12,7 @@
 #include "cli/bench_shapes.h"
 #include "core/clock.h"
 #include "core/error.h"
+#include "core/plural.h"
 #include "core/system.h"
 #include "io/codecs.h"
 #include "io/text.h"
@@ -36,8 +37,8 @@ LayerShape shape_from(const std::string& text) {
           "shape is '{:.80}'; it must be one of {}, or tokens,hidden,width,experts,top_k with each "
           "from 1 to {}",
           text, shape_names(), 1 << 20);
-  require(sizes[4] <= sizes[3], "shape '{}' chooses {} of only {} experts", text, sizes[4],
-          sizes[3]);
+  require(sizes[4] <= sizes[3], "shape '{}' chooses {} of only {}", text, sizes[4],
+          plural(sizes[3], "expert"));
   constexpr Index kMostScores = Index{1} << 28;
   require(sizes[0] * sizes[3] <= kMostScores,
           "shape '{}' would take long to route; keep tokens times experts within {}", text,
@@ -130,17 +131,17 @@ Index bytes_for(const LayerShape& shape, const BenchRequest& request) {
   return layer.bytes();
 }
 
-// The median of at least five runs and one second. A shared machine's ceiling moves, so it is
-// measured on both sides of them, and the higher is kept.
+// Prints the median of at least five runs and one second. A shared machine's peak FLOP/s varies, so
+// it is measured before and after, and the higher is kept.
 void time_layer(const LayerShape& shape, const BenchRequest& request) {
   Context context = cpu_context(static_cast<int>(request.threads));
   TimedLayer layer(context, shape, request);
   layer.run();
-  double ceiling = measure_ceiling(context, request.precision);
+  double peak = measure_ceiling(context, request.precision);
   std::vector<PassTimes> runs;
   for (const double start = now(); runs.size() < 5 || now() - start < 1;)
     runs.push_back(layer.run());
-  ceiling = std::max(ceiling, measure_ceiling(context, request.precision));
+  peak = std::max(peak, measure_ceiling(context, request.precision));
   std::ranges::sort(runs, {}, total_of);
   const PassTimes& median = runs[runs.size() / 2];
 
@@ -149,8 +150,8 @@ void time_layer(const LayerShape& shape, const BenchRequest& request) {
   const double rate = 3 * in_a_pass / total_of(median);
   fmt::print("{:24} {:9.2f} {:8.0f} {:10.0f} {:11.0f} {:6.0f}", shape.name, 1e3 * total_of(median),
              in_a_pass / median[0], in_a_pass / median[1], in_a_pass / median[2], rate);
-  fmt::print(" {}\n", ceiling > 0 ? fmt::format("{:8.0f} {:5.0f}%", ceiling, 100 * rate / ceiling)
-                                  : "not known for this kernel");
+  fmt::print(" {}\n", peak > 0 ? fmt::format("{:8.0f} {:5.0f}%", peak, 100 * rate / peak)
+                               : "not known for this kernel");
   std::fflush(stdout);
 }
 
@@ -175,9 +176,9 @@ void bench_experts(const BenchRequest& request) {
   if (shapes.empty()) shapes.assign(kShapes.begin(), kShapes.end());
 
   const Context context = cpu_context(static_cast<int>(request.threads));
-  fmt::print("An expert layer in {}, on the {} kernel and {} thread{}, in GFLOP/s\n",
-             name_of(request.precision), chosen_instruction_set(), context.threads(),
-             context.threads() == 1 ? "" : "s");
+  fmt::print("An expert layer in {}, on the {} kernel and {}, in GFLOP/s\n",
+             name_of(request.precision), chosen_instruction_set(),
+             plural(context.threads(), "thread"));
   fmt::print("{:24} {:>9} {:>8} {:>10} {:>11} {:>6} {:>8} {:>6}\n", "shape", "ms", "forward",
              "input grad", "weight grad", "whole", "ceiling", "share");
   for (const LayerShape& shape : shapes) {

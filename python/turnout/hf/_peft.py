@@ -1,4 +1,4 @@
-"""Applying PEFT's adapters on experts as low-rank products.
+"""Applying PEFT's adapters on experts as low-rank GEMMs.
 
 PEFT's wrapper builds the whole adapted weight before it calls the experts, and has no hook, so its
 forward method is replaced. For any other module or experts implementation PEFT's own still runs.
@@ -58,7 +58,7 @@ def _is_ours(wrapper: Any) -> bool:
 
 
 def _adapter(wrapper: Any, names: list[str]) -> LoRA:
-    """Several active adapters are one of their summed rank."""
+    """Several active adapters are concatenated into one, whose rank is the sum of theirs."""
     parts = [wrapper.get_delta_factors(name) for name in names]
     left, right, scale = parts[0]
     if len(parts) > 1:

@@ -14,15 +14,15 @@ from turnout import _core
 class GpuChoices:
     reserved_sms: int = 0
     # The last two are for tests.
-    portable: bool = False  # Leave the architecture's own kernels aside.
-    emulates: int = 0  # Take CPU tensors for those of a GPU of this architecture, as 90.
+    portable: bool = False  # Use the sm_80 kernels, whatever the GPU.
+    emulates: int = 0  # If set, as to 90, CPU tensors go to an emulated GPU of that architecture.
 
 
 choices = GpuChoices()
 
 
 class GpuPlace:
-    """What src/bindings/kernel_call.cpp reads."""
+    """A call's GPU, stream and allocator, which src/bindings/kernel_call.cpp reads."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -32,7 +32,7 @@ class GpuPlace:
         self.stream = 0 if self.emulates else torch.cuda.current_stream(device).cuda_stream
 
     def allocate(self, size: int) -> int:
-        """PyTorch's allocator reuses it only in the stream's order, and knows about graphs."""
+        """Takes workspace from PyTorch's allocator, which respects stream order and CUDA graphs."""
         self._workspace = torch.empty(size, dtype=torch.uint8, device=self._device)
         if self.emulates:
             self._workspace.fill_(255)
@@ -65,7 +65,7 @@ def add_rows(total: Tensor, index: Tensor, rows: Tensor) -> Tensor:
 
 
 def reserve_sms(count: int) -> None:
-    """Leave this many of a GPU's multiprocessors out of turnout's products, for communication."""
+    """Leave this many of a GPU's multiprocessors out of turnout's GEMMs, for communication."""
     if not isinstance(count, int) or isinstance(count, bool) or not 0 <= count < 2**16:
         raise ValueError(f"count is {count!r}; it must be a whole number of SMs, 0 or more")
     choices.reserved_sms = count
@@ -74,7 +74,7 @@ def reserve_sms(count: int) -> None:
 def synchronize() -> None:
     """Wait for the current GPU, and raise if a kernel has met a bad expert id, offset or count."""
     if choices.emulates:
-        _core.report_faults(GpuPlace(torch.device("cpu")))
+        _core.report_errors(GpuPlace(torch.device("cpu")))
     elif torch.cuda.is_initialized():
         torch.cuda.synchronize()
-        _core.report_faults(GpuPlace(torch.device("cuda", torch.cuda.current_device())))
+        _core.report_errors(GpuPlace(torch.device("cuda", torch.cuda.current_device())))

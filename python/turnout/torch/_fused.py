@@ -56,7 +56,7 @@ _SAVED = "Tensor preactivations, Tensor gate_up_low, Tensor down_low"
 
 
 def compose(inputs: Inputs, options: Options) -> Tensor:
-    """The same layer from grouped products, which have float64 and every kind of derivative."""
+    """The same layer from grouped GEMMs, which have float64 and every kind of derivative."""
 
     def adapter(a: Tensor | None, b: Tensor | None, scale: float) -> LoRA | None:
         return None if a is None or b is None else LoRA(a, b, scale)
@@ -109,7 +109,7 @@ def _forward(*arguments: Any) -> tuple[Tensor, ...]:
 
 
 def _empty_gradients(*arguments: Any) -> tuple[Tensor, ...]:
-    """Empty if not needed. A matrix's is laid out as it is, so it needs no copy."""
+    """Unneeded gradients are empty. A matrix's gradient has its layout, to spare a copy."""
     inputs, _, (*_, needs) = _split(arguments)
 
     def empty(name: str, is_needed: bool) -> Tensor:
@@ -153,7 +153,7 @@ def _differentiate(ctx: Any, d_out: Tensor | None, *_: object) -> tuple[Tensor |
     if d_out is None:
         found = [None] * sum(needs)
     elif torch.is_grad_enabled():
-        # Each through a view of its own: one input may have been computed from another.
+        # Each input gets a view of its own, because one may have been computed from another.
         views: list[Any] = [None if t is None else t.view_as(t) for t in inputs]
         out = compose(Inputs(*views), ctx.options).to(d_out.dtype)
         found = torch.autograd.grad(out, list(compress(views, needs)), d_out, create_graph=True)

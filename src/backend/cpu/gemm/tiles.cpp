@@ -8,12 +8,14 @@
 namespace turnout::cpu {
 namespace {
 
-// A packed block of the right side. It shares the second-level cache with the next one, unpacked.
+// The size of a packed block of the right operand, which shares L2 with the next one, unpacked.
 constexpr Index kPackedWords = Index{64} << 10;
-constexpr Index kEnoughRows = 264;    // To make that packing cheap.
-constexpr Index kTasksPerThread = 4;  // So that the last one to finish is a small part.
-// A larger output would leave the cache before it is read, so it is written past the cache.
-constexpr Index kStreamedBytes = Index{16} << 20;
+// A task with this many rows amortises packing its right operand.
+constexpr Index kEnoughRows = 264;
+// Several tasks for each thread keep the last one to finish short.
+constexpr Index kTasksPerThread = 4;
+// An output of this size would leave the cache before it is read, so it gets non-temporal stores.
+constexpr Index kNonTemporalBytes = Index{16} << 20;
 
 Index rows_per_task(Index rows, Index strip_rows, double row_cost, double total_cost, int threads) {
   const double rows_per_thread = total_cost / threads / row_cost;
@@ -26,26 +28,25 @@ Index rows_per_task(Index rows, Index strip_rows, double row_cost, double total_
 
 }  // namespace
 
-TiledProduct::TiledProduct(Context& context, bool all_bf16, Index columns, Index sides)
+TiledGemm::TiledGemm(Context& context, bool all_bf16, Index columns, Index sides)
     : context_(context),
       kernel_(simd_of(context).micro_kernel(all_bf16)),
       columns_(columns),
       sides_(sides) {}
 
-Index TiledProduct::block_columns(Index depth) const {
+Index TiledGemm::block_columns(Index depth) const {
   const Index words = std::max<Index>(kernel_.words(block_depth(kernel_, depth)), 1);
   const Index fitting = std::min(kPackedWords / words, kMostBlockColumns) / sides_;
   const Index panel = kernel_.panel_columns;
   return even_piece(columns_, std::max(fitting / panel * panel, panel), panel);
 }
 
-void TiledProduct::run(Index groups, ProductOf product_of, const Epilogue& epilogue) const {
+void TiledGemm::run(Index groups, ProblemOf problem_of, const Epilogue& epilogue) const {
   TileJob job{.kernel = kernel_, .columns = columns_, .sides = sides_, .epilogue = &epilogue};
-  run(groups, product_of, job);
+  run(groups, problem_of, job);
 }
 
-void TiledProduct::run_into(Index groups, ProductOf product_of, const Tensor& out,
-                            Write write) const {
+void TiledGemm::run_into(Index groups, ProblemOf problem_of, const Tensor& out, Write write) const {
   const auto is_aligned = [](auto bytes) { return bytes % 64 == 0; };
   const Index size = size_of(out.dtype());
   TileJob job{.kernel = kernel_,
@@ -53,32 +54,33 @@ void TiledProduct::run_into(Index groups, ProductOf product_of, const Tensor& ou
               .sides = sides_,
               .out = out,
               .accumulates = write == Write::accumulate};
-  // Streaming part of a cache line would be slow.
-  job.streams = !job.accumulates && out.bytes() >= kStreamedBytes &&
-                is_aligned(kernel_.panel_columns * size) &&
-                is_aligned(std::bit_cast<std::uintptr_t>(out.data())) &&
-                is_aligned(out.stride(0) * size) && is_aligned(out.stride(out.ndim() - 2) * size);
-  run(groups, product_of, job);
+  // A non-temporal store to part of a cache line would be slow.
+  job.is_non_temporal = !job.accumulates && out.bytes() >= kNonTemporalBytes &&
+                        is_aligned(kernel_.panel_columns * size) &&
+                        is_aligned(std::bit_cast<std::uintptr_t>(out.data())) &&
+                        is_aligned(out.stride(0) * size) &&
+                        is_aligned(out.stride(out.ndim() - 2) * size);
+  run(groups, problem_of, job);
 }
 
-void TiledProduct::run(Index groups, ProductOf product_of, TileJob& job) const {
+void TiledGemm::run(Index groups, ProblemOf problem_of, TileJob& job) const {
   const Arena::Scope scope(context_.workspace());
   const Tensor scratch = worker_scratch(context_, "packed tiles", tile_scratch_floats(kernel_));
   if (context_.is_dry_run()) return;
 
-  const auto row_cost = [&](const GroupProduct& group, Index columns) {
+  const auto row_cost = [&](const GemmProblem& group, Index columns) {
     return static_cast<double>(columns) * static_cast<double>(group.base.depth + 1);
   };
   double total_cost = 0;
   job.groups.reserve(groups);
   for (Index number = 0; number < groups; ++number) {
-    GroupProduct& group = job.groups.emplace_back(product_of(number));
+    GemmProblem& group = job.groups.emplace_back(problem_of(number));
     if (job.accumulates && group.base.depth + group.extra.depth == 0) group.rows = 0;
     total_cost += static_cast<double>(group.rows) * row_cost(group, columns_);
   }
 
   for (Index number = 0; number < groups && columns_ > 0; ++number) {
-    const GroupProduct& group = job.groups[number];
+    const GemmProblem& group = job.groups[number];
     const Index most_columns = block_columns(group.base.depth);
     const Index most_rows = rows_per_task(group.rows, kernel_.strip_rows,
                                           row_cost(group, std::min(most_columns, columns_)),
@@ -91,7 +93,7 @@ void TiledProduct::run(Index groups, ProductOf product_of, TileJob& job) const {
       }
     }
   }
-  // The costliest first leaves the small ones to even out the end.
+  // The costliest tasks start first, which leaves the small ones to even out the end.
   std::ranges::stable_sort(job.tasks, std::greater{}, [&](const TileTask& task) {
     return task.rows * task.columns * job.groups[task.group].base.depth;
   });

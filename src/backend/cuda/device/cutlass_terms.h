@@ -10,7 +10,7 @@
 #include "backend/cuda/device/failure.h"
 #include "backend/cuda/gemm/instances.h"
 
-// Our products in CUTLASS's terms, where B is [k, n].
+// The types and layouts of our GEMMs in CUTLASS's terms, where B is [k, n].
 
 namespace turnout::cuda::device {
 
@@ -18,15 +18,15 @@ using Element = cutlass::bfloat16_t;
 using RowMajor = cutlass::layout::RowMajor;
 using ColumnMajor = cutlass::layout::ColumnMajor;
 
-template <Product kProduct>
+template <GemmKind kKind>
 struct Operands {
-  using LayoutA = std::conditional_t<a_runs_along_k(kProduct), RowMajor, ColumnMajor>;
-  using LayoutB = std::conditional_t<b_runs_along_k(kProduct), ColumnMajor, RowMajor>;
-  using Out = std::conditional_t<kProduct == Product::weight_gradient_f32, float, Element>;
+  using LayoutA = std::conditional_t<a_runs_along_k(kKind), RowMajor, ColumnMajor>;
+  using LayoutB = std::conditional_t<b_runs_along_k(kKind), ColumnMajor, RowMajor>;
+  using Out = std::conditional_t<kKind == GemmKind::weight_gradient_f32, float, Element>;
   static constexpr int kOutAlignment = kPackBytes / sizeof(Out);
 };
 
-/// The same bytes, as CUTLASS's kernels will read them.
+/// Reinterprets one of our values as CUTLASS's type, as its kernels will.
 template <class Theirs, class Ours>
 Theirs read_as(const Ours& ours) {
   static_assert(sizeof(Theirs) == sizeof(Ours));
@@ -37,7 +37,7 @@ Theirs read_as(const Ours& ours) {
 
 inline Failure refusal_of(cutlass::Status status) {
   if (status == cutlass::Status::kSuccess) return nullptr;
-  return within("it refuses the product", cutlassGetStatusString(status));
+  return within("it refuses the GEMM", cutlassGetStatusString(status));
 }
 
 /// Loads the kernel on this thread's device, and lets it have its shared memory there.
@@ -50,7 +50,8 @@ cudaError_t load_kernel(void (*kernel)(Params), int shared_bytes) {
   return cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes);
 }
 
-/// CUTLASS drops CUDA's error. Most would stop the kernel from loading too, which tells them.
+/// CUTLASS discards CUDA's error. Most errors also stop the kernel from loading, so loading it
+/// again recovers the cause.
 inline Failure launch_failure(cutlass::Status status, cudaError_t (*load)()) {
   if (status == cutlass::Status::kSuccess) return nullptr;
   const Failure cause = failure_of(load());

@@ -12,7 +12,7 @@ class Runtime : public Driver {
  public:
   Failure count_devices(int& count) final;
   Failure describe(int device, DeviceFacts& facts) final;
-  Failure select(int device, FaultFlag& fault) final;
+  Failure select(int device, ErrorFlag& error_flag) final;
 
   Failure free_bytes(Index& bytes) final;
   Failure allocate(MemoryKind kind, Index bytes, void*& data) final;
@@ -35,9 +35,11 @@ class Runtime : public Driver {
   CUcontext take_owner(void* resource);
 
   std::mutex mutex_;
-  std::map<int, DeviceFacts> facts_;  // Every call from PyTorch asks, and CUDA is slow to answer.
-  std::map<int, FaultFlag> faults_;
-  std::map<void*, CUcontext> owners_;  // Of memory and streams, which any thread may give back.
+  /// A cache: every call from PyTorch asks, and CUDA is slow to answer.
+  std::map<int, DeviceFacts> facts_;
+  std::map<int, ErrorFlag> error_flags_;
+  /// The context of each allocation and stream, which any thread may release.
+  std::map<void*, CUcontext> owners_;
 };
 
 }  // namespace turnout::cuda::device

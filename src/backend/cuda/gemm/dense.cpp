@@ -7,27 +7,27 @@
 namespace turnout::cuda {
 namespace {
 
-void sum_product_parts(const Context& context, const Tensor& parts, const Tensor& bias,
-                       const Tensor& out, Write write) {
+void sum_gemm_parts(const Context& context, const Tensor& parts, const Tensor& bias,
+                    const Tensor& out, Write write) {
   if (out.elements() == 0) return;
   const Index rows = out.size(0);
   const auto spread = RowSpread::over_packs(out.size(1));
   launch_each(context, spread.count(rows),
-              SumProductParts{rows_of(parts), rows_of(bias), rows_of(out), parts.size(0) / rows,
-                              rows, write == Write::accumulate, spread});
+              SumGemmParts{rows_of(parts), rows_of(bias), rows_of(out), parts.size(0) / rows, rows,
+                           write == Write::accumulate, spread});
 }
 
-// Both sizes are padded, so that it takes the same room either way round.
+// An f32 matrix in the workspace. Both sizes are padded, so that its transpose takes the same room.
 Tensor aligned_f32_matrix(Context& context, Index rows, Index columns) {
   constexpr Index kInAPack = kPackBytes / sizeof(float);
   const Shape padded{round_up(rows, kInAPack), round_up(columns, kInAPack)};
   return context.workspace()
-      .allocate("product.f32", DType::f32, padded)
+      .allocate("gemm.f32", DType::f32, padded)
       .slice(0, 0, rows)
       .slice(1, 0, columns);
 }
 
-// An operand of cuBLASLt, which wants both in one type.
+// An operand for cuBLASLt, which wants both in one type, so a bf16 one may be widened to f32.
 class LibraryOperand {
  public:
   LibraryOperand(Context& context, const Tensor& matrix, DType type) {
@@ -43,7 +43,7 @@ class LibraryOperand {
 
   const void* prepare(const Context& context) const {
     if (taken_.dtype() != given_.dtype()) {
-      sum_product_parts(context, given_, {}, taken_, Write::overwrite);
+      sum_gemm_parts(context, given_, {}, taken_, Write::overwrite);
     }
     return pointer<void>(taken_);
   }
@@ -53,7 +53,8 @@ class LibraryOperand {
   bool is_transposed_;
 };
 
-// A plain product with few tiles and a long sum, as a router's gradient is, cuts the sum into runs.
+// The fallback GEMM uses split-K if it has few tiles and a long K, as a router's gradient does.
+// Each part of K is a "run".
 constexpr Index kShortestRun = 512, kBlocksToFillGpu = 512;
 
 Index most_runs(Index k) { return std::min(k / kShortestRun, kBlocksToFillGpu); }
@@ -62,9 +63,10 @@ Index plain_tiles_in(const Tensor& out) {
   return plain_tiles(out.size(0)) * plain_tiles(out.size(1));
 }
 
-// Fewer tiles may mean more runs, so this is a bound that never grows as they shrink.
+// Split-K's workspace. Fewer tiles may mean more runs, so this is a bound that never grows as the
+// output shrinks.
 Index bytes_for_runs(const Tensor& out, Index k) {
-  constexpr Index kTileBytes = sizeof(float) * PlainProduct::kTile * PlainProduct::kTile;
+  constexpr Index kTileBytes = sizeof(float) * PlainGemm::kTile * PlainGemm::kTile;
   if (most_runs(k) < 2) return 0;
   return std::min(most_runs(k) * plain_tiles_in(out), kBlocksToFillGpu) * kTileBytes;
 }
@@ -72,27 +74,27 @@ Index bytes_for_runs(const Tensor& out, Index k) {
 void multiply_plainly(Context& context, const Tensor& left, const Tensor& right, const Tensor& out,
                       float factor, Write write) {
   const Index m = out.size(0), n = out.size(1), k = left.size(1), tiles = plain_tiles_in(out);
-  PlainProduct product{.a = plain_operand(left),
-                       .b = plain_operand(right.transposed()),
-                       .out = rows_of(out),
-                       .m = m,
-                       .k = k,
-                       .run = k,
-                       .factor = factor,
-                       .accumulates = write == Write::accumulate};
+  PlainGemm gemm{.a = plain_operand(left),
+                 .b = plain_operand(right.transposed()),
+                 .out = rows_of(out),
+                 .m = m,
+                 .k = k,
+                 .run = k,
+                 .factor = factor,
+                 .accumulates = write == Write::accumulate};
   const Index runs = std::min(most_runs(k), kBlocksToFillGpu / tiles);
-  if (runs < 2) return launch(context, {tiles}, product);
+  if (runs < 2) return launch(context, {tiles}, gemm);
 
   const Arena::Scope scope(context.workspace());
   const Index stride = round_up(n, kPackElements);
   const Tensor parts =
-      context.workspace().allocate("product.parts", DType::f32, {runs * m, stride}).slice(1, 0, n);
-  product.out = rows_of(parts);
-  product.out_group_bytes = m * stride * size_of(DType::f32);
-  product.run = round_up(ceil_div(k, runs), PlainProduct::kDepth);
-  product.accumulates = false;
-  launch(context, {tiles, runs}, product);
-  sum_product_parts(context, parts, {}, out, write);
+      context.workspace().allocate("gemm.parts", DType::f32, {runs * m, stride}).slice(1, 0, n);
+  gemm.out = rows_of(parts);
+  gemm.out_group_bytes = m * stride * size_of(DType::f32);
+  gemm.run = round_up(ceil_div(k, runs), PlainGemm::kDepth);
+  gemm.accumulates = false;
+  launch(context, {tiles, runs}, gemm);
+  sum_gemm_parts(context, parts, {}, out, write);
 }
 
 }  // namespace
@@ -116,24 +118,24 @@ void multiply_dense(Context& context, const Tensor& left, const Tensor& right, c
   const auto ldb = first.stride(), lda = second.stride(), ldc = library_stride(sums);
   if (!lda || !ldb || !ldc) return multiply_plainly(context, left, right, out, factor, write);
 
-  // Read by columns, each matrix is its own transpose, and outᵀ = rightᵀ · leftᵀ.
-  launch(context, DenseProduct{.transposes_a = second.is_transposed(),
-                               .transposes_b = first.is_transposed(),
-                               .m = n,
-                               .n = m,
-                               .k = k,
-                               .input = type,
-                               .output = sums.dtype(),
-                               .a = second.prepare(context),
-                               .b = first.prepare(context),
-                               .c = pointer<void>(sums),
-                               .lda = *lda,
-                               .ldb = *ldb,
-                               .ldc = *ldc,
-                               .alpha = factor,
-                               .beta = write == Write::accumulate && !rounds_after ? 1.0F : 0.0F,
-                               .multiprocessors = gpu.multiprocessors()});
-  if (rounds_after) sum_product_parts(context, sums, {}, out, write);
+  // cuBLASLt is column-major, so it sees each matrix transposed: outᵀ = rightᵀ · leftᵀ.
+  launch(context, DenseGemm{.transposes_a = second.is_transposed(),
+                            .transposes_b = first.is_transposed(),
+                            .m = n,
+                            .n = m,
+                            .k = k,
+                            .input = type,
+                            .output = sums.dtype(),
+                            .a = second.prepare(context),
+                            .b = first.prepare(context),
+                            .c = pointer<void>(sums),
+                            .lda = *lda,
+                            .ldb = *ldb,
+                            .ldc = *ldc,
+                            .alpha = factor,
+                            .beta = write == Write::accumulate && !rounds_after ? 1.0F : 0.0F,
+                            .multiprocessors = gpu.multiprocessors()});
+  if (rounds_after) sum_gemm_parts(context, sums, {}, out, write);
 }
 
 void matmul(Context& context, const Tensor& left, const Tensor& right, const Tensor& out,
@@ -156,7 +158,7 @@ void project(Context& context, const Projection& projection, const Tensor& bias,
     next = Write::accumulate;
   }
   multiply_dense(context, input, projection.weight[0].transposed(), sums, 1, next);
-  if (bias) sum_product_parts(context, sums, bias, out, rounds_after ? write : Write::overwrite);
+  if (bias) sum_gemm_parts(context, sums, bias, out, rounds_after ? write : Write::overwrite);
 }
 
 }  // namespace turnout::cuda

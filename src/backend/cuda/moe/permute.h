@@ -6,7 +6,8 @@
 
 namespace turnout::cuda {
 
-/// A thread for each token. A block counts in shared memory first, since all add to a few words.
+/// A thread takes each token. A block counts in shared memory first, since all threads add to a few
+/// counters.
 struct FindDestinations {
   static constexpr int kThreads = 128, kSharedCounts = 512;
 
@@ -18,7 +19,7 @@ struct FindDestinations {
   Index tokens, top_k, experts_per_rank, ranks, most;
   bool to_all;
   Index *destinations, *counts;  // The counts start at 0.
-  FaultFlag fault;
+  ErrorFlag error_flag;
 
   TURNOUT_DEVICE void count(Shared& shared, Index at, int more) const {
     if (at < kSharedCounts) {
@@ -28,7 +29,7 @@ struct FindDestinations {
     }
   }
 
-  /// Or the number of experts, if it has none from `first` on.
+  /// A token's lowest expert from `first` on, or the number of experts if it has none.
   TURNOUT_DEVICE Index lowest_expert(const Index* own, Index first) const {
     Index lowest = experts_per_rank * ranks;
     for (Index choice = 0; choice < top_k; ++choice) {
@@ -50,7 +51,8 @@ struct FindDestinations {
     const Index* own = chosen + token * top_k;
     const Index experts = experts_per_rank * ranks;
     for (Index choice = 0; choice < top_k; ++choice) {
-      if (own[choice] < -1 || own[choice] >= experts) fault.raise(FaultFlag::kExpert, own[choice]);
+      if (own[choice] < -1 || own[choice] >= experts)
+        error_flag.raise(ErrorFlag::kExpert, own[choice]);
     }
     Index* list = destinations + token * most;
     Index listed = 0;
@@ -61,7 +63,7 @@ struct FindDestinations {
     for (Index expert = lowest_expert(own, 0); expert < experts;) {
       const Index rank = static_cast<int>(expert) / static_cast<int>(experts_per_rank);
       if (!to_all && listed == most) {
-        fault.raise(FaultFlag::kExpert, expert);
+        error_flag.raise(ErrorFlag::kExpert, expert);
         break;
       }
       if (!to_all) {
@@ -97,16 +99,16 @@ struct KeepOwnRoutes {
   }
 };
 
-/// Two matrices of any one type, whose rows are copied in units. Strides are in bytes.
+/// The source and target of a permutation, whose rows are copied in units. Strides are in bytes.
 struct RowTraffic {
   const char* from;
   char* to;
   Index from_stride, to_stride, units;
   RowSpread spread;
-  FaultFlag fault;
+  ErrorFlag error_flag;
 };
 
-/// Each row of `to` fetches the row that its pick names.
+/// to[row] = from[picks[row]].
 template <class Unit>
 struct GatherRows : RowTraffic {
   const Index* picks;
@@ -115,7 +117,7 @@ struct GatherRows : RowTraffic {
   TURNOUT_DEVICE void operator()(Index i) const {
     const Index row = spread.row(i), pick = picks[row];
     const bool is_valid = pick >= 0 && pick < from_rows;
-    if (!is_valid) fault.raise(FaultFlag::kRow, pick);
+    if (!is_valid) error_flag.raise(ErrorFlag::kRow, pick);
     for (Index unit = spread.lane(i); unit < units; unit += spread.lanes()) {
       const Index at = unit * Index{sizeof(Unit)};
       simt::store(to + row * to_stride + at,
@@ -124,7 +126,7 @@ struct GatherRows : RowTraffic {
   }
 };
 
-/// Each row of `from` goes to all of its places. A token is then read once, and not for each route.
+/// The same permutation as a scatter, which reads each token once and not once for each route.
 template <class Unit>
 struct ScatterRows : RowTraffic {
   const Index* places;
@@ -144,7 +146,7 @@ struct ScatterRows : RowTraffic {
   }
 };
 
-/// Each row of `out` sums its own picks, in order, so nothing need be atomic.
+/// Unpermutes. Each row of `out` sums its own picks, in order, so no atomics are needed.
 template <class Source>
 struct SumPickedRows {
   static constexpr int kAtOnce = 4;
@@ -155,9 +157,9 @@ struct SumPickedRows {
   Index row_count, picks_per_row;
   bool accumulates;
   RowSpread spread;
-  FaultFlag fault;
+  ErrorFlag error_flag;
 
-  /// A pick that names nothing reads row 0 and adds zeros, so that no branch parts the loads.
+  /// A pick of -1 reads row 0 and adds zeros, so that no branch separates the loads.
   TURNOUT_DEVICE void add_some(const Index* own, Index first, Index column, Pack& sum) const {
     bool counts[kAtOnce];
     Index sources[kAtOnce];
@@ -182,7 +184,7 @@ struct SumPickedRows {
     const Index row = spread.row(i);
     const Index* own = picks + row * picks_per_row;
     for (Index each = spread.lane(i); each < picks_per_row; each += spread.lanes()) {
-      if (own[each] < -1 || own[each] >= row_count) fault.raise(FaultFlag::kRow, own[each]);
+      if (own[each] < -1 || own[each] >= row_count) error_flag.raise(ErrorFlag::kRow, own[each]);
     }
     for (Index column = spread.first_column(i); column < out.width;
          column += spread.column_step()) {

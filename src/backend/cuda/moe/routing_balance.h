@@ -2,17 +2,17 @@
 
 #include "backend/cuda/moe/routing_scores.h"
 
-// The experts' loads, and the two ways of keeping them even: a loss, and a bias.
+// Counting the experts' loads, and balancing them by the auxiliary loss or by the bias.
 
 namespace turnout::cuda {
 
 /// Counts the tokens that are not padding, and their routes to each expert, in each part of the
 /// tokens. A block takes a chunk of one part. All the outputs start at 0.
 template <class Counter>
-struct CountGateLoads {
+struct CountExpertLoads {
   static constexpr int kThreads = 256;
   static constexpr int kChunkTokens = kThreads;
-  static constexpr int kSharedExperts = 1024;  // Any more go straight to global memory.
+  static constexpr int kSharedExperts = 1024;  // Further experts are counted in global memory.
 
   struct Shared {
     int loads[kSharedExperts];
@@ -22,10 +22,10 @@ struct CountGateLoads {
   const Index* routes;  // [tokens, top_k]
   Index tokens, part_length;
   int chunks_per_part, top_k, experts;
-  int choices;       // So many of a token's routes count.
+  int choices;       // Only a token's first `choices` routes are counted.
   Counter* loads;    // [parts, experts]
   int* real_tokens;  // [parts]
-  int* real_parts;   // Those with any real token. Optional.
+  int* real_parts;   // Counts the parts that are not all padding. Optional.
 
   TURNOUT_DEVICE void operator()(Shared& shared) const {
     const Index part = simt::block_x() / chunks_per_part;
@@ -63,20 +63,20 @@ struct CountGateLoads {
 
 /// aux_gradient = experts · share of the load / (real tokens · real parts), with a warp for each
 /// part. With no load, the shares are equal.
-struct FillPressure {
+struct FillAuxGradient {
   static constexpr int kThreads = simt::kWarp;
 
   const Index* counts;  // If null, `aux_gradient` itself holds the loads, as int.
   float* aux_gradient;
-  const int *real_tokens, *real_parts;  // The second is null for one part.
+  const int *real_tokens, *real_parts;  // `real_parts` is null if there is one part.
   int experts;
-  FaultFlag fault;
+  ErrorFlag error_flag;
 
   TURNOUT_DEVICE void operator()() const {
     float* row = aux_gradient + Index{simt::block_x()} * experts;
     const auto load_on = [&](int expert) {
       const Index load = counts != nullptr ? counts[expert] : simt::load<int>(row + expert);
-      if (load < 0) fault.raise(FaultFlag::kCount, load);
+      if (load < 0) error_flag.raise(ErrorFlag::kCount, load);
       return load < 0 ? 0 : static_cast<double>(load);
     };
     double total = 0;
@@ -91,7 +91,7 @@ struct FillPressure {
   }
 };
 
-/// One warp.
+/// The kernel of `update_router_bias`, which runs as one warp.
 struct UpdateRouterBias {
   static constexpr int kThreads = simt::kWarp;
 
