@@ -59,7 +59,9 @@ def units_of(build: Path, commands: list[dict[str, str]]) -> dict[str, list[str]
         unit = build / "tidy" / f"{folder}.cpp"
         unit.parent.mkdir(parents=True, exist_ok=True)
         unit.write_text("".join(f'#include "{entry["file"]}"\n' for entry in entries))
-        units[str(unit)] = flags_of(entries[0]["command"])
+        # A file may have an include folder of its own.
+        flags = (flag for entry in entries for flag in flags_of(entry["command"]))
+        units[str(unit)] = list(dict.fromkeys(flags))
     return units
 
 
