@@ -9,40 +9,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from layers import assert_near, assert_same, random_layer, relaid, results
-from test_grouped_mm import FORMS, operands
-from torch.utils._python_dispatch import TorchDispatchMode
+from operators import FORMS, THREAD_COUNT, Calls, check_operators, operands
 from turnout.torch import experts, grouped_mm
 
 
-class Calls(TorchDispatchMode):
-    """Records the arguments with which each of our operators is really called."""
-
-    def __init__(self):
-        super().__init__()
-        self.seen = []
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        if operator.namespace == "turnout":
-            self.seen.append((operator, args))
-        return operator(*args, **(kwargs or {}))
-
-
-def check_operators(calls):
-    """Returns how many different ones there were."""
-    checked = set()
-    for operator, args in calls:
-        is_backward = "backward" in operator.name()
-        args = [
-            a.detach().requires_grad_(a.is_floating_point() and not is_backward)
-            if isinstance(a, torch.Tensor)
-            else a
-            for a in args
-        ]
-        torch.library.opcheck(operator, args)
-        checked.add(operator)
-    return len(checked)
-
-
+@pytest.mark.lengthy
 def test_every_operator_passes_opcheck():
     transposed = {k: relaid(v, "transposed") for k, v in random_layer(rank=2).items()}
     with Calls() as calls:
@@ -54,6 +25,7 @@ def test_every_operator_passes_opcheck():
     assert check_operators(calls.seen) == 4
 
 
+@pytest.mark.lengthy
 def test_one_compiled_graph_serves_any_number_of_tokens():
     def layer_then_product(x, down, **others):
         rows = experts(x=x, down=down, **others)
@@ -67,6 +39,7 @@ def test_one_compiled_graph_serves_any_number_of_tokens():
         assert_near(got, results(layer_then_product, layer), 1e-6)
 
 
+@pytest.mark.lengthy
 def test_compiled_autocast_with_frozen_experts():
     layer = random_layer(rank=2)
     layer["gate_up"].requires_grad_(False)
@@ -98,25 +71,8 @@ def test_another_thread_runs_during_a_kernel():
     assert (True, False) in states
 
 
-THREAD_COUNT = """
-import os, torch
-from turnout.torch import grouped_mm
-count = lambda: len(os.listdir("/proc/self/task"))
-a, b, offs = torch.empty(600, 64), torch.empty(1, 64, 600), torch.tensor([600])
-torch.set_num_threads(1)
-before = count()
-grouped_mm(a, b, offs)
-assert count() == before, "one thread was asked for"
-torch.set_num_threads(5)
-before = count()
-grouped_mm(a, b, offs)
-assert count() == before + 4, "five threads were asked for"
-torch.ones(10**7).sum()
-assert count() == before + 4, "PyTorch needed threads of its own"
-"""
-
-
 @pytest.mark.parametrize("first", ["pass", "import turnout"])
+@pytest.mark.lengthy
 def test_the_kernels_run_on_pytorchs_threads(first):
     environment = os.environ | {"MKL_DYNAMIC": "false"}
     subprocess.run([sys.executable, "-c", first + THREAD_COUNT], check=True, env=environment)
