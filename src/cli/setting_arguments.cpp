@@ -16,7 +16,7 @@ bool is_run_file(const std::string& word) { return lowercase(word).ends_with(".t
 Settings settings_from(const std::vector<std::string>& arguments) {
   Settings flags;
   std::string run_file;
-  std::string name;  // Of the flag that takes the next plain word.
+  std::string name;  // The flag that takes the next plain word.
   bool needs_value = false;
   const auto close_flag = [&] {
     if (!needs_value) return;

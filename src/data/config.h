@@ -24,7 +24,7 @@ struct DataConfig {
   bool holds_out_fraction = false;  // If so, a folder's validation split is not used.
   int rules = kLatestRules;
   bool is_resumed = false;  // The tokens are then checked by their fingerprint.
-  double deadline = std::numeric_limits<double>::infinity();  // Of `time_limit`, by `now()`.
+  double deadline = std::numeric_limits<double>::infinity();  // When `time_limit` ends, by `now()`.
 };
 
 /// How tokens become training and validation sequences.

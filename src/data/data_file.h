@@ -16,7 +16,7 @@ class DataFile {
 
   const Path& path() const { return path_; }
   Index size() const { return size_; }
-  /// After this, changes to the file do not matter.
+  /// Reads the whole file now, so that later changes to it do not matter.
   void keep_in_memory() {
     if (!copy_) copy_ = std::make_shared<std::string>(read(0, size_));
   }

@@ -18,7 +18,7 @@ Preparation::Preparation(ModelSource& source, const DataConfig& config, Log log)
     : source_(source),
       config_(config),
       log_(std::move(log)),
-      tokenizer_(source.tokenizer, source.config.family->name,  config.chat_date, config.rules) {}
+      tokenizer_(source.tokenizer, source.config.family->name, config.chat_date, config.rules) {}
 
 std::vector<TokenFile> Preparation::open(const std::vector<Path>& paths) {
   std::vector<TokenFile> files;

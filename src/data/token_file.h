@@ -43,7 +43,7 @@ class TokenFile {
   /// The same file with only the documents that are marked. A read may not span two of them.
   TokenFile select(const std::vector<bool>& is_kept) const;
 
-  /// After this, changes to the file do not matter.
+  /// Reads the whole file now, so that later changes to it do not matter.
   void keep_in_memory();
   /// A token that is not to be predicted is given as its complement, so is negative. Refuses one
   /// outside the vocabulary, and a file that has changed.
@@ -66,7 +66,7 @@ class TokenFile {
   DataFile file_;
   TokenLayout layout_;
   Index vocabulary_;
-  Checksum checksum_;      // Of the size and the checked part.
+  Checksum checksum_;      // It covers the size and the part that was checked.
   std::vector<Run> runs_;  // Empty unless it is a selection.
   bool is_windows_text_ = false;
 };

@@ -81,7 +81,8 @@ TokenLayout prepared_layout(const DataFile& file, std::string_view header) {
 // Documents are runs of Megatron's "sequences", which lie end to end in the .bin.
 TokenLayout megatron_layout(const DataFile& file, const DataFile& index) {
   constexpr Index kHeaderBytes = 34, kFurthest = Index{1} << 60;
-  constexpr std::array<Index, 9> kWidths{0, 1, 1, 2, 4, 8, 0, 0, 2};  // By type code; not floats.
+  constexpr std::array<Index, 9> kWidths{0, 1, 1, 2, 4,
+                                         8, 0, 0, 2};  // Bytes, by Megatron's type code.
   const std::string path = index.path().string(), header = index.read(0, kHeaderBytes);
   require(std::ssize(header) == kHeaderBytes && header.starts_with("MMIDIDX\0\0"sv) &&
               integer_at<Index>(header.substr(9), 0) == 1,

@@ -11,7 +11,7 @@ namespace turnout {
 
 enum class TokenKind : std::uint8_t {
   bytes,      // Text, as it is.
-  shard,      // With no documents marked.
+  shard,      // An llm.c shard, which marks no documents.
   documents,  // Which may be cut anywhere.
   chats,      // Which must stay whole.
 };
@@ -32,7 +32,7 @@ struct TokenLayout {
   std::function<bool(const DataFile&, Index)> record_goes_on{};
   std::string note{};  // A prepared file's JSON.
 
-  /// Nothing for a file that has no header of tokens.
+  /// Returns nothing for a file that has no header of tokens.
   static std::optional<TokenLayout> read(const DataFile& file);
 };
 

@@ -117,7 +117,7 @@ void create_folder(const Path& path, FunctionRef<void(const Path&)> fill) {
     fs::create_directory(staging);
     fill(staging);
     sync_folder(staging);
-    std::error_code has_files;  // Or it is a mount point.
+    std::error_code has_files;  // The rename also fails onto a mount point.
     fs::rename(staging, path, has_files);
     if (has_files) move_entries(staging, path);
     sync_folder(path.parent_path());

@@ -27,7 +27,7 @@ constexpr std::size_t kHashDigits = 16;
 // An entry in use is touched far more often than this, so one that is older is in no job's use.
 constexpr std::chrono::hours kSurelyUnused(24), kForgotten(30 * 24);
 
-// Empty if there is no place for it.
+// Returns an empty path if there is no place for the cache.
 Path cache_folder() {
   for (const auto& [variable, below] : {std::pair("TURNOUT_CACHE", ""),
                                         {"XDG_CACHE_HOME", "turnout"},

@@ -16,7 +16,7 @@ namespace turnout {
 /// For a large file that is computed once, until the system says that the file has changed.
 std::string remembered_hash(const Path& file, std::string_view kind,
                             FunctionRef<std::string()> compute);
-/// Of all of a file.
+/// The hash of a file's whole contents.
 std::string content_hash(const Path& file);
 
 /// Keeps the entries that it has given from being evicted, for as long as it lives.

@@ -44,7 +44,7 @@ class InputFile {
   const Path& path() const { return path_; }
   Index size() const { return size_; }
   const Descriptor& descriptor() const { return descriptor_; }
-  /// In nanoseconds.
+  /// The time of the last change, in nanoseconds.
   Index modified_at() const { return modified_at_; }
   /// Whether the open file has been written to since it was opened.
   bool has_changed() const;

@@ -4,8 +4,8 @@
 
 namespace turnout {
 
-/// Of a model or of data. Version 1 of the formats stored only `sampled`, a hash of parts of the
-/// contents, so that is kept beside the hash of them all.
+/// Identifies a model or a data set. Version 1 of the formats stored only `sampled`, a hash of
+/// parts of the contents, so that is kept beside the hash of them all.
 struct Fingerprint {
   std::string sampled, whole;
 

@@ -62,7 +62,7 @@ class Inspector : public nlohmann::json_sax<Json> {
 
   std::string source_;
   Index most_values_, values_ = 0;
-  std::vector<std::vector<std::string>> keys_;  // Of each object that is open.
+  std::vector<std::vector<std::string>> keys_;  // The keys so far of each open object.
 };
 
 }  // namespace

@@ -27,14 +27,14 @@ class PythonHelper {
   /// For a caller that is itself Python: its interpreter, and the folder that holds the package.
   static void prefer(std::string python, std::string folder);
 
-  // A path need not be UTF-8, so it travels as a list of bytes.
+  // A path need not be UTF-8, so it is sent as a list of bytes.
   static Json json_from(const Path& path);
   static Path path_from(const Json& bytes);
 
  private:
   bool start(const std::string& python, const std::string& folder);
   void stop();
-  /// Null once the other side has gone.
+  /// Returns null once the Python process has gone.
   Json receive();
 
   Descriptor socket_;

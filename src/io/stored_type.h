@@ -27,7 +27,7 @@ constexpr const StoredTypeNames& names_of(StoredType type) {
 constexpr std::string_view name_of(StoredType type) { return names_of(type).ours; }
 constexpr Index size_of(StoredType type) { return type == StoredType::f32 ? 4 : 2; }
 
-/// By our name for it, or by that of safetensors.
+/// Finds a type by our name for it, or by that of safetensors.
 constexpr std::optional<StoredType> stored_type_named(std::string_view name) {
   for (const StoredTypeNames& each : kStoredTypes) {
     if (name == each.ours || name == each.safetensors) return each.type;

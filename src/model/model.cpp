@@ -1,9 +1,9 @@
 #include "model/model.h"
 #include "core/error.h"
 #include "nn/embedding.h"
-#include "nn/moe/feed_forward.h"
 #include "nn/lm_head.h"
 #include "nn/mixers/mixer_branch.h"
+#include "nn/moe/feed_forward.h"
 #include "nn/mtp_projection.h"
 #include "ops/elementwise.h"
 

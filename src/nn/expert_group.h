@@ -4,7 +4,6 @@
 #include <vector>
 #include "schedule/layout.h"
 
-
 namespace turnout {
 
 /// The size of one layer's dispatch, as one rank sees it.

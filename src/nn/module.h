@@ -15,7 +15,7 @@ struct ModuleScope {
   NodeId node{};
   std::string prefix{};  // Of its parameters' names, as in "model.layers.3.self_attn.".
 
-  /// The same, for another node of the same layer.
+  /// This scope, moved to another node of the same layer.
   ModuleScope at(const NodeType& type) const;
   ModuleScope within(std::string_view submodule) const;
   /// The spec's name is relative to `prefix`.
@@ -50,7 +50,7 @@ class Module {
  public:
   virtual ~Module() = default;
 
-  /// In forward order.
+  /// Its nodes, in forward order.
   virtual std::vector<NodeId> nodes() const = 0;
   virtual void run(const Action& action, const Pass& pass, SavedState& saved) const = 0;
   /// For one token. Only GEMMs and attention count, and LoRA's do not.

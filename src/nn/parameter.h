@@ -32,7 +32,7 @@ constexpr bool is_expert_matrix(Role role) {
 
 /// A parameter's values where no file has them.
 enum class Initializer : std::uint8_t {
-  normal,  // With the model's initializer_range as its deviation.
+  normal,  // Its standard deviation is the model's initializer_range.
   fan_in,  // Normal, with the variance of PEFT's Kaiming-uniform A: 1 / (3 · inputs).
   zeros,
   ones,

@@ -4,13 +4,13 @@
 #include <optional>
 #include <span>
 #include <vector>
+#include "comm/exchange.h"
+#include "nn/expert_group.h"
 #include "nn/parameters.h"
 #include "nn/purpose.h"
 #include "ops/attention.h"
 #include "ops/routing.h"
 #include "ops/vocabulary.h"
-#include "comm/exchange.h"
-#include "nn/expert_group.h"
 
 namespace turnout {
 

@@ -49,8 +49,8 @@ void rotate_heads_backward(Context& context, const HeadRotation& rotation, const
                                             write);
 }
 
-void rotate_in_place(Context& context, const HeadRotation& rotation, Pairing pairing, RopeDirection direction,
-                     const Tensor& heads) {
+void rotate_in_place(Context& context, const HeadRotation& rotation, Pairing pairing,
+                     RopeDirection direction, const Tensor& heads) {
   check_rotation(rotation, heads);
   kernels_of(context).rotate_in_place(context, rotation, pairing, direction, heads);
 }

@@ -37,9 +37,9 @@ void rotate_heads_backward(Context& context, const HeadRotation& rotation, const
 enum class Pairing : std::uint8_t { halves, neighbours };
 enum class RopeDirection : std::uint8_t { forward, inverse };
 
-/// RoPE in place and with no norm, for a slice of wider heads, as in MLA. RopeDirection::inverse rotates by the
-/// opposite angle, which is the backward pass.
-void rotate_in_place(Context& context, const HeadRotation& rotation, Pairing pairing, RopeDirection direction,
-                     const Tensor& heads);
+/// RoPE in place and with no norm, for a slice of wider heads, as in MLA. RopeDirection::inverse
+/// rotates by the opposite angle, which is the backward pass.
+void rotate_in_place(Context& context, const HeadRotation& rotation, Pairing pairing,
+                     RopeDirection direction, const Tensor& heads);
 
 }  // namespace turnout

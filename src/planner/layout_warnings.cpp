@@ -2,7 +2,9 @@
 
 #include <algorithm>
 
+#include "core/plural.h"
 #include "io/text.h"
+#include "nn/moe/token_dispatcher.h"
 #include "planner/fit.h"
 
 namespace turnout {
@@ -80,9 +82,9 @@ void log_layout_warnings(const RunPlan& plan, const HardwareConfig& hardware,
   warn_of_idle_settings(plan, log);
   if (const Index idle = ranks_without_experts(plan); idle > 0) {
     log.warning(
-        "{} experts over mesh.expert={} leave {} of those ranks with none; a divisor of "
+        "{} over mesh.expert={} would leave {} of those ranks with none; a divisor of "
         "{} would share them evenly",
-        plan.spec().moe.experts, plan.layout().mesh.size(Axis::expert), idle,
+        plural(plan.spec().moe.experts, "expert"), plan.layout().mesh.size(Axis::expert), idle,
         plan.spec().moe.experts);
   }
   if (plan.fullest().peak() <= resources.memory_limit &&

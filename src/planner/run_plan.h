@@ -8,7 +8,7 @@ namespace turnout {
 struct RunShape {
   EngineOptions engine{};
   Index microbatch = 1;     // In sequences.
-  Index microbatches = 1;   // In a step, for each rank.
+  Index microbatches = 1;   // Each rank's gradient accumulation steps.
   Index process_bytes = 0;  // What each rank takes outside its arenas.
 };
 

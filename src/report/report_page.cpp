@@ -43,8 +43,8 @@ std::string headline_figures(const History& history, const std::string& planned_
   const auto first_to_latest = [&](const std::string& metric) {
     const auto [first, latest] = history.ends.at(metric);
     return history.series.at(metric).windows().size() == 1
-               ? fmt::format("{:.4g}", latest)
-               : fmt::format("{:.4g} → {:.4g}", first, latest);
+               ? format_figure(latest, 4)
+               : format_figure(first, 4) + " → " + format_figure(latest, 4);
   };
   add("Steps", fmt::format("{} of {}", history.steps, escape_html(planned_steps)));
   add("Training loss", first_to_latest("loss"));

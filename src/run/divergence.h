@@ -5,7 +5,7 @@
 namespace turnout {
 
 /// Tells a run that has diverged from one that meets a spike, or harder data. A rising loss alone
-/// proves nothing: the weights are at fault only if they now also do worse on a batch from before
+/// proves nothing: the weights are to blame only if they now also do worse on a batch from before
 /// the rise. That difference is their damage. docs/runs.md gives the rules.
 struct DivergenceDetector {
   double mean = 0;   // The moving average of the loss: 0.9 · mean + 0.1 · loss.

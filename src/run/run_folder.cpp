@@ -2,6 +2,7 @@
 
 #include <limits>
 
+#include "comm/collectives.h"
 #include "core/error.h"
 #include "io/atomic.h"
 #include "io/format_version.h"

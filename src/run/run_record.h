@@ -19,7 +19,7 @@ struct RunRecord {
 
   std::map<std::string, std::string> values;        // Each setting as text, defaults included.
   std::set<std::string> given;                      // The names that the user gave.
-  std::map<std::string, std::string> fingerprints;  // Of what model, data and val_data hold.
+  std::map<std::string, std::string> fingerprints;  // For model, data and val_data.
   bool began_trained = false;                       // False if it began with random weights.
   std::vector<Change> changes;
   int rules = kLatestRules;

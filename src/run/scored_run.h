@@ -9,7 +9,7 @@
 namespace turnout {
 
 struct ScoringTarget {
-  Path path;  // Of a model, or of a run.
+  Path path;  // A model's folder or id, or a run's folder.
   /// What was given, with the data that is meant, and with the run's own split of it.
   GivenSettings settings;
   /// If false, all of `val_data` is scored if there is any, and else all of `data`.

@@ -5,11 +5,11 @@
 #include <algorithm>
 #include <cmath>
 
+#include "comm/collectives.h"
 #include "core/error.h"
 #include "io/atomic.h"
 #include "io/json.h"
 #include "run/run_record.h"
-#include "comm/collectives.h"
 
 namespace turnout {
 namespace {

@@ -107,7 +107,7 @@ class Engine {
   // One pass in flight. What is pending is last, so that it is dropped before its memory.
   struct Slot {
     Arena saved, pinned;
-    Arena transient;  // From the pool, while the pass is working.
+    Arena transient;  // Borrowed from `idle_transients_` while the pass is working.
     bool is_working = false;
     MicroBatch batch{};
     PassOutputs outputs{};
@@ -151,7 +151,7 @@ class Engine {
   std::vector<Arena> idle_transients_;
   bool poisoned_ = false;
   std::map<std::pair<Purpose, Index>, TransferSteps>
-      paired_transfers_;  // By number of micro-batches too.
+      paired_transfers_;  // Cached by purpose and micro-batch count.
   Fsdp fsdp_;
   std::deque<Slot> slots_;
   // These two are last, so that they are destroyed before the memory that their transfers use.

@@ -11,9 +11,9 @@
 #include "planner/forecast.h"
 #include "run/exported_model.h"
 #include "run/inputs.h"
-#include "run/trace.h"
 #include "run/origin.h"
 #include "run/rank_consistency.h"
+#include "run/trace.h"
 #include "train/run_summary.h"
 #include "train/untrained_parts.h"
 

@@ -36,7 +36,8 @@ FastKernels fast_kernels_of(const Context& gpu) { return cuda::Gpu::of(gpu).fast
 
 std::vector<std::string> warnings_of_check(Context& gpu, const KernelUse& use = tiny_model()) {
   std::vector<std::string> lines;
-  check_gpu_kernels(gpu, use, Log::of_lines([&](std::string_view line) { lines.emplace_back(line); }));
+  check_gpu_kernels(gpu, use,
+                    Log::of_lines([&](std::string_view line) { lines.emplace_back(line); }));
   return lines;
 }
 
@@ -71,11 +72,11 @@ TEST(SelfCheck, SlowRealModelsPass) {
                   .rope_dim = 64,
                   .lora_rank = 16,
                   .router = {.top_k = 8,
-                           .score = RoutingOptions::Score::sigmoid,
-                           .groups = 8,
-                           .top_groups = 4,
-                           .group_best = 2,
-                           .normalize = true},
+                             .score = RoutingOptions::Score::sigmoid,
+                             .groups = 8,
+                             .top_groups = 4,
+                             .group_best = 2,
+                             .normalize = true},
                   .vocabulary = 129280});
 }
 
@@ -209,15 +210,15 @@ TEST(SelfCheck, EveryKindOfRouterPasses) {
   use.experts = 64;
   for (int i = 0; i < 20; ++i) {
     use.router = {.top_k = 2 + i % 7,
-                .score = static_cast<Options::Score>(i % 2),
-                .noise = static_cast<Options::Noise>(i / 2 % 4),
-                .groups = i % 3 == 0 ? 8 : 1,
-                .top_groups = i % 3 == 0 ? 4 : 1,
-                .group_best = i % 3 == 0 ? 2 : 1,
-                .capacity_factor = i < 15 ? 1 : INFINITY,
-                .drop_policy = static_cast<Options::DropPolicy>(i % 5),
-                .normalize = i % 4 > 1,
-                .balance_loss = static_cast<Options::BalanceLoss>(i / 3 % 4)};
+                  .score = static_cast<Options::Score>(i % 2),
+                  .noise = static_cast<Options::Noise>(i / 2 % 4),
+                  .groups = i % 3 == 0 ? 8 : 1,
+                  .top_groups = i % 3 == 0 ? 4 : 1,
+                  .group_best = i % 3 == 0 ? 2 : 1,
+                  .capacity_factor = i < 15 ? 1 : INFINITY,
+                  .drop_policy = static_cast<Options::DropPolicy>(i % 5),
+                  .normalize = i % 4 > 1,
+                  .balance_loss = static_cast<Options::BalanceLoss>(i / 3 % 4)};
     for (const char* name : {"route_forward.bias", "route_backward", "mix_residual_backward"}) {
       EXPECT_EQ(check_kernel_case(gpu, use, name), std::nullopt) << name << " " << i;
     }

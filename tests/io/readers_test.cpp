@@ -4,10 +4,10 @@
 #include "data/token_file.h"
 #include "io/atomic.h"
 #include "io/safetensors.h"
+#include "run/replace_folder.h"
 #include "settings/given.h"
 #include "support/reference.h"
 #include "support/scratch.h"
-#include "run/replace_folder.h"
 
 namespace turnout::testing {
 namespace {

@@ -241,10 +241,10 @@ class GpuAttention : public CausalAttention {
 };
 
 TEST_P(GpuAttention, EachInstanceCrossesItsTilesWithAndWithoutAWindow) {
-  
   // The fallback kernels take any width, so one is enough for them.
   for (const Widths instance : std::span(kInstances).first(is_fast() ? std::size(kInstances) : 1)) {
- wider_values = instance.value - instance.head; for (const Index size : {0, 97}) {
+    wider_values = instance.value - instance.head;
+    for (const Index size : {0, 97}) {
       window = size;
       check({3, size == 0 ? 129 : 200}, 1, 1, instance.head);
       expect_instance(instance);

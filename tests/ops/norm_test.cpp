@@ -184,7 +184,9 @@ TEST_P(Norm, APositionPastTheTableIsRefused) {
   const std::function<void()> calls[] = {
       [&] { rotate_heads_forward(context, rotation, heads, heads); },
       [&] { rotate_heads_backward(context, rotation, heads, heads, heads, {}, Write::overwrite); },
-      [&] { rotate_in_place(context, rotation, Pairing::neighbours, RopeDirection::inverse, heads); }};
+      [&] {
+        rotate_in_place(context, rotation, Pairing::neighbours, RopeDirection::inverse, heads);
+      }};
   for (const auto& call : calls) {
     EXPECT_TRUE(refuses(
         [&] {

@@ -104,7 +104,7 @@ class Template:
     def render_marked(
         self, messages: list[dict[str, Any]], variables: dict[str, Any]
     ) -> tuple[str, list[Span]]:
-        """With what the template puts in {% generation %}."""
+        """Also returns the spans that the template puts in {% generation %}."""
         return self._run(messages, variables, return_assistant_tokens_mask=self.has_marks)
 
     def _run(

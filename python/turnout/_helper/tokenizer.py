@@ -90,7 +90,7 @@ class ModelTokenizer:
             ) from error
 
     def ids_of(self, token: str) -> list[int]:
-        """Its id, if it has one."""
+        """The token's id, if the vocabulary has it."""
         found = self._backend.token_to_id(token)
         return [] if found is None else [found]
 

@@ -57,7 +57,8 @@ void destinations_case(Trial& trial, const Sizes& sizes, bool to_all) {
 }
 
 void keep_routes_case(Trial& trial, const Sizes& sizes) {
-  const Tensor given = chosen_experts(trial, {sizes.tokens, sizes.router.top_k}, sizes.experts, true);
+  const Tensor given =
+      chosen_experts(trial, {sizes.tokens, sizes.router.top_k}, sizes.experts, true);
   const Tensor chosen = trial.output("chosen", DType::i64, given.shape());
   if (!trial.context().is_dry_run()) trial.context().backend().stream().copy(given, chosen);
   trial.run([&] { keep_own_routes(trial.context(), chosen, 1, sizes.experts / 2); });

@@ -99,8 +99,9 @@ struct RoutingCall {
 
 void route_forward_case(Trial& trial, const Sizes& sizes, bool has_bias) {
   const RoutingCall call(trial, sizes, has_bias);
-  trial.run(
-      [&] { route_forward(trial.context(), sizes.router, call.inputs, call.routing, call.report); });
+  trial.run([&] {
+    route_forward(trial.context(), sizes.router, call.inputs, call.routing, call.report);
+  });
 }
 
 // The losses are means over the tokens, so their gradients are scaled up to match the weights'.

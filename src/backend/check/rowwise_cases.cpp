@@ -182,7 +182,8 @@ void add_rowwise_cases(const KernelUse& use, Cases& cases) {
   cases.add("rotate_heads_forward", rotate_forward_case, false);
   cases.add("rotate_heads_forward.norm", rotate_forward_case, true);
   cases.add("rotate_in_place.halves", rotate_ends_case, Pairing::halves, RopeDirection::inverse);
-  cases.add("rotate_in_place.neighbours", rotate_ends_case, Pairing::neighbours, RopeDirection::forward);
+  cases.add("rotate_in_place.neighbours", rotate_ends_case, Pairing::neighbours,
+            RopeDirection::forward);
   if (!use.trains) return;
   cases.add_both_writes("sum_columns", sum_columns_case);
   cases.add_both_writes("rms_norm_backward", norm_backward_case, true);

@@ -19,7 +19,7 @@ class StoredAdapter {
 
   /// Refuses a tensor that is missing or misshapen, or that the model has no place for.
   void check(const Parameters& parameters) const;
-  /// After checking, fills the masters of the factors and the token rows.
+  /// Fills the masters of LoRA's factors and of the token rows. Call `check` first.
   void load(const Parameters& parameters) const;
   /// A whole factor, as it is in memory.
   std::vector<float> values(const Parameter& factor) const;

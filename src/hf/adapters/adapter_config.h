@@ -30,7 +30,7 @@ class AdapterConfig {
   LoraSize size_of(const std::string& name) const;
   /// Whether `target_parameters` names it.
   bool targets_parameter(std::string name) const;
-  /// For the embedding's or the head's module.
+  /// The ids that `trainable_token_indices` lists for the embedding or the LM head.
   std::vector<Index> trainable_tokens(const std::string& module, bool is_embedding) const;
   /// Refuses a version of PEFT that stored the factors of a stack of experts the other way round.
   void require_current_stacks() const;

@@ -19,7 +19,7 @@ struct HfConfig {
 
   /// Keys left out take transformers' defaults. What is not implemented is refused by name.
   static HfConfig parse(const std::string& json, const Path& origin);
-  /// Those defaults, for all of a family's keys.
+  /// transformers' defaults for all of a family's keys.
   static Json defaults_of(const Family& family);
   /// Lays a run's settings over the model's own router.
   void override_router(const RouterSettings& given, bool needs_bias);
@@ -28,7 +28,7 @@ struct HfConfig {
   std::string to_json(std::string_view torch_dtype) const;
   /// Equal for two configs exactly when they describe the same model. Stored fingerprints hash it.
   std::string signature() const;
-  /// In a few words, for the user.
+  /// The family and its sizes in one line, for the user.
   std::string summary(Index parameters) const;
 };
 

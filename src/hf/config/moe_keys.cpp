@@ -1,4 +1,5 @@
 #include <fmt/format.h>
+#include "core/plural.h"
 #include "hf/config/family_keys.h"
 
 namespace turnout {
@@ -24,7 +25,7 @@ void read_experts(ConfigReader& keys, HfConfig& config, const ExpertKeys& names)
   moe.experts = read_expert_count(keys, names, config.spec.layer_count());
   moe.top_k = keys.count("num_experts_per_tok");
   keys.check(moe.experts == 0 || moe.top_k <= moe.experts, "num_experts_per_tok",
-             fmt::format("it cannot exceed the {} experts", moe.experts));
+             fmt::format("it cannot exceed the {}", plural(moe.experts, "expert")));
   moe.expert_width = keys.count(names.width, 1, kWidestMlp);
   config.family_router.normalize = true;
   config.aux_loss_coefficient = keys.number("router_aux_loss_coef", true);

@@ -109,8 +109,8 @@ std::string write_upcycled(const ModelSource& dense, const Upcycling& options,
   const Model declares_before(before, dense.config.spec), declares_after(after, sparse.config.spec);
   const std::vector<std::string> unused = dense.check(before);
   if (dense.tokenizer.has_own_vocabulary())
-    sparse.tokenizer.replace(
-        Tokenizer(dense.tokenizer, dense.config.family->name, "").files_for(std::string(sparse.config.family->name)));
+    sparse.tokenizer.replace(Tokenizer(dense.tokenizer, dense.config.family->name, "")
+                                 .files_for(std::string(sparse.config.family->name)));
   std::map<std::string, const Parameter*> named;
   for (const Parameter& parameter : before.all()) named[parameter.name] = &parameter;
 

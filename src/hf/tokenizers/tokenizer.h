@@ -16,11 +16,9 @@ class Tokenizer {
  public:
   /// `date` is the one that a chat template sees. `rules` is the version of the rules by which
   /// records become tokens.
-  Tokenizer(const TokenizerFiles& files, std::string_view model_type, std::string date, int rules = kLatestRules)
-      : files_(files),
-        model_type_(model_type),
-        date_(std::move(date)),
-        rules_(rules) {}
+  Tokenizer(const TokenizerFiles& files, std::string_view model_type, std::string date,
+            int rules = kLatestRules)
+      : files_(files), model_type_(model_type), date_(std::move(date)), rules_(rules) {}
 
   /// Changes when any text or chat might get other ids.
   std::string fingerprint() const;
@@ -47,7 +45,7 @@ class Tokenizer {
   std::optional<PythonHelper> helper_;
 };
 
-/// In the local time zone, as in 2025-01-31.
+/// The date in the local time zone, as in 2025-01-31.
 std::string today();
 
 }  // namespace turnout

@@ -25,12 +25,12 @@ class StoredWeights {
                                  const std::vector<std::string>& unused_prefixes = {}) const;
   /// Refuses a copy of a parameter that differs from it.
   void check_repeat(const Parameter& parameter, const Alias& alias) const;
-  /// After checking, fills those parameters' masters.
+  /// Fills the wanted parameters' masters. Call `check` first.
   void load(const Parameters& parameters, Wanted wanted) const;
-  /// It borrows this.
+  /// Reads a parameter's values in their order in memory. The reader borrows this.
   Reader reader(const Parameter& parameter) const;
 
-  /// For writing them as they are. They borrow this.
+  /// The named tensors, to be written out unchanged. They borrow this.
   std::vector<StoredTensor> copies_of(const std::vector<std::string>& names) const;
 
   bool has_changed() const { return files_.has_changed(); }

@@ -22,7 +22,7 @@ class Mixer {
   virtual void backward_weights(const Pass& pass, SavedState& saved) const = 0;
   /// Its tensors in the KV cache, which have the pass's precision.
   virtual std::vector<Shape> cache_shapes(Index positions) const = 0;
-  /// For one token, on average over a sequence.
+  /// The FLOPs of one phase for one token, on average over a sequence.
   virtual double flops(Phase phase, Index seq_len) const = 0;
 };
 

@@ -38,7 +38,7 @@ class FeedForward final : public Module {
   void backward_weights(NodeId node, const Pass& pass, const State& state) const;
 
   Index layer_, hidden_, top_k_;
-  Index active_width_;  // Of all the experts that one token meets, added up.
+  Index active_width_;  // The total width of the experts that one token meets.
   RmsNorm norm_;
   std::optional<RouterLayer> router_;
   RoutedExperts experts_;

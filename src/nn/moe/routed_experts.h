@@ -2,6 +2,7 @@
 
 #include <optional>
 #include "nn/moe/expert_stack.h"
+#include "nn/moe/token_dispatcher.h"
 
 namespace turnout {
 

@@ -50,7 +50,7 @@ void resolve_groups(const RouterChecks& check, Index experts, RoutingOptions& ro
   const RouterSettings& given = check.given;
   take_if_given(given.groups, routing.groups);
   check(experts % routing.groups == 0, "groups",
-        fmt::format("it must divide the {} experts", experts));
+        fmt::format("it must divide the {}", plural(experts, "expert")));
   check(given.top_groups || routing.groups == 1, "top_groups",
         "say how many of the groups a token may use");
   take_if_given(given.top_groups, routing.top_groups);
@@ -97,7 +97,7 @@ void resolve_noise(const RouterChecks& check, bool has_bias, RoutingOptions& rou
 RouterOptions RouterOptions::resolve(const RouterSettings& settings, const RouterShape& shape,
                                      const std::string& prefix) {
   require(shape.top_k >= 1 && shape.top_k <= shape.experts,
-          "top_k is {}; it must be from 1 to the {} experts", shape.top_k, shape.experts);
+          "top_k is {}; it must be from 1 to the {}", shape.top_k, plural(shape.experts, "expert"));
   const RouterChecks check{settings, prefix};
   const Preset preset = settings.preset.value_or(Preset::none);
   RoutingOptions routing = preset_defaults(preset, shape.top_k);

@@ -29,7 +29,7 @@ struct RouterSettings {
 
   /// Refuses an unknown name or a bad value. `prefix` goes before names in messages.
   void parse(const std::string& name, const std::string& value, const std::string& prefix);
-  /// Those that are set, by name.
+  /// The settings that are set, as text by name.
   std::map<std::string, std::string> to_text() const;
   /// Takes each setting that `other` has, and drops those that depended on its old value.
   void override_with(const RouterSettings& other);

@@ -3,9 +3,9 @@
 #include <algorithm>
 
 #include "comm/exchange.h"
+#include "nn/expert_group.h"
 #include "ops/experts.h"
 #include "parallel/box.h"
-#include "nn/expert_group.h"
 
 namespace turnout {
 

@@ -62,8 +62,8 @@ void rotate_heads_backward(Context& context, const HeadRotation& rotation, const
   sums.add_up(d_weight, write);
 }
 
-void rotate_in_place(Context& context, const HeadRotation& rotation, Pairing pairing, RopeDirection direction,
-                     const Tensor& heads) {
+void rotate_in_place(Context& context, const HeadRotation& rotation, Pairing pairing,
+                     RopeDirection direction, const Tensor& heads) {
   check_positions(context, rotation);
   const Arena::Scope scope(context.workspace());
   const Index width = heads.size(2), half = width / 2;

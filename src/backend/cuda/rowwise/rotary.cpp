@@ -93,8 +93,8 @@ void rotate_heads_backward(Context& context, const HeadRotation& rotation, const
   if (d_weight) sum_column_products(context, partials, {}, d_weight, write);
 }
 
-void rotate_in_place(Context& context, const HeadRotation& rotation, Pairing pairing, RopeDirection direction,
-                     const Tensor& heads) {
+void rotate_in_place(Context& context, const HeadRotation& rotation, Pairing pairing,
+                     RopeDirection direction, const Tensor& heads) {
   const float sign = direction == RopeDirection::forward ? 1 : -1;
   if (pairing == Pairing::halves) {
     return rotate_halves(context, {{}, rotation.table, rotation.positions}, sign, heads, heads);
