@@ -77,9 +77,9 @@ class PythonRouter {
 void jitter_rows(nb::handle place, nb::handle x, float spread, nb::handle seed, nb::handle result) {
   KernelCall call(place);
   const Tensor input = call.borrow(x);
-  const RoutingRng draws{.seed_tensor = call.borrow(seed)};
+  const RoutingRng rng{.seed_tensor = call.borrow(seed)};
   const Tensor out = call.borrow_output(result);
-  call.run_there([&](Context& context) { jitter(context, input, spread, draws, out); });
+  call.run_there([&](Context& context) { jitter(context, input, spread, rng, out); });
 }
 
 void update_bias(nb::handle place, nb::handle step_counts, float rate, nb::handle balancing_bias) {

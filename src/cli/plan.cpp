@@ -50,7 +50,9 @@ PlanReport report_plan(const Settings& settings, const PlanRequest& request) {
   const Resources host{ranks, static_cast<int>(threads), hardware.memory_limit.value_or(kNoLimit),
                        bytes_held_of(given.data.training) + bytes_held_of(given.data.validation)};
   std::vector<std::string> warnings;
-  const Log log([&](LogLevel, std::string_view message) { warnings.emplace_back(message); });
+  const Log log([&](LogLevel level, std::string_view message) {
+    if (level == LogLevel::warning) warnings.emplace_back(message);
+  });
   const auto [resources, plan, device] = place_without_gpu(config, resolved.model.spec, host, log);
   const Forecast expected = forecast(*plan, request.speeds);
   log_layout_warnings(*plan, hardware, resources, log);

@@ -28,7 +28,7 @@ Index reach_of(const Communicator& comm) {
 
 void broadcast(Communicator& comm, const Tensor& data, std::string_view name) {
   const Index reach = reach_of(comm);
-  if (!comm.leads()) receive_from(comm, comm.rank() - reach, data, name);
+  if (!comm.is_rank0()) receive_from(comm, comm.rank() - reach, data, name);
   for (Index step = reach / 2; step > 0; step /= 2) {
     if (comm.rank() + step < comm.ranks()) send_to(comm, comm.rank() + step, data, name);
   }
@@ -60,8 +60,8 @@ PackedTexts pack_on_leader(Communicator& comm, std::string text, std::string_vie
   text.resize(round_up(std::ssize(text), 8));
   Exchange exchange{.name = std::string(name),
                     .sends = {{0, as_words(text.data(), std::ssize(text) / 8)}}};
-  if (comm.leads()) packed.words.resize(packed.starts.back());
-  for (Index rank = 0; comm.leads() && rank < comm.ranks(); ++rank) {
+  if (comm.is_rank0()) packed.words.resize(packed.starts.back());
+  for (Index rank = 0; comm.is_rank0() && rank < comm.ranks(); ++rank) {
     const Index first = packed.starts[rank];
     exchange.receives.push_back(
         {rank, packed.all().slice(0, first, packed.starts[rank + 1] - first)});
@@ -81,7 +81,7 @@ void all_reduce_sum(Communicator& comm, std::span<double> values, std::string_vi
     receive_from(comm, comm.rank() + step, as_words(theirs.data(), std::ssize(theirs)), name);
     std::ranges::transform(values, theirs, values.begin(), std::plus{});
   }
-  if (!comm.leads()) send_to(comm, comm.rank() - reach, own, name);
+  if (!comm.is_rank0()) send_to(comm, comm.rank() - reach, own, name);
   broadcast(comm, own, name);
 }
 
@@ -109,7 +109,7 @@ std::vector<std::string> all_gather_values(Communicator& comm, const std::string
 std::vector<std::string> gather_to_leader(Communicator& comm, std::string text,
                                           std::string_view name) {
   const PackedTexts packed = pack_on_leader(comm, std::move(text), name);
-  return comm.leads() ? packed.texts() : std::vector<std::string>();
+  return comm.is_rank0() ? packed.texts() : std::vector<std::string>();
 }
 
 void share_failure_of(Communicator& comm, std::string_view name, FunctionRef<void()> work) {
@@ -146,7 +146,7 @@ bool is_shared_failure(const Communicator& comm) {
 
 void on_leader(Communicator& comm, std::string_view name, FunctionRef<void()> work) {
   collectively(comm, name, [&] {
-    if (comm.leads()) work();
+    if (comm.is_rank0()) work();
   });
 }
 

@@ -58,7 +58,7 @@ class Communicator {
     return transport_ != nullptr && transport_->ranks_are_threads();
   }
   /// Whether this is rank 0, which writes what only one rank should.
-  bool leads() const { return rank_ == 0; }
+  bool is_rank0() const { return rank_ == 0; }
 
   [[nodiscard]] Pending start(const Exchange& exchange);
   void run(const Exchange& exchange) { start(exchange).wait(); }

@@ -22,7 +22,7 @@ struct DataConfig {
   DataPaths paths{};
   std::string chat_date{};
   bool holds_out_fraction = false;  // If so, a folder's validation split is not used.
-  int rules = kLatestRules;
+  int rules = kLatestDataVersion;
   bool is_resumed = false;  // The tokens are then checked by their fingerprint.
   double deadline = std::numeric_limits<double>::infinity();  // When `time_limit` ends, by `now()`.
 };

@@ -17,7 +17,7 @@ class Dataset {
     std::vector<std::vector<TokenFile>> sources{};  // One, unless they are blended by weight.
     std::vector<TokenFile> validation{};
     const char* validation_setting = "val_data";  // For messages.
-    int rules = kLatestRules;
+    int rules = kLatestDataVersion;
   };
 
   Dataset(const Files& files, const PackingConfig& packing);

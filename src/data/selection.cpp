@@ -97,7 +97,7 @@ std::vector<Path> select_for_scoring(const std::vector<std::string>& patterns,
                                      std::string_view setting, const Log& log) {
   std::vector<Path> files;
   for (const std::string& pattern : patterns) {
-    const auto [train, validation, test, others] = splits_of(pattern, setting, kLatestRules);
+    const auto [train, validation, test, others] = splits_of(pattern, setting, kLatestDataVersion);
     std::vector<Path> firsts;
     for (const std::vector<Path>* split : {&train, &validation, &test}) {
       if (!split->empty()) firsts.push_back(split->front());

@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "data/data_file.h"
+#include "io/cache.h"
 
 // The headers of token files. docs/data.md and docs/dev/formats.md describe them.
 
@@ -35,7 +36,5 @@ struct TokenLayout {
   /// Returns nothing for a file that has no header of tokens.
   static std::optional<TokenLayout> read(const DataFile& file);
 };
-
-constexpr std::string_view kPreparedExtension = ".tokens";
 
 }  // namespace turnout

@@ -197,7 +197,7 @@ std::vector<std::string> ModelSource::check_entries(const Parameters& parameters
 std::vector<std::string> ModelSource::check(const Parameters& parameters) const {
   if (!weights) return {};
   auto unused = check_entries(parameters);
-  // A run that leaves the prediction layers out keeps their copies of the embedding and the head as
+  // A run that leaves the MTP layers out keeps their copies of the embedding and the head as
   // they were, so in its result those may lag.
   const bool is_ours = std::filesystem::exists(weights->folder() / kResultNote) ||
                        std::filesystem::exists(weights->folder() / kStyleFile);

@@ -58,7 +58,7 @@ struct ModelSource {
 
   /// Call it after loading. It closes the files, unless a result needs what only they hold: unused
   /// tensors, and frozen weights that were rounded in memory.
-  void keep_only_what_is_copied(const Parameters& parameters);
+  void close_unneeded_files(const Parameters& parameters);
   /// Reads those tensors from a checkpoint that was just written, so that the earlier files may go.
   void copy_from(const Path& checkpoint);
   /// The type of a result's tensors, unless the user chooses one.

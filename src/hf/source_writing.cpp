@@ -5,7 +5,7 @@
 
 namespace turnout {
 
-void ModelSource::keep_only_what_is_copied(const Parameters& parameters) {
+void ModelSource::close_unneeded_files(const Parameters& parameters) {
   if (weights && !has_lora()) {
     unused_tensors = check_entries(parameters);
     // Now, so that a tensor that cannot be copied does not stop the first checkpoint.
@@ -44,7 +44,7 @@ Writers ModelSource::write(Communicator& comm, const Path& folder, const Paramet
   const bool is_checkpoint = form == WeightForm::checkpoint;
   collectively(comm, "saving", [&] {
     if (weights) weights->require_unchanged();
-    if (!comm.leads()) return;
+    if (!comm.is_rank0()) return;
     write_description(folder, type);
     if (is_checkpoint) write_file(folder / kStyleFile, format_json(style.to_json()));
   });

@@ -14,7 +14,6 @@
 #include "core/error.h"
 #include "core/interruption.h"
 #include "core/system.h"
-#include "data/token_layout.h"
 #include "io/checksum.h"
 #include "io/codecs.h"
 

@@ -4,6 +4,7 @@
 #include <thread>
 #include <vector>
 
+#include <string_view>
 #include "core/function_ref.h"
 #include "io/files.h"
 
@@ -11,6 +12,9 @@
 // Processes on any number of hosts may share it, with or without locks.
 
 namespace turnout {
+
+/// The extension of token files, in the cache and as `turnout prepare` writes them.
+constexpr std::string_view kPreparedExtension = ".tokens";
 
 /// What `compute` gives, which is 16 hex digits that follow from the file's contents and `kind`.
 /// For a large file that is computed once, until the system says that the file has changed.

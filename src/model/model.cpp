@@ -157,7 +157,7 @@ void Model::run(const Action& action, PassState& state) const {
   Pass& pass = state.pass;
   if (!pass.residual)
     pass.residual =
-        pass.lasting.allocate("residual stream", DType::f32, {pass.batch.size(), hidden_});
+        pass.persistent.allocate("residual stream", DType::f32, {pass.batch.size(), hidden_});
   if (action.node.type->position == NodeType::Position::stage_boundary) return;
   const Place& place = places_.at(action.node);
   release_transients(action, place, state);

@@ -1,11 +1,19 @@
 #include "model/spec.h"
 #include <fmt/format.h>
 #include <algorithm>
+#include "core/error.h"
 
 namespace turnout {
 
 Index ModelSpec::moe_layer_count() const {
   return std::ranges::count(layers, LayerSpec::FeedForward::moe, &LayerSpec::feed_forward);
+}
+
+const MixerSpec& ModelSpec::first_mixer() const {
+  for (const LayerSpec& layer : layers) {
+    if (layer.mixer) return *layer.mixer;
+  }
+  refuse("the model has no layer with a token mixer");
 }
 
 Index ModelSpec::mtp_depth_of(NodeId node) const {

@@ -47,6 +47,8 @@ struct ModelSpec {
     return block(index).feed_forward == LayerSpec::FeedForward::moe;
   }
   Index moe_layer_count() const;
+  /// It stands for all mixers in the signature and in the check of GPU kernels.
+  const MixerSpec& first_mixer() const;
   /// The depth of multi-token prediction that a node belongs to; 0 for the model proper.
   Index mtp_depth_of(NodeId node) const;
 };

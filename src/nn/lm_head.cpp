@@ -20,14 +20,14 @@ const Targets& LmHead::targets_in(const MicroBatch& batch) const {
 RmsNorm::Saved LmHead::forward(const Pass& pass) const {
   const Index tokens = pass.batch.size();
   const Tensor& weight = pass.parameters.value(weight_);
-  const Tensor losses = pass.lasting.allocate("token losses", DType::f32, {tokens});
+  const Tensor losses = pass.persistent.allocate("token losses", DType::f32, {tokens});
   const RmsNorm::Saved input = norm_.forward(pass, pass.residual);
   pass.outputs.heads[options_.depth] = {input.out, losses};
   if (pass.purpose == Purpose::score) {
     head_cross_entropy(pass.context, input.out, {weight, options_.logit_scale},
                        targets_in(pass.batch), losses);
   } else if (pass.purpose == Purpose::generate) {
-    const Tensor logits = pass.lasting.allocate("last logits", DType::f32, {1, weight.size(0)});
+    const Tensor logits = pass.persistent.allocate("last logits", DType::f32, {1, weight.size(0)});
     matmul(pass.context, input.out.slice(0, tokens - 1, 1), weight.transposed(), logits);
     scale_in_place(pass.context, logits, options_.logit_scale);
     pass.outputs.last_logits = logits;

@@ -85,9 +85,9 @@ void Parameters::choose_shardings(const Layout& layout) {
     if (parameter.adapts == nullptr || parameter.sharding.origin == Sharding::Origin::given)
       continue;
     parameter.sharding = parameter.adapts->sharding;
-    Spec& spec = parameter.sharding.spec;
+    PartitionSpec& spec = parameter.sharding.spec;
     if (parameter.role == Role::token_rows) {
-      spec = Spec(2);
+      spec = PartitionSpec(2);
     } else {
       spec[parameter.index_of(LogicalAxis::lora_rank)].clear();
     }

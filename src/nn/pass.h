@@ -49,7 +49,7 @@ struct KvCache {
 
 /// What all the routers of a pass share.
 struct PassRouting {
-  RoutingRng draws;
+  RoutingRng rng;
   Index sequence_length;
   Tensor previous_counts;  // i64 [blocks, experts]: the routes of the step before.
 };
@@ -89,10 +89,10 @@ struct Pass {
   Exchange& outgoing;  // Messages for the executor to start when the action ends.
   PassOutputs& outputs;
 
-  Arena& lasting;    // For the residual stream and the outputs.
-  Arena& saved;      // For activations, from a node's forward action to its backward ones.
-  Arena& transient;  // For temporaries, from one action to the next few.
-  Arena& pinned;     // For what the host reads during the pass.
+  Arena& persistent;  // For the residual stream and the outputs.
+  Arena& saved;       // For activations, from a node's forward action to its backward ones.
+  Arena& transient;   // For temporaries, from one action to the next few.
+  Arena& pinned;      // For what the host reads during the pass.
   /// The residual stream, f32 [tokens, hidden]. Each branch adds to it in place. In the backward
   /// pass it holds its own gradient.
   Tensor residual{};
@@ -103,7 +103,7 @@ struct Pass {
   Pass without_saving(const Tensor& other_residual) const {
     return {context, parameters,    purpose,   precision, batch,        loss_weights,
             cache,   rotary_tables, routing,   remat,     expert_group, outgoing,
-            outputs, lasting,       transient, transient, pinned,       other_residual};
+            outputs, persistent,    transient, transient, pinned,       other_residual};
   }
   /// A new [tokens, columns] in the pass's precision.
   Tensor rows(Arena& arena, std::string_view name, Index columns) const {

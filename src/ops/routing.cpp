@@ -15,8 +15,8 @@ Shape aux_gradient_shape(const RoutingOptions& options, const RoutingInputs& inp
   return {by_sequence ? std::max<Index>(sequences, 1) : 1, inputs.logits.size(1)};
 }
 
-void check_draws(const RoutingRng& draws) {
-  if (draws.seed_tensor) check_dense("seed", draws.seed_tensor, DType::i64, {1});
+void check_rng(const RoutingRng& rng) {
+  if (rng.seed_tensor) check_dense("seed", rng.seed_tensor, DType::i64, {1});
 }
 
 void check_routing(const RoutingOptions& options, const RoutingInputs& inputs,
@@ -25,7 +25,7 @@ void check_routing(const RoutingOptions& options, const RoutingInputs& inputs,
   const Index top_k = options.top_k;
   require(top_k >= 1 && top_k <= experts, "top_k is {}; it must be from 1 to {}", top_k, experts);
   require(inputs.sequence_length >= 1, "sequence_length must be at least 1");
-  check_draws(inputs.draws);
+  check_rng(inputs.rng);
   check_dense("logits", inputs.logits, DType::f32, {tokens, experts});
   check_dense("chosen", routing.chosen, DType::i64, {tokens, top_k});
   check_dense("selected", routing.selected, DType::i64, {tokens, top_k});
@@ -80,12 +80,12 @@ void route_backward(Context& context, const RoutingOptions& options, const Routi
   kernels_of(context).route_backward(context, options, inputs, routing, gradients, d_logits);
 }
 
-void jitter(Context& context, const Tensor& input, float spread, const RoutingRng& draws,
+void jitter(Context& context, const Tensor& input, float spread, const RoutingRng& rng,
             const Tensor& out, Write write) {
   check_rows("input", input, {input.size(0), input.size(1)});
   check_rows("out", out, input.shape());
-  check_draws(draws);
-  kernels_of(context).jitter(context, input, spread, draws, out, write);
+  check_rng(rng);
+  kernels_of(context).jitter(context, input, spread, rng, out, write);
 }
 
 void update_router_bias(Context& context, const Tensor& counts, float rate, const Tensor& bias,

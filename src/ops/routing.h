@@ -30,7 +30,7 @@ struct RoutingInputs {
   Tensor mask{};             // i64 [tokens]: 0 for padding, whose logits are not read. Optional.
   Tensor bias{};             // f32 [experts], added to the scores for selection only. Optional.
   Tensor previous_counts{};  // i64 [experts]: the last step's loads, for BalanceLoss::batch
-  RoutingRng draws{};
+  RoutingRng rng{};
 };
 
 /// The two auxiliary losses. With f an expert's share of the routes, and p its mean probability:
@@ -79,7 +79,7 @@ void route_backward(Context& context, const RoutingOptions& options, const Routi
 
 /// Multiplies each element of [tokens, hidden] by its own draw from 1 ± `spread`. The same call on
 /// the gradient is the backward pass.
-void jitter(Context& context, const Tensor& input, float spread, const RoutingRng& draws,
+void jitter(Context& context, const Tensor& input, float spread, const RoutingRng& rng,
             const Tensor& out, Write write = Write::overwrite);
 
 /// Lowers by `rate` the f32 bias of each expert whose count is above the mean, and raises those

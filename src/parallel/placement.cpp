@@ -8,14 +8,14 @@ Range slice_of(const Mesh& mesh, Index rank, Index size, const Axes& axes) {
   return tile_of(size, ceil_div(size, mesh.size(axes)), mesh.index(rank, axes));
 }
 
-Index experts_per_rank(const Mesh& mesh, Index experts, const Spec& spec) {
+Index experts_per_rank(const Mesh& mesh, Index experts, const PartitionSpec& spec) {
   const auto major = std::ranges::find_if(spec[0], [&](Axis axis) { return mesh.size(axis) > 1; });
   if (major == spec[0].end() || *major != Axis::expert) return 0;
   const Index tiles = mesh.size(spec[0]);
   return ceil_div(experts, tiles) * (tiles / mesh.size(Axis::expert));
 }
 
-Placement::Placement(const Mesh& mesh, const Shape& shape, Spec spec, Index stage,
+Placement::Placement(const Mesh& mesh, const Shape& shape, PartitionSpec spec, Index stage,
                      bool is_expert_parallel)
     : mesh_(mesh),
       shape_(shape),

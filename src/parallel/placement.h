@@ -10,7 +10,7 @@ Range slice_of(const Mesh& mesh, Index rank, Index size, const Axes& axes);
 
 /// How many whole experts each position on the `expert` axis has, if that is the major axis of the
 /// spec's first dimension; else 0.
-Index experts_per_rank(const Mesh& mesh, Index experts, const Spec& spec);
+Index experts_per_rank(const Mesh& mesh, Index experts, const PartitionSpec& spec);
 
 /// Where one tensor lives. Each rank of its stage has three parts of it, each within the last:
 ///   used    what it computes with: the whole tensor, or under expert parallelism its own experts
@@ -20,7 +20,8 @@ class Placement {
  public:
   Placement() = default;
   /// With `is_expert_parallel`, a rank computes with its own experts only.
-  Placement(const Mesh& mesh, const Shape& shape, Spec spec, Index stage, bool is_expert_parallel);
+  Placement(const Mesh& mesh, const Shape& shape, PartitionSpec spec, Index stage,
+            bool is_expert_parallel);
 
   bool is_on(Index rank) const { return mesh_.index(rank, Axis::stage) == stage_; }
   Index stage() const { return stage_; }
@@ -46,7 +47,7 @@ class Placement {
  private:
   Mesh mesh_;
   Shape shape_;
-  Spec spec_;
+  PartitionSpec spec_;
   Index stage_ = 0, experts_per_rank_ = 0;
   Axes gathered_over_, replicated_over_;
 };

@@ -16,8 +16,8 @@ class SpecParser {
   SpecParser(std::string_view text, std::string_view setting)
       : text_(text), rest_(text), setting_(setting) {}
 
-  Spec parse() {
-    Spec spec;
+  PartitionSpec parse() {
+    PartitionSpec spec;
     check(take('['));
     list([&] {
       Axes& axes = spec.emplace_back();
@@ -74,8 +74,8 @@ class SpecParser {
 };
 
 // Matrices are sharded by output rows, so that each shard lies in a few long runs of memory.
-Spec default_spec(const std::vector<LogicalAxis>& axes, const Mesh& mesh) {
-  Spec spec;
+PartitionSpec default_spec(const std::vector<LogicalAxis>& axes, const Mesh& mesh) {
+  PartitionSpec spec;
   for (const LogicalAxis axis : axes) {
     Axes& split = spec.emplace_back();
     if (axis == LogicalAxis::expert && mesh.size(Axis::expert) > 1) split = {Axis::expert};
@@ -84,7 +84,7 @@ Spec default_spec(const std::vector<LogicalAxis>& axes, const Mesh& mesh) {
   return spec;
 }
 
-void apply_rule(const std::string& pattern, Spec spec, const NamedShape& tensor,
+void apply_rule(const std::string& pattern, PartitionSpec spec, const NamedShape& tensor,
                 Sharding& sharding) {
   require(std::ssize(spec) <= tensor.shape.ndim(),
           "sharding: '{}' has {} entries, but matches {}, whose shape is {}; shorten it, or narrow "
@@ -100,11 +100,11 @@ void apply_rule(const std::string& pattern, Spec spec, const NamedShape& tensor,
 
 }  // namespace
 
-Spec parse_spec(std::string_view text, std::string_view setting) {
+PartitionSpec parse_spec(std::string_view text, std::string_view setting) {
   return SpecParser(text, setting).parse();
 }
 
-std::string format_spec(const Spec& spec) {
+std::string format_spec(const PartitionSpec& spec) {
   std::vector<std::string> entries;
   for (const Axes& axes : spec) {
     std::vector<std::string_view> names;
@@ -126,7 +126,7 @@ std::vector<Sharding> plan_sharding(const std::vector<NamedShape>& tensors,
   std::vector<Sharding> plan;
   plan.reserve(tensors.size());
   for (const auto& [name, shape, axes] : tensors) {
-    plan.push_back(replicates ? Sharding{Spec(shape.ndim()), Sharding::Origin::filled}
+    plan.push_back(replicates ? Sharding{PartitionSpec(shape.ndim()), Sharding::Origin::filled}
                               : Sharding{default_spec(axes, mesh)});
   }
   for (const auto& [pattern, spec] : rules.patterns) {

@@ -11,23 +11,23 @@
 namespace turnout {
 
 /// As JAX's PartitionSpec. Dimensions past its end are not split.
-using Spec = std::vector<Axes>;
+using PartitionSpec = std::vector<Axes>;
 
 /// Reads `["expert", [], ["data", "fsdp"]]`, in which the quotes are optional. Refuses with
 /// `setting` before the cause.
-Spec parse_spec(std::string_view text, std::string_view setting);
-std::string format_spec(const Spec& spec);
+PartitionSpec parse_spec(std::string_view text, std::string_view setting);
+std::string format_spec(const PartitionSpec& spec);
 
 /// The `[sharding]` table.
 struct ShardingRules {
-  std::map<std::string, Spec> patterns{};  // Globs over parameter names.
-  bool fills_from_default = false;         // If false, what they leave out is replicated.
+  std::map<std::string, PartitionSpec> patterns{};  // Globs over parameter names.
+  bool fills_from_default = false;                  // If false, what they leave out is replicated.
 };
 
 struct Sharding {
   enum class Origin : std::uint8_t { by_default, given, filled };
 
-  Spec spec{};  // With an entry for each dimension.
+  PartitionSpec spec{};  // With an entry for each dimension.
   Origin origin = Origin::by_default;
   std::string pattern{};  // The one that matched, if the origin is `given`.
 };

@@ -126,7 +126,7 @@ struct Request {
 };
 
 // The fewest changes of settings that make a request work, as text.
-std::string mended(Request given, bool keeps_ranks, bool keeps_batch) {
+std::string suggested_changes(const Request& given, bool keeps_ranks, bool keeps_batch) {
   Request near = given;
   near.mend_pipeline(keeps_ranks);
   near.mend_batch(keeps_batch);
@@ -147,8 +147,8 @@ void require_workable(const Request& request) {
   const std::string of_pipeline = request.pipeline_problem();
   const std::string problem = of_pipeline.empty() ? request.batch_problem() : of_pipeline;
   if (problem.empty()) return;
-  const std::string first = mended(request, false, true);
-  const std::string second = mended(request, true, !of_pipeline.empty());
+  const std::string first = suggested_changes(request, false, true);
+  const std::string second = suggested_changes(request, true, !of_pipeline.empty());
   refuse("{}; try {}{}", problem, first, second == first ? "" : ", or " + second);
 }
 

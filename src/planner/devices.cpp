@@ -41,9 +41,7 @@ GpuRequest request_for(const PlannerConfig& config, GpuKind kind, int index, Ind
 
 // The attention kernels are checked at the sizes of the first mixer.
 KernelUse use_of(const PlannerConfig& config, const ModelSpec& spec) {
-  const auto first = std::ranges::find_if(
-      spec.layers, [](const LayerSpec& layer) { return layer.mixer.has_value(); });
-  const AttentionShape attention = attention_shape(first->mixer.value());
+  const AttentionShape attention = attention_shape(spec.first_mixer());
   const MoeSpec& moe = spec.moe;
   return {.precision = config.precision,
           .trains = config.trains(),

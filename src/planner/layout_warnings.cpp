@@ -48,7 +48,7 @@ Index ranks_without_experts(const RunPlan& plan) {
   for (const Index layer : plan.graph().expert_parallel_layers) {
     const ExpertSplit split{layer, plan.spec().moe.experts,
                             plan.parameters().experts_per_rank(layer)};
-    most = std::max(most, plan.layout().mesh.size(Axis::expert) - split.holders());
+    most = std::max(most, plan.layout().mesh.size(Axis::expert) - split.expert_ranks());
   }
   return most;
 }

@@ -66,9 +66,9 @@ Checkpoint verified_share(const Path& folder, const Communicator& comm) {
     const auto is_taken = [&](Index other) { return other >= 0 && other <= step; };
     require(step > 0 && position.rate.decay >= 0 && position.rate.decay <= 1 &&
                 std::ranges::all_of(
-                    std::array{position.rate.restart, position.sound_step, position.watch.calm_step,
-                               position.watch.raised_steps, position.watch.spike_steps,
-                               position.watch.soaring_steps},
+                    std::array{position.rate.restart, position.last_good_step,
+                               position.divergence.stable_step, position.divergence.raised_steps,
+                               position.divergence.spike_steps, position.divergence.blowup_steps},
                     is_taken),
             "{}: a step or lr_decay is out of range; restore it", state_file.string());
     return {folder, position, state.value(kCountsKey, std::vector<Index>())};
@@ -210,7 +210,7 @@ Path Checkpoints::folder_of(Index step) const {
 
 std::optional<Checkpoint> Checkpoints::latest(const Log& log, Communicator& comm,
                                               Index up_to) const {
-  std::vector<std::string> damage;
+  std::vector<std::string> loss_increase;
   for (auto all = list(); !all.empty(); all.erase(std::prev(all.end()))) {
     try {
       const auto& [step, folder] = *all.rbegin();
@@ -218,7 +218,7 @@ std::optional<Checkpoint> Checkpoints::latest(const Log& log, Communicator& comm
       Checkpoint checkpoint = verified(folder, comm);
       require(checkpoint.position.step == step, "{}: it holds step {}; restore its name",
               folder.string(), checkpoint.position.step);
-      for (const std::string& cause : damage) {
+      for (const std::string& cause : loss_increase) {
         log.warning("going back to step {}, past a damaged checkpoint: {}",
                     checkpoint.position.step, cause);
       }
@@ -226,11 +226,11 @@ std::optional<Checkpoint> Checkpoints::latest(const Log& log, Communicator& comm
     } catch (const NewerFormat&) {
       throw;
     } catch (const InputError& error) {
-      damage.emplace_back(error.what());
+      loss_increase.emplace_back(error.what());
     }
   }
   collectively(comm, "finding a checkpoint", [&] {
-    if (!damage.empty()) refuse("no checkpoint is intact: {}", damage.front());
+    if (!loss_increase.empty()) refuse("no checkpoint is intact: {}", loss_increase.front());
   });
   return std::nullopt;
 }
@@ -255,8 +255,8 @@ void Checkpoints::save(const RunRecord& record, const RunPosition& position,
                   {"step", position.step},
                   {"lr_decay", position.rate.decay},
                   {"lr_restart", position.rate.restart},
-                  {"watch", position.watch.to_json()},
-                  {"sound_step", position.sound_step},
+                  {"watch", position.divergence.to_json()},
+                  {"sound_step", position.last_good_step},
                   {"files", checksums_of(folder, writers, comm)}};
     if (!position.warned.empty()) state[kWarnedKey] = position.warned;
     if (source.config.router.options.training.balance_loss == RoutingOptions::BalanceLoss::batch) {

@@ -19,9 +19,9 @@ struct RunPosition {
   Index step = 0;  // Steps taken.
   RateState rate{};
   std::set<std::string> warned{};  // See LoadMonitor.
-  DivergenceDetector watch{};
+  DivergenceDetector divergence{};
   /// The step of the last checkpoint whose weights were sound. It is kept until a later one is.
-  Index sound_step = 0;
+  Index last_good_step = 0;
 };
 
 /// A checkpoint whose files match their checksums. Its folder is also a Hugging Face model.

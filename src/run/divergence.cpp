@@ -7,8 +7,8 @@ namespace turnout {
 namespace {
 
 // An ordinary spike is over within a few dozen steps, and is nowhere near four times the limit.
-constexpr Index kLongestSpike = 100, kLongestSoaring = 5;
-constexpr double kSoaringFactor = 4;
+constexpr Index kLongestSpike = 100, kLongestBlowup = 5;
+constexpr double kBlowupFactor = 4;
 
 // A model soon forgets easier data, so a rise is probed at each of its first steps, then seldom.
 constexpr Index kProbeInterval = 10;
@@ -16,17 +16,17 @@ constexpr Index kProbeInterval = 10;
 }  // namespace
 
 void DivergenceDetector::note(Index step, double loss, double max_rise) {
-  if (calm_step == 0) mean = level = loss;
+  if (stable_step == 0) mean = baseline = loss;
   // With the cap, one huge loss does not outlast its spike.
-  mean = 0.9 * mean + 0.1 * std::min(loss, level + kSoaringFactor * max_rise);
-  level = std::isinf(max_rise) ? mean : std::min(level, mean);
-  const double rise = mean - level;
+  mean = 0.9 * mean + 0.1 * std::min(loss, baseline + kBlowupFactor * max_rise);
+  baseline = std::isinf(max_rise) ? mean : std::min(baseline, mean);
+  const double rise = mean - baseline;
   raised_steps = rise > max_rise / 4 ? raised_steps + 1 : 0;
   spike_steps = rise > (spike_steps > 0 ? max_rise / 2 : max_rise) ? spike_steps + 1 : 0;
-  soaring_steps = loss > kSoaringFactor * (level + max_rise) ? soaring_steps + 1 : 0;
+  blowup_steps = loss > kBlowupFactor * (baseline + max_rise) ? blowup_steps + 1 : 0;
   if (rise > max_rise / 16) return;
-  calm_step = step;
-  calm_loss = loss;
+  stable_step = step;
+  stable_loss = loss;
 }
 
 bool DivergenceDetector::wants_probe(double max_rise) const {
@@ -35,26 +35,26 @@ bool DivergenceDetector::wants_probe(double max_rise) const {
 }
 
 bool DivergenceDetector::is_overdue(double max_rise) const {
-  return (spike_steps >= kLongestSpike && mean > level + max_rise) ||
-         soaring_steps >= kLongestSoaring;
+  return (spike_steps >= kLongestSpike && mean > baseline + max_rise) ||
+         blowup_steps >= kLongestBlowup;
 }
 
-bool DivergenceDetector::is_data_harder(double damage, double max_rise) const {
-  return damage <= std::min(mean - level, max_rise) / 2;
+bool DivergenceDetector::is_data_harder(double loss_increase, double max_rise) const {
+  return loss_increase <= std::min(mean - baseline, max_rise) / 2;
 }
 
-bool DivergenceDetector::are_weights_sound(double damage, double max_rise) const {
-  return damage <= (spike_steps > 0 ? max_rise / 2 : max_rise);
+bool DivergenceDetector::are_weights_sound(double loss_increase, double max_rise) const {
+  return loss_increase <= (spike_steps > 0 ? max_rise / 2 : max_rise);
 }
 
 Json DivergenceDetector::to_json() const {
   return {{"mean", mean},
-          {"level", level},
-          {"calm_step", calm_step},
-          {"calm_loss", calm_loss},
+          {"level", baseline},
+          {"calm_step", stable_step},
+          {"calm_loss", stable_loss},
           {"raised_steps", raised_steps},
           {"spike_steps", spike_steps},
-          {"soaring_steps", soaring_steps}};
+          {"soaring_steps", blowup_steps}};
 }
 
 DivergenceDetector DivergenceDetector::from_json(const Json& stored) {

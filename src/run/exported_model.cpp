@@ -171,7 +171,7 @@ void export_model(Communicator& comm, const Path& result, const ModelSource& sou
   });
   const auto is_noted = [&](const Json& wanted) {
     const bool matches = collectively(comm, "exporting", [&] {
-      const Json stored = comm.leads() ? note_in(folder) : Json::object();
+      const Json stored = comm.is_rank0() ? note_in(folder) : Json::object();
       return std::ranges::all_of(wanted.items(), [&](const auto& item) {
         return stored.value(item.key(), Json()) == item.value();
       });

@@ -9,15 +9,19 @@ std::string location_of(const std::string& path) {
       .lexically_normal();
 }
 
+void check_checkpoint_as_base(const GivenSettings& given, const Path& checkpoint) {
+  require(given.lora.rank == 0 || StoredAdapter::exists(checkpoint),
+          "from: an adapter needs a permanent base model, and checkpoints are removed; give that "
+          "run's model folder as model");
+}
+
 }  // namespace
 
 Origin Origin::open(const GivenSettings& given, const std::optional<Checkpoint>& start,
                     const Log& log) {
   if (start) {
     log.info("starting from {}", start->folder.string());
-    require(given.lora.rank == 0 || StoredAdapter::exists(start->folder),
-            "from: an adapter needs a base that lasts, and checkpoints are removed; give that "
-            "run's model folder as model");
+    check_checkpoint_as_base(given, start->folder);
     return {ModelSource::open_folder(start->folder), true, {{"from", location_of(given.from)}}};
   }
   ModelSource source = ModelSource::open(given.model);
@@ -54,8 +58,10 @@ Origin Origin::reopen(const GivenSettings& given, const RunRecord& earlier,
 }
 
 ModelSource open_start(const GivenSettings& given, ModelPart part) {
-  return ModelSource::open(
-      given.from.empty() ? given.model : Checkpoint::locate(given.from).string(), part);
+  if (given.from.empty()) return ModelSource::open(given.model, part);
+  const Path checkpoint = Checkpoint::locate(given.from);
+  check_checkpoint_as_base(given, checkpoint);
+  return ModelSource::open(checkpoint.string(), part);
 }
 
 }  // namespace turnout

@@ -28,7 +28,7 @@ void require_same_facts(Communicator& comm, const std::map<std::string, std::str
   std::string text;
   for (const auto& [name, value] : facts) text += fmt::format("\n{}={}\n", name, value);
   const std::string leaders =
-      all_gather_values(comm, comm.leads() ? text : "", "comparing ranks")[0];
+      all_gather_values(comm, comm.is_rank0() ? text : "", "comparing ranks")[0];
   collectively(comm, "comparing ranks", [&] {
     for (const auto& [name, value] : facts) {
       require(

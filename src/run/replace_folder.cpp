@@ -10,7 +10,7 @@ void replace_folder(Communicator& comm, const Path& path, FunctionRef<void(const
     fill(replacement.staging());
     on_leader(comm, "saving", [&] { replacement.seal(); });
   } catch (...) {
-    if (comm.leads()) replacement.abandon();
+    if (comm.is_rank0()) replacement.abandon();
     throw;
   }
   on_leader(comm, "saving", [&] { replacement.commit(); });

@@ -44,7 +44,7 @@ RunRecord RunRecord::read(const Path& file) {
     stored.at("fingerprints").get_to(record.fingerprints);
     stored.at("began_trained").get_to(record.began_trained);
     const Json rules = stored[kFormatVersionKey] == 1 ? Json(1) : stored.at("rules");
-    require(is_integer_within(rules, 1, kLatestRules),
+    require(is_integer_within(rules, 1, kLatestDataVersion),
             "{}: its rules are damaged; restore it, or start a new run with 'from'", file.string());
     record.rules = rules;
     // In version 1, seq_len also cut the chats.
@@ -84,7 +84,7 @@ Settings RunRecord::with_its_defaults(Settings settings) const {
   if (decided.contains("from")) decided.insert("model");
   GivenSettings unused;
   for (const Setting& setting : settings_table(unused)) {
-    if (setting.on_resume == OnResume::log_afresh) decided.insert(setting.name);
+    if (setting.on_resume == OnResume::log_and_resolve) decided.insert(setting.name);
   }
   for (const auto& [name, value] : values) {
     if (!given.contains(name) && !decided.contains(name)) settings.emplace(name, value);

@@ -22,7 +22,7 @@ struct RunRecord {
   std::map<std::string, std::string> fingerprints;  // For model, data and val_data.
   bool began_trained = false;                       // False if it began with random weights.
   std::vector<Change> changes;
-  int rules = kLatestRules;
+  int rules = kLatestDataVersion;
 
   static RunRecord describe(const Settings& given, std::map<std::string, std::string> values);
   static RunRecord read(const Path& file);

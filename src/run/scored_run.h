@@ -15,7 +15,7 @@ struct ScoringTarget {
   /// If false, all of `val_data` is scored if there is any, and else all of `data`.
   bool splits_data = false;
   /// Set if the data is what this run held out of its own.
-  std::optional<RunRecord> holder{};
+  std::optional<RunRecord> source_run{};
 };
 
 /// Refuses a training command that has no run. `names` has the names that were given.

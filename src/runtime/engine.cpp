@@ -146,7 +146,7 @@ void Engine::set_guard(MemoryGuard guard) {
   group_.admits = [this](Index layer, const TokenLoad& load) { return admits_tokens(layer, load); };
 }
 
-Index Engine::refused_bytes() {
+Index Engine::oom_bytes() {
   if (!guard_) return 0;
   return static_cast<Index>(std::ranges::max(
       all_gather_values(comm_, static_cast<double>(guard_->needed()), "comparing memory")));

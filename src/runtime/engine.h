@@ -86,7 +86,7 @@ class Engine {
   /// results are void.
   void set_guard(MemoryGuard guard);
   /// Collective. The most bytes that any rank's guard has refused, or 0 if none has.
-  Index refused_bytes();
+  Index oom_bytes();
 
   const ModelSpec& spec() const { return spec_; }
   const Layout& layout() const { return options_.layout; }

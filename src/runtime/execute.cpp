@@ -58,7 +58,7 @@ Engine::Slot& Engine::begin_pass(const TokenBatch& batch, Index microbatch, Purp
       .expert_group = group_,
       .outgoing = outgoing_,
       .outputs = slot.outputs,
-      .lasting = slot.saved,
+      .persistent = slot.saved,
       .saved = purpose == Purpose::train ? slot.saved : slot.transient,
       .transient = slot.transient,
       .pinned = slot.pinned};

@@ -51,7 +51,7 @@ void PipelineP2p::run(const Action& action, const Pass& pass) {
   } else if (action.is(Phase::forward, kPipelineSend)) {
     lent_[{true, part, action.microbatch}] = residual;
     if (pass.purpose != Purpose::train) return;
-    lent_[gradient] = pass.lasting.allocate("pipeline gradient", DType::f32, residual.shape());
+    lent_[gradient] = pass.persistent.allocate("pipeline gradient", DType::f32, residual.shape());
   } else if (action.node.is(kPipelineSend)) {
     copy(context_, lent_.at(gradient), residual);
   } else if (action.node.is(kPipelineReceive)) {

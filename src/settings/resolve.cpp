@@ -38,8 +38,7 @@ FinetuneSpec resolve_finetune(GivenSettings& s, const ModelSource& model, bool i
             s.lora.targets.empty() ? "alpha" : "targets");
     return finetune;
   }
-  require(s.mtp_depth == 0,
-          "an adapter cannot hold prediction layers; leave out mtp.depth or lora.rank");
+  require(s.mtp_depth == 0, "an adapter cannot hold MTP layers; leave out mtp.depth or lora.rank");
   require(s.bias_rate == 0,
           "an adapter cannot hold the balancing bias; leave out router.bias_rate or lora.rank");
   finetune.lora_rank = s.lora.rank;
@@ -52,8 +51,8 @@ FinetuneSpec resolve_finetune(GivenSettings& s, const ModelSource& model, bool i
 // All of a router that also acts outside training.
 auto inference_part(const RouterConfig& router) {
   const RoutingOptions& routing = router.options.evaluation;
-  return std::tuple(router.foreign_settings(), routing.normalize, routing.score, routing.scale,
-                    routing.groups, routing.top_groups, routing.group_best,
+  return std::tuple(router.unsupported_by_transformers(), routing.normalize, routing.score,
+                    routing.scale, routing.groups, routing.top_groups, routing.group_best,
                     routing.capacity_factor);
 }
 
@@ -79,13 +78,13 @@ HfConfig resolve_model(GivenSettings& s, const ModelSource& model, const RunFact
 
 DataConfig resolve_data(GivenSettings& s, const ModelSource& model, const RunFacts& run) {
   if (s.chat_date.empty() && model.tokenizer.template_reads_date()) s.chat_date = run.today;
-  const bool has_deadline = run.purpose == Purpose::train && s.time_limit > 0;
+  const bool has_deadline = run.started_at && s.time_limit > 0;
   return {.paths = s.data,
           .chat_date = s.chat_date,
           .holds_out_fraction = s.val_fraction > 0,
           .rules = run.rules,
           .is_resumed = run.is_resumed,
-          .deadline = has_deadline ? run.started_at + s.time_limit : INFINITY};
+          .deadline = has_deadline ? *run.started_at + s.time_limit : INFINITY};
 }
 
 // Under LoRA, enough is held out to show a trend: 2%, but 4 to 32 sequences and at most a tenth.
@@ -142,15 +141,15 @@ PlannerConfig resolve_planner(GivenSettings& s, Purpose purpose, const PackingCo
 TrainerConfig resolve_trainer(GivenSettings& s, bool began_trained, Index batch,
                               const DataFacts::Counts& sequences) {
   const auto steps_for = [&](double epochs) {
-    const double draws = std::round(epochs * static_cast<double>(sequences.training));
-    return ceil_div(static_cast<Index>(std::clamp(draws, 1.0, 0x1p40)), batch);
+    const double samples = std::round(epochs * static_cast<double>(sequences.training));
+    return ceil_div(static_cast<Index>(std::clamp(samples, 1.0, 0x1p40)), batch);
   };
   if (s.epochs) s.steps = steps_for(*s.epochs);
   const Index steps = unless_given(s.steps, began_trained ? steps_for(1) : 3000);
   // Under LoRA, scoring a sequence costs half of training it. This keeps it to a tenth of the time.
-  const Index rarely = s.lora.rank > 0 ? ceil_div(5 * sequences.validation, batch) : 1;
+  const Index min_eval_every = s.lora.rank > 0 ? ceil_div(5 * sequences.validation, batch) : 1;
   return {.steps = steps,
-          .eval_every = unless_given(s.eval_every, std::max(ceil_div(steps, 10), rarely)),
+          .eval_every = unless_given(s.eval_every, std::max(ceil_div(steps, 10), min_eval_every)),
           .time_limit = s.time_limit,
           .max_loss_rise = s.max_loss_rise,
           .bias_rate = s.bias_rate,

@@ -42,8 +42,8 @@ struct RunFacts {
   Purpose purpose = Purpose::train;
   bool began_trained = false;  // The run did not begin from random weights.
   bool is_resumed = false;
-  int rules = kLatestRules;
-  double started_at = 0;  // When `time_limit` began to count, by `now()`.
+  int rules = kLatestDataVersion;
+  std::optional<double> started_at{};  // When `time_limit` began to count, if it applies.
   std::string today{};
 };
 

@@ -61,7 +61,7 @@ Rows batch_rows(GivenSettings& s) {
       {"microbatch", log, integer(s.microbatch, 1, kMostSequences),
        "Micro-batch size, for gradient accumulation; lower it to save memory. Router losses are "
        "per micro-batch",
-       "the largest divisor of `batch` within 4096 tokens at `max_len`; with LoRA 1024"},
+       "the largest divisor of `batch` within 4096 tokens at `max_len` (1024 tokens with LoRA)"},
       {"seed", refuse, integer(s.seed, 0, std::numeric_limits<Index>::max()),
        "Seeds initialisation and the data order"},
       {"shuffle", refuse, flag(s.shuffle), "Reshuffle the sequences each epoch"},
@@ -91,7 +91,7 @@ Rows machine_rows(GivenSettings& s) {
   using namespace codec;
   using enum OnResume;
   return {
-      {"device", log_afresh, device_codec(s.hardware.device),
+      {"device", log_and_resolve, device_codec(s.hardware.device),
        "`cpu`, `cuda` or `cuda:N`. `auto` takes GPUs if each rank can have one and the run fits, "
        "but a resume stays where it ran"},
       {"threads", ignore, integer(s.hardware.threads, 0, kMostThreads),
@@ -104,7 +104,7 @@ Rows machine_rows(GivenSettings& s) {
        "stream and router scores are always f32"},
       {"save_dtype", log, stored_type(s.save_dtype),
        "`bf16`, `f16` or `f32`, for the final model or adapter",
-       "the source's, but f32 for an adapter of f16; bf16 from a random start"},
+       "the source's, but f32 for an adapter on an f16 base; bf16 from a random start"},
   };
 }
 
@@ -190,7 +190,7 @@ Rows finetuning_rows(GivenSettings& s) {
 }
 
 // parse_settings reads the entries one by one. This shows them all, for a run's record.
-Codec sharding_codec(const std::map<std::string, Spec>& patterns) {
+Codec sharding_codec(const std::map<std::string, PartitionSpec>& patterns) {
   return {[](const std::string&) { return "a table, as in --sharding.'*.q_proj.weight'='[fsdp]'"; },
           [&patterns] {
             std::vector<std::string> entries;
@@ -216,27 +216,28 @@ Rows parallel_rows(GivenSettings& s) {
   using enum OnResume;
   ParallelConfig& p = s.parallel;
   return {
-      {"mesh.stage", log_afresh, axis_codec(p, Axis::stage), "Pipeline-parallel size"},
-      {"mesh.data", log_afresh, axis_codec(p, Axis::data), "Data-parallel replicas (ZeRO-1)",
+      {"mesh.stage", log_and_resolve, axis_codec(p, Axis::stage), "Pipeline-parallel size"},
+      {"mesh.data", log_and_resolve, axis_codec(p, Axis::data), "Data-parallel replicas (ZeRO-1)",
        "the ranks that are left"},
-      {"mesh.fsdp", log_afresh, axis_codec(p, Axis::fsdp), "FSDP (ZeRO-3) shards of each matrix"},
-      {"mesh.expert", log_afresh, axis_codec(p, Axis::expert), "Expert-parallel size"},
-      {"sharding", log_afresh, sharding_codec(p.sharding.patterns),
+      {"mesh.fsdp", log_and_resolve, axis_codec(p, Axis::fsdp),
+       "FSDP (ZeRO-3) shards of each matrix"},
+      {"mesh.expert", log_and_resolve, axis_codec(p, Axis::expert), "Expert-parallel size"},
+      {"sharding", log_and_resolve, sharding_codec(p.sharding.patterns),
        "As `sharding.PATTERN`: the mesh axes that shard each dimension of those parameters"},
-      {"sharding_fill", log_afresh,
+      {"sharding_fill", log_and_resolve,
        one_of<bool>(p.sharding.fills_from_default, {{"replicate", false}, {"default", true}}),
        "For parameters that `sharding` leaves out: `replicate`, or `default`"},
-      {"dispatcher", log_afresh,
+      {"dispatcher", log_and_resolve,
        one_of<Dispatcher>(p.dispatcher, {{"all_to_all", Dispatcher::all_to_all},
                                          {"all_gather", Dispatcher::all_gather}}),
        "Token dispatcher: `all_to_all` or `all_gather`"},
-      {"pipeline.schedule", log_afresh,
+      {"pipeline.schedule", log_and_resolve,
        one_of<PipelineSchedule>(p.schedule, {{"1f1b", PipelineSchedule::one_f_one_b},
                                              {"zero_bubble", PipelineSchedule::zero_bubble}}),
        "`1f1b` or `zero_bubble`"},
-      {"pipeline.chunks", log_afresh, integer(p.chunks, 1, 4096),
+      {"pipeline.chunks", log_and_resolve, integer(p.chunks, 1, 4096),
        "Virtual stages on each rank; above 1 they interleave"},
-      {"pipeline.layers", log_afresh, integers(p.layers),
+      {"pipeline.layers", log_and_resolve, integers(p.layers),
        "Layers in each virtual stage, as in `3,3,2`; `auto` balances them by cost", "auto"},
       {"overlap", ignore, flag_or_auto(p.overlap),
        "Overlap all-to-all with another micro-batch's compute"},

@@ -8,7 +8,7 @@ namespace turnout {
 enum class OnResume : std::uint8_t {
   refuse,
   log,
-  log_afresh,       // As `log`, and its default is decided again on each resume.
+  log_and_resolve,  // As `log`, and its default is decided again on each resume.
   ignore,           // It belongs to the process, not to the run.
   compare_content,  // A path may move; what it holds may not change.
 };

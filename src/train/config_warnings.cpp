@@ -63,7 +63,7 @@ void warn_of_router(const Run& run, const Log& log) {
   if (given.contains("normalize_after_drop") && !router.options.training.normalize) {
     log.warning("router.normalize_after_drop does nothing without router.normalize");
   }
-  const std::vector<std::string> foreign = router.foreign_settings();
+  const std::vector<std::string> foreign = router.unsupported_by_transformers();
   if (foreign.empty()) return;
   log.warning(
       "{} in transformers cannot express {}, so only turnout will load the saved "

@@ -25,13 +25,13 @@ GivenSettings for_scoring_on(Index ranks, GivenSettings given) {
 Inputs read_scored_inputs(const ScoringTarget& target, const Path& folder, ModelSource& source,
                           const Log& log) {
   const RunFacts run{.purpose = Purpose::score,
-                     .rules = target.holder ? target.holder->rules : kLatestRules};
+                     .rules = target.source_run ? target.source_run->rules : kLatestDataVersion};
   Inputs inputs = read_inputs(with_settings_of_run(folder, target.settings), source, run,
                               target.splits_data ? DataUse::split : DataUse::score_all, log);
   if (!target.splits_data) return inputs;
   const Dataset& data = *inputs.data;
-  require(!target.holder || data.validation_corpus() ||
-              matches_fingerprint(target.holder->fingerprints.at("data"), data.fingerprint()),
+  require(!target.source_run || data.validation_corpus() ||
+              matches_fingerprint(target.source_run->fingerprints.at("data"), data.fingerprint()),
           "data: it no longer gives the tokens that the run in {} read, so what that held out is "
           "not known; restore it, or name other data",
           target.path.string());
@@ -53,7 +53,7 @@ void require_same_inputs(Communicator& comm, const ModelSource& source, const Da
 }  // namespace
 
 Evaluation evaluate(const Settings& settings, const Log& given_log, Communicator& comm) {
-  const Log log = comm.leads() ? given_log : Log();
+  const Log log = comm.is_rank0() ? given_log : Log();
   const ScoringTarget target = collectively(comm, "reading settings", [&] {
     const GivenSettings given = for_scoring_on(comm.ranks(), parse_settings(settings));
     comm.set_timeout(given.comm_timeout);
@@ -72,7 +72,7 @@ Evaluation evaluate(const Settings& settings, const Log& given_log, Communicator
   const auto engine = load_engine(source, planner, comm, log);
   const auto losses =
       score(*engine, inputs.data->validation(), planner.microbatch, [] { return false; });
-  const Index needed = engine->refused_bytes();
+  const Index needed = engine->oom_bytes();
   return collectively(comm, "scoring", [&] {
     require(needed == 0,
             "routing needs at least {} on a rank; raise memory_limit, or lower microbatch",

@@ -43,7 +43,7 @@ void fit_tokenizer_to_adapter(ModelSource& source, Tokenizer& tokenizer, const L
 // `start` is the checkpoint that `from` names, if that is needed. The result has no folder yet.
 Run read_run(const Settings& names, const GivenSettings& given, const RunFolder& folder,
              const std::optional<Checkpoint>& start, double started_at, const Log& log,
-             bool leads) {
+             bool is_rank0) {
   const auto& resumed = folder.resumed();
   if (resumed) require_same_finetuning(names, given, folder);
   Origin origin =
@@ -51,13 +51,14 @@ Run read_run(const Settings& names, const GivenSettings& given, const RunFolder&
   ModelSource& source = origin.source;
   const RunFacts facts{.began_trained = origin.began_trained,
                        .is_resumed = resumed.has_value(),
-                       .rules = folder.record() ? folder.record()->rules : kLatestRules,
+                       .rules = folder.record() ? folder.record()->rules : kLatestDataVersion,
                        .started_at = started_at};
   auto [settings, data, preparation] = read_inputs(given, source, facts, DataUse::split, log);
   data->require_enough(settings.sampler.batch, given.data.training);
   adapt_untrained_parts(source, *data);
+  settings.model = source.config;
   if (source.has_lora()) source.identify_base();
-  if (leads) fit_tokenizer_to_adapter(source, preparation->tokenizer(), log);
+  if (is_rank0) fit_tokenizer_to_adapter(source, preparation->tokenizer(), log);
 
   RunRecord record = RunRecord::describe(names, settings.values);
   record.rules = facts.rules;
@@ -102,7 +103,7 @@ void load_state(const Run& run, const std::optional<Checkpoint>& resumed) {
   }
 }
 
-void saying_what_is_kept(const Run& run, FunctionRef<void()> write) {
+void with_resume_hint(const Run& run, FunctionRef<void()> write) {
   Communicator& comm = run.engine->comm();
   try {
     write();
@@ -154,7 +155,7 @@ Run Run::open(const Settings& settings, const Log& log, Communicator& comm, doub
   std::optional<Checkpoint> start;
   if (!folder->resumed() && !given.from.empty()) start = Checkpoint::find(given.from, log, comm);
   Run run = collectively(comm, "reading the input", [&] {
-    return read_run(settings, given, *folder, start, started_at, log, comm.leads());
+    return read_run(settings, given, *folder, start, started_at, log, comm.is_rank0());
   });
   run.folder = std::move(folder);
   require_same_facts(comm, run.record.fingerprints);
@@ -201,7 +202,7 @@ Run Run::open(const Settings& settings, const Log& log, Communicator& comm, doub
     if (earlier) log_resume(run, changes, log);
   });
   collectively(comm, "starting",
-               [&] { run.source.keep_only_what_is_copied(run.engine->parameters()); });
+               [&] { run.source.close_unneeded_files(run.engine->parameters()); });
   return run;
 }
 
@@ -213,25 +214,25 @@ Run::DiskBytes Run::disk_bytes(const Parameters& parameters) const {
 }
 
 void Run::write_metrics(FunctionRef<void(MetricsLog&)> write) const {
-  saying_what_is_kept(
+  with_resume_hint(
       *this, [&] { on_leader(engine->comm(), "logging", [&] { write(folder->metrics()); }); });
 }
 
 // Older checkpoints go only once the new one is on the disk, and nothing is read from them.
 void Run::save_checkpoint() {
   write_metrics([](MetricsLog& metrics) { metrics.sync(); });
-  saying_what_is_kept(*this, [&] {
+  with_resume_hint(*this, [&] {
     const Checkpoints& all = folder->checkpoints();
     collectively(engine->comm(), "saving", [&] { reopen_if_touched(*this); });
     all.save(record, position, source, *engine);
     collectively(engine->comm(), "saving", [&] { source.copy_from(all.folder_of(position.step)); });
     on_leader(engine->comm(), "removing old checkpoints",
-              [&] { all.prune(settings.checkpoints.keep, position.sound_step); });
+              [&] { all.prune(settings.checkpoints.keep, position.last_good_step); });
   });
 }
 
 void Run::export_model(const Log& log) {
-  saying_what_is_kept(*this, [&] {
+  with_resume_hint(*this, [&] {
     collectively(engine->comm(), "exporting", [&] { reopen_if_touched(*this); });
     turnout::export_model(engine->comm(), result(), source, engine->parameters(), position.step,
                           settings.checkpoints.result_type, log);

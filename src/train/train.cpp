@@ -49,14 +49,14 @@ class Trainer {
       if (any_over_ranks(comm_, timer_.is_time_to_save(), "deciding to save")) check_and_save();
       stopping_ = saving_on_failure([&] {
         return all_stop([&] {
-          if (callbacks_.on_step && comm_.leads()) callbacks_.on_step(*report);
+          if (callbacks_.on_step && comm_.is_rank0()) callbacks_.on_step(*report);
           return is_asked_to_stop() || timer_.lacks_time_for_a_step();
         });
       });
     }
     check_and_save();
     explain_stop_for_memory();
-    if (run_.position.sound_step == run_.position.step) {
+    if (run_.position.last_good_step == run_.position.step) {
       run_.export_model(log_);
     } else {
       on_leader(comm_, "stopping", [&] {
@@ -85,7 +85,7 @@ class Trainer {
     });
     const Losses losses = compute_gradients(engine_, schedule_, batches, run_.settings.loss,
                                             run_.settings.sampler.seed, step);
-    if (engine_.refused_bytes() > 0) return std::nullopt;
+    if (engine_.oom_bytes() > 0) return std::nullopt;
     const double rate = update(step, losses);
     if (trace_) trace_->end_step();
 
@@ -127,7 +127,7 @@ class Trainer {
     rebalance_routers(engine_, losses.loads, config_.bias_rate);
     run_.position.step = step;
     if (losses.targets > 0)
-      run_.position.watch.note(step, losses.cross_entropy, config_.max_loss_rise);
+      run_.position.divergence.note(step, losses.cross_entropy, config_.max_loss_rise);
     return rate;
   }
 
@@ -156,7 +156,7 @@ class Trainer {
   // The weights that gave this are not saved: a resume from them would only fail again.
   [[noreturn]] void stop_diverged(Index step, const std::string& symptom) const {
     const Checkpoints& checkpoints = run_.folder->checkpoints();
-    const Index sound = run_.position.sound_step;
+    const Index sound = run_.position.last_good_step;
     const bool checkpoint_is_at_fault = sound > 0 && sound == run_.position.step;
     const std::string message = fmt::format(
         "step {}: {}, so the run stops without saving; {}", step, symptom,
@@ -172,7 +172,7 @@ class Trainer {
 
   // The loss of the present weights on that step's batch. Nothing if a rank had no room for it.
   std::optional<double> loss_on_batch_of(Index step) {
-    if (engine_.refused_bytes() > 0) return std::nullopt;
+    if (engine_.oom_bytes() > 0) return std::nullopt;
     const auto losses = saving_on_failure([&] {
       return score(engine_, run_.sampler.step_sequences(step), microbatch_, [] { return false; });
     });
@@ -180,39 +180,42 @@ class Trainer {
   }
 
   // How much worse the weights now do on the last batch from before the loss rose.
-  std::optional<double> measure_damage() {
-    const DivergenceDetector& watch = run_.position.watch;
-    if (watch.calm_step == 0 || std::isinf(config_.max_loss_rise)) return std::nullopt;
-    const auto loss = loss_on_batch_of(watch.calm_step);
-    return loss ? std::optional(*loss - watch.calm_loss) : std::nullopt;
+  std::optional<double> probe_loss_increase() {
+    const DivergenceDetector& divergence = run_.position.divergence;
+    if (divergence.stable_step == 0 || std::isinf(config_.max_loss_rise)) return std::nullopt;
+    const auto loss = loss_on_batch_of(divergence.stable_step);
+    return loss ? std::optional(*loss - divergence.stable_loss) : std::nullopt;
   }
 
   // The loss of one small batch may jump by itself, so the latest batch must agree.
-  bool is_sound_with(std::optional<double> damage) {
-    const DivergenceDetector& watch = run_.position.watch;
-    if (!damage || watch.are_weights_sound(*damage, config_.max_loss_rise)) return true;
+  bool is_sound_with(std::optional<double> loss_increase) {
+    const DivergenceDetector& divergence = run_.position.divergence;
+    if (!loss_increase || divergence.are_weights_sound(*loss_increase, config_.max_loss_rise))
+      return true;
     const auto latest = loss_on_batch_of(run_.position.step);
-    return latest && std::isfinite(*damage) && *latest <= watch.level + config_.max_loss_rise / 2;
+    return latest && std::isfinite(*loss_increase) &&
+           *latest <= divergence.baseline + config_.max_loss_rise / 2;
   }
 
-  [[noreturn]] void stop_risen(double damage) const {
-    const double before = run_.position.watch.calm_loss;
-    require_finite(damage, "loss", run_.position.step);
+  [[noreturn]] void stop_risen(double loss_increase) const {
+    const double before = run_.position.divergence.stable_loss;
+    require_finite(loss_increase, "loss", run_.position.step);
     stop_diverged(
         run_.position.step,
         fmt::format("the loss has diverged from {} to {}, which max_loss_rise does not allow",
-                    format_figure(before), format_figure(before + damage)));
+                    format_figure(before), format_figure(before + loss_increase)));
   }
 
   void judge_high_loss(double loss) {
-    DivergenceDetector& watch = run_.position.watch;
+    DivergenceDetector& divergence = run_.position.divergence;
     const double max_rise = config_.max_loss_rise;
-    const auto damage = watch.wants_probe(max_rise) ? measure_damage() : std::nullopt;
-    if (!damage) return;
-    if (watch.is_data_harder(*damage, max_rise)) {
-      watch.rebase(run_.position.step, loss);
-    } else if (watch.is_overdue(max_rise) && !is_sound_with(damage)) {
-      stop_risen(*damage);
+    const auto loss_increase =
+        divergence.wants_probe(max_rise) ? probe_loss_increase() : std::nullopt;
+    if (!loss_increase) return;
+    if (divergence.is_data_harder(*loss_increase, max_rise)) {
+      divergence.rebase(run_.position.step, loss);
+    } else if (divergence.is_overdue(max_rise) && !is_sound_with(loss_increase)) {
+      stop_risen(*loss_increase);
     }
   }
 
@@ -220,13 +223,14 @@ class Trainer {
   void check_and_save() {
     RunPosition& position = run_.position;
     const bool is_saved = position.step == saved_step_, is_last = position.step == config_.steps;
-    if (is_saved && (!is_last || position.sound_step == position.step)) return;
+    if (is_saved && (!is_last || position.last_good_step == position.step)) return;
     const double start = now();
-    const auto damage = measure_damage();
-    const bool is_sound = is_sound_with(damage);
-    if (!is_sound && (is_last || !std::isfinite(damage.value()))) stop_risen(damage.value());
+    const auto loss_increase = probe_loss_increase();
+    const bool is_sound = is_sound_with(loss_increase);
+    if (!is_sound && (is_last || !std::isfinite(loss_increase.value())))
+      stop_risen(loss_increase.value());
     if (is_saved) {
-      position.sound_step = position.step;
+      position.last_good_step = position.step;
     } else {
       save(is_sound);
       timer_.note_save(now() - start);
@@ -236,7 +240,7 @@ class Trainer {
   // With no step taken, such a stop is an error: a script that requeues early stops would never
   // end.
   void explain_stop_for_memory() {
-    const Index needed = engine_.refused_bytes();
+    const Index needed = engine_.oom_bytes();
     if (needed == 0) return;
     collectively(comm_, "stopping", [&] {
       const std::string message = fmt::format(
@@ -284,7 +288,7 @@ class Trainer {
 
   // time_limit does not interrupt this one, or a long validation could hold a run up for ever.
   void finish_interrupted_validation() {
-    const bool lacks = comm_.leads() && run_.folder->metrics().lacks_validation();
+    const bool lacks = comm_.is_rank0() && run_.folder->metrics().lacks_validation();
     if (!any_over_ranks(comm_, lacks, "resuming")) return;
     if (const auto loss = validate([&] { return is_asked_to_stop(); })) {
       require_finite(*loss, "validation loss", run_.position.step);
@@ -317,11 +321,11 @@ class Trainer {
 
   // After an error the data may be unreadable, so the running loss stands in for a check.
   void save_unchecked() {
-    if (run_.position.step != saved_step_) save(run_.position.watch.raised_steps == 0);
+    if (run_.position.step != saved_step_) save(run_.position.divergence.raised_steps == 0);
   }
 
   void save(bool is_sound) {
-    if (is_sound) run_.position.sound_step = run_.position.step;
+    if (is_sound) run_.position.last_good_step = run_.position.step;
     run_.save_checkpoint();
     saved_step_ = run_.position.step;
   }
@@ -357,10 +361,10 @@ std::function<Result(Args...)> with_mpi_paused(std::function<Result(Args...)> ca
 
 // Only the leading rank reports.
 Log log_to(const TrainCallbacks& callbacks, const Communicator& comm) {
-  if (!comm.leads()) return {};
-  return Log([&callbacks](LogLevel level, std::string_view message) {
-    if (callbacks.on_log) callbacks.on_log(level, message);
-    if (callbacks.on_message) callbacks.on_message(with_level(level, message));
+  if (!comm.is_rank0()) return {};
+  return Log([&callbacks](LogLevel baseline, std::string_view message) {
+    if (callbacks.on_log) callbacks.on_log(baseline, message);
+    if (callbacks.on_message) callbacks.on_message(with_level(baseline, message));
   });
 }
 

@@ -120,9 +120,9 @@ TEST(DISABLED_OnMpi, AMessageMayPassTwoGibibytes) {
   Communicator comm(join_world());
   ASSERT_EQ(comm.ranks(), 2);
   std::vector<Index> words((Index{1} << 28) + 12345);
-  if (comm.leads()) std::iota(words.begin(), words.end(), 0);
+  if (comm.is_rank0()) std::iota(words.begin(), words.end(), 0);
   Exchange exchange{"large"};
-  (comm.leads() ? exchange.sends : exchange.receives)
+  (comm.is_rank0() ? exchange.sends : exchange.receives)
       .push_back({1 - comm.rank(), {words.data(), DType::i64, {std::ssize(words)}}});
   comm.run(exchange);
   const Index* got = words.data();

@@ -439,3 +439,10 @@ def test_what_looks_like_something_else_is_not_misread(tmp_path, model):
     assert "line 1: a record is a list of texts" in refusal(
         "prepare", {"model": model, "data": data}
     )
+
+
+@pytest.mark.parametrize("verb", ["prepare", "eval"])
+def test_time_limit_applies_only_to_training(tmp_path, model, verb):
+    data = write_jsonl(tmp_path / "chats.jsonl", RECORDS)
+    words = [model] if verb == "eval" else ["--model", model]
+    assert turnout(verb, {"data": data, "time_limit": 0.001}, *words, status=None).returncode == 0

@@ -21,7 +21,7 @@ def stored_name(depth, name):
 
 
 def reference_from(model, stored):
-    """The model's parameters and its prediction layers', under DeepSeek's names."""
+    """The model's parameters and its MTP layers', under DeepSeek's names."""
     trunk = model.model
     kinds = type(trunk.layers[0]), type(trunk.norm)
     layers = [MtpLayer(model.config, *kinds, 1) for _ in range(DEPTH)]

@@ -232,7 +232,7 @@ def test_a_resume_is_exact_and_needs_the_same_base_wherever_it_is(tmp_path, lora
         ({"freeze": "layers"}, "nothing to train"),
         ({"lora.rank": 0, "lora.alpha": 4}, "lora.rank is not"),
         ({"model": "tiny"}, "no weights to adapt"),
-        ({"mtp.depth": 1}, "cannot hold prediction layers"),
+        ({"mtp.depth": 1}, "cannot hold MTP layers"),
         ({"router.bias_rate": 0.1}, "cannot hold the balancing bias"),
         ({"router.normalize": "true"}, "cannot hold a change of router"),
     ],

@@ -127,7 +127,7 @@ TEST_P(GpuRouter, AnyOptionsGiveWhatTheCpuGives) {
                           .mask = one_in(2) ? random_integers(tokens, 0, between(0, 4)) : Tensor{},
                           .bias = one_in(3) ? random({experts}, DType::f32, 0.1F) : Tensor{},
                           .previous_counts = random_integers(experts, 0, between(0, 9)),
-                          .draws = {7, trial, 3, between(0, Index{1} << 33)}});
+                          .rng = {7, trial, 3, between(0, Index{1} << 33)}});
   }
 }
 

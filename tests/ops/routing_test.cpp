@@ -138,17 +138,17 @@ TEST_P(Gates, AnyOptionsOnAnyLogitsGiveDistinctExpertsWithinCapacity) {
 }
 
 TEST_P(Gates, JitterDrawsOneNumberForEachElementOfTheStep) {
-  const RoutingRng draws{.seed = 5, .step = 2, .layer = 1, .first_token = Index{1} << 33};
-  const CounterRng generator = draws.generator("jitter");
+  const RoutingRng rng{.seed = 5, .step = 2, .layer = 1, .first_token = Index{1} << 33};
+  const CounterRng generator = rng.generator("jitter");
   for (const Index hidden : {1, 37, 520}) {
     for (const Write write : {Write::overwrite, Write::accumulate}) {
       const Tensor input = random({7, hidden}), out = random({7, hidden});
       Array x = input, want = out;
       for (Index i = 0; i < input.elements(); ++i) {
-        const double factor = 0.75 + 0.5 * generator.uniform(draws.first_token * hidden + i);
+        const double factor = 0.75 + 0.5 * generator.uniform(rng.first_token * hidden + i);
         want(i) = (write == Write::accumulate ? want(i) : 0) + x(i) * factor;
       }
-      run_on_any_threads({out}, [&](Context& own) { jitter(own, input, 0.25, draws, out, write); });
+      run_on_any_threads({out}, [&](Context& own) { jitter(own, input, 0.25, rng, out, write); });
       EXPECT_TRUE(close(out, want, tolerance(1)));
     }
   }
@@ -166,9 +166,9 @@ TEST_P(Gates, TheBiasMovesByItsRateHoweverLargeTheCounts) {
 
 TEST_P(Gates, TheSeedAndTheLossesGradientsMayBeTensors) {
   const RoutingOptions options{.top_k = 2, .noise = RoutingOptions::Noise::gaussian};
-  RoutingInputs inputs{.logits = random({9, 5}, DType::f32), .sequence_length = 9, .draws = {77}};
+  RoutingInputs inputs{.logits = random({9, 5}, DType::f32), .sequence_length = 9, .rng = {77}};
   run(options, inputs);
-  inputs.draws = {.seed_tensor = integers({77})};
+  inputs.rng = {.seed_tensor = integers({77})};
   const Tensor d_losses = empty({kRouterLosses}, DType::f32), again = empty({9, 5}, DType::f32);
   d_losses.data<float>()[kBalanceLoss] = gradients.balance_loss;
   d_losses.data<float>()[kZLoss] = gradients.z_loss;

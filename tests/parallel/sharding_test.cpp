@@ -19,7 +19,7 @@ TEST(Sharding, SlicesAreThoseOfJax) {
     for (Json& entry : recorded["spec"]) {
       if (entry.is_null()) entry = Json::array();
     }
-    Spec spec = parse_spec(recorded["spec"].dump(), "spec");
+    PartitionSpec spec = parse_spec(recorded["spec"].dump(), "spec");
     spec.resize(recorded["shape"].size());
     ASSERT_EQ(std::ssize(recorded["slices"]), mesh.ranks());
     for (Index rank = 0; rank < mesh.ranks(); ++rank) {
@@ -48,7 +48,7 @@ TEST(Sharding, EveryElementHasOneOwnerWhateverTheSpec) {
     };
     const Mesh mesh{{1 + below(2), 1 + below(3), 1 + below(3), 1 + below(3)}};
     const Shape shape{1 + below(7), 1 + below(9), 1 + below(12)};
-    Spec spec(4);
+    PartitionSpec spec(4);
     for (Index i = 0; i < 3; ++i) spec[below(4)].push_back(batch_axes()[random.permuted(i, 3)]);
     spec.pop_back();
     const Placement placement(mesh, shape, spec, mesh.size(Axis::stage) - 1,

@@ -137,7 +137,7 @@ def test_a_layout_that_cannot_work_is_refused_with_ones_that_do(flags, nearest):
     ("flags", "words"),
     [
         ("ranks=2 sharding.*=[fsdp]", "set mesh.fsdp"),
-        ("mesh.stage=2 overlap=true", "no tokens to hide"),
+        ("mesh.stage=2 overlap=true", "no all-to-all to hide"),
         ("pipeline.schedule=zero_bubble", "without mesh.stage"),
         ("mesh.expert=5 batch=5", "leave 1 of those ranks with none"),
     ],
@@ -180,3 +180,11 @@ def test_more_ranks_are_suggested_when_nothing_else_fits(tmp_path):
     *words, _, ranks, _ = warning.split("would fit with ")[1].split()
     got = plan(settings | settings_in(" ".join(words)), "--ranks", ranks)
     assert max(rank["peak_bytes"] for rank in got["ranks"]) <= 200 << 30
+
+
+def test_plan_and_prepare_refuse_a_checkpoint_as_an_adapters_base_as_train_does(settings, tmp_path):
+    train(settings | {"steps": 1})
+    tuning = {"from": settings["out"], "data": settings["data"], "lora.rank": 4}
+    tuning["out"] = tmp_path / "tuned"
+    [line] = {refusal(verb, tuning) for verb in ("plan", "prepare", "train")}
+    assert "needs a permanent base model" in line

@@ -107,7 +107,7 @@ TEST_F(GpuRuns, RoutingPastTheRoomStopsAllAndLosesNothing) {
     const auto opened = turnout::Run::open(with("sized", run + "overlap=false"), {}, comm);
     const auto plan =
         plan_run(opened.settings.planner, opened.source.config.spec, opened.resources);
-    if (comm.leads())
+    if (comm.is_rank0())
       std::tie(usual, worst) = std::pair(plan->fullest().peak(), plan->worst_case_bytes());
   });
   const std::string limited =

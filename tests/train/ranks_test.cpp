@@ -118,7 +118,7 @@ TEST_F(Ranks, UnequalMicroBatchesTrainAndScoreAsOnOneRank) {
       all_reduce_sum(comm, {&scored, 1}, "");
       EXPECT_EQ(losses.targets, 34);
       EXPECT_EQ(losses.loads[0].dropped > 0, !more.empty());
-      if (comm.leads())
+      if (comm.is_rank0())
         numbers = {losses.cross_entropy, losses.auxiliary, losses.gradient_norm, scored};
     });
     return numbers;
@@ -210,7 +210,7 @@ TEST_F(Ranks, RanksThatDisagreeAreRefused) {
   for (const std::string& change :
        {std::string("seed=1"), std::string("overlap=true"), "data=" + other}) {
     const auto disagree = [&](Communicator& comm) {
-      train(with("run", comm.leads() ? "" : change), {}, comm);
+      train(with("run", comm.is_rank0() ? "" : change), {}, comm);
     };
     EXPECT_TRUE(refuses([&] { on_thread_ranks(2, disagree); },
                         change.substr(0, change.find('=')) + " is not the same"));
@@ -220,9 +220,9 @@ TEST_F(Ranks, RanksThatDisagreeAreRefused) {
   train_on(2, "run", run);
   on_thread_ranks(2, [&](Communicator& comm) {
     EXPECT_EQ(evaluate(with("run", run), {}, comm).tokens, 12);
-    EXPECT_TRUE(
-        refuses([&] { evaluate(with("run", comm.leads() ? "" : "val_data=" + other), {}, comm); },
-                "data is not the same"));
+    EXPECT_TRUE(refuses(
+        [&] { evaluate(with("run", comm.is_rank0() ? "" : "val_data=" + other), {}, comm); },
+        "data is not the same"));
   });
 }
 

@@ -50,7 +50,7 @@ class StandIns:
         self._prefix = tag(Kind.STAND_IN, family)[:-5]
 
     def hide(self, value: Any) -> Any:
-        """Replaces each special string by its tag, in a text or throughout a JSON value."""
+        """Replaces each of the strings by its tag, in a text or throughout a JSON value."""
         if isinstance(value, str):
             return self._any_string.sub(lambda found: self.tags[found[0]], value)
         if isinstance(value, dict):

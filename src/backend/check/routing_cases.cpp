@@ -20,7 +20,7 @@ class ClearCutRouting {
               .mask = arena_.allocate("mask", DType::i64, {tokens}),
               .bias = has_bias ? arena_.allocate("bias", DType::f32, {experts}) : Tensor(),
               .previous_counts = arena_.allocate("previous_counts", DType::i64, {experts}),
-              .draws = {.seed = 1, .step = 2, .layer = 3, .first_token = 5}};
+              .rng = {.seed = 1, .step = 2, .layer = 3, .first_token = 5}};
     for (Index token = 0; token < tokens; ++token) {
       inputs.mask.data<Index>()[token] = token % 1024 == 7 ? 0 : 1;
     }

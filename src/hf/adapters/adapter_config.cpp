@@ -32,9 +32,9 @@ bool is_usable_text(const Json& value) {
 
 // PEFT adds options in each release, and one that is switched off is null, false or empty.
 void require_plain_lora(ConfigReader& keys, const Json& config) {
-  keys.only("peft_type", "LORA");
-  keys.only("bias", "none");
-  keys.only("task_type", "CAUSAL_LM");
+  keys.require_value("peft_type", "LORA");
+  keys.require_value("bias", "none");
+  keys.require_value("task_type", "CAUSAL_LM");
   for (const auto& [key, value] : config.items()) {
     const bool is_harmless = kHarmlessKeys.find(" " + key + " ") != std::string_view::npos;
     keys.check(is_harmless || value.empty() || value == false, key,

@@ -11,7 +11,7 @@ const char* layer_type_of(bool slides) { return slides ? "sliding_attention" : "
 // Returns the numbers of query heads and of key-value heads.
 std::pair<Index, Index> read_head_counts(ConfigReader& keys) {
   const Index heads = keys.count("num_attention_heads", 1, kMostHeads);
-  if (keys.is_none("num_key_value_heads")) keys.pin("num_key_value_heads", heads);
+  if (keys.is_none("num_key_value_heads")) keys.set("num_key_value_heads", heads);
   const Index kv_heads = keys.count("num_key_value_heads");
   keys.check(heads % kv_heads == 0, "num_key_value_heads",
              fmt::format("it must divide num_attention_heads, which is {}", heads));
@@ -20,17 +20,17 @@ std::pair<Index, Index> read_head_counts(ConfigReader& keys) {
 
 // Other families' keys may stand in a config, as long as they describe the same attention.
 void require_plain_attention(ConfigReader& keys, bool qkv_bias, bool output_bias, bool qk_norm) {
-  keys.only("attention_bias", output_bias);
-  keys.only("qkv_bias", qkv_bias);
-  keys.only("use_qk_norm", qk_norm);
-  keys.only("is_causal", true);
+  keys.require_value("attention_bias", output_bias);
+  keys.require_value("qkv_bias", qkv_bias);
+  keys.require_value("use_qk_norm", qk_norm);
+  keys.require_value("is_causal", true);
   for (const char* key :
        {"add_cross_attention", "is_encoder_decoder", "tie_encoder_decoder", "use_mrope"})
-    keys.only(key, false);
+    keys.require_value(key, false);
   const Json dropout = keys.take("attention_dropout");
   keys.check(dropout.is_null() || dropout == 0, "attention_dropout",
              "that is not implemented, so set it to 0, which the same weights work with");
-  keys.only("clip_qkv", nullptr);
+  keys.require_value("clip_qkv", nullptr);
 }
 
 }  // namespace
@@ -41,7 +41,7 @@ GqaSpec read_gqa(ConfigReader& keys, const ModelSpec& model, GqaSpec traits) {
   if (!keys.has_default("head_dim")) keys.set_default("head_dim", model.hidden / gqa.heads);
   gqa.head_dim = keys.count("head_dim", 2, kWidestHead);
   keys.check(gqa.head_dim % 2 == 0, "head_dim", "it must be even");
-  keys.only("rope_interleaved", false);
+  keys.require_value("rope_interleaved", false);
   gqa.rope = read_rope(keys, gqa.head_dim, model.max_positions).rope;
   gqa.score_scale = 1 / std::sqrt(gqa.head_dim);
   gqa.norm_epsilon = model.norm_epsilon;
@@ -62,8 +62,8 @@ MlaSpec read_mla(ConfigReader& keys, const ModelSpec& model) {
   keys.check(rope_dim % 2 == 0, "qk_rope_head_dim", "it must be even");
   mla.nope_dim = keys.count("qk_nope_head_dim", 1, kWidestHead);
   mla.value_dim = keys.count("v_head_dim", 1, kWidestHead);
-  keys.only("head_dim", rope_dim);
-  keys.only("qk_head_dim", mla.nope_dim + rope_dim);
+  keys.require_value("head_dim", rope_dim);
+  keys.require_value("qk_head_dim", mla.nope_dim + rope_dim);
   const RopeKeys read = read_rope(keys, rope_dim, model.max_positions);
   mla.rope = read.rope;
   mla.score_scale = read.mla_score_scale / std::sqrt(mla.head_dim());
@@ -83,7 +83,7 @@ Index read_switched_window(ConfigReader& keys) {
 void set_mixers(ConfigReader& keys, ModelSpec& model, const MixerSpec& mixer) {
   const auto* gqa = std::get_if<GqaSpec>(&mixer);
   const char* type = layer_type_of(gqa != nullptr && gqa->sliding_window > 0);
-  keys.only("layer_types", std::vector<std::string>(model.layers.size(), type));
+  keys.require_value("layer_types", std::vector<std::string>(model.layers.size(), type));
   for (LayerSpec& layer : model.layers) layer.mixer = mixer;
 }
 

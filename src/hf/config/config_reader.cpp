@@ -93,7 +93,7 @@ std::vector<Index> ConfigReader::counts(const char* key, Index limit) {
   return values;
 }
 
-void ConfigReader::only(const char* key, const Json& supported) {
+void ConfigReader::require_value(const char* key, const Json& supported) {
   const Json value = take(key);
   check(value.is_null() || value == supported, key,
         fmt::format("that is not implemented, so use a model where it is {}", supported.dump()));

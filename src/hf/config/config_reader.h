@@ -20,7 +20,7 @@ class ConfigReader {
   bool was_read(const char* key) const { return std::ranges::count(taken_, key) > 0; }
   void set_default(const char* key, Json value) { defaults_[key] = std::move(value); }
   /// Writes a value into the config, so that a saved one no longer derives it from other keys.
-  void pin(const char* key, Json value) { object_[key] = std::move(value); }
+  void set(const char* key, Json value) { object_[key] = std::move(value); }
 
   /// The value, or for a missing key or a null the default, or else null.
   Json take(const char* key);
@@ -32,7 +32,7 @@ class ConfigReader {
   bool flag(const char* key);
   std::vector<Index> counts(const char* key, Index limit);
   /// Refuses the key unless it is absent or has this value.
-  void only(const char* key, const Json& supported);
+  void require_value(const char* key, const Json& supported);
   std::optional<ConfigReader> nested(const char* key, Json defaults);
 
   void check(bool holds, std::string_view key, std::string_view rule) const;

@@ -30,7 +30,7 @@ const Family& family_of(const Json& object, const Path& origin) {
 }
 
 // Makes such a model's config an ordinary one again, and returns its router. Null for any other.
-Json take_own_router(Json& object, const Path& origin) {
+Json read_router_override(Json& object, const Path& origin) {
   const Json type = object.value("model_type", Json());
   if (!type.is_string() || !type.get<std::string>().starts_with(kOwnPrefix)) return {};
   Json router = object.value(RouterConfig::kKey, Json());
@@ -74,7 +74,7 @@ void read_common_keys(ConfigReader& keys, HfConfig& config) {
 // A key that the family did not read may still stand in its config, if it changes nothing.
 void accept_neutral_keys(ConfigReader& keys, const HfConfig& config) {
   const auto accept = [&](const char* key, const Json& value) {
-    if (!keys.was_read(key)) keys.only(key, value);
+    if (!keys.was_read(key)) keys.require_value(key, value);
   };
   accept("hidden_act", "silu");
   accept("mlp_bias", false);
@@ -93,7 +93,7 @@ Json HfConfig::defaults_of(const Family& family) {
 
 HfConfig HfConfig::parse(const std::string& json, const Path& origin) {
   Json object = parse_json_object(json, origin, kConfigLimits);
-  const Json own_router = take_own_router(object, origin);
+  const Json own_router = read_router_override(object, origin);
   HfConfig config;
   config.family = &family_of(object, origin);
   ConfigReader keys(object, defaults_of(*config.family), origin.string());
@@ -118,7 +118,7 @@ void HfConfig::override_router(const RouterSettings& given, bool needs_bias) {
 std::string HfConfig::to_json(std::string_view torch_dtype) const {
   Json object = Json::parse(source);
   object["architectures"] = Json::array({family->architecture});
-  if (!router.foreign_settings().empty()) {
+  if (!router.unsupported_by_transformers().empty()) {
     object["model_type"] = fmt::format("{}{}", kOwnPrefix, family->name);
     object["architectures"] = Json::array({fmt::format("Turnout{}", family->architecture)});
     object[family->refusal_key] = kOwnWarning;

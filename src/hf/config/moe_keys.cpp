@@ -29,7 +29,7 @@ void read_experts(ConfigReader& keys, HfConfig& config, const ExpertKeys& names)
   moe.expert_width = keys.count(names.width, 1, kWidestMlp);
   config.family_router.normalize = true;
   config.aux_loss_coefficient = keys.number("router_aux_loss_coef", true);
-  keys.only("router_jitter_noise", 0);
+  keys.require_value("router_jitter_noise", 0);
   if (moe.experts == 0) return;
   for (LayerSpec& layer : config.spec.layers) layer.feed_forward = LayerSpec::FeedForward::moe;
 }
@@ -56,9 +56,9 @@ void read_first_dense_layers(ConfigReader& keys, ModelSpec& model) {
 
 void read_grouped_sigmoid_router(ConfigReader& keys, HfConfig& config) {
   const MoeSpec& moe = config.spec.moe;
-  keys.only("scoring_func", "sigmoid");
-  keys.only("topk_method", "noaux_tc");
-  keys.only("moe_layer_freq", 1);
+  keys.require_value("scoring_func", "sigmoid");
+  keys.require_value("topk_method", "noaux_tc");
+  keys.require_value("moe_layer_freq", 1);
   const Index groups = keys.count("n_group"), top_groups = keys.count("topk_group", 1, groups);
   keys.check(moe.experts % groups == 0 && moe.experts >= 2 * groups, "n_group",
              "it must split the experts into equal groups of two or more");

@@ -23,7 +23,7 @@ void scale_frequencies(RopeSpec& rope, double factor, const Kept& kept) {
 // The full rotations that the fastest pair makes within the original context.
 double most_rotations(ConfigReader& keys) {
   const Index length = keys.count(kOriginalLength, 1, kMostPositions);
-  keys.pin(kOriginalLength, length);
+  keys.set(kOriginalLength, length);
   return static_cast<double>(length) / (2 * std::numbers::pi);
 }
 
@@ -71,7 +71,7 @@ void read_yarn(ConfigReader& keys, RopeKeys& read) {
 
 void read_scaling(ConfigReader& keys, RopeKeys& read) {
   read.rope.theta = keys.number("rope_theta");
-  keys.only("partial_rotary_factor", 1);
+  keys.require_value("partial_rotary_factor", 1);
   const Json old_name = keys.take("type"), new_name = keys.take("rope_type");
   const Json type = new_name.is_null() ? old_name : new_name;
   keys.check(old_name.is_null() || old_name == type, "type", "it must equal rope_type");
@@ -93,7 +93,7 @@ void read_scaling(ConfigReader& keys, RopeKeys& read) {
 // transformers 4 writes rope_theta and rope_scaling; transformers 5 writes rope_parameters.
 RopeKeys read_rope(ConfigReader& keys, Index dim, Index max_positions) {
   const RopeKeys plain{{keys.number("rope_theta"), std::vector<double>(dim / 2, 1)}};
-  keys.only("partial_rotary_factor", 1);
+  keys.require_value("partial_rotary_factor", 1);
   const Json defaults = {{"rope_theta", plain.rope.theta},
                          {kOriginalLength, max_positions},
                          {"beta_fast", 32},

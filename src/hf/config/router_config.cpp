@@ -48,7 +48,7 @@ void RouterConfig::override_with(const RouterSettings& given, bool needs_bias) {
   options = RouterOptions::resolve(settings, shape, "router.");
 }
 
-std::vector<std::string> RouterConfig::foreign_settings() const {
+std::vector<std::string> RouterConfig::unsupported_by_transformers() const {
   const RoutingOptions& own = options.evaluation;
   const RoutingOptions& family = family_options.evaluation;
   const auto grouping = [](const RoutingOptions& of) {

@@ -30,7 +30,7 @@ struct RouterConfig {
                            Index top_k, const Path& origin);
   void override_with(const RouterSettings& given, bool needs_bias);
   /// The settings for which transformers would compute something else. Empty if there are none.
-  std::vector<std::string> foreign_settings() const;
+  std::vector<std::string> unsupported_by_transformers() const;
   /// What kKey should hold.
   Json to_json() const;
 };

@@ -27,12 +27,12 @@ MixerFields fields_of(const MlaSpec& mla) {
           mla.q_rank,           mla.kv_rank, mla.rope_interleaved};
 }
 
-MixerFields fields_of_layer(const LayerSpec& layer) {
-  return std::visit([](const auto& mixer) { return fields_of(mixer); }, layer.mixer.value());
+MixerFields fields_of_any(const MixerSpec& mixer) {
+  return std::visit([](const auto& each) { return fields_of(each); }, mixer);
 }
 
 // Empty for a plain Qwen3-MoE, whose stored signatures have none of this.
-std::string further_traits(const HfConfig& config, const MixerFields& mixer) {
+std::string signature_suffix(const HfConfig& config, const MixerFields& mixer) {
   const RopeSpec& rope = mixer.rope;
   if (config.family->name == "qwen3_moe" && !mixer.input_bias && mixer.window == 0 &&
       rope.frequency_scales.back() == 1 && rope.amplitude == 1) {
@@ -41,7 +41,7 @@ std::string further_traits(const HfConfig& config, const MixerFields& mixer) {
   std::vector<Index> windows;
   windows.reserve(config.spec.layers.size());
   for (const LayerSpec& layer : config.spec.layers)
-    windows.push_back(fields_of_layer(layer).window);
+    windows.push_back(layer.mixer ? fields_of_any(*layer.mixer).window : 0);
   const ModelSpec::Multipliers& multipliers = config.spec.multipliers;
   // Computed figures are rounded, because another C library could change their last bits.
   return fmt::format(
@@ -59,15 +59,15 @@ std::string HfConfig::signature() const {
   std::string kinds;
   for (Index layer = 0; layer < spec.layer_count(); ++layer)
     kinds += spec.is_moe(layer) ? 's' : 'd';
-  const MixerFields mixer = fields_of_layer(spec.layers.front());
+  const MixerFields mixer = fields_of_any(spec.first_mixer());
   return fmt::format("{} {} {} {} {} {} {} {} {} {} {} {} {} {} {} {} {} {} {}", spec.vocabulary,
                      spec.hidden, kinds, mixer.shape.heads, mixer.shape.kv_heads,
                      mixer.shape.head_dim, spec.moe.experts, spec.moe.top_k, spec.moe.expert_width,
                      spec.dense_width, spec.padding_token, family_router.normalize,
                      spec.tied_embeddings, mixer.rope.theta, spec.norm_epsilon,
                      spec.initializer_range, aux_loss_coefficient, spec.max_positions, end_tokens) +
-         (router.foreign_settings().empty() ? "" : router.to_json().dump()) +
-         further_traits(*this, mixer);
+         (router.unsupported_by_transformers().empty() ? "" : router.to_json().dump()) +
+         signature_suffix(*this, mixer);
 }
 
 }  // namespace turnout

@@ -21,7 +21,7 @@ void write_converted(const ModelSource& model, const Parameters& parameters,
     Communicator alone;
     model.write_description(staging, type);
     write_tensor_files(alone, staging, kWeightsStem, tensors, type);
-    // The prediction layers' copies of the embedding may lag, which the note accounts for.
+    // The MTP layers' copies of the embedding may lag, which the note accounts for.
     if (!unused.empty()) write_file(staging / kResultNote, "{}\n");
     source.require_unchanged();
   });

@@ -69,7 +69,7 @@ ValueReader with_token_rows(const ModelSource& source, const Parameter& rows) {
 }  // namespace
 
 void write_merged(ModelSource source, const Destination& destination) {
-  // A checkpoint has its prediction layers as they are in memory, so they too are converted.
+  // A checkpoint has its MTP layers as they are in memory, so they too are converted.
   if (std::filesystem::exists(source.weights->folder() / kStyleFile))
     source.config.spec.mtp_depth = source.stored_mtp_depth();
   Parameters parameters;

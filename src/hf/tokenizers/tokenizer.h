@@ -9,7 +9,7 @@ namespace turnout {
 
 /// The version of the rules by which files become a run's tokens and sequences. A run keeps those
 /// that it began with, because its steps must not change. docs/dev/formats.md lists them.
-constexpr int kLatestRules = 2;
+constexpr int kLatestDataVersion = 2;
 
 /// A model's tokenizer and chat template. They run in Python, which starts when first needed.
 class Tokenizer {
@@ -17,7 +17,7 @@ class Tokenizer {
   /// `date` is the one that a chat template sees. `rules` is the version of the rules by which
   /// records become tokens.
   Tokenizer(const TokenizerFiles& files, std::string_view model_type, std::string date,
-            int rules = kLatestRules)
+            int rules = kLatestDataVersion)
       : files_(files), model_type_(model_type), date_(std::move(date)), rules_(rules) {}
 
   /// Changes when any text or chat might get other ids.

@@ -134,7 +134,7 @@ void StoredWeights::check_repeat(const Parameter& parameter, const Alias& alias)
     repeat.read(first, repeated);
     require(std::ranges::equal(values, repeated), "{}: {} differs from {}, which {}",
             folder_.string(), alias.name, parameter.name,
-            alias.is_exported ? "a prediction layer shares; train with mtp.depth=0"
+            alias.is_exported ? "a MTP layer shares; train with mtp.depth=0"
                               : "config.json ties it to; set tie_word_embeddings to false");
   });
 }

@@ -35,7 +35,7 @@ TokenLoad balanced_load(const ExpertSplit& split, const RoutingOptions& routing,
   const Index own = split.experts_at(position);
   load.routes = ceil_div(ranks * tokens * routing.top_k * own, split.experts);
   if (dispatcher == Dispatcher::all_gather) return load;
-  const Index last = split.holders() - 1;
+  const Index last = split.expert_ranks() - 1;
   load.sent = std::min<Index>(load.sent, last * visitors(0) + visitors(last));
   load.tokens = ranks * visitors(position);
   return load;

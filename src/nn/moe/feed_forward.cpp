@@ -55,7 +55,7 @@ void FeedForward::forward(NodeId node, const Pass& pass, State& state) const {
   if (node.is(kRouteNode)) {
     // A recomputed router overwrites its report with the same values, so nothing counts twice.
     if (router_ && !state.routing.packed_report)
-      state.routing.packed_report = router_->allocate_report(pass.lasting);
+      state.routing.packed_report = router_->allocate_report(pass.persistent);
     state.input = norm_.forward(pass, pass.residual);
     if (router_) router_->forward(pass, input, state.routing);
     experts_.exchange_counts(pass, state.routing.routed, state.experts);

@@ -12,7 +12,7 @@ Router::Saved Router::forward(Context& context, Arena& saved, Purpose purpose, M
   Tensor seen = input;
   if (purpose == Purpose::train && options_.jitter > 0) {
     seen = saved.allocate("router.jittered", DType::f32, input.shape());
-    jitter(context, input, options_.jitter, inputs.draws, seen);
+    jitter(context, input, options_.jitter, inputs.rng, seen);
   }
   result.inputs.logits =
       saved.allocate("router.logits", DType::f32, {input.size(0), report.counts.size(0)});
@@ -32,7 +32,7 @@ void Router::backward_input(Context& context, Arena& deltas, Map map_back, const
   const Tensor d_jittered =
       context.workspace().allocate("router.d_jittered", DType::f32, d_input.shape());
   map_back(d_logits, d_jittered, Write::overwrite);
-  jitter(context, d_jittered, options_.jitter, saved.inputs.draws, d_input, Write::accumulate);
+  jitter(context, d_jittered, options_.jitter, saved.inputs.rng, d_input, Write::accumulate);
 }
 
 }  // namespace turnout

@@ -58,8 +58,8 @@ void RouterLayer::forward(const Pass& pass, const Tensor& input, State& state) c
                        .mask = depth_ > 0 ? pass.batch.mtp[depth_ - 1].mask : Tensor(),
                        .bias = bias_ ? pass.parameters.value(*bias_) : Tensor(),
                        .previous_counts = pass.routing.previous_counts[layer_],
-                       .draws = pass.routing.draws};
-  inputs.draws.layer = layer_;
+                       .rng = pass.routing.rng};
+  inputs.rng.layer = layer_;
   const auto map = [&](const Tensor& from, const Tensor& to, Write write) {
     logits_.forward(pass, state.map, from, to, write);
   };

@@ -13,11 +13,11 @@ namespace turnout {
 struct ExpertSplit {
   Index layer, experts, per_rank;
 
-  Index holders() const { return ceil_div(experts, per_rank); }
+  Index expert_ranks() const { return ceil_div(experts, per_rank); }
   Index experts_at(Index position) const { return tile_of(experts, per_rank, position).count; }
   /// The most ranks that one token is sent to.
   Index most_destinations(Dispatcher dispatcher, Index top_k) const {
-    return dispatcher == Dispatcher::all_gather ? holders() : std::min(holders(), top_k);
+    return dispatcher == Dispatcher::all_gather ? expert_ranks() : std::min(expert_ranks(), top_k);
   }
 };
 

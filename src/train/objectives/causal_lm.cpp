@@ -178,7 +178,7 @@ std::optional<Losses> score(Engine& engine, const Sequences& sequences, Index mi
                        add_loss(engine.readback(), outputs.heads.at(0), loss);
                    });
     engine.readback().finish();
-    if (engine.refused_bytes() > 0) return std::nullopt;
+    if (engine.oom_bytes() > 0) return std::nullopt;
   }
   std::array sums{loss, targets};
   all_reduce_sum(engine.comm(), sums, "summing the validation loss");

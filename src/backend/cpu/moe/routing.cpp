@@ -25,7 +25,7 @@ class RoutingCall {
         options_(options),
         inputs_(inputs),
         routing_(routing),
-        noise_(inputs.draws.generator("noise")) {}
+        noise_(inputs.rng.generator("noise")) {}
 
   bool is_sigmoid() const { return options_.score == RoutingOptions::Score::sigmoid; }
   bool has_noise() const { return options_.noise == RoutingOptions::Noise::gaussian; }
@@ -91,7 +91,7 @@ class RoutingCall {
  private:
   float* add_noise(Index token, float* out) const {
     const float deviation = options_.noise_scale / static_cast<float>(experts);
-    const Index first = (inputs_.draws.first_token + token) * experts;
+    const Index first = (inputs_.rng.first_token + token) * experts;
     for (Index e = 0; e < experts; ++e) {
       out[e] =
           inputs_.logits.row<float>(token)[e] + deviation * noise_.normal_pair(first + e).first;
@@ -165,14 +165,14 @@ void route_forward(Context& context, const RoutingOptions& options, const Routin
     }
   });
   if (context.is_dry_run()) {
-    drop_routes(context, options, inputs.draws, 0, report.counts, routing);  // For its workspace.
+    drop_routes(context, options, inputs.rng, 0, report.counts, routing);  // For its workspace.
     return;
   }
 
   const Index real_tokens = count_real_tokens(routing.selected);
   count_routes(routing.selected, report.counts);
   *report.dropped.data<Index>() =
-      drop_routes(context, options, inputs.draws, capacity_of(options, real_tokens, call.experts),
+      drop_routes(context, options, inputs.rng, capacity_of(options, real_tokens, call.experts),
                   report.counts, routing);
   fill_aux_gradient(options, inputs, counted, routing.aux_gradient);
   parallel_rows(context, blocks, [&](Index token, Index, int) {

@@ -39,7 +39,7 @@ class Selector {
 
 /// Sets the routes past each expert's capacity to -1 in `chosen`, and returns how many there were.
 /// `weights` must hold the routes' scores.
-Index drop_routes(Context& context, const RoutingOptions& options, const RoutingRng& draws,
+Index drop_routes(Context& context, const RoutingOptions& options, const RoutingRng& rng,
                   Index capacity, const Tensor& counts, const Routing& routing);
 
 /// Fills `aux_gradient` with experts · f / tokens, where f is an expert's share of the routes in

@@ -19,7 +19,7 @@ struct Claim {
 
 }  // namespace
 
-Index drop_routes(Context& context, const RoutingOptions& options, const RoutingRng& draws,
+Index drop_routes(Context& context, const RoutingOptions& options, const RoutingRng& rng,
                   Index capacity, const Tensor& counts, const Routing& routing) {
   if (std::isinf(options.capacity_factor)) return 0;
   const Arena::Scope scope(context.workspace());
@@ -38,12 +38,12 @@ Index drop_routes(Context& context, const RoutingOptions& options, const Routing
     dropped += loads[expert] - capacity;
   }
   auto* chosen = routing.chosen.data<Index>();
-  const CounterRng random = draws.generator("drop");
+  const CounterRng random = rng.generator("drop");
   for (Index route = 0; route < routes; ++route) {
     if (chosen[route] < 0 || loads[chosen[route]] <= capacity) continue;
     const std::uint64_t key =
         options.drop_policy == RoutingOptions::DropPolicy::random
-            ? random.bits(draws.first_token * options.top_k + route)
+            ? random.bits(rng.first_token * options.top_k + route)
             : claim_key(options, routing.weights.row<float>(route / options.top_k),
                         route % options.top_k);
     claims[ends[chosen[route]]++] = {key, route};

@@ -37,7 +37,7 @@ Selector::Selector(Context& context, const RoutingOptions& options, const Routin
     : options_(options),
       inputs_(inputs),
       experts_(inputs.logits.size(1)),
-      random_(inputs.draws.generator("sample")),
+      random_(inputs.rng.generator("sample")),
       keys_(worker_scratch(context, "router.keys", experts_)),
       best_(worker_scratch(context, "router.best", experts_)),
       group_scores_(worker_scratch(context, "router.groups", options.groups)),
@@ -53,7 +53,7 @@ void Selector::select(Index token, const TokenScores& row, int worker, Index* se
   const Index top_k = options_.top_k;
   if (options_.force != RoutingOptions::Force::none) {
     const bool spreads = options_.force == RoutingOptions::Force::balance;
-    const Index first = spreads ? (inputs_.draws.first_token + token) * top_k : 0;
+    const Index first = spreads ? (inputs_.rng.first_token + token) * top_k : 0;
     for (Index choice = 0; choice < top_k; ++choice) selected[choice] = (first + choice) % experts_;
     return;
   }
@@ -107,7 +107,7 @@ void Selector::sample(Index token, const float* scores, std::span<const Index> c
   for (const Index expert : candidates) {
     if (place != selected && expert == selected[0]) continue;
     // Gumbel-max sampling: the key is exp(log(score) + Gumbel noise).
-    const double uniform = random_.uniform((inputs_.draws.first_token + token) * experts_ + expert);
+    const double uniform = random_.uniform((inputs_.rng.first_token + token) * experts_ + expert);
     const double key = scores[expert] / -std::log(uniform);
     if (key > largest) {
       largest = key;

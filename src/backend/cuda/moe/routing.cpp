@@ -26,7 +26,7 @@ RoutingCall start_routing(Context& context, const RoutingOptions& options,
   const bool has_parts = routing.aux_gradient.size(0) > 1;
   RoutingCall call{.options = options,
                    .tokens = tokens,
-                   .first_token = inputs.draws.first_token,
+                   .first_token = inputs.rng.first_token,
                    .experts = static_cast<int>(experts),
                    .top_k = static_cast<int>(options.top_k),
                    .clean_logits = pointer<float>(inputs.logits),
@@ -39,7 +39,7 @@ RoutingCall start_routing(Context& context, const RoutingOptions& options,
   auto* noisy = take_workspace<float>(context, "router.noisy_logits", tokens * experts);
   launch_each(context, tokens * experts,
               AddRouterNoise{
-                  call.clean_logits, noisy, router_generator(context, inputs.draws, "noise"),
+                  call.clean_logits, noisy, router_generator(context, inputs.rng, "noise"),
                   call.first_token * experts, options.noise_scale / static_cast<float>(experts)});
   call.logits = noisy;
   return call;
@@ -99,7 +99,7 @@ int claim_key_bits(const RoutingOptions& options) {
   }
 }
 
-void drop_past_capacity(Context& context, const RoutingCall& call, const RoutingRng& draws,
+void drop_past_capacity(Context& context, const RoutingCall& call, const RoutingRng& rng,
                         const float* scores, const int* real_tokens) {
   const Arena::Scope scope(context.workspace());
   const auto count = static_cast<int>(call.tokens * call.top_k);
@@ -108,7 +108,7 @@ void drop_past_capacity(Context& context, const RoutingCall& call, const Routing
   auto* routes = take_workspace<std::uint32_t>(context, "router.routes", count);
   auto* sorted_routes = take_workspace<std::uint32_t>(context, "router.sorted_routes", count);
   const bool is_random = call.options.drop_policy == RoutingOptions::DropPolicy::random;
-  const CounterRng* random = is_random ? router_generator(context, draws, "drop") : nullptr;
+  const CounterRng* random = is_random ? router_generator(context, rng, "drop") : nullptr;
   launch_each(context, count, ListClaims{call, scores, random, keys, routes});
   if (const int bits = claim_key_bits(call.options); bits > 0) {
     launch(context, RadixSort{keys, routes, sorted_keys, sorted_routes, count, bits, 8});
@@ -152,7 +152,7 @@ void route_forward(Context& context, const RoutingOptions& options, const Routin
          SelectRoutes{call,
                       pointer<Index>(inputs.mask),
                       pointer<float>(inputs.bias),
-                      samples ? router_generator(context, inputs.draws, "sample") : nullptr,
+                      samples ? router_generator(context, inputs.rng, "sample") : nullptr,
                       take_selection_scratch(context, call, static_cast<bool>(inputs.bias)),
                       {{{pointer<int>(report.counts), 2 * Index{call.experts}},
                         {tallies, 2 + parts},
@@ -163,7 +163,7 @@ void route_forward(Context& context, const RoutingOptions& options, const Routin
   count_expert_loads<Index>(context, call,
                             {call.selected, call.tokens, call.top_k, counts, tallies});
   if (!std::isinf(options.capacity_factor)) {
-    drop_past_capacity(context, call, inputs.draws, weights, tallies);
+    drop_past_capacity(context, call, inputs.rng, weights, tallies);
   }
   // The rest takes no workspace, and would offset a null `tallies`.
   if (context.is_dry_run()) return;

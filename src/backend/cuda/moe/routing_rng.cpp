@@ -4,12 +4,12 @@
 
 namespace turnout::cuda {
 
-const CounterRng* router_generator(Context& context, const RoutingRng& draws,
+const CounterRng* router_generator(Context& context, const RoutingRng& rng,
                                    std::string_view purpose) {
-  const std::string name = draws.name_of(purpose);
-  MakeGenerator make{.seed_tensor = pointer<Index>(draws.seed_tensor),
-                     .seed = draws.seed,
-                     .step = draws.step,
+  const std::string name = rng.name_of(purpose);
+  MakeGenerator make{.seed_tensor = pointer<Index>(rng.seed_tensor),
+                     .seed = rng.seed,
+                     .step = rng.step,
                      .name = {},
                      .length = name.size(),
                      .out = take_workspace<CounterRng>(context, "router.stream", 1)};

@@ -21,8 +21,8 @@ struct MakeGenerator {
   }
 };
 
-/// Makes the generator that `draws` has for `purpose`, in the device's workspace.
-const CounterRng* router_generator(Context& context, const RoutingRng& draws,
+/// Makes the generator that `rng` has for `purpose`, in the device's workspace.
+const CounterRng* router_generator(Context& context, const RoutingRng& rng,
                                    std::string_view purpose);
 
 }  // namespace turnout::cuda
