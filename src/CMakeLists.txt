@@ -28,6 +28,9 @@ target_link_libraries(turnout_engine
   PRIVATE hwy::hwy toml11::toml11)
 # A step spends its time in the kernels. Optimising this further would only double the build time.
 target_compile_options(turnout_engine PRIVATE $<$<CONFIG:Release>:-O1 -ftree-vectorize>)
+if(NOT TURNOUT_UNITY)  # toml11's templates make this the slowest file to rebuild.
+  set_source_files_properties(settings/run_file.cpp PROPERTIES COMPILE_OPTIONS -Og)
+endif()
 set_source_files_properties(version.cpp PROPERTIES SKIP_PRECOMPILE_HEADERS ON
   COMPILE_DEFINITIONS TURNOUT_VERSION="${PROJECT_VERSION}")
 
