@@ -201,7 +201,7 @@ int run(int argc, char** argv) {
 }  // namespace
 }  // namespace turnout::cli
 
-int main(int argc, char** argv) {
+int main(int argc, char** argv) try {
   using namespace turnout::cli;
   try {
     return run(argc, argv);
@@ -210,4 +210,6 @@ int main(int argc, char** argv) {
   } catch (const std::exception& error) {
     return fail(error, kFailed);
   }
+} catch (...) {
+  return turnout::cli::kFailed;  // Not even the error could be printed.
 }
