@@ -11,8 +11,8 @@ namespace turnout {
 /// rope_dim elements of a query or a key are rotated, and all heads share that part of the key.
 ///   q_b_proj(norm(q_a_proj(x)))  ->  q [tokens, heads, nope_dim + rope_dim]
 ///   kv_a_proj_with_mqa(x)        ->  latent [tokens, kv_rank], k_rope [tokens, 1, rope_dim]
-///   kv_b_proj(norm(latent))      ->  k_nope [tokens, heads, nope_dim], v [tokens, heads,
-///   value_dim]
+///   kv_b_proj(norm(latent))      ->  k_nope [tokens, heads, nope_dim],
+///                                    v [tokens, heads, value_dim]
 /// The KV cache holds the expanded keys and values, not the latent.
 class Mla final : public Mixer {
  public:
