@@ -11,7 +11,7 @@ from chats import chat_of
 from in_process import DATE, Prepared
 from real_templates import TOOLS, files_for, random_chat
 from turnout import InputError
-from turnout._helper import chat, layouts, template
+from turnout._helper import _Requests, chat, layouts, template
 from turnout._helper.tokenizer import ModelTokenizer
 from turnout._helper.tokenizer_files import load
 
@@ -19,7 +19,7 @@ WITH_CALLS = [
     *("deepseekv3", "deepseekv3_v2", "deepseekv3_v6", "deepseekv4_1_flash", "gemma4_v10"),
     *("glm4moe", "glm4_7", "gptoss", "gptoss_training", "llama3_1", "lfm2_2_5", "mistral_large_4"),
     *("nemotron_3_nano", "olmo3_instruct", "qwen2_5", "qwen3", "qwen3_5_nothink", "qwen3_coder"),
-    *("qwen3_thinking_2507", "qwen3_training"),
+    *("qwen3_thinking_2507", "qwen3_training", "qwen3_5_think", "qwen3_vl"),
 ]
 WITHOUT_CALLS = [
     *("cohere2", "deepseek_r1_distill", "gemma", "gemma3", "llama3", "mistral", "mistral_v3"),
@@ -93,9 +93,13 @@ def check(name, messages, tools=None, compares_prompts=True):
 def test_an_ordinary_chat_is_one_sample_of_transformers_text(name):
     for seed in range(4):
         messages = random_chat(random.Random(seed), seed + 1)
-        [text] = check(name, messages).shown
-        borrowed = "<|user|>" if name.startswith("glm") else ""
-        assert re.sub("[⟦⟧]", "", text) == theirs(name, messages) + borrowed
+        *earlier, text = check(name, messages).shown
+        assert len(earlier) == (seed if name.startswith("gptoss") else 0)
+        want = theirs(name, messages) + ("<|user|>" if name.startswith("glm") else "")
+        if name == "gemma4_v10":
+            reply = messages[-1]["content"]
+            want = theirs(name, messages[:-1], add_generation_prompt=True) + f"{reply}<turn|>\n"
+        assert re.sub("[⟦⟧]", "", text) == want
 
 
 @pytest.mark.parametrize("name", WITH_CALLS + WITHOUT_CALLS)
@@ -127,6 +131,7 @@ def test_each_call_is_trained_once_and_no_result(name):
         "deepseekv3_v2",
         "qwen2_5",
         "qwen3_coder",
+        "qwen3_vl",
         "olmo3_instruct",
     )
     for seed in range(8):
@@ -148,6 +153,105 @@ def test_each_call_is_trained_once_and_no_result(name):
 def test_what_a_template_cannot_write_is_refused(name, options, tools, words):
     with pytest.raises(InputError, match=f"a.jsonl, line 1: .*{words}"):
         check(name, random_chat(random.Random(1), 4, **options), tools)
+
+
+@pytest.mark.parametrize(
+    ("name", "after_reply", "after_call"),
+    [
+        ("gptoss", "<|return|>", "<|call|>"),
+        ("gptoss_training", "<|return|>", "<|call|>"),
+        ("gemma4_v10", "<turn|>", "<|tool_response>"),
+        ("glm4moe", "<|user|>", "<|observation|>"),
+        ("glm4_7", "<|user|>", "<|observation|>"),
+        ("qwen3_5_think", "<|im_end|>", "<|im_end|>"),
+        ("nemotron_3_nano", "<|im_end|>", "<|im_end|>"),
+    ],
+)
+def test_each_reply_ends_in_a_token_that_stops_generation(name, after_reply, after_call):
+    requests = _Requests(print)
+    requests.tokenizer, reference = tokenizers_for(name)
+    ends = reference.convert_tokens_to_ids([after_reply, after_call])
+    assert set(requests.end_tokens(True)) == {*ends, reference.eos_token_id}
+    prepared = Prepared(requests.tokenizer, random_chat(random.Random(0), 4, calls=True))
+    for text in prepared.trained:
+        assert text.endswith(after_call if "argument" in text else after_reply)
+    turn = prepared.note["end_of_turn"]
+    assert [turn, prepared.note.get("end_of_call", turn)] == ends
+
+
+def test_a_record_of_multilingual_thinking_is_trained_as_transformers_writes_it():
+    messages = [
+        {"role": "system", "content": "reasoning language: French", "thinking": None},
+        {"role": "user", "content": "Why?", "thinking": None},
+        {"role": "assistant", "content": "So.", "thinking": "Voyons."},
+    ]
+    copies = {"developer": "", "user": "Why?", "analysis": "Voyons.", "final": "So."}
+    [text] = Prepared(tokenizers_for("gptoss")[0], copies | {"messages": messages}).shown
+    prompt = theirs("gptoss", messages[:2], add_generation_prompt=True)
+    assert text == f"{prompt}⟦{theirs('gptoss', messages).removeprefix(prompt)}⟧"
+    assert f"Current date: {DATE}" in prompt
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("gemma4_v5", "<|channel>thought\nwhy\n<channel|>so"),
+        ("gemma4_v10", "<|channel>thought\nwhy<channel|>so"),
+        (
+            "gptoss",
+            "<|channel|>analysis<|message|>why<|end|><|start|>assistant<|channel|>final<|message|>so",
+        ),
+    ],
+)
+def test_reasoning_may_be_in_the_models_own_tokens(name, content):
+    apart = [*chat_of("q"), {"role": "assistant", "reasoning": "why", "content": "so"}]
+    inline, want = Prepared(tokenizers_for(name)[0], chat_of("q", content), apart).stored
+    assert inline == want
+
+
+@pytest.mark.parametrize("name", ["gptoss", "llama3_1"])
+@pytest.mark.parametrize("result", [{"high": "6:10", "low": 1}, [{"a": None}, 2], [1, 2], {}, "{}"])
+def test_a_result_is_encoded_as_often_as_in_transformers(name, result):
+    call = {"type": "function", "function": {"name": "tide", "arguments": {"at": 1}}}
+    messages = [
+        *chat_of("q"),
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "content": result},
+        {"role": "assistant", "content": "a"},
+    ]
+    tokenizer, reference = tokenizers_for(name)
+    today = date.fromisoformat(DATE).strftime
+    want = reference.apply_chat_template(messages, strftime_now=today)["input_ids"]
+    assert Prepared(tokenizer, messages).ids == [want]
+
+
+@pytest.mark.parametrize(
+    ("results", "order"), [([{}, {}], "fg"), ([{"name": "g"}, {"name": "f"}], "gf")]
+)
+def test_a_result_without_an_id_answers_its_own_call(results, order):
+    messages = [
+        *chat_of("q"),
+        {"role": "assistant", "tool_calls": [{"name": "f"}, {"name": "g"}]},
+        *({"role": "tool", "content": "r", **fields} for fields in results),
+        {"role": "assistant", "content": "a"},
+    ]
+    text = Prepared(tokenizers_for("gemma4_v10")[0], messages).shown[-1]
+    assert re.findall(r"response:(\w)", text) == [*order]
+
+
+def test_a_call_follows_the_empty_thought_of_its_prompt():
+    call = {"role": "assistant", "content": "", "tool_calls": [{"name": "f"}]}
+    later = [{"role": "tool", "content": "r"}, {"role": "assistant", "content": "a"}]
+    first, _ = Prepared(tokenizers_for("gemma4_v10")[0], [*chat_of("q"), call, *later]).shown
+    prompt = theirs("gemma4_v10", chat_of("q"), add_generation_prompt=True)
+    assert first == f"{prompt}⟦<|tool_call>call:f{{}}<tool_call|><|tool_response>⟧"
+
+
+def test_results_within_a_reply_are_refused():
+    results = [{"name": "f", "response": {"high": 6}}]
+    reply = {"role": "assistant", "tool_calls": [{"name": "f"}], "tool_responses": results}
+    with pytest.raises(InputError, match="'tool_responses' would be trained"):
+        Prepared(tokenizers_for("gemma4_v10")[0], [*chat_of("q"), reply])
 
 
 def test_a_second_call_that_the_template_drops_is_refused():
@@ -176,7 +280,10 @@ def test_a_reply_may_start_with_empty_reasoning(name):
     empty = "<think>\n\n</think>\n\n"
     messages = chat_of("asked1x", f"{empty}reply2x", "asked3x", f"{empty}reply4x")
     prepared = check(name, messages, compares_prompts=False)
-    assert re.sub("[⟦⟧]", "", prepared.shown[-1]).startswith(theirs(name, messages))
+    if name.startswith(("gptoss", "gemma4", "mistral_large")):  # They have other tokens for it.
+        assert prepared.shown == check(name, chat_of(*WORD.findall(str(messages)))).shown
+    else:
+        assert re.sub("[⟦⟧]", "", prepared.shown[-1]).startswith(theirs(name, messages))
 
 
 @pytest.mark.parametrize("name", ["gptoss", "qwen3_coder"])

@@ -1,17 +1,19 @@
 """Tokenizers beside transformers' own: for long texts, beside other models, and as they were."""
 
+import base64
 import json
 import random
 
 import pytest
 import tokenizers
 from chats import chat_of
+from huggingface_hub.utils import filter_repo_objects
 from in_process import CHATML, DATE, Prepared, tokenizer_files
 from support import ROOT
 from tokenizers import decoders, normalizers, pre_tokenizers, processors
 from transformers import AutoTokenizer
 from turnout import InputError
-from turnout._helper import _Requests, encoding, rules_v1
+from turnout._helper import _Requests, encoding, hub, rules_v1
 from turnout._helper.tokenizer import ModelTokenizer
 
 LICENSE = (ROOT / "LICENSE").read_text()
@@ -136,6 +138,71 @@ def test_a_tokenizer_gives_its_ids_beside_another_model(tmp_path, kind, source, 
 def test_added_tokens_json_is_read():
     files = tokenizer_files() | {"added_tokens.json": '{"<new>": 262}'}
     assert ModelTokenizer(files, "qwen3_moe", DATE).encode_prompt("<new>", False) == [256, 262]
+
+
+def tiktoken_files(code):
+    pieces = [*(bytes([i]) for i in range(256)), b"ab", b"aB", "a日".encode()[:2]]
+    added = {259: "[BOS]", 260: "[EOS]", 262: "<|im_end|>", 263: "<think>"}
+    config = {
+        "added_tokens_decoder": {
+            i: {"content": text, "special": i < 263} for i, text in added.items()
+        },
+        "auto_map": {"AutoTokenizer": ["tokenization_own.Own", None]},
+        "tokenizer_class": "Own",
+        "bos_token": "[BOS]",
+        "eos_token": "[EOS]",
+    }
+    lines = (f"{base64.b64encode(piece).decode()} {i}\n" for i, piece in enumerate(pieces))
+    return {
+        "tiktoken.model": "".join(lines),
+        "tokenizer_config.json": json.dumps(config),
+        "tokenization_own.py": code,
+    }
+
+
+def test_a_tiktoken_vocabulary_is_split_by_the_pattern_in_its_code():
+    pattern = r"""'|'.join([r'\p{Han}+', r'\p{Lu}*[\p{Ll}\p{Lo}&&[^\p{Han}]]*'])"""
+    files = tiktoken_files(f"raise SystemExit\nclass Own:\n    pat_str = {pattern}")
+    tokenizer = ModelTokenizer(files, "deepseek_v3", DATE)
+    ids = tokenizer.encode_prompt("abaBa日<|im_end|><think>", False)
+    assert ids == [256, *"aBa日".encode(), 262, 263]
+    assert tokenizer.closing == [260]
+    assert tokenizer.decode([261, 514]) == "<|reserved_token_261|><|reserved_token_514|>"
+
+
+@pytest.mark.parametrize(
+    ("code", "changes", "words"),
+    [
+        ("pat_str = pattern()", {}, "spells out its pat_str"),
+        ("(", {}, "spells out its pat_str"),
+        ("pat_str = '('", {}, "cannot be converted"),
+        ("pat_str = '.'", {"tiktoken.model": "version https://git-lfs"}, "cannot be converted"),
+        ("pat_str = '.'", {"tiktoken.model": "YQ== 1"}, "the ids have gaps"),
+    ],
+)
+def test_a_tiktoken_vocabulary_is_never_guessed_at(code, changes, words):
+    with pytest.raises(InputError, match=words):
+        ModelTokenizer(tiktoken_files(code) | changes, "deepseek_v3", DATE)
+
+
+def test_a_processors_files_are_fetched_but_no_second_copy_of_the_weights(monkeypatch):
+    wanted = [
+        *("config.json", "model.safetensors.index.json", "tiktoken.model", "chat_template.json"),
+        *("preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json"),
+        *("tokenization_kimi.py", "tool_declaration_ts.py", "additional_chat_templates/a.jinja"),
+    ]
+    others = [
+        *("original/config.json", "original/model.safetensors", "metal/model.bin"),
+        *("inference/model.py", "onnx/preprocessor_config.json"),
+    ]
+
+    def download(_, allow_patterns, ignore_patterns, **__):
+        patterns = {"allow_patterns": allow_patterns, "ignore_patterns": ignore_patterns}
+        assert list(filter_repo_objects(wanted + others, **patterns)) == wanted
+        return "folder"
+
+    monkeypatch.setattr(hub, "snapshot_download", download)
+    assert hub.fetch("someone/model", "weights").name == "folder"
 
 
 def test_a_tokenizers_own_code_is_never_run(tmp_path):

@@ -72,8 +72,11 @@ class _Requests:
         return self.tokenizer.decode(ids)
 
     def end_tokens(self, as_chat: bool) -> list[int]:
-        turn = self.tokenizer.ids_of(self.tokenizer.dialect().end_of_turn) if as_chat else []
-        return self.tokenizer.end_tokens + turn
+        tokenizer = self.tokenizer
+        if not as_chat:
+            return tokenizer.end_tokens
+        ends = dict.fromkeys((tokenizer.dialect().end_of_turn, tokenizer.dialect().end_of_call))
+        return tokenizer.end_tokens + [token for end in ends for token in tokenizer.ids_of(end)]
 
 
 def _path(letters: list[int]) -> Path:

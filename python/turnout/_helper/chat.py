@@ -15,7 +15,14 @@ from turnout._core import InputError
 from turnout._helper.dialect import Dialect
 from turnout._helper.limits import LONGEST_RECORD
 from turnout._helper.records import Chat
-from turnout._helper.tagged_chat import THINK_TAGS, TaggedChat, Tagging, with_known_roles
+from turnout._helper.tagged_chat import (
+    THINK_TAGS,
+    TaggedChat,
+    Tagging,
+    with_call_ids,
+    with_known_roles,
+    with_reasoning_apart,
+)
 from turnout._helper.tags import PLACE, TAG_LENGTH, Kind, kind_of, untagged
 from turnout._helper.template import RefusedByTemplate, Span, bounded
 
@@ -72,6 +79,7 @@ def samples_of(chat: Chat, dialect: Dialect) -> list[list[str]]:
             "the chat template writes nothing after a reply, so the model could not learn to stop; "
             "give one that writes eos_token there as chat_template"
         )
+    chat = with_call_ids(with_reasoning_apart(chat, dialect), dialect)
     size = sum(len(message.content) + len(message.reasoning) for message in chat.messages)
     with bounded(len(chat.messages), size):
         for tagging in (Tagging.AT_EDGES, Tagging.IN_MIDDLE):
@@ -134,14 +142,14 @@ class _Search:
         return _Sample(text, marked) if untagged(text) == plain else None
 
     def _new_sample(self, index: int, reply: _Reply) -> _Sample:
-        plain = self._template.render(self._plain.ending_in(index), self._plain.variables)
+        plain, _ = self._plain.written_to(index)
         if untagged(reply.whole) != THINK_TAGS.restore(plain):
             raise _Disturbed
         return _Sample(reply.text, reply.marked if reply.text.startswith(reply.whole) else [])
 
     def _alone(self, index: int) -> _Reply:
         tagged, message = self._tagged, self._messages[index]
-        whole, marked = self._template.render_marked(tagged.ending_in(index), tagged.variables)
+        whole, marked = tagged.written_to(index)
         if THINK_TAGS.are_in(whole):
             marked = [(_restored(whole, start), _restored(whole, end)) for start, end in marked]
             whole = THINK_TAGS.restore(whole)
@@ -156,6 +164,8 @@ class _Search:
         )
         if index and whole.startswith(prompt):
             text, start = whole, len(prompt)
+        elif (header := self._before_prefill(prompt, index)) and whole.startswith(header):
+            text, start = prompt + whole[len(header) :], len(prompt)
         elif kind_of(first_tag) is Kind.REASONING and prompt.rstrip().endswith("<think>"):
             text, start = prompt + whole[self._text_start(whole, first, first_tag) :], len(prompt)
         elif index or kind_of(first_tag) is Kind.CONTENT:
@@ -176,6 +186,12 @@ class _Search:
                 "reply; give another as chat_template"
             )
         return _Reply(prompt, whole, text, start, first_tag, end, marked)
+
+    def _before_prefill(self, prompt: str, index: int) -> str:
+        """The prompt up to the empty reasoning that it ends in, if it ends in any."""
+        prefill = self._dialect.prefill
+        is_prefilled = prefill and prompt.endswith(prefill) and not self._messages[index].reasoning
+        return prompt.removesuffix(prefill) if is_prefilled else ""
 
     def _text_start(self, text: str, place: int, first_tag: str) -> int:
         lead = self._tagged.leads.get(first_tag, "")
@@ -236,6 +252,8 @@ class _Search:
         text = sample.text
         if text.startswith(reply.text[: reply.end]):
             return reply.start, reply.end
+        if self._messages[index].calls and self._before_prefill(reply.prompt, index):
+            return None  # A call is rarely last, so none would be trained after its real prompt.
         place = text.find(reply.first_tag)
         is_in_place = text.startswith(reply.text[: reply.start])
         if place < 0 or (self._messages[index].reasoning and not is_in_place):

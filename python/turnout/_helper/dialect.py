@@ -17,6 +17,7 @@ THINKING = {"enable_thinking": True, "thinking": True}
 
 _SYSTEM, _ASKED, _REPLY, _AGAIN, _NAME, _VALUE, _THOUGHT = (tag(Kind.CONTENT, i) for i in range(7))
 _ABOUT_REASONING = re.compile("think|thought|reason", re.IGNORECASE)
+EMPTY_THOUGHT = "<think></think>"
 _CALL_ID = "call12345"  # Mistral's templates insist on nine characters.
 
 
@@ -56,6 +57,7 @@ class Dialect:
             self._start.insert(0, _said("system", _SYSTEM))
         self.takes_flat_tools = _NAME in self._try(self._start, tools=[self._tool()["function"]])
         self.calls = self._call_form()
+        self._find_results()
         self._find_reasoning()
         self._find_ends()
 
@@ -96,6 +98,19 @@ class Dialect:
                 return CallForm(is_nested, no_content, False, False)
         return CallForm()
 
+    def _after_result(self, content: Any) -> str:
+        result = _said("tool", content, tool_call_id=_CALL_ID)
+        return self._after_start(self._fitting_call(), result, _said("assistant", _REPLY))
+
+    def _find_results(self) -> None:
+        """Finds how the template ties a tool's result to its call, and how it takes JSON."""
+        called, data = self._after_start(self._fitting_call()), {"key": _AGAIN}
+        as_text, as_object = self._after_result(json.dumps(data)), self._after_result(data)
+        self.writes_ids = _CALL_ID in called + as_text
+        self.names_calls_by_id = _CALL_ID in called and _NAME not in called
+        # Such a template would encode the JSON of a result a second time.
+        self.encodes_results = json.dumps(data) in as_object and json.dumps(data) not in as_text
+
     def _find_reasoning(self) -> None:
         """Finds how the template takes reasoning, and how it is asked for."""
         self.thinking: dict[str, Any] = dict(THINKING)
@@ -121,6 +136,22 @@ class Dialect:
         # A model with a notation of its own for reasoning is not to be taught another.
         source = self.template.source
         self.takes_think_tags = "think>" in source or not re.search("think|thought", source)
+
+        reasoned = reply | {self.reasoning_key: _THOUGHT} if self.reasoning_key else inline
+        written = self._after_start(reasoned, **self.thinking)
+        # Kimi's templates take even the last reply for history, and empty its reasoning.
+        self.empties_reasoning = EMPTY_THOUGHT + reasoned["content"] in written
+        self.notation = self._notation(written)
+
+    def _notation(self, written: str) -> tuple[str, str] | None:
+        """What the model writes before and after its reasoning, if that is not <think>."""
+        prompt = self._try(self._start, True, **self.thinking)
+        found = re.match(f"(.+){_THOUGHT}(.+){_REPLY}", written[len(prompt) :], re.DOTALL)
+        if not found or not written.startswith(prompt) or "think>" in found[0]:
+            return None
+        opener, closer = found[1].strip(), found[2].strip()
+        is_framed = all(map(self.tokens.pattern.match, (opener, closer)))
+        return (opener, closer) if is_framed else None
 
     def _fitting_call(self) -> dict[str, Any]:
         given = {"key": _VALUE}
@@ -152,20 +183,27 @@ class Dialect:
         own = [token for token in shared if token not in opening]
         ends = [token for token in shared if token == self.tokens.end_of_text] or own[-1:] or last
         self.end_of_turn: str = ends[0] if ends else ""
-        # gpt-oss ends the last reply with one token, and the earlier ones with another.
+        # OLMo 3 ends the last reply with one token, and the earlier ones with another.
         self.earlier_end: str = earlier[0] if last and earlier and not shared else self.end_of_turn
+        # So does gpt-oss, but its other token also ends reasoning, so generation goes on after it.
+        if self.notation and self.earlier_end in find(self.notation[1]):
+            self.earlier_end = self.end_of_turn
 
-        call = self._fitting_call()
-        result = _said("tool", _AGAIN, tool_call_id=_CALL_ID)
-        called = self._after_start(call).partition(_VALUE)[2]
-        used = self._after_start(call, result, reply).partition(_VALUE)[2]
+        called = self._after_start(self._fitting_call()).partition(_VALUE)[2]
+        used = self._after_result(_AGAIN).partition(_VALUE)[2]
         # GLM's models end a turn by opening the next one: the user's, or after a call the tool's.
         self.borrowed = ("", "")
         if not last:
             self.borrowed = self._opener(closing, between), self._opener(called, used)
             self.end_of_turn = self.earlier_end = self.borrowed[0].strip()
+        self.end_of_call = self._end_of_call(called)
         self.closing = closing
         self.has_end = bool(closing or self.end_of_turn)
+
+        # With reasoning off, Gemma 4's prompt ends in an empty thought that no finished reply has.
+        header = answered.partition(_REPLY)[0]
+        rest = prompt[len(header) :] if prompt.startswith(header) else ""
+        self.prefill = rest if len(find(rest)) > 1 and _ABOUT_REASONING.search(rest) else ""
 
         frames = find(answered) + find(prompt) + earlier
         around_result = find(called)[-1:] + find(used[len(commonprefix([called, used])) :])
@@ -173,6 +211,14 @@ class Dialect:
         markers = {token for token in frames if not _ABOUT_REASONING.search(token)}
         markers |= self.tokens.named | set(find("".join([self.end_of_turn, *self.borrowed])))
         self.markers = StandIns(sorted(markers), 0)
+
+    def _end_of_call(self, called: str) -> str:
+        """The token with which a model waits for a tool's result."""
+        if any(self.borrowed):
+            return self.borrowed[1].strip() or self.end_of_turn
+        tokens = self.tokens.pattern.findall(called)
+        is_own = tokens and self.end_of_turn not in tokens and tokens[-1] in self.tokens.special
+        return str(tokens[-1]) if is_own else self.end_of_turn
 
     def _opener(self, closing: str, continued: str) -> str:
         rest = continued[len(commonprefix([closing, continued])) :]

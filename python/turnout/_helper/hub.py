@@ -19,10 +19,11 @@ _TOKENIZER = [
     "chat_template.*",
     "additional_chat_templates/*.jinja",
     "generation_config.json",
-    "configuration_*.py",
-    "modeling_*.py",
-    "tokenization_*.py",
+    "*processor_config.json",
+    "*.py",  # A model's own code imports its other files.
 ]
+# A pattern's * matches folders too, where some models keep scripts or another copy of themselves.
+_IN_FOLDERS = ["*/*.py", "*/*.json"]
 _PARTS = {
     "config": _CONFIG,
     "tokenizer": _TOKENIZER,
@@ -32,14 +33,14 @@ _PARTS = {
 
 def fetch(name: str, part: str) -> Path:
     """Takes no shard: the engine reads the index, and asks for those that it lists."""
-    return _download(name, _PARTS[part])
+    return _download(name, _PARTS[part], _IN_FOLDERS)
 
 
 def fetch_files(name: str, files: list[str]) -> Path:
-    return _download(name, [glob.escape(file) for file in files])
+    return _download(name, [glob.escape(file) for file in files], [])
 
 
-def _download(name: str, patterns: list[str]) -> Path:
+def _download(name: str, patterns: list[str], ignored: list[str]) -> Path:
     repository, _, revision = name.partition("@")
     if not sys.stderr.isatty():
         utils.disable_progress_bars()
@@ -49,6 +50,7 @@ def _download(name: str, patterns: list[str]) -> Path:
                 repository,
                 revision=revision or None,
                 allow_patterns=patterns,
+                ignore_patterns=ignored,
                 # Without this, a commit is looked up on the hub even in offline mode.
                 local_files_only=constants.HF_HUB_OFFLINE,
             )

@@ -18,12 +18,17 @@ _Shape = tuple[tuple[str, bool], ...]  # Each message's role, and whether it is 
 
 class _Layout(NamedTuple):
     pieces: list[list[str]]  # A sample's, each cut where a message's text goes.
-    borrowed: str  # What follows the template's own text.
+    written: list[str]  # The template's own text, cut likewise. It may lack a token of the sample.
 
 
 def _is_ordinary(message: Message) -> bool:
     is_text = not (message.calls or message.reasoning or message.others)
     return is_text and bool(message.content[:1].strip()) and "think>" not in message.content
+
+
+def _filled(pieces: list[list[str]], texts: list[str]) -> list[str]:
+    each = iter(texts)
+    return [first + "".join(next(each) + cut for cut in rest) for first, *rest in pieces]
 
 
 class Layouts:
@@ -34,10 +39,12 @@ class Layouts:
         self._layouts: dict[_Shape, _Layout | None] = {}
 
     def samples_of(self, chat: Chat) -> list[list[str]]:
+        notation = self._dialect.notation
         is_ordinary = (
             len(chat.messages) <= _MOST_MESSAGES
             and not (chat.tools or chat.documents or chat.variables)
             and all(map(_is_ordinary, chat.messages))
+            and not (notation and any(notation[0] in each.content for each in chat.messages))
         )
         pieces = self._fitted(chat.messages) if is_ordinary else None
         return [pieces] if pieces else samples_of(chat, self._dialect)
@@ -54,15 +61,12 @@ class Layouts:
         ]
         try:
             with bounded(len(texts), sum(map(len, texts))):
-                written = self._dialect.template.render(given, {}) + layout.borrowed
+                written = self._dialect.template.render(given, {})
         except RefusedByTemplate:
             return None
-        for each in (iter(texts), map(str.rstrip, texts)):
-            pieces = [
-                first + "".join(next(each) + cut for cut in rest) for first, *rest in layout.pieces
-            ]
-            if "".join(pieces) == written:
-                return pieces
+        for each in (texts, [text.rstrip() for text in texts]):
+            if _filled([layout.written], each) == [written]:
+                return _filled(layout.pieces, each)
         return None
 
     def _layout_of(self, shape: _Shape) -> _Layout | None:
@@ -72,12 +76,15 @@ class Layouts:
         ]
         try:
             samples = samples_of(Chat(messages), self._dialect)
+            with bounded(len(messages)):
+                given = [{"role": each.role, "content": each.content} for each in messages]
+                written = self._dialect.template.render(given, {})
         except OverLimit:
             raise
         except InputError:
             return None  # The chat itself gives the better message.
         any_blank = any_of(blanks)
-        if len(samples) > 1 or any_blank.findall("".join(samples[0])) != blanks:
+        texts = "".join(samples[0]), written
+        if len(samples) > 1 or any(any_blank.findall(text) != blanks for text in texts):
             return None
-        borrowed = self._dialect.borrowed[0] if shape[-1][1] else ""
-        return _Layout([any_blank.split(piece) for piece in samples[0]], borrowed)
+        return _Layout([any_blank.split(piece) for piece in samples[0]], any_blank.split(written))

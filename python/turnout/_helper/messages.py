@@ -28,6 +28,7 @@ class Message:
     frame: tuple[str, str] | None = None  # What was around the reasoning, if it was in the content.
     calls: list[dict[str, Any]] = field(default_factory=list)
     others: dict[str, Any] = field(default_factory=dict)  # A template may read these too.
+    is_data: bool = False  # The content is the JSON of a result that was not given as text.
     is_marked: bool = False  # It asks to be trained in so many words.
 
     @property
@@ -171,10 +172,11 @@ def read_message(value: Any, name: str) -> Message:
     if key is None and not fields.keys() & {"tool_calls", "function_call", *REASONING_KEYS}:
         raise InputError(f"{name} has no content")
     value = fields.pop(key) if key else None
-    if role in ("tool", "ipython") and _is_data(value):
+    is_data = role in ("tool", "ipython") and _is_data(value)
+    if is_data:
         value = json.dumps(value, ensure_ascii=False, default=str)
     content, thought, marks = _parts(value, f"the content of {name}")
-    message = Message(role, content, others=fields)
+    message = Message(role, content, others=fields, is_data=is_data)
     if not fields and not marks and not thought and "</think>" not in content:
         message.is_trained = role == "assistant" and bool(content.strip())
         return message

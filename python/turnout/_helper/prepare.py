@@ -20,6 +20,10 @@ _BATCH_CHARACTERS = 1 << 18
 _SECONDS_BETWEEN_MESSAGES = 10
 _MOST_NAMED = 5
 _LEADS_ON = tuple("=>([{")  # A prompt that ends in one of these is meant to be continued directly.
+# Kimi K2.5's template takes them from its tokenizer's code, which is never run.
+_TOOLS_AS_JSON = (
+    "the tools of {} records are written as JSON, where the model's own tokenizer writes TypeScript"
+)
 
 
 class _Record(NamedTuple):
@@ -35,7 +39,7 @@ class _Preparation:
         self._tokenizer, self._reader, self._writer = tokenizer, reader, writer
         self.records = 0
         self.has_chats: bool | None = None
-        self.end_of_turn = ""
+        self.end_of_turn = self.end_of_call = ""
         self._layouts: dict[Dialect, Layouts] = {}
         self._counts: dict[str, tuple[int, list[str]]] = {}  # How many, and the first.
 
@@ -79,16 +83,20 @@ class _Preparation:
             if any(m.role == "user" and not m.content.strip() for m in content.messages):
                 self._count(place, "a prompt is empty in {} records")
             is_templated = not content.is_pair or self._tokenizer.has_template
-            samples = self._templated(content) if is_templated else [_joined(content)]
+            samples = self._templated(place, content) if is_templated else [_joined(content)]
             record = _Record(place, samples, is_templated)
         for sample in record.samples:
             _require_text(sample.text)
         return record
 
-    def _templated(self, chat: Chat) -> list[Text]:
+    def _templated(self, place: str, chat: Chat) -> list[Text]:
         dialect = self._tokenizer.dialect(bool(chat.tools))
         self._reader.unused |= require_read(chat, dialect.template.reads)
         self.end_of_turn = self.end_of_turn or dialect.end_of_turn
+        if dialect.end_of_call != dialect.end_of_turn and any(m.calls for m in chat.messages):
+            self.end_of_call = self.end_of_call or dialect.end_of_call
+        if chat.tools and dialect.template.reads("tools_ts_str"):
+            self._count(place, _TOOLS_AS_JSON)
         if dialect not in self._layouts:
             self._layouts[dialect] = Layouts(dialect)
         samples = self._layouts[dialect].samples_of(chat)
@@ -184,6 +192,6 @@ def prepare(
         for key, names in (("unused", reader.unused), ("appended", reader.appended)):
             if names:
                 note[key] = ", ".join(ascii(name[:40]) for name in sorted(names)[:20])
-        for token in tokenizer.ids_of(preparation.end_of_turn):
-            note["end_of_turn"] = token
+        ends = {"end_of_turn": preparation.end_of_turn, "end_of_call": preparation.end_of_call}
+        note |= {key: token for key, end in ends.items() for token in tokenizer.ids_of(end)}
         writer.finish(bool(preparation.has_chats), note)

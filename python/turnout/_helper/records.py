@@ -191,6 +191,11 @@ def require_read(chat: Chat, reads: Callable[[str], bool]) -> set[str]:
                 )
             unread.add(name)
     for number, message in enumerate(chat.messages, 1):
+        if message.is_trained and message.others.get("tool_responses") not in _EMPTY:
+            raise InputError(
+                f"message {number} is a reply, so its 'tool_responses' would be trained; give each "
+                "result a message of its own, with the role tool"
+            )
         for name, value in message.others.items():
             if value not in _EMPTY and not reads(name):
                 if name in _NEVER_DROPPED or name in _ONLY_IN_MESSAGES:

@@ -2,14 +2,17 @@
 
 import dataclasses
 import enum
+import itertools
 import json
+import re
 from typing import Any
 
 from turnout._core import InputError
-from turnout._helper.dialect import THINKING, Dialect
+from turnout._helper.dialect import EMPTY_THOUGHT, THINKING, Dialect
 from turnout._helper.messages import Message, excerpt, parsed
 from turnout._helper.records import Chat
 from turnout._helper.tags import Kind, StandIns, tag
+from turnout._helper.template import Span
 
 # Templates cut a reply at these, which is right only once it is history.
 THINK_TAGS = StandIns(["<think>", "</think>"], 1)
@@ -40,6 +43,69 @@ def with_known_roles(chat: Chat, dialect: Dialect) -> tuple[Chat, int]:
     ), 1
 
 
+def with_reasoning_apart(chat: Chat, dialect: Dialect) -> Chat:
+    """A reply may hold its reasoning as the model wrote it, between the model's own tokens. An
+    empty <think> is another model's, which this one is not to learn."""
+    if not dialect.notation:
+        return chat
+    opener, closer = map(re.escape, dialect.notation)
+
+    def apart(message: Message) -> Message:
+        if message.role != "assistant" or message.reasoning:
+            return message
+        if _is_empty_thought(message):
+            content = message.content.partition("</think>")[2].lstrip("\n")
+            return dataclasses.replace(message, content=content)
+        if not (found := re.match(rf"\s*{opener}(.*?){closer}", message.content, re.DOTALL)):
+            return message
+        content = message.content[found.end() :]
+        return dataclasses.replace(message, reasoning=found[1].strip(), content=content)
+
+    messages = list(map(apart, chat.messages))
+    for number, message in enumerate(messages, 1):
+        if message.is_trained and not (message.whole_text.strip() or message.calls):
+            raise InputError(f"message {number} has only empty reasoning; remove it")
+    return dataclasses.replace(chat, messages=messages)
+
+
+def with_call_ids(chat: Chat, dialect: Dialect) -> Chat:
+    """Templates find a result's call by its id, and take all missing ids for the same. A model that
+    writes ids of its own choosing is not taught made-up ones."""
+    if dialect.writes_ids and not dialect.names_calls_by_id:
+        return chat
+    numbers = itertools.count()
+    waiting: list[tuple[dict[str, Any], Any]] = []  # Each call as it was given, and its id.
+
+    def id_of(call: dict[str, Any]) -> Any:
+        given, start = call.get("id"), f"functions.{call['function']['name']}:"
+        # Kimi's parsers read the function's name from the id.
+        is_usable = str(given).startswith(start) if dialect.names_calls_by_id else given is not None
+        number = next(numbers)
+        return given if is_usable else f"{start}{number}"
+
+    def rank(call: dict[str, Any], result: dict[str, Any]) -> tuple[bool, bool]:
+        has_id = "tool_call_id" in result and call.get("id") == result["tool_call_id"]
+        return has_id, call["function"]["name"] == result.get("name")
+
+    def linked(message: Message) -> Message:
+        if message.calls:
+            waiting[:] = [(call, id_of(call)) for call in message.calls]
+            return dataclasses.replace(message, calls=[call | {"id": key} for call, key in waiting])
+        if message.role != "tool" or not waiting:
+            return message
+        best = max(range(len(waiting)), key=lambda i: rank(waiting[i][0], message.others))
+        call, key = waiting[best]
+        if call.get("id") is not None and message.others.get("tool_call_id") not in (
+            None,
+            call["id"],
+        ):
+            return message  # It answers an earlier call.
+        del waiting[best]
+        return dataclasses.replace(message, others=message.others | {"tool_call_id": key})
+
+    return dataclasses.replace(chat, messages=list(map(linked, chat.messages)))
+
+
 class TaggedChat:
     def __init__(self, chat: Chat, dialect: Dialect, tagging: Tagging) -> None:
         self._chat, self._dialect, self._tagging = chat, dialect, tagging
@@ -50,7 +116,18 @@ class TaggedChat:
         self.history = [self._message(i, False) for i in range(len(chat.messages))]
         self.variables = self._variables()
 
-    def ending_in(self, reply: int) -> list[dict[str, Any]]:
+    def written_to(self, reply: int) -> tuple[str, list[Span]]:
+        """The chat with that reply as its last message, and what the template marks in it."""
+        message, dialect = self._chat.messages[reply], self._dialect
+        text, marked = dialect.template.render_marked(self._ending_in(reply), self.variables)
+        if dialect.empties_reasoning and message.reasoning and not message.calls:
+            before, empty, after = text.rpartition(EMPTY_THOUGHT)
+            if empty and "</think>" not in after:  # A variable may have asked to keep it.
+                reasoning = self._tagged(message.reasoning, Kind.REASONING, reply, [])
+                return f"{before}<think>{reasoning}</think>{after}", []
+        return text, marked
+
+    def _ending_in(self, reply: int) -> list[dict[str, Any]]:
         message = self._chat.messages[reply]
         is_as_history = not message.reasoning and "think>" not in message.content
         return [
@@ -74,6 +151,17 @@ class TaggedChat:
         self.leads[first] = text[:start]
         return f"{text[:start]}{first}{text[start:end]}{last}{text[end:]}"
 
+    def _tagged_data(self, value: Any, owner: int, tags: list[str]) -> Any:
+        """The tag goes on the first key or text. A list of numbers has no place for one."""
+        if isinstance(value, str):
+            return self._tagged(value, Kind.CONTENT, owner, tags)
+        if isinstance(value, dict) and value:
+            (key, item), *rest = value.items()
+            return dict([(self._tagged(key, Kind.CONTENT, owner, tags), item), *rest])
+        if isinstance(value, list) and value:
+            return [self._tagged_data(value[0], owner, tags), *value[1:]]
+        return value
+
     def _named(self, function: dict[str, Any], mark: str, tags: list[str]) -> dict[str, Any]:
         if self._tagging is Tagging.NONE or not isinstance(function.get("name"), str):
             return function
@@ -86,7 +174,10 @@ class TaggedChat:
         reasoning = message.reasoning and self._tagged(
             message.reasoning, Kind.REASONING, index, tags
         )
-        content = self._tagged(message.content, Kind.CONTENT, index, tags)
+        if message.is_data and self._dialect.encodes_results:
+            content = self._tagged_data(self._hide(json.loads(message.content)), index, tags)
+        else:
+            content = self._tagged(message.content, Kind.CONTENT, index, tags)
         fields: dict[str, Any] = {"role": message.role, "content": content}
         if message.others:
             fields = self._hide(message.others) | fields
@@ -107,6 +198,8 @@ class TaggedChat:
         dialect = self._dialect
         if dialect.reasoning_key:
             return {dialect.reasoning_key: reasoning}
+        if dialect.empties_reasoning:
+            return {}
         if dialect.takes_reasoning_part:
             part = {"type": "thinking", "thinking": reasoning}
             return {"content": [part, {"type": "text", "text": content}]}
@@ -131,7 +224,10 @@ class TaggedChat:
         elif not isinstance(arguments, str) and not form.takes_object:
             arguments = json.dumps(arguments, ensure_ascii=False, default=str)
         call = self._hide(call | {"function": call["function"] | {"arguments": arguments}})
-        function = self._named(call["function"], tag(Kind.CALL, index, number), self.tags[index])
+        mark = tag(Kind.CALL, index, number)
+        function = self._named(call["function"], mark, self.tags[index])
+        if self._dialect.names_calls_by_id and self._tagging is not Tagging.NONE:
+            call["id"] += mark
         if form.is_nested:
             return {**call, "function": function}
         return {key: call[key] for key in call if key not in ("type", "function")} | function

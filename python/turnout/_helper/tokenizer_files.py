@@ -8,6 +8,7 @@ from typing import Any
 from transformers import AutoTokenizer
 
 from turnout._core import InputError
+from turnout._helper.tiktoken_files import VOCABULARY, converted
 
 _CONFIG = "tokenizer_config.json"
 
@@ -23,6 +24,8 @@ def object_in(files: dict[str, str], name: str) -> dict[str, Any]:
 
 def load(files: dict[str, str], model_type: str) -> Any:
     """transformers chooses the tokenizer's class by the model's type too."""
+    if VOCABULARY in files and "tokenizer.json" not in files:
+        files = converted(files, object_in(files, _CONFIG))
     config = {"config.json": json.dumps({"model_type": model_type})} if model_type else {}
     with tempfile.TemporaryDirectory(prefix="turnout-tokenizer-") as folder:
         for name, content in (files | config).items():
