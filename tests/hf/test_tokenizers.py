@@ -71,8 +71,28 @@ def test_a_long_text_is_tokenised_in_windows_to_the_same_ids(monkeypatch, kind):
     assert [Prepared(tokenizer, *each).stored for each in records] == whole
 
 
+def test_a_unigram_word_that_crosses_windows_is_split_as_a_whole(monkeypatch):
+    # In an odd run, the spare "a" costs less at the word's start than at its end.
+    pieces = [
+        ("baaa", -2.0),
+        ("ad", -5.0),
+        ("a", -9.0),
+        *((p, -1.0) for p in ("baa", "aa", *"bcd")),
+    ]
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.Unigram(pieces))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    monkeypatch.setattr(encoding, "WINDOW", 4096)
+    for length in range(3000, 3004):
+        for lead in (1000, 1001):
+            text = "c" * lead + " c" * 500 + " b" + "a" * length + "d" + " c" * 3000
+            [ids] = encoding.encode_all(tokenizer, [(text, None)])
+            assert ids.tolist() == tokenizer.encode(text).ids
+
+
 def test_the_tokenizer_is_never_given_more_than_a_window(monkeypatch):
     class Watched:
+        model = None
+
         def encode_batch(self, texts):
             return list(map(self.encode, texts))
 

@@ -51,6 +51,16 @@ def _between(encoding: Any, shift: int, start: int, end: int) -> tuple[int, list
     return first, [(ids[i], *(each + shift for each in place(i))) for i in range(first, last)]
 
 
+def _is_settled(tokenizer: Any, encoding: Any, first: int, count: int) -> bool:
+    """Whether text past these tokens cannot change those before them.
+
+    Unigram takes the best split of a whole word, so a word's end can change its start.
+    """
+    if type(tokenizer.model).__name__ != "Unigram" or count == 0:
+        return True
+    return bool(encoding.token_to_word(first) != encoding.token_to_word(first + count - 1))
+
+
 def _encode_long(tokenizer: Any, text: str, spans: list[Span] | None) -> "array[int]":
     """Windows overlap, and are joined where both have the same tokens, far from either's edge."""
     tokens = array("I")
@@ -69,7 +79,8 @@ def _encode_long(tokenizer: Any, text: str, spans: list[Span] | None) -> "array[
         following = tokenizer.encode(text[restart : restart + WINDOW])
         last, ours = _between(window, start, end - 2 * quarter, end - quarter)
         first, theirs = _between(following, restart, end - 2 * quarter, end - quarter)
-        if ours and ours == theirs:
+        is_settled = size >= LONGEST_WINDOW or _is_settled(tokenizer, window, last, len(ours))
+        if ours and ours == theirs and is_settled:
             take(last)
             window, start, size, taken = following, restart, WINDOW, first
         elif size < LONGEST_WINDOW:
