@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "core/log.h"
+#include "ops/activation.h"
 #include "ops/context.h"
 #include "ops/routing_options.h"
 
@@ -22,6 +23,16 @@ struct KernelUse {
   Index lora_rank = 0;
   RoutingOptions router{};
   Index vocabulary = 49155;
+
+  // What only some families have. `heads` is 0 in a model with no attention.
+  Activation activation{};
+  bool has_expert_biases = false, has_sinks = false, has_pointwise = false;
+  float logit_soft_cap = 0;
+  Index convolution_taps = 0;
+  struct {
+    Index heads = 0, key_heads = 0, key_dim = 0, value_dim = 0;
+    bool has_delta_rule = false;
+  } recurrence{};
 };
 
 /// Runs each kernel that such a run uses on small inputs, on a GPU and on the CPU, and compares

@@ -17,6 +17,7 @@ Activation::Function function_named(std::string_view name) {
   if (name == "silu") return silu;
   if (name == "gelu") return gelu;
   if (name == "gelu_tanh") return gelu_tanh;
+  if (name == "quick_gelu") return quick_gelu;
   require(name == "relu2", "activation '{}' is not known", name);
   return relu_squared;
 }
@@ -31,7 +32,9 @@ struct LayerTensors {
       : input(borrow(named["x"])),
         route_weights(borrow(named["weights"])),
         weights{{borrow(named["gate_up"]), borrow(named["gate_up_a"]), borrow(named["gate_up_b"])},
-                {borrow(named["down"]), borrow(named["down_a"]), borrow(named["down_b"])}} {}
+                {borrow(named["down"]), borrow(named["down_a"]), borrow(named["down_b"])},
+                borrow(named["gate_up_bias"]),
+                borrow(named["down_bias"])} {}
 };
 
 struct LayerCall : KernelCall {
@@ -48,7 +51,9 @@ struct LayerCall : KernelCall {
              .route_weights = layer.route_weights,
              .plan = {},
              .activation = {function_named(nb::cast<std::string_view>(options["activation"])),
-                            nb::cast<bool>(options["gated"])},
+                            nb::cast<bool>(options["gated"]), nb::cast<float>(options["limit"]),
+                            nb::cast<float>(options["up_offset"]),
+                            nb::cast<bool>(options["interleaved"])},
              .preactivations = borrow_output(named["preactivations"]),
              .low_rank = {borrow(named["gate_up_low"]), borrow(named["down_low"])}};
     chosen = borrow(named["chosen"]);
@@ -94,7 +99,8 @@ void backward(nb::handle place, const nb::dict& named, const nb::dict& options, 
     call.sort_routes(context);
     const auto deltas = ExpertDeltas::allocate(
         context.workspace(), call.batch, d_out,
-        {.before_activation = d.input || d.route_weights || has_any(d.weights.gate_up),
+        {.before_activation =
+             d.input || d.route_weights || has_any(d.weights.gate_up) || d.weights.gate_up_bias,
          .down = d.weights.down.weight || d.weights.down.lora_a});
     experts_backward_input(context, call.weights, call.batch, deltas, d.input, d.route_weights);
     experts_backward_weights(context, call.batch, deltas, d.weights, Write::overwrite);

@@ -19,6 +19,9 @@ struct ModelShape {
   std::string_view name;
   Index hidden, expert_width, experts, heads, kv_heads, head_dim, value_dim, rope_dim, vocabulary;
   RoutingOptions router;
+  decltype(KernelUse::recurrence) recurrence{};
+  bool is_like_gpt_oss = false;  // It has sinks, and clamped experts with biases.
+  float logit_soft_cap = 0;
 };
 
 constexpr RoutingOptions kTopEight{.top_k = 8, .normalize = true};
@@ -30,10 +33,48 @@ constexpr RoutingOptions kGroupedSigmoid{.top_k = 8,
                                          .normalize = true,
                                          .scale = 2.5F};
 
-constexpr std::array<ModelShape, 4> kModelShapes{
+constexpr std::array<ModelShape, 8> kModelShapes{
     {{"granite-1b", 1024, 512, 32, 16, 8, 64, 64, 64, 49155, kTopEight},
      {"qwen3-30b", 2048, 768, 128, 32, 4, 128, 128, 128, 151936, kTopEight},
      {"deepseek-v3", 7168, 2048, 256, 128, 128, 192, 128, 64, 129280, kGroupedSigmoid},
+     {"qwen3.5-35b",
+      2048,
+      512,
+      256,
+      16,
+      2,
+      256,
+      256,
+      64,
+      248320,
+      kTopEight,
+      {32, 16, 128, 128, true}},
+     {"gpt-oss-20b",
+      2880,
+      2880,
+      32,
+      64,
+      8,
+      64,
+      64,
+      64,
+      201088,
+      {.top_k = 4, .normalize = true},
+      {},
+      true},
+     {"gemma-4-26b", 2816, 704, 128, 16, 2, 512, 512, 512, 262144, kTopEight, {}, false, 30},
+     {"granite-4-tiny",
+      1536,
+      512,
+      64,
+      12,
+      4,
+      128,
+      128,
+      0,
+      100352,
+      {.top_k = 6, .normalize = true},
+      {48, 1, 128, 64}},
      {"toy", 72, 40, 8, 2, 1, 16, 16, 16, 259, {.top_k = 2}}}};
 
 KernelUse use_for(const CheckRequest& request) {
@@ -50,7 +91,14 @@ KernelUse use_for(const CheckRequest& request) {
           .rope_dim = shape.rope_dim,
           .lora_rank = request.lora_rank,
           .router = shape.router,
-          .vocabulary = shape.vocabulary};
+          .vocabulary = shape.vocabulary,
+          .activation = shape.is_like_gpt_oss ? kClampedSwiGlu : Activation{},
+          .has_expert_biases = shape.is_like_gpt_oss,
+          .has_sinks = shape.is_like_gpt_oss,
+          .has_pointwise = shape.recurrence.heads > 0 || shape.logit_soft_cap > 0,
+          .logit_soft_cap = shape.logit_soft_cap,
+          .convolution_taps = shape.recurrence.heads > 0 ? 4 : 0,
+          .recurrence = shape.recurrence};
 }
 
 std::vector<std::string> chosen_cases(const CheckRequest& request) {

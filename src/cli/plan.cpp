@@ -56,6 +56,12 @@ PlanReport report_plan(const Settings& settings, const PlanRequest& request) {
   const auto [resources, plan, device] = place_without_gpu(config, resolved.model.spec, host, log);
   const Forecast expected = forecast(*plan, request.speeds);
   log_layout_warnings(*plan, hardware, resources, log);
+  if (!source.config.quantization.empty()) {
+    log.warning(
+        "quantization_config is {}, but quantised weights cannot be trained, so this plans a bf16 "
+        "copy of the model",
+        source.config.quantization);
+  }
   if (!given.batch && may_be_chats(given.data.training)) {
     log.warning(
         "data is not read here. For chats, train may take a smaller batch, and makes room "

@@ -7,3 +7,10 @@
 #else
 #define TURNOUT_HOST_DEVICE inline
 #endif
+
+/// Marks a function that nvcc compiles only for the GPU, and that other compilers take as it is.
+#ifdef __CUDACC__
+#define TURNOUT_DEVICE __device__ __forceinline__
+#else
+#define TURNOUT_DEVICE inline
+#endif

@@ -91,6 +91,13 @@ Tensor Tensor::reshaped(const Shape& shape) const {
   return {data_, dtype_, shape, device_};
 }
 
+Tensor Tensor::by_head(Index heads) const {
+  expect(ndim() == 2 && size(1) % heads == 0 && (stride(1) == 1 || size(1) == 1));
+  const Index width = size(1) / heads;
+  return strided(data_, dtype_, std::array{size(0), heads, width},
+                 std::array{stride(0), width, Index{1}}, device_);
+}
+
 void copy_on_host(const Tensor& from, const Tensor& to) {
   expect(from.shape() == to.shape() && from.dtype() == to.dtype());
   expect(from.device() == Device::cpu && to.device() == Device::cpu);

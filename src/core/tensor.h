@@ -77,6 +77,8 @@ class Tensor {
   Tensor transposed() const;
   /// The same contiguous elements under another shape.
   Tensor reshaped(const Shape& shape) const;
+  /// Views [rows, heads · width], whose rows may lie apart, as [rows, heads, width].
+  Tensor by_head(Index heads) const;
   Tensor flattened() const { return reshaped({elements()}); }
 
  private:

@@ -10,7 +10,7 @@ namespace turnout {
 namespace {
 
 // Raise it when the same files would get other tokens, so that the cache is not used.
-constexpr Index kPreparationVersion = 4;
+constexpr Index kPreparationVersion = 5;
 
 }  // namespace
 
@@ -18,7 +18,7 @@ Preparation::Preparation(ModelSource& source, const DataConfig& config, Log log)
     : source_(source),
       config_(config),
       log_(std::move(log)),
-      tokenizer_(source.tokenizer, source.config.family->name, config.chat_date, config.rules) {}
+      tokenizer_(source.tokenizer, source.config.model_type(), config.chat_date, config.rules) {}
 
 std::vector<TokenFile> Preparation::open(const std::vector<Path>& paths) {
   std::vector<TokenFile> files;
@@ -91,9 +91,10 @@ void Preparation::review(const TokenFile& file) {
           "{}: it was prepared with another chat template; give that one as chat_template, or "
           "prepare it again",
           name);
-  if (const Json end = note.value("end_of_turn", Json());
-      is_integer_within(end, 0, source_.config.spec.vocabulary - 1)) {
-    source_.tokenizer.add_end_token(end, Json::parse(source_.config.source));
+  for (const char* key : {"end_of_turn", "end_of_call"}) {
+    const Json end = note.value(key, Json());
+    if (is_integer_within(end, 0, source_.config.spec.vocabulary - 1))
+      source_.tokenizer.add_end_token(end, source_.config.text_keys());
   }
   for (const Json& warning : note.value("warnings", Json::array())) {
     if (warning.is_string()) log_.warning("{}: {}", name, warning.get<std::string>());

@@ -17,7 +17,7 @@ class Transcript {
  public:
   Transcript(const GenerateOptions& options, const ModelSource& source)
       : options_(options),
-        tokenizer_(source.tokenizer, source.config.family->name, ""),
+        tokenizer_(source.tokenizer, source.config.model_type(), ""),
         reads_bytes_(source.tokenizer.kind() == TokenizerFiles::Kind::bytes),
         ends_(source.config.end_tokens) {
     std::ranges::copy(source.tokenizer.end_tokens(), std::back_inserter(ends_));

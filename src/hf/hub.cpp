@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cctype>
 
+#include "hf/config/hf_config.h"
 #include "hf/weights/shard_index.h"
 #include "io/python_helper.h"
 
@@ -35,6 +36,9 @@ Path fetch_from_hub(const std::string& id, ModelPart part) {
       !std::filesystem::exists(index)) {
     return folder;
   }
+  // A model that will be refused is refused before its shards are fetched.
+  if (const Path file = folder / "config.json"; std::filesystem::exists(file))
+    HfConfig::parse(read_file(file, kConfigLimits.bytes), file).require_unquantized(file);
   return PythonHelper::path_from(
       helper.ask({{"do", "fetch_files"}, {"id", id}, {"names", shards_in_index(index)}}));
 }

@@ -18,7 +18,8 @@ ModelSource open_whole(const Path& folder, ModelPart part) {
   source.is_trained = true;
   if (part != ModelPart::config) source.tokenizer = TokenizerFiles(folder);
   if (part != ModelPart::weights) return source;
-  const StoredWeights& weights = source.weights.emplace(folder, *source.config.family);
+  source.config.require_unquantized(folder / "config.json");
+  const StoredWeights& weights = source.weights.emplace(folder, source.config);
   source.style = std::filesystem::exists(folder / kStyleFile)
                      ? FileStyle::from_json(read_json_object(folder / kStyleFile))
                      : weights.style();
@@ -127,6 +128,7 @@ ModelSource ModelSource::open(const std::string& name, ModelPart part) {
   require(Path(name).extension() != ".safetensors",
           "model: {} is only weights; give the folder that holds it and its config.json", name);
   ModelSource source{read_config(name)};
+  source.style.trunk = source.config.family->published.trunk;
   if (part == ModelPart::config) return source;
   if (TokenizerFiles beside(Path(name).parent_path() / ".");
       beside.kind() != TokenizerFiles::Kind::none)
@@ -157,6 +159,7 @@ void ModelSource::set_adapter(StoredAdapter stored) {
             "on these all the same, remove {} from a copy of it",
             stored.folder().string(), base.folder.string(), kBaseNote);
   }
+  stored.fit_to(config.spec);
   config.spec.finetune = stored.finetune();
   tokenizer.update(TokenizerFiles(stored.folder()));
   adapter = std::move(stored);
@@ -173,7 +176,8 @@ void ModelSource::set_config(HfConfig resolved) {
 
 Index ModelSource::stored_mtp_depth() const {
   Index depth = 0;
-  while (weights && weights->has(block_name(config.spec.layer_count() + depth) + "eh_proj.weight"))
+  while (weights &&
+         weights->has(config.spec.block_name(config.spec.layer_count() + depth) + "eh_proj.weight"))
     ++depth;
   return depth;
 }
@@ -188,7 +192,7 @@ std::vector<std::string> ModelSource::check_entries(const Parameters& parameters
   std::vector<std::string> unused_blocks;
   for (Index block = config.spec.blocks(); block < config.spec.layer_count() + stored_mtp_depth();
        ++block) {
-    unused_blocks.push_back(block_name(block));
+    unused_blocks.push_back(config.spec.block_name(block));
   }
   return weights->check(
       parameters, [&](const Parameter& each) { return stores(each); }, unused_blocks);

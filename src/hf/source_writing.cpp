@@ -6,12 +6,7 @@
 namespace turnout {
 
 void ModelSource::close_unneeded_files(const Parameters& parameters) {
-  if (weights && !has_lora()) {
-    unused_tensors = check_entries(parameters);
-    // Now, so that a tensor that cannot be copied does not stop the first checkpoint.
-    for (const StoredTensor& tensor : weights->copies_of(unused_tensors))
-      for_each_piece(tensor.shape.elements(), tensor.produce);
-  }
+  if (weights && !has_lora()) unused_tensors = check_entries(parameters);
   const bool is_bf16 = style.type == StoredType::bf16 && style.other_types.empty();
   const bool rounds = !is_bf16 && std::ranges::any_of(parameters.all(), &Parameter::is_rounded);
   if (has_lora() || (unused_tensors.empty() && !rounds)) weights.reset();
@@ -19,7 +14,7 @@ void ModelSource::close_unneeded_files(const Parameters& parameters) {
 }
 
 void ModelSource::copy_from(const Path& checkpoint) {
-  if (weights) weights = StoredWeights(checkpoint, *config.family);
+  if (weights) weights = StoredWeights(checkpoint, config);
 }
 
 // An adapter's small values would underflow in f16.
@@ -48,9 +43,9 @@ Writers ModelSource::write(Communicator& comm, const Path& folder, const Paramet
     write_description(folder, type);
     if (is_checkpoint) write_file(folder / kStyleFile, format_json(style.to_json()));
   });
-  std::vector<StoredTensor> tensors =
-      is_checkpoint ? checkpoint_tensors(parameters)
-                    : exported_tensors(parameters, *config.family, style, type);
+  std::vector<StoredTensor> tensors = is_checkpoint
+                                          ? checkpoint_tensors(parameters)
+                                          : exported_tensors(parameters, config, style, type);
   if (weights) {
     const auto is_copied = [&](const Parameter& each) { return each.is_rounded() && stores(each); };
     produce_from(tensors, is_copied,

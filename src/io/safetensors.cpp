@@ -144,9 +144,12 @@ SafetensorsWriter::SafetensorsWriter(const Path& path, const std::vector<Entry>&
     : file_(path) {
   Json header = {{"__metadata__", {{"format", "pt"}}}};
   for (const Entry& entry : entries) {
-    header[entry.name] = {{"dtype", names_of(entry.type).safetensors},
-                          {"shape", std::vector(entry.shape.begin(), entry.shape.end())},
-                          {"data_offsets", {bytes_left_, bytes_left_ + entry.bytes()}}};
+    const SafetensorsReader::Entry* original = entry.original;
+    header[entry.name] = {
+        {"dtype", original != nullptr ? original->dtype : names_of(entry.type).safetensors},
+        {"shape", original != nullptr ? original->shape
+                                      : std::vector(entry.shape.begin(), entry.shape.end())},
+        {"data_offsets", {bytes_left_, bytes_left_ + entry.bytes()}}};
     bytes_left_ += entry.bytes();
   }
   std::string text = header.dump();
@@ -181,6 +184,11 @@ void SafetensorsWriter::append(const Entry& entry, std::span<const float> values
     });
   }
   write(halves_.data(), bytes);
+}
+
+void SafetensorsWriter::append_bytes(std::string_view bytes) {
+  bytes_left_ -= std::ssize(bytes);
+  file_.write(bytes);
 }
 
 void SafetensorsWriter::finish() {

@@ -44,8 +44,12 @@ class SafetensorsWriter {
     std::string name;
     Shape shape;
     StoredType type;
+    /// If set, the tensor is a copy of this one's bytes, with its shape and type.
+    const SafetensorsReader::Entry* original = nullptr;
 
-    Index bytes() const { return shape.elements() * size_of(type); }
+    Index bytes() const {
+      return original != nullptr ? original->bytes : shape.elements() * size_of(type);
+    }
   };
 
   SafetensorsWriter(const Path& path, const std::vector<Entry>& entries);
@@ -53,6 +57,7 @@ class SafetensorsWriter {
   /// The next values, which belong to `entry`. Throws rather than write one that is not finite
   /// in its type.
   void append(const Entry& entry, std::span<const float> values);
+  void append_bytes(std::string_view bytes);
   /// Syncs.
   void finish();
 

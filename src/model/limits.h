@@ -14,6 +14,7 @@ constexpr Index kLargestHidden = Index{1} << 17;
 constexpr Index kWidestMlp = Index{1} << 20;
 constexpr Index kMostHeads = 4096;
 constexpr Index kWidestHead = 4096;
+constexpr Index kMostTaps = 64;
 constexpr Index kLargestVocabulary = Index{1} << 24;
 constexpr Index kMostPositions = Index{1} << 30;
 

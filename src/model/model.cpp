@@ -12,9 +12,10 @@ namespace {
 
 // Granite computes x += m · f(norm(x)). The residual stream holds x / m instead, so that branches
 // add to it unscaled; RMSNorm then gives the same result with epsilon / m².
-float residual_epsilon(const ModelSpec& spec) {
+NormSpec residual_norm(const ModelSpec& spec) {
   const double multiplier = spec.multipliers.residual;
-  return static_cast<float>(spec.norm_epsilon / (multiplier * multiplier));
+  return {static_cast<float>(spec.norm_epsilon / (multiplier * multiplier)),
+          spec.has_zero_centered_norms};
 }
 
 ModuleScope scope_of(const ModuleScope& root, NodeId node, std::string prefix) {
@@ -23,7 +24,7 @@ ModuleScope scope_of(const ModuleScope& root, NodeId node, std::string prefix) {
 
 LmHead::Options head_options(const ModelSpec& spec, Index depth) {
   return {depth, depth < spec.mtp_depth, static_cast<float>(spec.multipliers.logits),
-          spec.vocabulary * spec.hidden};
+          static_cast<float>(spec.logit_soft_cap), spec.vocabulary * spec.hidden};
 }
 
 std::optional<TokenRows> declare_token_rows(Parameters& parameters, const ModelSpec& spec,
@@ -54,9 +55,10 @@ Model::Model(Parameters& parameters, const ModelSpec& spec)
   const ModuleScope root{parameters, spec.finetune, ropes_, spec.hidden};
   const ModuleScope at_head = root.at(kLmHeadNode);
   const WeightId table = root.at(kEmbeddingNode)
-                             .declare(ParameterSpec::matrix(kEmbeddingName, spec.vocabulary,
+                             .declare(ParameterSpec::matrix(spec.embedding_name(), spec.vocabulary,
                                                             hidden_, Role::embedding));
-  const RmsNorm final_norm(at_head, "model.norm", hidden_, residual_epsilon(spec));
+  const RmsNorm final_norm(at_head, spec.names.trunk + spec.names.final_norm, hidden_,
+                           residual_norm(spec));
   const WeightId head_weight = spec.tied_embeddings
                                    ? parameters.declare_tied_use(at_head.node, table)
                                    : at_head.declare(ParameterSpec::matrix(
@@ -72,7 +74,7 @@ Model::Model(Parameters& parameters, const ModelSpec& spec)
 
   if (const auto rows = declare_token_rows(parameters, spec, kHeadName, head_weight))
     head.train_rows(*rows);
-  if (const auto rows = declare_token_rows(parameters, spec, kEmbeddingName, table)) {
+  if (const auto rows = declare_token_rows(parameters, spec, spec.embedding_name(), table)) {
     embedding.train_rows(*rows);
     if (spec.tied_embeddings) head.train_rows(rows->tied_use(parameters, head_weight));
   }
@@ -81,15 +83,19 @@ Model::Model(Parameters& parameters, const ModelSpec& spec)
 }
 
 void Model::add_block(const ModuleScope& root, const ModelSpec& spec, Index index) {
-  const ModuleScope block = scope_of(root, {nullptr, index}, block_name(index));
+  const ModuleScope block = scope_of(root, {nullptr, index}, spec.block_name(index));
   const LayerSpec& layer = spec.block(index);
-  const float epsilon = residual_epsilon(spec);
-  if (layer.mixer) add<MixerBranch>(block, *layer.mixer, epsilon);
+  const NormSpec norm = residual_norm(spec);
+  if (layer.mixer) {
+    add<MixerBranch>(block, *layer.mixer,
+                     MixerBranch::Options{layer.mixer_name, spec.names.mixer_norm, norm,
+                                          spec.feed_forward.has_sandwich_norms});
+  }
   if (layer.feed_forward == LayerSpec::FeedForward::dense) {
-    add<FeedForward>(block, spec.feed_forward_name, spec.dense_width, epsilon);
+    add<FeedForward>(block, spec.feed_forward, norm, spec.dense_width);
   } else if (layer.feed_forward == LayerSpec::FeedForward::moe) {
     const Index mtp_depth = std::max<Index>(index - layers_ + 1, 0);
-    add<FeedForward>(block, spec.feed_forward_name, spec.moe, mtp_depth, epsilon);
+    add<FeedForward>(block, spec.feed_forward, norm, spec.moe, mtp_depth);
   }
 }
 
@@ -101,14 +107,14 @@ void Model::add_mtp_layers(const ModuleScope& root, const ModelSpec& spec, Weigh
   const WeightId table = parameters.declare_tied_use({&kMtpProjectionNode, 1}, embedding);
   for (Index depth = 1; depth <= spec.mtp_depth; ++depth) {
     const Index block = layers_ + depth - 1;
-    const ModuleScope scope = scope_of(root, {&kMtpProjectionNode, depth}, block_name(block));
+    const ModuleScope scope = scope_of(root, {&kMtpProjectionNode, depth}, spec.block_name(block));
     if (depth > 1) parameters.use_again(scope.node, table);
     parameters.use_again({&kLmHeadNode, depth}, head);
     parameters.add_alias(embedding, {scope.prefix + "embed_tokens.weight", true});
     parameters.add_alias(head, {scope.prefix + "shared_head.head.weight", true});
     add<MtpProjection>(scope, table, spec.padding_token, static_cast<float>(spec.norm_epsilon));
     add_block(root, spec, block);
-    add<LmHead>(RmsNorm(scope.at(kLmHeadNode), "shared_head.norm", hidden_, residual_epsilon(spec)),
+    add<LmHead>(RmsNorm(scope.at(kLmHeadNode), "shared_head.norm", hidden_, residual_norm(spec)),
                 head, head_options(spec, depth));
   }
 }
@@ -127,13 +133,13 @@ void Model::index_nodes(const ModelSpec& spec) {
   }
 }
 
-std::vector<std::vector<Shape>> Model::cache_shapes(Index positions) const {
-  std::vector<std::vector<Shape>> by_layer(layers_);
+std::vector<std::vector<CachedTensor>> Model::cached(Index positions) const {
+  std::vector<std::vector<CachedTensor>> by_layer(layers_);
   for (const NodeId node : graph_.nodes) {
     const Place& place = places_.at(node);
     if (!node.is_in_block() || !place.is_first) continue;
-    for (const Shape& shape : place.module->cache_shapes(positions))
-      by_layer[node.layer].push_back(shape);
+    for (const CachedTensor& tensor : place.module->cached(positions))
+      by_layer[node.layer].push_back(tensor);
   }
   return by_layer;
 }

@@ -15,6 +15,7 @@ struct LayerSpec {
 
   std::optional<MixerSpec> mixer{};
   FeedForward feed_forward = FeedForward::dense;
+  std::string mixer_name = "self_attn";
 };
 
 /// A decoder-only language model, whatever family or file it came from.
@@ -24,14 +25,23 @@ struct ModelSpec {
     double embedding = 1, residual = 1, logits = 1;
   };
 
+  /// Modules' names, as transformers has them in memory.
+  struct Names {
+    std::string trunk = "model.";  // The prefix of all but the LM head.
+    std::string embedding = "embed_tokens", final_norm = "norm", mixer_norm = "input_layernorm";
+  };
+
   Index vocabulary = 0, hidden = 0, max_positions = 0;
   std::vector<LayerSpec> layers{};
   Index dense_width = 0;
   MoeSpec moe{};
-  std::string feed_forward_name = "mlp";
+  FeedForwardSpec feed_forward{};
+  Names names{};
   bool tied_embeddings = false;
   Index padding_token = -1;  // Its embedding is not trained.
   Multipliers multipliers{};
+  double logit_soft_cap = 0;  // 0 for none.
+  bool has_zero_centered_norms = false;
   double norm_epsilon = 0, initializer_range = 0;
 
   // A run's settings decide these two.
@@ -47,13 +57,20 @@ struct ModelSpec {
     return block(index).feed_forward == LayerSpec::FeedForward::moe;
   }
   Index moe_layer_count() const;
-  /// It stands for all mixers in the signature and in the check of GPU kernels.
-  const MixerSpec& first_mixer() const;
+  /// The first layer's mixer of this kind, or null.
+  template <class Spec>
+  const Spec* first_mixer() const {
+    for (const LayerSpec& layer : layers) {
+      if (layer.mixer && std::holds_alternative<Spec>(*layer.mixer))
+        return &std::get<Spec>(*layer.mixer);
+    }
+    return nullptr;
+  }
+  std::string embedding_name() const { return names.trunk + names.embedding + ".weight"; }
+  /// What the names of a block's parameters start with.
+  std::string block_name(Index block) const;
   /// The depth of multi-token prediction that a node belongs to; 0 for the model proper.
   Index mtp_depth_of(NodeId node) const;
 };
-
-/// What the names of a block's parameters start with.
-std::string block_name(Index block);
 
 }  // namespace turnout

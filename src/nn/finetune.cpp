@@ -63,7 +63,7 @@ bool FinetuneSpec::is_named_frozen(const Parameter& parameter) const {
 }
 
 bool FinetuneSpec::adapts(const Parameter& matrix) const {
-  if (lora_rank == 0) return false;
+  if (lora_rank == 0 || !matrix.takes_adapter) return false;
   if (!adapted.empty()) return adapted.contains(matrix.name);
   if (is_named_frozen(matrix)) return false;
   const bool takes_all = lora_targets.empty() || std::ranges::any_of(lora_targets, is_every_matrix);

@@ -8,7 +8,6 @@
 
 namespace turnout {
 
-constexpr const char* kEmbeddingName = "model.embed_tokens.weight";
 constexpr const char* kHeadName = "lm_head.weight";
 
 struct LoraSize {

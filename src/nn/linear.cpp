@@ -10,6 +10,7 @@ WeightId declare_weights(const ModuleScope& scope, const Linear::Layout& layout)
     parts.push_back({ParameterSpec::matrix(scope.prefix + name + ".weight", width,
                                            layout.input_width, layout.role)});
     parts.back().is_f32 = layout.is_f32;
+    parts.back().takes_adapter = layout.takes_adapter;
   }
   return scope.parameters.declare(scope.node, parts);
 }
@@ -47,9 +48,7 @@ void Linear::backward_input(const Pass& pass, State& state, const Tensor& d_out,
   state.d_low_rank = matrix_.low_rank(pass.transient, state.low_rank.dtype(), d_out.size(0));
   project(pass.context, transposed(matrix_.value(pass)), {}, d_out, state.d_low_rank, d_input,
           write);
-  if (!bias_) return;
-  const auto [d_bias, bias_write] = pass.parameters.gradient(*bias_);
-  if (d_bias) sum_columns(pass.context, d_out, d_bias, bias_write);
+  if (bias_) sum_into_gradient(pass, d_out, *bias_);
 }
 
 // With LoRA's scale s, low_rank is s · x · Aᵀ and d_low_rank is s · d_out · B. So:

@@ -19,6 +19,7 @@ class Linear {
     bool has_bias = false;
     Role role = Role::projection;
     bool is_f32 = false;
+    bool takes_adapter = true;
   };
 
   Linear(const ModuleScope& scope, const Layout& layout);

@@ -24,11 +24,12 @@ RmsNorm::Saved LmHead::forward(const Pass& pass) const {
   const RmsNorm::Saved input = norm_.forward(pass, pass.residual);
   pass.outputs.heads[options_.depth] = {input.out, losses};
   if (pass.purpose == Purpose::score) {
-    head_cross_entropy(pass.context, input.out, {weight, options_.logit_scale},
-                       targets_in(pass.batch), losses);
+    head_cross_entropy(pass.context, input.out, head(pass), targets_in(pass.batch), losses);
   } else if (pass.purpose == Purpose::generate) {
     const Tensor logits = pass.persistent.allocate("last logits", DType::f32, {1, weight.size(0)});
     matmul(pass.context, input.out.slice(0, tokens - 1, 1), weight.transposed(), logits);
+    if (options_.soft_cap > 0)
+      pointwise_forward(pass.context, head(pass).capping(), {logits}, logits);
     scale_in_place(pass.context, logits, options_.logit_scale);
     pass.outputs.last_logits = logits;
   }
@@ -41,8 +42,7 @@ void LmHead::backward(const Pass& pass, const RmsNorm::Saved& input) const {
       pass.parameters.gradient(trained_rows_ ? trained_rows_->weight() : weight_);
   HeadGradients gradients{pass.loss_weights.token[options_.depth], d_input, d_weight, write};
   if (trained_rows_) gradients.runs = trained_rows_->runs();
-  head_cross_entropy(pass.context, input.out,
-                     {pass.parameters.value(weight_), options_.logit_scale}, targets_in(pass.batch),
+  head_cross_entropy(pass.context, input.out, head(pass), targets_in(pass.batch),
                      pass.outputs.heads.at(options_.depth).token_losses, gradients);
   // The next depth's projection left its gradient for the same input in the residual stream.
   if (options_.feeds_mtp) copy(pass.context, pass.residual, d_input, Write::accumulate);

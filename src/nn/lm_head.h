@@ -15,7 +15,7 @@ inline constexpr NodeType kLmHeadNode{.name = "head",
                                       .is_compute_bound = true};
 
 /// The final norm and the LM head, fused with the cross-entropy:
-///   logits [tokens, vocabulary] = scale · norm(residual) · weightᵀ
+///   logits [tokens, vocabulary] = scale · norm(residual) · weightᵀ, with any soft cap
 /// In training, the backward action computes the logits, the losses and both gradients together, a
 /// block of tokens at a time.
 class LmHead final : public Module {
@@ -23,7 +23,7 @@ class LmHead final : public Module {
   struct Options {
     Index depth;     // Of multi-token prediction; 0 for the model's own head.
     bool feeds_mtp;  // The next depth reads this head's normed input.
-    float logit_scale;
+    float logit_scale, soft_cap;
     Index weight_elements;
   };
 
@@ -37,6 +37,9 @@ class LmHead final : public Module {
   double flops(const Action& action, const FlopInputs& inputs) const override;
 
  private:
+  Head head(const Pass& pass) const {
+    return {pass.parameters.value(weight_), options_.logit_scale, options_.soft_cap};
+  }
   const Targets& targets_in(const MicroBatch& batch) const;
   RmsNorm::Saved forward(const Pass& pass) const;
   void backward(const Pass& pass, const RmsNorm::Saved& input) const;

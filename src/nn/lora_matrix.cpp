@@ -25,6 +25,8 @@ Parameter lora_factor(const Parameter& matrix, Role role, Index rank) {
   factor.role = role;
   factor.initializer = is_a ? Initializer::fan_in : Initializer::zeros;
   factor.is_f32 = true;
+  // PEFT has the same factors whether or not a stack is transposed.
+  factor.is_stored_transposed = false;
   factor.adapts = &matrix;
   return factor;
 }

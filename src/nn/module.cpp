@@ -1,6 +1,7 @@
 #include "nn/module.h"
 #include <algorithm>
 #include "ops/elementwise.h"
+#include "ops/linear.h"
 
 namespace turnout {
 
@@ -12,7 +13,7 @@ ModuleScope ModuleScope::at(const NodeType& type) const {
 
 ModuleScope ModuleScope::within(std::string_view submodule) const {
   ModuleScope inner = *this;
-  inner.prefix.append(submodule) += '.';
+  if (!submodule.empty()) inner.prefix.append(submodule) += '.';
   return inner;
 }
 
@@ -24,6 +25,11 @@ WeightId ModuleScope::declare(ParameterSpec spec) const {
 Index ModuleScope::declare_rope(const RopeSpec& rope) const {
   if (std::ranges::count(ropes, rope) == 0) ropes.push_back(rope);
   return std::ranges::find(ropes, rope) - ropes.begin();
+}
+
+void sum_into_gradient(const Pass& pass, const Tensor& terms, WeightId vector) {
+  const auto [gradient, write] = pass.parameters.gradient(vector);
+  if (gradient) sum_columns(pass.context, terms, gradient, write);
 }
 
 Tensor branch_gradient(const Pass& pass) {

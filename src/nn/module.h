@@ -17,6 +17,7 @@ struct ModuleScope {
 
   /// This scope, moved to another node of the same layer.
   ModuleScope at(const NodeType& type) const;
+  /// An empty name changes nothing.
   ModuleScope within(std::string_view submodule) const;
   /// The spec's name is relative to `prefix`.
   WeightId declare(ParameterSpec spec) const;
@@ -61,11 +62,14 @@ class Module {
     return 0;
   }
   /// The tensors that it keeps in the KV cache, for a document of so many positions.
-  virtual std::vector<Shape> cache_shapes(Index /*positions*/) const { return {}; }
+  virtual std::vector<CachedTensor> cached(Index /*positions*/) const { return {}; }
 };
 
 /// A copy of the residual stream's gradient in the pass's precision. It stays as it is while that
 /// stream moves on, so a weight gradient can be taken from it later.
 Tensor branch_gradient(const Pass& pass);
+
+/// Writes the gradient of a vector, if it is trained, as the sum of `terms` [tokens, size].
+void sum_into_gradient(const Pass& pass, const Tensor& terms, WeightId vector);
 
 }  // namespace turnout

@@ -11,8 +11,8 @@ MtpProjection::MtpProjection(const ModuleScope& scope, WeightId embedding, Index
     : depth_(scope.node.layer),
       padding_token_(padding_token),
       embedding_(embedding),
-      embedded_norm_(scope, "enorm", scope.hidden, epsilon),
-      previous_norm_(scope, "hnorm", scope.hidden, epsilon),
+      embedded_norm_(scope, "enorm", scope.hidden, {epsilon}),
+      previous_norm_(scope, "hnorm", scope.hidden, {epsilon}),
       projection_(scope, {{{"eh_proj", scope.hidden}}, 2 * scope.hidden}) {}
 
 void MtpProjection::run(const Action& action, const Pass& pass, SavedState& saved) const {

@@ -35,6 +35,22 @@ ParameterSpec ParameterSpec::vector(std::string name, Index size, Role role,
           .has_deferred_gradient = false};
 }
 
+ParameterSpec ParameterSpec::expert_bias(std::string name, Index experts, Index outputs) {
+  ParameterSpec bias = vector(std::move(name), outputs, Role::bias, Initializer::zeros);
+  bias.shape = {experts, outputs};
+  bias.axes = {LogicalAxis::expert, LogicalAxis::output};
+  bias.has_deferred_gradient = true;
+  return bias;
+}
+
+ParameterSpec ParameterSpec::depthwise_kernel(std::string name, Index channels, Index taps) {
+  ParameterSpec kernel = vector(std::move(name), channels, Role::convolution, Initializer::fan_in);
+  kernel.shape = {channels, 1, taps};
+  kernel.axes = {LogicalAxis::channel, LogicalAxis::channel, LogicalAxis::input};
+  kernel.decays = true;
+  return kernel;
+}
+
 bool ParameterSpec::has_axis(LogicalAxis axis) const { return std::ranges::count(axes, axis) > 0; }
 
 int ParameterSpec::index_of(LogicalAxis axis) const {

@@ -13,21 +13,25 @@ enum class Role : std::uint8_t {
   embedding,
   lm_head,
   projection,
-  expert_gate_up,  // [experts, 2 · width, hidden]: each expert's gate rows, then its up rows.
+  expert_gate_up,  // [experts, 2 · width, hidden]: gate and up, ordered as its Activation says.
+  expert_up,       // [experts, width, hidden], in experts with no gate.
   expert_down,     // [experts, hidden, width]
   router,
   shared_expert_gate,
   shared_expert_gate_bias,
   balancing_bias,  // DeepSeek's e_score_correction_bias. It has no gradient, and is f32 on disk.
+  constant,        // A buffer that nothing changes, such as Gemma's layer_scalar.
   norm_gain,
+  scale,  // Any other learned vector: sinks, decay rates, skips.
   bias,
+  convolution,
   lora_a,
   lora_b,
   token_rows,  // The rows of a frozen embedding or LM head that an adapter trains.
 };
 
 constexpr bool is_expert_matrix(Role role) {
-  return role == Role::expert_gate_up || role == Role::expert_down;
+  return role == Role::expert_gate_up || role == Role::expert_up || role == Role::expert_down;
 }
 
 /// A parameter's values where no file has them.
@@ -36,7 +40,9 @@ enum class Initializer : std::uint8_t {
   fan_in,  // Normal, with the variance of PEFT's Kaiming-uniform A: 1 / (3 · inputs).
   zeros,
   ones,
-  adapted_rows,  // Copied from the matrix that it adapts.
+  log_decay_rate,  // The logarithm of a uniform draw from 1 to 16, as in Mamba-2.
+  step_bias,       // Its softplus is log-uniform from 0.001 to 0.1.
+  adapted_rows,    // Copied from the matrix that it adapts.
 };
 
 /// All that a module declares about a parameter. Nothing is inferred from its name or its shape.
@@ -48,8 +54,11 @@ struct ParameterSpec {
   Initializer initializer;
   bool decays;
   bool is_f32;  // If not, it is multiplied in the run's precision, and trained as an f32 master.
-  bool has_deferred_gradient;  // Its gradient is written by `backward_weights`, if the node has
-                               // that.
+  /// Its gradient is written by `backward_weights`, if the node has that.
+  bool has_deferred_gradient;
+  bool takes_adapter = true;
+  /// transformers has each expert's matrix as [inputs, outputs].
+  bool is_stored_transposed = false;
 
   /// [outputs, inputs], as PyTorch's nn.Linear.
   static ParameterSpec matrix(std::string name, Index outputs, Index inputs,
@@ -59,6 +68,11 @@ struct ParameterSpec {
                                     Role role);
   /// [size], in f32 and with no weight decay.
   static ParameterSpec vector(std::string name, Index size, Role role, Initializer initializer);
+
+  /// [experts, outputs], in f32 and with no weight decay.
+  static ParameterSpec expert_bias(std::string name, Index experts, Index outputs);
+  /// [channels, 1, taps], as PyTorch's Conv1d with a group for each channel, in f32.
+  static ParameterSpec depthwise_kernel(std::string name, Index channels, Index taps);
 
   bool has_axis(LogicalAxis axis) const;
   int index_of(LogicalAxis axis) const;
@@ -97,7 +111,9 @@ struct Parameter : ParameterSpec {
   /// The owned part, flat. It is f32 if it is being trained, and else a view of `value`.
   Tensor master{};
 
-  bool is_trained() const { return !is_frozen && role != Role::balancing_bias; }
+  bool is_trained() const {
+    return !is_frozen && role != Role::balancing_bias && role != Role::constant;
+  }
   /// Whether memory holds it only in bf16, so that its file may be more exact.
   bool is_rounded() const { return is_frozen && value.dtype() == DType::bf16; }
   Tensor owned_part(const Tensor& stored) const {

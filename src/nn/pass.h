@@ -41,9 +41,15 @@ struct LossWeights {
   float auxiliary = 0, z = 0;  // For one layer's router losses.
 };
 
+/// A tensor that a mixer keeps while generating. It has the pass's precision unless it says f32.
+struct CachedTensor {
+  Shape shape;
+  bool is_f32 = false;
+};
+
 /// What the mixers keep of one document's earlier tokens while generating.
 struct KvCache {
-  std::vector<std::vector<Tensor>> layers;  // Each as its mixer's `cache_shapes` describes.
+  std::vector<std::vector<Tensor>> layers;  // Each as its mixer's `cached` describes.
   Index length = 0;
 };
 
@@ -99,11 +105,21 @@ struct Pass {
 
   /// Whether what is put in `saved` outlasts the block.
   bool saves() const { return &saved != &transient; }
+  /// The same pass, saving into another arena.
+  Pass saving_in(Arena& arena) const {
+    return {context, parameters,    purpose, precision, batch,        loss_weights,
+            cache,   rotary_tables, routing, remat,     expert_group, outgoing,
+            outputs, persistent,    arena,   transient, pinned,       residual};
+  }
   /// The same pass on another residual stream, saving into the transient arena.
   Pass without_saving(const Tensor& other_residual) const {
-    return {context, parameters,    purpose,   precision, batch,        loss_weights,
-            cache,   rotary_tables, routing,   remat,     expert_group, outgoing,
-            outputs, persistent,    transient, transient, pinned,       other_residual};
+    Pass other = saving_in(transient);
+    other.residual = other_residual;
+    return other;
+  }
+  /// The same pass, saving for the backward pass even under activation checkpointing.
+  Pass always_saving() const {
+    return saving_in(purpose == Purpose::train ? persistent : transient);
   }
   /// A new [tokens, columns] in the pass's precision.
   Tensor rows(Arena& arena, std::string_view name, Index columns) const {

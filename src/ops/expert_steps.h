@@ -46,8 +46,11 @@ class ExpertSteps {
   ///   out = factor · (input · weight[e]ᵀ + low_rank · lora_b[e]ᵀ)
   virtual void project(const RowSource& input, const Projection& projection, const Tensor& low_rank,
                        const Tensor& out, float factor) const = 0;
-  /// activations [rows, width] = route weight · activation(input · gate_upᵀ). It also saves the
-  /// pre-activations of the first `saved_rows` rows.
+  /// out [rows, hidden] = activations · downᵀ + route weight · down_bias, with any adapter's term.
+  virtual void project_down(const Tensor& activations, const Tensor& out) const = 0;
+
+  /// activations [rows, width] = route weight · activation(input · gate_upᵀ + gate_up_bias). It
+  /// also saves the pre-activations of the first `saved_rows` rows.
   virtual void activate(const Tensor& activations) const = 0;
   /// Computes the same activations again, from the saved pre-activations where there are any.
   virtual void restore_activations(const Tensor& activations) const = 0;

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/error.h"
+#include "core/function_ref.h"
 #include "ops/checks.h"
 #include "ops/kernels.h"
 
@@ -51,13 +52,23 @@ class Layer : public ExpertCall {
       steps->project(input, {projection.lora_a}, {}, low_rank, projection.lora_scale);
   }
 
-  void project_and_combine(const Tensor& input, const Projection& projection,
-                           const Tensor& low_rank, const Tensor& out) const {
-    if (skips_routing(batch)) return steps->project({input}, projection, low_rank, out, 1);
+  // `project` fills [rows, hidden].
+  void project_and_combine(FunctionRef<void(const Tensor&)> project, const Tensor& out) const {
+    if (skips_routing(batch)) return project(out);
     const bool has_room = token_rows_ && token_rows_.dtype() == batch.preactivations.dtype();
     const Tensor projected = has_room ? token_rows_ : allocate_rows("experts.projected", hidden);
-    steps->project({input}, projection, low_rank, projected, 1);
+    project(projected);
     steps->combine(projected, out);
+  }
+
+  // d_route_weight += <d_out, down_bias[e]>, as a GEMM with one output for each row.
+  void differentiate_down_bias(const RowSource& d_out, const Tensor& d_route_weights) const {
+    const Tensor& bias = weights.down_bias;
+    const Tensor terms = context.workspace().allocate("experts.bias_terms", DType::f32, {rows, 1});
+    steps->project(d_out, {bias.reshaped({bias.size(0), 1, hidden})}, {}, terms, 1);
+    const Shape column{d_route_weights.elements(), 1};
+    sum_rows(context, terms, batch.plan.route_row.reshaped(column),
+             d_route_weights.reshaped(column), Write::accumulate);
   }
 
   const std::unique_ptr<ExpertSteps> steps;
@@ -87,6 +98,22 @@ void projection_gradients(Context& context, const ExpertBatch& batch, const Proj
   gradient(d_out.rows, {input.low_rank}, gradients.lora_b);
 }
 
+// d_bias[e] = Σ over e's rows of  route weight · d_rows, as a weight gradient with one input.
+// Absent `route_weights` are ones.
+void bias_gradient(Context& context, const RoutePlan& plan, const Tensor& route_weights,
+                   const RowSource& d_rows, const Tensor& d_bias, Write write) {
+  if (!d_bias) return;
+  check_dense("d_bias", d_bias, DType::f32, {plan.offsets.size(0) - 1, d_rows.matrix.size(1)});
+  const Arena::Scope scope(context.workspace());
+  const Tensor factors =
+      context.workspace().allocate("experts.factors", DType::f32, {plan.rows(), 1});
+  route_weights ? gather_rows(context, route_weights.reshaped({route_weights.elements(), 1}),
+                              plan.row_route, factors)
+                : fill(context, factors, 1);
+  grouped_weight_gradient(context, {factors}, d_rows, plan.offsets,
+                          d_bias.reshaped({d_bias.size(0), 1, d_bias.size(1)}), write);
+}
+
 }  // namespace
 
 bool skips_routing(const ExpertBatch& batch) {
@@ -114,6 +141,13 @@ ExpertCall::ExpertCall(Context& its_context, const ExpertWeights& its_weights,
   check_projection("down", weights.down, {experts, hidden, width}, batch.low_rank.down, rows);
   check_projection("gate_up", weights.gate_up, {experts, sides * width, hidden},
                    batch.low_rank.gate_up, rows);
+  if (weights.gate_up_bias)
+    check_dense("gate_up_bias", weights.gate_up_bias, DType::f32, {experts, sides * width});
+  if (weights.down_bias) check_dense("down_bias", weights.down_bias, DType::f32, {experts, hidden});
+  require(batch.activation.limit > 0 &&
+              (batch.activation.gated ||
+               (!batch.activation.is_clamped() && !batch.activation.is_interleaved)),
+          "limit must be positive, and only a gated activation can be clamped or interleaved");
   check_rows("input", batch.input, {tokens, hidden});
   check_rows("preactivations", batch.preactivations, {saved_rows, sides * width});
   if (batch.route_weights)
@@ -167,7 +201,8 @@ void experts_forward(Context& context, const ExpertWeights& weights, const Exper
   layer.reduce_rank(layer.routed_input(), weights.gate_up, batch.low_rank.gate_up);
   layer.steps->activate(activations);
   layer.reduce_rank({activations}, weights.down, batch.low_rank.down);
-  layer.project_and_combine(activations, weights.down, batch.low_rank.down, out);
+  layer.project_and_combine(
+      [&](const Tensor& rows) { layer.steps->project_down(activations, rows); }, out);
 }
 
 // The route weight scales the activation, so its gradient is <d_activation, activation> and the
@@ -196,6 +231,8 @@ void experts_backward_input(Context& context, const ExpertWeights& weights,
     check_rows("d_preactivations", deltas.d_preactivations,
                {layer.rows, layer.sides * layer.width});
     layer.steps->differentiate(deltas, d_route_weights);
+    if (d_route_weights && weights.down_bias)
+      layer.differentiate_down_bias(routed_d_out(batch, deltas), d_route_weights);
   } else if (deltas.activations) {
     layer.steps->restore_activations(deltas.activations);
   }
@@ -204,8 +241,13 @@ void experts_backward_input(Context& context, const ExpertWeights& weights,
   if (!passes_activation) return;
   const Projection gate_up = transposed(weights.gate_up);
   layer.reduce_rank({deltas.d_preactivations}, gate_up, deltas.d_low_rank.gate_up);
-  if (d_input)
-    layer.project_and_combine(deltas.d_preactivations, gate_up, deltas.d_low_rank.gate_up, d_input);
+  if (!d_input) return;
+  layer.project_and_combine(
+      [&](const Tensor& rows) {
+        layer.steps->project({deltas.d_preactivations}, gate_up, deltas.d_low_rank.gate_up, rows,
+                             1);
+      },
+      d_input);
 }
 
 void experts_backward_weights(Context& context, const ExpertBatch& batch,
@@ -213,6 +255,9 @@ void experts_backward_weights(Context& context, const ExpertBatch& batch,
                               Write write) {
   projection_gradients(context, batch, {routed_d_out(batch, deltas), deltas.d_low_rank.down},
                        {{deltas.activations}, batch.low_rank.down}, gradients.down, write);
+  bias_gradient(context, batch.plan, batch.route_weights, routed_d_out(batch, deltas),
+                gradients.down_bias, write);
+  bias_gradient(context, batch.plan, {}, {deltas.d_preactivations}, gradients.gate_up_bias, write);
   const Arena::Scope scope(context.workspace());
   const Projection& gate_up = gradients.gate_up;
   RowSource input = by_row(batch, batch.input);

@@ -44,6 +44,9 @@ void plan_routes(Context& context, const Tensor& chosen, const RoutePlan& plan);
 struct ExpertWeights {
   Projection gate_up;  // [experts, sides · width, hidden], with the gate's rows first
   Projection down;     // [experts, hidden, width]
+  /// f32 [experts, sides · width] and [experts, hidden]. Either may be absent. The route's weight
+  /// multiplies the second.
+  Tensor gate_up_bias{}, down_bias{};
 };
 
 /// lora_scale · input · lora_aᵀ, of shape [rows, rank], for each projection that has an adapter.

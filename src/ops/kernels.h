@@ -2,10 +2,14 @@
 
 #include "ops/adamw.h"
 #include "ops/attention.h"
+#include "ops/attention_sinks.h"
+#include "ops/convolution.h"
 #include "ops/elementwise.h"
 #include "ops/expert_steps.h"
 #include "ops/norm.h"
 #include "ops/permute.h"
+#include "ops/pointwise.h"
+#include "ops/recurrence.h"
 #include "ops/rotary.h"
 #include "ops/routing.h"
 #include "ops/shared_expert_gate.h"
@@ -24,6 +28,8 @@
   X(fill)                          \
   X(fill_normal)                   \
   X(sum_of_squares)                \
+  X(pointwise_forward)             \
+  X(pointwise_backward)            \
   X(adamw_update)                  \
   X(rms_norm_forward)              \
   X(rms_norm_backward)             \
@@ -41,6 +47,11 @@
   X(grouped_weight_gradient)       \
   X(attention_forward)             \
   X(attention_backward)            \
+  X(add_sinks)                     \
+  X(sink_gradient_terms)           \
+  X(convolve_forward)              \
+  X(convolve_backward)             \
+  X(scan_documents)                \
   X(route_forward)                 \
   X(route_backward)                \
   X(jitter)                        \

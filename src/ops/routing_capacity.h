@@ -48,7 +48,8 @@ constexpr std::uint64_t claim_key(const RoutingOptions& options, const float* sc
   const float* const end = scores + options.top_k;
   if (options.drop_policy == probs) {
     const bool is_normalized = options.normalize && !options.normalize_after_drop;
-    const float divisor = std::max(std::accumulate(scores, end, 0.0F), options.least_divisor);
+    const float divisor = std::max(std::accumulate(scores, end, 0.0F) + options.divisor_epsilon,
+                                   options.least_divisor);
     return largest_first(is_normalized ? scores[rank] / divisor : scores[rank]);
   }
   if (options.drop_policy == priority) {

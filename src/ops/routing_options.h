@@ -34,8 +34,8 @@ struct RoutingOptions {
 
   bool normalize = false, normalize_after_drop = false;
   float least_divisor = 1e-20F;  // A smaller sum of scores is raised to this.
+  float divisor_epsilon = 0;     // LFM2 adds this to its sum of sigmoids.
   float scale = 1;
-
   BalanceLoss balance_loss = BalanceLoss::all_choices;
   bool balances_plain_top_k =
       false;  // If set, the balance loss counts the top_k scores, ignoring the bias and the groups.

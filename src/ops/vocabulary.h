@@ -3,6 +3,7 @@
 #include <span>
 
 #include "ops/context.h"
+#include "ops/pointwise.h"
 
 // The embedding and the LM head, each a [vocabulary, hidden] matrix.
 
@@ -41,6 +42,9 @@ void multiply_head_runs(Context& context, const Tensor& d_logits, const Tensor& 
 struct Head {
   Tensor weight;  // [vocabulary, hidden]
   float logit_scale = 1;
+  float soft_cap = 0;  // If not 0, each product x becomes soft_cap · tanh(x / soft_cap) first.
+
+  Pointwise capping() const { return {Pointwise::Function::soft_cap, soft_cap}; }
 };
 
 struct Targets {

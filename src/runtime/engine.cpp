@@ -79,10 +79,10 @@ Engine::Engine(const ModelSpec& spec, const EngineOptions& options, Communicator
                       rotary_tables_.back());
   }
   if (options.purpose != Purpose::generate) return;
-  for (const std::vector<Shape>& shapes : model_.cache_shapes(options.positions)) {
+  for (const std::vector<CachedTensor>& tensors : model_.cached(options.positions)) {
     std::vector<Tensor>& layer = cache_.layers.emplace_back();
-    for (const Shape& shape : shapes)
-      layer.push_back(state_.allocate("KV cache", options.precision, shape));
+    for (const auto& [shape, is_f32] : tensors)
+      layer.push_back(state_.allocate("KV cache", is_f32 ? DType::f32 : options.precision, shape));
   }
 }
 

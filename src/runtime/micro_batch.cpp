@@ -5,7 +5,7 @@ namespace {
 
 // The padding token's embedding gets no gradient, as in PyTorch.
 std::vector<Index> trained_rows_of(const TokenBatch& batch, const ModelSpec& spec) {
-  const auto found = spec.finetune.trained_tokens.find(kEmbeddingName);
+  const auto found = spec.finetune.trained_tokens.find(spec.embedding_name());
   if (found == spec.finetune.trained_tokens.end()) return {};
   std::map<Index, Index> row_of;
   for (Index row = 0; const Index id : found->second) row_of[id] = row++;

@@ -61,6 +61,10 @@ HfConfig resolve_model(GivenSettings& s, const ModelSource& model, const RunFact
   const bool trains = run.purpose == Purpose::train;
   HfConfig config = model.config;
   if (trains) config.spec.finetune = resolve_finetune(s, model, run.is_resumed);
+  require(s.mtp_depth == 0 || config.takes_mtp(),
+          "mtp.depth is not implemented for {}, whose own MTP layers, if any, go to the result "
+          "unchanged; leave it out",
+          config.model_type());
   config.spec.mtp_depth = s.mtp_depth;
   config.override_router(s.router, trains && s.bias_rate > 0);
   const RouterOptions &before = model.config.router.options, &after = config.router.options;

@@ -36,7 +36,7 @@ void adapt_untrained_parts(ModelSource& source, const Dataset& data) {
   FinetuneSpec& finetune = source.config.spec.finetune;
   if (!source.has_lora() || source.adapter) return;
   finetune.adapts_router = finetune.lora_targets.empty() && has_untrained_router(source);
-  for (const std::string matrix : {kEmbeddingName, kHeadName}) {
+  for (const std::string& matrix : {source.config.spec.embedding_name(), std::string(kHeadName)}) {
     const bool is_head = matrix == kHeadName;
     if (!finetune.trains_new_tokens || (is_head && source.config.spec.tied_embeddings) ||
         finetune.is_named_frozen({ParameterSpec::matrix(matrix, 1, 1)})) {

@@ -7,6 +7,7 @@
 #include "core/error.h"
 #include "data/corpus.h"
 #include "data/preparation.h"
+#include "hf/presets.h"
 #include "io/checksum.h"
 #include "planner/fit.h"
 #include "report/history.h"
@@ -89,7 +90,7 @@ void read_index(std::string_view input, const Path& folder) {
     put(folder / place, safetensors_of(Json{{name, entry}}.dump(), "0123"));
   }
   put(index_file(folder / "m", kWeightsStem), input);
-  const StoredWeights weights(folder / "m", *Family::find("llama"));
+  const StoredWeights weights(folder / "m", preset_config("tiny"));
   expect(!weights.has("c") && !weights.has("e") && !weights.fingerprint().whole.empty());
 }
 

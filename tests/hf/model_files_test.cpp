@@ -36,9 +36,7 @@ TEST(Config, WhatIsNotImplementedIsRefusedByName) {
            {R"("rope_scaling": {"type": "yarn"})", "rope_scaling.factor is missing"},
            {R"("rope_scaling": {"type": "linear", "factor": 2}, "rope_parameters": {})",
             "keep one"},
-           {R"("rope_parameters": {"mrope_section": [1, 2]})", "rope_parameters.mrope_section"},
            {R"("partial_rotary_factor": 0.5)", "partial_rotary_factor"},
-           {R"("quantization_config": {"bits": 4})", "quantization_config"},
            {R"("shared_expert_intermediate_size": 8)", "shared_expert_intermediate_size"},
            {R"("norm_topk_probs": false)", "did you mean norm_topk_prob?"},
            {R"("norm_topk_prob": "false")", "true or false"},
@@ -53,11 +51,9 @@ TEST(Config, WhatIsNotImplementedIsRefusedByName) {
   EXPECT_TRUE(refuses([] { HfConfig::parse(R"({"model_type": "gpt2"})", "c"); }, "gpt2"));
 }
 
-const Family& qwen() { return *Family::find("qwen3_moe"); }
-
 struct Weights {
   Weights(const std::string& json, int seed, const Layout& layout = {}, Index rank = 0)
-      : model(parameters, HfConfig::parse(json, "").spec) {
+      : config(HfConfig::parse(json, "")), model(parameters, config.spec) {
     parameters.place(layout, rank);
     parameters.allocate(context.backend(), arena, DType::f32, false);
     for (const Parameter& parameter : parameters.all())
@@ -68,14 +64,15 @@ struct Weights {
              Index shard_bytes = kShardBytes) const {
     const FileStyle style{.is_fused = form == WeightForm::checkpoint};
     write_tensor_files(comm, folder, kWeightsStem,
-                       exported_tensors(parameters, qwen(), style, StoredType::f32), dtype,
+                       exported_tensors(parameters, config, style, StoredType::f32), dtype,
                        shard_bytes);
   }
 
   void load(const Path& folder) const {
-    StoredWeights(folder, qwen()).load(parameters, [](const Parameter&) { return true; });
+    StoredWeights(folder, config).load(parameters, [](const Parameter&) { return true; });
   }
 
+  HfConfig config;
   Context context = cpu_context(1);
   Arena arena;
   Parameters parameters;

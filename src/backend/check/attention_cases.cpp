@@ -1,5 +1,6 @@
 #include "backend/check/cases.h"
 #include "ops/attention.h"
+#include "ops/attention_sinks.h"
 
 namespace turnout::check {
 namespace {
@@ -80,13 +81,32 @@ void attention_backward_case(Trial& trial, const Sizes& sizes, Sight sight) {
             {gemm_flops(call.scores, 1, 3 * sizes.head_dim + 2 * sizes.value_dim)});
 }
 
+void sinks_case(Trial& trial, const Sizes& sizes, bool is_backward) {
+  const Shape heads{sizes.tokens, sizes.heads, sizes.value_dim}, by_head{sizes.heads, sizes.tokens};
+  const Tensor sinks = trial.input(DType::f32, {sizes.heads});
+  Attention attention{};
+  if (!is_backward) {
+    attention.out = trial.output("out", sizes.precision, heads, {1}, Write::accumulate);
+    attention.log_sum_exp = trial.output("log_sum_exp", DType::f32, by_head, {}, Write::accumulate);
+    return trial.run([&] { add_sinks(trial.context(), attention, sinks); });
+  }
+  attention.out = trial.input(sizes.precision, heads);
+  attention.log_sum_exp = trial.input(DType::f32, by_head, {0.5F, 2});
+  const Tensor d_out = trial.input(sizes.precision, heads);
+  const Tensor terms =
+      trial.output("terms", DType::f32, {sizes.tokens, sizes.heads}, {0, sizes.value_dim});
+  trial.run([&] { sink_gradient_terms(trial.context(), attention, sinks, d_out, terms); });
+}
+
 }  // namespace
 
 void add_attention_cases(const KernelUse& use, Cases& cases) {
   cases.add("attention_forward", attention_forward_case, Sight::causal);
   cases.add("attention_forward.window", attention_forward_case, Sight::window);
   cases.add("attention_forward.cached", attention_forward_case, Sight::cached);
+  if (use.has_sinks) cases.add("add_sinks", sinks_case, false);
   if (!use.trains) return;
+  if (use.has_sinks) cases.add("sink_gradient_terms", sinks_case, true);
   cases.add("attention_backward", attention_backward_case, Sight::causal);
   cases.add("attention_backward.window", attention_backward_case, Sight::window);
 }

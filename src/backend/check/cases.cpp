@@ -27,7 +27,8 @@ std::vector<Case> cases_for(const KernelUse& use) {
   add_gemm_cases(use, cases);
   add_expert_cases(use, cases);
   add_vocabulary_cases(use, cases);
-  add_attention_cases(use, cases);
+  if (use.heads > 0) add_attention_cases(use, cases);
+  add_recurrence_cases(use, cases);
   if (use.experts > 0) add_routing_cases(use, cases);
   return std::move(cases.all);
 }

@@ -52,6 +52,7 @@ void add_rowwise_cases(const KernelUse& use, Cases& cases);
 void add_gemm_cases(const KernelUse& use, Cases& cases);
 void add_vocabulary_cases(const KernelUse& use, Cases& cases);
 void add_attention_cases(const KernelUse& use, Cases& cases);
+void add_recurrence_cases(const KernelUse& use, Cases& cases);
 void add_routing_cases(const KernelUse& use, Cases& cases);
 void add_expert_cases(const KernelUse& use, Cases& cases);
 

@@ -86,14 +86,20 @@ struct ExpertLayer {
       return {weight, trial.input(sizes.precision, {experts, rank, in}, spread_for_depth(in)),
               trial.input(sizes.precision, {experts, out, rank}, spread_for_depth(rank)), 0.5F};
     };
-    weights = {projection(2 * width, hidden), projection(hidden, width)};
+    const Index both = sizes.activation.sides() * width;
+    weights = {projection(both, hidden), projection(hidden, width)};
+    if (sizes.has_expert_biases && load != Load::dense) {
+      weights.gate_up_bias = trial.input(DType::f32, {experts, both});
+      weights.down_bias = trial.input(DType::f32, {experts, hidden});
+    }
+    batch.activation = sizes.activation;
     batch.input = trial.input(sizes.precision, {tokens, hidden});
     batch.is_dense = load == Load::dense;
     batch.route_weights = trial.input(DType::f32, {tokens, top_k});
     batch.plan = {trial.scratch(DType::i64, {experts + 1}), trial.scratch(DType::i64, {rows}),
                   trial.scratch(DType::i64, {rows}), trial.scratch(DType::i64, {tokens, top_k})};
     batch.preactivations =
-        trial.scratch(sizes.precision, {load == Load::few_rows ? 0 : rows, 2 * width});
+        trial.scratch(sizes.precision, {load == Load::few_rows ? 0 : rows, both});
     if (rank > 0) {
       batch.low_rank = {trial.scratch(sizes.precision, {rows, rank}),
                         trial.scratch(sizes.precision, {rows, rank})};
@@ -105,7 +111,9 @@ struct ExpertLayer {
   }
 
   // The FLOPs of one pass through the weights, and of one through the adapters.
-  double weight_flops() const { return gemm_flops(tokens * top_k, 3 * width, hidden); }
+  double weight_flops() const {
+    return gemm_flops(tokens * top_k, (batch.activation.sides() + 1) * width, hidden);
+  }
   double adapter_flops() const { return gemm_flops(tokens * top_k, 3 * width + 2 * hidden, rank); }
   Slack slack() const { return {rank > 0 ? 6 : 4, hidden + tokens}; }
 
@@ -137,8 +145,13 @@ void experts_backward_case(Trial& trial, const Sizes& sizes, Load load, Write wr
     if (layer.rank == 0) return {like("", of.weight)};
     return {{}, like(".lora_a", of.lora_a), like(".lora_b", of.lora_b)};
   };
+  const auto bias_gradient = [&](std::string_view name, const Tensor& bias) {
+    return bias ? trial.output(name, DType::f32, bias.shape(), layer.slack(), write) : bias;
+  };
   const ExpertWeights gradients{gradients_of("d_gate_up", layer.weights.gate_up),
-                                gradients_of("d_down", layer.weights.down)};
+                                gradients_of("d_down", layer.weights.down),
+                                bias_gradient("d_gate_up_bias", layer.weights.gate_up_bias),
+                                bias_gradient("d_down_bias", layer.weights.down_bias)};
   experts_forward(context, layer.weights, layer.batch, trial.scratch(sizes.precision, shape));
   trial.run(
       [&] {

@@ -3,6 +3,7 @@
 #include "ops/elementwise.h"
 #include "ops/linear.h"
 #include "ops/norm.h"
+#include "ops/pointwise.h"
 #include "ops/rotary.h"
 
 namespace turnout::check {
@@ -166,12 +167,57 @@ void rotate_ends_case(Trial& trial, const Sizes& sizes, Pairing pairing, RopeDir
             {.bytes = 2 * static_cast<double>(ends.bytes())});
 }
 
+// Each head is the second half of a wider one, as an output gate is.
+void pointwise_case(Trial& trial, const Sizes& sizes, Pointwise::Function kind, bool is_backward) {
+  const Index width = sizes.hidden / 2;
+  const Shape shape{sizes.tokens, 2, width};
+  const Pointwise function{kind, 0.75F};
+  const PointwiseInputs inputs{
+      trial.input(sizes.precision, shape.with(2, 2 * width)).slice(2, width, width),
+      trial.input(sizes.precision, shape)};
+  const auto result = [&](std::string_view name) {
+    return trial.output(name, sizes.precision, shape, {1});
+  };
+  if (!is_backward) {
+    const Tensor out = result("out");
+    return trial.run([&] { pointwise_forward(trial.context(), function, inputs, out); });
+  }
+  const Tensor d_out = trial.input(sizes.precision, shape);
+  const PointwiseInputs gradients{result("d_input"), result("d_factor")};
+  trial.run([&] { pointwise_backward(trial.context(), function, inputs, d_out, gradients); });
+}
+
+void add_pointwise_cases(const KernelUse& use, Cases& cases) {
+  using enum Pointwise::Function;
+  for (const auto& [name, kind] :
+       {std::pair<std::string, Pointwise::Function>("identity", identity),
+        {"sigmoid", sigmoid},
+        {"silu", silu},
+        {"clamp", clamp},
+        {"soft_cap", soft_cap}}) {
+    cases.add("pointwise_forward." + name, pointwise_case, kind, false);
+    if (use.trains) cases.add("pointwise_backward." + name, pointwise_case, kind, true);
+  }
+}
+
+void add_head_cases(const KernelUse& use, Cases& cases) {
+  cases.add("copy_part.spread", copy_part_case, false);
+  cases.add("copy_part.sum", copy_part_case, true);
+  if (use.rope_dim == 0) return;
+  cases.add("rotate_heads_forward", rotate_forward_case, false);
+  cases.add("rotate_heads_forward.norm", rotate_forward_case, true);
+  cases.add("rotate_in_place.halves", rotate_ends_case, Pairing::halves, RopeDirection::inverse);
+  cases.add("rotate_in_place.neighbours", rotate_ends_case, Pairing::neighbours,
+            RopeDirection::forward);
+  if (!use.trains) return;
+  cases.add("rotate_heads_backward", rotate_backward_case, false, Write::overwrite);
+  cases.add_both_writes("rotate_heads_backward.norm", rotate_backward_case, true);
+}
+
 }  // namespace
 
 void add_rowwise_cases(const KernelUse& use, Cases& cases) {
   cases.add_both_writes("copy", copy_case);
-  cases.add("copy_part.spread", copy_part_case, false);
-  cases.add("copy_part.sum", copy_part_case, true);
   cases.add("stream_copy", stream_copy_case, 8);
   cases.add("stream_copy.misaligned", stream_copy_case, 1);
   cases.add("fill", fill_case, use.precision);
@@ -179,19 +225,15 @@ void add_rowwise_cases(const KernelUse& use, Cases& cases) {
   cases.add("scale_in_place", scale_case);
   cases.add("rms_norm_forward", norm_forward_case, true);
   cases.add("rms_norm_forward.latent", norm_forward_case, false);
-  cases.add("rotate_heads_forward", rotate_forward_case, false);
-  cases.add("rotate_heads_forward.norm", rotate_forward_case, true);
-  cases.add("rotate_in_place.halves", rotate_ends_case, Pairing::halves, RopeDirection::inverse);
-  cases.add("rotate_in_place.neighbours", rotate_ends_case, Pairing::neighbours,
-            RopeDirection::forward);
-  if (!use.trains) return;
-  cases.add_both_writes("sum_columns", sum_columns_case);
-  cases.add_both_writes("rms_norm_backward", norm_backward_case, true);
-  cases.add("rms_norm_backward.latent", norm_backward_case, false, Write::overwrite);
-  cases.add("rotate_heads_backward", rotate_backward_case, false, Write::overwrite);
-  cases.add_both_writes("rotate_heads_backward.norm", rotate_backward_case, true);
-  cases.add("sum_of_squares", sum_of_squares_case);
-  cases.add("adamw_update", adamw_case);
+  if (use.trains) {
+    cases.add_both_writes("sum_columns", sum_columns_case);
+    cases.add_both_writes("rms_norm_backward", norm_backward_case, true);
+    cases.add("rms_norm_backward.latent", norm_backward_case, false, Write::overwrite);
+    cases.add("sum_of_squares", sum_of_squares_case);
+    cases.add("adamw_update", adamw_case);
+  }
+  if (use.heads > 0) add_head_cases(use, cases);
+  if (use.has_pointwise) add_pointwise_cases(use, cases);
 }
 
 }  // namespace turnout::check

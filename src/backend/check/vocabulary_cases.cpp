@@ -43,7 +43,9 @@ void run_head(Trial& trial, const Sizes& sizes, std::optional<Write> write, bool
   const Targets targets{trial.integers(ids), trial.integers(scored)};
   const Tensor input = trial.input(sizes.precision, {tokens, hidden});
   // The logits are far apart, so that the softmax weighs as much in a gradient as the target does.
-  const Head head{trial.input(sizes.precision, {vocabulary, hidden}, spread_for_depth(hidden)), 4};
+  // Any cap is low enough to matter.
+  const Head head{trial.input(sizes.precision, {vocabulary, hidden}, spread_for_depth(hidden)), 4,
+                  sizes.logit_soft_cap > 0 ? 2.0F : 0};
   const Tensor losses = trial.output("losses", DType::f32, {tokens}, {0, hidden});
   HeadGradients gradients{0.25F, {}, {}};
   const std::array<HeadGradients::Run, 2> runs{{{vocabulary - 3, 2}, {1, 1}}};

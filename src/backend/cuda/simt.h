@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "core/dtype.h"
+#include "core/host_device.h"
 
 // All that a kernel may use of the GPU. nvcc maps these names to intrinsics and PTX, and
 // tests/emulator implements them with a fiber for each thread, so both run the same source.
@@ -19,10 +20,8 @@
 // are no floating-point atomics, so that results repeat to the bit.
 
 #ifdef __CUDACC__
-#define TURNOUT_DEVICE __device__ __forceinline__
 #define TURNOUT_UNROLL _Pragma("unroll")
 #else
-#define TURNOUT_DEVICE inline
 #define TURNOUT_UNROLL
 #endif
 

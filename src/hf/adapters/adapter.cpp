@@ -6,6 +6,7 @@
 
 #include "comm/collectives.h"
 #include "core/error.h"
+#include "hf/weights/tensor_names.h"
 #include "io/checksum.h"
 
 namespace turnout {
@@ -31,8 +32,9 @@ StoredTensor as_in_peft(const Parameter& factor, const std::map<std::string, Lor
     return {token_rows_name(module), factor.shape, &factor, factor.master};
   }
   const bool is_a = factor.role == Role::lora_a;
-  const bool is_inner =
-      factor.adapts->role == Role::expert_gate_up && adapted.contains(module + ".down_proj");
+  const bool is_inner = is_expert_matrix(factor.adapts->role) &&
+                        factor.adapts->role != Role::expert_down &&
+                        adapted.contains(module + ".down_proj");
   StoredTensor tensor{fmt::format("{}{}{}.lora_{}.weight", kPeftPrefix, module,
                                   is_inner ? ".base_layer" : "", is_a ? 'A' : 'B'),
                       factor.shape, &factor, factor.master};
@@ -57,21 +59,40 @@ bool StoredAdapter::exists(const Path& folder) {
 }
 
 StoredAdapter::StoredAdapter(const Path& folder)
-    : folder_(folder), files_(with_adapter_weights(folder), kAdapterStem) {
-  const AdapterConfig config(folder);
-  base_ = config.base();
-  finetune_.lora_rank = config.size_of("").rank;
-  finetune_.lora_alpha = config.size_of("").alpha;
-  find_adapted(config);
-  for (const std::string name : {kEmbeddingName, kHeadName}) {
-    const auto ids = config.trainable_tokens(without_last_part(name), name == kEmbeddingName);
+    : folder_(folder), files_(with_adapter_weights(folder), kAdapterStem), config_(folder) {
+  finetune_.lora_rank = config_.size_of("").rank;
+  finetune_.lora_alpha = config_.size_of("").alpha;
+  fit_to({});
+}
+
+void StoredAdapter::fit_to(const ModelSpec& model) {
+  trunk_ = model.names.trunk;
+  const auto* found = std::ranges::find_if(kTrunks, [&](std::string_view trunk) {
+    const std::string prefix = fmt::format("{}{}layers.", kPeftPrefix, trunk);
+    const auto first = files_.names().lower_bound(prefix);
+    return first != files_.names().end() && first->first.starts_with(prefix);
+  });
+  stored_trunk_ = found != kTrunks.end() ? *found : trunk_;
+  find_adapted();
+  finetune_.trained_tokens.clear();
+  for (const std::string& name : {model.embedding_name(), std::string(kHeadName)}) {
+    const std::string module = without_last_part(with_trunk(name, trunk_, stored_trunk_));
+    const auto ids = config_.trainable_tokens(module, name != kHeadName);
     // PEFT stores the rows of a tied head only once, as the embedding's.
-    const bool is_stored = files_.names().contains(token_rows_name(without_last_part(name)));
-    if (!ids.empty() && (is_stored || name == kEmbeddingName)) finetune_.trained_tokens[name] = ids;
+    const bool is_stored = files_.names().contains(token_rows_name(module));
+    if (!ids.empty() && (is_stored || name != kHeadName)) finetune_.trained_tokens[name] = ids;
   }
 }
 
-void StoredAdapter::find_adapted(const AdapterConfig& config) {
+StoredTensor StoredAdapter::stored(const Parameter& factor) const {
+  StoredTensor tensor = as_in_peft(factor, finetune_.adapted);
+  tensor.name = std::string(kPeftPrefix) +
+                with_trunk(tensor.name.substr(kPeftPrefix.size()), trunk_, stored_trunk_);
+  return tensor;
+}
+
+void StoredAdapter::find_adapted() {
+  finetune_.adapted.clear();
   constexpr std::string_view kSuffix = ".lora_A.weight";
   for (const auto& [name, file] : files_.names()) {
     if (!name.starts_with(kPeftPrefix) || !name.ends_with(kSuffix)) continue;
@@ -80,16 +101,17 @@ void StoredAdapter::find_adapted(const AdapterConfig& config) {
     const bool is_inner = module.ends_with(".experts.base_layer");
     if (!is_inner && !module.ends_with(".experts")) {
       const std::string weight = module + ".weight";
-      finetune_.adapted[weight] =
-          config.size_of(config.targets_parameter(weight) ? weight : module);
+      finetune_.adapted[with_trunk(weight, stored_trunk_, trunk_)] =
+          config_.size_of(config_.targets_parameter(weight) ? weight : module);
       continue;
     }
-    config.require_current_stacks();
-    const std::string stack = is_inner ? without_last_part(module) + ".gate_up_proj"
-                              : config.targets_parameter(module + ".down_proj")
-                                  ? module + ".down_proj"
-                                  : module + ".gate_up_proj";
-    finetune_.adapted[stack] = config.size_of(stack);
+    config_.require_current_stacks();
+    const std::string experts = is_inner ? without_last_part(module) : module;
+    const std::string first =
+        config_.targets_parameter(experts + ".up_proj") ? ".up_proj" : ".gate_up_proj";
+    const bool is_down = !is_inner && config_.targets_parameter(experts + ".down_proj");
+    const std::string stack = experts + (is_down ? ".down_proj" : first);
+    finetune_.adapted[with_trunk(stack, stored_trunk_, trunk_)] = config_.size_of(stack);
   }
   require(!finetune_.adapted.empty(), "{}: it has no LoRA tensors; is it the right folder?",
           folder_.string());
@@ -99,7 +121,7 @@ void StoredAdapter::check(const Parameters& parameters) const {
   auto unused = files_.names();
   for (const Parameter& factor : parameters.all()) {
     if (factor.adapts == nullptr) continue;
-    const StoredTensor tensor = as_in_peft(factor, finetune_.adapted);
+    const StoredTensor tensor = stored(factor);
     files_.check(tensor);
     unused.erase(tensor.name);
     if (factor.role == Role::token_rows) unused.erase(tensor.name + kAsInTransformers);
@@ -111,15 +133,14 @@ void StoredAdapter::check(const Parameters& parameters) const {
 
 void StoredAdapter::load(const Parameters& parameters) const {
   for (const Parameter& factor : parameters.all()) {
-    if (factor.adapts != nullptr)
-      files_.read(as_in_peft(factor, finetune_.adapted), parameters.rank());
+    if (factor.adapts != nullptr) files_.read(stored(factor), parameters.rank());
   }
 }
 
 std::vector<float> StoredAdapter::values(const Parameter& factor) const {
-  TensorValues stored = files_.values(as_in_peft(factor, finetune_.adapted));
+  TensorValues reader = files_.values(stored(factor));
   std::vector<float> all(factor.shape.elements());
-  stored.read(0, all);
+  reader.read(0, all);
   return all;
 }
 

@@ -2,6 +2,7 @@
 
 #include "hf/adapters/adapter_config.h"
 #include "hf/weights/tensor_files.h"
+#include "model/spec.h"
 
 // LoRA adapters in PEFT's format.
 
@@ -14,7 +15,10 @@ class StoredAdapter {
   explicit StoredAdapter(const Path& folder);
 
   const Path& folder() const { return folder_; }
-  const BaseModel& base() const { return base_; }
+  const BaseModel& base() const { return config_.base(); }
+  /// Gives `finetune` the model's names. An adapter that was trained on a multimodal model's text
+  /// model alone has another prefix, and the other way round.
+  void fit_to(const ModelSpec& model);
   const FinetuneSpec& finetune() const { return finetune_; }
 
   /// Refuses a tensor that is missing or misshapen, or that the model has no place for.
@@ -27,11 +31,13 @@ class StoredAdapter {
   Fingerprint fingerprint() const;
 
  private:
-  void find_adapted(const AdapterConfig& config);
+  void find_adapted();
+  StoredTensor stored(const Parameter& factor) const;
 
   Path folder_;
   TensorFiles files_;
-  BaseModel base_;
+  AdapterConfig config_;
+  std::string trunk_, stored_trunk_;
   FinetuneSpec finetune_;
 };
 

@@ -1,4 +1,5 @@
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <cmath>
 #include "hf/config/family_keys.h"
 #include "hf/config/rope_keys.h"
@@ -6,7 +7,7 @@
 namespace turnout {
 namespace {
 
-const char* layer_type_of(bool slides) { return slides ? "sliding_attention" : "full_attention"; }
+const char* layer_type_of(bool slides) { return slides ? kSlidingAttention : kFullAttention; }
 
 // Returns the numbers of query heads and of key-value heads.
 std::pair<Index, Index> read_head_counts(ConfigReader& keys) {
@@ -20,7 +21,7 @@ std::pair<Index, Index> read_head_counts(ConfigReader& keys) {
 
 // Other families' keys may stand in a config, as long as they describe the same attention.
 void require_plain_attention(ConfigReader& keys, bool qkv_bias, bool output_bias, bool qk_norm) {
-  keys.require_value("attention_bias", output_bias);
+  keys.require_unless_read("attention_bias", output_bias);
   keys.require_value("qkv_bias", qkv_bias);
   keys.require_value("use_qk_norm", qk_norm);
   keys.require_value("is_causal", true);
@@ -30,23 +31,33 @@ void require_plain_attention(ConfigReader& keys, bool qkv_bias, bool output_bias
   const Json dropout = keys.take("attention_dropout");
   keys.check(dropout.is_null() || dropout == 0, "attention_dropout",
              "that is not implemented, so set it to 0, which the same weights work with");
-  keys.require_value("clip_qkv", nullptr);
+  keys.require_unless_read("clip_qkv", nullptr);
 }
 
 }  // namespace
 
-GqaSpec read_gqa(ConfigReader& keys, const ModelSpec& model, GqaSpec traits) {
+GqaSpec read_gqa(ConfigReader& keys, const ModelSpec& model, GqaSpec traits, RopeUse rope) {
   GqaSpec gqa = std::move(traits);
   std::tie(gqa.heads, gqa.kv_heads) = read_head_counts(keys);
   if (!keys.has_default("head_dim")) keys.set_default("head_dim", model.hidden / gqa.heads);
   gqa.head_dim = keys.count("head_dim", 2, kWidestHead);
   keys.check(gqa.head_dim % 2 == 0, "head_dim", "it must be even");
   keys.require_value("rope_interleaved", false);
-  gqa.rope = read_rope(keys, gqa.head_dim, model.max_positions).rope;
+  gqa.rope = read_rope(keys, gqa.head_dim, model.max_positions, rope).rope;
   gqa.score_scale = 1 / std::sqrt(gqa.head_dim);
   gqa.norm_epsilon = model.norm_epsilon;
   require_plain_attention(keys, gqa.qkv_bias, gqa.output_bias,
                           gqa.qk_norm != GqaSpec::QkNorm::none);
+  return gqa;
+}
+
+GqaSpec read_granite_attention(ConfigReader& keys, ModelSpec& model, RopeUse rope) {
+  model.multipliers = {.embedding = keys.number("embedding_multiplier"),
+                       .residual = keys.number("residual_multiplier"),
+                       .logits = 1 / keys.number("logits_scaling")};
+  const bool bias = keys.flag("attention_bias");
+  GqaSpec gqa = read_gqa(keys, model, {.qkv_bias = bias, .output_bias = bias}, rope);
+  gqa.score_scale = keys.number("attention_multiplier");
   return gqa;
 }
 
@@ -80,6 +91,25 @@ Index read_switched_window(ConfigReader& keys) {
   return keys.flag("use_sliding_window") ? read_window(keys) : 0;
 }
 
+std::vector<std::string> read_layer_types(ConfigReader& keys, const ModelSpec& model,
+                                          const std::vector<const char*>& allowed,
+                                          FunctionRef<const char*(Index)> by_default,
+                                          const char* key) {
+  const Json given = keys.take(key);
+  keys.check(given.is_null() || (given.is_array() && given.size() == model.layers.size()), key,
+             "it must have an entry for each layer");
+  std::vector<std::string> types;
+  for (Index layer = 0; layer < model.layer_count(); ++layer) {
+    Json type = given.is_null() ? Json(by_default(layer)) : given[layer];
+    if (type == "attention") type = kFullAttention;
+    if (type == "mamba") type = kLinearAttention;
+    keys.check(std::ranges::any_of(allowed, [&](const char* each) { return type == each; }), key,
+               fmt::format("each layer must be {}", fmt::join(allowed, " or ")));
+    types.push_back(type);
+  }
+  return types;
+}
+
 void set_mixers(ConfigReader& keys, ModelSpec& model, const MixerSpec& mixer) {
   const auto* gqa = std::get_if<GqaSpec>(&mixer);
   const char* type = layer_type_of(gqa != nullptr && gqa->sliding_window > 0);
@@ -90,19 +120,15 @@ void set_mixers(ConfigReader& keys, ModelSpec& model, const MixerSpec& mixer) {
 void set_mixers_by_layer_type(ConfigReader& keys, ModelSpec& model, const GqaSpec& gqa,
                               FunctionRef<bool(Index)> slides) {
   const bool has_window = gqa.sliding_window > 0;
-  Json by_default = Json::array();
-  for (Index layer = 0; layer < model.layer_count(); ++layer)
-    by_default.push_back(layer_type_of(has_window && slides(layer)));
-  keys.set_default("layer_types", by_default);
-  const Json types = keys.take("layer_types");
-  keys.check(types.is_array() && types.size() == model.layers.size(), "layer_types",
-             "it must have an entry for each layer");
-  for (Index layer = 0; const Json& type : types) {
-    keys.check(type == layer_type_of(false) || type == layer_type_of(has_window), "layer_types",
-               "each must be full_attention, or with use_sliding_window, sliding_attention");
+  std::vector allowed{kFullAttention};
+  if (has_window) allowed.push_back(kSlidingAttention);
+  const auto types = read_layer_types(keys, model, allowed, [&](Index layer) {
+    return layer_type_of(has_window && slides(layer));
+  });
+  for (Index index = 0; LayerSpec& layer : model.layers) {
     GqaSpec own = gqa;
-    if (type == layer_type_of(false)) own.sliding_window = 0;
-    model.layers[layer++].mixer = own;
+    if (types[index++] == kFullAttention) own.sliding_window = 0;
+    layer.mixer = own;
   }
 }
 

@@ -28,16 +28,21 @@ bool is_inert(std::string_view key) {
 }  // namespace
 
 bool remove_local_paths(Json& config) {
-  return std::erase_if(config.get_ref<Json::object_t&>(), [](const auto& entry) {
-           const auto& [key, value] = entry;
-           const std::string text = value.is_string() ? value.template get<std::string>() : "";
-           return (key.ends_with("_path") || key.ends_with("_file") || key.ends_with("_dir")) &&
-                  (text.starts_with('/') || text.starts_with('~') || text.find(":\\") == 1);
-         }) > 0;
+  bool has_inner = false;
+  for (Json& inner : config) has_inner |= inner.is_object() && remove_local_paths(inner);
+  return std::erase_if(
+             config.get_ref<Json::object_t&>(),
+             [](const auto& entry) {
+               const auto& [key, value] = entry;
+               const std::string text = value.is_string() ? value.template get<std::string>() : "";
+               return (key.ends_with("_path") || key.ends_with("_file") || key.ends_with("_dir")) &&
+                      (text.starts_with('/') || text.starts_with('~') || text.find(":\\") == 1);
+             }) > 0 ||
+         has_inner;
 }
 
 Json ConfigReader::take(const char* key) {
-  taken_.emplace_back(key);
+  taken_.emplace(key);
   Json value = object_.value(key, Json());
   if (!value.is_null()) return value;
   value = defaults_.value(key, Json());
@@ -46,7 +51,7 @@ Json ConfigReader::take(const char* key) {
 }
 
 bool ConfigReader::is_none(const char* key) {
-  taken_.emplace_back(key);
+  taken_.emplace(key);
   return object_.value(key, defaults_.value(key, Json())).is_null();
 }
 
@@ -104,14 +109,15 @@ std::optional<ConfigReader> ConfigReader::nested(const char* key, Json defaults)
   if (value.is_null()) return std::nullopt;
   check(value.is_object(), key, "it must be an object");
   ConfigReader inner(object_[key], std::move(defaults), origin_);
-  inner.prefix_ = std::string(key) + ".";
+  inner.prefix_ = prefix_ + key + ".";
   return inner;
 }
 
 void ConfigReader::refuse_leftovers() const {
   for (const auto& [key, value] : object_.items()) {
-    if (std::ranges::count(taken_, key) > 0 || is_inert(key)) continue;
-    const auto near = nearest_word(key, taken_);
+    if (taken_.contains(key) || is_inert(key)) continue;
+    const auto near =
+        nearest_word(key, std::vector<std::string_view>(taken_.begin(), taken_.end()));
     check(value.is_null() || (value.empty() && !near), key,
           near ? fmt::format("no such key is implemented; did you mean {}?", *near)
                : "that is not implemented; remove the key if it does not change the model");

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include <algorithm>
+#include <set>
 #include "io/json.h"
 
 namespace turnout {
@@ -17,7 +18,7 @@ class ConfigReader {
       : object_(object), defaults_(std::move(defaults)), origin_(std::move(origin)) {}
 
   bool has_default(const char* key) const { return defaults_.contains(key); }
-  bool was_read(const char* key) const { return std::ranges::count(taken_, key) > 0; }
+  bool was_read(const char* key) const { return taken_.contains(key); }
   void set_default(const char* key, Json value) { defaults_[key] = std::move(value); }
   /// Writes a value into the config, so that a saved one no longer derives it from other keys.
   void set(const char* key, Json value) { object_[key] = std::move(value); }
@@ -33,6 +34,12 @@ class ConfigReader {
   std::vector<Index> counts(const char* key, Index limit);
   /// Refuses the key unless it is absent or has this value.
   void require_value(const char* key, const Json& supported);
+  /// Accepts keys that do not change the model, whatever they hold.
+  void ignore(std::initializer_list<const char*> keys) { taken_.insert(keys.begin(), keys.end()); }
+  /// As `require_value`, unless the family has read the key itself.
+  void require_unless_read(const char* key, const Json& supported) {
+    if (!was_read(key)) require_value(key, supported);
+  }
   std::optional<ConfigReader> nested(const char* key, Json defaults);
 
   void check(bool holds, std::string_view key, std::string_view rule) const;
@@ -43,7 +50,7 @@ class ConfigReader {
   Json& object_;
   Json defaults_;
   std::string origin_, prefix_;
-  std::vector<std::string_view> taken_;
+  std::set<std::string, std::less<>> taken_;
 };
 
 /// transformers notes in a config where it read it, and such a path often holds a user's name.

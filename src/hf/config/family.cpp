@@ -3,12 +3,6 @@
 
 namespace turnout {
 
-namespace families {
-#define TURNOUT_FAMILY(name) Family name();
-#include "families.inc"
-#undef TURNOUT_FAMILY
-}  // namespace families
-
 const std::vector<Family>& Family::all() {
   static const std::vector<Family> list{
 #define TURNOUT_FAMILY(name) families::name(),
@@ -16,6 +10,13 @@ const std::vector<Family>& Family::all() {
 #undef TURNOUT_FAMILY
   };
   return list;
+}
+
+const Family* Family::wrapped_by(std::string_view wrapper_name) {
+  const auto found = std::ranges::find_if(all(), [&](const Family& each) {
+    return each.wrapper && each.wrapper->name == wrapper_name;
+  });
+  return found == all().end() ? nullptr : &*found;
 }
 
 const Family* Family::find(std::string_view name) {

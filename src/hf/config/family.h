@@ -21,6 +21,16 @@ struct PublishedNames {
   std::vector<std::pair<std::string_view, std::string_view>> renames{};
   /// Absent if files keep each layer's experts stacked.
   std::optional<PerExpert> per_expert = PerExpert{};
+  bool may_transpose_stacks =
+      false;                 // Servers take [experts, inputs, outputs], so a result keeps that.
+  std::string_view trunk{};  // What stands for "model.", if anything else does.
+};
+
+/// A multimodal model type that has a family's config as its `text_config`. Only the text model is
+/// trained.
+struct Wrapper {
+  std::string_view name, architecture;
+  std::string_view other_text_type{};  // Another `model_type` that its text config may have.
 };
 
 /// One of transformers' model types. Each is a file in hf/families/, which the build finds.
@@ -35,10 +45,21 @@ struct Family {
   /// A key that makes transformers refuse the config if it holds a sentence. A model whose router
   /// transformers cannot express is saved so, because another `model_type` alone is only a warning.
   const char* refusal_key = "hidden_act";
+  std::optional<Wrapper> wrapper{};
+  /// Whether DeepSeek-V3's MTP layers may be added. If not, the family's own pass through
+  /// untrained.
+  bool takes_mtp = true;
 
   static const std::vector<Family>& all();
   /// Returns null if there is none of that name.
   static const Family* find(std::string_view name);
+  static const Family* wrapped_by(std::string_view wrapper_name);
 };
+
+namespace families {
+#define TURNOUT_FAMILY(name) Family name();
+#include "families.inc"
+#undef TURNOUT_FAMILY
+}  // namespace families
 
 }  // namespace turnout

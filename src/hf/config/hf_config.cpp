@@ -4,6 +4,7 @@
 #include "core/error.h"
 #include "core/plural.h"
 #include "hf/config/config_reader.h"
+#include "hf/config/non_finite.h"
 #include "io/text.h"
 #include "model/limits.h"
 
@@ -14,6 +15,9 @@ constexpr std::string_view kCommonDefaults = R"({
   "hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32, "vocab_size": 32000,
   "num_key_value_heads": null, "max_position_embeddings": 32768, "initializer_range": 0.02,
   "rms_norm_eps": 1e-6, "rope_theta": 10000.0, "pad_token_id": null, "eos_token_id": null})";
+constexpr const char* kTextKey = "text_config";
+constexpr const char* kQuantizationKey = "quantization_config";
+constexpr const char* kTiedKey = "tie_word_embeddings";
 constexpr const char* kMtpKey = "num_nextn_predict_layers";
 // A model whose router transformers cannot express has this before its model_type, and this
 // sentence in its family's refusal key.
@@ -24,9 +28,13 @@ const Family& family_of(const Json& object, const Path& origin) {
   const Json type = object.value("model_type", Json());
   const Family* family = type.is_string() ? Family::find(type.get<std::string>()) : nullptr;
   if (family != nullptr) return *family;
+  std::vector<std::string_view> names;
+  for (const Family& each : Family::all()) {
+    if (each.wrapper) names.push_back(each.wrapper->name);
+    names.push_back(each.name);
+  }
   refuse("{}: model_type is {}; these are implemented: {}", origin.string(),
-         type.is_null() ? "missing" : excerpt(type),
-         fmt::join(Family::all() | std::views::transform(&Family::name), ", "));
+         type.is_null() ? "missing" : excerpt(type), fmt::join(names, ", "));
 }
 
 // Makes such a model's config an ordinary one again, and returns its router. Null for any other.
@@ -42,16 +50,34 @@ Json read_router_override(Json& object, const Path& origin) {
   return router;
 }
 
-void read_common_keys(ConfigReader& keys, HfConfig& config) {
-  const std::string_view architecture = config.family->architecture;
+// The keys that both a wrapper and its text config may have.
+void read_model_class(ConfigReader& keys, std::string_view architecture, HfConfig& config) {
   keys.take("model_type");
   // A trainer that wraps the class, as FSDP does, puts its own name before it.
   for (const Json& name : keys.take("architectures")) {
     keys.check(name.is_string() && name.get<std::string>().ends_with(architecture), "architectures",
                fmt::format("that is not implemented, so use a {}", architecture));
   }
-  keys.check(keys.is_none("quantization_config"), "quantization_config",
-             "quantised weights cannot be trained, so use the model's bf16 release");
+  if (!keys.is_none(kQuantizationKey)) {
+    const Json all = keys.take(kQuantizationKey);
+    config.quantization = excerpt(all.contains("quant_method") ? all["quant_method"] : all);
+  }
+}
+
+// Its other keys are about images and sound. Returns a reader of its text config.
+ConfigReader read_wrapper(ConfigReader& outer, HfConfig& config) {
+  const Wrapper& wrapper = *config.wrapper;
+  read_model_class(outer, wrapper.architecture, config);
+  config.spec.names.trunk = "model.language_model.";
+  ConfigReader keys = outer.nested(kTextKey, HfConfig::defaults_of(*config.family)).value();
+  const Json type = keys.take("model_type");
+  keys.check(type.is_null() || type == config.family->name || type == wrapper.other_text_type,
+             "model_type", fmt::format("in {} it must be {}", wrapper.name, config.family->name));
+  return keys;
+}
+
+void read_common_keys(ConfigReader& keys, HfConfig& config) {
+  read_model_class(keys, config.family->architecture, config);
   ModelSpec& spec = config.spec;
   spec.vocabulary = keys.count("vocab_size", 1, kLargestVocabulary);
   spec.hidden = keys.count("hidden_size", 1, kLargestHidden);
@@ -60,7 +86,7 @@ void read_common_keys(ConfigReader& keys, HfConfig& config) {
   spec.max_positions = keys.count("max_position_embeddings", 1, kMostPositions);
   spec.norm_epsilon = keys.number("rms_norm_eps");
   spec.initializer_range = keys.number("initializer_range");
-  spec.tied_embeddings = keys.flag("tie_word_embeddings");
+  spec.tied_embeddings = keys.flag(kTiedKey);
   if (!keys.is_none("pad_token_id")) {
     const Index token = keys.count("pad_token_id", -1, spec.vocabulary - 1);
     spec.padding_token = token < 0 ? spec.vocabulary - 1 : token;  // -1 is the last, as in PyTorch.
@@ -73,14 +99,11 @@ void read_common_keys(ConfigReader& keys, HfConfig& config) {
 
 // A key that the family did not read may still stand in its config, if it changes nothing.
 void accept_neutral_keys(ConfigReader& keys, const HfConfig& config) {
-  const auto accept = [&](const char* key, const Json& value) {
-    if (!keys.was_read(key)) keys.require_value(key, value);
-  };
-  accept("hidden_act", "silu");
-  accept("mlp_bias", false);
-  accept("use_sliding_window", false);
-  accept("shared_expert_intermediate_size", 0);
-  if (config.spec.moe.top_k > 0) accept(FamilyRouter::kNormalizeKey, true);
+  keys.require_unless_read("hidden_act", "silu");
+  keys.require_unless_read("mlp_bias", false);
+  keys.require_unless_read("use_sliding_window", false);
+  keys.require_unless_read("shared_expert_intermediate_size", 0);
+  if (config.spec.moe.top_k > 0) keys.require_unless_read(FamilyRouter::kNormalizeKey, true);
 }
 
 }  // namespace
@@ -92,12 +115,28 @@ Json HfConfig::defaults_of(const Family& family) {
 }
 
 HfConfig HfConfig::parse(const std::string& json, const Path& origin) {
-  Json object = parse_json_object(json, origin, kConfigLimits);
-  const Json own_router = read_router_override(object, origin);
+  Json object = parse_json_object(quote_non_finite(json), origin, kConfigLimits);
+  const Json type = object.value("model_type", Json());
   HfConfig config;
-  config.family = &family_of(object, origin);
-  ConfigReader keys(object, defaults_of(*config.family), origin.string());
+  config.family = type.is_string() ? Family::wrapped_by(type.get<std::string>()) : nullptr;
+  ConfigReader outer(object, Json::object(), origin.string());
+  if (config.family != nullptr) {
+    config.wrapper = &config.family->wrapper.value();
+    outer.check(object.value(kTextKey, Json()).is_object(), kTextKey,
+                "it must describe the text model");
+  }
+  const bool is_wrapped = config.wrapper != nullptr;
+  const Json own_router = read_router_override(is_wrapped ? object[kTextKey] : object, origin);
+  if (!is_wrapped) config.family = &family_of(object, origin);
+  ConfigReader keys = is_wrapped
+                          ? read_wrapper(outer, config)
+                          : ConfigReader(object, defaults_of(*config.family), origin.string());
   read_common_keys(keys, config);
+  if (is_wrapped) {  // The LM head and generation are the wrapper's.
+    if (!outer.is_none(kTiedKey)) config.spec.tied_embeddings = outer.flag(kTiedKey);
+    std::ranges::copy(outer.counts("eos_token_id", Index{1} << 31),
+                      std::back_inserter(config.end_tokens));
+  }
   config.family->read(keys, config);
   accept_neutral_keys(keys, config);
   keys.refuse_leftovers();
@@ -110,36 +149,55 @@ HfConfig HfConfig::parse(const std::string& json, const Path& origin) {
   return config;
 }
 
+Json HfConfig::text_keys() const {
+  const Json all = Json::parse(source);
+  return wrapper != nullptr ? all[kTextKey] : all;
+}
+
+void HfConfig::require_unquantized(const Path& origin) const {
+  require(quantization.empty(),
+          "{}: {} is {}; quantised weights cannot be trained, so use a bf16 copy of the model",
+          origin.string(), kQuantizationKey, quantization);
+}
+
 void HfConfig::override_router(const RouterSettings& given, bool needs_bias) {
   router.override_with(given, needs_bias);
   spec.moe.router = router.options;
 }
 
 std::string HfConfig::to_json(std::string_view torch_dtype) const {
-  Json object = Json::parse(source);
-  object["architectures"] = Json::array({family->architecture});
+  Json whole = Json::parse(source);
+  Json& text = wrapper != nullptr ? whole[kTextKey] : whole;
+  const std::string_view architecture =
+      wrapper != nullptr ? wrapper->architecture : family->architecture;
+  whole["architectures"] = Json::array({architecture});
   if (!router.unsupported_by_transformers().empty()) {
-    object["model_type"] = fmt::format("{}{}", kOwnPrefix, family->name);
-    object["architectures"] = Json::array({fmt::format("Turnout{}", family->architecture)});
-    object[family->refusal_key] = kOwnWarning;
-    object[RouterConfig::kKey] = router.to_json();
+    text["model_type"] = fmt::format("{}{}", kOwnPrefix, family->name);
+    whole["architectures"] = Json::array({fmt::format("Turnout{}", architecture)});
+    text[family->refusal_key] = kOwnWarning;
+    text[RouterConfig::kKey] = router.to_json();
   } else if (const bool normalize = router.options.evaluation.normalize;
              router.shape.experts > 0 && normalize != family_router.normalize) {
-    object[FamilyRouter::kNormalizeKey] = normalize;
+    text[FamilyRouter::kNormalizeKey] = normalize;
   }
-  object["max_position_embeddings"] = spec.max_positions;
-  if (spec.mtp_depth > 0 || object.contains(kMtpKey)) object[kMtpKey] = spec.mtp_depth;
-  if (object.contains("num_mtp_layers")) object["num_mtp_layers"] = spec.mtp_depth;
-  object["dtype"] = torch_dtype;
-  if (object.contains("torch_dtype")) object["torch_dtype"] = torch_dtype;
-  remove_local_paths(object);
-  return format_json(object);
+  text["max_position_embeddings"] = spec.max_positions;
+  if (takes_mtp()) {
+    if (spec.mtp_depth > 0 || text.contains(kMtpKey)) text[kMtpKey] = spec.mtp_depth;
+    if (text.contains("num_mtp_layers")) text["num_mtp_layers"] = spec.mtp_depth;
+  }
+  for (Json* part : {&whole, &text}) {
+    (*part)["dtype"] = torch_dtype;
+    if (part->contains("torch_dtype")) (*part)["torch_dtype"] = torch_dtype;
+    part->erase(kQuantizationKey);
+  }
+  remove_local_paths(whole);
+  return unquote_non_finite(format_json(whole));
 }
 
 std::string HfConfig::summary(Index parameters) const {
   const auto count = static_cast<double>(parameters);
   const MoeSpec& moe = spec.moe;
-  return fmt::format("{}, {}{} parameters, {}, {}", family->name,
+  return fmt::format("{}, {}{} parameters, {}, {}", model_type(),
                      format_figure(count / (count < 1e9 ? 1e6 : 1e9), 4), count < 1e9 ? 'M' : 'B',
                      plural(spec.layer_count(), "layer"),
                      spec.moe_layer_count() > 0

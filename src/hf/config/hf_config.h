@@ -9,11 +9,15 @@ namespace turnout {
 /// A Hugging Face config.json, and the model that it describes.
 struct HfConfig {
   const Family* family = nullptr;
+  const Wrapper* wrapper = nullptr;  // Set if the text model is a part of a multimodal one.
   ModelSpec spec;
   FamilyRouter family_router;
   RouterConfig router;  // Its `options` are also the spec's.
   double aux_loss_coefficient = 0;
   std::vector<Index> end_tokens;
+  /// An excerpt of any `quantization_config`. It says how the weights are stored, not what they
+  /// mean.
+  std::string quantization;
   /// The JSON that this was read from. Keys that do not affect training are carried along.
   std::string source;
 
@@ -21,6 +25,13 @@ struct HfConfig {
   static HfConfig parse(const std::string& json, const Path& origin);
   /// transformers' defaults for all of a family's keys.
   static Json defaults_of(const Family& family);
+  /// As the top of config.json has it.
+  std::string_view model_type() const { return wrapper != nullptr ? wrapper->name : family->name; }
+  bool takes_mtp() const { return family->takes_mtp && wrapper == nullptr; }
+  /// The text model's keys, as they were read.
+  Json text_keys() const;
+  void require_unquantized(const Path& origin) const;
+
   /// Lays a run's settings over the model's own router.
   void override_router(const RouterSettings& given, bool needs_bias);
   /// The config.json to go with weights of the named PyTorch type. If transformers would route

@@ -69,13 +69,34 @@ void read_yarn(ConfigReader& keys, RopeKeys& read) {
   read.mla_score_scale = gain(all) * gain(all);
 }
 
-void read_scaling(ConfigReader& keys, RopeKeys& read) {
-  read.rope.theta = keys.number("rope_theta");
-  keys.require_value("partial_rotary_factor", 1);
+constexpr const char* kShareKey = "partial_rotary_factor";
+
+// The pairs at the start of a head that `partial_rotary_factor` covers.
+Index read_rotated_pairs(ConfigReader& keys, Index head_dim) {
+  const double share = keys.number(kShareKey);
+  const auto rotated = static_cast<Index>(std::min(share, 2.0) * static_cast<double>(head_dim));
+  keys.check(share <= 1 && rotated >= 2 && rotated % 2 == 0, kShareKey,
+             "it must cover an even number of a head's elements");
+  return rotated / 2;
+}
+
+RopeKeys read_plain_rope(ConfigReader& keys, Index head_dim, bool may_be_partial) {
+  if (!may_be_partial) keys.require_value(kShareKey, 1);
+  const Index pairs = may_be_partial ? read_rotated_pairs(keys, head_dim) : head_dim / 2;
+  return {{keys.number("rope_theta"), std::vector<double>(pairs, 1)}};
+}
+
+RopeKeys read_scaled_rope(ConfigReader& keys, Index head_dim, bool may_be_partial) {
+  // For text, M-RoPE's three positions are equal.
+  keys.ignore({"mrope_section", "mrope_interleaved"});
   const Json old_name = keys.take("type"), new_name = keys.take("rope_type");
   const Json type = new_name.is_null() ? old_name : new_name;
   keys.check(old_name.is_null() || old_name == type, "type", "it must equal rope_type");
-  if (type == "linear") {
+  RopeKeys read = read_plain_rope(keys, head_dim, may_be_partial || type == "proportional");
+  if (type ==
+      "proportional") {  // Pairs and frequencies are the whole head's, and the rest stand still.
+    read.rope.frequency_scales.resize(head_dim / 2, 0);
+  } else if (type == "linear") {
     scale_frequencies(read.rope, keys.number("factor"), [](double) { return 0.0; });
   } else if (type == "llama3") {
     read_llama3(keys, read.rope);
@@ -83,35 +104,53 @@ void read_scaling(ConfigReader& keys, RopeKeys& read) {
     read_yarn(keys, read);
   } else {
     keys.check(type.is_null() || type == "default", new_name.is_null() ? "type" : "rope_type",
-               "only default, linear, llama3 and yarn are implemented");
+               "only default, linear, llama3, yarn and proportional are implemented");
   }
   keys.refuse_leftovers();
+  return read;
+}
+
+Json rope_defaults(Index max_positions) {
+  return {{kOriginalLength, max_positions},
+          {kShareKey, 1},
+          {"beta_fast", 32},
+          {"beta_slow", 1},
+          {"truncate", true},
+          {"mscale", 0},
+          {"mscale_all_dim", 0}};
 }
 
 }  // namespace
 
 // transformers 4 writes rope_theta and rope_scaling; transformers 5 writes rope_parameters.
-RopeKeys read_rope(ConfigReader& keys, Index dim, Index max_positions) {
-  const RopeKeys plain{{keys.number("rope_theta"), std::vector<double>(dim / 2, 1)}};
-  keys.require_value("partial_rotary_factor", 1);
-  const Json defaults = {{"rope_theta", plain.rope.theta},
-                         {kOriginalLength, max_positions},
-                         {"beta_fast", 32},
-                         {"beta_slow", 1},
-                         {"truncate", true},
-                         {"mscale", 0},
-                         {"mscale_all_dim", 0}};
+RopeKeys read_rope(ConfigReader& keys, Index head_dim, Index max_positions, RopeUse use) {
+  if (use.kind == RopeUse::Kind::none) {
+    keys.ignore({"rope_theta", kShareKey, "rope_parameters", "rope_scaling"});
+    return {};
+  }
+  const bool may_be_partial = use.kind == RopeUse::Kind::partial;
+  keys.set_default(kShareKey, use.default_share);
+  Json defaults = rope_defaults(max_positions);
+  defaults["rope_theta"] = keys.number("rope_theta");
+  if (!may_be_partial) keys.require_value(kShareKey, 1);
+  defaults[kShareKey] = keys.number(kShareKey);
   std::optional<RopeKeys> found;
   for (const char* name : {"rope_parameters", "rope_scaling"}) {
     std::optional<ConfigReader> nested = keys.nested(name, defaults);
     if (!nested) continue;
-    RopeKeys read = plain;
-    read_scaling(*nested, read);
+    const RopeKeys read = read_scaled_rope(*nested, head_dim, may_be_partial);
     keys.check(!found || found == read, name,
                "rope_parameters says otherwise, so keep one of them");
     found = read;
   }
-  return found.value_or(plain);
+  return found ? *found : read_plain_rope(keys, head_dim, may_be_partial);
+}
+
+RopeSpec read_layer_rope(ConfigReader& by_type, const char* type, Index head_dim,
+                         Index max_positions) {
+  std::optional<ConfigReader> keys = by_type.nested(type, rope_defaults(max_positions));
+  by_type.check(keys.has_value(), type, "it must describe those layers' RoPE");
+  return read_scaled_rope(keys.value(), head_dim, false).rope;
 }
 
 }  // namespace turnout

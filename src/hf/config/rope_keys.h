@@ -12,7 +12,18 @@ struct RopeKeys {
   bool operator==(const RopeKeys&) const = default;
 };
 
-/// `dim` is how many elements of a head are rotated.
-RopeKeys read_rope(ConfigReader& keys, Index dim, Index max_positions);
+/// How much of each head a family rotates.
+struct RopeUse {
+  enum class Kind : std::uint8_t { whole, partial, none };
+
+  Kind kind = Kind::whole;
+  double default_share = 1;  // Of `partial_rotary_factor`.
+};
+
+RopeKeys read_rope(ConfigReader& keys, Index head_dim, Index max_positions, RopeUse use = {});
+
+/// One entry of a `rope_parameters` that has one for each type of layer.
+RopeSpec read_layer_rope(ConfigReader& by_type, const char* type, Index head_dim,
+                         Index max_positions);
 
 }  // namespace turnout

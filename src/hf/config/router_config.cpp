@@ -11,7 +11,8 @@ constexpr int kRouterVersion = 1;
 
 RouterConfig RouterConfig::read(const Json& stored, const FamilyRouter& family, Index experts,
                                 Index top_k, const Path& origin) {
-  const RouterShape family_shape{experts, top_k, family.has_bias, family.normalize};
+  const RouterShape family_shape{experts, top_k, family.has_bias, family.normalize,
+                                 family.divisor_epsilon};
   RouterShape shape = family_shape;
   RouterSettings settings = stored.is_null() ? family.settings : RouterSettings();
   const std::string prefix = fmt::format("{}: {}.settings.", origin.string(), kKey);

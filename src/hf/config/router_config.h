@@ -11,6 +11,7 @@ struct FamilyRouter {
 
   RouterSettings settings{};
   bool has_bias = false, normalize = false;
+  float divisor_epsilon = 0;
   bool has_normalize_key = false;  // If so, a saved config can express either choice.
 };
 

@@ -10,8 +10,7 @@ void write_converted(const ModelSource& model, const Parameters& parameters,
                      const std::function<ValueReader(const Parameter&)>& reader_of) {
   const FileStyle& style = model.style;
   const StoredType type = destination.type.value_or(style.type);
-  std::vector<StoredTensor> tensors =
-      exported_tensors(parameters, *model.config.family, style, type);
+  std::vector<StoredTensor> tensors = exported_tensors(parameters, model.config, style, type);
   produce_from(tensors, [](const Parameter&) { return true; }, reader_of);
   std::ranges::move(source.copies_of(unused), std::back_inserter(tensors));
 

@@ -23,7 +23,7 @@ const Family& sparse_family_for(const HfConfig& dense, const Upcycling& options)
                                                                            : "qwen2_moe");
 }
 
-// Every dense family has GQA in all its layers.
+// The families that are upcycled have GQA in all its layers.
 const GqaSpec& gqa_of(const LayerSpec& layer) { return std::get<GqaSpec>(layer.mixer.value()); }
 
 std::vector<Index> windows_of(const ModelSpec& spec) {
@@ -96,6 +96,9 @@ std::string write_upcycled(const ModelSource& dense, const Upcycling& options,
           "model: upcycling needs a whole trained model; give a Hugging Face folder or id");
   require(dense.config.spec.moe.experts == 0 && dense.config.spec.moe.top_k == 0,
           "model: {} is already an MoE; give a llama, qwen2 or qwen3", dense.config.family->name);
+  const std::string_view family = dense.config.family->name;
+  require(family == "llama" || family == "qwen2" || family == "qwen3",
+          "model: {} cannot be upcycled; give a llama, qwen2 or qwen3", dense.config.model_type());
   require(options.top_k <= options.experts, "top_k is {}; it cannot exceed the {} experts",
           options.top_k, options.experts);
   require(options.every <= dense.config.spec.layer_count(),
@@ -120,7 +123,8 @@ std::string write_upcycled(const ModelSource& dense, const Upcycling& options,
       [&](const Parameter& parameter) -> StoredWeights::Reader {
         if (named.contains(parameter.name)) return dense.weights->reader(*named.at(parameter.name));
         const auto of_mlp = [&](const char* name) {
-          return named.at(fmt::format("{}mlp.{}.weight", block_name(parameter.node.layer), name));
+          return named.at(fmt::format("{}mlp.{}.weight",
+                                      dense.config.spec.block_name(parameter.node.layer), name));
         };
         if (parameter.role == Role::expert_down)
           return repeating({of_mlp("down_proj")}, *dense.weights);

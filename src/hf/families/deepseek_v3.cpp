@@ -16,11 +16,8 @@ Family deepseek_v3() {
     "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "rope_interleave": true})";
   const auto read = [](ConfigReader& keys, HfConfig& config) {
     set_mixers(keys, config.spec, read_mla(keys, config.spec));
-    keys.set_default("router_aux_loss_coef", 0);
-    read_experts(keys, config, {.count = "n_routed_experts", .width = "moe_intermediate_size"});
-    read_normalize(keys, config);
+    read_deepseek_v3_experts(keys, config);
     read_first_dense_layers(keys, config.spec);
-    read_grouped_sigmoid_router(keys, config);
   };
   return {.name = "deepseek_v3",
           .architecture = "DeepseekV3ForCausalLM",

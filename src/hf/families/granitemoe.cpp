@@ -12,15 +12,9 @@ Family granitemoe() {
     "residual_multiplier": 1, "attention_multiplier": 1})";
   const auto read = [](ConfigReader& keys, HfConfig& config) {
     ModelSpec& spec = config.spec;
-    spec.multipliers = {.embedding = keys.number("embedding_multiplier"),
-                        .residual = keys.number("residual_multiplier"),
-                        .logits = 1 / keys.number("logits_scaling")};
-    const bool bias = keys.flag("attention_bias");
-    GqaSpec gqa = read_gqa(keys, spec, {.qkv_bias = bias, .output_bias = bias});
-    gqa.score_scale = keys.number("attention_multiplier");
-    set_mixers(keys, spec, gqa);
+    set_mixers(keys, spec, read_granite_attention(keys, spec));
     read_experts(keys, config, {.count = "num_local_experts", .count_alias = "num_experts"});
-    spec.feed_forward_name = "block_sparse_moe";
+    spec.feed_forward.moe_name = "block_sparse_moe";
     spec.moe.router_name = "router";
   };
   return {.name = "granitemoe",

@@ -12,10 +12,12 @@ Family olmoe() {
     "num_experts_per_tok": 8, "norm_topk_prob": false, "router_aux_loss_coef": 0.01})";
   const auto read = [](ConfigReader& keys, HfConfig& config) {
     const bool bias = keys.flag("attention_bias");
-    set_mixers(
-        keys, config.spec,
-        read_gqa(keys, config.spec,
-                 {.qkv_bias = bias, .output_bias = bias, .qk_norm = GqaSpec::QkNorm::all_heads}));
+    set_mixers(keys, config.spec,
+               read_gqa(keys, config.spec,
+                        {.qkv_bias = bias,
+                         .output_bias = bias,
+                         .qk_norm = GqaSpec::QkNorm::all_heads,
+                         .clip = keys.is_none("clip_qkv") ? 0 : keys.number("clip_qkv")}));
     read_experts(keys, config, {.count = "num_experts"});
     read_normalize(keys, config);
   };

@@ -23,10 +23,7 @@ Family qwen2_moe() {
                  {.count = "num_experts", .width = "moe_intermediate_size", .may_be_dense = true});
     read_normalize(keys, config);
     read_sparse_step(keys, config.spec);
-    config.family_router.settings.shared_width =
-        keys.count("shared_expert_intermediate_size", 1, kWidestMlp);
-    config.spec.moe.gates_shared_expert = true;
-    config.spec.moe.shared_expert_name = "shared_expert";
+    read_gated_shared_expert(keys, config);
   };
   return {.name = "qwen2_moe",
           .architecture = "Qwen2MoeForCausalLM",

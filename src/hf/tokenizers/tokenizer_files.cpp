@@ -19,17 +19,31 @@ constexpr const char* kChatTemplate = "chat_template.jinja";
 constexpr const char* kTemplateConfig = "chat_template.json";
 constexpr const char* kDefaultTemplate = "default";
 constexpr const char* kGenerationConfig = "generation_config.json";
+constexpr const char* kTiktoken = "tiktoken.model";
 constexpr const char* kEndKey = "eos_token_id";
-constexpr std::array kVocabularyFiles{kTokenizer, "tokenizer.model", "vocab.json",
-                                      "tiktoken.model"};
+constexpr std::array kVocabularyFiles{kTokenizer, "tokenizer.model", "vocab.json", kTiktoken};
 constexpr std::array kDecidingFiles{kTokenizerConfig, "special_tokens_map.json", kChatTemplate,
                                     kTemplateConfig, "added_tokens.json"};
-constexpr std::array kOtherFiles{"merges.txt", kGenerationConfig};
+constexpr std::array kOtherFiles{"merges.txt", kGenerationConfig, "preprocessor_config.json",
+                                 "video_preprocessor_config.json", "processor_config.json"};
 
 bool is_model_code(const std::string& name) {
   return name.ends_with(".py") &&
          (name.starts_with("configuration_") || name.starts_with("modeling_") ||
-          name.starts_with("tokenization_"));
+          name.starts_with("tokenization_") || name.ends_with("_processor.py") ||
+          name.ends_with("_processing.py"));
+}
+
+// The files of the same folder that Python code imports, as in "from .media_utils import x".
+std::vector<std::string> imported_files(std::string_view code) {
+  constexpr std::string_view kImport = "from .";
+  std::vector<std::string> names;
+  for (std::size_t at = code.find(kImport); at != std::string_view::npos; at = code.find(kImport)) {
+    code.remove_prefix(at + kImport.size());
+    const std::string name = std::string(code.substr(0, code.find_first_of(" \n"))) + ".py";
+    if (is_file_name(name)) names.push_back(name);
+  }
+  return names;
 }
 
 std::vector<Index> end_tokens_in(Json config) {
@@ -54,8 +68,16 @@ TokenizerFiles::TokenizerFiles(const Path& folder) {
   for (const char* name : kVocabularyFiles) {
     if (take(name)) kind_ = Kind::other;
   }
+  std::vector<std::string> code;
   for (const auto& entry : std::filesystem::directory_iterator(folder)) {
-    if (is_model_code(entry.path().filename())) take(entry.path().filename());
+    if (is_model_code(entry.path().filename())) code.push_back(entry.path().filename());
+  }
+  // Other scripts in the folder are the user's, and a result may be published.
+  while (!code.empty()) {
+    const std::string name = code.back();
+    code.pop_back();
+    if (!contents_.contains(name) && take(name))
+      std::ranges::move(imported_files(contents_[name]), std::back_inserter(code));
   }
   std::error_code absent;
   for (const auto& entry :
@@ -66,7 +88,10 @@ TokenizerFiles::TokenizerFiles(const Path& folder) {
 }
 
 void TokenizerFiles::identify(const Path& folder) {
-  if (!contents_.contains(kTokenizer)) return;
+  if (!contents_.contains(kTokenizer)) {
+    if (contents_.contains(kTiktoken)) fingerprint_ = Checksum().add(contents_[kTiktoken]).hex();
+    return;
+  }
   const Json tokenizer = parse_json_object(contents_[kTokenizer], folder / kTokenizer);
   if (encodes_bytes(tokenizer)) kind_ = Kind::bytes;
   const Json::json_pointer vocabulary("/model/vocab");
@@ -121,7 +146,8 @@ std::string TokenizerFiles::templates_fingerprint() const {
 void TokenizerFiles::remove_vocabulary() {
   const auto kept = templates();
   std::erase_if(contents_, [](const auto& file) {
-    return file.first != kGenerationConfig && !is_model_code(file.first);
+    return file.first != kGenerationConfig && !file.first.ends_with(".py") &&
+           !file.first.ends_with("processor_config.json");
   });
   set_templates(kept);
 }
@@ -159,7 +185,11 @@ void TokenizerFiles::set_chat_template(const Path& file) {
 
 std::map<std::string, std::string> TokenizerFiles::deciding_files() const {
   std::map<std::string, std::string> files = contents_;
-  std::erase_if(files, [](const auto& file) {
+  // Kimi's pattern for splitting text is only in its code, which the helper reads and never runs.
+  const bool is_tiktoken = !files.contains(kTokenizer);
+  std::erase_if(files, [&](const auto& file) {
+    if (is_tiktoken && (file.first == kTiktoken || file.first.starts_with("tokenization_")))
+      return false;
     return file.first != kTokenizer && !file.first.starts_with(kNamedTemplatesFolder) &&
            std::ranges::count(kDecidingFiles, file.first) == 0;
   });

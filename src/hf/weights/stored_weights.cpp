@@ -19,43 +19,60 @@ Path with_weights(const Path& folder) {
 
 bool StoredWeights::exist(const Path& folder) { return TensorFiles::exist(folder, kWeightsStem); }
 
-StoredWeights::StoredWeights(const Path& folder, const Family& family)
-    : folder_(folder), family_(&family), files_(with_weights(folder), kWeightsStem) {}
+StoredWeights::StoredWeights(const Path& folder, const HfConfig& config)
+    : folder_(folder),
+      family_(config.family),
+      files_(with_weights(folder), kWeightsStem),
+      trunk_(config.spec.names.trunk),
+      stored_trunk_(trunk_),
+      hidden_(config.spec.hidden) {
+  for (const std::string_view trunk : kTrunks) {
+    if (!has(config.spec.embedding_name())) stored_trunk_ = trunk;
+  }
+  if (!has(config.spec.embedding_name())) stored_trunk_ = trunk_;
+}
+
+bool StoredWeights::is_outside_decoder(const std::string& name) const {
+  const bool is_wrapped = stored_trunk_.find("language_model") != std::string::npos;
+  return name.starts_with("mtp.") || (is_wrapped && !name.starts_with(stored_trunk_));
+}
 
 FileStyle StoredWeights::style() const {
-  const auto is_stack = [](const auto& entry) {
-    return entry.first.ends_with(".experts.down_proj");
-  };
-  FileStyle style{std::ranges::any_of(files_.names(), is_stack), has(kHeadName),
-                  files_.dominant_type()};
+  FileStyle style{.repeats_tied_head = has(kHeadName),
+                  .type = files_.dominant_type(),
+                  .trunk = stored_trunk_ == trunk_ ? "" : stored_trunk_};
   for (const auto& [name, file] : files_.names()) {
-    if (const auto type = files_.type_of(name); type && type != style.type)
+    if (!name.ends_with(".experts.down_proj") || is_outside_decoder(name)) continue;
+    style.is_fused = true;
+    style.is_transposed = family_->published.may_transpose_stacks &&
+                          has_transposed_stacks(name.substr(0, name.rfind('.')));
+  }
+  for (const auto& [name, file] : files_.names()) {
+    if (const auto type = files_.type_of(name);
+        type && type != style.type && !is_outside_decoder(name))
       style.other_types[name] = *type;
   }
   return style;
 }
 
-// A layer's two stacks cannot both be square, so the other one decides for one that is.
-bool StoredWeights::is_transposed(const Parameter& stack) const {
-  const Shape& shape = stack.shape;
-  if (shape[1] != shape[2])
-    return files_.shape_of(stack.name) == std::vector{shape[0], shape[2], shape[1]};
-  const std::string stem = stack.module_name() + ".";
-  return stack.role == Role::expert_down
-             ? files_.shape_of(stem + "gate_up_proj") ==
-                   std::vector{shape[0], shape[1], 2 * shape[1]}
-             : files_.shape_of(stem + "down_proj") == std::vector{shape[0], shape[1] / 2, shape[1]};
+// Upright, gate_up_proj is [experts, 2 · width, hidden] and down_proj [experts, hidden, width].
+// They cannot both be square.
+bool StoredWeights::has_transposed_stacks(const std::string& module) const {
+  const auto first = files_.shape_of(module + ".gate_up_proj"),
+             down = files_.shape_of(module + ".down_proj");
+  return first.size() == 3 && down.size() == 3 && first[1] == hidden_ && down[2] == hidden_ &&
+         first[2] == 2 * down[1];
 }
 
 std::vector<StoredTensor> StoredWeights::tensors_of(const Parameter& parameter) const {
-  if (!has(parameter.name)) return as_published(parameter, *family_);
-  StoredTensor whole = as_in_memory(parameter);
-  if (const Shape& shape = parameter.shape;
-      is_expert_matrix(parameter.role) && is_transposed(parameter)) {
-    whole.shape = {shape[0], shape[2], shape[1]};
-    whole.transposed = {shape[1], shape[2]};
-  }
-  return {whole};
+  const bool turns = is_expert_matrix(parameter.role) && !parameter.is_stored_transposed &&
+                     has_transposed_stacks(stored_name(parameter.module_name()));
+  std::vector<StoredTensor> tensors =
+      !has(parameter.name)
+          ? as_published(parameter, *family_)
+          : std::vector{turns ? as_transposed(parameter) : as_in_memory(parameter)};
+  for (StoredTensor& tensor : tensors) tensor.name = stored_name(tensor.name);
+  return tensors;
 }
 
 StoredWeights::Reader StoredWeights::reader(const Parameter& parameter) const {
@@ -72,19 +89,12 @@ StoredWeights::Reader StoredWeights::reader(const Parameter& parameter) const {
 std::vector<StoredTensor> StoredWeights::copies_of(const std::vector<std::string>& names) const {
   std::vector<StoredTensor> copies;
   for (const std::string& name : names) {
-    const std::vector<Index> sizes = files_.shape_of(name);
-    require(!sizes.empty() && sizes.size() <= 3,
-            "{}: {} has {} dimensions, so it cannot be copied to the result; remove it",
-            folder_.string(), name, sizes.size());
-    const Shape shape = sizes.size() == 1   ? Shape{sizes[0]}
-                        : sizes.size() == 2 ? Shape{sizes[0], sizes[1]}
-                                            : Shape{sizes[0], sizes[1], sizes[2]};
-    StoredTensor copy{.name = name, .shape = shape, .parameter = nullptr, .owned = {}};
-    copy.type = files_.type_of(name);
-    copy.produce = [values = files_.values(copy)](Index first, std::span<float> piece) mutable {
-      values.read(first, piece);
-    };
-    copies.push_back(std::move(copy));
+    const SafetensorsReader* file = files_.names().at(name);
+    copies.push_back({.name = name,
+                      .shape = {file->entries().at(name).bytes},
+                      .parameter = nullptr,
+                      .owned = {},
+                      .copied_from = file});
   }
   return copies;
 }
@@ -94,7 +104,7 @@ std::vector<std::string> StoredWeights::check(
     const std::vector<std::string>& unused_prefixes) const {
   auto unused = files_.names();
   for (const Parameter& parameter : parameters.all()) {
-    for (const Alias& alias : parameter.aliases) unused.erase(alias.name);
+    for (const Alias& alias : parameter.aliases) unused.erase(stored_name(alias.name));
     if (!wanted(parameter)) continue;
     for (const StoredTensor& tensor : tensors_of(parameter)) {
       require(unused.erase(tensor.name) == 1,
@@ -107,7 +117,7 @@ std::vector<std::string> StoredWeights::check(
   for (const auto& entry : unused) {
     names.push_back(entry.first);
     // Old releases of transformers saved these, which follow from the config.
-    if (entry.first.ends_with(".rotary_emb.inv_freq")) continue;
+    if (entry.first.ends_with(".rotary_emb.inv_freq") || is_outside_decoder(entry.first)) continue;
     const auto starts_it = [&](const std::string& prefix) {
       return entry.first.starts_with(prefix);
     };
@@ -127,7 +137,7 @@ void StoredWeights::load(const Parameters& parameters, Wanted wanted) const {
 
 void StoredWeights::check_repeat(const Parameter& parameter, const Alias& alias) const {
   const Reader original = reader(parameter);
-  TensorValues repeat = files_.values({alias.name, parameter.shape, &parameter, {}});
+  TensorValues repeat = files_.values({stored_name(alias.name), parameter.shape, &parameter, {}});
   for_each_piece(parameter.shape.elements(), [&](Index first, std::span<float> values) {
     std::vector<float> repeated(values.size());
     original(first, values);

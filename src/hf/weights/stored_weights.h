@@ -12,14 +12,15 @@ class StoredWeights {
   using Wanted = FunctionRef<bool(const Parameter&)>;
 
   static bool exist(const Path& folder);
-  StoredWeights(const Path& folder, const Family& family);
+  StoredWeights(const Path& folder, const HfConfig& config);
 
   const Path& folder() const { return folder_; }
-  bool has(const std::string& name) const { return files_.names().contains(name); }
+  /// By its name in memory.
+  bool has(const std::string& name) const { return files_.names().contains(stored_name(name)); }
   FileStyle style() const;
 
   /// Refuses a missing or misshapen tensor of a `wanted` parameter, and one that the model has no
-  /// place for, unless its name starts with one of `unused_prefixes`.
+  /// place for, unless its name starts with one of `unused_prefixes` or it is not the decoder's.
   /// Returns the names of those, and of any others that no parameter needs.
   std::vector<std::string> check(const Parameters& parameters, Wanted wanted,
                                  const std::vector<std::string>& unused_prefixes = {}) const;
@@ -39,11 +40,18 @@ class StoredWeights {
 
  private:
   std::vector<StoredTensor> tensors_of(const Parameter& parameter) const;
-  bool is_transposed(const Parameter& stack) const;
+  bool has_transposed_stacks(const std::string& module) const;
+  std::string stored_name(const std::string& name) const {
+    return with_trunk(name, trunk_, stored_trunk_);
+  }
+  /// Whether it belongs to another part of the model: a vision tower, or a family's own MTP layers.
+  bool is_outside_decoder(const std::string& name) const;
 
   Path folder_;
   const Family* family_;
   TensorFiles files_;
+  std::string trunk_, stored_trunk_;
+  Index hidden_;
 };
 
 }  // namespace turnout

@@ -28,6 +28,10 @@ struct StoredTensor {
   /// If set, it gives the values to write, which no rank holds.
   ValueReader produce{};
   std::optional<StoredType> type{};  // If it is not to be written in the file's usual one.
+  /// If set, the bytes of that file's tensor of this name are written, and `shape` counts them.
+  const SafetensorsReader* copied_from = nullptr;
+
+  bool is_held_by_ranks() const { return !produce && copied_from == nullptr; }
 };
 
 /// Makes the chosen parameters' tensors take their values from readers, one alive at a time.
@@ -41,7 +45,7 @@ void for_each_piece(Index elements, const ValueReader& visit);
 void fill_owned(const StoredTensor& tensor, Index rank, const ValueReader& read);
 
 /// Transposes a matrix of this shape.
-void transpose(std::vector<float>& values, Index rows, Index columns);
+void transpose(std::span<float> values, Index rows, Index columns);
 
 /// Splits a read of `values`, from `first` on, among blocks of `size` that lie end to end.
 /// `read` gets a block's number, an offset in it, and the values to fill from there.

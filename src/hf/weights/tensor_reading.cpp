@@ -14,11 +14,15 @@ constexpr Index kReadElements = Index{1} << 16;
 
 }  // namespace
 
-void transpose(std::vector<float>& values, Index rows, Index columns) {
-  const std::vector<float> before = values;
-  for (Index row = 0; row < rows; ++row) {
-    for (Index column = 0; column < columns; ++column)
-      values[column * rows + row] = before[row * columns + column];
+// It goes by bands of rows, whose cache lines last until all their elements are used.
+void transpose(std::span<float> values, Index rows, Index columns) {
+  constexpr Index kBand = 16;
+  const std::vector<float> before(values.begin(), values.end());
+  for (Index top = 0; top < rows; top += kBand) {
+    for (Index column = 0; column < columns; ++column) {
+      for (Index row = top; row < std::min(top + kBand, rows); ++row)
+        values[column * rows + row] = before[row * columns + column];
+    }
   }
 }
 

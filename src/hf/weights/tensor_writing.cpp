@@ -42,8 +42,9 @@ std::vector<Shard> cut_into_shards(const std::vector<StoredTensor>& tensors, std
   for (Index in_shard = 0; const StoredTensor& tensor : tensors) {
     const bool stays_f32 =
         tensor.parameter != nullptr && tensor.parameter->role == Role::balancing_bias;
-    const SafetensorsWriter::Entry entry{tensor.name, tensor.shape,
-                                         stays_f32 ? StoredType::f32 : tensor.type.value_or(type)};
+    const SafetensorsWriter::Entry entry{
+        tensor.name, tensor.shape, stays_f32 ? StoredType::f32 : tensor.type.value_or(type),
+        tensor.copied_from != nullptr ? &tensor.copied_from->entries().at(tensor.name) : nullptr};
     if ((in_shard > 0 && entry.bytes() > shard_bytes - in_shard) ||
         std::ssize(shards.back().entries) == kMostTensorsInAShard) {
       shards.emplace_back();
@@ -105,7 +106,7 @@ class ShardWave {
       const Shard& shard = shards_[writer];
       if (shard.is_finished()) continue;
       const StoredTensor& tensor = *shard.tensors[shard.next];
-      if (tensor.produce) continue;
+      if (!tensor.is_held_by_ranks()) continue;
       const Range mine = tensor.parameter->placement.owned_among(comm_.rank(), shard.piece());
       if (mine.count == 0) continue;
       const Tensor part = tensor.parameter->on_host(
@@ -114,7 +115,8 @@ class ShardWave {
       exchange.sends.push_back({writer, as_f32(part, widened.emplace_back())});
     }
     const bool writes = own_ != nullptr && !own_->is_finished();
-    if (writes && !own_->tensors[own_->next]->produce) exchange.receives = parts_of_piece();
+    if (writes && own_->tensors[own_->next]->is_held_by_ranks())
+      exchange.receives = parts_of_piece();
     comm_.run(exchange);
     if (writes) attempt([&] { append(exchange.receives); });
     for (Shard& shard : shards_) {
@@ -139,8 +141,14 @@ class ShardWave {
   void append(const std::vector<Message>& parts) {
     const Range piece = own_->piece();
     const StoredTensor& tensor = *own_->tensors[own_->next];
-    const bool waits_for_whole = tensor.transposed.ndim() > 0;
-    const Index first = waits_for_whole ? tensor.offset : piece.first;
+    if (tensor.copied_from != nullptr) {
+      std::string bytes(piece.count, '\0');
+      tensor.copied_from->file().read(
+          tensor.copied_from->entries().at(tensor.name).offset + piece.first, piece.count,
+          bytes.data());
+      return file_->append_bytes(bytes);
+    }
+    const Index first = piece.first - std::ssize(in_order_);
     in_order_.resize(piece.end() - first);
     if (tensor.produce) tensor.produce(piece.first, std::span(in_order_).last(piece.count));
     for (const Message& part : parts) {
@@ -150,19 +158,21 @@ class ShardWave {
                     in_order_.begin() + (offset - first));
       });
     }
-    if (waits_for_whole) {
-      if (std::ssize(in_order_) < tensor.shape.elements()) return;
-      expect(tensor.transposed.elements() == tensor.shape.elements());
-      transpose(in_order_, tensor.transposed[0], tensor.transposed[1]);
-    }
-    file_->append(own_->entries[own_->next], in_order_);
+    const Shape& matrix = tensor.transposed;
+    const Index block = matrix.ndim() > 0 ? matrix.elements() : 0, size = std::ssize(in_order_);
+    const auto ready = std::span(in_order_).first(block > 0 ? size / block * block : size);
+    for (Index at = 0; block > 0 && at < std::ssize(ready); at += block)
+      transpose(ready.subspan(at, block), matrix[0], matrix[1]);
+    file_->append(own_->entries[own_->next], ready);
+    in_order_.erase(in_order_.begin(), in_order_.begin() + std::ssize(ready));
   }
 
   Communicator& comm_;
   std::span<Shard> shards_;
   Shard* own_;
   std::optional<SafetensorsWriter> file_;
-  std::vector<float> arrived_, in_order_;
+  std::vector<float> arrived_;
+  std::vector<float> in_order_;  // Between pieces, the start of a matrix that is to be transposed.
   std::exception_ptr error_;
 };
 

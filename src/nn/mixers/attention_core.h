@@ -1,12 +1,14 @@
 #pragma once
 
+#include <optional>
+#include <string>
 #include "nn/linear.h"
 #include "nn/mixers/spec.h"
 
 namespace turnout {
 
 /// What GQA and MLA share: causal attention over given heads, the KV cache, and `o_proj`.
-///   residual += o_proj(softmax(scale · q · kᵀ) · v)
+///   residual += o_proj(softmax(scale · q · kᵀ, and any sink) · v, times any sigmoid(gate))
 ///   q [tokens, heads, head_dim], k [tokens, kv_heads, head_dim], v [tokens, kv_heads, value_dim]
 class AttentionCore {
  public:
@@ -15,28 +17,34 @@ class AttentionCore {
     double score_scale;
     Index sliding_window;
     bool output_bias;
+    bool has_sinks = false;
+    std::string output_name = "o_proj";
   };
   struct State {
     Attention attention;
+    Tensor gate;
     Linear::State output;
   };
 
   AttentionCore(const ModuleScope& scope, const Options& options);
 
-  void forward(const Pass& pass, State& state, const AttentionHeads& heads) const;
+  /// `gate` is [tokens, heads, value_dim], or absent.
+  void forward(const Pass& pass, State& state, const AttentionHeads& heads,
+               const Tensor& gate = {}) const;
   /// The backward pass of `o_proj`. The result is in the workspace, for `backward_heads`.
   Tensor backward_output(const Pass& pass, State& state, const Tensor& d_out) const;
-  /// Overwrites the gradients of the queries, keys and values.
-  static void backward_heads(const Pass& pass, const State& state, const Tensor& d_attended,
-                             const AttentionHeads& gradients);
+  /// Overwrites the gradients of the queries, keys and values, and of any gate.
+  void backward_heads(const Pass& pass, const State& state, const Tensor& d_attended,
+                      const AttentionHeads& gradients, const Tensor& d_gate = {}) const;
   void backward_weights(const Pass& pass, const State& state) const;
-  std::vector<Shape> cache_shapes(Index positions) const;
+  std::vector<CachedTensor> cached(Index positions) const;
   double flops(Phase phase, Index seq_len) const;
 
  private:
   Index layer_;
   Options options_;
   Linear output_;
+  std::optional<WeightId> sinks_;
 };
 
 }  // namespace turnout

@@ -1,22 +1,19 @@
 #include "nn/mixers/mixer.h"
+
+#include "nn/mixers/delta_net.h"
 #include "nn/mixers/gqa.h"
+#include "nn/mixers/mamba2.h"
 #include "nn/mixers/mla.h"
+#include "nn/mixers/short_conv.h"
 
 namespace turnout {
-namespace {
-
-std::unique_ptr<Mixer> build_mixer(const ModuleScope& block, const GqaSpec& spec) {
-  return std::make_unique<Gqa>(block.within("self_attn"), spec);
-}
-
-std::unique_ptr<Mixer> build_mixer(const ModuleScope& block, const MlaSpec& spec) {
-  return std::make_unique<Mla>(block.within("self_attn"), spec);
-}
-
-}  // namespace
 
 std::unique_ptr<Mixer> make_mixer(const ModuleScope& scope, const MixerSpec& spec) {
-  return std::visit([&](const auto& each) { return build_mixer(scope, each); }, spec);
+  return std::visit(
+      [&]<class Spec>(const Spec& each) -> std::unique_ptr<Mixer> {
+        return std::make_unique<typename Spec::Mixer>(scope, each);
+      },
+      spec);
 }
 
 }  // namespace turnout

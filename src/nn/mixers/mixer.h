@@ -6,8 +6,9 @@
 
 namespace turnout {
 
-/// A token mixer, such as GQA or MLA. Its constructor declares its parameters. Inputs and their
-/// gradients are [tokens, hidden] in the pass's precision, and no token may see another document.
+/// A token mixer, such as attention or a recurrence. Its constructor declares its parameters.
+/// Inputs and their gradients are [tokens, hidden] in the pass's precision, and no token may see
+/// another document.
 class Mixer {
  public:
   virtual ~Mixer() = default;
@@ -20,13 +21,12 @@ class Mixer {
   virtual void backward_input(const Pass& pass, SavedState& saved, const Tensor& d_out,
                               const Tensor& d_input) const = 0;
   virtual void backward_weights(const Pass& pass, SavedState& saved) const = 0;
-  /// Its tensors in the KV cache, which have the pass's precision.
-  virtual std::vector<Shape> cache_shapes(Index positions) const = 0;
+  /// What it keeps while generating a document of so many positions.
+  virtual std::vector<CachedTensor> cached(Index positions) const = 0;
   /// The FLOPs of one phase for one token, on average over a sequence.
   virtual double flops(Phase phase, Index seq_len) const = 0;
 };
 
-/// `scope` is the block's.
 std::unique_ptr<Mixer> make_mixer(const ModuleScope& scope, const MixerSpec& spec);
 
 }  // namespace turnout

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include "nn/mixers/mixer.h"
 #include "nn/rms_norm.h"
 
@@ -14,29 +15,39 @@ inline constexpr NodeType kMixerNode{.name = "attention",
                                      .is_compute_bound = true,
                                      .fsdp_buffer = 1};
 
-/// A pre-norm residual branch: residual += mixer(norm(residual)).
+/// A pre-norm residual branch: residual += mixer(norm(residual)). Gemma 4 norms the output too.
 class MixerBranch final : public Module {
  public:
-  MixerBranch(const ModuleScope& block, const MixerSpec& spec, float epsilon);
+  struct Options {
+    std::string name, norm_name;
+    NormSpec norm;
+    bool has_output_norm;
+  };
+
+  MixerBranch(const ModuleScope& block, const MixerSpec& spec, const Options& options);
 
   std::vector<NodeId> nodes() const override { return {{&kMixerNode, layer_}}; }
   void run(const Action& action, const Pass& pass, SavedState& saved) const override;
   double flops(const Action& action, const FlopInputs& inputs) const override {
     return mixer_->flops(action.phase, inputs.seq_len);
   }
-  std::vector<Shape> cache_shapes(Index positions) const override {
-    return mixer_->cache_shapes(positions);
+  std::vector<CachedTensor> cached(Index positions) const override {
+    return mixer_->cached(positions);
   }
 
  private:
   struct State {
-    RmsNorm::Saved input;
+    RmsNorm::Saved input, output;
     SavedState mixer;
   };
+
+  void forward(const Pass& pass, State& state) const;
+  void backward_input(const Pass& pass, State& state) const;
 
   Index layer_;
   RmsNorm norm_;
   std::unique_ptr<Mixer> mixer_;
+  std::optional<RmsNorm> output_norm_;
 };
 
 }  // namespace turnout

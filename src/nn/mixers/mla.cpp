@@ -4,7 +4,7 @@
 namespace turnout {
 namespace {
 
-constexpr float kLatentEpsilon = 1e-6F;  // transformers does not use rms_norm_eps for these norms.
+constexpr NormSpec kLatentNorm{1e-6F};  // transformers does not use rms_norm_eps for these norms.
 
 }  // namespace
 
@@ -20,12 +20,12 @@ Mla::Mla(const ModuleScope& scope, const MlaSpec& spec)
       q_down_(q_rank_ == 0 ? std::nullopt
                            : std::optional(DownProjection{
                                  {scope, {{{"q_a_proj", q_rank_}}, scope.hidden, spec.has_bias}},
-                                 {scope, "q_a_layernorm", q_rank_, kLatentEpsilon}})),
+                                 {scope, "q_a_layernorm", q_rank_, kLatentNorm}})),
       q_up_(scope, {{{q_down_ ? "q_b_proj" : "q_proj", heads_ * spec.head_dim()}},
                     q_down_ ? q_rank_ : scope.hidden}),
       kv_down_{
           {scope, {{{"kv_a_proj_with_mqa", kv_rank_ + rope_dim_}}, scope.hidden, spec.has_bias}},
-          {scope, "kv_a_layernorm", kv_rank_, kLatentEpsilon}},
+          {scope, "kv_a_layernorm", kv_rank_, kLatentNorm}},
       kv_up_(scope, {{{"kv_b_proj", heads_ * (nope_dim_ + value_dim_)}}, kv_rank_}),
       core_(scope, {attention_shape(spec), spec.score_scale, 0, spec.has_bias}) {}
 
@@ -77,7 +77,7 @@ void Mla::backward_input(const Pass& pass, SavedState& saved, const Tensor& d_ou
   const Tensor d_queries = d_out_of(q_up_), d_expanded = d_out_of(kv_up_),
                d_compressed = d_out_of(kv_down_.linear);
   const Tensor d_keys = by_head(pass.rows(workspace, "attention.d_keys", d_queries.size(1)));
-  AttentionCore::backward_heads(
+  core_.backward_heads(
       pass, state.core, d_attended,
       {by_head(d_queries), d_keys, by_head(d_expanded).slice(2, nope_dim_, value_dim_)});
 

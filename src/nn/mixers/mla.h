@@ -22,8 +22,8 @@ class Mla final : public Mixer {
   void backward_input(const Pass& pass, SavedState& saved, const Tensor& d_out,
                       const Tensor& d_input) const override;
   void backward_weights(const Pass& pass, SavedState& saved) const override;
-  std::vector<Shape> cache_shapes(Index positions) const override {
-    return core_.cache_shapes(positions);
+  std::vector<CachedTensor> cached(Index positions) const override {
+    return core_.cached(positions);
   }
   double flops(Phase phase, Index seq_len) const override;
 
@@ -39,9 +39,7 @@ class Mla final : public Mixer {
   };
 
   /// Views [tokens, heads · n] as [tokens, heads, n].
-  Tensor by_head(const Tensor& rows) const {
-    return rows.reshaped({rows.size(0), heads_, rows.size(1) / heads_});
-  }
+  Tensor by_head(const Tensor& rows) const { return rows.by_head(heads_); }
   /// k_rope [tokens, 1, rope_dim], within `compressed` [tokens, kv_rank + rope_dim].
   Tensor k_rope_in(const Tensor& compressed) const;
   void rotate(const Pass& pass, RopeDirection direction, const Tensor& queries,

@@ -10,20 +10,20 @@ DispatchedTokens DispatchedTokens::local(const Tensor& input, const Routes& rout
 }
 
 ExpertBatch sort_by_expert(Context& context, Arena& saved, const DispatchedTokens& tokens,
-                           Index experts, Index width, double save_factor) {
+                           Index experts, Index width, double save_factor, Activation activation) {
   const auto& [input, routes, rows, balanced_rows] = tokens;
   const Index top_k = routes.chosen ? routes.chosen.size(1) : 1;
   const RoutePlan plan = RoutePlan::allocate(saved, input.size(0), top_k, experts, rows);
   plan_routes(context, routes.chosen, plan);
   const auto kept = static_cast<Index>(
       std::min(save_factor * static_cast<double>(balanced_rows), static_cast<double>(rows)));
-  return {
-      .input = input,
-      .route_weights = routes.weights,
-      .plan = plan,
-      .activation = {},
-      .preactivations = saved.allocate("experts.preactivations", input.dtype(), {kept, 2 * width}),
-      .is_dense = !routes.chosen};
+  return {.input = input,
+          .route_weights = routes.weights,
+          .plan = plan,
+          .activation = activation,
+          .preactivations = saved.allocate("experts.preactivations", input.dtype(),
+                                           {kept, activation.sides() * width}),
+          .is_dense = !routes.chosen};
 }
 
 }  // namespace turnout

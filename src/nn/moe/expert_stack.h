@@ -1,7 +1,9 @@
 #pragma once
 
+#include <optional>
 #include "nn/lora_matrix.h"
 #include "nn/moe/dispatch.h"
+#include "nn/moe/spec.h"
 
 namespace turnout {
 
@@ -16,16 +18,23 @@ class ExpertStack {
     Index saved_routes() const { return batch.preactivations.size(0); }
   };
 
-  /// `gate_up_proj` is [experts, 2 · width, hidden], and `down_proj` [experts, hidden, width].
-  static ExpertStack routed(const ModuleScope& scope, Index experts, Index width);
+  /// `gate_up_proj` is [experts, 2 · width, hidden], and `down_proj` [experts, hidden, width]. With
+  /// no gate, the first is `up_proj`.
+  static ExpertStack routed(const ModuleScope& scope, Activation activation, const MoeSpec& moe,
+                            Index hidden);
   /// A dense MLP, or a shared expert.
-  static ExpertStack single(const ModuleScope& scope, Index width);
+  static ExpertStack single(const ModuleScope& scope, const FeedForwardSpec& spec, Index width);
 
+  Index sides() const { return options_.activation.sides(); }
+  /// For one route, in the forward pass or in either half of the backward pass.
+  double flops() const {
+    return 2 * static_cast<double>((sides() + 1) * options_.hidden * options_.width);
+  }
   /// How many experts this rank computes with.
-  Index count(const Pass& pass) const { return is_routed_ ? down_.shape(pass)[0] : 1; }
+  Index count(const Pass& pass) const { return options_.is_routed ? down_.shape(pass)[0] : 1; }
   /// Sorts the routes by expert. The tokens stay where they are, and the GEMMs gather them.
   State permute(const Pass& pass, const DispatchedTokens& tokens) const;
-  /// out [tokens, hidden] = Σ over a token's routes of weight · down(silu(gate(x)) · up(x)). It is
+  /// out [tokens, hidden] = Σ over a token's routes of weight · down(activation(gate_up(x))). It is
   /// in the transient arena.
   Tensor forward(const Pass& pass, State& state) const;
   void backward_input(const Pass& pass, State& state, const Tensor& d_out,
@@ -33,15 +42,23 @@ class ExpertStack {
   void backward_weights(const Pass& pass, const State& state) const;
 
  private:
-  ExpertStack(LoraMatrix gate_up, LoraMatrix down, Index width, bool is_routed)
-      : gate_up_(std::move(gate_up)),
-        down_(std::move(down)),
-        width_(width),
-        is_routed_(is_routed) {}
+  struct Options {
+    Activation activation;
+    Index hidden, width;
+    bool is_routed;
+  };
+  struct Biases {
+    WeightId gate_up, down;
+  };
+
+  ExpertStack(LoraMatrix gate_up, LoraMatrix down, const Options& options)
+      : gate_up_(std::move(gate_up)), down_(std::move(down)), options_(options) {}
+  /// Its adapters' factors may be in the workspace.
+  ExpertWeights weights(const Pass& pass) const;
 
   LoraMatrix gate_up_, down_;
-  Index width_;
-  bool is_routed_;
+  Options options_;
+  std::optional<Biases> biases_;
 };
 
 }  // namespace turnout

@@ -1,46 +1,56 @@
 #include "nn/moe/feed_forward.h"
+
 #include "nn/moe/nodes.h"
 #include "ops/elementwise.h"
 
 namespace turnout {
-namespace {
 
-RmsNorm feed_forward_norm(const ModuleScope& block, float epsilon) {
-  return {block.at(kRouteNode), "post_attention_layernorm", block.hidden, epsilon};
+FeedForward::FeedForward(const ModuleScope& block, const FeedForwardSpec& spec,
+                         const NormSpec& norm, Index dense_width)
+    : layer_(block.node.layer),
+      expert_hidden_(block.hidden),
+      top_k_(1),
+      norm_(block.at(kRouteNode), spec.norm_name, block.hidden, norm),
+      experts_(
+          ExpertStack::single(block.at(kExpertsNode).within(spec.dense_name), spec, dense_width),
+          layer_, 1) {
+  if (spec.has_sandwich_norms) sandwich_.emplace(block.at(kOutputNode), norm, false, false);
 }
 
-}  // namespace
-
-FeedForward::FeedForward(const ModuleScope& block, const std::string& name, Index dense_width,
-                         float epsilon)
+FeedForward::FeedForward(const ModuleScope& block, const FeedForwardSpec& spec,
+                         const NormSpec& norm, const MoeSpec& moe, Index mtp_depth)
     : layer_(block.node.layer),
-      hidden_(block.hidden),
-      top_k_(1),
-      active_width_(dense_width),
-      norm_(feed_forward_norm(block, epsilon)),
-      experts_(ExpertStack::single(block.at(kExpertsNode).within(name), dense_width), layer_, 1) {}
-
-FeedForward::FeedForward(const ModuleScope& block, const std::string& name, const MoeSpec& spec,
-                         Index mtp_depth, float epsilon)
-    : layer_(block.node.layer),
-      hidden_(block.hidden),
-      top_k_(spec.top_k),
-      active_width_(spec.top_k * spec.expert_width + spec.router.shared_width),
-      norm_(feed_forward_norm(block, epsilon)),
-      router_(std::in_place, block.at(kRouteNode).within(name), spec, mtp_depth),
-      experts_(ExpertStack::routed(block.at(kExpertsNode).within(name).within("experts"),
-                                   spec.experts, spec.expert_width),
-               layer_, spec.experts) {
-  if (spec.router.shared_width == 0) return;
-  shared_ = ExpertStack::single(block.at(kExpertsNode).within(name).within(spec.shared_expert_name),
-                                spec.router.shared_width);
+      expert_hidden_(moe.latent_width > 0 ? moe.latent_width : block.hidden),
+      top_k_(moe.top_k),
+      norm_(block.at(kRouteNode), spec.norm_name + (spec.has_sandwich_norms ? "_2" : ""),
+            block.hidden, norm),
+      router_(std::in_place, block.at(kRouteNode).within(spec.moe_name), moe, norm, mtp_depth),
+      experts_(ExpertStack::routed(block.at(kExpertsNode).within(spec.moe_name).within("experts"),
+                                   spec.activation, moe, expert_hidden_),
+               layer_, moe.experts) {
+  const ModuleScope module = block.within(spec.moe_name);
+  if (moe.router.shared_width > 0) {
+    const ModuleScope scope = moe.shared_expert_name.empty()
+                                  ? block.within(spec.dense_name)
+                                  : module.within(moe.shared_expert_name);
+    shared_ = ExpertStack::single(scope.at(kExpertsNode), spec, moe.router.shared_width);
+  }
+  if (moe.latent_width > 0) {
+    latent_ = {{module.at(kRouteNode), {{{"fc1_latent_proj", expert_hidden_}}, block.hidden}},
+               {module.at(kOutputNode), {{{"fc2_latent_proj", block.hidden}}, expert_hidden_}}};
+  }
+  if (!spec.has_sandwich_norms) return;
+  if (shared_) shared_norm_.emplace(block.at(kRouteNode), spec.norm_name, block.hidden, norm);
+  sandwich_.emplace(block.at(kOutputNode), norm, true, shared_.has_value());
 }
 
 std::vector<NodeId> FeedForward::nodes() const {
-  return {{&kRouteNode, layer_},
-          {&kDispatchNode, layer_},
-          {&kExpertsNode, layer_},
-          {&kCombineNode, layer_}};
+  std::vector<NodeId> all{{&kRouteNode, layer_},
+                          {&kDispatchNode, layer_},
+                          {&kExpertsNode, layer_},
+                          {&kCombineNode, layer_}};
+  if (has_output_node()) all.push_back({&kOutputNode, layer_});
+  return all;
 }
 
 void FeedForward::run(const Action& action, const Pass& pass, SavedState& saved) const {
@@ -51,18 +61,12 @@ void FeedForward::run(const Action& action, const Pass& pass, SavedState& saved)
 }
 
 void FeedForward::forward(NodeId node, const Pass& pass, State& state) const {
-  const Tensor& input = state.input.out;
-  if (node.is(kRouteNode)) {
-    // A recomputed router overwrites its report with the same values, so nothing counts twice.
-    if (router_ && !state.routing.packed_report)
-      state.routing.packed_report = router_->allocate_report(pass.persistent);
-    state.input = norm_.forward(pass, pass.residual);
-    if (router_) router_->forward(pass, input, state.routing);
-    experts_.exchange_counts(pass, state.routing.routed, state.experts);
-  } else if (node.is(kDispatchNode)) {
-    experts_.dispatch(pass, input, state.routing.routed, state.experts);
-    if (shared_)
-      state.shared = shared_->permute(pass, DispatchedTokens::local(input, state.routing.shared));
+  if (node.is(kRouteNode)) return route(pass, state);
+  if (node.is(kDispatchNode)) {
+    experts_.dispatch(pass, state.routed_input, state.routing.routed, state.experts);
+    if (!shared_) return;
+    const Tensor& input = (shared_norm_ ? state.shared_input : state.input).out;
+    state.shared = shared_->permute(pass, DispatchedTokens::local(input, state.routing.shared));
   } else if (node.is(kExpertsNode)) {
     experts_.forward(pass, state.experts);
     if (shared_) state.shared_out = shared_->forward(pass, state.shared);
@@ -70,55 +74,115 @@ void FeedForward::forward(NodeId node, const Pass& pass, State& state) const {
       pass.outputs.moe[layer_] = {state.routing.packed_report, state.experts.dispatched_routes(),
                                   state.experts.stack.saved_routes()};
     }
-  } else {
-    RoutedExperts::combine(pass, state.experts);
-    if (shared_) copy(pass.context, state.shared_out, pass.residual, Write::accumulate);
+  } else if (node.is(kCombineNode)) {
+    combine(pass, state);
+  } else if (latent_) {
+    latent_->up.forward(pass.always_saving(), state.latent_up, state.out.routed, pass.residual,
+                        Write::accumulate);
+  } else if (sandwich_) {
+    sandwich_->forward(pass, state.out);
   }
 }
 
+void FeedForward::route(const Pass& pass, State& state) const {
+  // A recomputed router overwrites its report with the same values, so nothing counts twice.
+  if (router_ && !state.routing.packed_report)
+    state.routing.packed_report = router_->allocate_report(pass.persistent);
+  state.input = norm_.forward(pass, pass.residual);
+  if (shared_norm_) state.shared_input = shared_norm_->forward(pass, pass.residual);
+  if (router_) router_->forward(pass, state.input.out, state.routing);
+  state.routed_input =
+      latent_ ? latent_->down.forward(pass, state.latent_down, state.input.out) : state.input.out;
+  experts_.exchange_counts(pass, state.routing.routed, state.experts);
+}
+
+// Activation checkpointing keeps what the output node reads, so the experts need not run again.
+void FeedForward::combine(const Pass& pass, State& state) const {
+  const auto kept = [&] {
+    return pass.rows(pass.always_saving().saved, "experts.sum", expert_hidden_);
+  };
+  if (has_output_node()) {
+    state.out.routed = kept();
+    RoutedExperts::combine(pass, state.experts, state.out.routed, Write::overwrite);
+  } else {
+    RoutedExperts::combine(pass, state.experts, pass.residual, Write::accumulate);
+  }
+  if (!shared_) return;
+  if (!sandwich_) return copy(pass.context, state.shared_out, pass.residual, Write::accumulate);
+  state.out.shared = kept();
+  copy(pass.context, state.shared_out, state.out.shared);
+}
+
 void FeedForward::backward_input(NodeId node, const Pass& pass, State& state) const {
-  if (node.is(kCombineNode)) {
-    state.d_out = branch_gradient(pass);
-    RoutedExperts::send_gradient(pass, state.d_out, state.experts);
+  if (node.is(kOutputNode) && sandwich_) {
+    state.d_out = sandwich_->backward(pass, state.out);
+  } else if (node.is(kOutputNode) && latent_) {
+    state.d_out = {pass.rows(pass.transient, "latent.d_out", expert_hidden_),
+                   branch_gradient(pass)};
+    latent_->up.backward_input(pass, state.latent_up, state.d_out.shared, state.d_out.routed);
+  } else if (node.is(kCombineNode)) {
+    if (!has_output_node()) state.d_out.routed = state.d_out.shared = branch_gradient(pass);
+    RoutedExperts::send_gradient(pass, state.d_out.routed, state.experts);
   } else if (node.is(kExpertsNode)) {
     experts_.backward_input(pass, state.experts);
-    if (shared_) shared_->backward_input(pass, state.shared, state.d_out);
+    if (shared_) shared_->backward_input(pass, state.shared, state.d_out.shared);
   } else if (node.is(kDispatchNode)) {
     RoutedExperts::return_gradients(pass, state.experts);
   } else {
-    const auto [d_input, d_weights] = RoutedExperts::collect_gradients(pass, state.experts);
-    if (shared_) copy(pass.context, state.shared.d_input, d_input, Write::accumulate);
-    if (router_) {
-      router_->backward_input(pass, state.routing, {d_weights, state.shared.d_route_weights},
-                              d_input);
-    }
-    norm_.backward(pass, state.input, d_input, pass.residual);
+    route_backward(pass, state);
   }
+}
+
+void FeedForward::route_backward(const Pass& pass, State& state) const {
+  auto [d_input, d_weights] = RoutedExperts::collect_gradients(pass, state.experts);
+  if (latent_) {
+    const Tensor d_latent = pass.rows(pass.transient, "latent.d_input", expert_hidden_);
+    copy(pass.context, d_input, d_latent);
+    d_input = pass.transient.allocate("experts.d_input", DType::f32, pass.residual.shape());
+    latent_->down.backward_input(pass, state.latent_down, d_latent, d_input);
+  }
+  if (shared_norm_) {
+    shared_norm_->backward(pass, state.shared_input, state.shared.d_input, pass.residual);
+  } else if (shared_) {
+    copy(pass.context, state.shared.d_input, d_input, Write::accumulate);
+  }
+  if (router_)
+    router_->backward_input(pass, state.routing, {d_weights, state.shared.d_route_weights},
+                            d_input);
+  norm_.backward(pass, state.input, d_input, pass.residual);
 }
 
 void FeedForward::backward_weights(NodeId node, const Pass& pass, const State& state) const {
   if (node.is(kExpertsNode)) {
     experts_.backward_weights(pass, state.experts);
     if (shared_) shared_->backward_weights(pass, state.shared);
-  } else if (router_) {
-    router_->backward_weights(pass, state.routing);
+  } else if (node.is(kOutputNode)) {
+    if (latent_) latent_->up.backward_weights(pass, state.latent_up);
+  } else {
+    if (router_) router_->backward_weights(pass, state.routing);
+    if (latent_) latent_->down.backward_weights(pass, state.latent_down);
   }
 }
 
-// An expert has three [width, hidden] matrices, and recomputing pre-activations takes two of them.
+// A gated expert has three matrices of one size, and recomputing pre-activations takes two of them.
 double FeedForward::flops(const Action& action, const FlopInputs& inputs) const {
-  if (action.node.is(kRouteNode)) return router_ ? router_->flops() : 0;
+  const double latent = latent_ ? latent_->up.flops() : 0;
+  if (action.node.is(kRouteNode)) return latent + (router_ ? router_->flops() : 0);
+  if (action.node.is(kOutputNode)) return latent;
   if (!action.node.is(kExpertsNode)) return 0;
-  const double gemms = 2 * static_cast<double>(3 * hidden_ * active_width_);
+  const ExpertStack& stack = experts_.stack();
+  const auto sides = static_cast<double>(stack.sides());
+  const double gemms =
+      static_cast<double>(top_k_) * stack.flops() + (shared_ ? shared_->flops() : 0);
   const double recomputed = action.phase == Phase::backward_input ? 1 - inputs.saved_share : 0;
-  return gemms * (1 + recomputed * 2 / 3);
+  return gemms * (1 + recomputed * sides / (sides + 1));
 }
 
 Index FeedForward::sent_bytes(const Action& action, const TokenLoad& load, Index ranks,
                               DType precision) const {
   const Index local = load.tokens / ranks;  // Tokens whose experts are on their own rank.
   const Index outbound = load.sent - local, returning = load.tokens - local;
-  const Index row = hidden_ * size_of(precision);
+  const Index row = expert_hidden_ * size_of(precision);
   const Index ids = top_k_ * size_of(DType::i64), weights = top_k_ * size_of(DType::f32);
   if (action.node.is(kRouteNode)) return 2 * size_of(DType::i64) * (ranks - 1);
   if (action.node.is(kExpertsNode)) return returning * row;

@@ -2,8 +2,8 @@
 
 #include "schedule/node.h"
 
-// A feed-forward branch is four nodes, cut where expert parallelism communicates, so that another
-// micro-batch can compute during each all-to-all.
+// A feed-forward branch is four or five nodes, cut where expert parallelism communicates, so that
+// another micro-batch can compute during each all-to-all.
 
 namespace turnout {
 
@@ -39,5 +39,12 @@ inline constexpr NodeType kExpertsNode{.name = "experts",
 /// Adds the experts' outputs to the residual stream, and backward sends them its gradient.
 inline constexpr NodeType kCombineNode{
     .name = "combine", .forward = {.waits = true}, .backward = {.starts = true}};
+
+/// Only where something follows the experts' sum: a latent projection, or norms.
+inline constexpr NodeType kOutputNode{.name = "output",
+                                      .reads_weights_forward = true,
+                                      .reads_weights_backward = true,
+                                      .defers_weight_gradient = true,
+                                      .writes_gradients_with_input = true};
 
 }  // namespace turnout

@@ -46,9 +46,9 @@ void RoutedExperts::forward(const Pass& pass, State& state) const {
     state.out = state.dispatcher->send_back(pass.transient, state.out, pass.outgoing);
 }
 
-void RoutedExperts::combine(const Pass& pass, const State& state) {
-  if (!state.dispatcher) return copy(pass.context, state.out, pass.residual, Write::accumulate);
-  state.dispatcher->unpermute(pass.context, state.out, pass.residual, Write::accumulate);
+void RoutedExperts::combine(const Pass& pass, const State& state, const Tensor& out, Write write) {
+  if (!state.dispatcher) return copy(pass.context, state.out, out, write);
+  state.dispatcher->unpermute(pass.context, state.out, out, write);
 }
 
 void RoutedExperts::send_gradient(const Pass& pass, const Tensor& d_out, State& state) {

@@ -28,12 +28,13 @@ class RoutedExperts {
   RoutedExperts(ExpertStack stack, Index layer, Index experts)
       : stack_(std::move(stack)), layer_(layer), experts_(experts) {}
 
+  const ExpertStack& stack() const { return stack_; }
+
   // These are declared in the order in which they run.
   void exchange_counts(const Pass& pass, const Routes& routes, State& state) const;
   void dispatch(const Pass& pass, const Tensor& input, const Routes& routes, State& state) const;
   void forward(const Pass& pass, State& state) const;
-  /// Adds to the residual stream.
-  static void combine(const Pass& pass, const State& state);
+  static void combine(const Pass& pass, const State& state, const Tensor& out, Write write);
   static void send_gradient(const Pass& pass, const Tensor& d_out, State& state);
   void backward_input(const Pass& pass, State& state) const;
   static void return_gradients(const Pass& pass, State& state);

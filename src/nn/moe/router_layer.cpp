@@ -1,6 +1,21 @@
 #include "nn/moe/router_layer.h"
+#include <cmath>
+#include "ops/elementwise.h"
+#include "ops/permute.h"
+#include "ops/pointwise.h"
+#include "ops/vocabulary.h"
 
 namespace turnout {
+
+namespace {
+
+Tensor as_column(const Tensor& tensor) { return tensor.reshaped({tensor.elements(), 1}); }
+
+float inverse_root_width(const Tensor& rows) {
+  return 1 / std::sqrt(static_cast<float>(rows.size(1)));
+}
+
+}  // namespace
 
 RoutingReport unpack_report(const Tensor& packed) {
   static_assert(kRouterLosses * sizeof(float) == sizeof(Index));
@@ -19,19 +34,32 @@ void update_balancing_biases(Context& context, const Parameters& parameters, con
   }
 }
 
-// The balancing bias has DeepSeek-V3's name, and a residual MoE's coefficient has DeepSpeed's.
-RouterLayer::RouterLayer(const ModuleScope& scope, const MoeSpec& spec, Index mtp_depth)
+// A residual MoE's coefficient has DeepSpeed's name.
+RouterLayer::RouterLayer(const ModuleScope& scope, const MoeSpec& spec, const NormSpec& norm,
+                         Index mtp_depth)
     : layer_(scope.node.layer),
       depth_(mtp_depth),
       router_(spec.router),
-      logits_(scope, {.modules = {{spec.router_name, spec.experts}},
-                      .input_width = scope.hidden,
-                      .role = Role::router,
-                      .is_f32 = true}) {
+      logits_(
+          scope,
+          {.modules = {{spec.router_name + (spec.has_router_scales ? ".proj" : ""), spec.experts}},
+           .input_width = scope.hidden,
+           .has_bias = spec.has_logit_bias,
+           .role = Role::router,
+           .is_f32 = true}) {
   if (spec.router.has_bias) {
-    bias_ = scope.within(spec.router_name)
-                .declare(ParameterSpec::vector("e_score_correction_bias", spec.experts,
-                                               Role::balancing_bias, Initializer::zeros));
+    const std::string name = spec.balancing_bias_name.empty()
+                                 ? spec.router_name + ".e_score_correction_bias"
+                                 : spec.balancing_bias_name;
+    bias_ = scope.declare(
+        ParameterSpec::vector(name, spec.experts, Role::balancing_bias, Initializer::zeros));
+  }
+  if (spec.has_router_scales) {
+    scales_ = {
+        {scope, spec.router_name, scope.hidden, {.epsilon = norm.epsilon, .parameter = "scale"}},
+        scope.within(spec.router_name)
+            .declare(ParameterSpec::vector("per_expert_scale", spec.experts, Role::scale,
+                                           Initializer::ones))};
   }
   const auto add_shared_gate = [&](const char* name, Index logits) {
     shared_gate_.emplace(scope, Linear::Layout{.modules = {{name, logits}},
@@ -63,9 +91,15 @@ void RouterLayer::forward(const Pass& pass, const Tensor& input, State& state) c
   const auto map = [&](const Tensor& from, const Tensor& to, Write write) {
     logits_.forward(pass, state.map, from, to, write);
   };
-  state.router = router_.forward(pass.context, pass.saved, pass.purpose, map, input, inputs,
+  if (scales_) {
+    state.input = scales_->norm.forward(pass, pass.residual);
+    scale_in_place(pass.context, state.input.out, inverse_root_width(input));
+  }
+  state.router = router_.forward(pass.context, pass.saved, pass.purpose, map,
+                                 scales_ ? state.input.out : input, inputs,
                                  unpack_report(state.packed_report));
   state.routed = {state.router.routing.chosen, state.router.routing.weights};
+  if (scales_) scale_routes(pass, scales_->per_expert, state);
   if (!shared_gate_) return;
 
   const Index tokens = input.size(0);
@@ -102,9 +136,46 @@ void RouterLayer::backward_input(const Pass& pass, State& state, const MixedWeig
   const auto map_back = [&](const Tensor& from, const Tensor& to, Write write) {
     logits_.backward_input(pass, state.map, from, to, write);
   };
-  router_.backward_input(pass.context, pass.transient, map_back, state.router,
-                         {d_weights.routed, pass.loss_weights.auxiliary, pass.loss_weights.z},
-                         d_input);
+  const RoutingGradients gradients{d_weights.routed, pass.loss_weights.auxiliary,
+                                   pass.loss_weights.z};
+  if (!scales_)
+    return router_.backward_input(pass.context, pass.transient, map_back, state.router, gradients,
+                                  d_input);
+
+  scale_routes_backward(pass, scales_->per_expert, state, d_weights.routed);
+  const Arena::Scope scope(pass.context.workspace());
+  const Tensor d_normed =
+      pass.context.workspace().allocate("router.d_input", DType::f32, d_input.shape());
+  fill(pass.context, d_normed, 0);
+  router_.backward_input(pass.context, pass.transient, map_back, state.router, gradients, d_normed);
+  scale_in_place(pass.context, d_normed, inverse_root_width(d_normed));
+  scales_->norm.backward(pass, state.input, d_normed, pass.residual);
+}
+
+// The scales are a table with one column, which the routes look up.
+void RouterLayer::scale_routes(const Pass& pass, WeightId scales, State& state) {
+  const auto& [chosen, weights] = state.routed;
+  state.expert_scales = pass.saved.allocate("router.scales", DType::f32, weights.shape());
+  const Tensor scaled = pass.saved.allocate("router.scaled", DType::f32, weights.shape());
+  sum_rows(pass.context, as_column(pass.parameters.value(scales)), as_column(chosen),
+           as_column(state.expert_scales));
+  pointwise_forward(pass.context, {}, {weights, state.expert_scales}, scaled);
+  state.routed.weights = scaled;
+}
+
+// A dropped route has a weight of 0, so it adds nothing to the expert that it had selected.
+void RouterLayer::scale_routes_backward(const Pass& pass, WeightId scales, const State& state,
+                                        const Tensor& d_weights) {
+  const Routing& routing = state.router.routing;
+  const Arena::Scope scope(pass.context.workspace());
+  const Tensor terms =
+      pass.context.workspace().allocate("router.d_scales", DType::f32, d_weights.shape());
+  pointwise_backward(pass.context, {}, {routing.weights, state.expert_scales}, d_weights,
+                     {d_weights, terms});
+  const auto [d_scales, write] = pass.parameters.gradient(scales);
+  if (!d_scales) return;
+  embed_backward(pass.context, as_column(terms), routing.selected.flattened(), -1,
+                 as_column(d_scales), write);
 }
 
 void RouterLayer::backward_weights(const Pass& pass, const State& state) const {

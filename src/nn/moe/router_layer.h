@@ -6,6 +6,7 @@
 #include "nn/moe/dispatch.h"
 #include "nn/moe/router.h"
 #include "nn/moe/spec.h"
+#include "nn/rms_norm.h"
 #include "ops/shared_expert_gate.h"
 
 namespace turnout {
@@ -28,13 +29,15 @@ class RouterLayer {
     Router::Saved router;
     ResidualMix mix;
     Routes routed, shared;
+    RmsNorm::Saved input;
+    Tensor expert_scales;  // [tokens, top_k]: those of the chosen experts.
   };
 
-  RouterLayer(const ModuleScope& scope, const MoeSpec& spec, Index mtp_depth);
+  RouterLayer(const ModuleScope& scope, const MoeSpec& spec, const NormSpec& norm, Index mtp_depth);
 
   Tensor allocate_report(Arena& arena) const;
   void forward(const Pass& pass, const Tensor& input, State& state) const;
-  /// Adds to `d_input`.
+  /// Adds to `d_input`, or if the router has its own norm, to the residual stream's gradient.
   void backward_input(const Pass& pass, State& state, const MixedWeights& d_weights,
                       const Tensor& d_input) const;
   void backward_weights(const Pass& pass, const State& state) const;
@@ -42,10 +45,22 @@ class RouterLayer {
   double flops() const { return logits_.flops(); }
 
  private:
+  /// Gemma 4's. The logits are of norm(residual) / √hidden, and each route's weight is multiplied
+  /// by its expert's scale.
+  struct Scales {
+    RmsNorm norm;
+    WeightId per_expert;
+  };
+
+  static void scale_routes(const Pass& pass, WeightId scales, State& state);
+  static void scale_routes_backward(const Pass& pass, WeightId scales, const State& state,
+                                    const Tensor& d_weights);
+
   Index layer_, depth_;
   Router router_;
   Linear logits_;
   std::optional<WeightId> bias_;
+  std::optional<Scales> scales_;
   /// Gives the one logit of Qwen2-MoE's shared-expert gate, or the two of a residual MoE.
   std::optional<Linear> shared_gate_;
   std::optional<WeightId> residual_bias_;

@@ -106,6 +106,8 @@ RouterOptions RouterOptions::resolve(const RouterSettings& settings, const Route
   if (preset == Preset::tutel && shape.top_k == 1) routing.normalize = false;
   take_if_given(settings.normalize_after_drop, routing.normalize_after_drop);
   take_if_given(settings.score, routing.score);
+  if (routing.score == RoutingOptions::Score::sigmoid)
+    routing.divisor_epsilon = shape.divisor_epsilon;
   take_if_given(settings.scale, routing.scale);
   take_if_given(settings.min_capacity, routing.min_capacity);
   take_if_given(settings.drop_policy, routing.drop_policy);

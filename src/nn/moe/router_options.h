@@ -9,6 +9,7 @@ struct RouterShape {
   Index experts = 0, top_k = 0;
   bool has_bias = false;
   std::optional<bool> normalize{};  // It applies if there is no preset.
+  float divisor_epsilon = 0;
 };
 
 /// A router with every option decided.

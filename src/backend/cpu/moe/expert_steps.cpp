@@ -14,6 +14,21 @@ struct SpareRow {
   float values[kMostBlockColumns];
 };
 
+// Moves between interleaved pairs and the gate's n values followed by up's.
+void split_pairs(const float* __restrict pairs, float* __restrict sides, Index n) {
+  for (Index i = 0; i < n; ++i) {
+    sides[i] = pairs[2 * i];
+    sides[n + i] = pairs[2 * i + 1];
+  }
+}
+
+void join_pairs(const float* __restrict sides, float* __restrict pairs, Index n) {
+  for (Index i = 0; i < n; ++i) {
+    pairs[2 * i] = sides[i];
+    pairs[2 * i + 1] = sides[n + i];
+  }
+}
+
 class CpuSteps : public ExpertSteps {
  public:
   explicit CpuSteps(const ExpertCall& call)
@@ -21,22 +36,42 @@ class CpuSteps : public ExpertSteps {
         batch_(call.batch),
         context_(call.context),
         groups_(context_, batch_.plan.offsets, call.rows),
-        is_bf16_(is_bf16(batch_.preactivations)) {}
+        is_bf16_(is_bf16(batch_.preactivations)),
+        gemm_sides_(batch_.activation.is_interleaved ? 1 : call.sides) {}
 
   void project(const RowSource& input, const Projection& projection, const Tensor& low_rank,
                const Tensor& out, float factor) const override {
     GroupedProjection(context_, groups_, input, projection, low_rank).scale_into(out, factor);
   }
 
+  void project_down(const Tensor& activations, const Tensor& out) const override {
+    const GroupedProjection down(context_, groups_, {activations}, call_.weights.down,
+                                 batch_.low_rank.down);
+    const Tensor& bias = call_.weights.down_bias;
+    if (!bias) return down.run_into(out);
+    const auto finish = [&](const TileTask& task, Index row, float* sums) {
+      const Simd& simd = simd_of(context_);
+      simd.scale(row_of(bias, task.group) + task.column, route_weight(row), sums, task.columns,
+                 true);
+      simd.scale(sums, 1, row_of(out, row) + task.column, task.columns, false);
+    };
+    const Operand touched = operand_of(out);
+    down.run(0, {finish, {&touched, 1}});
+  }
+
   void activate(const Tensor& activations) const override { activate_from(0, activations); }
 
   void restore_activations(const Tensor& activations) const override {
     const Index sums = call_.sides * call_.width;
-    const Tensor spare = worker_scratch(context_, "experts.spare", sums + call_.width);
+    const Tensor spare = worker_scratch(context_, "experts.spare", 2 * sums + call_.width);
     parallel_rows(context_, {call_.saved_rows, call_.width}, [&](Index row, Index, int worker) {
       if (row >= groups_.end()) return;
       auto* widened = spare.row<float>(worker);
       simd_of(context_).scale(row_of(batch_.preactivations, row), 1, widened, sums, false);
+      if (batch_.activation.is_interleaved) {
+        split_pairs(widened, widened + sums, call_.width);
+        widened += sums;
+      }
       simd_of(context_).activate(
           batch_.activation, widened, widened + sums - call_.width,
           {is_bf16_, route_weight(row), widened + sums, widened + sums, activations.row(row)},
@@ -54,17 +89,21 @@ class CpuSteps : public ExpertSteps {
     const Tensor partial_sums = context_.workspace().allocate(
         "experts.d_route_weights", DType::f32, {ceil_div(call_.width, block_columns), call_.rows});
     const auto finish = [&](const TileTask& task, Index row, float* sums) {
+      float& partial_sum = partial_sums.row<float>(task.column / block_columns)[row];
+      if (batch_.activation.is_interleaved) {
+        partial_sum = differentiate_pairs(deltas, task, row, sums);
+        return;
+      }
       SpareRow spare;
       const bool is_saved = row < call_.saved_rows;
       const Row d_gate = row_of(deltas.d_preactivations, row) + task.column;
       const Row gate = is_saved ? row_of(batch_.preactivations, row) + task.column : d_gate;
       void* out =
           deltas.activations ? (row_of(deltas.activations, row) + task.column).data : spare.values;
-      partial_sums.row<float>(task.column / block_columns)[row] =
-          simd_of(context_).activate_backward(batch_.activation, sums,
-                                              {is_bf16_, route_weight(row), gate.data, up_of(gate),
-                                               out, d_gate.data, up_of(d_gate)},
-                                              task.columns);
+      partial_sum = simd_of(context_).activate_backward(
+          batch_.activation, sums,
+          {is_bf16_, route_weight(row), gate.data, up_of(gate), out, d_gate.data, up_of(d_gate)},
+          task.columns);
     };
     down.run(0,
              {finish, halves_of({saved_for_all(), deltas.d_preactivations, deltas.activations})});
@@ -79,7 +118,7 @@ class CpuSteps : public ExpertSteps {
   GroupedProjection gate_up() const {
     return {
         context_,   groups_, call_.routed_input(), call_.weights.gate_up, batch_.low_rank.gate_up,
-        call_.sides};
+        gemm_sides_};
   }
 
   void* up_of(Row gate) const { return (gate + (call_.sides - 1) * call_.width).data; }
@@ -93,7 +132,7 @@ class CpuSteps : public ExpertSteps {
   // Cuts each present matrix into its parts of `width` columns (gate and up), for prefetching.
   std::vector<Operand> halves_of(std::initializer_list<Tensor> matrices) const {
     std::vector<Operand> halves;
-    if (context_.is_dry_run()) return halves;
+    if (context_.is_dry_run() || batch_.activation.is_interleaved) return halves;
     for (const Tensor& matrix : matrices) {
       for (Index column = 0; matrix && column < matrix.size(1); column += call_.width) {
         halves.push_back(operand_of(matrix).from(0, column));
@@ -110,8 +149,54 @@ class CpuSteps : public ExpertSteps {
     return weights[routes[row]];
   }
 
+  void add_gate_up_bias(const TileTask& task, float* sums) const {
+    const Tensor& bias = call_.weights.gate_up_bias;
+    for (Index side = 0; bias && side < gemm_sides_; ++side) {
+      simd_of(context_).scale(row_of(bias, task.group) + (side * call_.width + task.column), 1,
+                              sums + side * task.side_stride, task.columns, true);
+    }
+  }
+
+  // The task's columns are pairs of gate and up.
+  void activate_pairs(const TileTask& task, Index row, float* sums,
+                      const Tensor& activations) const {
+    const Simd& simd = simd_of(context_);
+    const Index n = task.columns / 2;
+    if (row < call_.saved_rows)
+      simd.scale(sums, 1, row_of(batch_.preactivations, row) + task.column, task.columns, false);
+    SpareRow sides, spare;
+    split_pairs(sums, sides.values, n);
+    simd.activate(batch_.activation, sides.values, sides.values + n,
+                  {is_bf16_, route_weight(row), spare.values, spare.values,
+                   (row_of(activations, row) + task.column / 2).data},
+                  n);
+  }
+
+  // The task's columns are the activation's. Returns their part of the route weight's gradient.
+  float differentiate_pairs(const ExpertDeltas& deltas, const TileTask& task, Index row,
+                            float* sums) const {
+    const Simd& simd = simd_of(context_);
+    const Index n = task.columns;
+    const Row d_pairs = row_of(deltas.d_preactivations, row) + 2 * task.column;
+    float pairs[2 * kMostBlockColumns], sides[2 * kMostBlockColumns];
+    simd.scale(
+        row < call_.saved_rows ? row_of(batch_.preactivations, row) + 2 * task.column : d_pairs, 1,
+        pairs, 2 * n, false);
+    split_pairs(pairs, sides, n);
+    const float d_weight = simd.activate_backward(
+        batch_.activation, sums,
+        {false, route_weight(row), sides, sides + n, pairs, sides, sides + n}, n);
+    if (deltas.activations)
+      simd.scale(pairs, 1, row_of(deltas.activations, row) + task.column, n, false);
+    join_pairs(sides, pairs, n);
+    simd.scale(pairs, 1, d_pairs, 2 * n, false);
+    return d_weight;
+  }
+
   void activate_from(Index first_row, const Tensor& activations) const {
     const auto finish = [&](const TileTask& task, Index row, float* sums) {
+      add_gate_up_bias(task, sums);
+      if (batch_.activation.is_interleaved) return activate_pairs(task, row, sums, activations);
       SpareRow spare;
       const bool is_saved = row < call_.saved_rows;
       const Row gate = is_saved ? row_of(batch_.preactivations, row) + task.column : spare.values;
@@ -127,7 +212,8 @@ class CpuSteps : public ExpertSteps {
   // Puts the pre-activations that were not saved in the same rows of `out`.
   void recompute_overflow(const Tensor& out) const {
     gate_up().run(call_.saved_rows, {[&](const TileTask& task, Index row, float* sums) {
-                    for (Index side = 0; side < call_.sides; ++side) {
+                    add_gate_up_bias(task, sums);
+                    for (Index side = 0; side < gemm_sides_; ++side) {
                       simd_of(context_).scale(sums + side * task.side_stride, 1,
                                               row_of(out, row) + (side * call_.width + task.column),
                                               task.columns, false);
@@ -150,7 +236,8 @@ class CpuSteps : public ExpertSteps {
   const ExpertBatch& batch_;
   Context& context_;
   Groups groups_;
-  bool is_bf16_;  // Whether the pre-activations and activations are bf16.
+  bool is_bf16_;      // Whether the pre-activations and activations are bf16.
+  Index gemm_sides_;  // To the first GEMM, interleaved gate and up are one side.
 };
 
 }  // namespace

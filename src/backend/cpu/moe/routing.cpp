@@ -83,7 +83,7 @@ class RoutingCall {
     for (const Index expert : std::span(normalized_over(token), top_k)) {
       if (expert >= 0) sum += scores[expert];
     }
-    return std::max(sum, options_.least_divisor);
+    return std::max(sum + options_.divisor_epsilon, options_.least_divisor);
   }
 
   const Index tokens, experts, top_k;

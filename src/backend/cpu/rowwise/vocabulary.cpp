@@ -91,7 +91,10 @@ void head_cross_entropy(Context& context, const Tensor& input, const Head& head,
                                 ? buffer("head.d_logits", DType::bf16, vocabulary)
                                 : logits;
     turnout::gather_rows(context, input, picks, rows);
-    turnout::matmul(context, rows, head.weight.transposed(), logits);
+    const bool is_capped = head.soft_cap > 0;
+    const Tensor products = is_capped ? buffer("head.products", DType::f32, vocabulary) : logits;
+    turnout::matmul(context, rows, head.weight.transposed(), products);
+    if (is_capped) turnout::pointwise_forward(context, head.capping(), {products}, logits);
     parallel_rows(context, {count, vocabulary}, [&](Index row, Index, int) {
       const Index token = picks.data<Index>()[row];
       losses.data<float>()[token] =
@@ -100,6 +103,8 @@ void head_cross_entropy(Context& context, const Tensor& input, const Head& head,
                         gradients.input ? row_of(d_logits, row) : Row(nullptr));
     });
     if (!gradients.input) continue;
+    if (is_capped)
+      turnout::pointwise_backward(context, head.capping(), {products}, d_logits, {d_logits});
     const Tensor d_rows = buffer("head.d_rows", DType::f32, hidden);
     turnout::matmul(context, d_logits, head.weight, d_rows);
     parallel_rows(context, {count, hidden}, [&](Index row, Index, int) {

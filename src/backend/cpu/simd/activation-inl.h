@@ -72,6 +72,7 @@ HWY_INLINE ValueAndSlope times_sigmoid(Vector x, Vector inner, Vector inner_slop
 HWY_INLINE ValueAndSlope apply(Activation::Function function, Vector x) {
   using enum Activation::Function;
   if (function == silu) return times_sigmoid(x, x, splat(1));
+  if (function == quick_gelu) return times_sigmoid(x, hn::Mul(x, splat(1.702F)), splat(1.702F));
   if (function == relu_squared) {
     const Vector positive = hn::IfThenZeroElse(hn::Lt(x, splat(0)), x);
     return {hn::Mul(positive, positive), hn::Add(positive, positive)};
@@ -86,11 +87,62 @@ HWY_INLINE ValueAndSlope apply(Activation::Function function, Vector x) {
   return exact_gelu(x);
 }
 
+// NaN stays NaN.
+HWY_INLINE ValueAndSlope clamped(Vector x, float lowest, float highest) {
+  const auto is_low = hn::Lt(x, splat(lowest)), is_high = hn::Gt(x, splat(highest));
+  return {hn::IfThenElse(is_low, splat(lowest), hn::IfThenElse(is_high, splat(highest), x)),
+          hn::IfThenZeroElse(hn::Or(is_low, is_high), splat(1))};
+}
+
+HWY_INLINE ValueAndSlope gate_side(Activation activation, Vector gate) {
+  if (!activation.is_clamped()) return apply(activation.function, gate);
+  const ValueAndSlope inner = clamped(gate, -INFINITY, activation.limit);
+  const ValueAndSlope outer = apply(activation.function, inner.value);
+  return {outer.value, hn::Mul(outer.slope, inner.slope)};
+}
+
+HWY_INLINE ValueAndSlope up_side(Activation activation, Vector up) {
+  if (!activation.is_clamped()) return {up, splat(1)};
+  const ValueAndSlope inner = clamped(up, -activation.limit, activation.limit);
+  return {hn::Add(inner.value, splat(activation.up_offset)), inner.slope};
+}
+
+HWY_INLINE ValueAndSlope apply(Pointwise function, Vector x) {
+  using Function = Pointwise::Function;
+  if (function.function == Function::identity) return {x, splat(1)};
+  if (function.function == Function::silu) return times_sigmoid(x, x, splat(1));
+  if (function.function == Function::clamp) return clamped(x, -function.limit, function.limit);
+  // tanh(u) is 2 · sigmoid(2u) - 1.
+  const bool is_cap = function.function == Function::soft_cap;
+  const Vector inner = is_cap ? hn::Mul(x, splat(2 / function.limit)) : x;
+  const Vector open = hn::IfThenElse(hn::IsNaN(x), x, sigmoid(inner));
+  const Vector slope = hn::Mul(open, hn::Sub(splat(1), open));
+  if (!is_cap) return {open, slope};
+  return {hn::MulSub(open, splat(2 * function.limit), splat(function.limit)),
+          hn::Mul(slope, splat(4))};
+}
+
+void pointwise(Pointwise function, const PointwiseRows& shared_rows, Index n) {
+  const PointwiseRows rows = shared_rows;
+  for_each_vector(n, [&](auto at) HWY_ATTR {
+    const ValueAndSlope point = apply(function, at.load(rows.input));
+    const Vector factor = rows.factor.data != nullptr ? at.load(rows.factor) : splat(1);
+    if (rows.out.data != nullptr) {
+      at.store(rows.out, hn::Mul(point.value, factor));
+      return;
+    }
+    const Vector gradient = at.load(rows.d_out);
+    if (rows.d_input.data != nullptr)
+      at.store(rows.d_input, hn::Mul(hn::Mul(gradient, point.slope), factor));
+    if (rows.d_factor.data != nullptr) at.store(rows.d_factor, hn::Mul(gradient, point.value));
+  });
+}
+
 // Compiles the body a second time for SwiGLU in bf16, with no branches left in its loop.
 template <class Body>
 HWY_INLINE auto with_usual_case(Activation activation, const ActivationRow& row, const Body& body) {
   constexpr Activation kUsual{Activation::Function::silu, true};
-  const bool is_usual = activation.function == kUsual.function && activation.gated && row.is_bf16;
+  const bool is_usual = activation == kUsual && row.is_bf16;
   return is_usual ? body(kUsual, DType::bf16)
                   : body(activation, row.is_bf16 ? DType::bf16 : DType::f32);
 }
@@ -102,8 +154,9 @@ void activate(Activation chosen, float* gate_sums, float* up_sums, const Activat
     const Vector weight = splat(row.weight);
     for_each_vector(n, [&](auto at) TURNOUT_INLINE_LAMBDA {
       const Vector gate = at.store(gates, at.load(gate_sums));
-      const Vector up = activation.gated ? at.store(ups, at.load(up_sums)) : splat(1);
-      at.store(out, hn::Mul(hn::Mul(apply(activation.function, gate).value, up), weight));
+      const Vector up =
+          activation.gated ? up_side(activation, at.store(ups, at.load(up_sums))).value : splat(1);
+      at.store(out, hn::Mul(hn::Mul(gate_side(activation, gate).value, up), weight));
     });
   });
 }
@@ -116,14 +169,15 @@ float activate_backward(Activation chosen, float* d_out, const ActivationRow& ro
         const Vector weight = splat(row.weight);
         Vector d_weight = splat(0);
         for_each_vector(n, [&](auto at) TURNOUT_INLINE_LAMBDA {
-          const ValueAndSlope gate = apply(activation.function, at.load(gates));
-          const Vector up = activation.gated ? at.load(ups) : splat(1);
+          const ValueAndSlope gate = gate_side(activation, at.load(gates));
+          const auto [up, up_slope] = activation.gated ? up_side(activation, at.load(ups))
+                                                       : ValueAndSlope{splat(1), splat(0)};
           const Vector gradient = at.load(d_out);
           const Vector result = hn::Mul(gate.value, up);
           const Vector weighted = hn::Mul(gradient, weight);
           d_weight = hn::MulAdd(gradient, result, d_weight);
           at.store(d_gates, hn::Mul(hn::Mul(weighted, up), gate.slope));
-          if (activation.gated) at.store(d_ups, hn::Mul(weighted, gate.value));
+          if (activation.gated) at.store(d_ups, hn::Mul(hn::Mul(weighted, gate.value), up_slope));
           at.store(out, hn::Mul(result, weight));
         });
         return sum_of(d_weight);

@@ -36,6 +36,31 @@ HWY_INLINE float dot(Row first, Row second, Index n) {
   return sum_of(hn::Add(sum, other));
 }
 
+void add_products(Row first, Row second, float* sums, Index n) {
+  for_each_vector(n, [&](auto at) HWY_ATTR {
+    at.store(sums, hn::MulAdd(at.load(first), at.load(second), at.load(sums)));
+  });
+}
+
+// Forward substitution: row i of the inverse is e_i - Σ over k < i of lower[i, k] · row k. Row k is
+// zero past column k, so a vector of columns needs only the rows from its first on.
+void invert_unit_lower(const Tile& lower, const Tile& out) {
+  for (Index i = 0; i < out.rows; ++i) {
+    for (Index first = 0; first < out.columns; first += kLanes) {
+      const Vector columns = hn::Iota(kFloats, static_cast<float>(first));
+      Vector sum = hn::IfThenElseZero(hn::Eq(columns, splat(static_cast<float>(i))), splat(1));
+      Vector other = splat(0);
+      for (Index k = first; k < i; ++k) {
+        const Vector next =
+            hn::NegMulAdd(splat(lower.row(i)[k]), hn::LoadU(kFloats, out.row(k) + first), other);
+        other = sum;
+        sum = next;
+      }
+      hn::StoreU(hn::Add(sum, other), kFloats, out.row(i) + first);
+    }
+  }
+}
+
 float maximum(float* values, Index n) {
   Vector largest = splat(values[0]);
   for_each_vector(n, [&](auto at) HWY_ATTR {

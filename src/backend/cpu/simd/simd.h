@@ -8,6 +8,7 @@
 #include "core/dtype.h"
 #include "ops/activation.h"
 #include "ops/adamw_factors.h"
+#include "ops/pointwise.h"
 
 // The contract between the CPU kernels and an instruction set. Blocking, threading and fusion are
 // written once, above the Simd table. The table holds single-threaded loops, which are written once
@@ -204,6 +205,11 @@ struct ActivationRow {
   void *d_gate = nullptr, *d_up = nullptr;
 };
 
+/// The arguments of both passes of a pointwise function. Those that are absent are null.
+struct PointwiseRows {
+  Row input, factor, out, d_out, d_input, d_factor;
+};
+
 struct RotaryRow {
   float* weight;  // Null for no norm.
   float* cosines_then_sines;
@@ -233,6 +239,11 @@ struct Simd {
   void (*sum_lines)(const Operand& lines, std::span<const Index> picks, std::span<const Index> next,
                     Row out, Index n, bool accumulate);
   float (*dot)(Row first, Row second, Index n);
+  /// sums += first ∘ second.
+  void (*add_products)(Row first, Row second, float* sums, Index n);
+  /// out = (I + lower)⁻¹. It reads `lower` only below the diagonal.
+  void (*invert_unit_lower)(const Tile& lower, const Tile& out);
+  void (*pointwise)(Pointwise function, const PointwiseRows& rows, Index n);
   /// The largest of n ≥ 1 values. With a NaN among them the result is unspecified.
   float (*maximum)(float* values, Index n);
   /// out = exp(factor · values - shift). Returns its sum, taken before rounding.

@@ -4,9 +4,10 @@
 
 #include "backend/cuda/reduce.h"
 #include "backend/cuda/row_spread.h"
+#include "backend/cuda/rowwise/packs.h"
 #include "ops/activation.h"
 
-// The experts' activation and its gradients. `Matrix` is Rows or WholePackRows.
+// The experts' activation and its gradients. `Matrix` is Rows, WholePackRows or SpacedRows.
 
 namespace turnout::cuda {
 
@@ -25,6 +26,8 @@ template <Activation::Function kFunction>
 TURNOUT_DEVICE ActivationPoint activation_at(float x) {
   if constexpr (kFunction == Activation::Function::silu) {
     return sigmoid_gated(x, x, 1);
+  } else if constexpr (kFunction == Activation::Function::quick_gelu) {
+    return sigmoid_gated(x, 1.702F * x, 1.702F);
   } else if constexpr (kFunction == Activation::Function::relu_squared) {
     return x < 0 ? ActivationPoint{0, 0} : ActivationPoint{x * x, 2 * x};
   } else if constexpr (kFunction == Activation::Function::gelu_tanh) {
@@ -56,8 +59,38 @@ struct ActivationPoints {
     using Function = Activation::Function;
     if (function == Function::silu) return of<Function::silu>(x);
     if (function == Function::gelu) return of<Function::gelu>(x);
+    if (function == Function::quick_gelu) return of<Function::quick_gelu>(x);
     return function == Function::gelu_tanh ? of<Function::gelu_tanh>(x)
                                            : of<Function::relu_squared>(x);
+  }
+};
+
+/// Every `step`-th column of a matrix, from its first. With a step of 2 it is one side of
+/// interleaved pre-activations.
+struct SpacedRows {
+  char* data;
+  Index stride, width;
+  int step;
+  bool is_bf16;
+
+  explicit SpacedRows(const Rows& rows, int its_step = 1)
+      : data(rows.data),
+        stride(rows.stride),
+        width((rows.width + its_step - 1) / its_step),
+        step(its_step),
+        is_bf16(rows.is_bf16) {}
+
+  TURNOUT_DEVICE Pack load(Index row, Index column) const {
+    const Rows all{data, stride, 0, is_bf16};
+    return packs::each(
+        [&](int i) { return column + i < width ? all.get(row, (column + i) * step) : 0; });
+  }
+  TURNOUT_DEVICE void store(Index row, Index column, const Pack& pack) const {
+    const Rows all{data, stride, 0, is_bf16};
+    TURNOUT_UNROLL
+    for (int i = 0; i < kPackElements; ++i) {
+      if (column + i < width) all.set(row, (column + i) * step, pack[i]);
+    }
   }
 };
 
@@ -82,6 +115,22 @@ struct Preactivations {
     return route_weights != nullptr ? route_weights[row_route[row]] : 1;
   }
 
+  /// The gate's side of the activation, and its slope.
+  TURNOUT_DEVICE ActivationPoints gate_side(const Pack& gate) const {
+    const float limit = activation.limit;
+    ActivationPoints points = ActivationPoints::of(
+        activation.function, packs::each([&](int j) { return gate[j] > limit ? limit : gate[j]; }));
+    TURNOUT_UNROLL
+    for (int j = 0; j < kPackElements; ++j)
+      points.slopes[j] = gate[j] > limit ? 0 : points.slopes[j];
+    return points;
+  }
+
+  TURNOUT_DEVICE bool is_clamped(float up) const { return fabsf(up) > activation.limit; }
+  TURNOUT_DEVICE float up_side(float up) const {
+    return (is_clamped(up) ? copysignf(activation.limit, up) : up) + activation.up_offset;
+  }
+
   /// Returns ones if the activation is not gated. It loads even then, so that no branch separates
   /// this load from the gate's.
   TURNOUT_DEVICE Pack up(Index row, Index column) const {
@@ -95,7 +144,7 @@ struct Preactivations {
 /// out = weight · activation. It also copies the first `kept_rows` pre-activations to `kept`.
 template <class Matrix>
 struct ActivateRows {
-  static constexpr int kThreads = 256, kBlocksPerSm = std::is_same_v<Matrix, Rows> ? 4 : 5;
+  static constexpr int kThreads = 256, kBlocksPerSm = std::is_same_v<Matrix, WholePackRows> ? 5 : 4;
 
   Preactivations<Matrix> input;
   Matrix out;
@@ -110,9 +159,9 @@ struct ActivateRows {
     for (Index column = spread.first_column(i); column < input.width;
          column += spread.column_step()) {
       const Pack gate = input.sides.gate.load(row, column), up = input.up(row, column);
-      Pack result = ActivationPoints::of(input.activation.function, gate).values;
+      Pack result = input.gate_side(gate).values;
       TURNOUT_UNROLL
-      for (int j = 0; j < kPackElements; ++j) result[j] = result[j] * up[j] * weight;
+      for (int j = 0; j < kPackElements; ++j) result[j] = result[j] * input.up_side(up[j]) * weight;
       out.store(row, column, result);
       if (row >= kept_rows) continue;
       kept.gate.store(row, column, gate);
@@ -143,14 +192,15 @@ struct DifferentiateRows {
          column += Index{simt::kWarp} * kPackElements) {
       const Pack gate = input.sides.gate.load(row, column), up = input.up(row, column);
       const Pack gradient = d_activations.load(row, column);
-      const auto [values, slopes] = ActivationPoints::of(input.activation.function, gate);
+      const auto [values, slopes] = input.gate_side(gate);
       Pack d_gate, d_up, result;
       TURNOUT_UNROLL
       for (int j = 0; j < kPackElements; ++j) {
-        const float unweighted = values[j] * up[j], weighted_gradient = gradient[j] * weight;
+        const float factor = input.up_side(up[j]);
+        const float unweighted = values[j] * factor, weighted_gradient = gradient[j] * weight;
         d_weight += gradient[j] * unweighted;
-        d_gate[j] = weighted_gradient * up[j] * slopes[j];
-        d_up[j] = weighted_gradient * values[j];
+        d_gate[j] = weighted_gradient * factor * slopes[j];
+        d_up[j] = input.is_clamped(up[j]) ? 0 : weighted_gradient * values[j];
         result[j] = unweighted * weight;
       }
       d_preactivations.gate.store(row, column, d_gate);

@@ -5,7 +5,9 @@
 #include "backend/cuda/gemm/grouped.h"
 #include "backend/cuda/kernels.h"
 #include "backend/cuda/moe/activation.h"
+#include "backend/cuda/moe/expert_bias.h"
 #include "backend/cuda/moe/gather.h"
+#include "backend/cuda/rowwise/host.h"
 
 namespace turnout::cuda {
 namespace {
@@ -28,6 +30,11 @@ class GpuExpertSteps : public ExpertSteps {
     if (projection.lora_b) multiply(low_rank, projection.lora_b, out, factor, Write::overwrite);
     multiply(gathered(context_, input), projection.weight, out, factor,
              projection.lora_b ? Write::accumulate : Write::overwrite);
+  }
+
+  void project_down(const Tensor& activations, const Tensor& out) const override {
+    project({activations}, call_.weights.down, batch_.low_rank.down, out, 1);
+    add_bias(call_.weights.down_bias, batch_.route_weights, out);
   }
 
   void activate(const Tensor& activations) const override {
@@ -89,6 +96,15 @@ class GpuExpertSteps : public ExpertSteps {
 
   void project_tokens(const Tensor& out) const {
     project(call_.routed_input(), call_.weights.gate_up, batch_.low_rank.gate_up, out, 1);
+    add_bias(call_.weights.gate_up_bias, {}, out);
+  }
+
+  void add_bias(const Tensor& bias, const Tensor& route_weights, const Tensor& out) const {
+    if (!bias) return;
+    launch_each_cell(context_, call_.rows, ceil_div(out.size(1), kPackElements),
+                     AddExpertBias{rows_of(bias), rows_of(out), pointer<Index>(batch_.plan.offsets),
+                                   bias.size(0), pointer<float>(route_weights),
+                                   pointer<Index>(batch_.plan.row_route)});
   }
 
   void activate_rows(const Tensor& all, const Tensor& activations, Index kept_rows) const {
@@ -104,6 +120,7 @@ class GpuExpertSteps : public ExpertSteps {
 
   template <class Run>
   void with_matrix_type(std::initializer_list<Tensor> matrices, const Run& run) const {
+    if (batch_.activation.is_interleaved) return run(std::type_identity<SpacedRows>{});
     const auto fits = [](const Tensor& matrix) { return WholePackRows::fits(rows_of(matrix)); };
     call_.width % kPackElements == 0 && std::ranges::all_of(matrices, fits)
         ? run(std::type_identity<WholePackRows>{})
@@ -112,6 +129,10 @@ class GpuExpertSteps : public ExpertSteps {
 
   template <class Matrix>
   GateAndUp<Matrix> halves(const Tensor& matrix) const {
+    if constexpr (std::is_same_v<Matrix, SpacedRows>) {
+      return {Matrix(rows_of(matrix), 2),
+              Matrix(rows_of(matrix.slice(1, 1, matrix.size(1) - 1)), 2)};
+    }
     return {Matrix(rows_of(matrix.slice(1, 0, call_.width))),
             Matrix(rows_of(matrix.slice(1, (call_.sides - 1) * call_.width, call_.width)))};
   }

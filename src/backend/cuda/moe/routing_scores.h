@@ -111,7 +111,8 @@ struct RoutingCall {
   TURNOUT_DEVICE float divisor_from(float share) const {
     if (!options.normalize) return 1;
     const float sum = reduce_warp(share, Sum{});
-    return sum < options.least_divisor ? options.least_divisor : sum;
+    const float divisor = sum + options.divisor_epsilon;
+    return divisor < options.least_divisor ? options.least_divisor : divisor;
   }
 };
 

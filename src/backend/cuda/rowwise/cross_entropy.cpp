@@ -56,9 +56,12 @@ void head_cross_entropy(Context& context, const Tensor& input, const Head& head,
   const Arena::Scope scope(workspace);
   // Padded rows stay aligned with an odd vocabulary, as cuBLASLt needs.
   const Index padded = round_up(vocabulary, kPackElements);
-  const Index room = std::min(tokens, most_tokens_per_head_block(padded));
+  const bool is_capped = head.soft_cap > 0;  // Then the products are kept beside the logits.
+  const Index room = std::min(tokens, most_tokens_per_head_block(is_capped ? 2 * padded : padded));
   const Tensor all_rows = workspace.allocate("head.rows", input.dtype(), {room, hidden});
   const Tensor all_logits = workspace.allocate("head.logits", DType::f32, {room, padded});
+  const Tensor all_products =
+      is_capped ? workspace.allocate("head.products", DType::f32, {room, padded}) : all_logits;
   const Tensor all_d_rows =
       workspace.allocate("head.d_rows", DType::f32, {gradients.input ? room : 0, hidden});
 
@@ -67,11 +70,15 @@ void head_cross_entropy(Context& context, const Tensor& input, const Head& head,
     const Tensor picks = scored.slice(0, first, count), rows = all_rows.slice(0, 0, count);
     const Tensor logits = all_logits.slice(0, 0, count);
     const Tensor padded_d_logits = overlaid_on_logits(logits, input.dtype());
+    const Tensor products = all_products.slice(0, 0, count).slice(1, 0, vocabulary);
     turnout::gather_rows(context, input, picks, rows);
     for_each_vocabulary_part(vocabulary, [&](Index from, Index width) {
       turnout::matmul(context, rows, head.weight.slice(0, from, width).transposed(),
-                      logits.slice(1, from, width));
+                      products.slice(1, from, width));
     });
+    if (is_capped)
+      turnout::pointwise_forward(context, head.capping(), {products},
+                                 logits.slice(1, 0, vocabulary));
     launch_cross_entropy(context, logits.shape(), rows_of(logits),
                          gradients.input ? rows_of(padded_d_logits) : Rows{}, pointer<Index>(picks),
                          pointer<Index>(targets.ids), pointer<float>(losses), tokens,
@@ -79,6 +86,8 @@ void head_cross_entropy(Context& context, const Tensor& input, const Head& head,
                          Gpu::of(context).error_flag());
     if (!gradients.input) continue;
     const Tensor d_logits = padded_d_logits.slice(1, 0, vocabulary);
+    if (is_capped)
+      turnout::pointwise_backward(context, head.capping(), {products}, d_logits, {d_logits});
     const Tensor d_rows = all_d_rows.slice(0, 0, count);
     for_each_vocabulary_part(vocabulary, [&](Index from, Index width) {
       turnout::matmul(context, d_logits.slice(1, from, width), head.weight.slice(0, from, width),

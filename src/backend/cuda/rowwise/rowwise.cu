@@ -5,12 +5,13 @@
 #include "backend/cuda/rowwise/embedding.h"
 #include "backend/cuda/rowwise/norm.h"
 #include "backend/cuda/rowwise/optimizer.h"
+#include "backend/cuda/rowwise/pointwise.h"
 #include "backend/cuda/rowwise/rotary.h"
 
 namespace turnout::cuda {
 
 const Exported<ForEach<ScalePack>, ForEach<FillPack>, ForEach<FillInteger>, ForEachCell<CopyHeads>,
-               SumColumnRuns>
+               ForEachCell<ApplyPointwise>, SumColumnRuns>
     elementwise_kernels;
 
 const Exported<SumChunkSquares, AddChunkSums, UpdateAdamW> optimizer_kernels;

@@ -1,0 +1,44 @@
+#include "nn/mixers/convolution.h"
+
+#include "ops/elementwise.h"
+#include "ops/linear.h"
+
+namespace turnout {
+
+Convolution::Convolution(const ModuleScope& scope, Index channels, Index taps, bool has_bias)
+    : layer_(scope.node.layer),
+      channels_(channels),
+      taps_(taps),
+      weight_(scope.declare(ParameterSpec::depthwise_kernel("weight", channels, taps))) {
+  if (has_bias)
+    bias_ = scope.declare(ParameterSpec::vector("bias", channels, Role::bias, Initializer::zeros));
+}
+
+CausalConvolution Convolution::over(const Pass& pass, const Tensor& input) const {
+  return {input, pass.parameters.value(weight_).reshaped({channels_, taps_}),
+          bias_ ? pass.parameters.value(*bias_) : Tensor(), pass.batch.positions};
+}
+
+// Positions keep a new document from reading what the cache held before it.
+void Convolution::forward(const Pass& pass, const Tensor& input, const Tensor& out) const {
+  if (pass.cache == nullptr) return convolve_forward(pass.context, over(pass, input), out);
+  const Tensor& history = pass.cache->layers[layer_][0];
+  const Index kept = history.size(0), tokens = input.size(0);
+  const Arena::Scope scope(pass.context.workspace());
+  const Tensor all = pass.context.workspace().allocate("convolution.input", input.dtype(),
+                                                       {kept + tokens, channels_});
+  copy_part(pass.context, history, all.slice(0, 0, kept));
+  copy_part(pass.context, input, all.slice(0, kept, tokens));
+  convolve_forward(pass.context, over(pass, all), out);
+  copy_part(pass.context, all.slice(0, tokens, kept), history);
+}
+
+void Convolution::backward(const Pass& pass, const Tensor& input, const Tensor& d_out,
+                           const Tensor& d_input) const {
+  const auto [d_weight, write] = pass.parameters.gradient(weight_);
+  convolve_backward(pass.context, over(pass, input), d_out, d_input,
+                    d_weight ? d_weight.reshaped({channels_, taps_}) : d_weight, write);
+  if (bias_) sum_into_gradient(pass, d_out, *bias_);
+}
+
+}  // namespace turnout
