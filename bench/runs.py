@@ -8,7 +8,7 @@ import random
 import statistics
 import subprocess
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,7 @@ CONFIG = {
     "num_experts_per_tok": 4,
     "norm_topk_prob": True,
 }
+Figures = tuple[float, int]  # Tokens a second, and peak bytes.
 _AS_ROOT = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
 
 
@@ -56,16 +57,19 @@ def with_lora(model: Any, rank: int) -> Any:
 
 
 def run_turnout(
-    words: str, launcher: Sequence[str] = (), vocabulary: int = VOCABULARY
+    words: str,
+    launcher: Sequence[str] = (),
+    vocabulary: int = VOCABULARY,
+    model: Path | None = None,
 ) -> list[dict[str, Any]]:
-    """`words` is a command. Returns the lines of a run's metrics, or a plan."""
+    """`words` is a command, for `model` or else CONFIG. Returns a run's metrics, or a plan."""
     config = {"model_type": "qwen3_moe", **CONFIG, "vocab_size": vocabulary}
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         (folder / "config.json").write_text(json.dumps(config))
         write_random_tokens(folder / "tokens.bin", vocabulary, 1 << 18)
-        words += " --model=config.json --data=tokens.bin --out=run --optimizer.lr=1e-4 --device=cpu"
-        command = [*launcher, "turnout", *words.split()]
+        words += " --data=tokens.bin --out=run --optimizer.lr=1e-4 --device=cpu"
+        command = [*launcher, "turnout", *words.split(), f"--model={model or 'config.json'}"]
         printed = subprocess.check_output(command, cwd=folder, env=os.environ | _AS_ROOT)
         if words.startswith("plan"):
             return [json.loads(printed)]
@@ -74,3 +78,22 @@ def run_turnout(
 
 def step_seconds(lines: list[dict[str, Any]], warm_steps: int) -> float:
     return statistics.median(float(line["step_s"]) for line in lines[warm_steps:])
+
+
+def take_turns(contenders: dict[str, Callable[[], Figures]], rounds: int) -> None:
+    """A slow minute on a shared machine then costs each contender one round at most."""
+    results: dict[str, list[Figures]] = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name in list(results):
+            try:
+                results[name].append(contenders[name]())
+            except subprocess.SubprocessError as error:
+                said = getattr(error, "stderr", None) or b""
+                print(f"{name}: {error} {said[-200:].decode(errors='replace')}", flush=True)
+                del results[name]
+    for name, figures in results.items():
+        rates, peaks = zip(*figures, strict=True)
+        print(
+            f"{name:32} {statistics.median(rates):7.0f} tokens/s "
+            f"({min(rates):.0f} to {max(rates):.0f}) {statistics.median(peaks) / 2**20:6.0f} MiB"
+        )

@@ -19,11 +19,10 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from runs import CONFIG, VOCABULARY, keep_freed_memory, run_turnout
+from runs import CONFIG, VOCABULARY, Figures, keep_freed_memory, run_turnout, take_turns
 
 TOKENS, STEPS, WARM_STEPS = 4096, 6, 2
 RECIPES = ["f32", "f32-compiled", "autocast", "bf16", "bf16-compiled"]
-Figures = tuple[float, int]  # Tokens a second, and peak bytes.
 
 
 def tokens_per_second(step_seconds: list[float]) -> float:
@@ -66,25 +65,6 @@ def time_in_child(recipe: str, timeout: float) -> Figures:
     child = subprocess.run(command, capture_output=True, timeout=timeout, check=True)
     rate, peak_bytes = json.loads(child.stdout.splitlines()[-1])
     return rate, peak_bytes
-
-
-def take_turns(contenders: dict[str, Callable[[], Figures]], rounds: int) -> None:
-    """A slow minute on a shared machine then costs each contender one round at most."""
-    results: dict[str, list[Figures]] = {name: [] for name in contenders}
-    for _ in range(rounds):
-        for name in list(results):
-            try:
-                results[name].append(contenders[name]())
-            except subprocess.SubprocessError as error:
-                said = getattr(error, "stderr", None) or b""
-                print(f"{name}: {error} {said[-200:].decode(errors='replace')}", flush=True)
-                del results[name]
-    for name, figures in results.items():
-        rates, peaks = zip(*figures, strict=True)
-        print(
-            f"{name:32} {statistics.median(rates):7.0f} tokens/s "
-            f"({min(rates):.0f} to {max(rates):.0f}) {statistics.median(peaks) / 2**20:6.0f} MiB"
-        )
 
 
 def main() -> None:

@@ -33,7 +33,7 @@ constexpr RoutingOptions kGroupedSigmoid{.top_k = 8,
                                          .normalize = true,
                                          .scale = 2.5F};
 
-constexpr std::array<ModelShape, 8> kModelShapes{
+constexpr std::array<ModelShape, 9> kModelShapes{
     {{"granite-1b", 1024, 512, 32, 16, 8, 64, 64, 64, 49155, kTopEight},
      {"qwen3-30b", 2048, 768, 128, 32, 4, 128, 128, 128, 151936, kTopEight},
      {"deepseek-v3", 7168, 2048, 256, 128, 128, 192, 128, 64, 129280, kGroupedSigmoid},
@@ -75,7 +75,21 @@ constexpr std::array<ModelShape, 8> kModelShapes{
       100352,
       {.top_k = 6, .normalize = true},
       {48, 1, 128, 64}},
-     {"toy", 72, 40, 8, 2, 1, 16, 16, 16, 259, {.top_k = 2}}}};
+     {"toy", 72, 40, 8, 2, 1, 16, 16, 16, 259, {.top_k = 2}},
+     {"toy-hybrid",
+      72,
+      40,
+      8,
+      2,
+      1,
+      16,
+      16,
+      16,
+      259,
+      {.top_k = 2},
+      {2, 1, 16, 16, true},
+      true,
+      30}}};
 
 KernelUse use_for(const CheckRequest& request) {
   const ModelShape& shape = *std::ranges::find(kModelShapes, request.shape, &ModelShape::name);

@@ -32,6 +32,17 @@ KernelUse tiny_model() {
           .vocabulary = 259};
 }
 
+// It uses every kernel that only some families do.
+KernelUse tiny_hybrid(bool has_delta_rule) {
+  KernelUse use = tiny_model();
+  use.activation = kClampedSwiGlu;
+  use.has_expert_biases = use.has_sinks = use.has_pointwise = true;
+  use.logit_soft_cap = 30;
+  use.convolution_taps = 4;
+  use.recurrence = {4, 2, 8, 12, has_delta_rule};
+  return use;
+}
+
 FastKernels fast_kernels_of(const Context& gpu) { return cuda::Gpu::of(gpu).fast(); }
 
 std::vector<std::string> warnings_of_check(Context& gpu, const KernelUse& use = tiny_model()) {
@@ -90,6 +101,10 @@ TEST(SelfCheck, OtherKindsOfModelPass) {
   dense.precision = DType::f32;
   dense.experts = 0;
   expect_to_pass(dense);
+  KernelUse recurrent = tiny_hybrid(false);
+  recurrent.heads = 0;
+  recurrent.has_sinks = false;
+  expect_to_pass(recurrent);
 }
 
 TEST(SelfCheck, EveryGroupedGemmOfAnArchitectureIsReached) {
@@ -279,8 +294,8 @@ void expect_any_broken_kernel_to_show(const KernelUse& use, const GpuRequest& re
 }
 
 TEST(SelfCheckDeathTest, SlowAnyBrokenKernelShows) {
-  KernelUse use = tiny_model();
-  expect_any_broken_kernel_to_show(use, {});
+  expect_any_broken_kernel_to_show(tiny_model(), {});
+  KernelUse use = tiny_hybrid(true);
   use.hidden = 1030;
   use.expert_width = 12;
   use.lora_rank = 4;

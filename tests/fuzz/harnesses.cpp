@@ -174,12 +174,23 @@ Inputs config_seeds() {
               "beta_fast": 32, "original_max_position_embeddings": 64}})"},
            {"llama", R"({"rope_scaling": {"rope_type": "llama3", "factor": 8,
               "low_freq_factor": 1, "high_freq_factor": 4}})"},
+           {"qwen3_next", R"({"full_attention_interval": 2})"},
+           {"gpt_oss", R"({"quantization_config": {"quant_method": "mxfp4"}})"},
+           {"gemma4_text",
+            R"({"hidden_size_per_layer_input": 0, "enable_moe_block": true, "num_experts": 4,
+              "top_k_experts": 2, "moe_intermediate_size": 8, "per_layer_config": {"1": {}}})"},
+           {"minimax_m2", R"({"rotary_dim": 64})"},
+           {"lfm2_moe", R"({"layer_types": ["conv", "full_attention"], "num_dense_layers": 1})"},
+           {"granitemoehybrid", R"({"time_step_limit": [0, {"__float__": "Infinity"}]})"},
+           {"nemotron_h", R"({"moe_latent_size": 8})"},
            {"qwen3", R"({"layer_types": ["full_attention", "full_attention"]})"}}) {
     Json config = HfConfig::defaults_of(*Family::find(family));
     config.update({{"model_type", family}, {"num_hidden_layers", 2}});
     config.update(Json::parse(more));
     seeds.push_back(config.dump());
   }
+  seeds.emplace_back(
+      R"({"model_type": "qwen3_5", "text_config": {"num_hidden_layers": 4}, "x": NaN})");
   return seeds;
 }
 

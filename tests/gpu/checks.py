@@ -219,7 +219,8 @@ def check_rows_that_no_route_has_are_defined(device):
     adapters = [*layer["gate_up_lora"][:2], *layer["down_lora"][:2]]
     tensors = [*(layer[name] for name in ("x", "weights", "gate_up", "down")), *adapters]
     for saved_rows in (layer["chosen"].numel(), layer["chosen"].numel() - 1):
-        found = fused_forward(*tensors, layer["chosen"], "silu", True, 1.0, 1.0, saved_rows)
+        options = "silu", True, float("inf"), 0.0, False, 1.0, 1.0
+        found = fused_forward(*tensors, None, None, layer["chosen"], *options, saved_rows)
         assert all(each.isfinite().all() for each in found)
 
 

@@ -11,8 +11,13 @@ USES = {
     "granite-1b": "--shape granite-1b --lora_rank 16",
     "qwen3-30b": "--shape qwen3-30b",
     "deepseek-v3": "--shape deepseek-v3 --lora_rank 4",
+    **{
+        name: f"--shape {name}"
+        for name in ("qwen3.5-35b", "gpt-oss-20b", "gemma-4-26b", "granite-4-tiny")
+    },
     "f32": "--shape granite-1b --lora_rank 16 --precision f32",
     "toy": "--shape toy --lora_rank 8",
+    "toy-hybrid": "--shape toy-hybrid",
 }
 
 

@@ -58,9 +58,46 @@ def config_of(family, unit):
             "qk_nope_head_dim": 2 * unit,
             "v_head_dim": 2 * unit,
         },
+        "qwen3_next": {
+            "num_experts": 8,
+            "head_dim": 4 * unit,
+            "full_attention_interval": 2,
+            "linear_key_head_dim": 2 * unit,
+            "linear_value_head_dim": 2 * unit,
+            "linear_num_key_heads": 1,
+            "linear_num_value_heads": 2,
+            "shared_expert_intermediate_size": unit,
+        },
+        "gpt_oss": {"num_local_experts": 8, "head_dim": unit, "sliding_window": unit + 3},
+        "gemma4_text": {
+            "enable_moe_block": True,
+            "num_experts": 8,
+            "top_k_experts": 2,
+            "num_experts_per_tok": None,
+            "head_dim": 4 * unit,
+            "global_head_dim": 8 * unit,
+            "attention_k_eq_v": True,
+            "hidden_size_per_layer_input": 0,
+            "final_logit_softcapping": 30.0,
+        },
+        "nemotron_h": {
+            "hybrid_override_pattern": "ME*",
+            "head_dim": 2 * unit,
+            "mamba_num_heads": 4,
+            "mamba_head_dim": unit,
+            "ssm_state_size": 2 * unit,
+            "n_groups": 2,
+            "moe_latent_size": unit,
+            "moe_shared_expert_intermediate_size": unit,
+        },
+        "lfm2_moe": {
+            "num_experts": 8,
+            "num_dense_layers": 1,
+            "layer_types": ["conv", "full_attention"],
+        },
     }[family]
     widths = {"hidden_size": 4 * unit, "intermediate_size": 2 * unit}
-    if family in ("qwen3_moe", "qwen2_moe", "deepseek_v3"):
+    if family not in ("granitemoe", "mixtral", "olmoe", "gpt_oss"):
         widths["moe_intermediate_size"] = 2 * unit
     return {"model_type": family, **COMMON, **widths, **own}
 
@@ -199,6 +236,7 @@ def check(function, *arguments, family="qwen3_moe"):
 
 LORA, F32 = {"lora.rank": 16}, {"precision": "f32"}
 FAMILIES = "qwen3_moe", "qwen2_moe", "mixtral", "olmoe", "granitemoe", "deepseek_v3"
+FAMILIES += "qwen3_next", "gpt_oss", "gemma4_text", "nemotron_h", "lfm2_moe"
 LAYOUTS = {
     "expert": {"mesh.expert": 2, "overlap": "false"},
     "expert-overlap-lora": {"mesh.expert": 2, "overlap": "true"} | LORA,
@@ -215,12 +253,14 @@ STAGES = {
         "lora-odd-remat": check(follows_the_cpu, {"lora.rank": 3, "remat.layers": "true"}),
         "capacity": check(follows_the_cpu, F32 | {"router.preset": "deepspeed"}),
         "eval-generate": check(scores_and_generates),
+        "eval-generate-qwen3_next": check(scores_and_generates, family="qwen3_next"),
         "eval-generate-deepseek_v3": check(scores_and_generates, family="deepseek_v3"),
     },
     "resume": {
         "resume": check(resumes_to_the_bit, {}),
         "resume-lora": check(resumes_to_the_bit, LORA, family="granitemoe"),
         "resume-deepseek_v3": check(resumes_to_the_bit, {}, family="deepseek_v3"),
+        "resume-nemotron_h": check(resumes_to_the_bit, {}, family="nemotron_h"),
         "resume-ranks": check(resumes_to_the_bit, {"mesh.expert": 2, "overlap": "true"}),
         "resume-elsewhere": check(moves_between_devices),
     },

@@ -5,9 +5,18 @@ import json
 
 import pytest
 import torch
-from families import FAMILIES, assert_same_updates, load_model, logits_of, make_model, train_both
+from families import (
+    EXACT,
+    FAMILIES,
+    assert_same_updates,
+    load_model,
+    logits_of,
+    make_model,
+    train_both,
+)
 from safetensors.torch import load_file, save_file
 from support import loss_of, refusal, train, turnout, write_shard
+from turnout._helper.prepared_file import PreparedWriter
 
 YARN = {
     "rope_type": "yarn",
@@ -17,6 +26,7 @@ YARN = {
 }
 LLAMA3 = YARN | {"rope_type": "llama3", "low_freq_factor": 0.5, "high_freq_factor": 2.0}
 WINDOW = {"use_sliding_window": True, "sliding_window": 5}
+STAGES_AND_EXPERTS = {"mesh.stage": 2, "mesh.expert": 2, "remat.layers": "true"}
 VARIANTS = [
     ("qwen3_moe", {"attention_bias": True, "rope_parameters": YARN, **WINDOW}),
     (
@@ -43,6 +53,31 @@ VARIANTS = [
             "topk_group": 1,
         },
     ),
+    ("olmoe", {"clip_qkv": 0.9}),
+    (
+        "deepseek_v2",
+        {
+            "topk_method": "group_limited_greedy",
+            "n_group": 3,
+            "topk_group": 1,
+            "rope_parameters": YARN | {"mscale": 0.7, "mscale_all_dim": 0.7},
+        },
+    ),
+    ("glm4_moe_lite", {"mlp_layer_types": ["sparse", "dense"]}),
+    ("qwen3_next", {"attention_bias": True, "mlp_only_layers": [0], "rope_parameters": YARN}),
+    ("gemma4_text", {"enable_moe_block": False, "attention_k_eq_v": False}),
+    ("lfm2_moe", {"conv_bias": True, "use_expert_bias": False, "layer_types": ["conv", "conv"]}),
+    (
+        "granitemoehybrid",
+        {
+            "num_local_experts": 0,
+            "position_embedding_type": "rope",
+            "mamba_n_groups": 2,
+            "mamba_proj_bias": True,
+            "time_step_limit": (0.9, 1.5),
+        },
+    ),
+    ("nemotron_h", {"moe_latent_size": 9, "time_step_min": 0.02, "use_conv_bias": False}),
     ("llama", {"rope_parameters": LLAMA3, "tie_word_embeddings": True}),
     (
         "qwen2",
@@ -73,7 +108,7 @@ def names_in(folder):
     ids=lambda value: ",".join(value) if isinstance(value, dict) else value,
 )
 def test_it_trains_exports_and_generates_as_transformers_does(tmp_path, family, changes):
-    model = make_model(family, tmp_path / "start", **copy.deepcopy(changes))
+    model = make_model(family, tmp_path / "start", **changes)
     start = copy.deepcopy(model.state_dict())
     train_both(model, {"model": tmp_path / "start", "out": tmp_path / "run"}, tmp_path)
     trained = load_model(tmp_path / "run" / "model")
@@ -90,13 +125,40 @@ def test_it_trains_exports_and_generates_as_transformers_does(tmp_path, family, 
     )
 
 
-@pytest.mark.parametrize("family", ["deepseek_v3", "granitemoe", "qwen2_moe"])
-def test_it_trains_alike_on_ranks(tmp_path, family):
-    model = make_model(family, tmp_path / "start")
-    layout = {"mesh.stage": 2, "mesh.expert": 2, "remat.layers": "true"}
+@pytest.mark.parametrize(
+    ("family", "changes", "layout"),
+    [
+        *((name, {}, STAGES_AND_EXPERTS) for name in ("deepseek_v3", "granitemoe", "qwen2_moe")),
+        *((name, {}, STAGES_AND_EXPERTS) for name in ("gemma4_text", "gpt_oss")),
+        ("qwen3_next", {}, {"mesh.stage": 2, "mesh.fsdp": 2, "pipeline.schedule": "zero_bubble"}),
+        ("nemotron_h", {"moe_latent_size": 9}, STAGES_AND_EXPERTS),
+    ],
+    ids=str,
+)
+def test_it_trains_alike_on_ranks(tmp_path, family, changes, layout):
+    model = make_model(family, tmp_path / "start", **changes)
     train_both(
         model, {"model": tmp_path / "start", "out": tmp_path / "run"} | layout, tmp_path, ranks=4
     )
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_moe_text", "granitemoehybrid", "lfm2_moe"])
+def test_packed_documents_have_the_loss_and_gradient_that_they_have_alone(tmp_path, family):
+    """transformers' CPU path leaks between documents, so it takes them one at a time."""
+    model = make_model(family, tmp_path / "start", max_position_embeddings=256)
+    documents = [torch.randint(300, (length,)) for length in (3, 140, 2, 65, 9)]
+    with (tmp_path / "a.tokens").open("wb") as file:
+        writer = PreparedWriter(file)
+        for document in documents:
+            writer.add(document.tolist())
+        writer.finish(True, {})
+    given = {"model": tmp_path / "start", "data": tmp_path / "a.tokens", "out": tmp_path / "run"}
+    [line] = train(EXACT | given | {"steps": 1, "batch": 1, "seq_len": 256})
+    logits = torch.cat([model(ids[None, :-1], use_cache=False).logits[0] for ids in documents])
+    loss = torch.nn.functional.cross_entropy(logits, torch.cat([ids[1:] for ids in documents]))
+    loss.backward()
+    norm = torch.nn.utils.get_total_norm([parameter.grad for parameter in model.parameters()])
+    assert [line["loss"], line["grad_norm"]] == pytest.approx([loss.item(), norm.item()], rel=2e-5)
 
 
 @pytest.mark.parametrize(
@@ -165,7 +227,15 @@ def test_a_config_in_the_old_style_means_the_same(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("family", "setting"), [("mixtral", "normalize=false"), ("deepseek_v3", "scale=1")]
+    ("family", "setting"),
+    [
+        ("mixtral", "normalize=false"),
+        ("deepseek_v3", "scale=1"),
+        ("gemma4_text", "scale=2"),
+        ("nemotron_h", "scale=2"),
+        ("gpt_oss", "scale=2"),
+        ("lfm2_moe", "scale=2"),
+    ],
 )
 def test_a_router_that_the_family_cannot_express_loads_only_here(tmp_path, family, setting):
     model = make_model(family, tmp_path / "start")
@@ -183,7 +253,7 @@ def test_a_router_that_the_family_cannot_express_loads_only_here(tmp_path, famil
     assert "cannot express" in turnout("train", settings, f"--router.{setting}").stderr
     logged = json.loads((tmp_path / "run" / "metrics.jsonl").read_text())["val_loss"]
     assert loss_of(tmp_path / "run", data) == pytest.approx(logged, rel=1e-6)
-    with pytest.raises(KeyError, match="only turnout"):
+    with pytest.raises(Exception, match="only turnout"):
         type(model).from_pretrained(tmp_path / "run" / "model")
 
 
@@ -197,7 +267,7 @@ def test_a_router_that_the_family_cannot_express_loads_only_here(tmp_path, famil
     ],
 )
 def test_an_upcycled_model_has_the_dense_ones_logits(tmp_path, family, changes, every, becomes):
-    dense = make_model(family, tmp_path / "dense", **copy.deepcopy(changes))
+    dense = make_model(family, tmp_path / "dense", **changes)
     turnout(
         "upcycle",
         {"out": tmp_path / "moe", "experts": 5, "top_k": 3, "every": every},

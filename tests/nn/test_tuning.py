@@ -56,6 +56,7 @@ CASES = [
         {"mesh.stage": 2, "mesh.data": 2},
         4,
     ),
+    ("gpt_oss", {}, {"mesh.expert": 2, "remat.layers": "true"}, 2),
     ("deepseek_v3", {}, {"mesh.fsdp": 2, "remat.layers": "true"}, 2),
     ("mixtral", {"lora.targets": "w1,w2,w3"}, {"mesh.stage": 2, "mesh.expert": 2}, 4),
     (
@@ -98,7 +99,7 @@ def test_an_adapter_trains_and_merges_as_in_peft(tmp_path, family, targets, layo
             tensor.numel()
             for tensor in [
                 *model.parameters(),
-                *(b for n, b in model.named_buffers() if "e_score" in n),
+                *(b for n, b in model.named_buffers() if n.endswith(("bias", "layer_scalar"))),
             ]
         )
     ]

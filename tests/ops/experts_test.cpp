@@ -17,6 +17,7 @@ using Function = Activation::Function;
 double value_of(Function function, double x) {
   if (function == Function::silu) return x / (1 + std::exp(-x));
   if (function == Function::gelu) return x * std::erfc(-x / std::numbers::sqrt2) / 2;
+  if (function == Function::quick_gelu) return x / (1 + std::exp(-1.702 * x));
   if (function == Function::relu_squared) return x > 0 ? x * x : 0;
   return x * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x))) / 2;
 }
@@ -68,32 +69,49 @@ struct ExpertsReference {
   Activation activation;
   Array x, scales, d_out;
   MergedProjection first, second;
+  Array first_bias, second_bias;
   Array out{x.shape()}, dx{x.shape()}, d_scales{scales.shape()};
+  Array d_first_bias{first_bias.shape()}, d_second_bias{second_bias.shape()};
 
   void add_route(Index token, Index choice, Index e) {
     Array &gate_up = first.weight, &down = second.weight;
     const Index hidden = down.size(1), width = down.size(2);
-    const double scale = scales(token, choice);
+    const double scale = scales(token, choice), limit = activation.limit;
+    const auto project = [&](Index row) {
+      double sum = first_bias(e, row);
+      for (Index h = 0; h < hidden; ++h) sum += gate_up(e, row, h) * x(token, h);
+      return sum;
+    };
+    const auto project_back = [&](Index row, double gradient) {
+      d_first_bias(e, row) += gradient;
+      for (Index h = 0; h < hidden; ++h) {
+        first.d_weight(e, row, h) += gradient * x(token, h);
+        dx(token, h) += gradient * gate_up(e, row, h);
+      }
+    };
+    const auto add_output = [&](Index h, double value) {
+      out(token, h) += scale * value;
+      d_scales(token, choice) += d_out(token, h) * value;
+    };
+    for (Index h = 0; h < hidden; ++h) {
+      add_output(h, second_bias(e, h));
+      d_second_bias(e, h) += scale * d_out(token, h);
+    }
     for (Index j = 0; j < width; ++j) {
-      double gate = 0, up = activation.gated ? 0 : 1, d_activation = 0;
+      const Index gate_row = activation.is_interleaved ? 2 * j : j;
+      const Index up_row = activation.is_interleaved ? 2 * j + 1 : width + j;
+      const double gate = project(gate_row), up = activation.gated ? project(up_row) : 1;
+      const double value = value_of(activation.function, std::min(gate, limit));
+      const double factor = std::clamp(up, -limit, limit) + activation.up_offset;
+      double d_activation = 0;
       for (Index h = 0; h < hidden; ++h) {
-        gate += gate_up(e, j, h) * x(token, h);
-        if (activation.gated) up += gate_up(e, width + j, h) * x(token, h);
+        add_output(h, down(e, h, j) * value * factor);
         d_activation += scale * down(e, h, j) * d_out(token, h);
+        second.d_weight(e, h, j) += scale * d_out(token, h) * value * factor;
       }
-      const double result = value_of(activation.function, gate) * up;
-      const double d_gate = d_activation * up * slope_of(activation.function, gate);
-      const double d_up = d_activation * value_of(activation.function, gate);
-      for (Index h = 0; h < hidden; ++h) {
-        out(token, h) += scale * down(e, h, j) * result;
-        d_scales(token, choice) += d_out(token, h) * down(e, h, j) * result;
-        second.d_weight(e, h, j) += scale * d_out(token, h) * result;
-        first.d_weight(e, j, h) += d_gate * x(token, h);
-        dx(token, h) += d_gate * gate_up(e, j, h);
-        if (!activation.gated) continue;
-        first.d_weight(e, width + j, h) += d_up * x(token, h);
-        dx(token, h) += d_up * gate_up(e, width + j, h);
-      }
+      if (gate <= limit)
+        project_back(gate_row, d_activation * factor * slope_of(activation.function, gate));
+      if (activation.gated && std::abs(up) <= limit) project_back(up_row, d_activation * value);
     }
   }
 };
@@ -104,6 +122,7 @@ struct LayerCase {
   Index rank = 0;
   bool transposed = false;
   enum Rows : std::uint8_t { kForEveryRoute, kForThoseThatArrive, kDense } rows = kForEveryRoute;
+  bool has_biases = false;
 };
 
 class Experts : public KernelTest {
@@ -129,6 +148,16 @@ class Experts : public KernelTest {
     weights = {projection(columns, c.hidden, dtype()), projection(c.hidden, c.width, dtype())};
     gradients = {projection(columns, c.hidden, DType::f32),
                  projection(c.hidden, c.width, DType::f32)};
+    if (c.has_biases) {
+      weights.gate_up_bias = random({c.experts, columns}, DType::f32, 0.3F);
+      weights.down_bias = random({c.experts, c.hidden}, DType::f32);
+      gradients.gate_up_bias = empty({c.experts, columns}, DType::f32);
+      gradients.down_bias = empty({c.experts, c.hidden}, DType::f32);
+      // Rounding must not move a value across the limit, so some lie far past it and the rest far
+      // inside.
+      for (Index i = 0; i < c.experts * columns && c.activation.is_clamped(); i += 3)
+        weights.gate_up_bias.data<float>()[i] = (i % 4 < 2 ? 2.0F : -2.0F) * c.activation.limit;
+    }
     batch = {random({c.tokens, c.hidden}), random({c.tokens, c.top_k}, DType::f32),
              RoutePlan::allocate(arena, c.tokens, c.top_k, c.experts, rows), c.activation,
              empty({rows, columns})};
@@ -150,7 +179,8 @@ class Experts : public KernelTest {
                            all ? d_scales : Tensor());
     experts_backward_weights(
         own, batch, deltas,
-        {all ? gradients.gate_up : Projection(), uses.down ? gradients.down : Projection()},
+        {all ? gradients.gate_up : Projection(), uses.down ? gradients.down : Projection(),
+         gradients.gate_up_bias, gradients.down_bias},
         Write::overwrite);
   }
 
@@ -162,6 +192,7 @@ class Experts : public KernelTest {
         if (t) all.push_back(t.is_contiguous() ? t : t.transposed());
       }
     }
+    if (gradients.down_bias) all.insert(all.end(), {gradients.gate_up_bias, gradients.down_bias});
     return all;
   }
 
@@ -178,12 +209,15 @@ class Experts : public KernelTest {
     SCOPED_TRACE(Shape({c.tokens, c.hidden, c.width}).to_string());
     make(c);
     run_on_any_threads(results(), [&](Context& own) { run(own); });
-    ExpertsReference want{c.activation,
-                          batch.input,
-                          batch.route_weights,
-                          d_out,
-                          MergedProjection(weights.gate_up),
-                          MergedProjection(weights.down)};
+    ExpertsReference want{
+        c.activation,
+        batch.input,
+        batch.route_weights,
+        d_out,
+        MergedProjection(weights.gate_up),
+        MergedProjection(weights.down),
+        c.has_biases ? Array(weights.gate_up_bias) : Array(Shape{c.experts, 2 * c.width}),
+        c.has_biases ? Array(weights.down_bias) : Array(Shape{c.experts, c.hidden})};
     for (Index route = 0; route < chosen.elements(); ++route) {
       const Index expert = chosen.data<Index>()[route];
       if (expert >= 0) want.add_route(route / c.top_k, route % c.top_k, expert);
@@ -194,6 +228,10 @@ class Experts : public KernelTest {
     EXPECT_TRUE(close(d_scales, want.d_scales, allowed));
     want.first.expect_gradients(gradients.gate_up, allowed);
     want.second.expect_gradients(gradients.down, allowed);
+    if (c.has_biases) {
+      EXPECT_TRUE(close(gradients.gate_up_bias, want.d_first_bias, allowed));
+      EXPECT_TRUE(close(gradients.down_bias, want.d_second_bias, allowed));
+    }
     if (batch.is_dense) return;
     EXPECT_TRUE(close(gradients.down.weight[c.experts - 1], Array(Shape{c.hidden, c.width}), 0));
   }
@@ -214,6 +252,22 @@ TEST_P(Experts, AdaptersActAsIfMerged) {
   for (int trial = 0; trial < 4; ++trial) {
     check({between(20, 40), between(4, 40), between(4, 40), between(2, 4), between(1, 3),
            Activation{Function::silu, trial < 3}, between(1, 9), trial % 2 == 1});
+  }
+}
+
+TEST_P(Experts, BiasesAndClampsMatchTheReferenceSavedOrNot) {
+  for (const LayerCase& each :
+       {LayerCase{21, 24, 16, 4, 2, {Function::relu_squared, false}},
+        {17, 13, 7, 3, 2, {Function::silu, true, 7}},
+        {20, 24, 16, 3, 2, kClampedSwiGlu, 8, true},
+        {5, 9, 531, 3, 2, kClampedSwiGlu, 0, false, LayerCase::kForThoseThatArrive}}) {
+    LayerCase biased = each;
+    biased.has_biases = true;
+    check(biased);
+    const std::string want = take_bits();
+    batch.preactivations = empty(batch.preactivations.shape().with(0, 3));
+    run(context);
+    EXPECT_TRUE(take_bits() == want);
   }
 }
 

@@ -9,6 +9,7 @@ ACTIVATIONS = {
     "gelu": functional.gelu,
     "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
     "relu2": lambda x: x.clamp(min=0) ** 2,
+    "quick_gelu": lambda x: x / (1 + (-1.702 * x).exp()),
 }
 # Tolerances are relative to the largest value. A layer's result has been rounded about four times.
 TOLERANCE = {torch.float64: 1e-12, torch.float32: 5e-6, torch.float16: 2e-3, torch.bfloat16: 2e-2}
@@ -16,7 +17,7 @@ TOLERANCE = {torch.float64: 1e-12, torch.float32: 5e-6, torch.float16: 2e-3, tor
 
 def random_layer(tokens=23, hidden=18, width=13, count=5, top_k=3, *, dtype=torch.float32, **more):
     """Keyword arguments for `experts`. Some routes are missing, written both ways."""
-    rank = more.pop("rank", 0)
+    rank, has_biases = more.pop("rank", 0), more.pop("has_biases", False)
     columns = width * (2 if more.get("gated", True) else 1)
 
     def normal(*shape):
@@ -32,19 +33,26 @@ def random_layer(tokens=23, hidden=18, width=13, count=5, top_k=3, *, dtype=torc
     if rank:
         layer["gate_up_lora"] = LoRA(normal(count, rank, hidden), normal(count, columns, rank), 0.7)
         layer["down_lora"] = LoRA(normal(count, rank, width), normal(count, hidden, rank), 1.5)
+    if has_biases:
+        layer |= {"gate_up_bias": normal(count, columns), "down_bias": normal(count, hidden)}
     return layer | more
 
 
-def reference(x, chosen, weights, gate_up, down, activation="silu", gated=True, **adapters):
+def reference(x, chosen, weights, gate_up, down, activation="silu", gated=True, **more):
     """In float64, with every token through every expert and the adapters merged."""
 
     def merged(weight, lora):
         return weight.double() + (lora.scale * lora.b.double() @ lora.a.double() if lora else 0)
 
-    rows = torch.einsum("th,eih->tei", x.double(), merged(gate_up, adapters.get("gate_up_lora")))
-    width = down.shape[2]
-    rows = ACTIVATIONS[activation](rows[..., :width]) * (rows[..., width:] if gated else 1)
-    rows = torch.einsum("tei,ehi->teh", rows, merged(down, adapters.get("down_lora")))
+    rows = torch.einsum("th,eih->tei", x.double(), merged(gate_up, more.get("gate_up_lora")))
+    width, limit = down.shape[2], more.get("limit", torch.inf)
+    rows = rows + more.get("gate_up_bias", 0)
+    if more.get("interleaved"):
+        rows = rows.unflatten(-1, (width, 2)).mT.flatten(-2)
+    up = rows[..., width:].clamp(-limit, limit) + more.get("up_offset", 0) if gated else 1
+    rows = ACTIVATIONS[activation](rows[..., :width].clamp(max=limit)) * up
+    rows = torch.einsum("tei,ehi->teh", rows, merged(down, more.get("down_lora")))
+    rows = rows + more.get("down_bias", 0)
     is_chosen = chosen.unsqueeze(-1) == torch.arange(len(down))
     return torch.einsum("tke,tk,teh->th", is_chosen.double(), weights.double(), rows)
 

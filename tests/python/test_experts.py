@@ -36,6 +36,41 @@ def test_random_layers_match_the_reference(dtype, activation):
         assert_near(got, results(reference, layer), TOLERANCE[dtype])
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"has_biases": True, "gated": False},
+        {"limit": 0.5},
+        {"has_biases": True, "limit": 0.7, "up_offset": 1, "interleaved": True, "rank": 2},
+    ],
+    ids=str,
+)
+def test_biases_and_clamps_match_the_reference_with_each_gradient_alone_too(dtype, options):
+    layer = random_layer(dtype=dtype, activation="quick_gelu", **options)
+    got, tensors = results(experts, layer), trainable(layer)
+    assert_near(got, results(reference, layer), TOLERANCE[dtype])
+    assert_same(results(experts, layer | {"save_factor": 0.4}), got)
+    for tensor, gradient in zip(tensors, got[1:], strict=True):
+        for other in tensors:
+            other.requires_grad_(other is tensor)
+        assert_same(results(experts, layer)[1:], [gradient])
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"limit": 0}, "limit is 0"),
+        ({"up_offset": torch.nan}, "up_offset is nan"),
+        ({"gated": False, "interleaved": True}, "only for gated"),
+        ({"down_bias": torch.zeros(5, 17)}, "down_bias"),
+    ],
+)
+def test_a_bad_bias_or_clamp_is_refused(options, words):
+    with pytest.raises(ValueError, match=words):
+        experts(**random_layer(**options))
+
+
 @pytest.mark.parametrize("size", [0, 1])
 @pytest.mark.parametrize("axis", ["tokens", "hidden", "width", "count", "top_k"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)

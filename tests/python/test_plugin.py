@@ -74,11 +74,17 @@ def test_every_experts_class_of_transformers_gives_eagers_results():
 @pytest.mark.parametrize(
     ("activation", "operator"),
     [(name, "experts") for name in ("swish", "gelu", "gelu_new", "gelu_pytorch_tanh", "relu2")]
-    + [(name, "grouped_mm") for name in ("relu", "quick_gelu", "sigmoid", "prelu")],
+    + [("quick_gelu", "experts")]
+    + [(name, "grouped_mm") for name in ("relu", "sigmoid", "prelu")],
 )
 def test_any_activation_works_and_the_usual_ones_are_fused(family, activation, operator):
     [found] = [entry for entry in EXPERT_CLASSES if entry[0].endswith(family)]
     assert f"turnout::{operator}" in compare_experts(*found, activation)
+
+
+def test_gpt_osss_experts_are_fused():
+    [found] = [entry for entry in EXPERT_CLASSES if entry[1] == "GptOssExperts"]
+    assert "turnout::experts" in compare_experts(*found, "silu")
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -30,13 +30,18 @@ class EngineTest : public ::testing::TestWithParam<DType> {
                            true);
   }
 
-  // GQA with two kinds of RoPE, MLA, and blocks that have only one of the two branches.
+  // Every mixer, GQA with every option, and blocks that have only one of the two branches.
   void use_layers_of_every_kind() {
     using enum LayerSpec::FeedForward;
     const GqaSpec gqa = std::get<GqaSpec>(config.spec.layers.front().mixer.value());
     GqaSpec local = gqa;
     local.rope.theta = 50;
     local.sliding_window = 3;
+    local.rope.frequency_scales.resize(1);
+    local.has_output_gate = local.has_sinks = local.has_zero_centered_norms = true;
+    local.values = GqaSpec::Values::normed_keys;
+    const DeltaNetSpec delta_net{{4, 2, 3, 5, 4, true}, 1e-6, true};
+    const Mamba2Spec mamba{{4, 2, 3, 5, 3}, 1e-6, 2};
     const MlaSpec mla{.heads = 2,
                       .q_rank = 5,
                       .kv_rank = 6,
@@ -45,7 +50,17 @@ class EngineTest : public ::testing::TestWithParam<DType> {
                       .score_scale = 0.4,
                       .rope = {100, {1, 1}}};
     config.spec.layers = {
-        {gqa, none}, {std::nullopt, moe}, {mla, dense}, {local, moe}, {std::nullopt, dense}};
+        {gqa, none},           {std::nullopt, moe}, {mla, dense},  {local, moe},
+        {std::nullopt, dense}, {delta_net, moe},    {mamba, none}, {ShortConvSpec{3, true}, dense}};
+  }
+
+  // The two kinds of layer that have an output node, with biased and clamped experts.
+  void use_output_node(bool is_latent) {
+    config.spec.feed_forward.activation = kClampedSwiGlu;
+    config.spec.moe.has_expert_biases = true;
+    config.override_router({.shared_width = 3}, false);
+    config.spec.moe.latent_width = is_latent ? 5 : 0;
+    config.spec.feed_forward.has_sandwich_norms = config.spec.moe.has_router_scales = !is_latent;
   }
 
   std::unique_ptr<Engine> make(Purpose purpose, int threads = 2, const Remat& remat = {}) {
@@ -176,6 +191,7 @@ TEST_P(EngineTest, ThePlanIsWhatARunUses) {
 }
 
 TEST_P(EngineTest, PackedDocumentsDoNotSeeEachOther) {
+  use_layers_of_every_kind();
   std::vector<Array> losses;
   const std::vector packed{batch_of(1, 2), batch_of(9, 2)};
   make(Purpose::score)
@@ -210,19 +226,30 @@ TEST_P(EngineTest, TheCacheGivesTheLogitsOfAWholePass) {
 }
 
 // No family has such a model, but the spec allows it.
-TEST_P(EngineTest, LayersOfEveryKindTrainAlikeWithAndWithoutCheckpointing) {
+TEST_P(EngineTest, LayersOfEveryKindTrainAlikeWithAndWithoutCheckpointingAndAsPlanned) {
   use_layers_of_every_kind();
-  const auto whole = make(Purpose::train, 1);
-  const std::string want = gradient_bytes(*whole, whole->schedule(Purpose::train, 3));
-  const auto engine = make(Purpose::train, 3, {0, true});
-  Schedule schedule = engine->schedule(Purpose::train, 3);
-  engine->poison();
-  EXPECT_TRUE(gradient_bytes(*engine, schedule) == want);
-  std::ranges::stable_sort(schedule, {}, &Action::phase);
-  EXPECT_TRUE(gradient_bytes(*engine, schedule) == want);
-  for (const Parameter& parameter : engine->parameters().all()) {
-    const Array gradient = parameter.gradient;
-    EXPECT_GT(inner_product(gradient, gradient), 0) << parameter.name;
+  for (const int variant : {0, 1, 2}) {
+    if (variant > 0) use_output_node(variant == 1);
+    const auto whole = make(Purpose::train, 1);
+    const std::string want = gradient_bytes(*whole, whole->schedule(Purpose::train, 3));
+    const Remat remat{0, true};
+    const auto engine = make(Purpose::train, 3, remat);
+    Schedule schedule = engine->schedule(Purpose::train, 3);
+    EXPECT_TRUE(gradient_bytes(*engine, schedule) == want);
+    const ArenaSizes used = engine->arena_sizes();
+    const RankMemory plan =
+        RunPlan(config.spec, {{Purpose::train, GetParam(), 3, kLength, remat}, 2, 3}).fullest();
+    EXPECT_LE(used.saved + used.transient, plan.activations);
+    EXPECT_EQ(used.state + used.workspace, plan.peak() - plan.activations - plan.process);
+    engine->poison();
+    EXPECT_TRUE(gradient_bytes(*engine, schedule) == want);
+    std::ranges::stable_sort(schedule, {}, &Action::phase);
+    EXPECT_TRUE(gradient_bytes(*engine, schedule) == want);
+    for (const Parameter& parameter : engine->parameters().all()) {
+      if (!parameter.is_trained()) continue;
+      const Array gradient = parameter.gradient;
+      EXPECT_GT(inner_product(gradient, gradient), 0) << parameter.name;
+    }
   }
 }
 

@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "core/error.h"
+#include "core/random.h"
 
 namespace turnout::testing {
 
@@ -51,6 +52,26 @@ Array numeric_gradient(Array& values, const std::function<double()>& function) {
     values(i) = middle;
   }
   return gradient;
+}
+
+::testing::AssertionResult is_gradient(const Array& gradient, Array& values,
+                                       const std::function<double()>& function, double tolerance) {
+  constexpr double kStep = 1e-6;
+  const Array before = values;
+  Array direction(values.shape());
+  const Index count = values.shape().elements();
+  for (Index i = 0; i < count; ++i) direction(i) = 2 * CounterRng(1, 0, "direction").uniform(i) - 1;
+  const auto at = [&](double step) {
+    for (Index i = 0; i < count; ++i) values(i) = before.values()[i] + step * direction(i);
+    return function();
+  };
+  const double want = (at(kStep) - at(-kStep)) / (2 * kStep),
+               got = inner_product(gradient, direction);
+  values = before;
+  const double allowed = tolerance * std::sqrt(inner_product(gradient, gradient));
+  if (std::abs(got - want) <= allowed) return ::testing::AssertionSuccess();
+  return ::testing::AssertionFailure()
+         << "the slope is " << got << ", not " << want << " within " << allowed;
 }
 
 double inner_product(const Array& first, const Array& second) {

@@ -41,6 +41,11 @@ double rounding_of(DType dtype);
 /// The gradient of `function` by central differences. `values` is left as it was.
 Array numeric_gradient(Array& values, const std::function<double()>& function);
 
+/// Whether `gradient` gives the slope of `function` along a fixed, rough direction in `values`, to
+/// within `tolerance` times its own norm. That takes two calls, however many values there are.
+::testing::AssertionResult is_gradient(const Array& gradient, Array& values,
+                                       const std::function<double()>& function, double tolerance);
+
 /// Σ first · second.
 double inner_product(const Array& first, const Array& second);
 

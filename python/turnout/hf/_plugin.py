@@ -11,7 +11,7 @@ from transformers.integrations import moe
 
 from turnout.torch._arguments import check_device, check_floats, under_autocast
 from turnout.torch._experts import through_experts
-from turnout.torch._layer import Activation, LoRA, Projection
+from turnout.torch._layer import Activation, Gating, LoRA, Projection
 
 NAME = "turnout"
 _DEVICE_ADVICE = (
@@ -28,8 +28,12 @@ _FUSED_FUNCTIONS = {
         ("gelu_new", "gelu_tanh"),
         ("gelu_pytorch_tanh", "gelu_tanh"),
         ("relu2", "relu2"),
+        ("quick_gelu", "quick_gelu"),
     )
 }
+
+_GPT_OSS_GATE = "transformers.models.gpt_oss.modeling_gpt_oss", "GptOssExperts._apply_gate"
+_QUICK_GELU_SLOPE = 1.702
 
 # A later transformers may describe experts in ways that we would otherwise ignore.
 _KNOWN_TRAITS = ("is_concatenated", "is_transposed", "has_bias", "has_gate", "has_post_expert_norm")
@@ -76,8 +80,8 @@ def _forward(
     # The tokens go to wherever the experts are, in the type that they will be multiplied in.
     x = under_autocast(hidden_states.to(down.weight.dtype))
     x, chosen, weights = (t.to(down.weight.device) for t in (x, top_k_index, top_k_weights))
-    activation, gated = _activation(module)
-    out = through_experts(x, chosen, weights, gate_up, down, activation, gated, normalize=norm)
+    activation, gating = _activation(module)
+    out = through_experts(x, chosen, weights, gate_up, down, activation, gating, normalize=norm)
     if out.device != hidden_states.device:
         out = _RecomputeFirst.apply(out.to(hidden_states.device))
     return out.to(hidden_states.dtype)
@@ -108,17 +112,19 @@ def _projection(module: nn.Module, name: str, adapters: Mapping[str, LoRA]) -> P
     return Projection(weight.mT if module.is_transposed else weight, adapters.get(name), bias)
 
 
-def _activation(module: Any) -> tuple[Activation, bool]:
-    """The activation, by name if the kernels have it, and whether turnout applies the gate."""
-    if module.has_gate and (
-        getattr(module._apply_gate, "__func__", None) is not moe._default_apply_gate
-    ):
-        return module._apply_gate, False
+def _activation(module: Any) -> tuple[Activation, Gating]:
+    """The activation, by name if the kernels have it, and any gate that turnout applies."""
+    gate = getattr(module._apply_gate, "__func__", None) if module.has_gate else None
+    origin = getattr(gate, "__module__", None), getattr(gate, "__qualname__", None)
+    if origin == _GPT_OSS_GATE and module.alpha == _QUICK_GELU_SLOPE:
+        return "quick_gelu", Gating(limit=module.limit, up_offset=1.0, interleaved=True)
+    if module.has_gate and gate is not moe._default_apply_gate:
+        return module._apply_gate, Gating(gated=False)
     function = module.act_fn
     if function is torch.nn.functional.silu:
-        return "silu", module.has_gate
+        return "silu", Gating(module.has_gate)
     # A hook is there to see or change the activations.
     is_known = type(function) in _FUSED_FUNCTIONS and not (
         function._forward_hooks or function._forward_pre_hooks
     )
-    return _FUSED_FUNCTIONS[type(function)] if is_known else function, module.has_gate
+    return _FUSED_FUNCTIONS[type(function)] if is_known else function, Gating(module.has_gate)

@@ -17,7 +17,7 @@ from turnout.torch._arguments import (
 )
 from turnout.torch._composed import composed_experts
 from turnout.torch._fused import Inputs, Options, compose, fused_forward
-from turnout.torch._layer import FUNCTIONS, Activation, LoRA, Projection, activation_of
+from turnout.torch._layer import FUNCTIONS, Activation, Gating, LoRA, Projection, activation_of
 
 
 def experts(
@@ -32,6 +32,11 @@ def experts(
     gate_up_lora: LoRA | None = None,
     down_lora: LoRA | None = None,
     save_factor: float = 2.0,
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    limit: float = math.inf,
+    up_offset: float = 0.0,
+    interleaved: bool = False,
 ) -> Tensor:
     """Send each token through its chosen experts, and add up their weighted outputs.
 
@@ -41,21 +46,29 @@ def experts(
         weights: [..., k], the weight of each route.
         gate_up: [E, 2I, H], gate first; or [E, I, H] if not `gated`.
         down: [E, H, I].
-        activation: "silu", "gelu", "gelu_tanh" or "relu2" (squared ReLU).
+        activation: "silu", "gelu", "gelu_tanh", "quick_gelu" or "relu2" (squared ReLU).
         gated: Whether an expert computes activation(gate) * up, or activation(up).
         gate_up_lora, down_lora: Low-rank adapters.
         save_factor: Pre-activations are kept for this multiple of the routes. Below 1 the backward
             pass recomputes the rest, to the same bits.
+        gate_up_bias, down_bias: [E, 2I] (or [E, I]) and [E, H].
+        limit, up_offset: As in gpt-oss, a gated expert computes
+            activation(min(gate, limit)) * (clamp(up, -limit, limit) + up_offset).
+        interleaved: Whether gate and up alternate in `gate_up`, its bias and its adapter.
     """
     check_expert_options(activation, gated, save_factor)
     _check_routes(x, chosen, weights)
     _check_matrices(x, gate_up, down, gated)
+    gating = _checked_gating(gated, limit, up_offset, interleaved)
+    _check_bias("gate_up_bias", gate_up_bias, gate_up)
+    _check_bias("down_bias", down_bias, down)
     gate_up_a, gate_up_b, gate_up_scale = _checked_lora("gate_up_lora", gate_up_lora, gate_up)
     down_a, down_b, down_scale = _checked_lora("down_lora", down_lora, down)
 
     rows, chosen, weights = (as_rows(t) for t in (under_autocast(x), chosen, weights))
-    inputs = Inputs(rows, weights, gate_up, down, gate_up_a, gate_up_b, down_a, down_b, chosen)
-    options = Options(activation, gated, gate_up_scale, down_scale)
+    adapters = gate_up_a, gate_up_b, down_a, down_b
+    inputs = Inputs(rows, weights, gate_up, down, *adapters, gate_up_bias, down_bias, chosen)
+    options = Options(activation, *gating, gate_up_scale, down_scale)
     if x.dtype == torch.float64 or is_transforming():
         return compose(inputs, options).view(x.shape)
     saved_rows = chosen.numel() if save_factor >= 1 else math.floor(save_factor * chosen.numel())
@@ -72,13 +85,13 @@ def through_experts(
     gate_up: Projection,
     down: Projection,
     activation: Activation,
-    gated: bool,
+    gating: Gating,
     *,
     save_factor: float = 2.0,
     normalize: Callable[[Tensor, Tensor], Tensor] | None = None,
 ) -> Tensor:
     """Any expert layer: fused if the kernel covers it, and else composed from grouped GEMMs."""
-    if isinstance(activation, str) and down.bias is None and normalize is None:
+    if isinstance(activation, str) and normalize is None:
         return experts(
             x,
             chosen,
@@ -86,16 +99,18 @@ def through_experts(
             gate_up.weight,
             down.weight,
             activation=activation,
-            gated=gated,
+            gate_up_bias=gate_up.bias,
+            down_bias=down.bias,
             gate_up_lora=gate_up.lora,
             down_lora=down.lora,
             save_factor=save_factor,
+            **gating._asdict(),
         )
     _check_routes(x, chosen, weights)
     check_shape("x", x, "[..., hidden]", (*x.shape[:-1], gate_up.weight.shape[2]))
     function = FUNCTIONS[activation] if isinstance(activation, str) else activation
     rows, chosen, weights = (as_rows(t) for t in (under_autocast(x), chosen, weights))
-    activate = activation_of(function, gated)
+    activate = activation_of(function, gating)
     return composed_experts(rows, chosen, weights, gate_up, down, activate, normalize).view(x.shape)
 
 
@@ -127,6 +142,24 @@ def _check_matrices(x: Tensor, gate_up: Tensor, down: Tensor, gated: bool) -> No
         check_shape("gate_up", gate_up, "[experts, 2 * width, hidden]", (count, 2 * width, hidden))
     else:
         check_shape("gate_up", gate_up, "[experts, width, hidden]", (count, width, hidden))
+
+
+def _checked_gating(gated: bool, limit: float, up_offset: float, interleaved: bool) -> Gating:
+    if not isinstance(limit, (int, float)) or not limit > 0:
+        raise ValueError(f"limit is {limit!r}; it must be a positive number")
+    if not isinstance(up_offset, (int, float)) or not -math.inf < up_offset < math.inf:
+        raise ValueError(f"up_offset is {up_offset!r}; it must be a finite number")
+    if not isinstance(interleaved, bool):
+        raise TypeError(f"interleaved must be True or False, not {type(interleaved).__name__}")
+    if not gated and (limit < math.inf or up_offset != 0 or interleaved):
+        raise ValueError("limit, up_offset and interleaved are only for gated experts")
+    return Gating(gated, float(limit), float(up_offset), interleaved)
+
+
+def _check_bias(name: str, bias: Tensor | None, matrices: Tensor) -> None:
+    if bias is not None:
+        check_floats(name, bias, matrices)
+        check_shape(name, bias, "[experts, out]", matrices.shape[:2])
 
 
 def _checked_lora(

@@ -18,7 +18,7 @@ from turnout.torch._handoff import (
     lend_output,
     lend_rows,
 )
-from turnout.torch._layer import FUNCTIONS, LoRA, Projection, activation_of
+from turnout.torch._layer import FUNCTIONS, Gating, LoRA, Projection, activation_of
 
 
 class Inputs(NamedTuple):
@@ -30,12 +30,17 @@ class Inputs(NamedTuple):
     gate_up_b: Tensor | None
     down_a: Tensor | None
     down_b: Tensor | None
+    gate_up_bias: Tensor | None
+    down_bias: Tensor | None
     chosen: Tensor
 
 
 class Options(NamedTuple):
     activation: str
     gated: bool
+    limit: float
+    up_offset: float
+    interleaved: bool
     gate_up_scale: float
     down_scale: float
 
@@ -48,9 +53,13 @@ class Saved(NamedTuple):
 
 _TENSORS = (
     "Tensor x, Tensor weights, Tensor gate_up, Tensor down, Tensor? gate_up_a, Tensor? gate_up_b, "
-    "Tensor? down_a, Tensor? down_b, Tensor chosen"
+    "Tensor? down_a, Tensor? down_b, Tensor? gate_up_bias, Tensor? down_bias, Tensor chosen"
 )
-_LAYER = f"{_TENSORS}, str activation, bool gated, float gate_up_scale, float down_scale"
+_LAYER = (
+    f"{_TENSORS}, str activation, bool gated, float limit, float up_offset, bool interleaved, "
+    "float gate_up_scale, float down_scale"
+)
+_IN_F32 = ("weights", "gate_up_bias", "down_bias")
 _GRADIENTS = ", ".join(["Tensor"] * len(Inputs._fields))
 _SAVED = "Tensor preactivations, Tensor gate_up_low, Tensor down_low"
 
@@ -62,13 +71,16 @@ def compose(inputs: Inputs, options: Options) -> Tensor:
         return None if a is None or b is None else LoRA(a, b, scale)
 
     gate_up_lora = adapter(inputs.gate_up_a, inputs.gate_up_b, options.gate_up_scale)
+    gating = Gating(options.gated, options.limit, options.up_offset, options.interleaved)
     return composed_experts(
         inputs.x,
         inputs.chosen,
         inputs.weights,
-        Projection(inputs.gate_up, gate_up_lora),
-        Projection(inputs.down, adapter(inputs.down_a, inputs.down_b, options.down_scale)),
-        activation_of(FUNCTIONS[options.activation], options.gated),
+        Projection(inputs.gate_up, gate_up_lora, inputs.gate_up_bias),
+        Projection(
+            inputs.down, adapter(inputs.down_a, inputs.down_b, options.down_scale), inputs.down_bias
+        ),
+        activation_of(FUNCTIONS[options.activation], gating),
     )
 
 
@@ -83,7 +95,7 @@ def _lend_layer(inputs: Inputs, saved: Saved) -> dict[str, object]:
     matrices = ("gate_up", "down", "gate_up_a", "gate_up_b", "down_a", "down_b")
     return {name: lend_operand(getattr(inputs, name), dtype) for name in matrices} | {
         "x": lend_rows(inputs.x, dtype),
-        "weights": lend_dense(inputs.weights, torch.float32),
+        **{name: lend_dense(getattr(inputs, name), torch.float32) for name in _IN_F32},
         "chosen": lend_dense(inputs.chosen, torch.int64),
         "preactivations": lend_output(saved.preactivations),
         "gate_up_low": lend_output(None if inputs.gate_up_a is None else saved.gate_up_low),
@@ -116,7 +128,7 @@ def _empty_gradients(*arguments: Any) -> tuple[Tensor, ...]:
         like = getattr(inputs, name)
         if not is_needed:
             return inputs.x.new_empty(0)
-        dtype = torch.float32 if name == "weights" else kernel_dtype(like.dtype)
+        dtype = torch.float32 if name in _IN_F32 else kernel_dtype(like.dtype)
         if like.dim() == 3 and is_transposed(like):
             return like.new_empty(like.mT.shape, dtype=dtype).mT
         return like.new_empty(like.shape, dtype=dtype)

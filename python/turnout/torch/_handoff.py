@@ -22,8 +22,8 @@ def as_lines(tensor: Tensor) -> Tensor:
     return tensor if tensor.stride(-1) == 1 else _backed(tensor).contiguous()
 
 
-def lend_dense(tensor: Tensor, dtype: torch.dtype) -> object:
-    return _lend(_backed(tensor).to(dtype).contiguous())
+def lend_dense(tensor: Tensor | None, dtype: torch.dtype) -> object:
+    return None if tensor is None else _lend(_backed(tensor).to(dtype).contiguous())
 
 
 def lend_rows(tensor: Tensor, dtype: torch.dtype) -> object:

@@ -9,7 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from turnout.torch._expert_parallel import ExpertParallel
 from turnout.torch._experts import through_experts
-from turnout.torch._layer import Activation, Projection
+from turnout.torch._layer import Activation, Gating, Projection
 from turnout.torch._shard_file import experts_in
 
 _OWN_KEY = "own_experts"  # Some files of one process's experts say here which they are.
@@ -105,7 +105,7 @@ class ExpertStack(nn.Module):  # type: ignore[misc]
             gate_up,
             down,
             self.activation,
-            self.gated,
+            Gating(self.gated),
             save_factor=self.save_factor,
         )
 

@@ -30,7 +30,8 @@ struct PublishedNames {
 /// trained.
 struct Wrapper {
   std::string_view name, architecture;
-  std::string_view other_text_type{};  // Another `model_type` that its text config may have.
+  /// What transformers writes in place of the class's and the text config's published names.
+  std::string_view other_architecture{}, other_text_type{};
 };
 
 /// One of transformers' model types. Each is a file in hf/families/, which the build finds.

@@ -67,7 +67,11 @@ void read_model_class(ConfigReader& keys, std::string_view architecture, HfConfi
 // Its other keys are about images and sound. Returns a reader of its text config.
 ConfigReader read_wrapper(ConfigReader& outer, HfConfig& config) {
   const Wrapper& wrapper = *config.wrapper;
-  read_model_class(outer, wrapper.architecture, config);
+  const bool has_other_name =
+      outer.take("architectures") == Json::array({wrapper.other_architecture}) &&
+      !wrapper.other_architecture.empty();
+  config.architecture = has_other_name ? wrapper.other_architecture : wrapper.architecture;
+  read_model_class(outer, config.architecture, config);
   config.spec.names.trunk = "model.language_model.";
   ConfigReader keys = outer.nested(kTextKey, HfConfig::defaults_of(*config.family)).value();
   const Json type = keys.take("model_type");
@@ -127,7 +131,10 @@ HfConfig HfConfig::parse(const std::string& json, const Path& origin) {
   }
   const bool is_wrapped = config.wrapper != nullptr;
   const Json own_router = read_router_override(is_wrapped ? object[kTextKey] : object, origin);
-  if (!is_wrapped) config.family = &family_of(object, origin);
+  if (!is_wrapped) {
+    config.family = &family_of(object, origin);
+    config.architecture = config.family->architecture;
+  }
   ConfigReader keys = is_wrapped
                           ? read_wrapper(outer, config)
                           : ConfigReader(object, defaults_of(*config.family), origin.string());
@@ -168,8 +175,7 @@ void HfConfig::override_router(const RouterSettings& given, bool needs_bias) {
 std::string HfConfig::to_json(std::string_view torch_dtype) const {
   Json whole = Json::parse(source);
   Json& text = wrapper != nullptr ? whole[kTextKey] : whole;
-  const std::string_view architecture =
-      wrapper != nullptr ? wrapper->architecture : family->architecture;
+
   whole["architectures"] = Json::array({architecture});
   if (!router.unsupported_by_transformers().empty()) {
     text["model_type"] = fmt::format("{}{}", kOwnPrefix, family->name);

@@ -10,6 +10,7 @@ namespace turnout {
 struct HfConfig {
   const Family* family = nullptr;
   const Wrapper* wrapper = nullptr;  // Set if the text model is a part of a multimodal one.
+  std::string_view architecture;     // The class of the whole model.
   ModelSpec spec;
   FamilyRouter family_router;
   RouterConfig router;  // Its `options` are also the spec's.
