@@ -94,7 +94,7 @@ void Preparation::review(const TokenFile& file) {
   for (const char* key : {"end_of_turn", "end_of_call"}) {
     const Json end = note.value(key, Json());
     if (is_integer_within(end, 0, source_.config.spec.vocabulary - 1))
-      source_.tokenizer.add_end_token(end, source_.config.text_keys());
+      source_.tokenizer.add_end_token(end, source_.config.generation_keys());
   }
   for (const Json& warning : note.value("warnings", Json::array())) {
     if (warning.is_string()) log_.warning("{}: {}", name, warning.get<std::string>());

@@ -22,7 +22,8 @@ bool is_in_router(const Parameter& parameter) {
 }
 
 bool selects(const std::string& pattern, const Parameter& parameter) {
-  return names(pattern, parameter.name) || (pattern == "router" && is_in_router(parameter));
+  return names(pattern, parameter.name) || (pattern == "router" && is_in_router(parameter)) ||
+         (pattern == "embed_tokens" && parameter.role == Role::embedding);
 }
 
 // Users also know the experts' matrices by the names that they have in files.

@@ -18,7 +18,8 @@ struct LoraSize {
 };
 
 /// Which parts of a model a run trains. A pattern is a glob for whole dotted parts of a name, so
-/// `q_proj`, `experts` and `layers.[0-3]` all work; and `router` is any family's.
+/// `q_proj`, `experts` and `layers.[0-3]` all work; and `router` and `embed_tokens` are any
+/// family's.
 struct FinetuneSpec {
   Index lora_rank = 0;  // 0 for no adapters.
   double lora_alpha = 0;

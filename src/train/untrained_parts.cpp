@@ -39,7 +39,8 @@ void adapt_untrained_parts(ModelSource& source, const Dataset& data) {
   for (const std::string& matrix : {source.config.spec.embedding_name(), std::string(kHeadName)}) {
     const bool is_head = matrix == kHeadName;
     if (!finetune.trains_new_tokens || (is_head && source.config.spec.tied_embeddings) ||
-        finetune.is_named_frozen({ParameterSpec::matrix(matrix, 1, 1)})) {
+        finetune.is_named_frozen(
+            {ParameterSpec::matrix(matrix, 1, 1, is_head ? Role::lm_head : Role::embedding)})) {
       continue;
     }
     const std::set<Index> ids = tokens_in(data, untrained_tokens(source, matrix), is_head);

@@ -77,7 +77,15 @@ VARIANTS = [
             "time_step_limit": (0.9, 1.5),
         },
     ),
-    ("nemotron_h", {"moe_latent_size": 9, "time_step_min": 0.02, "use_conv_bias": False}),
+    (
+        "nemotron_h",
+        {
+            "moe_latent_size": 9,
+            "time_step_min": 0.02,
+            "time_step_limit": (0.02, float("inf")),
+            "use_conv_bias": False,
+        },
+    ),
     ("llama", {"rope_parameters": LLAMA3, "tie_word_embeddings": True}),
     (
         "qwen2",

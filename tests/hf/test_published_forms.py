@@ -21,6 +21,7 @@ from families import (
 )
 from safetensors.torch import load_file, save_file
 from support import change_json, loss_of, refusal, train, turnout, write_shard
+from turnout._helper.prepared_file import PreparedWriter
 
 QWEN_VISION = {
     "depth": 1,
@@ -69,6 +70,11 @@ def make_wrapped(name, folder):
     )
     randomize_vectors(model)
     model.save_pretrained(folder)
+    # transformers 5.17 saves Kimi's text layers under the name of its vision tower's blocks.
+    change_tensors(
+        folder,
+        lambda saved: {key.replace("model.blocks.", "model.layers."): saved[key] for key in saved},
+    )
     return model
 
 
@@ -148,12 +154,18 @@ def test_prediction_layers_and_odd_json_reach_the_result_through_a_resume(tmp_pa
     )
     carried = {
         "mtp.0.scalar": torch.tensor(-torch.inf),
-        "mtp.0.ids": torch.arange(5),
+        "backbone.mtp.ids": torch.arange(5),
         "mtp.0.empty": torch.zeros(0, 3),
         "mtp.0.kernel": torch.randn(2, 1, 3, 2, 2).half(),
     }
     change_tensors(start, lambda tensors: tensors | carried)
-    given = {"model": start, "data": data, "out": tmp_path / "run", "seq_len": 8}
+    given = {
+        "model": start,
+        "data": data,
+        "out": tmp_path / "run",
+        "seq_len": 8,
+        "freeze": "embed_tokens",
+    }
     for steps in (1, 2):
         train(given | {"steps": steps})
     assert described(result) == described(start)
@@ -197,6 +209,45 @@ def test_minimax_rotates_what_rotary_dim_says_and_tells_transformers(tmp_path, d
     )
 
 
+def test_nemotrons_step_has_no_floor_at_time_step_min(tmp_path, data):
+    make_model("nemotron_h", tmp_path)
+    want = loss_of(tmp_path, data)
+    change_json(tmp_path / "config.json", time_step_min=0.05, mamba_num_groups=2, mamba_state_dim=5)
+    assert loss_of(tmp_path, data) == want
+    change_json(tmp_path / "config.json", time_step_limit=[0.05, float("inf")])
+    assert loss_of(tmp_path, data) != want
+
+
+@pytest.mark.parametrize("name", ["qwen3_5", "kimi_k25"])
+def test_a_wrapper_decides_the_tying_and_the_end_tokens_and_may_have_its_own_router(tmp_path, name):
+    start = tmp_path / "start"
+    make_wrapped(name, start)
+    config = json.loads((start / "config.json").read_text())
+    config["text_config"]["tie_word_embeddings"] = not config.pop("tie_word_embeddings")
+    own = {"router.scale": 3} if name == "kimi_k25" else {}
+    if not own:
+        config["text_config"]["output_gate_type"] = "swish"
+    (start / "config.json").write_text(json.dumps(config | {"eos_token_id": [3, 4]}))
+    (start / "generation_config.json").unlink()
+    with (tmp_path / "a.tokens").open("wb") as file:
+        writer = PreparedWriter(file)
+        writer.add([5, 6, 7, 9])
+        writer.finish(True, {"end_of_turn": 9, "end_of_call": 8})
+    for steps in (1, 2):
+        train(
+            {"model": start, "data": tmp_path / "a.tokens", "out": tmp_path / "run", "steps": steps}
+            | own
+        )
+    result = tmp_path / "run" / "model"
+    assert described(result) == described(start)
+    assert json.loads((result / "generation_config.json").read_text())["eos_token_id"] == [
+        3,
+        4,
+        9,
+        8,
+    ]
+
+
 def test_gpt_osss_published_auxiliary_weight_is_not_inherited(tmp_path, data):
     make_model("gpt_oss", tmp_path / "start", router_aux_loss_coef=0.9)
     given = {"model": tmp_path / "start", "data": data, "seq_len": 8, "steps": 1}
@@ -235,6 +286,7 @@ def test_a_quantised_model_is_planned_and_not_trained(tmp_path, data):
         ("gpt_oss", {"swiglu_limit": 5}, "swiglu_limit"),
         ("qwen3_next", {"linear_num_key_heads": 3}, "must divide linear_num_value_heads"),
         ("qwen3_next", {"partial_rotary_factor": 0.2}, "even number"),
+        ("qwen3_5_text", {"output_gate_type": "sigmoid"}, "output_gate_type"),
         ("nemotron_h", {"hybrid_override_pattern": "MX"}, "each letter"),
         ("lfm2_moe", {"layer_types": None}, "layer_types is missing"),
         ("deepseek_v2", {"norm_topk_prob": True}, "norm_topk_prob"),

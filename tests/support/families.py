@@ -124,6 +124,8 @@ FAMILIES = {
         "moe_shared_expert_intermediate_size": 14,
         "num_hidden_layers": 4,
         "hybrid_override_pattern": "ME*-",
+        "time_step_min": 1e-9,  # transformers floors each step at this, which the models do not.
+        "time_step_floor": 0.01,
     },
     "llama": {},
     "qwen2": {},

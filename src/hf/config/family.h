@@ -30,6 +30,8 @@ struct PublishedNames {
 /// trained.
 struct Wrapper {
   std::string_view name, architecture;
+  bool ties_embeddings =
+      false;  // By default. The LM head is the wrapper's, so its text config has no say.
   /// What transformers writes in place of the class's and the text config's published names.
   std::string_view other_architecture{}, other_text_type{};
 };

@@ -67,9 +67,9 @@ void read_model_class(ConfigReader& keys, std::string_view architecture, HfConfi
 // Its other keys are about images and sound. Returns a reader of its text config.
 ConfigReader read_wrapper(ConfigReader& outer, HfConfig& config) {
   const Wrapper& wrapper = *config.wrapper;
-  const bool has_other_name =
-      outer.take("architectures") == Json::array({wrapper.other_architecture}) &&
-      !wrapper.other_architecture.empty();
+  const std::string names = outer.take("architectures").dump();
+  const bool has_other_name = !wrapper.other_architecture.empty() &&
+                              names.find(wrapper.other_architecture) != std::string::npos;
   config.architecture = has_other_name ? wrapper.other_architecture : wrapper.architecture;
   read_model_class(outer, config.architecture, config);
   config.spec.names.trunk = "model.language_model.";
@@ -139,8 +139,9 @@ HfConfig HfConfig::parse(const std::string& json, const Path& origin) {
                           ? read_wrapper(outer, config)
                           : ConfigReader(object, defaults_of(*config.family), origin.string());
   read_common_keys(keys, config);
-  if (is_wrapped) {  // The LM head and generation are the wrapper's.
-    if (!outer.is_none(kTiedKey)) config.spec.tied_embeddings = outer.flag(kTiedKey);
+  if (is_wrapped) {
+    config.spec.tied_embeddings =
+        outer.is_none(kTiedKey) ? config.wrapper->ties_embeddings : outer.flag(kTiedKey);
     std::ranges::copy(outer.counts("eos_token_id", Index{1} << 31),
                       std::back_inserter(config.end_tokens));
   }
@@ -156,9 +157,13 @@ HfConfig HfConfig::parse(const std::string& json, const Path& origin) {
   return config;
 }
 
-Json HfConfig::text_keys() const {
-  const Json all = Json::parse(source);
-  return wrapper != nullptr ? all[kTextKey] : all;
+Json HfConfig::generation_keys() const {
+  const Json whole = Json::parse(source);
+  Json keys = wrapper != nullptr ? whole[kTextKey] : whole;
+  for (const auto& [key, value] : whole.items()) {
+    if (!value.is_null()) keys[key] = value;
+  }
+  return keys;
 }
 
 void HfConfig::require_unquantized(const Path& origin) const {

@@ -29,8 +29,9 @@ struct HfConfig {
   /// As the top of config.json has it.
   std::string_view model_type() const { return wrapper != nullptr ? wrapper->name : family->name; }
   bool takes_mtp() const { return family->takes_mtp && wrapper == nullptr; }
-  /// The text model's keys, as they were read.
-  Json text_keys() const;
+  /// What transformers takes token ids from if there is no generation_config.json: a wrapper's keys
+  /// over its text model's.
+  Json generation_keys() const;
   void require_unquantized(const Path& origin) const;
 
   /// Lays a run's settings over the model's own router.

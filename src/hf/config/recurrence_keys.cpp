@@ -34,6 +34,7 @@ void read_step_limits(ConfigReader& keys, Mamba2Spec& mamba) {
 void read_delta_net_layers(ConfigReader& keys, ModelSpec& model, bool packs_by_key_head) {
   model.has_zero_centered_norms = true;
   keys.require_value("attn_output_gate", true);
+  if (keys.take("output_gate_type") != "silu") keys.require_value("output_gate_type", "swish");
   keys.ignore({"mamba_ssm_dtype", "mtp_num_hidden_layers", "mtp_use_dedicated_embeddings"});
   const bool bias = keys.flag("attention_bias");
   const GqaSpec gqa = read_gqa(keys, model,

@@ -120,7 +120,7 @@ Family gemma4_text() {
           .read = read,
           .published = {.per_expert = std::nullopt},
           .refusal_key = "hidden_activation",
-          .wrapper = Wrapper{"gemma4", "Gemma4ForConditionalGeneration"},
+          .wrapper = Wrapper{"gemma4", "Gemma4ForConditionalGeneration", true},
           .takes_mtp = false};
 }
 

@@ -9,6 +9,7 @@ Family kimi_k2() {
   family.name = "kimi_k2";
   family.wrapper = {.name = "kimi_k25",
                     .architecture = "KimiK25ForConditionalGeneration",
+                    .ties_embeddings = true,
                     .other_architecture = "Kimi_K25ForConditionalGeneration",
                     .other_text_type = "deepseek_v3"};
   return family;

@@ -26,24 +26,28 @@ std::vector<std::string> read_nemotron_layer_types(ConfigReader& keys, ModelSpec
       keys, model, kinds, [&](Index layer) { return kinds[kLetters.find(letters[layer])]; }, kList);
 }
 
-// transformers floors each step at time_step_min, and reads no time_step_limit.
+// The step is clamped to time_step_limit, as in vLLM. time_step_min is a bound of the
+// initialisation, though transformers 5.17 floors each step at it.
 Mamba2Spec read_nemotron_mamba(ConfigReader& keys, const ModelSpec& model) {
   keys.require_value("mamba_hidden_act", "silu");
   keys.ignore({"chunk_size", "expand", "mamba_proj_bias", "mamba_ssm_cache_dtype",
-               "use_mamba_kernels", "time_step_max", "time_step_floor", "time_step_limit",
+               "use_mamba_kernels", "time_step_min", "time_step_max", "time_step_floor",
                "time_step_rank"});
   const RecurrenceShape shape = read_recurrence_shape(keys, {.heads = "mamba_num_heads",
                                                              .key_heads = "n_groups",
                                                              .key_dim = "ssm_state_size",
                                                              .value_dim = "mamba_head_dim",
                                                              .taps = "conv_kernel"});
-  return {.shape = shape,
-          .norm_epsilon = model.norm_epsilon,
-          .norm_groups = shape.key_heads,
-          .min_step = keys.number("time_step_min", true),
-          .convolution_bias = keys.flag("use_conv_bias"),
-          .projection_bias = keys.flag("use_bias"),
-          .adapts_output = false};
+  keys.require_value("mamba_num_groups", shape.key_heads);
+  keys.require_value("mamba_state_dim", shape.key_dim);
+  Mamba2Spec mamba{.shape = shape,
+                   .norm_epsilon = model.norm_epsilon,
+                   .norm_groups = shape.key_heads,
+                   .convolution_bias = keys.flag("use_conv_bias"),
+                   .projection_bias = keys.flag("use_bias"),
+                   .adapts_output = false};
+  read_step_limits(keys, mamba);
+  return mamba;
 }
 
 }  // namespace
@@ -54,7 +58,7 @@ Family nemotron_h() {
     "max_position_embeddings": 4096, "pad_token_id": 0, "eos_token_id": 2,
     "layer_norm_epsilon": 1e-5, "intermediate_size": 21504, "mamba_num_heads": 128,
     "mamba_head_dim": 64, "ssm_state_size": 128, "n_groups": 8, "conv_kernel": 4,
-    "use_conv_bias": true, "time_step_min": 0.001, "hybrid_override_pattern": "ME*-",
+    "use_conv_bias": true, "hybrid_override_pattern": "ME*-",
     "n_routed_experts": 8, "n_shared_experts": 1, "moe_intermediate_size": 7688,
     "moe_shared_expert_intermediate_size": 7688, "num_experts_per_tok": 2,
     "routed_scaling_factor": 1, "n_group": 1, "topk_group": 1, "norm_topk_prob": true})";
@@ -67,6 +71,8 @@ Family nemotron_h() {
                   .final_norm = "norm_f",
                   .mixer_norm = "norm"};
     const GqaSpec gqa = read_gqa(keys, spec, {}, {RopeUse::Kind::none});
+    keys.require_value("attention_head_dim", gqa.head_dim);
+    keys.require_value("num_query_groups", gqa.kv_heads);
     const Mamba2Spec mamba = read_nemotron_mamba(keys, spec);
 
     keys.require_value("mlp_hidden_act", "relu2");

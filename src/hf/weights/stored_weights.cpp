@@ -34,7 +34,8 @@ StoredWeights::StoredWeights(const Path& folder, const HfConfig& config)
 
 bool StoredWeights::is_outside_decoder(const std::string& name) const {
   const bool is_wrapped = stored_trunk_.find("language_model") != std::string::npos;
-  return name.starts_with("mtp.") || (is_wrapped && !name.starts_with(stored_trunk_));
+  return ("." + name).find(".mtp.") != std::string::npos ||
+         (is_wrapped && !name.starts_with(stored_trunk_));
 }
 
 FileStyle StoredWeights::style() const {
