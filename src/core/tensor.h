@@ -80,6 +80,7 @@ class Tensor {
   /// Views [rows, heads · width], whose rows may lie apart, as [rows, heads, width].
   Tensor by_head(Index heads) const;
   Tensor flattened() const { return reshaped({elements()}); }
+  Tensor as_column() const { return reshaped({elements(), 1}); }
 
  private:
   void* data_ = nullptr;

@@ -9,12 +9,8 @@
 namespace turnout {
 namespace {
 
-HfConfig read_config(const Path& path) {
-  return HfConfig::parse(read_file(path, kConfigLimits.bytes), path);
-}
-
 ModelSource open_whole(const Path& folder, ModelPart part) {
-  ModelSource source{read_config(folder / "config.json")};
+  ModelSource source{HfConfig::read(folder / "config.json")};
   source.is_trained = true;
   if (part != ModelPart::config) source.tokenizer = TokenizerFiles(folder);
   if (part != ModelPart::weights) return source;
@@ -127,7 +123,7 @@ ModelSource ModelSource::open(const std::string& name, ModelPart part) {
           name);
   require(Path(name).extension() != ".safetensors",
           "model: {} is only weights; give the folder that holds it and its config.json", name);
-  ModelSource source{read_config(name)};
+  ModelSource source{HfConfig::read(name)};
   source.style.trunk = source.config.family->published.trunk;
   if (part == ModelPart::config) return source;
   if (TokenizerFiles beside(Path(name).parent_path() / ".");

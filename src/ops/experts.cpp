@@ -66,9 +66,8 @@ class Layer : public ExpertCall {
     const Tensor& bias = weights.down_bias;
     const Tensor terms = context.workspace().allocate("experts.bias_terms", DType::f32, {rows, 1});
     steps->project(d_out, {bias.reshaped({bias.size(0), 1, hidden})}, {}, terms, 1);
-    const Shape column{d_route_weights.elements(), 1};
-    sum_rows(context, terms, batch.plan.route_row.reshaped(column),
-             d_route_weights.reshaped(column), Write::accumulate);
+    sum_rows(context, terms, batch.plan.route_row.as_column(), d_route_weights.as_column(),
+             Write::accumulate);
   }
 
   const std::unique_ptr<ExpertSteps> steps;
@@ -107,8 +106,7 @@ void bias_gradient(Context& context, const RoutePlan& plan, const Tensor& route_
   const Arena::Scope scope(context.workspace());
   const Tensor factors =
       context.workspace().allocate("experts.factors", DType::f32, {plan.rows(), 1});
-  route_weights ? gather_rows(context, route_weights.reshaped({route_weights.elements(), 1}),
-                              plan.row_route, factors)
+  route_weights ? gather_rows(context, route_weights.as_column(), plan.row_route, factors)
                 : fill(context, factors, 1);
   grouped_weight_gradient(context, {factors}, d_rows, plan.offsets,
                           d_bias.reshaped({d_bias.size(0), 1, d_bias.size(1)}), write);

@@ -132,4 +132,13 @@ void set_mixers_by_layer_type(ConfigReader& keys, ModelSpec& model, const GqaSpe
   }
 }
 
+void set_hybrid_mixers(ModelSpec& model, const std::vector<std::string>& types, const GqaSpec& gqa,
+                       const MixerSpec& other, const char* other_name) {
+  for (Index index = 0; LayerSpec& layer : model.layers) {
+    const bool attends = types[index++] == kFullAttention;
+    layer.mixer = attends ? MixerSpec(gqa) : other;
+    if (!attends) layer.mixer_name = other_name;
+  }
+}
+
 }  // namespace turnout

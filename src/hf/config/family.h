@@ -21,8 +21,8 @@ struct PublishedNames {
   std::vector<std::pair<std::string_view, std::string_view>> renames{};
   /// Absent if files keep each layer's experts stacked.
   std::optional<PerExpert> per_expert = PerExpert{};
-  bool may_transpose_stacks =
-      false;                 // Servers take [experts, inputs, outputs], so a result keeps that.
+  /// Servers take [experts, inputs, outputs], so a result keeps that.
+  bool may_transpose_stacks = false;
   std::string_view trunk{};  // What stands for "model.", if anything else does.
 };
 
@@ -30,8 +30,9 @@ struct PublishedNames {
 /// trained.
 struct Wrapper {
   std::string_view name, architecture;
-  bool ties_embeddings =
-      false;  // By default. The LM head is the wrapper's, so its text config has no say.
+  /// The default for `tie_word_embeddings`. The LM head is the wrapper's, so its text config has
+  /// no say.
+  bool ties_embeddings = false;
   /// What transformers writes in place of the class's and the text config's published names.
   std::string_view other_architecture{}, other_text_type{};
 };

@@ -38,6 +38,10 @@ void set_mixers(ConfigReader& keys, ModelSpec& model, const MixerSpec& mixer);
 /// `slides` decides for each layer.
 void set_mixers_by_layer_type(ConfigReader& keys, ModelSpec& model, const GqaSpec& gqa,
                               FunctionRef<bool(Index)> slides);
+/// Gives `gqa` to the layers whose type is full attention, and `other` to the rest, whose module
+/// is named `other_name`.
+void set_hybrid_mixers(ModelSpec& model, const std::vector<std::string>& types, const GqaSpec& gqa,
+                       const MixerSpec& other, const char* other_name);
 
 /// A family's names for the members of RecurrenceShape.
 struct RecurrenceKeys {

@@ -5,6 +5,7 @@
 #include "core/plural.h"
 #include "hf/config/config_reader.h"
 #include "hf/config/non_finite.h"
+#include "io/files.h"
 #include "io/text.h"
 #include "model/limits.h"
 
@@ -155,6 +156,10 @@ HfConfig HfConfig::parse(const std::string& json, const Path& origin) {
   moe.router = config.router.options;
   config.source = object.dump();
   return config;
+}
+
+HfConfig HfConfig::read(const Path& file) {
+  return parse(read_file(file, kConfigLimits.bytes), file);
 }
 
 Json HfConfig::generation_keys() const {

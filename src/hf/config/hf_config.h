@@ -24,6 +24,7 @@ struct HfConfig {
 
   /// Keys left out take transformers' defaults. What is not implemented is refused by name.
   static HfConfig parse(const std::string& json, const Path& origin);
+  static HfConfig read(const Path& file);
   /// transformers' defaults for all of a family's keys.
   static Json defaults_of(const Family& family);
   /// As the top of config.json has it.

@@ -55,11 +55,7 @@ void read_delta_net_layers(ConfigReader& keys, ModelSpec& model, bool packs_by_k
   const auto types = read_layer_types(
       keys, model, {kLinearAttention, kFullAttention},
       [&](Index layer) { return (layer + 1) % interval == 0 ? kFullAttention : kLinearAttention; });
-  for (Index index = 0; LayerSpec& layer : model.layers) {
-    const bool is_linear = types[index++] == kLinearAttention;
-    layer.mixer = is_linear ? MixerSpec(delta_net) : MixerSpec(gqa);
-    if (is_linear) layer.mixer_name = "linear_attn";
-  }
+  set_hybrid_mixers(model, types, gqa, delta_net, "linear_attn");
 }
 
 }  // namespace turnout

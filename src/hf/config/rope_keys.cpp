@@ -93,8 +93,9 @@ RopeKeys read_scaled_rope(ConfigReader& keys, Index head_dim, bool may_be_partia
   const Json type = new_name.is_null() ? old_name : new_name;
   keys.check(old_name.is_null() || old_name == type, "type", "it must equal rope_type");
   RopeKeys read = read_plain_rope(keys, head_dim, may_be_partial || type == "proportional");
-  if (type ==
-      "proportional") {  // Pairs and frequencies are the whole head's, and the rest stand still.
+  if (type == "proportional") {
+    // The pairs and their frequencies are those of the whole head. Pairs past the rotated part
+    // get frequency 0.
     read.rope.frequency_scales.resize(head_dim / 2, 0);
   } else if (type == "linear") {
     scale_frequencies(read.rope, keys.number("factor"), [](double) { return 0.0; });

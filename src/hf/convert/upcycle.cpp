@@ -23,7 +23,7 @@ const Family& sparse_family_for(const HfConfig& dense, const Upcycling& options)
                                                                            : "qwen2_moe");
 }
 
-// The families that are upcycled have GQA in all its layers.
+// The families that are upcycled have GQA in all their layers.
 const GqaSpec& gqa_of(const LayerSpec& layer) { return std::get<GqaSpec>(layer.mixer.value()); }
 
 std::vector<Index> windows_of(const ModelSpec& spec) {

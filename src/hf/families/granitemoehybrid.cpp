@@ -44,11 +44,7 @@ Family granitemoehybrid() {
     const Mamba2Spec mamba = read_granite_mamba(keys, spec);
     const auto types = read_layer_types(keys, spec, {kLinearAttention, kFullAttention},
                                         [](Index) { return kLinearAttention; });
-    for (Index index = 0; LayerSpec& layer : spec.layers) {
-      const bool attends = types[index++] == kFullAttention;
-      layer.mixer = attends ? MixerSpec(gqa) : MixerSpec(mamba);
-      if (!attends) layer.mixer_name = "mamba";
-    }
+    set_hybrid_mixers(spec, types, gqa, mamba, "mamba");
 
     spec.feed_forward = {.dense_name = "shared_mlp",
                          .moe_name = "block_sparse_moe",

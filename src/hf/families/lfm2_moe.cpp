@@ -27,11 +27,7 @@ Family lfm2_moe() {
                                     keys.flag("conv_bias")};
     const auto types =
         read_layer_types(keys, spec, {"conv", kFullAttention}, [](Index) { return ""; });
-    for (Index index = 0; LayerSpec& layer : spec.layers) {
-      const bool attends = types[index++] == kFullAttention;
-      layer.mixer = attends ? MixerSpec(gqa) : MixerSpec(convolution);
-      if (!attends) layer.mixer_name = "conv";
-    }
+    set_hybrid_mixers(spec, types, gqa, convolution, "conv");
 
     spec.feed_forward = {.norm_name = "ffn_norm",
                          .dense_name = "feed_forward",

@@ -49,12 +49,12 @@ void Mla::forward(const Pass& pass, SavedState& saved, const Tensor& input) cons
     state.q_latent = q_down_->norm.forward(pass, latent, latent);
   }
   const Tensor queries =
-      by_head(q_up_.forward(pass, state.q_up, q_down_ ? state.q_latent.out : input));
+      q_up_.forward(pass, state.q_up, q_down_ ? state.q_latent.out : input).by_head(heads_);
   const Tensor compressed = kv_down_.linear.forward(pass, state.kv_down, input);
   const Tensor latent = compressed.slice(1, 0, kv_rank_);
   state.kv_latent = kv_down_.norm.forward(pass, latent, latent);
   // [tokens, heads, nope_dim + value_dim]: each head's k_nope, then its value.
-  const Tensor expanded = by_head(kv_up_.forward(pass, state.kv_up, latent));
+  const Tensor expanded = kv_up_.forward(pass, state.kv_up, latent).by_head(heads_);
   rotate(pass, RopeDirection::forward, queries, compressed);
 
   // k = [k_nope, k_rope], with k_rope broadcast over the heads.
@@ -76,17 +76,17 @@ void Mla::backward_input(const Pass& pass, SavedState& saved, const Tensor& d_ou
   };
   const Tensor d_queries = d_out_of(q_up_), d_expanded = d_out_of(kv_up_),
                d_compressed = d_out_of(kv_down_.linear);
-  const Tensor d_keys = by_head(pass.rows(workspace, "attention.d_keys", d_queries.size(1)));
-  core_.backward_heads(
-      pass, state.core, d_attended,
-      {by_head(d_queries), d_keys, by_head(d_expanded).slice(2, nope_dim_, value_dim_)});
+  const Tensor d_keys = pass.rows(workspace, "attention.d_keys", d_queries.size(1)).by_head(heads_);
+  core_.backward_heads(pass, state.core, d_attended,
+                       {d_queries.by_head(heads_), d_keys,
+                        d_expanded.by_head(heads_).slice(2, nope_dim_, value_dim_)});
 
   // The broadcast's gradient is a sum: d_k_rope = Σ over heads of d_k[:, head, nope_dim:].
   fill(pass.context, d_compressed, 0);
   copy_part(pass.context, d_keys.slice(2, 0, nope_dim_),
-            by_head(d_expanded).slice(2, 0, nope_dim_));
+            d_expanded.by_head(heads_).slice(2, 0, nope_dim_));
   copy_part(pass.context, d_keys.slice(2, nope_dim_, rope_dim_), k_rope_in(d_compressed));
-  rotate(pass, RopeDirection::inverse, by_head(d_queries), d_compressed);
+  rotate(pass, RopeDirection::inverse, d_queries.by_head(heads_), d_compressed);
 
   const Tensor d_kv_latent = pass.rows(workspace, "attention.d_latent", kv_rank_);
   kv_up_.backward_input(pass, state.kv_up, d_expanded, d_kv_latent);

@@ -38,8 +38,6 @@ class Mla final : public Mixer {
     AttentionCore::State core;
   };
 
-  /// Views [tokens, heads · n] as [tokens, heads, n].
-  Tensor by_head(const Tensor& rows) const { return rows.by_head(heads_); }
   /// k_rope [tokens, 1, rope_dim], within `compressed` [tokens, kv_rank + rope_dim].
   Tensor k_rope_in(const Tensor& compressed) const;
   void rotate(const Pass& pass, RopeDirection direction, const Tensor& queries,

@@ -24,7 +24,6 @@ struct DispatchedTokens {
 /// Sorts routes by expert, and makes room in `saved` for the pre-activations of `save_factor` times
 /// as many rows as balanced routing would bring.
 ExpertBatch sort_by_expert(Context& context, Arena& saved, const DispatchedTokens& tokens,
-                           Index experts, Index width, double save_factor,
-                           Activation activation = {});
+                           Index experts, Index width, double save_factor, Activation activation);
 
 }  // namespace turnout

@@ -9,8 +9,6 @@ namespace turnout {
 
 namespace {
 
-Tensor as_column(const Tensor& tensor) { return tensor.reshaped({tensor.elements(), 1}); }
-
 float inverse_root_width(const Tensor& rows) {
   return 1 / std::sqrt(static_cast<float>(rows.size(1)));
 }
@@ -157,8 +155,8 @@ void RouterLayer::scale_routes(const Pass& pass, WeightId scales, State& state) 
   const auto& [chosen, weights] = state.routed;
   state.expert_scales = pass.saved.allocate("router.scales", DType::f32, weights.shape());
   const Tensor scaled = pass.saved.allocate("router.scaled", DType::f32, weights.shape());
-  sum_rows(pass.context, as_column(pass.parameters.value(scales)), as_column(chosen),
-           as_column(state.expert_scales));
+  sum_rows(pass.context, pass.parameters.value(scales).as_column(), chosen.as_column(),
+           state.expert_scales.as_column());
   pointwise_forward(pass.context, {}, {weights, state.expert_scales}, scaled);
   state.routed.weights = scaled;
 }
@@ -174,8 +172,8 @@ void RouterLayer::scale_routes_backward(const Pass& pass, WeightId scales, const
                      {d_weights, terms});
   const auto [d_scales, write] = pass.parameters.gradient(scales);
   if (!d_scales) return;
-  embed_backward(pass.context, as_column(terms), routing.selected.flattened(), -1,
-                 as_column(d_scales), write);
+  embed_backward(pass.context, terms.as_column(), routing.selected.flattened(), -1,
+                 d_scales.as_column(), write);
 }
 
 void RouterLayer::backward_weights(const Pass& pass, const State& state) const {
