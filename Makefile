@@ -38,7 +38,7 @@ all:
 
 demo: all
 	@rm -rf $(DEMO)
-	$(RUN) turnout train --data README.md docs include src tests/*/*.cpp --out $(DEMO) --steps 1200
+	$(RUN) turnout train --data README.md docs/*.md include src tests/*/*.cpp --out $(DEMO) --steps 1200
 	$(RUN) turnout generate $(DEMO) --prompt '  const Index ' --tokens 400 --temperature 0.6
 
 dev:
