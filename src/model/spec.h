@@ -57,15 +57,6 @@ struct ModelSpec {
     return block(index).feed_forward == LayerSpec::FeedForward::moe;
   }
   Index moe_layer_count() const;
-  /// The first layer's mixer of this kind, or null.
-  template <class Spec>
-  const Spec* first_mixer() const {
-    for (const LayerSpec& layer : layers) {
-      if (layer.mixer && std::holds_alternative<Spec>(*layer.mixer))
-        return &std::get<Spec>(*layer.mixer);
-    }
-    return nullptr;
-  }
   std::string embedding_name() const { return names.trunk + names.embedding + ".weight"; }
   /// What the names of a block's parameters start with.
   std::string block_name(Index block) const;

@@ -10,6 +10,7 @@
 #include "core/error.h"
 #include "core/plural.h"
 #include "core/system.h"
+#include "planner/kernel_use.h"
 
 namespace turnout {
 namespace {
@@ -37,46 +38,6 @@ bool may_expect_gpu() {
 GpuRequest request_for(const PlannerConfig& config, GpuKind kind, int index, Index ranks) {
   const bool is_fast = config.precision == DType::bf16;
   return {kind, index, ranks > 1 ? kSmsForNccl : 0, {is_fast, is_fast, is_fast}};
-}
-
-// The kernels are checked at the sizes of the first mixer of each kind.
-KernelUse use_of(const PlannerConfig& config, const ModelSpec& spec) {
-  const auto* gqa = spec.first_mixer<GqaSpec>();
-  const auto* mla = spec.first_mixer<MlaSpec>();
-  const auto* delta_net = spec.first_mixer<DeltaNetSpec>();
-  const auto* mamba = spec.first_mixer<Mamba2Spec>();
-  const auto* short_conv = spec.first_mixer<ShortConvSpec>();
-  const AttentionShape attention = gqa != nullptr   ? attention_shape(*gqa)
-                                   : mla != nullptr ? attention_shape(*mla)
-                                                    : AttentionShape{};
-  const RecurrenceShape recurrence = delta_net != nullptr ? delta_net->shape
-                                     : mamba != nullptr   ? mamba->shape
-                                                          : RecurrenceShape{};
-  const Index taps = short_conv != nullptr ? short_conv->taps : recurrence.taps;
-  const MoeSpec& moe = spec.moe;
-  return {.precision = config.precision,
-          .trains = config.trains(),
-          .exchanges_tokens = config.parallel.mesh.size(Axis::expert) > 1,
-          .hidden = spec.hidden,
-          .expert_width = moe.experts > 0 ? moe.expert_width : spec.dense_width,
-          .experts = moe.experts,
-          .heads = attention.heads,
-          .kv_heads = attention.kv_heads,
-          .head_dim = attention.head_dim,
-          .value_dim = attention.value_dim,
-          .rope_dim = attention.rope_dim,
-          .lora_rank = spec.finetune.lora_rank,
-          .router = config.trains() ? moe.router.training : moe.router.evaluation,
-          .vocabulary = spec.vocabulary,
-          .activation = spec.feed_forward.activation,
-          .has_expert_biases = moe.has_expert_biases,
-          .has_sinks = gqa != nullptr && gqa->has_sinks,
-          .has_pointwise = taps > 0 || spec.feed_forward.has_sandwich_norms ||
-                           (gqa != nullptr && (gqa->has_output_gate || gqa->clip > 0)),
-          .logit_soft_cap = static_cast<float>(spec.logit_soft_cap),
-          .convolution_taps = taps,
-          .recurrence = {recurrence.heads, recurrence.key_heads, recurrence.key_dim,
-                         recurrence.value_dim, recurrence.has_delta_rule}};
 }
 
 // Ranks that see the same GPUs take them in turn, so it also suits a launcher that gives each rank
@@ -228,7 +189,7 @@ PlacedRun place_run(const PlannerConfig& config, const ModelSpec& spec, const Re
     return on_cpu;
   }
   // A plain kernel may take other workspace than the fast one that it replaces.
-  check_kernels(*gpu, use_of(config, spec), comm, log);
+  check_kernels(*gpu, kernel_use(config, spec), comm, log);
   placed = plan_on(*gpu);
   require_same_plan(*placed.plan, comm);
   return placed;

@@ -27,7 +27,8 @@ MixerFields fields_of(const MlaSpec& mla) {
           mla.q_rank,           mla.kv_rank, mla.rope_interleaved};
 }
 
-MixerFields fields_of(const auto& /*recurrent*/) { return {}; }
+// Later mixers have no fields here. Each must have an `options_of` instead.
+MixerFields fields_of(const auto& /*later*/) { return {}; }
 
 MixerFields fields_of_layer(const LayerSpec& layer) {
   return layer.mixer ? std::visit([](const auto& each) { return fields_of(each); }, *layer.mixer)

@@ -8,7 +8,8 @@
 #include "nn/rope.h"
 
 // A mixer is the part of a block that moves information between positions. To add one, give it a
-// spec here and a class beside gqa.h, and list it in MixerSpec.
+// spec here and a class beside gqa.h, and list it in MixerSpec. The compiler then names the places
+// that lack it: mixer.cpp, hf/config/signature.cpp and planner/kernel_use.cpp.
 
 namespace turnout {
 
