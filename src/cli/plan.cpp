@@ -62,7 +62,8 @@ PlanReport report_plan(const Settings& settings, const PlanRequest& request) {
         "copy of the model",
         source.config.quantization);
   }
-  if (!given.batch && may_be_chats(given.data.training)) {
+  const bool fixes_sizes = given.batch && (given.max_len || given.seq_len);
+  if (!fixes_sizes && may_be_chats(given.data.training)) {
     log.warning(
         "data is not read here. For chats, train may take a smaller batch, and makes room "
         "for the longest; set batch and max_len to plan exactly");

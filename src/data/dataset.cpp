@@ -108,6 +108,10 @@ void Dataset::require_enough(Index batch, const std::vector<std::string>& names)
   Index tokens = 0;
   for (Index i = 0; i < std::ssize(sources_); ++i) {
     tokens += sources_[i].tokens();
+    require(sources_[i].sequences() > 0 || sources_[i].truncation().emptied_chats == 0,
+            "data: max_len={} cuts every chat of {} before any reply; raise max_len, which "
+            "defaults to seq_len if that is set",
+            packing_.max_len, names[i]);
     require(sources_.size() == 1 || training_[i].count > 0,
             "data: {} gives no sequence of {} to train on; leave it out, or lower seq_len",
             names[i], packing_.seq_len);

@@ -229,6 +229,8 @@ def test_what_is_left_out_or_cut_is_counted_each_time(tmp_path, model):
             f"cuts 1 of 3 chats short, and leaves out 1 that it cuts before any reply; {lost} "
             "reply tokens" in said
         )
+    too_short = {"model": model, "data": data, "out": tmp_path / "short", "seq_len": 2}
+    assert "before any reply; raise max_len" in turnout("train", too_short, status=2).stderr
 
 
 GOOD = json.dumps(RECORDS[2]).encode() + b"\n"

@@ -188,3 +188,12 @@ def test_plan_and_prepare_refuse_a_checkpoint_as_an_adapters_base_as_train_does(
     tuning["out"] = tmp_path / "tuned"
     [line] = {refusal(verb, tuning) for verb in ("plan", "prepare", "train")}
     assert "needs a permanent base model" in line
+
+
+@pytest.mark.parametrize(
+    ("flags", "warns"),
+    [("batch=8", True), ("max_len=64", True), ("batch=8 max_len=64", False)],
+)
+def test_a_plan_says_when_the_chats_could_change_it(flags, warns):
+    warnings = plan(settings_in(f"model=tiny data=not-here.jsonl {flags}"))["warnings"]
+    assert any("data is not read" in warning for warning in warnings) == warns

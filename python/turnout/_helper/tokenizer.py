@@ -78,7 +78,7 @@ class ModelTokenizer:
         if not self.has_template:
             raise InputError(
                 "this is a chat, but the model has no chat template; use its instruct "
-                "version, or give one as chat_template"
+                "version, or train with one as chat_template"
             )
         try:
             return str(self._theirs.get_chat_template(tools=[] if has_tools else None))
