@@ -112,7 +112,7 @@ ExitStatus run_train(const Settings& settings) {
       result.finished ? fmt::format("done: the {} is in {}", result.model.filename().string(),
                                     result.model.string())
       : result.model.empty()
-          ? "stopped before taking a step; the same command goes on"
+          ? "stopped before taking a step; the same command resumes"
           : fmt::format("saved and stopped after step {}; the same command resumes", result.step));
   return result.finished ? kDone : kStoppedEarly;
 }

@@ -54,8 +54,8 @@ struct PackedTexts {
   std::vector<Index> lengths, starts{0}, words;
 };
 
-// Only the leading rank gets the words.
-PackedTexts pack_on_leader(Communicator& comm, std::string text, std::string_view name) {
+// Only rank 0 gets the words.
+PackedTexts pack_on_rank0(Communicator& comm, std::string text, std::string_view name) {
   PackedTexts packed(all_gather_values(comm, static_cast<double>(text.size()), name));
   text.resize(round_up(std::ssize(text), 8));
   Exchange exchange{.name = std::string(name),
@@ -100,15 +100,15 @@ std::vector<double> all_gather_values(Communicator& comm, double value, std::str
 
 std::vector<std::string> all_gather_values(Communicator& comm, const std::string& text,
                                            std::string_view name) {
-  PackedTexts packed = pack_on_leader(comm, text, name);
+  PackedTexts packed = pack_on_rank0(comm, text, name);
   packed.words.resize(packed.starts.back());
   broadcast(comm, packed.all(), name);
   return packed.texts();
 }
 
-std::vector<std::string> gather_to_leader(Communicator& comm, std::string text,
-                                          std::string_view name) {
-  const PackedTexts packed = pack_on_leader(comm, std::move(text), name);
+std::vector<std::string> gather_to_rank0(Communicator& comm, std::string text,
+                                         std::string_view name) {
+  const PackedTexts packed = pack_on_rank0(comm, std::move(text), name);
   return comm.is_rank0() ? packed.texts() : std::vector<std::string>();
 }
 
@@ -144,7 +144,7 @@ bool is_shared_failure(const Communicator& comm) {
   }
 }
 
-void on_leader(Communicator& comm, std::string_view name, FunctionRef<void()> work) {
+void on_rank0(Communicator& comm, std::string_view name, FunctionRef<void()> work) {
   collectively(comm, name, [&] {
     if (comm.is_rank0()) work();
   });

@@ -17,9 +17,9 @@ bool any_over_ranks(Communicator& comm, bool holds, std::string_view name);
 std::vector<double> all_gather_values(Communicator& comm, double value, std::string_view name);
 std::vector<std::string> all_gather_values(Communicator& comm, const std::string& text,
                                            std::string_view name);
-/// Every rank's text on the leading rank, and nothing on the others.
-std::vector<std::string> gather_to_leader(Communicator& comm, std::string text,
-                                          std::string_view name);
+/// Every rank's text on rank 0, and nothing on the others.
+std::vector<std::string> gather_to_rank0(Communicator& comm, std::string text,
+                                         std::string_view name);
 
 /// Runs `work`, which must not communicate. If it throws on any rank, all throw the lowest such
 /// rank's error, and they stay in step.
@@ -40,7 +40,7 @@ std::invoke_result_t<Work> collectively(Communicator& comm, std::string_view nam
   }
 }
 
-/// `collectively`, for work that only the leading rank does.
-void on_leader(Communicator& comm, std::string_view name, FunctionRef<void()> work);
+/// `collectively`, for work that only rank 0 does.
+void on_rank0(Communicator& comm, std::string_view name, FunctionRef<void()> work);
 
 }  // namespace turnout

@@ -48,7 +48,7 @@ DeviceLink::~DeviceLink() {
 std::unique_ptr<PeerGroup> DeviceLink::join(PeerAccess access) {
   if (access == PeerAccess::one_device) return join_on_one_device(comm_);
   PeerGroup::Id id{};
-  on_leader(comm_, "starting NCCL", [&] { id = backend_.new_group_id(); });
+  on_rank0(comm_, "starting NCCL", [&] { id = backend_.new_group_id(); });
   const std::string own = comm_.is_rank0() ? std::string(id.data(), id.size()) : "";
   std::ranges::copy(all_gather_values(comm_, own, "starting NCCL")[0], id.begin());
   auto group = collectively(comm_, "starting NCCL",

@@ -23,13 +23,13 @@ struct Board {
   bool is_aborted = false;
 };
 
-// The ranks share an address space, so the leader's pointer is all that they need to be told.
+// The ranks share an address space, so rank 0's pointer is all that they need to be told.
 std::shared_ptr<Board> share_board(Communicator& comm) {
   const auto own = std::make_shared<Board>();
   const std::string address = std::to_string(reinterpret_cast<std::uintptr_t>(&own));
-  const std::uintptr_t leaders = std::stoull(all_gather_values(comm, address, "connecting")[0]);
+  const std::uintptr_t of_rank0 = std::stoull(all_gather_values(comm, address, "connecting")[0]);
   return collectively(comm, "connecting",
-                      [&] { return *std::bit_cast<const std::shared_ptr<Board>*>(leaders); });
+                      [&] { return *std::bit_cast<const std::shared_ptr<Board>*>(of_rank0); });
 }
 
 class ThreadGroup : public PeerGroup {

@@ -37,7 +37,7 @@ class Corpus {
   Index bytes_held() const { return bytes_held_; }
   static Index bytes_held_of(const std::vector<Path>& files);
 
-  /// The tokens that are read of the longest chat, and its file; 0 if there is none.
+  /// The length of the longest chat, in input tokens, and its file. It is 0 without chats.
   static std::pair<Index, Path> longest_chat(const std::vector<TokenFile>& files);
 
   const std::vector<TokenFile>& files() const { return files_; }

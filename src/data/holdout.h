@@ -7,7 +7,7 @@
 
 namespace turnout {
 
-/// Records as their token counts and the hashes of their tokens, so equal records are one.
+/// Each record is identified by its token count and the hash of its tokens, so duplicates match.
 using RecordSet = std::set<std::pair<Index, std::uint64_t>>;
 
 /// Empty for a file that was not prepared from records.

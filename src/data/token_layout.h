@@ -13,8 +13,8 @@ namespace turnout {
 enum class TokenKind : std::uint8_t {
   bytes,      // Text, as it is.
   shard,      // An llm.c shard, which marks no documents.
-  documents,  // Which may be cut anywhere.
-  chats,      // Which must stay whole.
+  documents,  // A document may be split across sequences.
+  chats,      // A chat is never split across sequences.
 };
 
 struct TokenLayout {

@@ -38,7 +38,7 @@ struct ModelSource {
   void set_adapter(StoredAdapter stored);
   /// Whether the adapter lies in the same folder as the weights.
   bool weights_hold_adapter() const;
-  /// Takes its own config with a run's settings laid over it.
+  /// Replaces `config` with the one that `resolve` derived from it.
   void set_config(HfConfig resolved);
   /// The layers of multi-token prediction that the weights have.
   Index stored_mtp_depth() const;
@@ -66,7 +66,7 @@ struct ModelSource {
   /// Writes config.json and the tokenizer.
   void write_description(const Path& folder, StoredType type) const;
   /// Collective. Fills `folder` so that transformers loads it, unless it would route differently;
-  /// or with LoRA, so that PEFT does. The leading rank writes the files that the result does not
+  /// or with LoRA, so that PEFT does. Rank 0 writes the files that the result does not
   /// list.
   Writers write(Communicator& comm, const Path& folder, const Parameters& parameters,
                 StoredType type, WeightForm form) const;

@@ -33,7 +33,7 @@ void ModelSource::write_description(const Path& folder, StoredType type) const {
 Writers ModelSource::write(Communicator& comm, const Path& folder, const Parameters& parameters,
                            StoredType type, WeightForm form) const {
   if (has_lora()) {
-    on_leader(comm, "saving", [&] { tokenizer.write(folder); });
+    on_rank0(comm, "saving", [&] { tokenizer.write(folder); });
     return write_adapter(comm, folder, parameters, config.spec.finetune, base, type);
   }
   const bool is_checkpoint = form == WeightForm::checkpoint;

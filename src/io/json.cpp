@@ -39,7 +39,7 @@ class Inspector : public nlohmann::json_sax<Json> {
                    const Json::exception& error) override {
     std::string_view reason = error.what();
     reason.remove_prefix(reason.find("] ") + 2);
-    refuse("{}: this is not valid JSON ({:.200}); mend it, or copy it again", source_,
+    refuse("{}: this is not valid JSON ({:.200}); fix it, or copy it again", source_,
            std::string(reason.substr(0, reason.find("; last read"))));
   }
   bool start_array(std::size_t elements) override { return start_object(elements); }

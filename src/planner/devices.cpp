@@ -99,8 +99,7 @@ void check_kernels(const Resources& resources, const KernelUse& use, Communicato
                       Log([&](LogLevel, std::string_view line) { (warnings += line) += '\n'; }));
   });
   std::set<std::string> told;
-  for (const std::string& of_rank :
-       gather_to_leader(comm, warnings, "checking the GPU's kernels")) {
+  for (const std::string& of_rank : gather_to_rank0(comm, warnings, "checking the GPU's kernels")) {
     std::istringstream lines(of_rank);
     for (std::string line; std::getline(lines, line);) {
       if (told.insert(line).second) log.write(LogLevel::warning, line);
@@ -170,8 +169,8 @@ PlacedRun place_run(const PlannerConfig& config, const ModelSpec& spec, const Re
   } catch (const InputError& error) {
     if (!is_shared_failure(comm)) throw;
     if (!is_auto) {
-      on_leader(comm, "opening GPUs",
-                [&] { refuse("device is {}, but {}", device.to_string(), error.what()); });
+      on_rank0(comm, "opening GPUs",
+               [&] { refuse("device is {}, but {}", device.to_string(), error.what()); });
     }
     if (before || may_expect_gpu()) {
       log.warning("this runs on the CPU, because {}", error.what());
@@ -185,7 +184,7 @@ PlacedRun place_run(const PlannerConfig& config, const ModelSpec& spec, const Re
     if (!is_auto) return placed;
     PlacedRun on_cpu = plan_on(host);
     if (on_cpu.plan->fullest().peak() > host.memory_limit) return placed;
-    on_leader(comm, "planning", [&] { warn_too_large_for_gpu(placed, config, log); });
+    on_rank0(comm, "planning", [&] { warn_too_large_for_gpu(placed, config, log); });
     return on_cpu;
   }
   // A plain kernel may take other workspace than the fast one that it replaces.

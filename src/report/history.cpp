@@ -24,8 +24,8 @@ void for_each_line(const Path& path, const Visit& visit) {
       visit(++number, std::string_view(rest).substr(start, end - start));
     rest.erase(0, start);
     require(std::ssize(rest) <= kConfigLimits.bytes,
-            "{}:{}: it is longer than the limit of {} bytes; mend or remove the line",
-            path.native(), number + 1, kConfigLimits.bytes);
+            "{}:{}: it is longer than the limit of {} bytes; fix or remove the line", path.native(),
+            number + 1, kConfigLimits.bytes);
   }
 }
 
@@ -82,7 +82,7 @@ History History::read(const Path& metrics) {
     try {
       add_step(history, parsed);
     } catch (const std::exception& error) {
-      refuse("{}: this is not a step's metrics ({:.200}); mend or remove the line", place,
+      refuse("{}: this is not a step's metrics ({:.200}); fix or remove the line", place,
              error.what());
     }
   });

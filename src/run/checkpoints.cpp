@@ -123,7 +123,7 @@ Json checksums_of(const Path& folder, const Writers& writers, Communicator& comm
     }
   });
   Json all;
-  for (const std::string& text : gather_to_leader(comm, own.dump(), "saving"))
+  for (const std::string& text : gather_to_rank0(comm, own.dump(), "saving"))
     all.update(Json::parse(text));
   return all;
 }
@@ -147,21 +147,21 @@ Path Checkpoint::locate(const Path& path) {
       all.last_step() > 0,
       "from: {} holds no checkpoint; give a run's folder, or use model for a Hugging Face folder",
       path.string());
-  const Index sound = all.last_sound_step();
-  require(all.list().contains(sound),
+  const Index good = all.last_good_step();
+  require(all.list().contains(good),
           "{}: its checkpoints are from within a spike of the loss; resume the run, or name one to "
           "use it all the same",
           path.string());
-  return all.folder_of(sound);
+  return all.folder_of(good);
 }
 
 Checkpoint Checkpoint::find(const Path& path, const Log& log, Communicator& comm) {
   const Path first = collectively(comm, "finding a checkpoint", [&] { return locate(path); });
   if (first == path) return verified(path, comm);
   const Checkpoints all(first.parent_path());
-  const Index sound =
-      collectively(comm, "finding a checkpoint", [&] { return all.last_sound_step(); });
-  return all.latest(log, comm, sound).value();
+  const Index good =
+      collectively(comm, "finding a checkpoint", [&] { return all.last_good_step(); });
+  return all.latest(log, comm, good).value();
 }
 
 void Checkpoint::load_into(Engine& engine) const {
@@ -195,7 +195,7 @@ Index Checkpoints::last_step() const {
 }
 
 // A damaged state is for `latest` to report.
-Index Checkpoints::last_sound_step() const {
+Index Checkpoints::last_good_step() const {
   const Index last = last_step();
   if (!Checkpoint::exists(folder_of(last))) return last;
   const Json state =
@@ -250,7 +250,7 @@ void Checkpoints::save(const RunRecord& record, const RunPosition& position,
         source.write(comm, folder, engine.parameters(), StoredType::f32, WeightForm::checkpoint);
     writers.merge(write_tensor_files(comm, folder, kMomentsStem,
                                      stored_state_of(engine.optimizer()), StoredType::f32));
-    on_leader(comm, "saving", [&] { record.write(folder / RunRecord::kFile); });
+    on_rank0(comm, "saving", [&] { record.write(folder / RunRecord::kFile); });
     Json state = {{kFormatVersionKey, kCheckpointVersion},
                   {"step", position.step},
                   {"lr_decay", position.rate.decay},
@@ -262,7 +262,7 @@ void Checkpoints::save(const RunRecord& record, const RunPosition& position,
     if (source.config.router.options.training.balance_loss == RoutingOptions::BalanceLoss::batch) {
       state[kCountsKey] = engine.route_counts();
     }
-    on_leader(comm, "saving", [&] {
+    on_rank0(comm, "saving", [&] {
       for (const auto& [name, writer] : writers) expect(state["files"].contains(name));
       state["checksum"] = checksum_of(state);
       write_file(folder / kStateFile, format_json(state));

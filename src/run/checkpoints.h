@@ -20,7 +20,7 @@ struct RunPosition {
   RateState rate{};
   std::set<std::string> warned{};  // See LoadMonitor.
   DivergenceDetector divergence{};
-  /// The step of the last checkpoint whose weights were sound. It is kept until a later one is.
+  /// The step of the last checkpoint whose weights were good. It is kept until a later one is.
   Index last_good_step = 0;
 };
 
@@ -31,7 +31,7 @@ struct Checkpoint {
   std::vector<Index> route_counts;  // Empty unless the auxiliary loss needs them.
 
   /// Collective. `path` is a run's folder, its checkpoints folder, or one checkpoint. Of several it
-  /// takes the latest that is sound.
+  /// takes the latest that is good.
   static Checkpoint find(const Path& path, const Log& log, Communicator& comm);
   static bool exists(const Path& folder);
   /// The folder that `find` would try first. Nothing is read.
@@ -56,7 +56,7 @@ class Checkpoints {
   /// Returns 0 if there is no checkpoint.
   Index last_step() const;
   /// The same, leaving out checkpoints that were saved within a loss spike.
-  Index last_sound_step() const;
+  Index last_good_step() const;
   Path folder_of(Index step) const;
   /// Collective. The latest that is intact; damaged ones are reported. Refuses if there are only
   /// damaged ones.

@@ -189,7 +189,7 @@ void export_model(Communicator& comm, const Path& result, const ModelSource& sou
   replace_folder(comm, folder, [&](const Path& staging) {
     source.write(comm, staging, parameters, type, WeightForm::exported);
     note[kWeightFilesKey] = checksums_of_weights(comm, staging)[0];
-    on_leader(comm, "exporting", [&] {
+    on_rank0(comm, "exporting", [&] {
       Json& written = note[kOtherFilesKey] = Json::object();
       for (const std::string& name : files_below(staging)) {
         if (!is_weights(name)) written[name] = checksum_of_file(staging / name);

@@ -27,12 +27,12 @@ void require_same_facts(Communicator& comm, const std::map<std::string, std::str
   if (comm.ranks() == 1) return;
   std::string text;
   for (const auto& [name, value] : facts) text += fmt::format("\n{}={}\n", name, value);
-  const std::string leaders =
+  const std::string of_rank0 =
       all_gather_values(comm, comm.is_rank0() ? text : "", "comparing ranks")[0];
   collectively(comm, "comparing ranks", [&] {
     for (const auto& [name, value] : facts) {
       require(
-          leaders.find(fmt::format("\n{}={}\n", name, value)) != std::string::npos,
+          of_rank0.find(fmt::format("\n{}={}\n", name, value)) != std::string::npos,
           "{} is not the same as on rank 0; start all ranks with one command, on the same files",
           name);
     }

@@ -5,15 +5,15 @@ namespace turnout {
 
 void replace_folder(Communicator& comm, const Path& path, FunctionRef<void(const Path&)> fill) {
   const FolderReplacement replacement(path);
-  on_leader(comm, "saving", [&] { replacement.begin(); });
+  on_rank0(comm, "saving", [&] { replacement.begin(); });
   try {
     fill(replacement.staging());
-    on_leader(comm, "saving", [&] { replacement.seal(); });
+    on_rank0(comm, "saving", [&] { replacement.seal(); });
   } catch (...) {
     if (comm.is_rank0()) replacement.abandon();
     throw;
   }
-  on_leader(comm, "saving", [&] { replacement.commit(); });
+  on_rank0(comm, "saving", [&] { replacement.commit(); });
 }
 
 }  // namespace turnout

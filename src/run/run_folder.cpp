@@ -24,7 +24,7 @@ bool has_content(const Path& path) { return fs::exists(path) && !fs::is_empty(pa
 // A callback or another thread may change the current folder during the run.
 RunFolder::RunFolder(const Path& path, Log log, Communicator& comm)
     : path_(fs::absolute(path)), log_(std::move(log)), checkpoints_(path_ / kCheckpoints) {
-  on_leader(comm, "opening out", [&] {
+  on_rank0(comm, "opening out", [&] {
     try {
       refuse_foreign_entries();
       create_and_lock();
@@ -37,17 +37,17 @@ RunFolder::RunFolder(const Path& path, Log log, Communicator& comm)
     return fmt::format("{} {} {}", fs::weakly_canonical(path_).string(),
                        fs::exists(path_ / kMetricsFile), checkpoints_.last_step());
   });
-  const std::string leaders_view = all_gather_values(comm, view, "opening out").front();
+  const std::string rank0_view = all_gather_values(comm, view, "opening out").front();
   collectively(comm, "opening out", [&] {
     require(
-        view == leaders_view,
+        view == rank0_view,
         "out: {} is not the folder that rank 0 sees; choose one on a file system that all ranks "
         "share, under the same path",
         path_.string());
   });
   resumed_ = checkpoints_.latest(log_, comm);
   collectively(comm, "opening out", [&] { read_record(); });
-  on_leader(comm, "opening out", [&] { recover(); });
+  on_rank0(comm, "opening out", [&] { recover(); });
 }
 
 void RunFolder::read_record() {

@@ -23,14 +23,14 @@ class RunFolder {
   const Path& path() const { return path_; }
   Index free_bytes() const;
   const Checkpoints& checkpoints() const { return checkpoints_; }
-  /// Only the leading rank has the log, which it also holds the lock through.
+  /// Only rank 0 has the log, which it also holds the lock through.
   MetricsLog& metrics() { return *metrics_; }
   /// The latest intact checkpoint.
   const std::optional<Checkpoint>& resumed() const { return resumed_; }
   /// The record of the run that is here, if that took a step.
   const std::optional<RunRecord>& record() const { return record_; }
 
-  /// For the leading rank. Stores the record, and drops whatever came after `step`.
+  /// For rank 0. Stores the record, and drops whatever came after `step`.
   void begin(const RunRecord& record, Index step);
 
  private:

@@ -123,9 +123,9 @@ void Trace::end_step() {
 }
 
 void Trace::write(const Path& file) const {
-  const std::vector<std::string> by_rank = gather_to_leader(
+  const std::vector<std::string> by_rank = gather_to_rank0(
       comm_, events_of_rank(comm_.rank(), steps_, origin_).dump(), "collecting the trace");
-  on_leader(comm_, "writing the trace", [&] {
+  on_rank0(comm_, "writing the trace", [&] {
     ordered_json trace;
     for (const std::string& events : by_rank) {
       for (ordered_json& event : ordered_json::parse(events))

@@ -20,7 +20,7 @@ std::optional<Path> exported_folder(const Path& path) {
   if (!fs::exists(path / RunRecord::kFile) || Checkpoint::exists(path)) return path;
   Path result = path / result_name(fs::exists(path / result_name(true)));
   const Checkpoints all(path / Checkpoints::kFolder);
-  if (fs::exists(result) ? all.last_sound_step() > exported_step(result) : all.last_step() > 0)
+  if (fs::exists(result) ? all.last_good_step() > exported_step(result) : all.last_step() > 0)
     return std::nullopt;
   require(fs::exists(result), "{}: the run has saved nothing yet; wait for a checkpoint",
           path.string());

@@ -100,7 +100,7 @@ Settings read_settings(const std::filesystem::path& run_file) {
     // A title starts with the name of the parser's function.
     const std::string& title = error.title();
     const std::size_t cause = title.starts_with("toml::") ? title.find(' ') + 1 : 0;
-    refuse("{}:{}: this is not valid TOML ({}); mend that line", run_file.string(),
+    refuse("{}:{}: this is not valid TOML ({}); fix that line", run_file.string(),
            error.locations().empty() ? 1 : error.locations().front().first.first_line_number(),
            title.substr(cause));
   }

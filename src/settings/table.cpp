@@ -1,5 +1,6 @@
 // Every setting, once. Flags, run files, Python, run.json and --help all follow from this table,
-// and scripts/settings_page.py puts it in the manual.
+// and scripts/settings_page.py puts it in the manual. The router's rows come from
+// nn/moe/router_settings.cpp, because config.json stores them too.
 
 #include "settings/table.h"
 #include <fmt/ranges.h>

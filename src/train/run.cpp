@@ -111,11 +111,11 @@ void with_resume_hint(const Run& run, FunctionRef<void()> write) {
     throw;
   } catch (const std::exception& error) {  // Its type may differ from rank to rank.
     if (!is_shared_failure(comm)) throw;
-    on_leader(comm, "stopping", [&] {
+    on_rank0(comm, "stopping", [&] {
       const Index step = run.folder->checkpoints().last_step();
       throw std::runtime_error(fmt::format(
-          "{}; mend that, and the same command {}", error.what(),
-          step > 0 ? fmt::format("goes on from the checkpoint of step {}", step) : "starts again"));
+          "{}; fix that, and the same command {}", error.what(),
+          step > 0 ? fmt::format("resumes from the checkpoint of step {}", step) : "starts again"));
     });
   }
 }
@@ -194,7 +194,7 @@ Run Run::open(const Settings& settings, const Log& log, Communicator& comm, doub
   run.engine->sync_weights();
   run.worst_case_bytes = plan->worst_case_bytes();
 
-  on_leader(comm, "starting", [&] {
+  on_rank0(comm, "starting", [&] {
     run.folder->begin(run.record, run.position.step);
     if (run.source.has_lora())
       replace_file(run.folder->path() / kBaseFolderFile, run.source.base.folder.string() + "\n");
@@ -214,8 +214,8 @@ Run::DiskBytes Run::disk_bytes(const Parameters& parameters) const {
 }
 
 void Run::write_metrics(FunctionRef<void(MetricsLog&)> write) const {
-  with_resume_hint(
-      *this, [&] { on_leader(engine->comm(), "logging", [&] { write(folder->metrics()); }); });
+  with_resume_hint(*this,
+                   [&] { on_rank0(engine->comm(), "logging", [&] { write(folder->metrics()); }); });
 }
 
 // Older checkpoints go only once the new one is on the disk, and nothing is read from them.
@@ -226,8 +226,8 @@ void Run::save_checkpoint() {
     collectively(engine->comm(), "saving", [&] { reopen_if_touched(*this); });
     all.save(record, position, source, *engine);
     collectively(engine->comm(), "saving", [&] { source.copy_from(all.folder_of(position.step)); });
-    on_leader(engine->comm(), "removing old checkpoints",
-              [&] { all.prune(settings.checkpoints.keep, position.last_good_step); });
+    on_rank0(engine->comm(), "removing old checkpoints",
+             [&] { all.prune(settings.checkpoints.keep, position.last_good_step); });
   });
 }
 

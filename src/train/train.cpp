@@ -59,7 +59,7 @@ class Trainer {
     if (run_.position.last_good_step == run_.position.step) {
       run_.export_model(log_);
     } else {
-      on_leader(comm_, "stopping", [&] {
+      on_rank0(comm_, "stopping", [&] {
         log_.info("the loss is in a spike, so {} is left as it was", run_.result().string());
       });
     }
@@ -100,7 +100,7 @@ class Trainer {
                       .tokens_per_s = static_cast<double>(losses.tokens) / seconds};
     const Index sent = comm_.bytes_sent() - sent_before;
     try {
-      on_leader(comm_, "watching the load", [&] {
+      on_rank0(comm_, "watching the load", [&] {
         if (const auto warning = load_monitor_.warning_after(step, losses.loads))
           log_.write(LogLevel::warning, *warning);
       });
@@ -156,16 +156,16 @@ class Trainer {
   // The weights that gave this are not saved: a resume from them would only fail again.
   [[noreturn]] void stop_diverged(Index step, const std::string& symptom) const {
     const Checkpoints& checkpoints = run_.folder->checkpoints();
-    const Index sound = run_.position.last_good_step;
-    const bool checkpoint_is_at_fault = sound > 0 && sound == run_.position.step;
+    const Index good = run_.position.last_good_step;
+    const bool checkpoint_is_at_fault = good > 0 && good == run_.position.step;
     const std::string message = fmt::format(
         "step {}: {}, so the run stops without saving; {}", step, symptom,
         checkpoint_is_at_fault
             ? fmt::format("move {} away, because its weights give this, then lower optimizer.lr "
                           "and run again",
-                          checkpoints.folder_of(sound).string())
-            : fmt::format("lower optimizer.lr and run again, to go on from step {}", sound + 1));
-    on_leader(comm_, "stopping", [&] { checkpoints.set_aside_after(sound, "diverged"); });
+                          checkpoints.folder_of(good).string())
+            : fmt::format("lower optimizer.lr and run again, to resume from step {}", good + 1));
+    on_rank0(comm_, "stopping", [&] { checkpoints.set_aside_after(good, "diverged"); });
     collectively(comm_, "stopping", [&] { throw std::runtime_error(message); });
     std::terminate();
   }
@@ -188,7 +188,7 @@ class Trainer {
   }
 
   // The loss of one small batch may jump by itself, so the latest batch must agree.
-  bool is_sound_with(std::optional<double> loss_increase) {
+  bool is_good_with(std::optional<double> loss_increase) {
     const DivergenceDetector& divergence = run_.position.divergence;
     if (!loss_increase || divergence.are_weights_sound(*loss_increase, config_.max_loss_rise))
       return true;
@@ -214,25 +214,25 @@ class Trainer {
     if (!loss_increase) return;
     if (divergence.is_data_harder(*loss_increase, max_rise)) {
       divergence.rebase(run_.position.step, loss);
-    } else if (divergence.is_overdue(max_rise) && !is_sound_with(loss_increase)) {
+    } else if (divergence.is_overdue(max_rise) && !is_good_with(loss_increase)) {
       stop_risen(*loss_increase);
     }
   }
 
-  // A spike may pass, so it is saved too, but never in place of the last sound weights.
+  // A spike may pass, so it is saved too, but never in place of the last good weights.
   void check_and_save() {
     RunPosition& position = run_.position;
     const bool is_saved = position.step == saved_step_, is_last = position.step == config_.steps;
     if (is_saved && (!is_last || position.last_good_step == position.step)) return;
     const double start = now();
     const auto loss_increase = probe_loss_increase();
-    const bool is_sound = is_sound_with(loss_increase);
-    if (!is_sound && (is_last || !std::isfinite(loss_increase.value())))
+    const bool is_good = is_good_with(loss_increase);
+    if (!is_good && (is_last || !std::isfinite(loss_increase.value())))
       stop_risen(loss_increase.value());
     if (is_saved) {
       position.last_good_step = position.step;
     } else {
-      save(is_sound);
+      save(is_good);
       timer_.note_save(now() - start);
     }
   }
@@ -282,8 +282,8 @@ class Trainer {
                               [&] { return all_stop([&] { return must_stop(); }); });
     if (!losses || !std::isfinite(losses->cross_entropy)) return;
     start_val_loss_ = losses->cross_entropy;
-    on_leader(comm_, "validating",
-              [&] { log_.info("before training: val_loss {:.4f}", *start_val_loss_); });
+    on_rank0(comm_, "validating",
+             [&] { log_.info("before training: val_loss {:.4f}", *start_val_loss_); });
   }
 
   // time_limit does not interrupt this one, or a long validation could hold a run up for ever.
@@ -324,8 +324,8 @@ class Trainer {
     if (run_.position.step != saved_step_) save(run_.position.divergence.raised_steps == 0);
   }
 
-  void save(bool is_sound) {
-    if (is_sound) run_.position.last_good_step = run_.position.step;
+  void save(bool is_good) {
+    if (is_good) run_.position.last_good_step = run_.position.step;
     run_.save_checkpoint();
     saved_step_ = run_.position.step;
   }
@@ -359,12 +359,12 @@ std::function<Result(Args...)> with_mpi_paused(std::function<Result(Args...)> ca
   };
 }
 
-// Only the leading rank reports.
+// Only rank 0 reports.
 Log log_to(const TrainCallbacks& callbacks, const Communicator& comm) {
   if (!comm.is_rank0()) return {};
-  return Log([&callbacks](LogLevel baseline, std::string_view message) {
-    if (callbacks.on_log) callbacks.on_log(baseline, message);
-    if (callbacks.on_message) callbacks.on_message(with_level(baseline, message));
+  return Log([&callbacks](LogLevel level, std::string_view message) {
+    if (callbacks.on_log) callbacks.on_log(level, message);
+    if (callbacks.on_message) callbacks.on_message(with_level(level, message));
   });
 }
 

@@ -190,7 +190,7 @@ TEST_F(Ranks, AFullDiskOnAnyRankIsEveryRanksError) {
     };
     const auto [name, writer] = *std::next(save().begin());
     ASSERT_EQ(writer, 1);
-    on_leader(comm, "", [&] {
+    on_rank0(comm, "", [&] {
       std::filesystem::remove(folder / name);
       std::filesystem::create_symlink("/dev/full", folder / name);
     });

@@ -21,7 +21,7 @@ def test_a_finite_blow_up_replaces_nothing_good(settings, more_steps, ranks):
     longer = settings | {"steps": 30 + more_steps}
     said = turnout("train", longer | {"optimizer.lr": 3}, status=1, ranks=ranks).stderr
     assert "has diverged" in said
-    assert "to go on from step 31" in said
+    assert "to resume from step 31" in said
     assert len(metrics(settings["out"])) < 50
     assert results(settings["out"])[1] == good[1]
     lines = train(settings | {"steps": 33}, ranks)

@@ -166,7 +166,7 @@ def _require_text(text: str) -> None:
         text.encode()
     except UnicodeError as error:
         raise InputError(
-            "it has half of a surrogate pair, which is no character; mend its \\u escapes"
+            "it has half of a surrogate pair, which is no character; fix its \\u escapes"
         ) from error
 
 

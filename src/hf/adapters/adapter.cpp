@@ -154,7 +154,7 @@ Fingerprint StoredAdapter::fingerprint() const {
 
 Writers write_adapter(Communicator& comm, const Path& folder, const Parameters& parameters,
                       const FinetuneSpec& finetune, const BaseModel& base, StoredType type) {
-  on_leader(comm, "saving", [&] { write_adapter_config(folder, parameters, finetune, base); });
+  on_rank0(comm, "saving", [&] { write_adapter_config(folder, parameters, finetune, base); });
   std::map<std::string, LoraSize> adapted;
   for (const Parameter& factor : parameters.all()) {
     if (factor.role == Role::lora_a)

@@ -41,7 +41,7 @@ class StoredAdapter {
   FinetuneSpec finetune_;
 };
 
-/// Collective. The leading rank writes the files that the result does not list.
+/// Collective. Rank 0 writes the files that the result does not list.
 Writers write_adapter(Communicator& comm, const Path& folder, const Parameters& parameters,
                       const FinetuneSpec& finetune, const BaseModel& base, StoredType type);
 

@@ -15,7 +15,7 @@ struct BaseModel {
   std::string name;        // A hub id, or a path.
   std::string revision{};  // On the hub, as the user named it.
   // The rest is empty for an adapter that turnout did not write.
-  std::string commit{};  // What that revision was.
+  std::string commit{};  // The hash that `revision` resolved to.
   std::string fingerprint{};
   Path folder{};  // Where it is on this machine. That is never stored in an adapter.
 };

@@ -17,7 +17,7 @@ struct RopeUse {
   enum class Kind : std::uint8_t { whole, partial, none };
 
   Kind kind = Kind::whole;
-  double default_share = 1;  // Of `partial_rotary_factor`.
+  double default_share = 1;  // Used if the config has no `partial_rotary_factor`.
 };
 
 RopeKeys read_rope(ConfigReader& keys, Index head_dim, Index max_positions, RopeUse use = {});

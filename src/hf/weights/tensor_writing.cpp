@@ -211,7 +211,7 @@ Writers write_tensor_files(Communicator& comm, const Path& folder, std::string_v
     ShardWave(comm, std::span(shards).subspan(first, std::min(comm.ranks(), count - first)))
         .write(folder);
   }
-  on_leader(comm, "saving", [&] {
+  on_rank0(comm, "saving", [&] {
     if (count > 1) write_index_of(shards, index_file(folder, stem));
   });
   Writers writers;
