@@ -66,8 +66,7 @@ struct ModelSource {
   /// Writes config.json and the tokenizer.
   void write_description(const Path& folder, StoredType type) const;
   /// Collective. Fills `folder` so that transformers loads it, unless it would route differently;
-  /// or with LoRA, so that PEFT does. Rank 0 writes the files that the result does not
-  /// list.
+  /// or with LoRA, so that PEFT does. Rank 0 writes the files that the result does not list.
   Writers write(Communicator& comm, const Path& folder, const Parameters& parameters,
                 StoredType type, WeightForm form) const;
 

@@ -110,8 +110,8 @@ std::vector<Path> users_entries(const Path& checkpoint) {
   return theirs;
 }
 
-// Each rank sums the files that it wrote, which its machine may still have in memory. Only the
-// leading rank gets the result.
+// Each rank sums the files that it wrote, which its machine may still have in memory. Only rank 0
+// gets the result.
 Json checksums_of(const Path& folder, const Writers& writers, Communicator& comm) {
   Json own = Json::object();
   collectively(comm, "saving", [&] {

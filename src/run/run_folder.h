@@ -23,7 +23,7 @@ class RunFolder {
   const Path& path() const { return path_; }
   Index free_bytes() const;
   const Checkpoints& checkpoints() const { return checkpoints_; }
-  /// Only rank 0 has the log, which it also holds the lock through.
+  /// Only rank 0 has the log. Its open file also holds the run's lock.
   MetricsLog& metrics() { return *metrics_; }
   /// The latest intact checkpoint.
   const std::optional<Checkpoint>& resumed() const { return resumed_; }

@@ -312,3 +312,26 @@ def test_a_models_own_code_is_kept_with_its_imports_and_other_scripts_are_not(tm
     train({"model": start, "data": data, "out": tmp_path / "run", "seq_len": 8, "steps": 1})
     kept = {file.stem for file in (tmp_path / "run" / "model").glob("*.py")}
     assert kept == {"modeling_kimi", "media", "tools"}
+
+
+@pytest.mark.parametrize("name", ["qwen3_5", "kimi_k25"])
+def test_a_wrappers_frozen_head_keeps_its_own_type(tmp_path, data, name):
+    start, run = tmp_path / "start", tmp_path / "run"
+    make_wrapped(name, start)
+    change_tensors(
+        start, lambda saved: {k: t if "lm_head" in k else t.bfloat16() for k, t in saved.items()}
+    )
+    train({"model": start, "data": data, "out": run, "seq_len": 8, "steps": 1, "freeze": "lm_head"})
+    assert described(run / "model") == described(start)
+    before, after = (load_file(each / "model.safetensors") for each in (start, run / "model"))
+    [head] = (key for key in before if "lm_head" in key)
+    assert after[head].equal(before[head])
+
+
+def test_a_vision_tower_under_a_text_config_is_refused_before_training(tmp_path, data):
+    start = tmp_path / "start"
+    make_wrapped("qwen3_5", start)
+    text = json.loads((start / "config.json").read_text())["text_config"]
+    (start / "config.json").write_text(json.dumps(text))
+    given = {"model": start, "data": data, "out": tmp_path / "run", "seq_len": 8, "steps": 1}
+    assert "no place for the tensor model.visual" in turnout("train", given, status=2).stderr

@@ -25,7 +25,8 @@ StoredWeights::StoredWeights(const Path& folder, const HfConfig& config)
       files_(with_weights(folder), kWeightsStem),
       trunk_(config.spec.names.trunk),
       stored_trunk_(trunk_),
-      hidden_(config.spec.hidden) {
+      hidden_(config.spec.hidden),
+      has_wrapper_(config.wrapper != nullptr) {
   for (const std::string_view trunk : kTrunks) {
     if (!has(config.spec.embedding_name())) stored_trunk_ = trunk;
   }
@@ -33,9 +34,9 @@ StoredWeights::StoredWeights(const Path& folder, const HfConfig& config)
 }
 
 bool StoredWeights::is_outside_decoder(const std::string& name) const {
-  const bool is_wrapped = stored_trunk_.find("language_model") != std::string::npos;
+  const bool is_wrapped = has_wrapper_ && stored_trunk_.find("language_model") != std::string::npos;
   return ("." + name).find(".mtp.") != std::string::npos ||
-         (is_wrapped && !name.starts_with(stored_trunk_));
+         (is_wrapped && !name.starts_with(stored_trunk_) && name != stored_name(kHeadName));
 }
 
 FileStyle StoredWeights::style() const {

@@ -52,6 +52,7 @@ class StoredWeights {
   TensorFiles files_;
   std::string trunk_, stored_trunk_;
   Index hidden_;
+  bool has_wrapper_;
 };
 
 }  // namespace turnout
