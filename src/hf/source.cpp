@@ -124,6 +124,7 @@ ModelSource ModelSource::open(const std::string& name, ModelPart part) {
   require(Path(name).extension() != ".safetensors",
           "model: {} is only weights; give the folder that holds it and its config.json", name);
   ModelSource source{HfConfig::read(name)};
+  source.config.clear_carried_mtp_counts();
   source.style.trunk = source.config.family->published.trunk;
   if (part == ModelPart::config) return source;
   if (TokenizerFiles beside(Path(name).parent_path() / ".");

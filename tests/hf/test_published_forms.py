@@ -335,3 +335,16 @@ def test_a_vision_tower_under_a_text_config_is_refused_before_training(tmp_path,
     (start / "config.json").write_text(json.dumps(text))
     given = {"model": start, "data": data, "out": tmp_path / "run", "seq_len": 8, "steps": 1}
     assert "no place for the tensor model.visual" in turnout("train", given, status=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("family", "key"),
+    [("qwen3_5_text", "mtp_num_hidden_layers"), ("nemotron_h", "num_nextn_predict_layers")],
+)
+def test_a_random_start_counts_no_prediction_layers_that_it_lacks(tmp_path, data, family, key):
+    config, run = tmp_path / "start" / "config.json", tmp_path / "run"
+    make_model(family, config.parent)
+    change_json(config, **{key: 1})
+    train({"model": config, "data": data, "out": run, "seq_len": 8, "steps": 1})
+    assert json.loads((run / "model" / "config.json").read_text())[key] == 0
+    load_model(run / "model")

@@ -177,6 +177,17 @@ void HfConfig::require_unquantized(const Path& origin) const {
           origin.string(), kQuantizationKey, quantization);
 }
 
+void HfConfig::clear_carried_mtp_counts() {
+  if (takes_mtp()) return;
+  Json whole = Json::parse(source);
+  Json& text = wrapper != nullptr ? whole[kTextKey] : whole;
+  for (const char* key : {kMtpKey, "num_mtp_layers", "mtp_num_hidden_layers", "num_mtp_modules"}) {
+    if (text.contains(key)) text[key] = 0;
+  }
+  if (text.contains("use_mtp")) text["use_mtp"] = false;
+  source = whole.dump();
+}
+
 void HfConfig::override_router(const RouterSettings& given, bool needs_bias) {
   router.override_with(given, needs_bias);
   spec.moe.router = router.options;

@@ -35,6 +35,9 @@ struct HfConfig {
   Json generation_keys() const;
   void require_unquantized(const Path& origin) const;
 
+  /// For a random start, which has none of the family's own MTP layers to carry through. Servers
+  /// reject a model whose config counts layers that its files lack.
+  void clear_carried_mtp_counts();
   /// Lays a run's settings over the model's own router.
   void override_router(const RouterSettings& given, bool needs_bias);
   /// The config.json to go with weights of the named PyTorch type. If transformers would route

@@ -94,7 +94,7 @@ std::string write_upcycled(const ModelSource& dense, const Upcycling& options,
                            const Destination& destination) {
   require(dense.weights && !dense.adapter,
           "model: upcycling needs a whole trained model; give a Hugging Face folder or id");
-  require(dense.config.spec.moe.experts == 0 && dense.config.spec.moe.top_k == 0,
+  require(dense.config.spec.moe_layer_count() == 0,
           "model: {} is already an MoE; give a llama, qwen2 or qwen3", dense.config.family->name);
   const std::string_view family = dense.config.family->name;
   require(family == "llama" || family == "qwen2" || family == "qwen3",
