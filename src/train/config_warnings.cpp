@@ -78,6 +78,7 @@ void warn_of_router(const Run& run, const Log& log) {
 }  // namespace
 
 void log_config_warnings(const Run& run, const Log& log) {
+  for (const std::string& each : run.source.config.departures) log.info("config.json: {}", each);
   warn_of_data(run, log);
   warn_of_updates(run, log);
   warn_of_prediction_layers(run, log);

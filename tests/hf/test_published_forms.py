@@ -207,6 +207,9 @@ def test_minimax_rotates_what_rotary_dim_says_and_tells_transformers(tmp_path, d
     torch.testing.assert_close(
         logits_of(load_model(tmp_path / "run" / "model")), logits_of(model), atol=1e-3, rtol=0
     )
+    given = {"model": start, "data": data, "out": tmp_path / "lora", "seq_len": 8, "steps": 1}
+    told = turnout("train", given | {"lora.rank": 2})
+    assert "partial_rotary_factor=0.5" in told.stdout + told.stderr
 
 
 def test_nemotrons_step_has_no_floor_at_time_step_min(tmp_path, data):
@@ -254,6 +257,8 @@ def test_gpt_osss_published_auxiliary_weight_is_not_inherited(tmp_path, data):
     [got] = train(given | {"out": tmp_path / "default"})
     [want] = train(given | {"out": tmp_path / "small", "router.aux_weight": 0.001})
     assert got["grad_norm"] == want["grad_norm"]
+    told = turnout("train", given | {"out": tmp_path / "told"})
+    assert "router_aux_loss_coef=0.9" in told.stdout + told.stderr
 
 
 def test_a_quantised_model_is_planned_and_not_trained(tmp_path, data):
@@ -348,3 +353,22 @@ def test_a_random_start_counts_no_prediction_layers_that_it_lacks(tmp_path, data
     train({"model": config, "data": data, "out": run, "seq_len": 8, "steps": 1})
     assert json.loads((run / "model" / "config.json").read_text())[key] == 0
     load_model(run / "model")
+
+
+def test_kimi_k2s_adapter_loads_in_peft_on_deepseek_v3s_class(tmp_path, data):
+    start, run = tmp_path / "start", tmp_path / "run"
+    plain = logits_of(make_model("deepseek_v3", start))
+    change_json(start / "config.json", model_type="kimi_k2")
+    train(EXACT | {"model": start, "data": data, "out": run, "lora.rank": 2, "optimizer.eps": 1e-8})
+    turnout("export", {}, run)
+
+    def load(folder):
+        config = transformers.DeepseekV3Config.from_pretrained(folder)
+        config.model_type = "deepseek_v3"
+        return transformers.DeepseekV3ForCausalLM.from_pretrained(
+            folder, config=config, experts_implementation="eager"
+        )
+
+    adapted = logits_of(peft.PeftModel.from_pretrained(load(start), run / "adapter"))
+    assert (adapted - plain).abs().max() > 0.1
+    torch.testing.assert_close(logits_of(load(run / "merged")), adapted, atol=1e-4, rtol=0)

@@ -19,6 +19,8 @@ struct HfConfig {
   /// An excerpt of any `quantization_config`. It says how the weights are stored, not what they
   /// mean.
   std::string quantization;
+  /// Where turnout reads this config otherwise than transformers, for the start of a run's log.
+  std::vector<std::string> departures;
   /// The JSON that this was read from. Keys that do not affect training are carried along.
   std::string source;
 

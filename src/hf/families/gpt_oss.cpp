@@ -36,7 +36,11 @@ Family gpt_oss() {
     spec.moe.router_name = "router";
     // The published 0.9 makes the auxiliary loss larger than the language loss. transformers
     // applies it only if asked to, and its own default is 0.001.
-    if (config.aux_loss_coefficient > 0.1) config.aux_loss_coefficient = 0.001;
+    if (config.aux_loss_coefficient <= 0.1) return;
+    config.departures.push_back(fmt::format(
+        "router_aux_loss_coef={} would outweigh the language loss, so it counts as 0.001",
+        config.aux_loss_coefficient));
+    config.aux_loss_coefficient = 0.001;
   };
   return {.name = "gpt_oss",
           .architecture = "GptOssForCausalLM",

@@ -19,9 +19,14 @@ Family minimax_m2() {
     // partial_rotary_factor, so a saved config gets that too.
     const Index head_dim = keys.count("head_dim", 2, kWidestHead);
     const Index rotated = keys.is_none("rotary_dim") ? 0 : keys.count("rotary_dim", 2, head_dim);
-    if (rotated > 0 && keys.is_none("partial_rotary_factor"))
-      keys.set("partial_rotary_factor",
-               static_cast<double>(rotated) / static_cast<double>(head_dim));
+    if (rotated > 0 && keys.is_none("partial_rotary_factor")) {
+      const double share = static_cast<double>(rotated) / static_cast<double>(head_dim);
+      keys.set("partial_rotary_factor", share);
+      config.departures.push_back(fmt::format(
+          "rotary_dim is obeyed, which transformers ignores; there, load the base model with "
+          "partial_rotary_factor={}",
+          share));
+    }
     const GqaSpec gqa =
         read_gqa(keys, spec, {.qk_norm = GqaSpec::QkNorm::all_heads}, {RopeUse::Kind::partial});
     keys.check(rotated == 0 || rotated == gqa.rope.dim(), "rotary_dim",
