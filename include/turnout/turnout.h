@@ -92,6 +92,8 @@ struct GenerateOptions {
   std::string device = "auto";  // Or cpu, cuda or cuda:N.
   /// Notices and warnings, a line at a time.
   std::function<void(std::string_view)> on_message{};
+  /// With `chat`, switches the template's reasoning on or off, as `enable_thinking` does.
+  std::optional<bool> thinking{};
 };
 
 /// Returns the new tokens. It ends early after an end-of-text token, or at the model's last

@@ -45,6 +45,8 @@ CLI::App* add_generate(CLI::App& app, GenerateOptions& options) {
       ->required();
   verb->add_option("--prompt", options.prompt, "Text to continue; by default, what is piped in");
   verb->add_flag("--chat", options.chat, "Reply to the prompt, through the chat template");
+  verb->add_option("--thinking", options.thinking,
+                   "With --chat: true or false, as enable_thinking [the template's default]");
   verb->add_option("--prompt_ids,--prompt-ids", options.prompt_ids, "Token ids, as 1,2,3")
       ->delimiter(',');
   verb->add_option("--tokens", options.tokens, "How many to make");

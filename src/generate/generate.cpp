@@ -21,6 +21,8 @@ class Transcript {
         reads_bytes_(source.tokenizer.kind() == TokenizerFiles::Kind::bytes),
         ends_(source.config.end_tokens) {
     std::ranges::copy(source.tokenizer.end_tokens(), std::back_inserter(ends_));
+    require(options.chat || !options.thinking.has_value(),
+            "thinking is a switch of the chat template; set chat too");
     if (options.prompt_ids.empty()) {
       require(source.tokenizer.kind() != TokenizerFiles::Kind::none,
               "prompt: {} has no tokenizer; give the prompt as token ids, with prompt_ids",
@@ -62,7 +64,7 @@ class Transcript {
       for (const char byte : prompt) tokens.push_back(static_cast<unsigned char>(byte));
       return;
     }
-    tokens = tokenizer_.encode(prompt, options_.chat);
+    tokens = tokenizer_.encode(prompt, options_.chat, options_.thinking);
     std::ranges::copy(tokenizer_.end_tokens(options_.chat), std::back_inserter(ends_));
   }
 

@@ -340,3 +340,21 @@ def test_a_long_chat_is_rendered_no_more_often_than_a_short_one(name, calls, mon
     messages = random_chat(random.Random(0), 150, calls=calls)
     check(name, messages, compares_prompts=False)
     assert len(renders) < 90
+
+
+@pytest.mark.parametrize(
+    ("name", "thinks_by_default"),
+    [
+        *((name, True) for name in ("qwen3_5_think", "nemotron_3_nano", "glm4_7")),
+        *((name, False) for name in ("qwen3", "qwen3_5_nothink", "glm4moe", "gemma4_v10")),
+    ],
+)
+def test_generate_has_the_prompt_of_replies_with_and_without_reasoning(name, thinks_by_default):
+    tokenizer = ModelTokenizer(files_for(name), "qwen3_moe", DATE)
+    for thinking, reasoning in [(False, {}), (True, {"reasoning_content": "r"})]:
+        question, reply = chat_of("q", "a")
+        prepared = Prepared(tokenizer, [question, reply | reasoning])
+        prompt = tokenizer.encode_prompt("q", True, thinking)
+        assert prepared.ids[0][: len(prompt)] == prompt
+        warns = any("--thinking=false" in warning for warning in prepared.note["warnings"])
+        assert warns == (thinks_by_default and not thinking)

@@ -4,7 +4,7 @@ import json
 
 import pytest
 from chats import make_chat_model
-from support import train, turnout
+from support import change_json, refusal, train, turnout
 
 
 @pytest.fixture
@@ -50,3 +50,17 @@ def test_an_escape_in_a_path_stays_text(tmp_path, settings):
     ]
     assert all("a?[31m?b" in done.stdout + done.stderr for done in said)
     assert not {"\x1b", "\x9b"} & set("".join(done.stdout + done.stderr for done in said))
+
+
+def test_thinking_reaches_the_template_and_needs_a_chat(model):
+    switch = "{% if enable_thinking is not defined or enable_thinking %}Let me think{% endif %}"
+    template = "{% for m in messages %}{{ m.content + eos_token }}{% endfor %}"
+    template += "{% if add_generation_prompt %}" + switch + "{% endif %}"
+    change_json(model / "tokenizer_config.json", chat_template=template)
+    given = {"prompt": "q", "tokens": 8, "temperature": 0}
+    default, on, off = (
+        turnout("generate", given | more, model, "--chat").stdout
+        for more in ({}, {"thinking": "true"}, {"thinking": "false"})
+    )
+    assert default == on != off
+    assert "set chat too" in refusal("generate", given | {"thinking": "false"}, model)

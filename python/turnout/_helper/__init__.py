@@ -65,8 +65,8 @@ class _Requests:
 
         return portable(self._files, self._model_type, model_type)
 
-    def encode(self, text: str, as_chat: bool) -> list[int]:
-        return self.tokenizer.encode_prompt(text, as_chat)
+    def encode(self, text: str, as_chat: bool, thinking: bool | None = None) -> list[int]:
+        return self.tokenizer.encode_prompt(text, as_chat, thinking)
 
     def decode(self, ids: list[int]) -> str:
         return self.tokenizer.decode(ids)

@@ -14,6 +14,7 @@ from turnout._helper.template import RefusedByTemplate, Template
 
 # The names under which templates take the request to reason.
 THINKING = {"enable_thinking": True, "thinking": True}
+NO_THINKING: dict[str, Any] = dict.fromkeys(THINKING, False)
 
 _SYSTEM, _ASKED, _REPLY, _AGAIN, _NAME, _VALUE, _THOUGHT = (tag(Kind.CONTENT, i) for i in range(7))
 _ABOUT_REASONING = re.compile("think|thought|reason", re.IGNORECASE)
@@ -120,6 +121,12 @@ class Dialect:
         )
         if plain == none != high != "":
             self.thinking["reasoning_effort"] = "high"
+        opens, opens_if_off = (
+            prompt.rstrip().endswith("<think>")
+            for prompt in (plain, self._try(self._start, True, **NO_THINKING))
+        )
+        # A reply without reasoning then follows another prompt than the default one.
+        self.thinks_by_default = opens and not opens_if_off
 
         def is_written(*messages: dict[str, Any]) -> bool:
             return _THOUGHT in self._after_start(*messages, **self.thinking)

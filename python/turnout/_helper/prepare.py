@@ -21,6 +21,10 @@ _SECONDS_BETWEEN_MESSAGES = 10
 _MOST_NAMED = 5
 _LEADS_ON = tuple("=>([{")  # A prompt that ends in one of these is meant to be continued directly.
 # Kimi K2.5's template takes them from its tokenizer's code, which is never run.
+_NO_REASONING = (
+    "{} records have no reasoning, so they train the non-thinking mode, which is not the "
+    "template's default; generate with --thinking=false, and serve with enable_thinking=False"
+)
 _TOOLS_AS_JSON = (
     "the tools of {} records are written as JSON, where the model's own tokenizer writes TypeScript"
 )
@@ -97,6 +101,10 @@ class _Preparation:
             self.end_of_call = self.end_of_call or dialect.end_of_call
         if chat.tools and dialect.template.reads("tools_ts_str"):
             self._count(place, _TOOLS_AS_JSON)
+        if dialect.thinks_by_default and not any(
+            m.reasoning or "</think>" in m.content for m in chat.messages
+        ):
+            self._count(place, _NO_REASONING)
         if dialect not in self._layouts:
             self._layouts[dialect] = Layouts(dialect)
         samples = self._layouts[dialect].samples_of(chat)

@@ -60,8 +60,11 @@ void Tokenizer::prepare(const Path& source, const Path& target,
       source.string() + ": tokenising it", log);
 }
 
-std::vector<Index> Tokenizer::encode(const std::string& text, bool as_chat) {
-  return ask({{"do", "encode"}, {"text", text}, {"as_chat", as_chat}}, "prompt: tokenising it");
+std::vector<Index> Tokenizer::encode(const std::string& text, bool as_chat,
+                                     std::optional<bool> thinking) {
+  Json request{{"do", "encode"}, {"text", text}, {"as_chat", as_chat}};
+  if (thinking) request["thinking"] = *thinking;
+  return ask(request, "prompt: tokenising it");
 }
 
 std::string Tokenizer::decode(std::span<const Index> ids) {
