@@ -351,10 +351,13 @@ def test_a_long_chat_is_rendered_no_more_often_than_a_short_one(name, calls, mon
 )
 def test_generate_has_the_prompt_of_replies_with_and_without_reasoning(name, thinks_by_default):
     tokenizer = ModelTokenizer(files_for(name), "qwen3_moe", DATE)
-    for thinking, reasoning in [(False, {}), (True, {"reasoning_content": "r"})]:
-        question, reply = chat_of("q", "a")
-        prepared = Prepared(tokenizer, [question, reply | reasoning])
+    question, reply = chat_of("q", "a")
+    for message, thinking in [
+        (reply, False if thinks_by_default else None),
+        (reply | {"reasoning_content": "r"}, True),
+    ]:
+        prepared = Prepared(tokenizer, [question, message])
         prompt = tokenizer.encode_prompt("q", True, thinking)
         assert prepared.ids[0][: len(prompt)] == prompt
         warns = any("--thinking=false" in warning for warning in prepared.note["warnings"])
-        assert warns == (thinks_by_default and not thinking)
+        assert warns == (thinking is False)

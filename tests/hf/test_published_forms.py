@@ -319,18 +319,21 @@ def test_a_models_own_code_is_kept_with_its_imports_and_other_scripts_are_not(tm
     assert kept == {"modeling_kimi", "media", "tools"}
 
 
-@pytest.mark.parametrize("name", ["qwen3_5", "kimi_k25"])
-def test_a_wrappers_frozen_head_keeps_its_own_type(tmp_path, data, name):
+@pytest.mark.parametrize(
+    ("name", "head"), [("qwen3_5", "lm_head.weight"), ("kimi_k25", "language_model.lm_head.weight")]
+)
+def test_a_wrappers_frozen_head_keeps_its_own_type(tmp_path, data, name, head):
     start, run = tmp_path / "start", tmp_path / "run"
     make_wrapped(name, start)
+    change_json(start / "config.json", tie_word_embeddings=False)
+    values = torch.randn(COMMON["vocab_size"], COMMON["hidden_size"])
     change_tensors(
-        start, lambda saved: {k: t if "lm_head" in k else t.bfloat16() for k, t in saved.items()}
+        start, lambda saved: {k: t.bfloat16() for k, t in saved.items()} | {head: values}
     )
     train({"model": start, "data": data, "out": run, "seq_len": 8, "steps": 1, "freeze": "lm_head"})
-    assert described(run / "model") == described(start)
-    before, after = (load_file(each / "model.safetensors") for each in (start, run / "model"))
-    [head] = (key for key in before if "lm_head" in key)
-    assert after[head].equal(before[head])
+    saved = load_file(run / "model" / "model.safetensors")
+    assert saved[head].dtype == torch.float32 and saved[head].equal(values)
+    assert {saved[key].dtype for key in saved if "embed_tokens" in key} == {torch.bfloat16}
 
 
 def test_a_vision_tower_under_a_text_config_is_refused_before_training(tmp_path, data):
