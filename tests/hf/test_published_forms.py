@@ -332,7 +332,8 @@ def test_a_wrappers_frozen_head_keeps_its_own_type(tmp_path, data, name, head):
     )
     train({"model": start, "data": data, "out": run, "seq_len": 8, "steps": 1, "freeze": "lm_head"})
     saved = load_file(run / "model" / "model.safetensors")
-    assert saved[head].dtype == torch.float32 and saved[head].equal(values)
+    assert saved[head].dtype == torch.float32
+    assert saved[head].equal(values)
     assert {saved[key].dtype for key in saved if "embed_tokens" in key} == {torch.bfloat16}
 
 
