@@ -20,11 +20,11 @@ _BATCH_CHARACTERS = 1 << 18
 _SECONDS_BETWEEN_MESSAGES = 10
 _MOST_NAMED = 5
 _LEADS_ON = tuple("=>([{")  # A prompt that ends in one of these is meant to be continued directly.
-# Kimi K2.5's template takes them from its tokenizer's code, which is never run.
 _NO_REASONING = (
     "{} records have no reasoning, so they train the non-thinking mode, which is not the "
     "template's default; generate with --thinking=false, and serve with enable_thinking=False"
 )
+# Kimi K2.5's template takes them from its tokenizer's code, which is never run.
 _TOOLS_AS_JSON = (
     "the tools of {} records are written as JSON, where the model's own tokenizer writes TypeScript"
 )

@@ -32,8 +32,7 @@ class Tokenizer {
                const Log& log);
   /// With `as_chat`, it is a user's message, and the ids lead up to the reply. Without
   /// `thinking`, the template decides whether that starts with reasoning.
-  std::vector<Index> encode(const std::string& text, bool as_chat,
-                            std::optional<bool> thinking = {});
+  std::vector<Index> encode(const std::string& text, bool as_chat, std::optional<bool> thinking);
   std::string decode(std::span<const Index> ids);
   /// The tokenizer's own end of text, and in a chat the template's end of turn.
   std::vector<Index> end_tokens(bool as_chat);
