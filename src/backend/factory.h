@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "ops/context.h"
+#include "ops/quant_format.h"
 
 // Opens the CPU back end, for the code above this folder. gpus.h opens the CUDA back end.
 
@@ -24,6 +25,11 @@ void share_threads_with(const char* library);
 std::vector<std::string_view> runnable_instruction_sets();
 /// The instruction set that `cpu_context` takes.
 std::string_view chosen_instruction_set();
+
+/// Quantises f32 `values` [rows, columns] to one of the formats of `quantize`, on a CPU context's
+/// threads. `codes` and `scales` are as one expert's in QuantizedRows.
+void quantize_rows(const Context& context, const QuantFormat& format, const Tensor& values,
+                   const Tensor& codes, const Tensor& scales);
 
 /// Measures the peak GFLOP/s of a CPU context's threads, with its instruction set's multiply-add
 /// for `dtype` on registers alone. It shares no code with the kernels. Returns 0 for an instruction

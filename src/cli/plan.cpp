@@ -56,12 +56,8 @@ PlanReport report_plan(const Settings& settings, const PlanRequest& request) {
   const auto [resources, plan, device] = place_without_gpu(config, resolved.model.spec, host, log);
   const Forecast expected = forecast(*plan, request.speeds);
   log_layout_warnings(*plan, hardware, resources, log);
-  if (!source.config.quantization.empty()) {
-    log.warning(
-        "quantization_config is {}, but quantised weights cannot be trained, so this plans a bf16 "
-        "copy of the model",
-        source.config.quantization);
-  }
+  if (const std::string& objection = source.config.quantization.objection(); !objection.empty())
+    log.warning("{}, which is not implemented, so this plans a bf16 copy of the model", objection);
   const bool fixes_sizes = given.batch && (given.max_len || given.seq_len);
   if (!fixes_sizes && may_be_chats(given.data.training)) {
     log.warning(

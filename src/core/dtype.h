@@ -8,8 +8,9 @@
 
 namespace turnout {
 
-/// Kernels compute on the first two. i64 holds ids and counts, and f64 a total.
-enum class DType : std::uint8_t { f32, bf16, i64, f64 };
+/// Kernels compute on the first two. i64 holds ids and counts, f64 a total, and the last two the
+/// codes of quantised values.
+enum class DType : std::uint8_t { f32, bf16, i64, f64, u8, u16 };
 
 struct DTypeTraits {
   std::string_view name;
@@ -27,6 +28,10 @@ constexpr DTypeTraits traits_of(DType dtype) {
       return {"i64", 8};
     case DType::f64:
       return {"f64", 8};
+    case DType::u8:
+      return {"u8", 1};
+    case DType::u16:
+      return {"u16", 2};
   }
   return {};
 }

@@ -65,15 +65,19 @@ FileMapping::~FileMapping() {
   if (data_ != MAP_FAILED) munmap(data_, bytes_);
 }
 
-bool FileMapping::copy(Index offset, Index bytes, void* target) const {
+const std::byte* FileMapping::populate(Index offset, Index bytes) const {
   // MADV_POPULATE_READ, from Linux 5.14, which older headers lack.
   constexpr int kPopulateRead = 22;
+  const Index into_page = offset % sysconf(_SC_PAGESIZE);
+  const bool is_read = data_ != MAP_FAILED &&
+                       madvise(data_ + offset - into_page, bytes + into_page, kPopulateRead) == 0;
+  return is_read ? data_ + offset : nullptr;
+}
+
+bool FileMapping::copy(Index offset, Index bytes, void* target) const {
   // The system maps a whole aligned run of pages when one is touched.
   constexpr Index kRun = Index{2} << 20;
-  const Index into_page = offset % sysconf(_SC_PAGESIZE);
-  if (data_ == MAP_FAILED ||
-      madvise(data_ + offset - into_page, bytes + into_page, kPopulateRead) != 0)
-    return false;
+  if (populate(offset, bytes) == nullptr) return false;
   std::memcpy(target, data_ + offset, bytes);
   const Index first = std::max<Index>(offset / kRun - 1, 0) * kRun;
   madvise(data_ + first, std::min(offset + bytes + kRun, bytes_) - first, MADV_DONTNEED);

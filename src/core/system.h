@@ -40,6 +40,8 @@ class FileMapping {
   /// Copies a range of the file, and drops its pages from memory again. Returns false if the file
   /// is not mapped or the pages cannot be read, where touching them would kill the process.
   bool copy(Index offset, Index bytes, void* target) const;
+  /// Reads a range into memory and returns where it is, or null in those same cases.
+  const std::byte* populate(Index offset, Index bytes) const;
 
  private:
   std::byte* data_;

@@ -38,7 +38,7 @@ Path fetch_from_hub(const std::string& id, ModelPart part) {
   }
   // A model that will be refused is refused before its shards are fetched.
   if (const Path file = folder / "config.json"; std::filesystem::exists(file))
-    HfConfig::read(file).require_unquantized(file);
+    HfConfig::read(file).quantization.require_implemented(file);
   return PythonHelper::path_from(
       helper.ask({{"do", "fetch_files"}, {"id", id}, {"names", shards_in_index(index)}}));
 }

@@ -3,7 +3,9 @@
 #include <algorithm>
 
 #include "core/error.h"
+#include "hf/weights/quantized_loading.h"
 #include "io/checksum.h"
+#include "model/model.h"
 #include "nn/initialization.h"
 
 namespace turnout {
@@ -14,7 +16,7 @@ ModelSource open_whole(const Path& folder, ModelPart part) {
   source.is_trained = true;
   if (part != ModelPart::config) source.tokenizer = TokenizerFiles(folder);
   if (part != ModelPart::weights) return source;
-  source.config.require_unquantized(folder / "config.json");
+  source.config.quantization.require_implemented(folder / "config.json");
   const StoredWeights& weights = source.weights.emplace(folder, source.config);
   source.style = std::filesystem::exists(folder / kStyleFile)
                      ? FileStyle::from_json(read_json_object(folder / kStyleFile))
@@ -212,19 +214,51 @@ std::vector<std::string> ModelSource::check(const Parameters& parameters) const 
   return unused;
 }
 
-void ModelSource::fill_masters(Context& context, const Parameters& parameters,
+void ModelSource::fill_masters(Context& context, Context& host, Parameters& parameters,
                                std::uint64_t seed) const {
   check(parameters);
   for (const Parameter& parameter : parameters.all()) {
     if (parameter.initializer == Initializer::adapted_rows) {
       copy_token_rows(parameter, parameters.rank());
     } else if (!stores(parameter)) {
-      initialize(context, parameter, parameters.rank(), seed,
-                 static_cast<float>(config.spec.initializer_range));
+      initialize(parameter.master.device() == Device::cpu ? host : context, parameter,
+                 parameters.rank(), seed, static_cast<float>(config.spec.initializer_range));
     }
   }
-  if (weights) weights->load(parameters, [&](const Parameter& each) { return stores(each); });
+  if (!weights) return;
+  weights->load(parameters, [&](const Parameter& each) { return stores(each) && !each.quantized; });
+  load_quantized(*weights, parameters, host);
   if (adapter) adapter->load(parameters);
+}
+
+std::map<std::string, QuantLayout> ModelSource::published_layouts() const {
+  std::map<std::string, QuantLayout> layouts;
+  const auto& format = config.quantization.format();
+  if (!format) return layouts;
+  ModelSpec plain = config.spec;
+  plain.quantization = {};
+  Parameters parameters;
+  const Model declares(parameters, plain);
+  std::vector<std::string> names, modules;
+  for (const Parameter& each : parameters.all()) {
+    const bool is_stack = is_expert_matrix(each.role);
+    if (!is_stack && each.role != Role::projection) continue;
+    if (weights) {
+      if (const auto layout = weights->quant_layout(each)) layouts.emplace(each.name, *layout);
+    } else if (is_stack || format->code != CodeType::e2m1) {
+      const std::vector<StoredTensor> tensors = as_published(each, *config.family);
+      const Index parts = is_stack ? ceil_div(std::ssize(tensors), each.shape[0]) : 1;
+      layouts.emplace(each.name, QuantLayout{*format, parts, false, true});
+      names.push_back(each.name);
+      modules.push_back(tensors[0].name.substr(0, tensors[0].name.rfind(".weight")));
+    }
+  }
+  if (weights) return layouts;
+  const std::vector<bool> is_quantized = config.quantization.quantizes(modules);
+  for (std::size_t i = 0; i < names.size(); ++i) {
+    if (!is_quantized[i]) layouts.erase(names[i]);
+  }
+  return layouts;
 }
 
 void ModelSource::copy_token_rows(const Parameter& rows, Index rank) const {
@@ -240,6 +274,13 @@ void ModelSource::copy_token_rows(const Parameter& rows, Index rank) const {
 
 void ModelSource::identify_base() {
   if (base.fingerprint.empty()) base.fingerprint = fingerprint_of_weights(*this).text();
+}
+
+void ModelSource::reopen_base() {
+  weights = StoredWeights(base.folder, config);
+  require(matches_fingerprint(base.fingerprint, fingerprint_of_weights(*this).text()),
+          "{}: it changed while it was in use; restore it, and run the command again",
+          base.folder.string());
 }
 
 std::string ModelSource::fingerprint() const {

@@ -45,8 +45,13 @@ struct ModelSource {
   /// Refuses weights or an adapter that do not fit the config, or each other. Whatever uses their
   /// values calls this first. Returns the names of the tensors that `parameters` do not use.
   std::vector<std::string> check(const Parameters& parameters) const;
-  /// Fills this rank's masters from the files, and what they lack as at a random start.
-  void fill_masters(Context& context, const Parameters& parameters, std::uint64_t seed) const;
+  /// Fills this rank's masters from the files, and what they lack as at a random start. `context`
+  /// is the run's, and `host` is on the CPU.
+  void fill_masters(Context& context, Context& host, Parameters& parameters,
+                    std::uint64_t seed) const;
+  /// By parameter, how the matrices that are published in a low-bit format lie in it. It goes by
+  /// the files if they are open, and else by the config.
+  std::map<std::string, QuantLayout> published_layouts() const;
   /// Whether `weights` have the parameter's values.
   bool stores(const Parameter& parameter) const;
 
@@ -56,11 +61,13 @@ struct ModelSource {
   std::string fingerprint() const;
   bool has_lora() const { return config.spec.finetune.lora_rank > 0; }
 
-  /// Call it after loading. It closes the files, unless a result needs what only they hold: unused
-  /// tensors, and frozen weights that were rounded in memory.
+  /// Call it after loading. It closes the files, unless a result needs what only they hold (unused
+  /// tensors, and frozen weights that were rounded in memory), or they are mapped.
   void close_unneeded_files(const Parameters& parameters);
   /// Reads those tensors from a checkpoint that was just written, so that the earlier files may go.
   void copy_from(const Path& checkpoint);
+  /// Refuses an adapter's base that is no longer what it was.
+  void reopen_base();
   /// The type of a result's tensors, unless the user chooses one.
   StoredType result_type(bool is_adapter) const;
   /// Writes config.json and the tokenizer.

@@ -8,13 +8,15 @@ namespace turnout {
 void ModelSource::close_unneeded_files(const Parameters& parameters) {
   if (weights && !has_lora()) unused_tensors = check_entries(parameters);
   const bool is_bf16 = style.type == StoredType::bf16 && style.other_types.empty();
-  const bool rounds = !is_bf16 && std::ranges::any_of(parameters.all(), &Parameter::is_rounded);
-  if (has_lora() || (unused_tensors.empty() && !rounds)) weights.reset();
+  const bool rounds = std::ranges::any_of(parameters.all(), [&](const Parameter& each) {
+    return each.quantized || (!is_bf16 && each.is_rounded());
+  });
+  if (has_lora() ? !parameters.has_mappings() : unused_tensors.empty() && !rounds) weights.reset();
   adapter.reset();
 }
 
 void ModelSource::copy_from(const Path& checkpoint) {
-  if (weights) weights = StoredWeights(checkpoint, config);
+  if (weights && !has_lora()) weights = StoredWeights(checkpoint, config);
 }
 
 // An adapter's small values would underflow in f16.

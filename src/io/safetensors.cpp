@@ -101,7 +101,9 @@ void SafetensorsReader::check(const std::string& name, const Shape& shape) const
           path, name, fmt::join(entry.shape, ", "), shape.to_string());
   const bool is_f32 = entry.dtype == "F32";
   require(is_f32 || entry.dtype == "F16" || entry.dtype == "BF16",
-          "{}: {} is stored as {:.40}; use weights in F32, BF16 or F16", path, name, entry.dtype);
+          "{}: {} is stored as {:.40}; use weights in F32, BF16 or F16, or a config.json whose "
+          "quantization_config describes them",
+          path, name, entry.dtype);
   require(entry.bytes == shape.elements() * (is_f32 ? 4 : 2),
           "{}: the size of {} does not match its shape; save the file again", path, name);
 }

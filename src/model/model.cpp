@@ -79,6 +79,7 @@ Model::Model(Parameters& parameters, const ModelSpec& spec)
     if (spec.tied_embeddings) head.train_rows(rows->tied_use(parameters, head_weight));
   }
   parameters.freeze(spec.finetune);
+  parameters.quantize(spec.quantization, layers_);
   index_nodes(spec);
 }
 

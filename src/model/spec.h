@@ -44,9 +44,10 @@ struct ModelSpec {
   bool has_zero_centered_norms = false;
   double norm_epsilon = 0, initializer_range = 0;
 
-  // A run's settings decide these two.
+  // A run's settings decide these three.
   Index mtp_depth = 0;  // Layers of multi-token prediction.
   FinetuneSpec finetune{};
+  QuantizationSpec quantization{};
 
   Index layer_count() const { return std::ssize(layers); }
   /// The layers, and then one for each depth of multi-token prediction.

@@ -58,7 +58,7 @@ void Linear::backward_weights(const Pass& pass, const State& state) const {
     const auto gemm = [&](const Tensor& d_out, const Tensor& input, const Tensor& out) {
       if (out) matmul(pass.context, d_out.transposed(), input, out[0], write);
     };
-    gemm(state.d_out, state.input, gradient.weight);
+    gemm(state.d_out, state.input, gradient.weight.dense());
     gemm(state.d_low_rank, state.input, gradient.lora_a);
     gemm(state.d_out, state.low_rank, gradient.lora_b);
   });

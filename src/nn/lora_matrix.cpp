@@ -85,7 +85,7 @@ Tensor LoraMatrix::padded_b(const Pass& pass, DType dtype) const {
 }
 
 Projection LoraMatrix::value(const Pass& pass) const {
-  const Tensor weight = as_stack(pass.parameters.value(weight_));
+  const WeightView weight = pass.parameters.matrices(weight_, pass.precision);
   if (!adapter_) return {weight};
   // Rounding the factors for each use costs less than keeping a second copy.
   const auto rounded = [&](const Tensor& factor) {

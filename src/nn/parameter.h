@@ -2,6 +2,7 @@
 
 #include <string>
 #include <vector>
+#include "nn/quantization.h"
 #include "ops/backend.h"
 #include "parallel/placement.h"
 #include "schedule/node.h"
@@ -27,6 +28,8 @@ enum class Role : std::uint8_t {
   convolution,
   lora_a,
   lora_b,
+  codes,  // These two hold a quantised matrix.
+  block_scales,
   token_rows,  // The rows of a frozen embedding or LM head that an adapter trains.
 };
 
@@ -59,6 +62,7 @@ struct ParameterSpec {
   bool takes_adapter = true;
   /// transformers has each expert's matrix as [inputs, outputs].
   bool is_stored_transposed = false;
+  std::optional<DType> code_type{};  // The type of a quantised matrix's codes or scales.
 
   /// [outputs, inputs], as PyTorch's nn.Linear.
   static ParameterSpec matrix(std::string name, Index outputs, Index inputs,
@@ -79,13 +83,24 @@ struct ParameterSpec {
   Index size_of(LogicalAxis axis) const { return shape[index_of(axis)]; }
   /// The name without its last part.
   std::string module_name() const { return name.substr(0, name.rfind('.')); }
-  DType dtype(DType precision) const { return is_f32 ? DType::f32 : precision; }
+  DType dtype(DType precision) const { return code_type.value_or(is_f32 ? DType::f32 : precision); }
 };
 
 /// Another name under which a file may repeat a tensor.
 struct Alias {
   std::string name;
   bool is_exported;
+};
+
+/// A module's handle on one or more parameters. Modules hold only this, and borrow the tensors
+/// afresh for each action, because FSDP moves them.
+enum class WeightId : std::uint32_t {};
+
+/// One part of a quantised parameter. Its codes and its scales are frozen weights of their own. So
+/// FSDP shards each as it would any other, and has gathered whole blocks before they are used.
+struct QuantizedPart {
+  WeightId codes, scales;
+  Tensor addresses{};  // As in QuantizedRows. Present if the codes can be mapped from a file.
 };
 
 /// A declared parameter, with its place on the mesh and this rank's part of it.
@@ -98,6 +113,10 @@ struct Parameter : ParameterSpec {
   /// Set in LoRA's factors and in token rows: the matrix that they adapt.
   const Parameter* adapts = nullptr;
   bool is_frozen = false;
+  /// If set, it has no tensors of its own, and `quantized_parts` hold its values.
+  std::optional<QuantLayout> quantized{};
+  std::vector<QuantizedPart> quantized_parts{};
+  const Parameter* encodes = nullptr;  // Set in codes and scales: the parameter that they hold.
 
   Sharding sharding{};
   Placement placement{};
@@ -114,8 +133,10 @@ struct Parameter : ParameterSpec {
   bool is_trained() const {
     return !is_frozen && role != Role::balancing_bias && role != Role::constant;
   }
-  /// Whether memory holds it only in bf16, so that its file may be more exact.
-  bool is_rounded() const { return is_frozen && value.dtype() == DType::bf16; }
+  /// Whether memory holds it only in bf16 or fewer bits, so that its file may be more exact.
+  bool is_rounded() const { return quantized || (is_frozen && value.dtype() == DType::bf16); }
+  /// Whether it belongs to the routed experts: their matrices, biases or adapters.
+  bool is_per_expert() const { return has_axis(LogicalAxis::expert); }
   Tensor owned_part(const Tensor& stored) const {
     return stored.flattened().slice(0, owned.first, owned.count);
   }

@@ -107,13 +107,13 @@ void Parameters::place(const Layout& layout, Index rank) {
       const Index stage = layout.pipeline.stage_of(part->node);
       const bool is_expert_parallel =
           part->has_axis(LogicalAxis::expert) && experts_per_rank(part->node.layer) > 0;
-      part->placement = {layout.mesh, part->shape, source->sharding.spec, stage,
-                         is_expert_parallel};
+      const Sharding& sharding = (part->encodes != nullptr ? part->encodes : source)->sharding;
+      part->placement = {layout.mesh, part->shape, sharding.spec, stage, is_expert_parallel};
       part->owned = part->placement.owned(rank);
       const auto [first, is_first] = first_on_stage.emplace(std::pair(source, stage), part);
       if (!is_first) part->value_source = first->second;
       rows += part->placement.used(rank).range(0).count;
-      each.is_gathered |= part->placement.shard_count() > 1;
+      each.is_gathered |= !part->quantized && part->placement.shard_count() > 1;
     }
     each.shape = each.parts.front()->shape.with(0, rows);
   }
@@ -122,8 +122,9 @@ void Parameters::place(const Layout& layout, Index rank) {
 void Parameters::allocate(Backend& backend, Arena& arena, DType precision, bool for_training) {
   for (Weight& each : weights_) {
     for (Parameter* part : each.parts) part->backend = &backend;
-    allocate(arena, each, precision, for_training);
+    if (!each.is_quantized()) allocate(arena, each, precision, for_training);
   }
+  for (Parameter& parameter : parameters_) allocate_addresses(arena, parameter);
 }
 
 void Parameters::allocate(Arena& arena, Weight& weight, DType precision, bool for_training) const {
@@ -172,7 +173,8 @@ Index Parameters::stored_count() const {
   Index total = 0;
   for (const Weight& each : weights_) {
     for (const Parameter* part : each.parts) {
-      if (part->value_source == nullptr) total += part->placement.stored(rank_).elements();
+      if (part->value_source == nullptr && part->encodes == nullptr)
+        total += part->placement.stored(rank_).elements();
     }
   }
   return total;

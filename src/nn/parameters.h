@@ -5,14 +5,11 @@
 
 #include "nn/finetune.h"
 #include "ops/context.h"
+#include "ops/weight_view.h"
 #include "schedule/layout.h"
 #include "schedule/model_graph.h"
 
 namespace turnout {
-
-/// A module's handle on one or more parameters. Modules hold only this, and borrow the tensors
-/// afresh for each action, because FSDP moves them.
-enum class WeightId : std::uint32_t {};
 
 /// Where a weight's gradient goes. The first write overwrites, so nothing is cleared.
 struct GradientTarget {
@@ -33,6 +30,7 @@ struct Weight {
   Phase gradient_phase() const;
   /// Whether any part is trained. The gradient is then computed for all of them.
   bool is_trained() const;
+  bool is_quantized() const { return parts.front()->quantized.has_value(); }
 };
 
 /// Modules declare their parameters here. Then they are placed on the mesh, and given memory.
@@ -49,8 +47,10 @@ class Parameters {
   void use_again(NodeId node, WeightId id);
   void add_alias(WeightId id, const Alias& alias);
 
-  /// Call these three in order, after the last declaration. The arena is in the back end's memory.
+  /// Call these in order, after the last declaration. The arena is in the back end's memory.
   void freeze(const FinetuneSpec& finetune);
+  /// Experts from `mtp_layer` on are not quantised while loading, since no file may have them.
+  void quantize(const QuantizationSpec& quantization, Index mtp_layer);
   void place(const Layout& layout, Index rank);
   void allocate(Backend& backend, Arena& arena, DType precision, bool for_training);
 
@@ -58,6 +58,7 @@ class Parameters {
   /// All the model's parameters, also those of other pipeline stages, and each tied one once.
   const std::deque<Parameter>& all() const { return parameters_; }
   const std::deque<Parameter>& tied_uses() const { return tied_uses_; }
+  const std::deque<Parameter>& codes_and_scales() const { return codes_and_scales_; }
   /// These count elements: of the whole model without adapters, of what is trained, and of what
   /// this rank stores.
   Index count() const;
@@ -74,19 +75,28 @@ class Parameters {
   const std::vector<WeightId>& at(NodeId node) const;
 
   const Tensor& value(WeightId id) const { return weight(id).value; }
+  /// A matrix or a stack, quantised or not, as [experts or 1, out, in].
+  WeightView matrices(WeightId id, DType precision) const;
   GradientTarget gradient(WeightId id);
+
+  /// Keeps alive the mapping that some parameter's codes are in.
+  void keep(std::shared_ptr<const void> mapping) { mappings_.push_back(std::move(mapping)); }
+  bool has_mappings() const { return !mappings_.empty(); }
 
  private:
   WeightId add(NodeId node, std::vector<Parameter*> parts);
+  void declare_codes_and_scales(Parameter& matrix, const QuantLayout& layout);
+  void allocate_addresses(Arena& arena, Parameter& matrix) const;
   void choose_shardings(const Layout& layout);
   void find_expert_parallel_layers(const Mesh& mesh);
   void allocate(Arena& arena, Weight& weight, DType precision, bool for_training) const;
 
   Index rank_ = 0;
-  std::deque<Parameter> parameters_, tied_uses_;
+  std::deque<Parameter> parameters_, tied_uses_, codes_and_scales_;
   std::vector<Weight> weights_;
   std::map<NodeId, std::vector<WeightId>> by_node_;
   std::map<Index, Index> experts_per_rank_;  // By layer.
+  std::vector<std::shared_ptr<const void>> mappings_;
 };
 
 }  // namespace turnout

@@ -6,15 +6,15 @@
 namespace turnout {
 namespace {
 
-void check_shape(std::string_view name, const Tensor& tensor, const Shape& shape) {
-  if (tensor.shape() != shape) {
-    refuse("{} has shape {}, but the other arguments call for {}", name, tensor.shape().to_string(),
+void check_shape(std::string_view name, const Shape& given, const Shape& shape) {
+  if (given != shape) {
+    refuse("{} has shape {}, but the other arguments call for {}", name, given.to_string(),
            shape.to_string());
   }
 }
 
 void check_floats(std::string_view name, const Tensor& tensor, const Shape& shape) {
-  check_shape(name, tensor, shape);
+  check_shape(name, tensor.shape(), shape);
   require(tensor.dtype() == DType::f32 || tensor.dtype() == DType::bf16,
           "{} is {}; it must be f32 or bf16", name, name_of(tensor.dtype()));
 }
@@ -37,7 +37,7 @@ void check_operand(std::string_view name, const Tensor& tensor, const Shape& sha
 }
 
 void check_dense(std::string_view name, const Tensor& tensor, DType dtype, const Shape& shape) {
-  check_shape(name, tensor, shape);
+  check_shape(name, tensor.shape(), shape);
   require(tensor.dtype() == dtype, "{} is {}; it must be {}", name, name_of(tensor.dtype()),
           name_of(dtype));
   require(tensor.is_contiguous(), "{} must be contiguous", name);
@@ -55,7 +55,9 @@ void check_rank(std::string_view name, const Tensor& tensor, int rank) {
 
 void check_projection(std::string_view name, const Projection& projection, const Shape& shape,
                       const Tensor& low_rank, Index rows) {
-  check_operand(name, projection.weight, shape);
+  const WeightView& weight = projection.weight;
+  weight.is_quantized() ? check_shape(name, weight.shape(), shape)
+                        : check_operand(name, weight.dense(), shape);
   if (!projection.lora_a && !projection.lora_b && !low_rank) return;
   const Index rank = projection.lora_a.size(1);
   check_operand(fmt::format("{}_lora.a", name), projection.lora_a, {shape[0], rank, shape[2]});

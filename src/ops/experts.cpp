@@ -92,7 +92,7 @@ void projection_gradients(Context& context, const ExpertBatch& batch, const Proj
         ? matmul(context, left.matrix.transposed(), right.matrix, out[0], write)
         : grouped_weight_gradient(context, left, right, batch.plan.offsets, out, write);
   };
-  gradient(d_out.rows, input.rows, gradients.weight);
+  gradient(d_out.rows, input.rows, gradients.weight.dense());
   gradient({d_out.low_rank}, input.rows, gradients.lora_a);
   gradient(d_out.rows, {input.low_rank}, gradients.lora_b);
 }

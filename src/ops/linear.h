@@ -1,15 +1,16 @@
 #pragma once
 
 #include "ops/context.h"
+#include "ops/weight_view.h"
 
 namespace turnout {
 
 /// A matrix for each expert, and optionally a low-rank adapter. It acts as
 /// weight + lora_scale · lora_b · lora_a, but that sum is never formed.
 struct Projection {
-  Tensor weight;    // [experts, out, in]
-  Tensor lora_a{};  // [experts, rank, in]
-  Tensor lora_b{};  // [experts, out, rank]
+  WeightView weight;  // [experts, out, in]
+  Tensor lora_a{};    // [experts, rank, in]
+  Tensor lora_b{};    // [experts, out, rank]
   float lora_scale = 1;
 };
 

@@ -69,6 +69,7 @@ class StageWork {
     for (const WeightId id : plan_.parameters().at(action.node)) {
       const Weight& weight = plan_.parameters().weight(id);
       for (const Parameter* part : weight.parts) {
+        if (part->quantized) continue;
         const Placement& placement = part->placement;
         const Index stored = placement.stored(rank_).elements();
         if (action.phase == Phase::all_gather) {

@@ -10,8 +10,8 @@ namespace turnout {
 namespace {
 
 bool takes_the_same(const Parameter& a, const Parameter& b) {
-  return a.is_f32 == b.is_f32 && a.is_trained() == b.is_trained() &&
-         (a.tied_to == nullptr) == (b.tied_to == nullptr) &&
+  return a.is_f32 == b.is_f32 && a.code_type == b.code_type && a.quantized == b.quantized &&
+         a.is_trained() == b.is_trained() && (a.tied_to == nullptr) == (b.tied_to == nullptr) &&
          (a.value_source == nullptr) == (b.value_source == nullptr) && a.placement == b.placement;
 }
 
@@ -55,8 +55,8 @@ void RunPlan::add_state(const Parameter& parameter, Index times) {
     RankMemory& memory = ranks_[rank];
     const Index stored = times * parameter.placement.stored(rank).elements();
     if (parameter.value_source == nullptr) {
-      memory.parameters += stored;
-      memory.weights += stored * element;
+      if (parameter.encodes == nullptr) memory.parameters += stored;
+      if (!parameter.quantized) memory.weights += stored * element;
     }
     if (!trains) continue;
     memory.gradients += stored * size_of(DType::f32);
@@ -68,7 +68,8 @@ void RunPlan::add_state(const Parameter& parameter, Index times) {
 // Layers repeat, so thousands of ranks need only be visited for a few kinds of tensor.
 void RunPlan::add_states() {
   std::vector<std::pair<const Parameter*, Index>> kinds;
-  for (const auto* list : {&parameters_.all(), &parameters_.tied_uses()}) {
+  for (const auto* list :
+       {&parameters_.all(), &parameters_.tied_uses(), &parameters_.codes_and_scales()}) {
     for (const Parameter& parameter : *list) {
       const auto same = std::find_if(kinds.rbegin(), kinds.rend(), [&](const auto& kind) {
         return takes_the_same(*kind.first, parameter);

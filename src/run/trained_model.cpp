@@ -49,7 +49,7 @@ std::unique_ptr<Engine> load_engine(const ModelSource& source, const PlannerConf
     require(shortfall.empty(), "{}", shortfall);
     if (resources.gpu) log.info("device: {}", resources.backend->description(resources.threads));
     auto made = RunPlan::make_engine(placed.plan, comm, resources.memory_limit);
-    source.fill_masters(made->context(), made->parameters(), 0);
+    source.fill_masters(made->context(), made->host_context(), made->parameters(), 0);
     return made;
   });
   engine->connect(resources.peer_access);

@@ -60,6 +60,8 @@ Engine::Engine(const ModelSpec& spec, const EngineOptions& options, Communicator
       reserved_(reserved),
       comm_(comm != nullptr ? *comm : alone_),
       context_(options.backend, options.threads, comm != nullptr ? Mode::real : Mode::dry_run),
+      host_context_(
+          cpu_context(options.threads, context_.is_dry_run() ? Mode::dry_run : Mode::real)),
       state_(context_.new_arena()),
       model_(parameters_, spec),
       optimizer_(state_, allocated(parameters_, state_, reserved.state, options, rank)),

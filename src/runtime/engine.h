@@ -92,6 +92,7 @@ class Engine {
   const Layout& layout() const { return options_.layout; }
   Communicator& comm() const { return comm_; }
   Context& context() { return context_; }
+  Context& host_context() { return host_context_; }
   Readback& readback() { return readback_; }
   Parameters& parameters() { return parameters_; }
   const Optimizer& optimizer() const { return optimizer_; }
@@ -134,7 +135,7 @@ class Engine {
   ArenaSizes reserved_;
   Communicator alone_;
   Communicator& comm_;
-  Context context_;
+  Context context_, host_context_;
   Arena state_;
   Parameters parameters_;
   Model model_;

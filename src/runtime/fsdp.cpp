@@ -226,8 +226,10 @@ void Fsdp::sum_tied_gradients() {
 }
 
 void Fsdp::all_gather_updated(Which which) {
+  // Each rank loads all that it stores of a quantised parameter.
   const auto skips = [which](const Parameter& each) {
-    return each.value_source != nullptr || (each.is_frozen && which == Which::unfrozen);
+    return each.value_source != nullptr || each.quantized || each.encodes != nullptr ||
+           (each.is_frozen && which == Which::unfrozen);
   };
   Exchange between_stages{"sharing tied weights", Channel::weights};
   for (const Parameter& use : parameters_.tied_uses()) {

@@ -12,6 +12,8 @@
 
 namespace turnout {
 
+enum class Quantize : std::uint8_t { none, to_8bit, to_4bit };
+
 /// Every setting as it was given, parsed. One whose default depends on something else is optional
 /// here, and `resolve` decides it. table.cpp names and describes them all.
 struct GivenSettings {
@@ -32,6 +34,7 @@ struct GivenSettings {
 
   HardwareConfig hardware;
   DType precision = DType::bf16;
+  std::optional<Quantize> quantize;
   std::optional<StoredType> save_dtype;
 
   struct {

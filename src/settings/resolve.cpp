@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 #include "core/error.h"
+#include "model/model.h"
 
 namespace turnout {
 namespace {
@@ -48,12 +49,39 @@ FinetuneSpec resolve_finetune(GivenSettings& s, const ModelSource& model, bool i
   return finetune;
 }
 
+bool has_frozen_experts(ModelSpec spec) {
+  spec.quantization = {};
+  Parameters parameters;
+  const Model declares(parameters, spec);
+  return std::ranges::any_of(parameters.all(), [](const Parameter& each) {
+    return is_expert_matrix(each.role) && each.is_frozen;
+  });
+}
+
 // All of a router that also acts outside training.
 auto inference_part(const RouterConfig& router) {
   const RoutingOptions& routing = router.options.evaluation;
   return std::tuple(router.unsupported_by_transformers(), routing.normalize, routing.score,
                     routing.scale, routing.groups, routing.top_groups, routing.group_best,
                     routing.capacity_factor);
+}
+
+// A checkpoint of a whole model holds dequantised values, so only under LoRA can a resumed run
+// count on the published codes.
+QuantizationSpec resolve_quantization(GivenSettings& s, const ModelSource& model,
+                                      const ModelSpec& spec, bool trains) {
+  QuantizationSpec quantization{.is_inference = !trains};
+  if (!trains || s.lora.rank > 0) quantization.published = model.published_layouts();
+  const Quantize choice = unless_given(s.quantize, Quantize::none);
+  if (choice == Quantize::none) return quantization;
+  require(
+      spec.moe_layer_count() > 0,
+      "quantize is set, but it applies to routed experts, and this model has none; leave it out");
+  require(!trains || has_frozen_experts(spec),
+          "quantize is set, but it applies to frozen experts, and these are trained; set "
+          "lora.rank or freeze=experts, or leave it out");
+  quantization.experts = choice == Quantize::to_8bit ? kQuantized8Bit : kQuantized4Bit;
+  return quantization;
 }
 
 // Outside training, a model keeps the adapter that it has, whatever the lora settings say.
@@ -77,6 +105,7 @@ HfConfig resolve_model(GivenSettings& s, const ModelSource& model, const RunFact
           "an adapter cannot hold a change of router; leave out the router settings that act "
           "outside training, or lora.rank");
   s.router = config.router.settings;
+  config.spec.quantization = resolve_quantization(s, model, config.spec, trains);
   return config;
 }
 

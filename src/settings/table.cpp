@@ -103,6 +103,13 @@ Rows machine_rows(GivenSettings& s) {
       {"precision", refuse, float_type(s.precision),
        "`bf16` (mixed precision) or `f32`. Accumulators, master weights, gradients, the residual "
        "stream and router scores are always f32"},
+      {"quantize", refuse,
+       one_of<Quantize>(
+           s.quantize,
+           {{"none", Quantize::none}, {"8bit", Quantize::to_8bit}, {"4bit", Quantize::to_4bit}}),
+       "`none`, `8bit` or `4bit`: how frozen routed experts are held, unless their files are "
+       "low-bit already",
+       "none; for a run's result, the run's"},
       {"save_dtype", log, stored_type(s.save_dtype),
        "`bf16`, `f16` or `f32`, for the final model or adapter",
        "the source's, but f32 for an adapter on an f16 base; bf16 from a random start"},

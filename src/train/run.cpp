@@ -95,7 +95,8 @@ void require_room_on_disk(const Run& run, const Parameters& parameters) {
 
 void load_state(const Run& run, const std::optional<Checkpoint>& resumed) {
   Engine& engine = *run.engine;
-  run.source.fill_masters(engine.context(), engine.parameters(), run.settings.sampler.seed);
+  run.source.fill_masters(engine.context(), engine.host_context(), engine.parameters(),
+                          run.settings.sampler.seed);
   if (resumed) {
     resumed->load_into(engine);
   } else {
@@ -123,6 +124,7 @@ void with_resume_hint(const Run& run, FunctionRef<void()> write) {
 // People touch their files to keep them from a purge, so only other contents count as a change.
 void reopen_if_touched(Run& run) {
   if (!run.source.weights || !run.source.weights->has_changed()) return;
+  if (run.source.has_lora()) return run.source.reopen_base();
   const Path place = run.source.weights->folder();
   run.source.copy_from(place);
   if (Checkpoint::exists(place)) {

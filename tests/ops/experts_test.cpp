@@ -29,7 +29,7 @@ double slope_of(Function function, double x) {
 // A projection with its adapter merged into its weight, as PEFT computes it.
 struct MergedProjection {
   Projection given;
-  Array weight{given.weight}, d_weight{given.weight.shape()};
+  Array weight{given.weight.dense()}, d_weight{given.weight.shape()};
 
   template <class Visit>
   void for_each_product(const Visit& visit) const {
@@ -51,7 +51,7 @@ struct MergedProjection {
   }
 
   void expect_gradients(const Projection& got, double tolerance) {
-    EXPECT_TRUE(close(got.weight, d_weight, tolerance));
+    EXPECT_TRUE(close(got.weight.dense(), d_weight, tolerance));
     if (!given.lora_a) return;
     Array a = given.lora_a, b = given.lora_b;
     Array d_a(a.shape()), d_b(b.shape());
@@ -188,7 +188,7 @@ class Experts : public KernelTest {
   std::vector<Tensor> results() const {
     std::vector<Tensor> all{out, d_input, d_scales};
     for (const Projection& p : {gradients.gate_up, gradients.down}) {
-      for (const Tensor& t : {p.weight, p.lora_a, p.lora_b}) {
+      for (const Tensor& t : {p.weight.dense(), p.lora_a, p.lora_b}) {
         if (t) all.push_back(t.is_contiguous() ? t : t.transposed());
       }
     }
@@ -233,7 +233,8 @@ class Experts : public KernelTest {
       EXPECT_TRUE(close(gradients.down_bias, want.d_second_bias, allowed));
     }
     if (batch.is_dense) return;
-    EXPECT_TRUE(close(gradients.down.weight[c.experts - 1], Array(Shape{c.hidden, c.width}), 0));
+    EXPECT_TRUE(
+        close(gradients.down.weight.dense()[c.experts - 1], Array(Shape{c.hidden, c.width}), 0));
   }
 
   Tensor chosen, d_out, out, d_input, d_scales;

@@ -259,7 +259,7 @@ TEST_P(Gemm, AProjectionAddsItsAdapterAndItsBias) {
     };
     expect_libraries(odd == 0 ? std::set<std::string>{"cuBLASLt"} : std::set<std::string>(),
                      [&] { run_on_any_threads({out}, run); });
-    add_gemm(input, projection.weight[0].transposed(), 1, want);
+    add_gemm(input, projection.weight.dense()[0].transposed(), 1, want);
     if (has(1)) {
       add_gemm(input, projection.lora_a[0].transposed(), projection.lora_scale, want_low);
       EXPECT_TRUE(close(low_rank, want_low, tolerance(1)));

@@ -66,7 +66,8 @@ class EngineTest : public ::testing::TestWithParam<DType> {
   std::unique_ptr<Engine> make(Purpose purpose, int threads = 2, const Remat& remat = {}) {
     auto engine = std::make_unique<Engine>(
         config.spec, EngineOptions{purpose, GetParam(), threads, kLength, remat}, alone);
-    ModelSource{config, {}, {}}.fill_masters(engine->context(), engine->parameters(), 1);
+    ModelSource{config, {}, {}}.fill_masters(engine->context(), engine->host_context(),
+                                             engine->parameters(), 1);
     engine->sync_weights();
     return engine;
   }

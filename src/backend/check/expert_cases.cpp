@@ -142,7 +142,7 @@ void experts_backward_case(Trial& trial, const Sizes& sizes, Load load, Write wr
     const auto like = [&](const char* part, const Tensor& tensor) {
       return trial.output(name + part, DType::f32, tensor.shape(), layer.slack(), write);
     };
-    if (layer.rank == 0) return {like("", of.weight)};
+    if (layer.rank == 0) return {like("", of.weight.dense())};
     return {{}, like(".lora_a", of.lora_a), like(".lora_b", of.lora_b)};
   };
   const auto bias_gradient = [&](std::string_view name, const Tensor& bias) {

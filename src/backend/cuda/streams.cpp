@@ -110,7 +110,8 @@ void GpuStream::copy(const Tensor& from, const Tensor& to) {
   const Index row_bytes = from.size(from.ndim() - 1) * size_of(from.dtype());
   row_bytes % kPackBytes == 0 && has_aligned_rows(from) && has_aligned_rows(to)
       ? start_strided_copy<Words>(driver_, from, to, handle_)
-      : start_strided_copy<std::uint16_t>(driver_, from, to, handle_);
+  : from.dtype() == DType::u8 ? start_strided_copy<std::uint8_t>(driver_, from, to, handle_)
+                              : start_strided_copy<std::uint16_t>(driver_, from, to, handle_);
 }
 
 StagingRing::StagingRing(Memory& pinned, GpuStream& stream)

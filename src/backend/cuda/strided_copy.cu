@@ -3,6 +3,8 @@
 
 namespace turnout::cuda {
 
-const Exported<ForEach<StridedCopy<Words>>, ForEach<StridedCopy<std::uint16_t>>> strided_copies;
+const Exported<ForEach<StridedCopy<Words>>, ForEach<StridedCopy<std::uint8_t>>,
+               ForEach<StridedCopy<std::uint16_t>>>
+    strided_copies;
 
 }  // namespace turnout::cuda

@@ -17,7 +17,6 @@ constexpr std::string_view kCommonDefaults = R"({
   "num_key_value_heads": null, "max_position_embeddings": 32768, "initializer_range": 0.02,
   "rms_norm_eps": 1e-6, "rope_theta": 10000.0, "pad_token_id": null, "eos_token_id": null})";
 constexpr const char* kTextKey = "text_config";
-constexpr const char* kQuantizationKey = "quantization_config";
 constexpr const char* kTiedKey = "tie_word_embeddings";
 constexpr const char* kMtpKey = "num_nextn_predict_layers";
 // A model whose router transformers cannot express has this before its model_type, and this
@@ -59,10 +58,9 @@ void read_model_class(ConfigReader& keys, std::string_view architecture, HfConfi
     keys.check(name.is_string() && name.get<std::string>().ends_with(architecture), "architectures",
                fmt::format("that is not implemented, so use a {}", architecture));
   }
-  if (!keys.is_none(kQuantizationKey)) {
-    const Json all = keys.take(kQuantizationKey);
-    config.quantization = excerpt(all.contains("quant_method") ? all["quant_method"] : all);
-  }
+  if (keys.is_none(QuantizationConfig::kKey)) return;
+  const Json type = keys.take(keys.is_none("dtype") ? "torch_dtype" : "dtype");
+  config.quantization = {keys.take(QuantizationConfig::kKey), type.is_null() || type == "bfloat16"};
 }
 
 // Its other keys are about images and sound. Returns a reader of its text config.
@@ -171,12 +169,6 @@ Json HfConfig::generation_keys() const {
   return keys;
 }
 
-void HfConfig::require_unquantized(const Path& origin) const {
-  require(quantization.empty(),
-          "{}: {} is {}; quantised weights cannot be trained, so use a bf16 copy of the model",
-          origin.string(), kQuantizationKey, quantization);
-}
-
 void HfConfig::clear_carried_mtp_counts() {
   if (takes_mtp()) return;
   Json whole = Json::parse(source);
@@ -215,7 +207,7 @@ std::string HfConfig::to_json(std::string_view torch_dtype) const {
   for (Json* part : {&whole, &text}) {
     (*part)["dtype"] = torch_dtype;
     if (part->contains("torch_dtype")) (*part)["torch_dtype"] = torch_dtype;
-    part->erase(kQuantizationKey);
+    part->erase(QuantizationConfig::kKey);
   }
   remove_local_paths(whole);
   return unquote_non_finite(format_json(whole));

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "hf/config/family.h"
+#include "hf/config/quantization_config.h"
 #include "hf/config/router_config.h"
 #include "model/spec.h"
 
@@ -16,9 +17,7 @@ struct HfConfig {
   RouterConfig router;  // Its `options` are also the spec's.
   double aux_loss_coefficient = 0;
   std::vector<Index> end_tokens;
-  /// An excerpt of any `quantization_config`. It says how the weights are stored, not what they
-  /// mean.
-  std::string quantization;
+  QuantizationConfig quantization;
   /// Where turnout reads this config otherwise than transformers, for the start of a run's log.
   std::vector<std::string> departures;
   /// The JSON that this was read from. Keys that do not affect training are carried along.
@@ -35,7 +34,6 @@ struct HfConfig {
   /// What transformers takes token ids from if there is no generation_config.json: a wrapper's keys
   /// over its text model's.
   Json generation_keys() const;
-  void require_unquantized(const Path& origin) const;
 
   /// For a random start, which has none of the family's own MTP layers to carry through. Servers
   /// reject a model whose config counts layers that its files lack.

@@ -22,7 +22,8 @@ bool StoredWeights::exist(const Path& folder) { return TensorFiles::exist(folder
 StoredWeights::StoredWeights(const Path& folder, const HfConfig& config)
     : folder_(folder),
       family_(config.family),
-      files_(with_weights(folder), kWeightsStem),
+      format_(config.quantization.format()),
+      files_(with_weights(folder), kWeightsStem, format_),
       trunk_(config.spec.names.trunk),
       stored_trunk_(trunk_),
       hidden_(config.spec.hidden),
@@ -31,6 +32,11 @@ StoredWeights::StoredWeights(const Path& folder, const HfConfig& config)
     if (!has(config.spec.embedding_name())) stored_trunk_ = trunk;
   }
   if (!has(config.spec.embedding_name())) stored_trunk_ = trunk_;
+  // One type must hold the scales of all the experts of a stack.
+  for (bool is_first = true; const auto& [name, tensor] : files_.quantized()) {
+    if (std::exchange(is_first, false) || tensor.scale_type() == DType::f32)
+      format_.value().scale = tensor.scale_type();
+  }
 }
 
 bool StoredWeights::is_outside_decoder(const std::string& name) const {
@@ -41,7 +47,7 @@ bool StoredWeights::is_outside_decoder(const std::string& name) const {
 
 FileStyle StoredWeights::style() const {
   FileStyle style{.repeats_tied_head = has(kHeadName),
-                  .type = files_.dominant_type(),
+                  .type = files_.quantized().empty() ? files_.dominant_type() : StoredType::bf16,
                   .trunk = stored_trunk_ == trunk_ ? "" : stored_trunk_};
   for (const auto& [name, file] : files_.names()) {
     if (!name.ends_with(".experts.down_proj") || is_outside_decoder(name)) continue;
@@ -69,6 +75,11 @@ bool StoredWeights::has_transposed_stacks(const std::string& module) const {
 std::vector<StoredTensor> StoredWeights::tensors_of(const Parameter& parameter) const {
   const bool turns = is_expert_matrix(parameter.role) && !parameter.is_stored_transposed &&
                      has_transposed_stacks(stored_name(parameter.module_name()));
+  // MXFP4's blocks run along the inputs, so it is upright even where a plain stack is transposed.
+  if (const std::string name = stored_name(parameter.name);
+      format_ && format_->code == CodeType::e2m1 && files_.find_quantized(name) != nullptr) {
+    return {{name, parameter.shape, &parameter, parameter.master}};
+  }
   std::vector<StoredTensor> tensors =
       !has(parameter.name)
           ? as_published(parameter, *family_)
@@ -88,9 +99,37 @@ StoredWeights::Reader StoredWeights::reader(const Parameter& parameter) const {
   };
 }
 
+std::vector<const QuantizedTensor*> StoredWeights::quantized_tensors(
+    const Parameter& parameter) const {
+  std::vector<const QuantizedTensor*> found;
+  for (const StoredTensor& tensor : tensors_of(parameter)) {
+    if (found.emplace_back(files_.find_quantized(tensor.name)) == nullptr) return {};
+  }
+  return found;
+}
+
+std::optional<QuantLayout> StoredWeights::quant_layout(const Parameter& parameter) const {
+  if (files_.quantized().empty() || quantized_tensors(parameter).empty()) return std::nullopt;
+  const std::vector<StoredTensor> tensors = tensors_of(parameter);
+  const bool is_split = tensors[0].shape.ndim() < parameter.shape.ndim();
+  return QuantLayout{.format = format_.value(),
+                     .parts = is_split ? std::ssize(tensors) / parameter.shape[0] : 1,
+                     .is_transposed = tensors[0].transposed.ndim() > 0,
+                     .is_published = true};
+}
+
 std::vector<StoredTensor> StoredWeights::copies_of(const std::vector<std::string>& names) const {
   std::vector<StoredTensor> copies;
   for (const std::string& name : names) {
+    if (const QuantizedTensor* tensor = files_.find_quantized(name)) {
+      copies.push_back({.name = name,
+                        .shape = tensor->shape(),
+                        .parameter = nullptr,
+                        .owned = {},
+                        .produce = std::bind_front(&QuantizedTensor::read, tensor),
+                        .type = StoredType::bf16});
+      continue;
+    }
     const SafetensorsReader* file = files_.names().at(name);
     copies.push_back({.name = name,
                       .shape = {file->entries().at(name).bytes},

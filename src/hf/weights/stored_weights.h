@@ -31,7 +31,13 @@ class StoredWeights {
   /// Reads a parameter's values in their order in memory. The reader borrows this.
   Reader reader(const Parameter& parameter) const;
 
-  /// The named tensors, to be written out unchanged. They borrow this.
+  /// Its codes and scales, for each expert and then each part, or for the whole stack. Empty unless
+  /// all of it is quantised.
+  std::vector<const QuantizedTensor*> quantized_tensors(const Parameter& parameter) const;
+  std::optional<QuantLayout> quant_layout(const Parameter& parameter) const;
+
+  /// The named tensors, to be written out unchanged, or if quantised then in bf16. They borrow
+  /// this.
   std::vector<StoredTensor> copies_of(const std::vector<std::string>& names) const;
 
   bool has_changed() const { return files_.has_changed(); }
@@ -49,6 +55,7 @@ class StoredWeights {
 
   Path folder_;
   const Family* family_;
+  std::optional<QuantFormat> format_;
   TensorFiles files_;
   std::string trunk_, stored_trunk_;
   Index hidden_;

@@ -4,6 +4,7 @@
 #include <functional>
 
 #include "comm/communicator.h"
+#include "hf/weights/quantized_tensor.h"
 #include "hf/weights/shard_index.h"
 #include "io/fingerprint.h"
 #include "io/safetensors.h"
@@ -62,12 +63,16 @@ void read_by_blocks(Index size, Index first, std::span<float> values, const Read
 /// Reads a stored tensor in the order that it has in memory.
 class TensorValues {
  public:
-  /// Checks the tensor's entry.
-  TensorValues(const SafetensorsReader& file, StoredTensor tensor);
+  /// Checks the tensor's entry. `quantized` is null unless the file has it so.
+  TensorValues(const SafetensorsReader& file, const QuantizedTensor* quantized,
+               StoredTensor tensor);
   void read(Index first, std::span<float> values);
 
  private:
+  void read_as_stored(Index first, std::span<float> values) const;
+
   const SafetensorsReader* file_;
+  const QuantizedTensor* quantized_;
   StoredTensor tensor_;
   std::vector<float> matrix_;  // The last transposed one that was read.
   Index matrix_number_ = -1;
@@ -76,10 +81,14 @@ class TensorValues {
 class TensorFiles {
  public:
   static bool exist(const Path& folder, std::string_view stem);
-  TensorFiles(const Path& folder, std::string_view stem);
+  /// With a format, the codes and scales of a quantised tensor appear as that one tensor.
+  TensorFiles(const Path& folder, std::string_view stem,
+              const std::optional<QuantFormat>& format = {});
 
-  /// The file that has each tensor.
-  const std::map<std::string, const SafetensorsReader*>& names() const { return file_of_; }
+  const FileOfTensor& names() const { return file_of_; }
+  const std::map<std::string, QuantizedTensor>& quantized() const { return quantized_; }
+  /// Null unless the tensor is there, and quantised.
+  const QuantizedTensor* find_quantized(const std::string& name) const;
   /// Empty if there is no such tensor.
   std::vector<Index> shape_of(const std::string& name) const;
   /// Refuses a tensor that is missing, or has another shape or an unusable type.
@@ -88,7 +97,7 @@ class TensorFiles {
   /// Checks the whole tensor's entry, and reads only what the rank owns.
   void read(const StoredTensor& tensor, Index rank) const;
 
-  /// Unset for a type that is not a float's.
+  /// Unset for a quantised tensor, and for a type that is not a float's.
   std::optional<StoredType> type_of(const std::string& name) const;
   /// The type of the most elements.
   StoredType dominant_type() const;
@@ -103,7 +112,8 @@ class TensorFiles {
 
   Path folder_;
   std::vector<std::unique_ptr<SafetensorsReader>> files_;
-  std::map<std::string, const SafetensorsReader*> file_of_;
+  FileOfTensor file_of_;
+  std::map<std::string, QuantizedTensor> quantized_;
 };
 
 constexpr Index kShardBytes = 5'000'000'000;

@@ -26,18 +26,30 @@ void transpose(std::span<float> values, Index rows, Index columns) {
   }
 }
 
-TensorValues::TensorValues(const SafetensorsReader& file, StoredTensor tensor)
-    : file_(&file), tensor_(std::move(tensor)) {
-  file.check(tensor_.name, tensor_.shape);
+TensorValues::TensorValues(const SafetensorsReader& file, const QuantizedTensor* quantized,
+                           StoredTensor tensor)
+    : file_(&file), quantized_(quantized), tensor_(std::move(tensor)) {
+  if (quantized == nullptr) {
+    file.check(tensor_.name, tensor_.shape);
+  } else if (quantized->shape() != tensor_.shape) {
+    refuse("{}: {} has shape {}, but config.json calls for {}; use the config it was saved with",
+           file.file().path().string(), tensor_.name, quantized->shape().to_string(),
+           tensor_.shape.to_string());
+  }
+}
+
+void TensorValues::read_as_stored(Index first, std::span<float> values) const {
+  quantized_ != nullptr ? quantized_->read(first, values)
+                        : file_->read(tensor_.name, first, values);
 }
 
 void TensorValues::read(Index first, std::span<float> values) {
-  if (tensor_.transposed.ndim() == 0) return file_->read(tensor_.name, first, values);
+  if (tensor_.transposed.ndim() == 0) return read_as_stored(first, values);
   const Index size = tensor_.transposed.elements();
   read_by_blocks(size, first, values, [&](Index number, Index at, std::span<float> part) {
     if (std::exchange(matrix_number_, number) != number) {
       matrix_.resize(size);
-      file_->read(tensor_.name, number * size, matrix_);
+      read_as_stored(number * size, matrix_);
       transpose(matrix_, tensor_.transposed[1], tensor_.transposed[0]);
     }
     std::copy_n(matrix_.begin() + at, part.size(), part.begin());
@@ -49,14 +61,21 @@ bool TensorFiles::exist(const Path& folder, std::string_view stem) {
          std::filesystem::exists(index_file(folder, stem));
 }
 
-TensorFiles::TensorFiles(const Path& folder, std::string_view stem) : folder_(folder) {
+TensorFiles::TensorFiles(const Path& folder, std::string_view stem,
+                         const std::optional<QuantFormat>& format)
+    : folder_(folder) {
   if (std::filesystem::exists(single_file(folder, stem))) {
     add_file(single_file(folder, stem));
-    return;
+  } else {
+    for (const std::string& shard : shards_in_index(index_file(folder, stem)))
+      add_file(folder / shard);
   }
-  for (const std::string& shard : shards_in_index(index_file(folder, stem))) {
-    add_file(folder / shard);
-  }
+  if (format) quantized_ = QuantizedTensor::take_from(file_of_, *format);
+}
+
+const QuantizedTensor* TensorFiles::find_quantized(const std::string& name) const {
+  const auto found = quantized_.find(name);
+  return found == quantized_.end() ? nullptr : &found->second;
 }
 
 void TensorFiles::add_file(const Path& path) {
@@ -70,6 +89,8 @@ void TensorFiles::add_file(const Path& path) {
 }
 
 std::vector<Index> TensorFiles::shape_of(const std::string& name) const {
+  if (const QuantizedTensor* tensor = find_quantized(name))
+    return {tensor->shape().begin(), tensor->shape().end()};
   return file_of_.contains(name) ? file_of_.at(name)->entries().at(name).shape
                                  : std::vector<Index>();
 }
@@ -77,7 +98,7 @@ std::vector<Index> TensorFiles::shape_of(const std::string& name) const {
 TensorValues TensorFiles::values(const StoredTensor& tensor) const {
   require(file_of_.contains(tensor.name), "{}: the tensor {} is missing; copy the files again",
           folder_.string(), tensor.name);
-  return {*file_of_.at(tensor.name), tensor};
+  return {*file_of_.at(tensor.name), find_quantized(tensor.name), tensor};
 }
 
 void TensorFiles::read(const StoredTensor& tensor, Index rank) const {
@@ -125,6 +146,7 @@ void fill_owned(const StoredTensor& tensor, Index rank, const ValueReader& read)
 }
 
 std::optional<StoredType> TensorFiles::type_of(const std::string& name) const {
+  if (quantized_.contains(name)) return std::nullopt;
   return stored_type_named(file_of_.at(name)->entries().at(name).dtype);
 }
 
@@ -151,9 +173,13 @@ void TensorFiles::require_unchanged() const {
 
 Fingerprint TensorFiles::fingerprint() const {
   constexpr Index kSampleBytes = 4096;
+  std::map<std::string_view, const SafetensorsReader*> as_stored;
+  for (const auto& reader : files_) {
+    for (const auto& [name, entry] : reader->entries()) as_stored.emplace(name, reader.get());
+  }
   Checksum checksum;
-  for (const auto& [name, reader] : file_of_) {
-    const auto& entry = reader->entries().at(name);
+  for (const auto& [name, reader] : as_stored) {
+    const auto& entry = reader->entries().at(std::string(name));
     checksum.add(name).add(entry.bytes);
     checksum.add(reader->file().read_up_to(entry.offset, std::min(entry.bytes, kSampleBytes)));
   }

@@ -8,7 +8,7 @@ namespace turnout::cpu {
 namespace {
 
 bool is_all_bf16(const Tensor& input, const Projection& projection, const Tensor& low_rank) {
-  return is_bf16(input) && is_bf16(projection.weight) &&
+  return is_bf16(input) && projection.weight.dtype() == DType::bf16 &&
          (!projection.lora_b || (is_bf16(low_rank) && is_bf16(projection.lora_b)));
 }
 
@@ -23,7 +23,7 @@ GroupedProjection::GroupedProjection(Context& context, const Groups& groups, con
       projection_(projection),
       low_rank_(low_rank),
       gemm_(context, is_all_bf16(input.matrix, projection, low_rank),
-            projection.weight.size(1) / sides, sides) {}
+            projection.weight.size(1) / sides, sides, projection.weight.is_quantized()) {}
 
 void GroupedProjection::reduce_rank() const {
   if (!projection_.lora_a) return;
@@ -37,7 +37,13 @@ GemmProblem GroupedProjection::problem_of(Index group, Index first_row) const {
   GemmProblem gemm{first,
                    end - first,
                    {operand_of(input_.matrix, 0, input_.picks.data<Index>()).from(first, 0),
-                    operand_of(projection_.weight, group), input_.matrix.size(1)}};
+                    {},
+                    input_.matrix.size(1)}};
+  if (projection_.weight.is_quantized()) {
+    gemm.base.quantized = {&projection_.weight, group};
+  } else {
+    gemm.base.right = operand_of(projection_.weight.dense(), group);
+  }
   if (projection_.lora_b) {
     gemm.extra = {operand_of(low_rank_).from(first, 0), operand_of(projection_.lora_b, group),
                   low_rank_.size(1)};

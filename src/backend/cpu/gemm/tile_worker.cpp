@@ -22,9 +22,9 @@ struct ScratchLayout {
   explicit ScratchLayout(const MicroKernel& kernel)
       : right(kernel.left_words(kLeftRows, kBlockWords * kernel.depth_per_word)),
         sums(right + kernel.right_words(kMostBlockColumns, kBlockWords * kernel.depth_per_word)),
-        end(sums + kMostTaskRows * (kMostBlockColumns + kMostLanes)) {}
+        dequantized(sums + kMostTaskRows * (kMostBlockColumns + kMostLanes)) {}
 
-  Index right, sums, end;
+  Index right, sums, dequantized;
 };
 
 // Memory that is prefetched in instalments, one for each strip.
@@ -90,10 +90,12 @@ class TileWorker {
     const GemmProblem& group = job_.groups[task.group];
     const Index depth = std::min(block_depth(kernel_, whole.depth), whole.depth - done);
     const bool is_base = &whole == &group.base;
+    const Operand left = whole.left.from(task.row, done);
     return {&task,
             &whole,
             done,
-            {whole.left.from(task.row, done), whole.right.from(task.column, done), depth},
+            whole.quantized ? Term{left, {}, depth, whole.quantized.from(task.column, done)}
+                            : Term{left, whole.right.from(task.column, done), depth},
             is_base && done == 0,
             done + depth == whole.depth && (!is_base || group.extra.depth == 0)};
   }
@@ -112,8 +114,21 @@ class TileWorker {
                : block_at(*block.task, job_.groups[block.task->group].extra, 0);
   }
 
+  // The block's part of the right operand, ready for packing.
   Operand side_of(const Block& block, Index side) const {
-    return block.term.right.from(side * job_.columns, 0);
+    const Term& term = block.term;
+    if (!term.quantized) return term.right.from(side * job_.columns, 0);
+    return term.quantized.from(side * job_.columns, 0)
+        .dequantize(job_.simd, block.task->columns, term.depth, scratch_ + layout_.dequantized);
+  }
+
+  // The memory that `side_of` will read.
+  std::array<Prefetcher::Runs, 2> source_of(const Block* block, Index side) const {
+    if (block == nullptr) return {};
+    const Term& term = block->term;
+    const Index first = side * job_.columns, columns = block->task->columns;
+    if (term.quantized) return term.quantized.from(first, 0).runs(columns, term.depth);
+    return {term.right.from(first, 0).runs(columns, term.depth)};
   }
 
   Index output_row(const TileTask& task) const {
@@ -155,7 +170,7 @@ class TileWorker {
     if (rows_left <= strip_rows_) expect_outputs(next);
     for (Shares& output : outputs_) ahead_.add(output.next());
     if (rows_left >= (kClosingStrips + 1) * strip_rows_) return;
-    for (Shares& side : next_right_) ahead_.add(side.next());
+    for (Shares& source : next_right_) ahead_.add(source.next());
   }
 
   PackedRight pack_right(const Block& block, const Block* next) {
@@ -165,11 +180,8 @@ class TileWorker {
     for (Index side = job_.sides - 1; side >= 0; --side) {
       Word* panels = scratch_ + layout_.right + side * kernel_.right_words(columns, depth);
       right = kernel_.pack_right(side_of(block, side), columns, depth, panels);
-      next_right_[side] =
-          next == nullptr
-              ? Shares()
-              : Shares::evenly(side_of(*next, side).runs(next->task->columns, next->term.depth),
-                               strips);
+      for (Index i = 2 * side; const Prefetcher::Runs& runs : source_of(next, side))
+        next_right_[i++] = Shares::evenly(runs, strips);
     }
     return right;
   }
@@ -217,7 +229,7 @@ class TileWorker {
   ScratchLayout layout_;
   Prefetcher ahead_;
   Shares next_left_;
-  std::array<Shares, 2> next_right_;
+  std::array<Shares, 4> next_right_;  // For each side, its values or codes, and its scales.
   std::vector<Shares> outputs_;
 };
 
@@ -227,7 +239,11 @@ Index block_depth(const MicroKernel& kernel, Index depth) {
   return even_piece(depth, kBlockWords * kernel.depth_per_word, kMostLanes * kernel.depth_per_word);
 }
 
-Index tile_scratch_floats(const MicroKernel& kernel) { return ScratchLayout(kernel).end; }
+Index tile_scratch_floats(const MicroKernel& kernel, bool dequantizes) {
+  const Index most_side = std::max(kMostBlockColumns, kBlockWords * kernel.depth_per_word);
+  return ScratchLayout(kernel).dequantized +
+         (dequantizes ? QuantizedOperand::scratch_floats(most_side) : 0);
+}
 
 void work_on_tiles(TileJob& job, Index first_task, float* scratch) {
   TileWorker(job, scratch).run(first_task);

@@ -13,6 +13,7 @@ namespace turnout::cpu {
 constexpr Index kMostTaskRows = 768;
 
 struct TileJob {
+  const Simd& simd;
   const MicroKernel& kernel;
   Index columns, sides;
   const Epilogue* epilogue = nullptr;  // If it is null, results go straight to `out`.
@@ -27,7 +28,7 @@ struct TileJob {
 
 /// How much of a term's depth is packed at once.
 Index block_depth(const MicroKernel& kernel, Index depth);
-Index tile_scratch_floats(const MicroKernel& kernel);
+Index tile_scratch_floats(const MicroKernel& kernel, bool dequantizes);
 /// Runs `first_task`, and then takes others from the job until none is left.
 void work_on_tiles(TileJob& job, Index first_task, float* scratch);
 

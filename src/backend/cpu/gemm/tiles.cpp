@@ -28,11 +28,12 @@ Index rows_per_task(Index rows, Index strip_rows, double row_cost, double total_
 
 }  // namespace
 
-TiledGemm::TiledGemm(Context& context, bool all_bf16, Index columns, Index sides)
+TiledGemm::TiledGemm(Context& context, bool all_bf16, Index columns, Index sides, bool dequantizes)
     : context_(context),
       kernel_(simd_of(context).micro_kernel(all_bf16)),
       columns_(columns),
-      sides_(sides) {}
+      sides_(sides),
+      dequantizes_(dequantizes) {}
 
 Index TiledGemm::block_columns(Index depth) const {
   const Index words = std::max<Index>(kernel_.words(block_depth(kernel_, depth)), 1);
@@ -42,14 +43,19 @@ Index TiledGemm::block_columns(Index depth) const {
 }
 
 void TiledGemm::run(Index groups, ProblemOf problem_of, const Epilogue& epilogue) const {
-  TileJob job{.kernel = kernel_, .columns = columns_, .sides = sides_, .epilogue = &epilogue};
+  TileJob job{.simd = simd_of(context_),
+              .kernel = kernel_,
+              .columns = columns_,
+              .sides = sides_,
+              .epilogue = &epilogue};
   run(groups, problem_of, job);
 }
 
 void TiledGemm::run_into(Index groups, ProblemOf problem_of, const Tensor& out, Write write) const {
   const auto is_aligned = [](auto bytes) { return bytes % 64 == 0; };
   const Index size = size_of(out.dtype());
-  TileJob job{.kernel = kernel_,
+  TileJob job{.simd = simd_of(context_),
+              .kernel = kernel_,
               .columns = columns_,
               .sides = sides_,
               .out = out,
@@ -65,7 +71,8 @@ void TiledGemm::run_into(Index groups, ProblemOf problem_of, const Tensor& out, 
 
 void TiledGemm::run(Index groups, ProblemOf problem_of, TileJob& job) const {
   const Arena::Scope scope(context_.workspace());
-  const Tensor scratch = worker_scratch(context_, "packed tiles", tile_scratch_floats(kernel_));
+  const Tensor scratch =
+      worker_scratch(context_, "packed tiles", tile_scratch_floats(kernel_, dequantizes_));
   if (context_.is_dry_run()) return;
 
   const auto row_cost = [&](const GemmProblem& group, Index columns) {

@@ -3,6 +3,7 @@
 #include <span>
 
 #include "backend/cpu/backend.h"
+#include "backend/cpu/gemm/quantized_operand.h"
 #include "backend/cpu/simd/simd.h"
 #include "core/function_ref.h"
 
@@ -31,6 +32,7 @@ struct TileJob;
 struct Term {
   Operand left, right;
   Index depth = 0;
+  QuantizedOperand quantized{};  // If set, it stands in place of `right`.
 };
 
 /// One group's GEMM: the output's rows from `first_row` on are base + extra, where `extra` is an
@@ -63,7 +65,8 @@ class TiledGemm {
  public:
   /// The output has one or two sides of `columns` each. Two are a gated layer's gate and up, of
   /// which a task takes the same columns, so that its epilogue can apply the activation.
-  TiledGemm(Context& context, bool all_bf16, Index columns, Index sides = 1);
+  TiledGemm(Context& context, bool all_bf16, Index columns, Index sides = 1,
+            bool dequantizes = false);
 
   /// How many columns a task takes, in a group whose first term has this depth.
   Index block_columns(Index depth) const;
@@ -80,6 +83,7 @@ class TiledGemm {
   Context& context_;
   const MicroKernel& kernel_;
   Index columns_, sides_;
+  bool dequantizes_;
 };
 
 }  // namespace turnout::cpu

@@ -84,7 +84,7 @@ class Prefetcher {
     return true;
   }
 
-  std::array<Runs, 10> runs_;
+  std::array<Runs, 12> runs_;
   Runs *current_ = runs_.data(), *end_ = current_;
   std::uintptr_t at_ = 0, stop_ = 0;
 };

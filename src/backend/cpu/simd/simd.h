@@ -9,6 +9,7 @@
 #include "ops/activation.h"
 #include "ops/adamw_factors.h"
 #include "ops/pointwise.h"
+#include "ops/quant_format.h"
 
 // The contract between the CPU kernels and an instruction set. Blocking, threading and fusion are
 // written once, above the Simd table. The table holds single-threaded loops, which are written once
@@ -78,6 +79,16 @@ struct Operand {
             .bytes = (lines_run_along_depth ? depth : outer) * size,
             .count = lines_run_along_depth ? outer : depth};
   }
+};
+
+/// A rectangle of a quantised matrix. Its first column starts a run of kQuantRun, and its last ends
+/// one, or the row.
+struct QuantizedBlock {
+  QuantFormat format;
+  const std::uint8_t* codes;  // The whole matrix's, as are the scales.
+  const void* scales;
+  Index code_stride, scale_stride;
+  Index first_row, rows, first_column, columns;
 };
 
 /// Packed operands are made of 32-bit words. Where the processor has a bf16 dot product, a word is
@@ -231,6 +242,9 @@ struct Simd {
   const MicroKernel& micro_kernel(bool all_bf16) const {
     return all_bf16 && has_pair_instruction ? pairs : floats;
   }
+
+  /// Row i of the block goes to line i of `out`, which has room for whole runs.
+  void (*dequantize)(const QuantizedBlock& block, const Operand& out);
 
   /// out (+)= factor · input.
   void (*scale)(Row input, float factor, Row out, Index n, bool accumulate);

@@ -28,6 +28,7 @@ namespace hn = hwy::HWY_NAMESPACE;
 
 #include "backend/cpu/simd/activation-inl.h"
 #include "backend/cpu/simd/arithmetic-inl.h"
+#include "backend/cpu/simd/dequantize-inl.h"
 #include "backend/cpu/simd/multiply-inl.h"
 #include "backend/cpu/simd/norm-inl.h"
 #include "backend/cpu/simd/pack-inl.h"
@@ -57,6 +58,7 @@ constexpr Simd kSimd{
     .floats = kMicroKernel<false>,
     .pairs = kMicroKernel<true>,
     .has_pair_instruction = HWY_NATIVE_DOT_BF16,
+    .dequantize = dequantize,
     .scale = scale,
     .sum_lines = sum_lines,
     .dot = dot,

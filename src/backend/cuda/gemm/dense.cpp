@@ -2,6 +2,7 @@
 
 #include "backend/cuda/gemm/operands.h"
 #include "backend/cuda/gemm/sum_parts.h"
+#include "backend/cuda/gemm/weights.h"
 #include "backend/cuda/kernels.h"
 
 namespace turnout::cuda {
@@ -157,7 +158,8 @@ void project(Context& context, const Projection& projection, const Tensor& bias,
     multiply_dense(context, low_rank, projection.lora_b[0].transposed(), sums, 1, next);
     next = Write::accumulate;
   }
-  multiply_dense(context, input, projection.weight[0].transposed(), sums, 1, next);
+  multiply_dense(context, input, matrices_of(context, projection.weight, 0, 1)[0].transposed(),
+                 sums, 1, next);
   if (bias) sum_gemm_parts(context, sums, bias, out, rounds_after ? write : Write::overwrite);
 }
 

@@ -51,6 +51,7 @@ struct PlanGroups {
   const Index* offsets;
   int groups;
   Index rows;
+  bool follows_others;  // They are a call's later groups, so need not start at row 0.
   Index* checked_offsets;
   GroupLayout layout;
   ErrorFlag error_flag;
@@ -65,7 +66,7 @@ struct PlanGroups {
     if (group > groups) return;
     const std::uint64_t own = group < groups ? size_of(group) : 0;
     const int none = groups + 1;
-    int ahead = 0, first_bad = offsets[0] == 0 ? none : 0;
+    int ahead = 0, first_bad = offsets[0] == 0 || (follows_others && offsets[0] > 0) ? none : 0;
     for (int other = simt::lane(); other < groups; other += simt::kWarp) {
       const bool is_bad = offsets[other + 1] < offsets[other] || offsets[other + 1] > rows;
       if (is_bad && other < first_bad) first_bad = other;

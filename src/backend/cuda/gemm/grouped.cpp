@@ -4,6 +4,7 @@
 #include "backend/cuda/gemm/group_plan.h"
 #include "backend/cuda/gemm/instances.h"
 #include "backend/cuda/gemm/operands.h"
+#include "backend/cuda/gemm/weights.h"
 #include "backend/cuda/kernels.h"
 #include "backend/cuda/moe/gather.h"
 
@@ -26,12 +27,13 @@ std::optional<GroupedMatrix> cutlass_matrix(const Tensor& tensor) {
 // The groups of one grouped GEMM. It takes the same workspace whichever kernel multiplies.
 class GemmGroups {
  public:
-  GemmGroups(Context& context, const Tensor& offsets, Index rows)
+  GemmGroups(Context& context, const Tensor& offsets, Index rows, bool follows_others = false)
       : context_(context),
         scope_(context.workspace()),
         offsets_(offsets),
         count_(offsets.size(0) - 1),
         rows_(rows),
+        follows_others_(follows_others),
         checked_(take<Index>(count_ + 1)),
         problems_{take<std::int32_t>(3 * count_),
                   take<void*>(count_),
@@ -58,8 +60,8 @@ class GemmGroups {
 
   void check(const GroupLayout& layout = {}) const {
     launch(context_, {ceil_div(count_ + 1, PlanGroups::kWarps)},
-           PlanGroups{pointer<Index>(offsets_), static_cast<int>(count_), rows_, checked_, layout,
-                      Gpu::of(context_).error_flag()});
+           PlanGroups{pointer<Index>(offsets_), static_cast<int>(count_), rows_, follows_others_,
+                      checked_, layout, Gpu::of(context_).error_flag()});
   }
 
   // Multiplies with CUTLASS, or returns false if CUTLASS cannot take these tensors as they are
@@ -98,6 +100,7 @@ class GemmGroups {
   Arena::Scope scope_;
   Tensor offsets_;
   Index count_, rows_;
+  bool follows_others_;
   Index* checked_;
   GroupProblems problems_;
 };
@@ -106,14 +109,16 @@ Index blocks_to_clear(const Tensor& matrix, Index most) {
   return matrix.elements() == 0 ? 0 : std::min(ceil_div(matrix.size(0), RowClearing::kWarps), most);
 }
 
-}  // namespace
-
-void multiply_groups(Context& context, const Tensor& input, const Tensor& weights,
-                     const Tensor& offsets, const Tensor& out, float factor, Write write) {
+// Multiplies `count` of the groups, from `first` on.
+void multiply_some_groups(Context& context, const Tensor& input, const WeightView& all,
+                          const Tensor& offsets, Index first, Index count, const Tensor& out,
+                          float factor, Write write) {
   const Index rows = input.size(0);
-  const GemmGroups groups(context, offsets, rows);
+  const Arena::Scope scope(context.workspace());
+  const Tensor weights = matrices_of(context, all, first, count);
+  const GemmGroups groups(context, offsets.slice(0, first, count + 1), rows, first > 0);
   // A single group is a dense GEMM over all rows, since those past its end are cleared afterwards.
-  const bool is_dense = groups.count() == 1 && Gpu::of(context).fast().dense;
+  const bool is_dense = all.size(0) == 1 && Gpu::of(context).fast().dense;
   const bool is_as_stored = weights.stride(2) == 1;
   if (is_dense) {
     groups.check();
@@ -134,9 +139,20 @@ void multiply_groups(Context& context, const Tensor& input, const Tensor& weight
                      .factor = factor,
                      .accumulates = write == Write::accumulate});
   }
-  if (write == Write::accumulate && !is_dense) return;
+  if (first + count < all.size(0) || (write == Write::accumulate && !is_dense)) return;
   launch(context, {blocks_to_clear(out, 256)},
          ClearTail{{}, rows_of(out), rows, groups.checked_offsets(groups.count())});
+}
+
+}  // namespace
+
+void multiply_groups(Context& context, const Tensor& input, const WeightView& weights,
+                     const Tensor& offsets, const Tensor& out, float factor, Write write) {
+  const Index groups = weights.size(0), most = std::max<Index>(experts_at_once(weights), 1);
+  for (Index first = 0; first == 0 || first < groups; first += most) {
+    multiply_some_groups(context, input, weights, offsets, first, std::min(most, groups - first),
+                         out, factor, write);
+  }
 }
 
 void grouped_forward(Context& context, const Tensor& input, const Tensor& weights,

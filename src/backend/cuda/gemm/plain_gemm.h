@@ -74,7 +74,7 @@ struct PlainGemm {
       first_tile(middle, offsets[middle]) <= down ? group = middle : past = middle;
     }
     const Index first = offsets[group] + (down - first_tile(group, offsets[group])) * kTile;
-    return {group, {first, offsets[group + 1]}, columns, {0, k}};
+    return {group, {first, first < offsets[0] ? first : offsets[group + 1]}, columns, {0, k}};
   }
 
   /// One thread's share of bringing an operand's panels to shared memory. Neighbouring threads take
