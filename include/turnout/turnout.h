@@ -94,6 +94,8 @@ struct GenerateOptions {
   std::function<void(std::string_view)> on_message{};
   /// With `chat`, switches the template's reasoning on or off, as `enable_thinking` does.
   std::optional<bool> thinking{};
+  std::string quantize{};  // none, 8bit or 4bit. By default none, or for a run's result the run's.
+  std::string experts_device = "auto";  // Or cpu, or same.
 };
 
 /// Returns the new tokens. It ends early after an end-of-text token, or at the model's last

@@ -7,6 +7,7 @@
 #include "core/log.h"
 #include "ops/activation.h"
 #include "ops/context.h"
+#include "ops/quant_format.h"
 #include "ops/routing_options.h"
 
 // Checks a GPU's kernels against the CPU's, and times them. check/ has the cases.
@@ -33,6 +34,9 @@ struct KernelUse {
     Index heads = 0, key_heads = 0, key_dim = 0, value_dim = 0;
     bool has_delta_rule = false;
   } recurrence{};
+
+  std::vector<QuantFormat> quant_formats{};  // One for each type of code.
+  bool has_quantized_moments = false;
 };
 
 /// Runs each kernel that such a run uses on small inputs, on a GPU and on the CPU, and compares

@@ -56,6 +56,10 @@ CLI::App* add_generate(CLI::App& app, GenerateOptions& options) {
   verb->add_option("--seed", options.seed, "Decides the sample");
   verb->add_option("--precision", options.precision, "bf16 or f32");
   verb->add_option("--device", options.device, "auto, cpu, cuda or cuda:N");
+  verb->add_option("--experts_device,--experts-device", options.experts_device,
+                   "Beside a GPU: auto, cpu or same");
+  verb->add_option("--quantize", options.quantize,
+                   "none, 8bit or 4bit, for the routed experts; by default as in the run");
   verb->add_option("--threads", options.threads, "0: every usable core");
   return verb;
 }

@@ -6,6 +6,7 @@
 #include "core/random.h"
 #include "hf/tokenizers/tokenizer.h"
 #include "ops/vocabulary.h"
+#include "run/scored_run.h"
 #include "run/trained_model.h"
 #include "settings/resolve.h"
 
@@ -122,11 +123,16 @@ std::vector<Index> generate(const GenerateOptions& given,
   Communicator alone;
   require(options.threads >= 0 && options.threads <= kMostThreads,
           "threads is '{}'; it must be a whole number from 0 to {}", options.threads, kMostThreads);
-  GivenSettings settings =
-      parse_settings({{"precision", options.precision}, {"device", options.device}});
+  Settings named{{"precision", options.precision},
+                 {"device", options.device},
+                 {"experts_device", options.experts_device}};
+  if (!options.quantize.empty()) named.emplace("quantize", options.quantize);
+  GivenSettings settings = parse_settings(named);
   settings.hardware.threads = options.threads;
   const Log log = Log::of_lines(options.on_message);
-  const ModelSource source = open_trained(trained_model_folder(options.model, alone));
+  const Path folder = trained_model_folder(options.model, alone);
+  ModelSource source = open_trained(folder);
+  settings.quantize = with_settings_of_run(folder, settings).quantize;
   const ModelSpec& spec = source.config.spec;
   if (std::isnan(options.temperature)) options.temperature = source.tokenizer.is_greedy() ? 0 : 0.8;
   Transcript transcript(options, source);
@@ -138,8 +144,9 @@ std::vector<Index> generate(const GenerateOptions& given,
   const Index window = std::min(spec.max_positions, prompt_length + options.tokens);
   settings.seq_len = window;
   settings.microbatch = 1;
-  const auto engine = load_engine(
-      source, resolve(settings, source, {.purpose = Purpose::generate}).planner, alone, log);
+  const ResolvedSettings resolved = resolve(settings, source, {.purpose = Purpose::generate});
+  source.config.spec.quantization = resolved.model.spec.quantization;
+  const auto engine = load_engine(source, resolved.planner, alone, log);
   // A model may have rows past its 256 bytes; they stand for no text.
   const Index choices =
       transcript.is_bytes() ? std::min<Index>(256, spec.vocabulary) : spec.vocabulary;

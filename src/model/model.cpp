@@ -153,7 +153,7 @@ void Model::release_transients(const Action& action, const Place& place, PassSta
   const bool begins_module = (action.phase == Phase::forward && place.is_first) ||
                              (action.phase == Phase::recompute && place.starts_block) ||
                              (action.phase == Phase::backward_input && place.is_last);
-  if (begins_module && users == 0) state.pass.transient.clear();
+  if (begins_module && users == 0) state.pass.clear_transients();
   if (action.phase == Phase::recompute && place.starts_block) ++users;
   if (action.phase == Phase::backward_input && action.node.type->defers_weight_gradient) ++users;
   if (action.phase == Phase::backward_weights)

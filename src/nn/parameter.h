@@ -120,6 +120,7 @@ struct Parameter : ParameterSpec {
 
   Sharding sharding{};
   Placement placement{};
+  bool is_on_host = false;  // It is kept there though the run is on a GPU.
   /// An earlier use of the same tied weight on the same stage, whose memory this shares.
   const Parameter* value_source = nullptr;
 

@@ -45,7 +45,7 @@ void Parameters::add_alias(WeightId id, const Alias& alias) {
 // A layer is expert-parallel if all its per-expert tensors give each rank the same whole experts.
 void Parameters::find_expert_parallel_layers(const Mesh& mesh) {
   for (const Parameter& stack : parameters_) {
-    if (!stack.has_axis(LogicalAxis::expert)) continue;
+    if (!stack.is_per_expert()) continue;
     const Index each = turnout::experts_per_rank(mesh, stack.shape[0], stack.sharding.spec);
     Index& agreed = experts_per_rank_.emplace(stack.node.layer, each).first->second;
     if (agreed != each) agreed = 0;
@@ -106,9 +106,10 @@ void Parameters::place(const Layout& layout, Index rank) {
       const Parameter* source = part->tied_to != nullptr ? part->tied_to : part;
       const Index stage = layout.pipeline.stage_of(part->node);
       const bool is_expert_parallel =
-          part->has_axis(LogicalAxis::expert) && experts_per_rank(part->node.layer) > 0;
+          part->is_per_expert() && experts_per_rank(part->node.layer) > 0;
       const Sharding& sharding = (part->encodes != nullptr ? part->encodes : source)->sharding;
       part->placement = {layout.mesh, part->shape, sharding.spec, stage, is_expert_parallel};
+      part->is_on_host = layout.experts_on_host && part->is_per_expert();
       part->owned = part->placement.owned(rank);
       const auto [first, is_first] = first_on_stage.emplace(std::pair(source, stage), part);
       if (!is_first) part->value_source = first->second;
@@ -119,12 +120,16 @@ void Parameters::place(const Layout& layout, Index rank) {
   }
 }
 
-void Parameters::allocate(Backend& backend, Arena& arena, DType precision, bool for_training) {
+void Parameters::allocate(Backend& backend, Arena& arena, DType precision, bool for_training,
+                          bool on_host) {
   for (Weight& each : weights_) {
+    if (each.parts.front()->is_on_host != on_host) continue;
     for (Parameter* part : each.parts) part->backend = &backend;
     if (!each.is_quantized()) allocate(arena, each, precision, for_training);
   }
-  for (Parameter& parameter : parameters_) allocate_addresses(arena, parameter);
+  for (Parameter& parameter : parameters_) {
+    if (parameter.is_on_host == on_host) allocate_addresses(arena, parameter);
+  }
 }
 
 void Parameters::allocate(Arena& arena, Weight& weight, DType precision, bool for_training) const {
@@ -193,6 +198,7 @@ void Parameters::describe(ModelGraph& graph) const {
     for (const WeightId id : ids) {
       if (weight(id).is_gathered) graph.sharded.insert(node);
       for (const Parameter* part : weight(id).parts) {
+        if (part->is_on_host) graph.host_layers.insert(node.layer);
         if (part->is_trained() && part->placement.replicas() > 1)
           graph.replicated.insert(part->node);
       }

@@ -47,12 +47,15 @@ class Parameters {
   void use_again(NodeId node, WeightId id);
   void add_alias(WeightId id, const Alias& alias);
 
-  /// Call these in order, after the last declaration. The arena is in the back end's memory.
+  /// Call these in order, after the last declaration.
   void freeze(const FinetuneSpec& finetune);
   /// Experts from `mtp_layer` on are not quantised while loading, since no file may have them.
   void quantize(const QuantizationSpec& quantization, Index mtp_layer);
   void place(const Layout& layout, Index rank);
-  void allocate(Backend& backend, Arena& arena, DType precision, bool for_training);
+  /// Serves those that are on the host beside a GPU, or all the others. The arena is in the back
+  /// end's memory.
+  void allocate(Backend& backend, Arena& arena, DType precision, bool for_training,
+                bool on_host = false);
 
   Index rank() const { return rank_; }
   /// All the model's parameters, also those of other pipeline stages, and each tied one once.

@@ -79,6 +79,14 @@ struct PassOutputs {
   Tensor last_logits{};           // f32 [1, vocabulary], when generating.
 };
 
+/// What routed experts work with on the host, beside a GPU. The arenas are pinned, and serve as a
+/// Pass's of the same names.
+struct HostSide {
+  Context& context;
+  Arena& saved;
+  Arena& transient;
+};
+
 /// What every node works with on one micro-batch.
 struct Pass {
   Context& context;
@@ -99,6 +107,7 @@ struct Pass {
   Arena& saved;       // For activations, from a node's forward action to its backward ones.
   Arena& transient;   // For temporaries, from one action to the next few.
   Arena& pinned;      // For what the host reads during the pass.
+  std::optional<HostSide> host{};
   /// The residual stream, f32 [tokens, hidden]. Each branch adds to it in place. In the backward
   /// pass it holds its own gradient.
   Tensor residual{};
@@ -107,9 +116,23 @@ struct Pass {
   bool saves() const { return &saved != &transient; }
   /// The same pass, saving into another arena.
   Pass saving_in(Arena& arena) const {
-    return {context, parameters,    purpose, precision, batch,        loss_weights,
-            cache,   rotary_tables, routing, remat,     expert_group, outgoing,
-            outputs, persistent,    arena,   transient, pinned,       residual};
+    return {context,       parameters, purpose, precision,    batch,    loss_weights, cache,
+            rotary_tables, routing,    remat,   expert_group, outgoing, outputs,      persistent,
+            arena,         transient,  pinned,  host,         residual};
+  }
+  /// The same pass, computing and allocating on the host.
+  Pass on_host() const {
+    const HostSide& side = host.value();
+    return {side.context,   parameters,    purpose,
+            precision,      batch,         loss_weights,
+            cache,          rotary_tables, routing,
+            remat,          expert_group,  outgoing,
+            outputs,        side.saved,    saves() ? side.saved : side.transient,
+            side.transient, pinned};
+  }
+  void clear_transients() const {
+    transient.clear();
+    if (host) host->transient.clear();
   }
   /// The same pass on another residual stream, saving into the transient arena.
   Pass without_saving(const Tensor& other_residual) const {

@@ -18,6 +18,12 @@ struct QuantLayout {
   bool operator==(const QuantLayout&) const = default;
 };
 
+/// Reads and writes a value that is one field of a 16-bit code.
+struct FieldCodec {
+  float (*get)(std::uint16_t code);
+  std::uint16_t (*with)(std::uint16_t code, float value);
+};
+
 /// Which of a model's weights a run holds in low-bit formats. None that it trains is.
 struct QuantizationSpec {
   std::map<std::string, QuantLayout>

@@ -17,16 +17,21 @@ AdamWFactors AdamWStep::factors(bool decays) const {
           .decay = decays ? static_cast<float>(1 - learning_rate * weight_decay) : 1,
           .step_size = static_cast<float>(learning_rate / (1 - std::pow(beta1, steps))),
           .correction2 = static_cast<float>(1 / std::sqrt(1 - std::pow(beta2, steps))),
-          .epsilon = static_cast<float>(epsilon)};
+          .epsilon = static_cast<float>(epsilon),
+          .step = static_cast<std::uint32_t>(number)};
 }
 
 void adamw_update(Context& context, std::span<const AdamWTensors> parameters,
                   const AdamWStep& step) {
   for (const AdamWTensors& tensors : parameters) {
     const Shape& shape = tensors.weight.shape();
-    for (const Tensor& each :
-         {tensors.weight, tensors.gradient, tensors.mean, tensors.square_mean}) {
-      check_dense("an optimiser tensor", each, DType::f32, shape);
+    check_dense("weight", tensors.weight, DType::f32, shape);
+    check_dense("gradient", tensors.gradient, DType::f32, shape);
+    if (tensors.moments) {
+      check_dense("moments", tensors.moments, DType::u16, shape);
+    } else {
+      check_dense("mean", tensors.mean, DType::f32, shape);
+      check_dense("square_mean", tensors.square_mean, DType::f32, shape);
     }
     if (tensors.rounded) check_dense("rounded", tensors.rounded, DType::bf16, shape);
   }

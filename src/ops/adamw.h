@@ -8,11 +8,12 @@
 namespace turnout {
 
 /// One parameter's contiguous tensors, all of one shape. `mean` and `square_mean` are Adam's first
-/// and second moments. All but `rounded` are f32.
+/// and second moments. The first four are f32.
 struct AdamWTensors {
   Tensor weight, gradient, mean, square_mean;
   Tensor rounded;  // A bf16 copy of the new weight; may be absent.
   bool decays = false;
+  Tensor moments{};  // u16, as in ops/quantized_moments.h. If present, it replaces both moments.
 };
 
 struct AdamWStep {

@@ -40,6 +40,23 @@ struct QuantFormat {
 constexpr QuantFormat kQuantized8Bit{CodeType::int8, DType::bf16, 1, 32};
 constexpr QuantFormat kQuantized4Bit{CodeType::lloyd4, DType::bf16, 1, 32};
 
+/// As messages and `quantize` call it.
+constexpr std::string_view name_of(const QuantFormat& format) {
+  switch (format.code) {
+    case CodeType::e2m1:
+      return "MXFP4";
+    case CodeType::int4:
+      return "int4";
+    case CodeType::lloyd4:
+      return "4bit";
+    case CodeType::int8:
+      return "8bit";
+    case CodeType::e4m3:
+      return "FP8";
+  }
+  return {};
+}
+
 /// A 4-bit code's value is levels[code] · unit. Levels are bytes, so that one shuffle looks up a
 /// vector of them.
 struct NibbleLevels {

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <array>
 #include "nn/parameters.h"
 #include "ops/adamw.h"
 
@@ -14,40 +13,44 @@ struct AdamWConfig {
   AdamWStep at(Index step, double lr, double gradient_norm) const;
 };
 
+/// How memory holds the moments. A checkpoint has them in f32 either way.
+enum class MomentType : std::uint8_t { f32, quantized };
+
 /// AdamW, on the part of each parameter that this rank owns (ZeRO-1). The planner and checkpoints
 /// know an optimiser only by the state that it declares here.
 class Optimizer {
  public:
-  /// One tensor that it keeps for each trained parameter, with the same elements.
-  struct StateSpec {
-    const char* suffix;  // After the parameter's name, as in PyTorch's state dicts.
-    DType dtype;
-  };
-  /// This rank's part of one of those, flat.
+  /// This rank's part of one moment of one parameter, flat.
   struct State {
-    std::string name;
+    std::string name;  // As in PyTorch's state dicts.
     const Parameter* parameter;
     Tensor owned;
+    /// If set, `owned` has both moments, and the second must be loaded before the first.
+    std::optional<FieldCodec> codec;
   };
 
-  static constexpr std::array<StateSpec, 2> kState{
-      {{".exp_avg", DType::f32}, {".exp_avg_sq", DType::f32}}};
-  static Index state_bytes_per_element();
+  static Index state_bytes_per_element(MomentType type);
 
-  /// The state is undefined until `reset`, or until it is loaded.
-  Optimizer(Arena& arena, const Parameters& parameters);
+  /// Takes on the parameters that are in this context's memory. The state is undefined until
+  /// `reset`, or until it is loaded.
+  void add(Context& context, Arena& arena, const Parameters& parameters, MomentType type);
 
   const std::vector<State>& state() const { return state_; }
-  void reset(Context& context) const;
-  /// Returns f64 [1], which lasts until the next call. Summed over the ranks, it is the square of
-  /// the global gradient norm.
-  Tensor gradient_squares(Context& context) const;
-  void update(Context& context, const AdamWStep& step) const;
+  void reset() const;
+  /// Returns an f64 [1] for each context, which lasts until the next call. Their sum over the ranks
+  /// is the square of the global gradient norm.
+  std::vector<Tensor> gradient_squares() const;
+  void update(const AdamWStep& step) const;
 
  private:
-  std::vector<AdamWTensors> tensors_;
-  std::vector<Tensor> gradients_;
-  Tensor squares_;
+  struct Group {
+    Context* context;
+    Tensor squares;
+    std::vector<AdamWTensors> tensors{};
+    std::vector<Tensor> gradients{};
+  };
+
+  std::vector<Group> groups_;
   std::vector<State> state_;
 };
 

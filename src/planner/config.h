@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include "nn/purpose.h"
+#include "optim/optimizer.h"
 #include "planner/device_setting.h"
 #include "schedule/layout.h"
 #include "schedule/model_graph.h"
@@ -28,10 +29,13 @@ struct ParallelConfig {
 
 constexpr Index kMostThreads = 1024;
 
+enum class ExpertsDevice : std::uint8_t { automatic, cpu, same };
+
 struct HardwareConfig {
   DeviceSetting device{};
   Index threads = 0;  // 0 takes this rank's share of the cores.
   std::optional<Index> memory_limit{};
+  ExpertsDevice experts_device = ExpertsDevice::automatic;
 };
 
 struct PlannerConfig {
@@ -42,6 +46,7 @@ struct PlannerConfig {
   Remat remat{};
   ParallelConfig parallel{};
   HardwareConfig hardware{};
+  MomentType moments = MomentType::f32;
 
   bool trains() const { return purpose == Purpose::train; }
   Index longest_sequence() const { return std::max(seq_len, max_len); }

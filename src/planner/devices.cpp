@@ -121,6 +121,22 @@ void warn_too_large_for_gpu(const PlacedRun& placed, const PlannerConfig& config
               explain_out_of_memory(*placed.plan, config, placed.resources));
 }
 
+// If the run does not fit the GPU, `experts_device=auto` tries it with the experts on the host.
+// Returns the resources that it fits, or else the same ones.
+Resources choose_experts_device(const PlannerConfig& config, const ModelSpec& spec,
+                                const Resources& gpu, const Log& log) {
+  if (config.hardware.experts_device != ExpertsDevice::automatic) return gpu;
+  const auto whole = plan_run(config, spec, gpu);
+  Resources split = gpu;
+  split.experts_on_host = true;
+  if (gpu.holds(*whole) || !split.holds(*plan_run(config, spec, split))) return gpu;
+  PlannerConfig unsplit = config;
+  unsplit.hardware.experts_device = ExpertsDevice::same;
+  log.warning("the experts run on the CPU, because on the GPU {}",
+              explain_out_of_memory(*whole, unsplit, gpu));
+  return split;
+}
+
 DeviceSetting device_of(const Resources& resources, const DeviceSetting& wanted) {
   return {false, resources.gpu, resources.gpu ? wanted.index : std::nullopt};
 }
@@ -178,12 +194,14 @@ PlacedRun place_run(const PlannerConfig& config, const ModelSpec& spec, const Re
     return plan_on(host);
   }
 
+  gpu = collectively(comm, "planning",
+                     [&] { return choose_experts_device(config, spec, *gpu, log); });
   PlacedRun placed = plan_on(*gpu);
   require_same_plan(*placed.plan, comm);
-  if (placed.plan->fullest().peak() > gpu->memory_limit) {
+  if (!gpu->holds(*placed.plan)) {
     if (!is_auto) return placed;
     PlacedRun on_cpu = plan_on(host);
-    if (on_cpu.plan->fullest().peak() > host.memory_limit) return placed;
+    if (!host.holds(*on_cpu.plan)) return placed;
     on_rank0(comm, "planning", [&] { warn_too_large_for_gpu(placed, config, log); });
     return on_cpu;
   }
@@ -215,11 +233,12 @@ PlacedRun place_without_gpu(const PlannerConfig& config, const ModelSpec& spec,
           ? std::max<Index>(gpus[index].total_bytes - kContextBytes, 0) / ranks_on_gpu
           : kNoLimit;
   const Context context = nominal_gpu_context(request_for(config, kind, index, host.ranks));
-  PlacedRun placed =
-      plan_on(host.on_gpu(config.hardware, kind, context, bytes,
-                          ranks_on_gpu > 1 ? PeerAccess::one_device : PeerAccess::nccl));
-  const bool fits = placed.plan->fullest().peak() <= placed.resources.memory_limit;
-  if (fits || !device.is_auto) return placed;
+  PlacedRun placed = plan_on(choose_experts_device(
+      config, spec,
+      host.on_gpu(config.hardware, kind, context, bytes,
+                  ranks_on_gpu > 1 ? PeerAccess::one_device : PeerAccess::nccl),
+      log));
+  if (placed.resources.holds(*placed.plan) || !device.is_auto) return placed;
   warn_too_large_for_gpu(placed, config, log);
   return plan_on(host);
 }

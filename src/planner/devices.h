@@ -19,7 +19,8 @@ struct PlacedRun {
 
 /// Collective. Opens each rank's GPU, checks the kernels that the run will use, and plans it there.
 /// With `device=auto` it takes the CPU instead if a rank has no GPU or the run does not fit, or if
-/// that is where it ran `before`. `host` is the CPU's resources.
+/// that is where it ran `before`. Before that, `experts_device=auto` tries only the experts
+/// on the CPU. `host` is the CPU's resources.
 PlacedRun place_run(const PlannerConfig& config, const ModelSpec& spec, const Resources& host,
                     Communicator& comm, const Log& log,
                     const std::optional<DeviceSetting>& before = {});

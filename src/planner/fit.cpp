@@ -11,9 +11,12 @@
 namespace turnout {
 namespace {
 
+// Not measured: the host's side of CUDA and its libraries.
+constexpr Index kHostBesideGpu = Index{1} << 30;
+
 // Returns 2 if any routing fits, 1 if balanced routing does, else 0.
-int fit_of(const RunPlan& plan, Index limit) {
-  return plan.worst_case_bytes() <= limit ? 2 : plan.fullest().peak() <= limit ? 1 : 0;
+int fit_of(const RunPlan& plan, const Resources& resources) {
+  return !resources.holds(plan) ? 0 : plan.worst_case_bytes() <= resources.memory_limit ? 2 : 1;
 }
 
 }  // namespace
@@ -33,15 +36,24 @@ std::string limit_of(const HardwareConfig& hardware, const Resources& resources)
 
 Resources Resources::of(const HardwareConfig& hardware, Communicator& comm) {
   const HostShare share = share_of_host(comm, default_thread_count());
-  return {comm.ranks(), hardware.threads > 0 ? static_cast<int>(hardware.threads) : share.threads,
-          hardware.memory_limit.value_or(share.memory_bytes)};
+  return {.ranks = comm.ranks(),
+          .threads = hardware.threads > 0 ? static_cast<int>(hardware.threads) : share.threads,
+          .memory_limit = hardware.memory_limit.value_or(share.memory_bytes),
+          .host_limit = share.memory_bytes};
 }
 
 Resources Resources::on_gpu(const HardwareConfig& hardware, GpuKind kind, const Context& context,
                             Index free_bytes, PeerAccess access) const {
   const Index limit = hardware.memory_limit.value_or(kNoLimit);
-  return {ranks, threads, std::min(limit, free_bytes), data_bytes, context.shared_backend(),
-          kind,  access};
+  return {ranks,
+          threads,
+          std::min(limit, free_bytes),
+          data_bytes,
+          context.shared_backend(),
+          kind,
+          access,
+          hardware.experts_device == ExpertsDevice::cpu,
+          host_limit};
 }
 
 Index Resources::process_bytes() const {
@@ -59,10 +71,12 @@ std::shared_ptr<const RunPlan> plan_run(const PlannerConfig& config, const Model
   RunShape shape{
       .engine = {config.purpose, config.precision, resources.threads, config.longest_sequence(),
                  config.remat, choose_layout(config, spec, resources.ranks), resources.backend,
-                 config.seq_len},
+                 config.seq_len, config.moments},
       .microbatch = config.microbatch,
-      .process_bytes = resources.process_bytes()};
+      .process_bytes = resources.process_bytes(),
+      .host_process_bytes = resources.data_bytes + kHostBesideGpu};
   Layout& layout = shape.engine.layout;
+  layout.experts_on_host = resources.experts_on_host && spec.moe_layer_count() > 0;
   const auto plan_with = [&](bool overlap) {
     layout.pipeline.overlap = overlap;
     return std::make_shared<const RunPlan>(spec, shape);
@@ -70,16 +84,16 @@ std::shared_ptr<const RunPlan> plan_run(const PlannerConfig& config, const Model
   if (!config.trains()) return plan_with(false);
   shape.microbatches = layout.microbatches_in(config.batch, config.microbatch);
   if (config.parallel.overlap) return plan_with(*config.parallel.overlap);
-  if (layout.mesh.size(Axis::expert) == 1 || shape.microbatches == 1 ||
+  if ((layout.mesh.size(Axis::expert) == 1 && !layout.experts_on_host) || shape.microbatches == 1 ||
       layout.pipeline.zero_bubble) {
     return plan_with(false);
   }
   auto paired = plan_with(true);
-  const int fit = fit_of(*paired, resources.memory_limit);
-  const bool hides = !paired->graph().expert_parallel_layers.empty();
+  const int fit = fit_of(*paired, resources);
+  const bool hides = layout.experts_on_host || !paired->graph().expert_parallel_layers.empty();
   if (hides && fit == 2 && layout.pipeline.stages == 1) return paired;
   auto plain = plan_with(false);
-  if (!hides || fit == 0 || fit < fit_of(*plain, resources.memory_limit)) return plain;
+  if (!hides || fit == 0 || fit < fit_of(*plain, resources)) return plain;
   // Between uneven stages, pairs can wait longer than they save. The link is unknown, and there is
   // more to lose on a slow one, so it is judged on 10 Gbit/s.
   const Speeds modest{.link_bytes = 10e9 / 8};

@@ -21,6 +21,8 @@ struct Resources {
   std::shared_ptr<Backend> backend = cpu_backend();
   std::optional<GpuKind> gpu{};  // If set, the limit and the plan are of the GPU's memory.
   PeerAccess peer_access = PeerAccess::nccl;
+  bool experts_on_host = false;  // Only with a GPU.
+  Index host_limit = kNoLimit;   // A rank's share of its machine's memory.
 
   /// Collective. `threads` and `memory_limit` are the settings', or else this rank's share.
   static Resources of(const HardwareConfig& hardware, Communicator& comm);
@@ -30,12 +32,16 @@ struct Resources {
 
   /// What a rank takes outside its arenas.
   Index process_bytes() const;
+  /// Whether the plan fits under balanced routing.
+  bool holds(const RunPlan& plan) const {
+    return plan.fullest().peak() <= memory_limit && plan.host_bytes() <= host_limit;
+  }
 };
 
 /// For example "memory_limit is 8.0 GiB".
 std::string limit_of(const HardwareConfig& hardware, const Resources& resources);
 
-/// Unless `overlap` is set, it overlaps the all-to-all wherever there is one and memory allows.
+/// Unless `overlap` is set, it overlaps any all-to-all, or experts on the host, if memory allows.
 std::shared_ptr<const RunPlan> plan_run(const PlannerConfig& config, const ModelSpec& spec,
                                         const Resources& resources);
 

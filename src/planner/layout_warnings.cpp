@@ -18,6 +18,8 @@ void warn_of_replicas(const RunPlan& plan, const Log& log) {
   std::vector<Index> bytes_on_stage(plan.layout().pipeline.stages);
   const EngineOptions& options = plan.shape().engine;
   const auto bytes_of = [&](const Parameter& parameter) {
+    if (parameter.quantized)
+      return parameter.quantized->format.row_bytes(parameter.shape.elements());
     const Index gradient = options.purpose == Purpose::train && parameter.is_trained() ? 4 : 0;
     return parameter.shape.elements() * (size_of(parameter.dtype(options.precision)) + gradient);
   };
@@ -69,7 +71,8 @@ void warn_of_idle_settings(const RunPlan& plan, const Log& log) {
   if (layout.pipeline.zero_bubble && layout.pipeline.stages == 1) {
     log.warning("pipeline.schedule=zero_bubble only takes memory without mesh.stage");
   }
-  if (layout.pipeline.overlap && plan.graph().expert_parallel_layers.empty()) {
+  if (layout.pipeline.overlap && !layout.experts_on_host &&
+      plan.graph().expert_parallel_layers.empty()) {
     log.warning("overlap has no all-to-all to hide, because no layer is expert-parallel");
   }
 }

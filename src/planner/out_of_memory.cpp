@@ -14,6 +14,12 @@ namespace {
 
 std::string setting_of(Axis axis) { return fmt::format("mesh.{}", name_of(axis)); }
 
+// The fullest rank's peak, but at least the limit, plus whatever the host lacks for the experts.
+Index demand_of(const RunPlan& plan, const Resources& resources) {
+  return std::max(plan.fullest().peak(), resources.memory_limit) +
+         std::max<Index>(plan.host_bytes() - resources.host_limit, 0);
+}
+
 // Tries ever larger changes, each on top of those before.
 class RemedySearch {
  public:
@@ -24,8 +30,8 @@ class RemedySearch {
   }
 
   std::string find() {
-    const bool found =
-        change_sharding() || change_schedule() || shrink_microbatches() || add_ranks();
+    const bool found = change_sharding() || change_schedule() || shrink_microbatches() ||
+                       use_fewer_bits() || add_ranks();
     const std::string cutting =
         config_.max_len > config_.seq_len
             ? fmt::format(". The longest chat has {} tokens; a lower max_len cuts it",
@@ -51,7 +57,7 @@ class RemedySearch {
     const std::pair before(config_, resources_);
     apply();
     try {
-      const Index bytes = plan_run(config_, plan_.spec(), resources_)->fullest().peak();
+      const Index bytes = demand_of(*plan_run(config_, plan_.spec(), resources_), resources_);
       if (bytes < bytes_ || resources_.ranks > before.second.ranks) {
         bytes_ = bytes;
         for (const auto& [name, value] : changes) changes_[name] = value;
@@ -113,6 +119,41 @@ class RemedySearch {
     return attempt({{"remat.layers", "true"}}, [&] { config_.remat.layers = true; });
   }
 
+  // These cost accuracy or much speed, so the mildest set of them that fits is taken, or none.
+  bool use_fewer_bits() {
+    const bool may_move_experts = resources_.gpu && !resources_.experts_on_host &&
+                                  config_.hardware.experts_device != ExpertsDevice::same;
+    if (!fits_with(kQuantized4Bit, true, false) &&
+        !(may_move_experts && fits_with(kQuantized4Bit, true, true))) {
+      return false;
+    }
+    for (const bool moves_experts : {false, true}) {
+      for (const auto& format :
+           {plan_.spec().quantization.experts, {kQuantized8Bit}, {kQuantized4Bit}}) {
+        for (const bool shrinks_moments : {false, true}) {
+          if (!fits_with(format, shrinks_moments, moves_experts)) continue;
+          if (moves_experts) changes_["experts_device"] = "cpu";
+          if (shrinks_moments) changes_["optimizer.state"] = "8bit";
+          if (format != plan_.spec().quantization.experts)
+            changes_["quantize"] = name_of(format.value());
+          return true;
+        }
+      }
+    }
+    return false;
+  }
+
+  bool fits_with(const std::optional<QuantFormat>& format, bool shrinks_moments,
+                 bool moves_experts) const {
+    ModelSpec spec = plan_.spec();
+    PlannerConfig config = config_;
+    Resources resources = resources_;
+    spec.quantization.experts = format;
+    if (shrinks_moments) config.moments = MomentType::quantized;
+    resources.experts_on_host |= moves_experts;
+    return resources.holds(*plan_run(config, spec, resources));
+  }
+
   bool add_ranks() {
     constexpr int kMostDoublings = 12;
     for (int i = 0; i < kMostDoublings; ++i) {
@@ -140,7 +181,7 @@ class RemedySearch {
   const RunPlan& plan_;
   PlannerConfig config_;
   Resources resources_;
-  Index bytes_ = plan_.fullest().peak();
+  Index bytes_ = demand_of(plan_, resources_);
   std::map<std::string, std::string> changes_;
 };
 
@@ -148,8 +189,11 @@ class RemedySearch {
 
 std::string explain_out_of_memory(const RunPlan& plan, const PlannerConfig& config,
                                   const Resources& resources) {
-  const RankMemory& memory = plan.fullest();
-  if (memory.peak() <= resources.memory_limit) return "";
+  if (resources.holds(plan)) return "";
+  const bool is_host = plan.fullest().peak() <= resources.memory_limit;
+  const RankMemory& memory =
+      is_host ? *std::ranges::max_element(plan.host_ranks(), {}, &RankMemory::worst_case)
+              : plan.fullest();
   std::vector<std::pair<Index, std::string_view>> kinds{
       {memory.weights, "weights"},         {memory.gradients, "gradients"},
       {memory.optimizer, "the optimiser"}, {memory.activations, "activations"},
@@ -159,9 +203,12 @@ std::string explain_out_of_memory(const RunPlan& plan, const PlannerConfig& conf
   for (const auto& [bytes, kind] : std::span(kinds).first(3)) {
     largest.push_back(fmt::format("{} for {}", format_bytes(bytes), kind));
   }
-  return fmt::format("this needs {}{} ({}), but {}; {}", format_bytes(memory.peak()),
+  return fmt::format("this needs {}{}{} ({}), but {}; {}",
+                     format_bytes(is_host ? memory.worst_case() : memory.peak()),
+                     is_host ? " of the host's memory" : "",
                      resources.ranks > 1 ? " on a rank" : "", fmt::join(largest, ", "),
-                     limit_of(config.hardware, resources),
+                     is_host ? fmt::format("there is {}", format_bytes(resources.host_limit))
+                             : limit_of(config.hardware, resources),
                      RemedySearch(plan, config, resources).find());
 }
 

@@ -13,5 +13,7 @@ std::string plan_as_json(const RunPlan& plan, std::string_view device, const For
 std::vector<Index> layers_by_part(const RunPlan& plan);
 /// One line: the mesh, and how it is scheduled.
 std::string describe_layout(const RunPlan& plan);
+/// One line, or nothing if no weight is held in a low-bit format.
+std::string describe_quantization(const RunPlan& plan);
 
 }  // namespace turnout

@@ -17,7 +17,8 @@ Json json_of(const Parameter& parameter) {
           {"origin", name_of(parameter.sharding.origin)},
           {"pattern", pattern.empty() ? Json() : Json(pattern)},
           {"stage", parameter.placement.stage()},
-          {"trained", parameter.is_trained()}};
+          {"trained", parameter.is_trained()},
+          {"quantized", parameter.quantized ? Json(name_of(parameter.quantized->format)) : Json()}};
 }
 
 Json json_of(const RankMemory& memory) {
@@ -55,6 +56,8 @@ std::string plan_as_json(const RunPlan& plan, std::string_view device, const For
     all["tensors"].push_back(json_of(parameter));
   }
   for (const RankMemory& memory : plan.ranks()) all["ranks"].push_back(json_of(memory));
+  all["host_ranks"] = Json::array();
+  for (const RankMemory& memory : plan.host_ranks()) all["host_ranks"].push_back(json_of(memory));
   for (Index stage = 0; stage < layout.pipeline.stages; ++stage) {
     const Traffic& sent = forecast.traffic[stage];
     all["stages"].push_back({{"live_passes", plan.live_passes(stage).in_flight},

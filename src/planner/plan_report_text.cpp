@@ -77,9 +77,9 @@ std::string tensor_table(const RunPlan& plan) {
   return format_table(table);
 }
 
-std::string memory_table(const RunPlan& plan) {
+std::string memory_table(const std::vector<RankMemory>& by_rank, const char* title) {
   RowGroups rows;
-  for (Index rank = 0; const RankMemory& memory : plan.ranks()) {
+  for (Index rank = 0; const RankMemory& memory : by_rank) {
     Cells row;
     for (const Index bytes : {memory.weights, memory.gradients, memory.optimizer,
                               memory.activations, memory.buffers, memory.process, memory.peak()}) {
@@ -93,7 +93,7 @@ std::string memory_table(const RunPlan& plan) {
                                     format_bytes(memory.buffers + memory.worst_buffers)));
     rows.add(row, rank++);
   }
-  std::vector<Cells> table{{"ranks", "weights", "gradients", "optimiser", "activations", "buffers",
+  std::vector<Cells> table{{title, "weights", "gradients", "optimiser", "activations", "buffers",
                             "process", "peak", "worst routing"}};
   for (auto& [row, ranks] : rows.groups) {
     row.insert(row.begin(), format_runs(ranks, 3));
@@ -150,14 +150,38 @@ std::string describe_layout(const RunPlan& plan) {
         "{}, {}", layout.dispatcher == Dispatcher::all_gather ? "all_gather" : "all_to_all",
         pipeline.overlap ? "overlapped" : "not overlapped"));
   }
+  if (layout.experts_on_host) {
+    const bool overlaps = pipeline.overlap && plan.graph().expert_parallel_layers.empty();
+    facts.push_back(
+        fmt::format("experts on the CPU, {}", overlaps ? "overlapped" : "not overlapped"));
+  }
   return fmt::format("layout: {}", fmt::join(facts, "; "));
+}
+
+std::string describe_quantization(const RunPlan& plan) {
+  std::map<std::string_view, Index> elements;
+  for (const Parameter& parameter : plan.parameters().all()) {
+    if (parameter.quantized)
+      elements[name_of(parameter.quantized->format)] += parameter.shape.elements();
+  }
+  Cells shares;
+  for (const auto& [format, count] : elements) {
+    shares.push_back(fmt::format("{}% of the parameters in {}",
+                                 format_figure(100 * static_cast<double>(count) /
+                                               static_cast<double>(plan.parameters().count())),
+                                 format));
+  }
+  return shares.empty() ? "" : fmt::format("quantised: {}", fmt::join(shares, ", "));
 }
 
 std::string plan_as_text(const RunPlan& plan, std::string_view model, std::string_view device,
                          const Forecast& forecast, const Speeds& speeds) {
   std::string text =
       fmt::format("model: {}\ndevice: {}\n{}\n", model, device, describe_layout(plan));
-  text += tensor_table(plan) + memory_table(plan) + stage_table(plan, forecast);
+  if (const std::string line = describe_quantization(plan); !line.empty()) text += line + "\n";
+  text += tensor_table(plan) + memory_table(plan.ranks(), "ranks");
+  if (plan.layout().experts_on_host) text += memory_table(plan.host_ranks(), "on the host");
+  text += stage_table(plan, forecast);
   return text + fmt::format(
                     "\nIf a rank computes {} GFLOP/s and sends {} Gbit/s, a step takes {} s. "
                     "The bubble is {:.1f}%.\n",

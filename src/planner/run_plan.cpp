@@ -10,9 +10,18 @@ namespace turnout {
 namespace {
 
 bool takes_the_same(const Parameter& a, const Parameter& b) {
-  return a.is_f32 == b.is_f32 && a.code_type == b.code_type && a.quantized == b.quantized &&
-         a.is_trained() == b.is_trained() && (a.tied_to == nullptr) == (b.tied_to == nullptr) &&
+  return a.is_f32 == b.is_f32 && a.is_on_host == b.is_on_host && a.code_type == b.code_type &&
+         a.quantized == b.quantized && a.is_trained() == b.is_trained() &&
+         (a.tied_to == nullptr) == (b.tied_to == nullptr) &&
          (a.value_source == nullptr) == (b.value_source == nullptr) && a.placement == b.placement;
+}
+
+void copy_working_memory(const RankMemory& from, RankMemory& to) {
+  to.activations = from.activations;
+  to.buffers = from.buffers;
+  to.process = from.process;
+  to.worst_activations = from.worst_activations;
+  to.worst_buffers = from.worst_buffers;
 }
 
 }  // namespace
@@ -21,7 +30,8 @@ RunPlan::RunPlan(ModelSpec spec, RunShape shape)
     : spec_(std::move(spec)),
       shape_(std::move(shape)),
       model_(parameters_, spec_),
-      ranks_(layout().mesh.ranks()) {
+      ranks_(layout().mesh.ranks()),
+      host_ranks_(layout().experts_on_host ? ranks_.size() : 0) {
   constexpr Index kMostTokens = Index{1} << 24;
   const EngineOptions& options = shape_.engine;
   require(shape_.microbatch * options.positions <= kMostTokens,
@@ -49,10 +59,10 @@ void RunPlan::add_state(const Parameter& parameter, Index times) {
   // A parameter that is multiplied in bf16 also has an f32 master.
   const Index master =
       parameter.dtype(shape_.engine.precision) == DType::f32 ? 0 : size_of(DType::f32);
-  const Index master_and_state = master + Optimizer::state_bytes_per_element();
+  const Index master_and_state = master + Optimizer::state_bytes_per_element(shape_.engine.moments);
   const Range holders = parameter.placement.ranks();
   for (Index rank = holders.first; rank < holders.end(); ++rank) {
-    RankMemory& memory = ranks_[rank];
+    RankMemory& memory = (parameter.is_on_host ? host_ranks_ : ranks_)[rank];
     const Index stored = times * parameter.placement.stored(rank).elements();
     if (parameter.value_source == nullptr) {
       if (parameter.encodes == nullptr) memory.parameters += stored;
@@ -93,26 +103,31 @@ void RunPlan::add_working_memory() {
       traits.push_back(
           tile_of(spec_.moe.experts, each, layout().mesh.index(rank, Axis::expert)).count);
     }
-    RankMemory& memory = ranks_[rank];
-    memory.process = shape_.process_bytes;
     if (const auto [first, is_new] = first_alike.emplace(traits, rank); !is_new) {
-      const RankMemory& alike = ranks_[first->second];
-      memory.activations = alike.activations;
-      memory.buffers = alike.buffers;
-      memory.worst_activations = alike.worst_activations;
-      memory.worst_buffers = alike.worst_buffers;
+      for (std::vector<RankMemory>* all : {&ranks_, &host_ranks_}) {
+        if (!all->empty()) copy_working_memory((*all)[first->second], (*all)[rank]);
+      }
       continue;
     }
     Engine engine(spec_, shape_.engine, rank);
     const ArenaSizes balanced = measure(engine, balanced_loads(rank));
     const ArenaSizes worst = splits.empty() ? balanced : measure(engine, loads(rank, worst_load));
-    const Index tables = balanced.state - memory.weights - memory.gradients - memory.optimizer;
-    expect(tables >= 0);
-    memory.activations = activation_bytes(balanced, rank);
-    memory.buffers = balanced.buffers() + tables;
-    memory.worst_activations = activation_bytes(worst, rank) - memory.activations;
-    memory.worst_buffers = worst.buffers() - balanced.buffers();
+    set_working_memory(ranks_[rank], balanced, worst, rank);
+    ranks_[rank].process = shape_.process_bytes;
+    if (host_ranks_.empty()) continue;
+    set_working_memory(host_ranks_[rank], balanced.host, worst.host, rank);
+    host_ranks_[rank].process = shape_.host_process_bytes;
   }
+}
+
+void RunPlan::set_working_memory(RankMemory& memory, const MemorySizes& balanced,
+                                 const MemorySizes& worst, Index rank) const {
+  const Index tables = balanced.state - memory.weights - memory.gradients - memory.optimizer;
+  expect(tables >= 0);
+  memory.activations = activation_bytes(balanced, rank);
+  memory.buffers = balanced.buffers() + tables;
+  memory.worst_activations = activation_bytes(worst, rank) - memory.activations;
+  memory.worst_buffers = worst.buffers() - balanced.buffers();
 }
 
 template <class Estimate>
@@ -145,13 +160,19 @@ ArenaSizes RunPlan::measure(Engine& engine, std::vector<TokenLoad> loads) const 
   return engine.arena_sizes();
 }
 
-Index RunPlan::activation_bytes(const ArenaSizes& sizes, Index rank) const {
+Index RunPlan::activation_bytes(const MemorySizes& sizes, Index rank) const {
   const LivePasses& live = live_[layout().stage_of(rank)];
   return live.in_flight * sizes.saved + live.working * sizes.transient;
 }
 
 const RankMemory& RunPlan::fullest() const {
   return *std::ranges::max_element(ranks_, {}, &RankMemory::peak);
+}
+
+Index RunPlan::host_bytes() const {
+  Index most = 0;
+  for (const RankMemory& memory : host_ranks_) most = std::max(most, memory.worst_case());
+  return most;
 }
 
 Index RunPlan::worst_case_bytes() const {
@@ -204,7 +225,9 @@ std::unique_ptr<Engine> RunPlan::make_engine(const std::shared_ptr<const RunPlan
                      [plan, rank, reserved, memory_limit](const std::vector<TokenLoad>& loads) {
                        const ArenaSizes sizes = plan->sizes_with(rank, loads);
                        const Index bytes = plan->total_bytes(sizes, rank);
-                       return sizes.is_within(reserved) ? bytes : std::max(bytes, memory_limit + 1);
+                       return sizes.is_within(reserved) && sizes.host.is_within(reserved.host)
+                                  ? bytes
+                                  : std::max(bytes, memory_limit + 1);
                      }});
   return engine;
 }

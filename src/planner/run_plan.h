@@ -7,9 +7,10 @@ namespace turnout {
 
 struct RunShape {
   EngineOptions engine{};
-  Index microbatch = 1;     // In sequences.
-  Index microbatches = 1;   // Each rank's gradient accumulation steps.
-  Index process_bytes = 0;  // What each rank takes outside its arenas.
+  Index microbatch = 1;          // In sequences.
+  Index microbatches = 1;        // Each rank's gradient accumulation steps.
+  Index process_bytes = 0;       // What each rank takes outside its arenas.
+  Index host_process_bytes = 0;  // The same on the host, beside a GPU.
 };
 
 /// A rank's memory in bytes, under balanced routing.
@@ -42,6 +43,12 @@ class RunPlan {
   const LivePasses& live_passes(Index stage) const { return live_[stage]; }
   const std::vector<RankMemory>& ranks() const { return ranks_; }
 
+  /// What each rank takes on the host, if the experts are there beside a GPU. Otherwise empty.
+  const std::vector<RankMemory>& host_ranks() const { return host_ranks_; }
+  /// The most that any rank takes there. It counts the worst routing, because the buffers are
+  /// pinned.
+  Index host_bytes() const;
+
   /// The rank with the highest peak.
   const RankMemory& fullest() const;
   /// The highest peak of any rank under the worst routing.
@@ -60,13 +67,15 @@ class RunPlan {
   template <class Estimate>
   std::vector<TokenLoad> loads(Index rank, const Estimate& estimate) const;
   ArenaSizes measure(Engine& engine, std::vector<TokenLoad> loads) const;
-  Index activation_bytes(const ArenaSizes& sizes, Index rank) const;
+  Index activation_bytes(const MemorySizes& sizes, Index rank) const;
   ArenaSizes sizes_with(Index rank, std::vector<TokenLoad> loads) const;
   Index total_bytes(const ArenaSizes& sizes, Index rank) const;
   ArenaSizes largest_within(Index rank, Index limit) const;
   void add_state(const Parameter& parameter, Index times);
   void add_states();
   void add_working_memory();
+  void set_working_memory(RankMemory& memory, const MemorySizes& balanced, const MemorySizes& worst,
+                          Index rank) const;
 
   ModelSpec spec_;
   RunShape shape_;
@@ -75,7 +84,7 @@ class RunPlan {
   ModelGraph graph_;
   std::vector<Schedule> schedules_;
   std::vector<LivePasses> live_;
-  std::vector<RankMemory> ranks_;
+  std::vector<RankMemory> ranks_, host_ranks_;
   TokenBatch batch_;  // A micro-batch of the largest size, for the dry runs.
 };
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <charconv>
+#include <ranges>
 
 #include "core/error.h"
 #include "io/atomic.h"
@@ -132,8 +133,13 @@ Json checksums_of(const Path& folder, const Writers& writers, Communicator& comm
 
 std::vector<StoredTensor> stored_state_of(const Optimizer& optimizer) {
   std::vector<StoredTensor> tensors;
-  for (const auto& [name, parameter, owned] : optimizer.state())
-    tensors.push_back({name, parameter->shape, parameter, owned});
+  for (const auto& [name, parameter, owned, codec] : optimizer.state()) {
+    tensors.push_back({.name = name,
+                       .shape = parameter->shape,
+                       .parameter = parameter,
+                       .owned = owned,
+                       .codec = codec});
+  }
   return tensors;
 }
 
@@ -166,9 +172,10 @@ Checkpoint Checkpoint::find(const Path& path, const Log& log, Communicator& comm
 
 void Checkpoint::load_into(Engine& engine) const {
   const TensorFiles files(folder, kMomentsStem);
-  for (const StoredTensor& moment : stored_state_of(engine.optimizer())) {
+  const std::vector<StoredTensor> moments = stored_state_of(engine.optimizer());
+  // Backwards, because a quantised first moment is relative to the second.
+  for (const StoredTensor& moment : std::views::reverse(moments))
     files.read(moment, engine.comm().rank());
-  }
   require(route_counts.empty() || route_counts.size() == engine.route_counts().size(),
           "{}: its {} do not fit the model; restore it", (folder / kStateFile).string(),
           kCountsKey);

@@ -2,6 +2,7 @@
 
 #include "comm/collectives.h"
 #include "core/error.h"
+#include "planner/plan_report.h"
 #include "run/exported_model.h"
 #include "run/run_folder.h"
 
@@ -48,6 +49,8 @@ std::unique_ptr<Engine> load_engine(const ModelSource& source, const PlannerConf
     const std::string shortfall = explain_out_of_memory(*placed.plan, config, resources);
     require(shortfall.empty(), "{}", shortfall);
     if (resources.gpu) log.info("device: {}", resources.backend->description(resources.threads));
+    if (const std::string line = describe_quantization(*placed.plan); !line.empty())
+      log.info("{}", line);
     auto made = RunPlan::make_engine(placed.plan, comm, resources.memory_limit);
     source.fill_masters(made->context(), made->host_context(), made->parameters(), 0);
     return made;

@@ -13,22 +13,18 @@
 namespace turnout {
 namespace {
 
-const Parameters& allocated(Parameters& parameters, Arena& arena, Index reserved_bytes,
-                            const EngineOptions& options, Index rank) {
-  arena.reserve(reserved_bytes);
-  parameters.place(options.layout, rank);
-  parameters.allocate(*options.backend, arena, options.precision,
-                      options.purpose == Purpose::train);
+const Parameters& placed(Parameters& parameters, const Layout& layout, Index rank) {
+  parameters.place(layout, rank);
   return parameters;
 }
 
 }  // namespace
 
-Index ArenaSizes::buffers() const {
+Index MemorySizes::buffers() const {
   return std::accumulate(fsdp.begin(), fsdp.end(), workspace + pipeline_p2p);
 }
 
-bool ArenaSizes::is_within(const ArenaSizes& reserved) const {
+bool MemorySizes::is_within(const MemorySizes& reserved) const {
   return state <= reserved.state && saved <= reserved.saved && transient <= reserved.transient &&
          workspace <= reserved.workspace && pipeline_p2p <= reserved.pipeline_p2p &&
          std::ranges::equal(fsdp, reserved.fsdp, std::less_equal{});
@@ -47,7 +43,7 @@ Engine::Engine(const ModelSpec& spec, const EngineOptions& options, Communicator
     : Engine(spec, options, &comm, comm.rank(), reserved) {
   for (Index i = 0; i < passes.in_flight; ++i) add_slot();
   for (Index i = 0; i < passes.working; ++i)
-    idle_transients_.push_back(new_arena(reserved.transient));
+    idle_transients_.push_back(new_arenas(&MemorySizes::transient));
 }
 
 Engine::Engine(const ModelSpec& spec, const EngineOptions& options, Index rank)
@@ -63,17 +59,25 @@ Engine::Engine(const ModelSpec& spec, const EngineOptions& options, Communicator
       host_context_(
           cpu_context(options.threads, context_.is_dry_run() ? Mode::dry_run : Mode::real)),
       state_(context_.new_arena()),
+      host_state_(host_context_.new_arena()),
       model_(parameters_, spec),
-      optimizer_(state_, allocated(parameters_, state_, reserved.state, options, rank)),
-      graph_(graph_of(model_, options, parameters_)),
+      graph_(graph_of(model_, options, placed(parameters_, layout(), rank))),
       group_{layout().mesh.group(rank, {Axis::expert}), layout().mesh.index(rank, Axis::expert),
              layout().dispatcher},
-      route_counts_(state_.allocate("route counts", DType::i64, {spec.blocks(), spec.moe.experts})),
       readback_(context_),
-      fsdp_(context_, comm_, parameters_, layout().mesh, reserved.fsdp),
       pipeline_p2p_(context_, comm_, layout(), rank, spec.hidden, reserved.pipeline_p2p) {
+  const auto set_up = [&](Context& context, Arena& state, const MemorySizes& sizes, bool is_host) {
+    state.reserve(sizes.state);
+    context.workspace().reserve(sizes.workspace);
+    parameters_.allocate(context.backend(), state, options.precision,
+                         options.purpose == Purpose::train, is_host);
+    optimizer_.add(context, state, parameters_, options.moments);
+    fsdp_.emplace_back(context, comm_, parameters_, layout().mesh, sizes.fsdp);
+  };
+  set_up(context_, state_, reserved, false);
+  if (layout().experts_on_host) set_up(host_context_, host_state_, reserved.host, true);
+  route_counts_ = state_.allocate("route counts", DType::i64, {spec.blocks(), spec.moe.experts});
   if (comm != nullptr) set_route_counts(std::vector<Index>(route_counts_.elements()));
-  context_.workspace().reserve(reserved.workspace);
   for (const RopeSpec& rope : model_.ropes()) {
     rotary_tables_.push_back(
         state_.allocate("rotary table", DType::f32, {options.positions, rope.dim()}));
@@ -90,7 +94,7 @@ Engine::Engine(const ModelSpec& spec, const EngineOptions& options, Communicator
 
 void Engine::connect(PeerAccess access) {
   if (comm_.ranks() == 1 || !context_.backend().has_peer_groups()) return;
-  const std::vector<Index> fsdp_peers = fsdp_.peers(), neighbours = pipeline_p2p_.peers();
+  const std::vector<Index> fsdp_peers = fsdp_.front().peers(), neighbours = pipeline_p2p_.peers();
   const std::vector<Index> none;
   const bool trains = options_.purpose == Purpose::train;
   std::vector<Index> expert_ranks = graph_.expert_parallel_layers.empty() ? none : group_.ranks;
@@ -116,16 +120,16 @@ Schedule Engine::schedule_of(Index stage, Purpose purpose, Index microbatches) c
 void Engine::sync_weights() {
   for (const Parameter& parameter : parameters_.all()) {
     if (parameter.master.dtype() == parameter.value.dtype()) continue;
-    copy(context_, parameter.master, parameter.owned_part(parameter.value));
+    copy(context_of(parameter), parameter.master, parameter.owned_part(parameter.value));
   }
-  fsdp_.all_gather_updated(Fsdp::Which::all);
+  for (Fsdp& fsdp : fsdp_) fsdp.all_gather_updated(Fsdp::Which::all);
 }
 
 void Engine::update(const AdamWStep& step) {
   const Timeline::Mark start = mark_time();
-  optimizer_.update(context_, step);
+  optimizer_.update(step);
   if (start) comm_.timeline()->add("compute", "update", start, mark_time());
-  fsdp_.all_gather_updated(Fsdp::Which::unfrozen);
+  for (Fsdp& fsdp : fsdp_) fsdp.all_gather_updated(Fsdp::Which::unfrozen);
 }
 
 // Returns null unless the run is traced.
@@ -155,26 +159,35 @@ Index Engine::oom_bytes() {
 }
 
 ArenaSizes Engine::arena_sizes() {
-  ArenaSizes sizes{.state = state_.peak_bytes(),
-                   .workspace = context_.workspace().peak_bytes(),
-                   .pipeline_p2p = pipeline_p2p_.peak_bytes(),
-                   .fsdp = fsdp_.peak_bytes()};
+  ArenaSizes sizes{{.state = state_.peak_bytes(),
+                    .workspace = context_.workspace().peak_bytes(),
+                    .pipeline_p2p = pipeline_p2p_.peak_bytes(),
+                    .fsdp = fsdp_.front().peak_bytes()}};
+  if (layout().experts_on_host) {
+    sizes.host = {.state = host_state_.peak_bytes(),
+                  .workspace = host_context_.workspace().peak_bytes(),
+                  .fsdp = fsdp_.back().peak_bytes()};
+  }
+  const auto raise = [&](Index MemorySizes::* size, const PassArenas& arenas) {
+    sizes.*size = std::max(sizes.*size, arenas.device.peak_bytes());
+    sizes.host.*size = std::max(sizes.host.*size, arenas.host.peak_bytes());
+  };
   for (const Slot& slot : slots_) {
-    sizes.saved = std::max(sizes.saved, slot.saved.peak_bytes());
+    raise(&MemorySizes::saved, slot.saved);
     sizes.pinned = std::max(sizes.pinned, slot.pinned.peak_bytes());
   }
-  for (const Arena& arena : idle_transients_) {
-    sizes.transient = std::max(sizes.transient, arena.peak_bytes());
-  }
+  for (const PassArenas& arenas : idle_transients_) raise(&MemorySizes::transient, arenas);
   return sizes;
 }
 
+// Pinned arenas are left out, because a queued copy may still read what they have freed.
 void Engine::poison() {
   poisoned_ = true;
-  for (Slot& slot : slots_) slot.saved.poison();
-  for (Arena& arena : idle_transients_) arena.poison();
+  for (Slot& slot : slots_) slot.saved.device.poison();
+  for (PassArenas& arenas : idle_transients_) arenas.device.poison();
   context_.workspace().poison();
-  fsdp_.poison();
+  host_context_.workspace().poison();
+  for (Fsdp& fsdp : fsdp_) fsdp.poison();
   pipeline_p2p_.poison();
 }
 

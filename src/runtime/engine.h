@@ -24,6 +24,7 @@ struct EngineOptions {
   Layout layout{};
   std::shared_ptr<Backend> backend = cpu_backend();
   Index sequence_length = 0;  // For the `sequence` balance loss; by default `positions`.
+  MomentType moments = MomentType::f32;
 };
 
 /// What a training step's passes need beyond their tokens.
@@ -33,18 +34,25 @@ struct StepInputs {
   Index step = 0;
 };
 
-/// The bytes that an engine's arenas have reached.
-struct ArenaSizes {
+/// The bytes that the arenas of one kind of memory have reached.
+struct MemorySizes {
   Index state = 0;                 // Weights, gradients and moments.
   Index saved = 0, transient = 0;  // The largest pass's activations and temporaries.
   Index workspace = 0, pipeline_p2p = 0;
   Fsdp::BufferBytes fsdp{};
-  Index pinned = 0;  // A pass's page-locked host memory.
 
   /// The workspace and all the buffers for transfers.
   Index buffers() const;
   /// Whether no arena is larger than the same one in `reserved`.
-  bool is_within(const ArenaSizes& reserved) const;
+  bool is_within(const MemorySizes& reserved) const;
+
+  bool operator==(const MemorySizes&) const = default;
+};
+
+/// An engine's: those in its back end's memory, and the host's beside a GPU.
+struct ArenaSizes : MemorySizes {
+  MemorySizes host{};  // For the experts.
+  Index pinned = 0;    // For what the host reads during a pass.
 
   bool operator==(const ArenaSizes&) const = default;
 };
@@ -105,10 +113,21 @@ class Engine {
   void poison();
 
  private:
+  // Arenas of one purpose. The second is pinned, and is used only by experts on the host.
+  struct PassArenas {
+    Arena device, host;
+
+    void clear() {
+      device.clear();
+      host.clear();
+    }
+  };
+
   // One pass in flight. What is pending is last, so that it is dropped before its memory.
   struct Slot {
-    Arena saved, pinned;
-    Arena transient;  // Borrowed from `idle_transients_` while the pass is working.
+    PassArenas saved;
+    Arena pinned;
+    PassArenas transient;  // Borrowed from `idle_transients_` while the pass is working.
     bool is_working = false;
     MicroBatch batch{};
     PassOutputs outputs{};
@@ -126,7 +145,10 @@ class Engine {
   Slot& begin_pass(const TokenBatch& batch, Index microbatch, Purpose purpose,
                    const StepInputs& inputs);
   void set_working(Slot& slot, bool is_working);
-  Arena new_arena(Index bytes);
+  PassArenas new_arenas(Index MemorySizes::* size = nullptr);
+  Context& context_of(const Parameter& parameter) {
+    return parameter.is_on_host ? host_context_ : context_;
+  }
   void run(const Action& action, Slot& slot);
   bool admits_tokens(Index layer, const TokenLoad& load);
 
@@ -136,7 +158,7 @@ class Engine {
   Communicator alone_;
   Communicator& comm_;
   Context context_, host_context_;
-  Arena state_;
+  Arena state_, host_state_;
   Parameters parameters_;
   Model model_;
   Optimizer optimizer_;
@@ -149,11 +171,11 @@ class Engine {
   Readback readback_;
   std::optional<MemoryGuard> guard_;
   Exchange outgoing_;
-  std::vector<Arena> idle_transients_;
+  std::vector<PassArenas> idle_transients_;
   bool poisoned_ = false;
   std::map<std::pair<Purpose, Index>, TransferSteps>
-      paired_transfers_;  // Cached by purpose and micro-batch count.
-  Fsdp fsdp_;
+      paired_transfers_;   // Cached by purpose and micro-batch count.
+  std::deque<Fsdp> fsdp_;  // For the back end's memory, and then for any experts on the host.
   std::deque<Slot> slots_;
   // These two are last, so that they are destroyed before the memory that their transfers use.
   PipelineP2p pipeline_p2p_;

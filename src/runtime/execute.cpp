@@ -17,16 +17,19 @@ std::string with_microbatch(const Action& action) {
 
 }  // namespace
 
-Arena Engine::new_arena(Index bytes) {
-  Arena arena = context_.new_arena();
-  arena.reserve(bytes);
-  if (poisoned_) arena.poison();
-  return arena;
+// They get that one of the reserved sizes, if any.
+Engine::PassArenas Engine::new_arenas(Index MemorySizes::* size) {
+  PassArenas arenas{context_.new_arena(), context_.new_pinned_arena()};
+  if (size == nullptr) return arenas;
+  arenas.device.reserve(reserved_.*size);
+  arenas.host.reserve(reserved_.host.*size);
+  if (poisoned_) arenas.device.poison();
+  return arenas;
 }
 
 Engine::Slot& Engine::add_slot() {
   Slot& slot = slots_.emplace_back(
-      Slot{new_arena(reserved_.saved), context_.new_pinned_arena(), context_.new_arena()});
+      Slot{new_arenas(&MemorySizes::saved), context_.new_pinned_arena(), new_arenas()});
   slot.pinned.reserve(reserved_.pinned);
   return slot;
 }
@@ -35,7 +38,7 @@ Engine::Slot& Engine::begin_pass(const TokenBatch& batch, Index microbatch, Purp
                                  const StepInputs& inputs) {
   const auto idle = std::ranges::find_if(slots_, [](const Slot& slot) { return !slot.state; });
   Slot& slot = idle != slots_.end() ? *idle : add_slot();
-  slot.batch = upload_batch(context_, slot.saved, batch, spec_);
+  slot.batch = upload_batch(context_, slot.saved.device, batch, spec_);
   // The router's random numbers are indexed by token. A step's micro-batches have equal room, so
   // this index is the same under every layout.
   const Index first_token = purpose == Purpose::train
@@ -58,10 +61,13 @@ Engine::Slot& Engine::begin_pass(const TokenBatch& batch, Index microbatch, Purp
       .expert_group = group_,
       .outgoing = outgoing_,
       .outputs = slot.outputs,
-      .persistent = slot.saved,
-      .saved = purpose == Purpose::train ? slot.saved : slot.transient,
-      .transient = slot.transient,
-      .pinned = slot.pinned};
+      .persistent = slot.saved.device,
+      .saved = purpose == Purpose::train ? slot.saved.device : slot.transient.device,
+      .transient = slot.transient.device,
+      .pinned = slot.pinned,
+      .host = layout().experts_on_host
+                  ? std::optional<HostSide>({host_context_, slot.saved.host, slot.transient.host})
+                  : std::nullopt};
   slot.state.emplace(pass);
   return slot;
 }
@@ -70,9 +76,9 @@ void Engine::set_working(Slot& slot, bool is_working) {
   if (std::exchange(slot.is_working, is_working) == is_working) return;
   if (!is_working) {
     slot.transient.clear();
-    idle_transients_.push_back(std::exchange(slot.transient, context_.new_arena()));
+    idle_transients_.push_back(std::exchange(slot.transient, new_arenas()));
   } else if (idle_transients_.empty()) {
-    slot.transient = new_arena(reserved_.transient);
+    slot.transient = new_arenas(&MemorySizes::transient);
   } else {
     slot.transient = std::move(idle_transients_.back());
     idle_transients_.pop_back();
@@ -99,7 +105,7 @@ void Engine::run(const Action& action, Slot& slot) {
     for (Pending& pending : slot.tokens) pending.wait();
     slot.tokens.clear();
   }
-  fsdp_.prepare(action);
+  for (Fsdp& fsdp : fsdp_) fsdp.prepare(action);
 
   const Timeline::Mark start = mark_time();
   model_.run(action, state);
@@ -111,7 +117,7 @@ void Engine::run(const Action& action, Slot& slot) {
     outgoing_.channel = Channel::tokens;
     slot.tokens.push_back(comm_.start(std::exchange(outgoing_, {})));
   }
-  fsdp_.reduce_scatter_shards(action);
+  for (Fsdp& fsdp : fsdp_) fsdp.reduce_scatter_shards(action);
 }
 
 TransferSteps Engine::transfers_of(const Schedule& schedule, Purpose purpose, Index microbatches) {
@@ -141,8 +147,10 @@ void Engine::execute(const Schedule& schedule, std::span<const TokenBatch> batch
   pipeline_p2p_.take(transfers[0]);
   for (std::size_t i = 0; i < schedule.size(); ++i) {
     const Action& action = schedule[i];
-    if (action.phase == Phase::all_gather) fsdp_.all_gather(action.node);
-    if (action.phase == Phase::reduce_scatter) fsdp_.reduce_scatter_replicas(action.node);
+    for (Fsdp& fsdp : fsdp_) {
+      if (action.phase == Phase::all_gather) fsdp.all_gather(action.node);
+      if (action.phase == Phase::reduce_scatter) fsdp.reduce_scatter_replicas(action.node);
+    }
     if (!action.belongs_to_pass()) {
       pipeline_p2p_.take(transfers[i + 1]);
       continue;
@@ -162,7 +170,8 @@ void Engine::execute(const Schedule& schedule, std::span<const TokenBatch> batch
     slot->saved.clear();
     slot->pinned.clear();
   }
-  if (purpose == Purpose::train) fsdp_.finish_gradients();
+  if (purpose != Purpose::train) return;
+  for (Fsdp& fsdp : fsdp_) fsdp.finish_gradients();
 }
 
 }  // namespace turnout

@@ -45,6 +45,7 @@ Fsdp::Fsdp(Context& context, Communicator& comm, Parameters& parameters, const M
 std::vector<Index> Fsdp::peers() const {
   std::set<Index> peers;
   for (const Weight& weight : parameters_.weights()) {
+    if (!serves(weight)) continue;
     for (const Parameter* part : weight.parts) {
       const Parameter* tied_to = part->tied_to;
       if (tied_to != nullptr && tied_to->placement.is_on(rank_)) peers.insert(counterpart(*part));
@@ -106,7 +107,7 @@ void Fsdp::all_gather(NodeId node) {
   std::vector<Weight*> gathered;
   for (const WeightId id : parameters_.at(node)) {
     Weight& weight = parameters_.weight(id);
-    if (!weight.is_gathered) continue;
+    if (!weight.is_gathered || !serves(weight)) continue;
     gathered.push_back(&weight);
     const Parameter& first = *weight.parts.front();
     weight.value = values.arena.allocate(first.name, first.value.dtype(), weight.shape);
@@ -130,7 +131,8 @@ std::vector<Weight*> Fsdp::sharded_gradients_of(const Action& action) {
   std::vector<Weight*> written;
   for (const WeightId id : parameters_.at(action.node)) {
     Weight& weight = parameters_.weight(id);
-    if (weight.is_gathered && weight.is_trained() && weight.gradient_phase() == action.phase) {
+    if (serves(weight) && weight.is_gathered && weight.is_trained() &&
+        weight.gradient_phase() == action.phase) {
       written.push_back(&weight);
     }
   }
@@ -178,7 +180,7 @@ void Fsdp::reduce_scatter_replicas(NodeId node) {
   Exchange exchange{name_of(Action{Phase::reduce_scatter, node}), Channel::gradients};
   for (const WeightId id : parameters_.at(node)) {
     for (const Parameter* part : parameters_.weight(id).parts) {
-      if (!part->gradient || part->node != node) continue;
+      if (!part->gradient || part->node != node || !serves(*part)) continue;
       const Tensor terms = reductions.arena.allocate(
           part->name, DType::f32, {part->placement.replicas() - 1, part->owned.count});
       for (Index i = 0; const Index peer : other_replicas_of(*part)) {
@@ -194,6 +196,7 @@ void Fsdp::reduce_scatter_replicas(NodeId node) {
 void Fsdp::finish_gradients() {
   for (Buffer& each : buffers_) drain(each);
   for (Weight& weight : parameters_.weights()) {
+    if (!serves(weight)) continue;
     const Parameter& first = *weight.parts.front();
     expect(std::exchange(weight.gradient_written, false) || !weight.is_trained() ||
            !first.placement.is_on(rank_));
@@ -205,7 +208,7 @@ void Fsdp::finish_gradients() {
 // All uses of a parameter are split alike, so a rank owns the same part as its counterpart.
 void Fsdp::sum_tied_gradients() {
   for (const Parameter& use : parameters_.tied_uses()) {
-    if (use.is_frozen) continue;
+    if (use.is_frozen || !serves(use)) continue;
     const Parameter& tied_to = *use.tied_to;
     const Tensor own_term = use.owned_part(use.gradient);
     Buffer& reductions = buffers_[kReductions];
@@ -227,9 +230,9 @@ void Fsdp::sum_tied_gradients() {
 
 void Fsdp::all_gather_updated(Which which) {
   // Each rank loads all that it stores of a quantised parameter.
-  const auto skips = [which](const Parameter& each) {
-    return each.value_source != nullptr || each.quantized || each.encodes != nullptr ||
-           (each.is_frozen && which == Which::unfrozen);
+  const auto skips = [&](const Parameter& each) {
+    return !serves(each) || each.value_source != nullptr || each.quantized ||
+           each.encodes != nullptr || (each.is_frozen && which == Which::unfrozen);
   };
   Exchange between_stages{"sharing tied weights", Channel::weights};
   for (const Parameter& use : parameters_.tied_uses()) {

@@ -14,6 +14,8 @@ namespace turnout {
 ///   reduce_scatter_shards    used -> stored    after each write of its gradient
 ///   reduce_scatter_replicas  stored -> owned   once a step
 ///   all_gather_updated       owned -> stored   after the optimiser step
+///
+/// It serves the parameters that are in its context's memory.
 class Fsdp {
  public:
   enum Use : std::uint8_t { kValues, kEarlyGradients, kLateGradients, kReductions, kUses };
@@ -53,6 +55,8 @@ class Fsdp {
     Pending pending{};
   };
 
+  bool serves(const Parameter& parameter) const { return parameter.backend == &context_.backend(); }
+  bool serves(const Weight& weight) const { return serves(*weight.parts.front()); }
   Buffer& buffer_for(NodeId node, Use use) {
     return buffers_[node.type->fsdp_buffer * kUses + use];
   }

@@ -14,6 +14,8 @@ struct Layout {
   ShardingRules sharding{};
   Dispatcher dispatcher = Dispatcher::all_to_all;
   Pipeline pipeline{};
+  /// Beside a GPU, the routed experts are in the host's memory, and compute on its cores.
+  bool experts_on_host = false;
 
   /// The data-parallel size: the ranks of a stage, each of which has its own micro-batches.
   Index data_parallel_size() const { return mesh.size(batch_axes()); }

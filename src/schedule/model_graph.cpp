@@ -48,4 +48,8 @@ bool ModelGraph::starts_transfer(const Action& action) const {
          (action.all_to_all().starts && expert_parallel_layers.contains(action.node.layer));
 }
 
+bool ModelGraph::feeds_host(const Action& action) const {
+  return action.all_to_all().feeds_experts && host_layers.contains(action.node.layer);
+}
+
 }  // namespace turnout

@@ -19,6 +19,7 @@ struct ModelGraph {
   Pipeline pipeline{};
   Remat remat{};
   std::set<Index> expert_parallel_layers{};
+  std::set<Index> host_layers{};  // Those whose routed experts are on the host, beside a GPU.
   std::set<NodeId> sharded{};     // Nodes with a weight that FSDP must all-gather.
   std::set<NodeId> replicated{};  // Nodes with a gradient that replicas must sum.
 
@@ -28,6 +29,8 @@ struct ModelGraph {
   Schedule backward_actions(Index part) const;
   /// Whether the action ends by starting a transfer of activations or of their gradients.
   bool starts_transfer(const Action& action) const;
+  /// Whether the host will need the action's results next, for a layer's experts.
+  bool feeds_host(const Action& action) const;
 };
 
 }  // namespace turnout

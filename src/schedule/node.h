@@ -18,8 +18,9 @@ struct NodeType {
   enum class Position : std::uint8_t { first_stage, block, last_stage, stage_boundary };
   /// An action's part in the all-to-all of an expert-parallel layer.
   struct AllToAll {
-    bool waits = false;   // It reads what its micro-batch's last all-to-all brought.
-    bool starts = false;  // It ends by starting one.
+    bool waits = false;          // It reads what its micro-batch's last all-to-all brought.
+    bool starts = false;         // It ends by starting one.
+    bool feeds_experts = false;  // What it starts goes to the experts, and not back from them.
   };
 
   std::string_view name;

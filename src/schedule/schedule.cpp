@@ -61,8 +61,8 @@ std::span<const Action> take_until_exchange(const ModelGraph& graph,
                                             std::span<const Action>& rest) {
   const auto starts_exchange = [&](const Action& action) {
     // An all-to-all of counts, or of recomputed rows, is followed at once by another one.
-    return graph.starts_transfer(action) && action.phase != Phase::recompute &&
-           !action.node.type->sends_only_counts;
+    return (graph.starts_transfer(action) || graph.feeds_host(action)) &&
+           action.phase != Phase::recompute && !action.node.type->sends_only_counts;
   };
   auto end = std::ranges::find_if(rest, starts_exchange);
   if (end != rest.end()) ++end;
@@ -74,6 +74,9 @@ std::span<const Action> take_until_exchange(const ModelGraph& graph,
 
 // Each pass computes during the other's all-to-all. For a layer of each, that is Megatron-LM's
 // order: combine back, attention and dispatch, experts back, experts, attention back, combine.
+//
+// With experts on the host, a turn is a layer's experts and then all that the GPU does up to the
+// next layer's. The host only queues that, so it computes the other pass's experts meanwhile.
 void append_pair(Schedule& schedule, const ModelGraph& graph, std::span<const Action> forward,
                  Index forward_microbatch, std::span<const Action> backward,
                  Index backward_microbatch) {

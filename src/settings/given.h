@@ -44,6 +44,7 @@ struct GivenSettings {
     double final_lr_ratio = LrSchedule().final_ratio;
     double beta2 = AdamWConfig().beta2, eps = AdamWConfig().eps;
     double weight_decay = AdamWConfig().weight_decay, clip = AdamWConfig().clip;
+    MomentType state = MomentType::f32;
   } optimizer;
 
   std::optional<double> aux_weight;

@@ -168,7 +168,8 @@ PlannerConfig resolve_planner(GivenSettings& s, Purpose purpose, const PackingCo
                                      largest_divisor(batch, tokens / packing.longest_sequence())),
           .remat = s.remat,
           .parallel = s.parallel,
-          .hardware = s.hardware};
+          .hardware = s.hardware,
+          .moments = s.optimizer.state};
 }
 
 TrainerConfig resolve_trainer(GivenSettings& s, bool began_trained, Index batch,

@@ -95,6 +95,12 @@ Rows machine_rows(GivenSettings& s) {
       {"device", log_and_resolve, device_codec(s.hardware.device),
        "`cpu`, `cuda` or `cuda:N`. `auto` takes GPUs if each rank can have one and the run fits, "
        "but a resume stays where it ran"},
+      {"experts_device", log_and_resolve,
+       one_of<ExpertsDevice>(s.hardware.experts_device, {{"auto", ExpertsDevice::automatic},
+                                                         {"cpu", ExpertsDevice::cpu},
+                                                         {"same", ExpertsDevice::same}}),
+       "Beside a GPU, `cpu` keeps the routed experts, their adapters and their optimiser state on "
+       "the host, and `same` on the GPU. `auto` takes `cpu` if only that fits"},
       {"threads", ignore, integer(s.hardware.threads, 0, kMostThreads),
        "Per rank; 0: OMP_NUM_THREADS, or else the cores that the affinity mask and cgroup allow"},
       {"memory_limit", ignore, size(s.hardware.memory_limit),
@@ -140,6 +146,9 @@ Rows optimizer_rows(GivenSettings& s) {
       {"optimizer.weight_decay", log, real(adam.weight_decay, 0),
        "Decoupled; norms and biases have none"},
       {"optimizer.clip", log, real(adam.clip, 0), "Largest global gradient norm; 0: no clipping"},
+      {"optimizer.state", log,
+       one_of<MomentType>(adam.state, {{"f32", MomentType::f32}, {"8bit", MomentType::quantized}}),
+       "`f32`, or `8bit`: two bytes for both of Adam's moments, in place of eight"},
   };
 }
 

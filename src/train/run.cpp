@@ -100,7 +100,7 @@ void load_state(const Run& run, const std::optional<Checkpoint>& resumed) {
   if (resumed) {
     resumed->load_into(engine);
   } else {
-    engine.optimizer().reset(engine.context());
+    engine.optimizer().reset();
   }
 }
 
@@ -211,7 +211,8 @@ Run Run::open(const Settings& settings, const Log& log, Communicator& comm, doub
 Run::DiskBytes Run::disk_bytes(const Parameters& parameters) const {
   const Index trained = parameters.trained_count(),
               stored = source.has_lora() ? trained : parameters.count();
-  return {size_of(StoredType::f32) * stored + Optimizer::state_bytes_per_element() * trained,
+  return {size_of(StoredType::f32) * stored +
+              Optimizer::state_bytes_per_element(MomentType::f32) * trained,
           size_of(settings.checkpoints.result_type) * stored};
 }
 

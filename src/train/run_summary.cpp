@@ -57,8 +57,13 @@ void describe_run(const Run& run, const RunPlan& plan, const Log& log) {
   const FinetuneSpec& finetune = config.spec.finetune;
   const Context& context = run.engine->context();
   const Parameters& parameters = run.engine->parameters();
-  log.info("model: {}, {} in memory{}", config.summary(parameters.count()),
-           format_bytes(plan.fullest().peak()), run.resources.ranks > 1 ? " on a rank" : "");
+  const bool is_split = plan.layout().experts_on_host;
+  log.info("model: {}, {} {}{}", config.summary(parameters.count()),
+           format_bytes(plan.fullest().peak()),
+           is_split ? fmt::format("on the GPU and {} on the host", format_bytes(plan.host_bytes()))
+                    : "in memory",
+           run.resources.ranks > 1 ? " on a rank" : "");
+  if (const std::string line = describe_quantization(plan); !line.empty()) log.info("{}", line);
   if (run.source.has_lora() || !finetune.freeze.empty()) {
     log.info(
         "training: {}M parameters{}; the rest is frozen",
@@ -69,7 +74,7 @@ void describe_run(const Run& run, const RunPlan& plan, const Log& log) {
     log.info("  and {} of {}; lora.new_tokens=false leaves {} frozen",
              plural(std::ssize(ids), "token row"), matrix, ids.size() == 1 ? "it" : "them");
   }
-  if (run.resources.ranks > 1) log.info("{}", describe_layout(plan));
+  if (run.resources.ranks > 1 || is_split) log.info("{}", describe_layout(plan));
   const auto router = config.router.settings.to_text();
   if (!router.empty() || config.router.options.has_bias) {
     std::string line = "router:";

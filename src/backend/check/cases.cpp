@@ -26,6 +26,7 @@ std::vector<Case> cases_for(const KernelUse& use) {
   add_rowwise_cases(use, cases);
   add_gemm_cases(use, cases);
   add_expert_cases(use, cases);
+  add_quantized_cases(use, cases);
   add_vocabulary_cases(use, cases);
   if (use.heads > 0) add_attention_cases(use, cases);
   add_recurrence_cases(use, cases);

@@ -55,6 +55,7 @@ void add_attention_cases(const KernelUse& use, Cases& cases);
 void add_recurrence_cases(const KernelUse& use, Cases& cases);
 void add_routing_cases(const KernelUse& use, Cases& cases);
 void add_expert_cases(const KernelUse& use, Cases& cases);
+void add_quantized_cases(const KernelUse& use, Cases& cases);
 
 /// Seeded numbers from 0 to `limit` - 1.
 std::vector<Index> draw_integers(Index count, Index limit);

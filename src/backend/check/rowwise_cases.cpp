@@ -87,6 +87,26 @@ void adamw_case(Trial& trial, const Sizes& sizes) {
   trial.run([&] { adamw_update(trial.context(), parameters, step); });
 }
 
+void quantized_adamw_case(Trial& trial, const Sizes& sizes) {
+  const Shape shape{sizes.tokens * sizes.hidden + 1};
+  std::vector<std::uint16_t> states;
+  for (const Index draw : draw_integers(shape[0], 1 << 13)) states.push_back(0xffff - draw);
+  const Tensor before = trial.input({states.data(), DType::u16, shape});
+  const AdamWTensors tensors{
+      .weight = trial.output("weight", DType::f32, shape, {}, Write::accumulate),
+      .gradient = trial.input(DType::f32, shape),
+      .mean = {},
+      .square_mean = {},
+      .rounded = sizes.precision == DType::bf16 ? trial.output("rounded", DType::bf16, shape, {1})
+                                                : Tensor(),
+      .decays = true,
+      .moments = trial.output("moments", DType::u16, shape)};
+  if (!trial.context().is_dry_run())
+    trial.context().backend().stream().copy(before, tensors.moments);
+  const AdamWStep step{3, 0.25, 0.9, 0.95, 1e-3, 0.1, 0.5};
+  trial.run([&] { adamw_update(trial.context(), {&tensors, 1}, step); });
+}
+
 // Besides the residual stream, a model may normalise MLA's latents or all of a token's queries, in
 // the run's precision. Rows of more than 1,024 have their own kernel, so the second case takes the
 // kernel that the first does not.
@@ -231,6 +251,7 @@ void add_rowwise_cases(const KernelUse& use, Cases& cases) {
     cases.add("rms_norm_backward.latent", norm_backward_case, false, Write::overwrite);
     cases.add("sum_of_squares", sum_of_squares_case);
     cases.add("adamw_update", adamw_case);
+    if (use.has_quantized_moments) cases.add("adamw_update.8bit", quantized_adamw_case);
   }
   if (use.heads > 0) add_head_cases(use, cases);
   if (use.has_pointwise) add_pointwise_cases(use, cases);

@@ -25,9 +25,14 @@ double value_at(const std::byte* data, DType dtype, Index i) {
       return read(Bf16{}).widen();
     case DType::i64:
       return static_cast<double>(read(Index{}));
-    default:
+    case DType::f64:
       return read(double{});
+    case DType::u8:
+      return read(std::uint8_t{});
+    case DType::u16:
+      return read(std::uint16_t{});
   }
+  return NAN;
 }
 
 // Both the largest error and the errors' L2 norm must be small beside the values', so that neither

@@ -119,20 +119,4 @@ std::vector<bool> QuantizationConfig::quantizes(const std::vector<std::string>& 
   return is_quantized;
 }
 
-std::string_view name_of(const QuantFormat& format) {
-  switch (format.code) {
-    case CodeType::e2m1:
-      return "MXFP4";
-    case CodeType::int4:
-      return "int4";
-    case CodeType::lloyd4:
-      return "4bit";
-    case CodeType::int8:
-      return "8bit";
-    case CodeType::e4m3:
-      return "FP8";
-  }
-  return {};
-}
-
 }  // namespace turnout

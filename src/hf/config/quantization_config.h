@@ -37,7 +37,4 @@ class QuantizationConfig {
   std::vector<std::string> skipped_;
 };
 
-/// For messages, as in "MXFP4".
-std::string_view name_of(const QuantFormat& format);
-
 }  // namespace turnout

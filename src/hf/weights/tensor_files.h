@@ -31,6 +31,7 @@ struct StoredTensor {
   std::optional<StoredType> type{};  // If it is not to be written in the file's usual one.
   /// If set, the bytes of that file's tensor of this name are written, and `shape` counts them.
   const SafetensorsReader* copied_from = nullptr;
+  std::optional<FieldCodec> codec{};  // If set, `owned` is u16, and holds the values as a field.
 
   bool is_held_by_ranks() const { return !produce && copied_from == nullptr; }
 };

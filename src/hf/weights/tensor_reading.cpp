@@ -131,10 +131,14 @@ void fill_owned(const StoredTensor& tensor, Index rank, const ValueReader& read)
     if (is_staged) staged.resize(wanted.count);
     const Tensor filled =
         is_staged ? Tensor(staged.data(), target.dtype(), target.shape()) : target;
+    if (is_staged && tensor.codec) parameter.backend->download(target, filled);
     stored.for_each_run(wanted, [&](Range run, Index offset) {
       const auto from = std::span(values).subspan(offset - piece.first, run.count);
       const Index position = run.first - wanted.first;
-      if (filled.dtype() == DType::f32) {
+      if (tensor.codec) {
+        const auto codes = std::span(filled.data<std::uint16_t>() + position, run.count);
+        std::ranges::transform(codes, from, codes.begin(), tensor.codec->with);
+      } else if (filled.dtype() == DType::f32) {
         std::ranges::copy(from, filled.data<float>() + position);
       } else {
         std::ranges::transform(from, filled.data<Bf16>() + position,

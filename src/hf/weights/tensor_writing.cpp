@@ -62,11 +62,17 @@ std::vector<Shard> cut_into_shards(const std::vector<StoredTensor>& tensors, std
   return shards;
 }
 
-// Frozen weights have no f32 copy.
-Tensor as_f32(const Tensor& values, std::vector<float>& room) {
+// Frozen weights and quantised moments have no f32 copy.
+Tensor as_f32(const Tensor& values, const std::optional<FieldCodec>& codec,
+              std::vector<float>& room) {
   if (values.dtype() == DType::f32) return values;
   room.resize(values.elements());
-  std::ranges::transform(std::span(values.data<Bf16>(), room.size()), room.begin(), &Bf16::widen);
+  if (codec) {
+    std::ranges::transform(std::span(values.data<std::uint16_t>(), room.size()), room.begin(),
+                           codec->get);
+  } else {
+    std::ranges::transform(std::span(values.data<Bf16>(), room.size()), room.begin(), &Bf16::widen);
+  }
   return {room.data(), DType::f32, values.shape()};
 }
 
@@ -112,7 +118,7 @@ class ShardWave {
       const Tensor part = tensor.parameter->on_host(
           tensor.owned.slice(0, mine.first - tensor.parameter->owned.first, mine.count),
           downloaded.emplace_back());
-      exchange.sends.push_back({writer, as_f32(part, widened.emplace_back())});
+      exchange.sends.push_back({writer, as_f32(part, tensor.codec, widened.emplace_back())});
     }
     const bool writes = own_ != nullptr && !own_->is_finished();
     if (writes && own_->tensors[own_->next]->is_held_by_ranks())

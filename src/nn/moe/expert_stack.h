@@ -25,6 +25,7 @@ class ExpertStack {
   /// A dense MLP, or a shared expert.
   static ExpertStack single(const ModuleScope& scope, const FeedForwardSpec& spec, Index width);
 
+  bool is_routed() const { return options_.is_routed; }
   Index sides() const { return options_.activation.sides(); }
   /// For one route, in the forward pass or in either half of the backward pass.
   double flops() const {

@@ -68,8 +68,10 @@ void FeedForward::forward(NodeId node, const Pass& pass, State& state) const {
     const Tensor& input = (shared_norm_ ? state.shared_input : state.input).out;
     state.shared = shared_->permute(pass, DispatchedTokens::local(input, state.routing.shared));
   } else if (node.is(kExpertsNode)) {
-    experts_.forward(pass, state.experts);
+    // In every phase the shared expert goes first, so that a GPU has it to do while the host
+    // computes the others.
     if (shared_) state.shared_out = shared_->forward(pass, state.shared);
+    experts_.forward(pass, state.experts);
     if (router_) {
       pass.outputs.moe[layer_] = {state.routing.packed_report, state.experts.dispatched_routes(),
                                   state.experts.stack.saved_routes()};
@@ -124,8 +126,8 @@ void FeedForward::backward_input(NodeId node, const Pass& pass, State& state) co
     if (!has_output_node()) state.d_out.routed = state.d_out.shared = branch_gradient(pass);
     RoutedExperts::send_gradient(pass, state.d_out.routed, state.experts);
   } else if (node.is(kExpertsNode)) {
-    experts_.backward_input(pass, state.experts);
     if (shared_) shared_->backward_input(pass, state.shared, state.d_out.shared);
+    experts_.backward_input(pass, state.experts);
   } else if (node.is(kDispatchNode)) {
     RoutedExperts::return_gradients(pass, state.experts);
   } else {
@@ -154,8 +156,8 @@ void FeedForward::route_backward(const Pass& pass, State& state) const {
 
 void FeedForward::backward_weights(NodeId node, const Pass& pass, const State& state) const {
   if (node.is(kExpertsNode)) {
-    experts_.backward_weights(pass, state.experts);
     if (shared_) shared_->backward_weights(pass, state.shared);
+    experts_.backward_weights(pass, state.experts);
   } else if (node.is(kOutputNode)) {
     if (latent_) latent_->up.backward_weights(pass, state.latent_up);
   } else {

@@ -20,10 +20,11 @@ inline constexpr NodeType kRouteNode{.name = "route",
                                      .fsdp_buffer = 2};
 
 /// Sends tokens to their experts' ranks, and backward returns their gradients.
-inline constexpr NodeType kDispatchNode{.name = "dispatch",
-                                        .is_recomputed = true,
-                                        .forward = {.waits = true, .starts = true},
-                                        .backward = {.starts = true}};
+inline constexpr NodeType kDispatchNode{
+    .name = "dispatch",
+    .is_recomputed = true,
+    .forward = {.waits = true, .starts = true, .feeds_experts = true},
+    .backward = {.starts = true}};
 
 /// The grouped GEMMs. Its backward action recomputes any pre-activations that were not saved, so
 /// activation checkpointing need not run it again.
@@ -37,8 +38,9 @@ inline constexpr NodeType kExpertsNode{.name = "experts",
                                        .fsdp_buffer = 3};
 
 /// Adds the experts' outputs to the residual stream, and backward sends them its gradient.
-inline constexpr NodeType kCombineNode{
-    .name = "combine", .forward = {.waits = true}, .backward = {.starts = true}};
+inline constexpr NodeType kCombineNode{.name = "combine",
+                                       .forward = {.waits = true},
+                                       .backward = {.starts = true, .feeds_experts = true}};
 
 /// Only where something follows the experts' sum: a latent projection, or norms.
 inline constexpr NodeType kOutputNode{.name = "output",

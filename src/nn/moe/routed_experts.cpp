@@ -6,6 +6,7 @@ namespace turnout {
 
 void RoutedExperts::exchange_counts(const Pass& pass, const Routes& routes, State& state) const {
   state = {};
+  if (is_on_host(pass)) state.to_host.emplace();
   if (const Index per_rank = pass.parameters.experts_per_rank(layer_); per_rank > 0) {
     state.dispatcher.emplace(pass.context, pass.saved, pass.pinned, pass.expert_group,
                              ExpertSplit{layer_, experts_, per_rank}, routes.chosen, pass.outgoing);
@@ -16,6 +17,7 @@ void RoutedExperts::dispatch(const Pass& pass, const Tensor& input, const Routes
                              State& state) const {
   if (!state.dispatcher) {
     state.tokens = DispatchedTokens::local(input, routes);
+    if (state.to_host) state.tokens = state.to_host->send(pass, state.tokens);
     return;
   }
   const auto& admits = pass.expert_group.admits;
@@ -34,14 +36,18 @@ void RoutedExperts::dispatch(const Pass& pass, const Tensor& input, const Routes
 // A recomputed block has no forward action for its experts, so the backward one may permute.
 void RoutedExperts::permute_once(const Pass& pass, State& state) const {
   if (state.stack.batch.input) return;
-  if (state.dispatcher)
+  if (state.dispatcher) {
     state.dispatcher->mask_remote_routes(pass.context, state.tokens.routes.chosen);
-  state.stack = stack_.permute(pass, state.tokens);
+    if (state.to_host) state.tokens = state.to_host->send(pass, state.tokens);
+  }
+  if (state.to_host) state.to_host->wait();
+  state.stack = stack_.permute(where_they_are(pass), state.tokens);
 }
 
 void RoutedExperts::forward(const Pass& pass, State& state) const {
   permute_once(pass, state);
-  state.out = stack_.forward(pass, state.stack);
+  state.out = stack_.forward(where_they_are(pass), state.stack);
+  if (state.to_host) state.out = HostDispatcher::bring_back(pass, state.out);
   if (state.dispatcher)
     state.out = state.dispatcher->send_back(pass.transient, state.out, pass.outgoing);
 }
@@ -52,16 +58,25 @@ void RoutedExperts::combine(const Pass& pass, const State& state, const Tensor& 
 }
 
 void RoutedExperts::send_gradient(const Pass& pass, const Tensor& d_out, State& state) {
-  state.d_out = state.dispatcher
-                    ? state.dispatcher->send_to_experts(pass.context, pass.transient,
-                                                        pass.transient, d_out, pass.outgoing)
-                    : d_out;
+  if (state.dispatcher) {
+    state.d_out = state.dispatcher->send_to_experts(pass.context, pass.transient, pass.transient,
+                                                    d_out, pass.outgoing);
+  } else {
+    state.d_out = state.to_host ? state.to_host->send_gradient(pass, d_out) : d_out;
+  }
 }
 
 void RoutedExperts::backward_input(const Pass& pass, State& state) const {
   permute_once(pass.without_saving(pass.residual), state);
-  stack_.backward_input(pass, state.stack, state.d_out,
+  if (state.to_host) {
+    if (state.dispatcher) state.d_out = state.to_host->send_gradient(pass, state.d_out);
+    state.to_host->wait();
+  }
+  stack_.backward_input(where_they_are(pass), state.stack, state.d_out,
                         state.dispatcher ? pass.precision : DType::f32);
+  if (!state.to_host) return;
+  for (Tensor* gradient : {&state.stack.d_input, &state.stack.d_route_weights})
+    *gradient = HostDispatcher::bring_back(pass, *gradient);
 }
 
 void RoutedExperts::return_gradients(const Pass& pass, State& state) {
@@ -83,7 +98,7 @@ RoutedExperts::Gradients RoutedExperts::collect_gradients(const Pass& pass, cons
 }
 
 void RoutedExperts::backward_weights(const Pass& pass, const State& state) const {
-  stack_.backward_weights(pass, state.stack);
+  stack_.backward_weights(where_they_are(pass), state.stack);
 }
 
 }  // namespace turnout

@@ -2,16 +2,19 @@
 
 #include <optional>
 #include "nn/moe/expert_stack.h"
+#include "nn/moe/host_dispatcher.h"
 #include "nn/moe/token_dispatcher.h"
 
 namespace turnout {
 
 /// A layer's routed experts, wherever they are. Under expert parallelism its functions leave
-/// messages in the pass, and the next function needs those to have arrived.
+/// messages in the pass, and the next function needs those to have arrived. If they are on the
+/// host beside a GPU, tokens go on there from the rank that they have reached.
 class RoutedExperts {
  public:
   struct State {
     std::optional<TokenDispatcher> dispatcher;  // Absent if all the experts are on this rank.
+    std::optional<HostDispatcher> to_host;
     DispatchedTokens tokens;
     ExpertStack::State stack;
     Tensor out, d_out, d_input, d_route_weights;  // Each is in flight between two of the steps.
@@ -42,6 +45,8 @@ class RoutedExperts {
   void backward_weights(const Pass& pass, const State& state) const;
 
  private:
+  bool is_on_host(const Pass& pass) const { return pass.host && stack_.is_routed(); }
+  Pass where_they_are(const Pass& pass) const { return is_on_host(pass) ? pass.on_host() : pass; }
   void permute_once(const Pass& pass, State& state) const;
 
   ExpertStack stack_;

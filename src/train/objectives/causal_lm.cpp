@@ -54,8 +54,10 @@ class StepTotals {
   }
 
   void finish(Engine& engine) {
-    readback_.fetch(engine.optimizer().gradient_squares(engine.context()),
-                    [&](const Tensor& sum) { values_[kGradientSquares] = *sum.data<double>(); });
+    for (const Tensor& squares : engine.optimizer().gradient_squares()) {
+      readback_.fetch(squares,
+                      [&](const Tensor& sum) { values_[kGradientSquares] += *sum.data<double>(); });
+    }
     readback_.finish();
     all_reduce_sum(engine.comm(), values_, "summing the losses");
   }

@@ -10,11 +10,16 @@ void adamw_update(Context& context, std::span<const AdamWTensors> parameters,
   const AdamWFactors with_decay = step.factors(true), without_decay = step.factors(false);
   pieces.for_each(context, [&](const Piece& piece) {
     const AdamWTensors& tensors = parameters[piece.tensor];
-    const auto part = [&](const Tensor& whole) { return whole.data<float>() + piece.first; };
-    simd_of(context).adamw(
-        {part(tensors.weight), part(tensors.gradient), part(tensors.mean),
-         part(tensors.square_mean), tensors.rounded ? piece.of(tensors.rounded) : Row(nullptr)},
-        tensors.decays ? with_decay : without_decay, piece.count);
+    const auto part = [&](const Tensor& whole) {
+      return whole ? whole.data<float>() + piece.first : nullptr;
+    };
+    const AdamWRows rows{part(tensors.weight), part(tensors.gradient), part(tensors.mean),
+                         part(tensors.square_mean),
+                         tensors.rounded ? piece.of(tensors.rounded) : Row(nullptr)};
+    const AdamWFactors& factors = tensors.decays ? with_decay : without_decay;
+    if (!tensors.moments) return simd_of(context).adamw(rows, factors, piece.count);
+    simd_of(context).adamw_quantized(rows, tensors.moments.data<std::uint16_t>() + piece.first,
+                                     factors, piece.count);
   });
 }
 

@@ -93,3 +93,23 @@ void adamw(const AdamWRows& shared_rows, const AdamWFactors& shared_factors, Ind
     if (rows.rounded.data != nullptr) at.store(rows.rounded, weight);
   });
 }
+
+// The compiler vectorises the two conversions, whose source the GPU shares.
+void adamw_quantized(const AdamWRows& rows, std::uint16_t* HWY_RESTRICT state,
+                     const AdamWFactors& factors, Index n) {
+  constexpr Index kAtOnce = 512;
+  const std::uint32_t step = factors.step;
+  float mean[kAtOnce], square_mean[kAtOnce];
+  for (Index first = 0; first < n; first += kAtOnce, state += kAtOnce) {
+    const Index count = std::min(kAtOnce, n - first);
+    for (Index i = 0; i < count; ++i) {
+      mean[i] = moments::mean_of(state[i]);
+      square_mean[i] = moments::square_mean_of(state[i]);
+    }
+    adamw({rows.weight + first, rows.gradient + first, mean, square_mean,
+           rows.rounded.data != nullptr ? rows.rounded + first : rows.rounded},
+          factors, count);
+    for (Index i = 0; i < count; ++i)
+      state[i] = moments::updated(state[i], mean[i], square_mean[i], step);
+  }
+}

@@ -288,6 +288,9 @@ struct Simd {
                           float* d_weight, float* scratch);
 
   void (*adamw)(const AdamWRows& rows, const AdamWFactors& factors, Index n);
+  /// The same with quantised moments, in place of those of `rows`.
+  void (*adamw_quantized)(const AdamWRows& rows, std::uint16_t* state, const AdamWFactors& factors,
+                          Index n);
 };
 
 /// The tables that this processor can run, best first.

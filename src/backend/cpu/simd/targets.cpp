@@ -10,6 +10,7 @@
 
 #include "backend/cpu/simd/simd.h"
 #include "core/system.h"
+#include "ops/quantized_moments.h"
 
 // The others would repeat one of the remaining targets' code, or have vectors of unknown size.
 #define HWY_DISABLED_TARGETS \
@@ -76,6 +77,7 @@ constexpr Simd kSimd{
     .rotate_forward = rotate_forward,
     .rotate_backward = rotate_backward,
     .adamw = adamw,
+    .adamw_quantized = adamw_quantized,
 };
 
 #if HWY_TARGET == HWY_AVX3_ZEN4

@@ -68,7 +68,20 @@ void sum_of_squares(Context& context, std::span<const Tensor> tensors, const Ten
 void adamw_update(Context& context, std::span<const AdamWTensors> parameters,
                   const AdamWStep& step) {
   std::vector<AdamWSlice> slices;
-  for (const AdamWTensors& tensors : parameters) append_adamw_slices(tensors, slices);
+  std::vector<QuantizedAdamWSlice> quantized_slices;
+  for (const AdamWTensors& each : parameters) {
+    if (each.moments) {
+      quantized_slices.push_back({pointer<float>(each.weight), pointer<float>(each.gradient),
+                                  pointer<std::uint16_t>(each.moments),
+                                  pointer<std::uint16_t>(each.rounded), each.weight.elements(),
+                                  each.decays});
+    } else {
+      append_adamw_slices(each, slices);
+    }
+  }
+  UpdateQuantizedAdamW quantized{{}, step.factors(true)};
+  for_each_slice_table(quantized, quantized_slices,
+                       [&](Index blocks) { launch(context, {blocks}, quantized); });
   UpdateAdamW kernel{{}, step.factors(true)};
   for_each_slice_table(kernel, slices, [&](Index blocks) { launch(context, {blocks}, kernel); });
 }

@@ -3,6 +3,7 @@
 #include "backend/cuda/reduce.h"
 #include "backend/cuda/rowwise/packs.h"
 #include "ops/adamw_factors.h"
+#include "ops/quantized_moments.h"
 
 // Multi-tensor kernels, as in Apex's multi_tensor_apply. A launch carries a table of tensor slices
 // in its arguments, so nothing is uploaded, and each block takes a chunk of one slice.
@@ -89,6 +90,22 @@ struct AddChunkSums {
   }
 };
 
+// Flushes tiny moments to zero to match the CPU, where subnormal arithmetic is slow.
+TURNOUT_DEVICE float flushed_moment(float x) { return fabsf(x) < 1e-36F ? 0 : x; }
+
+// Every rounding is spelled out, so that all paths give the same bits, and with them any cut of
+// a parameter into slices.
+TURNOUT_DEVICE void update_element(const AdamWFactors& f, float& weight, float gradient,
+                                   float& mean, float& square_mean, float decay) {
+  const float g = gradient * f.gradient_scale;
+  const float first = fmaf(mean, f.beta1, g * f.gain1);
+  const float second = fmaf(square_mean, f.beta2, g * f.gain2 * g);
+  const float spread = fmaf(sqrtf(second), f.correction2, f.epsilon);
+  weight = fmaf(-f.step_size, first / spread, weight * decay);
+  mean = flushed_moment(first);
+  square_mean = flushed_moment(second);
+}
+
 struct AdamWSlice {
   float *weight, *gradient, *mean, *square_mean;
   std::uint16_t* rounded;  // May be null.
@@ -108,23 +125,6 @@ struct UpdateAdamW {
   SliceTable<AdamWSlice, 64> table;
   AdamWFactors factors;
 
-  // Flushes tiny moments to zero to match the CPU, where subnormal arithmetic is slow.
-  static TURNOUT_DEVICE float flushed(float x) { return fabsf(x) < 1e-36F ? 0 : x; }
-
-  // Every rounding is spelled out, so that both paths give the same bits, and with them any cut of
-  // a parameter into slices.
-  TURNOUT_DEVICE void update(float& weight, float gradient, float& mean, float& square_mean,
-                             float decay) const {
-    const AdamWFactors& f = factors;
-    const float g = gradient * f.gradient_scale;
-    const float first = fmaf(mean, f.beta1, g * f.gain1);
-    const float second = fmaf(square_mean, f.beta2, g * f.gain2 * g);
-    const float spread = fmaf(sqrtf(second), f.correction2, f.epsilon);
-    weight = fmaf(-f.step_size, first / spread, weight * decay);
-    mean = flushed(first);
-    square_mean = flushed(second);
-  }
-
   static TURNOUT_DEVICE void store_rounded(std::uint16_t* to, const Quad& weight) {
     const std::uint64_t bits = simt::round_pair(weight.at[0], weight.at[1]) |
                                std::uint64_t{simt::round_pair(weight.at[2], weight.at[3])} << 32;
@@ -139,7 +139,7 @@ struct UpdateAdamW {
          square_mean = simt::load<Quad>(slice.square_mean + at);
     TURNOUT_UNROLL
     for (int i = 0; i < kQuad; ++i) {
-      update(weight.at[i], gradient.at[i], mean.at[i], square_mean.at[i], decay);
+      update_element(factors, weight.at[i], gradient.at[i], mean.at[i], square_mean.at[i], decay);
     }
     simt::store(slice.weight + at, weight);
     simt::store(slice.mean + at, mean);
@@ -149,7 +149,7 @@ struct UpdateAdamW {
 
   TURNOUT_DEVICE void update_one(const AdamWSlice& slice, Index at, float decay) const {
     float weight = slice.weight[at], mean = slice.mean[at], square_mean = slice.square_mean[at];
-    update(weight, slice.gradient[at], mean, square_mean, decay);
+    update_element(factors, weight, slice.gradient[at], mean, square_mean, decay);
     slice.weight[at] = weight;
     slice.mean[at] = mean;
     slice.square_mean[at] = square_mean;
@@ -171,6 +171,39 @@ struct UpdateAdamW {
     } else {
       for (Index at = first + simt::thread(); at < end; at += kThreads)
         update_one(slice, at, decay);
+    }
+  }
+};
+
+struct QuantizedAdamWSlice {
+  float *weight, *gradient;
+  std::uint16_t *moments, *rounded;  // The second may be null.
+  Index size;
+  bool decays;
+};
+
+/// The same update on the state of ops/quantized_moments.h.
+struct UpdateQuantizedAdamW {
+  static constexpr int kThreads = 128, kChunk = 4096;
+
+  SliceTable<QuantizedAdamWSlice, 64> table;
+  AdamWFactors factors;
+
+  TURNOUT_DEVICE void operator()() const {
+    const int found = table.find();
+    const QuantizedAdamWSlice slice = table.slices[found];
+    const Index first = Index{simt::block_x() - table.first_blocks[found]} * kChunk;
+    const Index end = first + kChunk < slice.size ? first + kChunk : slice.size;
+    for (Index at = first + simt::thread(); at < end; at += kThreads) {
+      const std::uint16_t state = slice.moments[at];
+      float weight = slice.weight[at];
+      float mean = moments::mean_of(state), square_mean = moments::square_mean_of(state);
+      update_element(factors, weight, slice.gradient[at], mean, square_mean,
+                     slice.decays ? factors.decay : 1);
+      slice.weight[at] = weight;
+      slice.moments[at] = moments::updated(state, mean, square_mean, factors.step);
+      if (slice.rounded != nullptr)
+        slice.rounded[at] = static_cast<std::uint16_t>(simt::round_pair(weight, 0));
     }
   }
 };

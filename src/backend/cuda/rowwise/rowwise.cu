@@ -14,7 +14,7 @@ const Exported<ForEach<ScalePack>, ForEach<FillPack>, ForEach<FillInteger>, ForE
                ForEachCell<ApplyPointwise>, SumColumnRuns>
     elementwise_kernels;
 
-const Exported<SumChunkSquares, AddChunkSums, UpdateAdamW> optimizer_kernels;
+const Exported<SumChunkSquares, AddChunkSums, UpdateAdamW, UpdateQuantizedAdamW> optimizer_kernels;
 
 const Exported<NormForward<simt::kWarp>, NormForward<kWideNormLanes>, NormBackward<simt::kWarp>,
                NormBackward<kWideNormLanes>>
