@@ -235,6 +235,8 @@ def check(function, *arguments, family="qwen3_moe"):
 
 
 LORA, F32 = {"lora.rank": 16}, {"precision": "f32"}
+LOW_BIT = LORA | {"quantize": "4bit", "optimizer.state": "8bit"}
+ON_HOST = {"experts_device": "cpu"}
 FAMILIES = "qwen3_moe", "qwen2_moe", "mixtral", "olmoe", "granitemoe", "deepseek_v3"
 FAMILIES += "qwen3_next", "gpt_oss", "gemma4_text", "nemotron_h", "lfm2_moe"
 LAYOUTS = {
@@ -243,6 +245,8 @@ LAYOUTS = {
     "stage": {"mesh.stage": 2},
     "fsdp": {"mesh.fsdp": 2},
     "data": {"mesh.data": 2},
+    "fsdp-low-bit": {"mesh.fsdp": 2} | LOW_BIT,
+    "expert-on-host": {"mesh.expert": 2} | ON_HOST,
 }
 STAGES = {
     "runs": {
@@ -251,6 +255,8 @@ STAGES = {
         "f32-deepseek_v3": check(follows_the_cpu, F32, family="deepseek_v3"),
         "lora": check(follows_the_cpu, LORA, family="granitemoe"),
         "lora-odd-remat": check(follows_the_cpu, {"lora.rank": 3, "remat.layers": "true"}),
+        "low-bit": check(follows_the_cpu, LOW_BIT),
+        "on-host": check(follows_the_cpu, LOW_BIT | ON_HOST, family="deepseek_v3"),
         "capacity": check(follows_the_cpu, F32 | {"router.preset": "deepspeed"}),
         "eval-generate": check(scores_and_generates),
         "eval-generate-qwen3_next": check(scores_and_generates, family="qwen3_next"),
@@ -262,6 +268,7 @@ STAGES = {
         "resume-deepseek_v3": check(resumes_to_the_bit, {}, family="deepseek_v3"),
         "resume-nemotron_h": check(resumes_to_the_bit, {}, family="nemotron_h"),
         "resume-ranks": check(resumes_to_the_bit, {"mesh.expert": 2, "overlap": "true"}),
+        "resume-on-host": check(resumes_to_the_bit, LOW_BIT | ON_HOST),
         "resume-elsewhere": check(moves_between_devices),
     },
     "ranks": {
