@@ -86,15 +86,30 @@ class TimedLayer {
     };
     const DType dtype = request.precision;
     const Shape rows{shape.tokens, shape.hidden}, routes{shape.tokens, shape.top_k};
-    weights_ = {{random({shape.experts, 2 * shape.width, shape.hidden}, dtype, 0.02F)},
-                {random({shape.experts, shape.hidden, shape.width}, dtype, 0.02F)}};
-    gradients_ = {{empty(weights_.gate_up.weight.shape(), dtype)},
-                  {empty(weights_.down.weight.shape(), dtype)}};
+    const Index rank = request.lora_rank;
+    const auto set_up = [&](Projection& own, Projection& gradients, Index out, Index in) {
+      const Shape stack{shape.experts, out, in};
+      own.weight = request.quantize ? quantized(random(stack.with(0, 1), DType::f32, 0.02F)[0],
+                                                shape.experts, *request.quantize, dtype)
+                                    : random(stack, dtype, 0.02F);
+      if (rank == 0) {
+        gradients = {empty(stack, dtype)};
+        return Tensor();
+      }
+      own.lora_a = random(stack.with(1, rank), dtype, 0.02F);
+      own.lora_b = random(stack.with(2, rank), dtype, 0.02F);
+      gradients = {{}, empty(own.lora_a.shape(), dtype), empty(own.lora_b.shape(), dtype)};
+      return empty({routes.elements(), rank}, dtype);
+    };
+    const AdapterRows low_rank{
+        set_up(weights_.gate_up, gradients_.gate_up, 2 * shape.width, shape.hidden),
+        set_up(weights_.down, gradients_.down, shape.hidden, shape.width)};
     batch_ = {.input = random(rows, dtype, 1),
               .route_weights = random(routes, DType::f32, 1),
               .plan = RoutePlan::allocate(arena_, shape.tokens, shape.top_k, shape.experts),
               .activation = {},
-              .preactivations = empty({routes.elements(), 2 * shape.width}, dtype)};
+              .preactivations = empty({routes.elements(), 2 * shape.width}, dtype),
+              .low_rank = low_rank};
     deltas_ = ExpertDeltas::allocate(arena_, batch_, random(rows, dtype, 1), {});
     out_ = empty(rows, dtype);
     d_route_weights_ = empty(routes, DType::f32);
@@ -116,6 +131,22 @@ class TimedLayer {
   Index bytes() { return arena_.peak_bytes() + context_.workspace().peak_bytes(); }
 
  private:
+  // A stack whose matrices are all this one.
+  WeightView quantized(const Tensor& matrix, Index experts, const QuantFormat& format,
+                       DType dtype) {
+    const Index rows = matrix.size(0), columns = matrix.size(1);
+    const QuantizedRows stack{
+        arena_.allocate("benchmark", DType::u8, {experts, rows, format.row_bytes(columns)}),
+        arena_.allocate("benchmark", format.scale,
+                        {experts, rows, ceil_div(columns, format.block_columns)})};
+    quantize_rows(context_, format, matrix, stack.codes[0], stack.scales[0]);
+    for (Index i = 1; i < experts && !context_.is_dry_run(); ++i) {
+      copy_on_host(stack.codes[0], stack.codes[i]);
+      copy_on_host(stack.scales[0], stack.scales[i]);
+    }
+    return {format, {stack}, columns, dtype};
+  }
+
   Context& context_;
   Arena arena_;
   ExpertWeights weights_, gradients_;
@@ -147,9 +178,12 @@ void time_layer(const LayerShape& shape, const BenchRequest& request) {
 
   const double in_a_pass = 6e-9 * static_cast<double>(shape.tokens * shape.top_k) *
                            static_cast<double>(shape.hidden * shape.width);
-  const double rate = 3 * in_a_pass / total_of(median);
-  fmt::print("{:24} {:9.2f} {:8.0f} {:10.0f} {:11.0f} {:6.0f}", shape.name, 1e3 * total_of(median),
-             in_a_pass / median[0], in_a_pass / median[1], in_a_pass / median[2], rate);
+  // Adapters take time, but their FLOPs are not counted.
+  const bool is_frozen = request.lora_rank > 0;
+  const double rate = (is_frozen ? 2 : 3) * in_a_pass / total_of(median);
+  fmt::print("{:24} {:9.2f} {:8.0f} {:10.0f} {:>11} {:6.0f}", shape.name, 1e3 * total_of(median),
+             in_a_pass / median[0], in_a_pass / median[1],
+             is_frozen ? "-" : fmt::format("{:.0f}", in_a_pass / median[2]), rate);
   fmt::print(" {}\n", peak > 0 ? fmt::format("{:8.0f} {:5.0f}%", peak, 100 * rate / peak)
                                : "not known for this kernel");
   std::fflush(stdout);
@@ -162,6 +196,8 @@ std::string shape_names() {
 }
 
 void bench_experts(const BenchRequest& request) {
+  require(!request.quantize || request.lora_rank > 0,
+          "quantize applies to frozen weights; set lora_rank too");
   const auto shortfall_of = [&](const LayerShape& shape) {
     const Index bytes = bytes_for(shape, request), most = usable_memory_bytes() / 10 * 8;
     return bytes <= most ? ""

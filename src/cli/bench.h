@@ -1,9 +1,10 @@
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
-#include "core/dtype.h"
+#include "ops/quant_format.h"
 
 namespace turnout::cli {
 
@@ -12,6 +13,8 @@ struct BenchRequest {
   std::string load = "skewed";
   DType precision = DType::bf16;
   Index threads = 0;
+  Index lora_rank = 0;  // If not 0, the weights are frozen.
+  std::optional<QuantFormat> quantize{};
 };
 
 /// The names of the shapes that are timed by default, separated by commas.

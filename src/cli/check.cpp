@@ -113,8 +113,11 @@ KernelUse use_for(const CheckRequest& request) {
           .logit_soft_cap = shape.logit_soft_cap,
           .convolution_taps = shape.recurrence.heads > 0 ? 4 : 0,
           .recurrence = shape.recurrence,
-          .quant_formats = {{CodeType::e2m1, DType::u8, 1, 32}, {CodeType::e4m3, DType::f32, 128, 128},
-                            {CodeType::int4, DType::bf16, 1, 32}, kQuantized8Bit, kQuantized4Bit},
+          .quant_formats = {{CodeType::e2m1, DType::u8, 1, 32},
+                            {CodeType::e4m3, DType::f32, 128, 128},
+                            {CodeType::int4, DType::bf16, 1, 32},
+                            kQuantized8Bit,
+                            kQuantized4Bit},
           .has_quantized_moments = true};
 }
 

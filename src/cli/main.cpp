@@ -110,6 +110,12 @@ CLI::App* add_bench(CLI::App& app, BenchRequest& request) {
   add_typed(verb, "--load", codec::choice(request.load, {"even", "skewed", "hot"}),
             "even, skewed, or hot: one expert gets every token [skewed]");
   add_typed(verb, "--precision", codec::float_type(request.precision), "bf16 or f32 [bf16]");
+  add_typed(verb, "--lora_rank,--lora-rank", codec::integer(request.lora_rank, 0, 1024),
+            "Freeze the weights, and train adapters of this rank [0]");
+  add_typed(verb, "--quantize",
+            codec::one_of<QuantFormat>(request.quantize,
+                                       {{"8bit", kQuantized8Bit}, {"4bit", kQuantized4Bit}}),
+            "8bit or 4bit, for frozen weights");
   add_typed(verb, "--threads", codec::integer(request.threads, 0, 4096),
             "0: every usable core [0]");
   return verb;

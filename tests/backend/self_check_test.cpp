@@ -40,7 +40,8 @@ KernelUse tiny_hybrid(bool has_delta_rule) {
   use.logit_soft_cap = 30;
   use.convolution_taps = 4;
   use.recurrence = {4, 2, 8, 12, has_delta_rule};
-  use.quant_formats = {has_delta_rule ? kQuantized4Bit : QuantFormat{CodeType::e4m3, DType::f32, 16, 32}};
+  use.quant_formats = {has_delta_rule ? kQuantized4Bit
+                                      : QuantFormat{CodeType::e4m3, DType::f32, 16, 32}};
   use.has_quantized_moments = true;
   return use;
 }

@@ -81,6 +81,49 @@ Inputs safetensors_seeds() {
           joined(header, "01234567"), safetensors_of(header, "01234567")};
 }
 
+// A quantization_config, a header, and the data, which is padded to the size that the header gives.
+void read_quantized(std::string_view input, const Path& folder) {
+  const auto [keys, rest] = parted(input);
+  const auto [header, data] = parted(rest.value_or(""));
+  const QuantizationConfig config(parse_json_object(keys, "config.json"), true);
+  config.require_implemented("config.json");
+  expect(config.quantizes({"model.layers.0.mlp.experts.0.up_proj", "lm_head"}).size() == 2);
+  const Json entries = parse_json_object(header, "header");
+  std::string padded(data.value_or(""));
+  for (const Json& entry : entries) {
+    for (const Json& offset : entry.contains("data_offsets") ? entry["data_offsets"] : Json()) {
+      if (is_integer_within(offset, std::ssize(padded), 1 << 16)) padded.resize(offset, 'x');
+    }
+  }
+  put(single_file(folder, kWeightsStem), safetensors_of(header, padded));
+  const TensorFiles files(folder, kWeightsStem, config.format());
+  for (const auto& [name, tensor] : files.quantized()) {
+    std::vector<float> values(tensor.shape().elements());
+    tensor.read(0, values);
+    expect(std::ranges::all_of(values, [](float value) { return std::isfinite(value); }));
+    float last = NAN;
+    tensor.read(std::ssize(values) - 1, {&last, 1});
+    expect(last == values.back() && files.shape_of(name).back() > 0);
+  }
+}
+
+Inputs quantized_seeds() {
+  return {joined(R"({"quant_method": "mxfp4", "modules_to_not_convert": ["model.*.router"]})",
+                 R"({"w_blocks": {"dtype": "U8", "shape": [2, 1, 2, 16], "data_offsets": [0, 64]},
+            "w_scales": {"dtype": "U8", "shape": [2, 1, 2], "data_offsets": [64, 68]}})"),
+          joined(R"({"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [2, 32]})",
+                 joined(R"({"w": {"dtype": "F8_E4M3", "shape": [3, 33], "data_offsets": [8, 107]},
+            "w_scale_inv": {"dtype": "BF16", "shape": [2, 2], "data_offsets": [0, 8]}})",
+                        "01234567")),
+          joined(R"({"quant_method": "compressed-tensors", "format": "pack-quantized",
+            "ignore": ["re:.*(gate|up)_proj$"],
+            "config_groups": {"a": {"weights": {"num_bits": 4, "group_size": 32}}}})",
+                 joined(R"({"w_shape": {"dtype": "I32", "shape": [2], "data_offsets": [0, 8]},
+            "w_scale": {"dtype": "F16", "shape": [1, 2], "data_offsets": [8, 12]},
+            "w_packed": {"dtype": "I32", "shape": [1, 5], "data_offsets": [12, 32]}})",
+                        bytes_of<std::int32_t>({1, 35}) + "0123"))};
+}
+
 // Each shard has one tensor, which is named after it.
 void read_index(std::string_view input, const Path& folder) {
   std::filesystem::create_directories(folder / "m/d");
@@ -157,8 +200,11 @@ void read_model_config(std::string_view input, const Path& /*folder*/) {
   }
   expect(again == config.signature());
   if (config.spec.layer_count() > 2) return;
-  const PlannerConfig planner = resolve({}, {config}, {}).planner;
-  expect(plan_run(planner, config.spec, {1, 1, Index{1} << 30})->fullest().peak() > 0);
+  GivenSettings given;
+  given.lora.rank = config.quantization.format() ? 1 : 0;
+  const ResolvedSettings resolved = resolve(given, {config}, {});
+  expect(plan_run(resolved.planner, resolved.model.spec, {1, 1, Index{1} << 30})->fullest().peak() >
+         0);
 }
 
 Inputs config_seeds() {
@@ -310,15 +356,16 @@ Inputs metrics_seeds() {
           fixture("lora-v1/run/metrics.jsonl")};
 }
 
-constexpr std::array<Harness, 9> kHarnesses{{{"safetensors", read_safetensors, safetensors_seeds},
-                                             {"index", read_index, index_seeds},
-                                             {"tokens", read_tokens, token_seeds},
-                                             {"config", read_model_config, config_seeds},
-                                             {"adapter", read_adapter, adapter_seeds},
-                                             {"tokenizer", read_tokenizer_files, tokenizer_seeds},
-                                             {"run_file", read_run_file, run_file_seeds},
-                                             {"checkpoint", read_checkpoint, checkpoint_seeds},
-                                             {"metrics", read_metrics, metrics_seeds}}};
+constexpr std::array<Harness, 10> kHarnesses{{{"safetensors", read_safetensors, safetensors_seeds},
+                                              {"quantized", read_quantized, quantized_seeds},
+                                              {"index", read_index, index_seeds},
+                                              {"tokens", read_tokens, token_seeds},
+                                              {"config", read_model_config, config_seeds},
+                                              {"adapter", read_adapter, adapter_seeds},
+                                              {"tokenizer", read_tokenizer_files, tokenizer_seeds},
+                                              {"run_file", read_run_file, run_file_seeds},
+                                              {"checkpoint", read_checkpoint, checkpoint_seeds},
+                                              {"metrics", read_metrics, metrics_seeds}}};
 
 }  // namespace
 

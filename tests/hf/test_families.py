@@ -228,7 +228,6 @@ def test_a_config_in_the_old_style_means_the_same(tmp_path):
         ("scoring_func", "softmax"),
         ("n_group", 4),
         ("num_key_value_heads", 2),
-        ("quantization_config", {"fmt": "e4m3"}),
     ]:
         (tmp_path / "config.json").write_text(json.dumps(config | {key: value}))
         assert f"{key} is" in refusal("eval", {"data": data}, tmp_path)

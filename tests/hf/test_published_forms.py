@@ -261,18 +261,18 @@ def test_gpt_osss_published_auxiliary_weight_is_not_inherited(tmp_path, data):
     assert "router_aux_loss_coef=0.9" in told.stdout + told.stderr
 
 
-def test_a_quantised_model_is_planned_and_not_trained(tmp_path, data):
+def test_a_format_that_is_not_implemented_is_planned_and_not_trained(tmp_path, data):
     text = (
         COMMON
         | FAMILIES["deepseek_v3"]
-        | {"model_type": "kimi_k2", "quantization_config": {"quant_method": "fp8"}}
+        | {"model_type": "kimi_k2", "quantization_config": {"quant_method": "awq"}}
     )
     (tmp_path / "config.json").write_text(
         json.dumps({"model_type": "kimi_k25", "text_config": text})
     )
     assert "plans a bf16 copy" in turnout("plan", {"model": tmp_path}).stderr
     given = {"data": data, "out": tmp_path / "run", "seq_len": 8, "steps": 1}
-    assert 'quantization_config is "fp8"' in refusal("train", given | {"model": tmp_path})
+    assert 'quant_method is "awq"' in refusal("train", given | {"model": tmp_path})
     train(given | {"model": tmp_path / "config.json"})
     assert "quantization_config" not in (tmp_path / "run" / "model" / "config.json").read_text()
 

@@ -37,7 +37,8 @@ Bf16 quantize_int8(const Run& run, float extreme, RunCodes& codes) {
 }
 
 // The extreme element is scaled to the lowest level, and each element takes the nearest level. The
-// scale is then fitted to those levels by least squares: Σ level · x / Σ level².
+// scale is then Σ x² / Σ level · x, which leaves the error orthogonal to the block. A least-squares
+// fit would shrink every matrix by 0.6%.
 class NibbleQuantizer {
  public:
   explicit NibbleQuantizer(const NibbleLevels& table) : table_(table) {
@@ -53,16 +54,15 @@ class NibbleQuantizer {
     std::array<int, kQuantRun> cells;
     for (Index i = 0; i < kQuantRun; ++i)
       cells[i] = static_cast<int>(run[i] * inverse + kCellOfZero);
-    std::array<float, 4> products{};
-    int squares = 0;
+    std::array<float, 4> products{}, squares{};
     for (Index i = 0; i < kQuantRun; ++i) {
       codes[i] = nearest_[cells[i]];
-      const int level = table_.levels[codes[i]];
-      products[i % 4] += static_cast<float>(level) * run[i];
-      squares += level * level;
+      const float scaled = run[i] * inverse;  // Whose square cannot underflow, as x² could.
+      products[i % 4] += static_cast<float>(table_.levels[codes[i]]) * scaled;
+      squares[i % 4] += scaled * scaled;
     }
-    const float product = (products[0] + products[1]) + (products[2] + products[3]);
-    return Bf16::round(product / static_cast<float>(squares));
+    const auto total = [](const auto& sums) { return (sums[0] + sums[1]) + (sums[2] + sums[3]); };
+    return Bf16::round(total(squares) / total(products) / inverse);
   }
 
  private:
