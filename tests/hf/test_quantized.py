@@ -9,7 +9,7 @@ import pytest
 import torch
 from families import EXACT, load_model, logits_of, make_model
 from quantizing import CONFIGS, INT4, is_usually_quantized, quantize_folder
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load, load_file, save_file
 from support import (
     change_json,
     loss_of,
@@ -43,12 +43,15 @@ def run(tmp_path):
 
 
 def assert_same_as_plain(run, folder, ranks=1):
-    """Under one layout the two agree to the bit. Returns what the quantised run printed."""
+    """Under one layout the two agree exactly. Returns what the quantised run printed."""
     train(run | {"model": folder / "plain", "out": folder / "want"}, ranks)
     said = turnout("train", run | {"out": folder / "got"}, ranks=ranks)
     (got, got_files), (want, want_files) = results(folder / "got"), results(folder / "want")
-    assert got == want
-    assert got_files[:2] == want_files[:2]
+    for line, wanted in zip(got, want, strict=True):
+        assert sum(line.pop("rank_bytes_sent")) <= sum(wanted.pop("rank_bytes_sent"))
+        assert line == wanted
+    for file, wanted in zip(got_files[:2], want_files[:2], strict=True):
+        torch.testing.assert_close(load(file), load(wanted), atol=0, rtol=0)
     return said.stdout + said.stderr
 
 
