@@ -13,6 +13,7 @@ methods, after `pip install --no-deps kt-kernel gguf`. Both have skewed routing.
 
 import argparse
 import json
+import re
 import statistics
 import subprocess
 import sys
@@ -122,7 +123,7 @@ def compare_layers(shapes: list[str]) -> None:
             )
         for method in ("AMXINT4_SFT", "RAWINT4_SFT", "MXFP4_SFT"):
             try:
-                result = f"{1e3 * float(in_child(shape, method).split()[-1]):8.0f} ms"
+                [result] = re.findall(r"^took (.*)", in_child(shape, method), re.MULTILINE)
             except subprocess.CalledProcessError as error:
                 result = f"did not run ({error.returncode}): {error.stderr[-120:]!r}"
             print(f"{shape:12} kt-kernel {method:14} {result}", flush=True)
@@ -141,7 +142,7 @@ def main() -> None:
         if first == "write":
             write_model(Path(second))
         else:
-            print(time_kt_kernel(first, second))
+            print(f"\ntook {1e3 * time_kt_kernel(first, second):8.0f} ms", flush=True)
         return
     if options.mode == "layer":
         compare_layers(options.shapes)
