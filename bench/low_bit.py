@@ -53,7 +53,7 @@ def write_model(folder: Path) -> None:
     from safetensors.torch import save_file
 
     [plan] = run_turnout(f"plan --json {RUN}", model=folder / "config.json")
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for number, tensor in enumerate(each for each in plan["tensors"] if not each["trained"]):
         name, shape = tensor["name"], tensor["shape"]
         if tensor["quantized"]:

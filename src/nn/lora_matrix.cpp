@@ -5,11 +5,6 @@
 namespace turnout {
 namespace {
 
-Tensor as_stack(const Tensor& matrices) {
-  return matrices.ndim() == 2 ? matrices.reshaped({1, matrices.size(0), matrices.size(1)})
-                              : matrices;
-}
-
 // A is [rank, inputs] and B is [outputs, rank], for each expert if there are several. They are
 // named as PEFT names a linear layer's.
 Parameter lora_factor(const Parameter& matrix, Role role, Index rank) {

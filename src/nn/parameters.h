@@ -11,6 +11,12 @@
 
 namespace turnout {
 
+/// A stack as it is, or a matrix as a stack of one.
+inline Tensor as_stack(const Tensor& matrices) {
+  return matrices.ndim() == 2 ? matrices.reshaped({1, matrices.size(0), matrices.size(1)})
+                              : matrices;
+}
+
 /// Where a weight's gradient goes. The first write overwrites, so nothing is cleared.
 struct GradientTarget {
   Tensor tensor;

@@ -7,11 +7,6 @@
 namespace turnout {
 namespace {
 
-Tensor with_expert_axis(const Tensor& matrices) {
-  return matrices.ndim() == 2 ? matrices.reshaped({1, matrices.size(0), matrices.size(1)})
-                              : matrices;
-}
-
 Index stored_size(const Parameter& matrix, const QuantLayout& layout, LogicalAxis upright) {
   const bool is_input = (upright == LogicalAxis::input) != layout.is_transposed;
   return matrix.size_of(is_input ? LogicalAxis::input : LogicalAxis::output);
@@ -72,18 +67,17 @@ void Parameters::allocate_addresses(Arena& arena, Parameter& matrix) const {
         codes.value.device() != Device::cpu) {
       continue;
     }
-    part.addresses =
-        arena.allocate(matrix.name, DType::i64, {with_expert_axis(codes.value).size(0)});
+    part.addresses = arena.allocate(matrix.name, DType::i64, {as_stack(codes.value).size(0)});
   }
 }
 
 WeightView Parameters::matrices(WeightId id, DType precision) const {
   const Weight& whole = weight(id);
-  if (!whole.is_quantized()) return with_expert_axis(whole.value);
+  if (!whole.is_quantized()) return as_stack(whole.value);
   std::vector<QuantizedRows> rows;
   for (const Parameter* parameter : whole.parts) {
     for (const auto& [codes, scales, addresses] : parameter->quantized_parts)
-      rows.push_back({with_expert_axis(value(codes)), with_expert_axis(value(scales)), addresses});
+      rows.push_back({as_stack(value(codes)), as_stack(value(scales)), addresses});
   }
   const Parameter& first = *whole.parts.front();
   const QuantLayout& layout = first.quantized.value();

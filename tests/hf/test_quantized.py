@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+from pathlib import Path
 
 import peft
 import pytest
@@ -180,16 +181,11 @@ def test_a_plan_from_the_config_alone_has_what_the_run_holds(tmp_path, run):
     assert plan["ranks"][0]["weights_bytes"] == in_files + plan["ranks"][0]["gradients_bytes"]
 
 
-def is_mapped(pid, file):
-    with open(f"/proc/{pid}/maps") as maps:
-        return str(file) in maps.read()
-
-
 def test_codes_are_mapped_and_a_file_that_changes_under_them_is_noticed(tmp_path, run):
     file = make_pair(tmp_path, "mxfp4") / "model.safetensors"
     endless = run | {"out": tmp_path / "run", "steps": 10**6, "optimizer.lr": 1e-6}
     with running(endless) as (process, [pid]):
-        assert is_mapped(pid, file)
+        assert str(file) in Path(f"/proc/{pid}/maps").read_text()
         os.utime(file)
         process.send_signal(signal.SIGTERM)
         process.communicate()
