@@ -132,7 +132,7 @@ std::vector<Index> generate(const GenerateOptions& given,
   const Log log = Log::of_lines(options.on_message);
   const Path folder = trained_model_folder(options.model, alone);
   ModelSource source = open_trained(folder);
-  settings.quantize = with_settings_of_run(folder, settings).quantize;
+  settings = with_settings_of_run(folder, settings);
   const ModelSpec& spec = source.config.spec;
   if (std::isnan(options.temperature)) options.temperature = source.tokenizer.is_greedy() ? 0 : 0.8;
   Transcript transcript(options, source);
@@ -145,7 +145,7 @@ std::vector<Index> generate(const GenerateOptions& given,
   settings.seq_len = window;
   settings.microbatch = 1;
   const ResolvedSettings resolved = resolve(settings, source, {.purpose = Purpose::generate});
-  source.config.spec.quantization = resolved.model.spec.quantization;
+  source.set_config(resolved.model);
   const auto engine = load_engine(source, resolved.planner, alone, log);
   // A model may have rows past its 256 bytes; they stand for no text.
   const Index choices =

@@ -47,6 +47,7 @@ struct PlannerConfig {
   ParallelConfig parallel{};
   HardwareConfig hardware{};
   MomentType moments = MomentType::f32;
+  bool may_quantize = false;  // Whether a refusal for memory can propose `quantize`.
 
   bool trains() const { return purpose == Purpose::train; }
   Index longest_sequence() const { return std::max(seq_len, max_len); }

@@ -68,6 +68,15 @@ void warn_of_idle_settings(const RunPlan& plan, const Log& log) {
           pattern, name_of(*lone));
     }
   }
+  const auto is_quantized_here = [](const Parameter& each) {
+    return each.quantized && !each.quantized->is_published;
+  };
+  if (plan.spec().quantization.experts &&
+      std::ranges::none_of(plan.parameters().all(), is_quantized_here)) {
+    log.warning(
+        "quantize does nothing, because the experts' files are low-bit already; it takes "
+        "a bf16 copy of the model");
+  }
   if (layout.pipeline.zero_bubble && layout.pipeline.stages == 1) {
     log.warning("pipeline.schedule=zero_bubble only takes memory without mesh.stage");
   }

@@ -148,7 +148,7 @@ class RemedySearch {
     ModelSpec spec = plan_.spec();
     PlannerConfig config = config_;
     Resources resources = resources_;
-    spec.quantization.experts = format;
+    if (config.may_quantize) spec.quantization.experts = format;
     if (shrinks_moments) config.moments = MomentType::quantized;
     resources.experts_on_host |= moves_experts;
     return resources.holds(*plan_run(config, spec, resources));

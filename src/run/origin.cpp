@@ -30,10 +30,6 @@ Origin Origin::open(const GivenSettings& given, const std::optional<Checkpoint>&
           "lora.rank is set, but model ({}) has no weights to adapt; give a Hugging Face folder or "
           "id as model",
           given.model);
-  require(is_trained || given.quantize.value_or(Quantize::none) == Quantize::none,
-          "quantize is set, but model ({}) has no weights to quantise; give a Hugging Face folder "
-          "or id as model",
-          given.model);
   const std::string fingerprint = source.is_preset ? given.model : source.fingerprint();
   return {std::move(source), is_trained, {{"model", fingerprint}}};
 }

@@ -112,12 +112,12 @@ GivenSettings with_settings_of_run(const Path& folder, GivenSettings given) {
   if (!record && is_result) record = record_in(exact.parent_path());
   if (!record) return given;
   const GivenSettings run =
-      recorded(*record, {"seq_len", "microbatch", "chat_date", "columns", "quantize"});
+      recorded(*record, {"seq_len", "microbatch", "chat_date", "columns", "quantize", "freeze"});
   if (given.data.columns.empty() && take_if_recorded(*record, "data", given.data.training))
     given.data.columns = run.data.columns;
   if (!given.seq_len) given.seq_len = run.seq_len;
   if (!given.microbatch && given.seq_len == run.seq_len) given.microbatch = run.microbatch;
-  if (!given.quantize) given.quantize = run.quantize;
+  if (!given.quantize) std::tie(given.quantize, given.freeze) = std::pair(run.quantize, run.freeze);
   if (given.chat_date.empty()) given.chat_date = run.chat_date;
   return given;
 }

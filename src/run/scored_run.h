@@ -22,7 +22,7 @@ struct ScoringTarget {
 ScoringTarget find_scoring_target(const Settings& names, GivenSettings given);
 
 /// Fills in from the run that left this folder, if one did. Under a capacity factor the loss
-/// depends on `seq_len` and `microbatch`, so they default to the run's.
+/// depends on `seq_len` and `microbatch`, so they default to the run's. So does `quantize`.
 GivenSettings with_settings_of_run(const Path& folder, GivenSettings given);
 
 }  // namespace turnout

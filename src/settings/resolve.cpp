@@ -49,7 +49,9 @@ FinetuneSpec resolve_finetune(GivenSettings& s, const ModelSource& model, bool i
   return finetune;
 }
 
+// In a run without LoRA.
 bool has_frozen_experts(ModelSpec spec) {
+  if (spec.finetune.freeze.empty()) return false;
   spec.quantization = {};
   Parameters parameters;
   const Model declares(parameters, spec);
@@ -66,22 +68,39 @@ auto inference_part(const RouterConfig& router) {
                     routing.capacity_factor);
 }
 
-// A checkpoint of a whole model holds dequantised values, so only under LoRA can a resumed run
-// count on the published codes.
-QuantizationSpec resolve_quantization(GivenSettings& s, const ModelSource& model,
-                                      const ModelSpec& spec, bool trains) {
+// Why `quantize` cannot apply to this run's experts, if it cannot.
+std::string_view objection_to_quantize(const GivenSettings& s, const ModelSource& model,
+                                       const ModelSpec& spec, bool trains) {
+  if (spec.moe_layer_count() == 0) return "this model has no routed experts; leave it out";
+  if (!trains || s.lora.rank > 0) return "";
+  if (!model.is_trained)
+    return "a random start has no weights to quantise; give a Hugging Face folder or id as model";
+  if (!has_frozen_experts(spec)) {
+    return "it applies to frozen experts, and these are trained; set lora.rank or freeze=experts, "
+           "or leave it out";
+  }
+  if (model.config.quantization.format())
+    return "the model's files are low-bit already; set lora.rank to keep them so, or leave it out";
+  return "";
+}
+
+void resolve_quantization(GivenSettings& s, const ModelSource& model, bool trains,
+                          ModelSpec& spec) {
   QuantizationSpec quantization{.is_inference = !trains};
+  // A checkpoint of a whole model holds dequantised values, so only under LoRA can a resumed run
+  // count on the published codes.
   if (!trains || s.lora.rank > 0) quantization.published = model.published_layouts();
-  const Quantize choice = unless_given(s.quantize, Quantize::none);
-  if (choice == Quantize::none) return quantization;
-  require(
-      spec.moe_layer_count() > 0,
-      "quantize is set, but it applies to routed experts, and this model has none; leave it out");
-  require(!trains || has_frozen_experts(spec),
-          "quantize is set, but it applies to frozen experts, and these are trained; set "
-          "lora.rank or freeze=experts, or leave it out");
-  quantization.experts = choice == Quantize::to_8bit ? kQuantized8Bit : kQuantized4Bit;
-  return quantization;
+  if (const Quantize choice = unless_given(s.quantize, Quantize::none); choice != Quantize::none) {
+    const std::string_view objection = objection_to_quantize(s, model, spec, trains);
+    require(objection.empty(), "quantize is set, but {}", objection);
+    quantization.experts = choice == Quantize::to_8bit ? kQuantized8Bit : kQuantized4Bit;
+    // To score as a run did that trained some of its experts, only the others are quantised.
+    if (!trains && !s.freeze.empty() && !model.adapter && quantization.published.empty()) {
+      spec.finetune.freeze = s.freeze;
+      quantization.is_inference = false;
+    }
+  }
+  spec.quantization = std::move(quantization);
 }
 
 // Outside training, a model keeps the adapter that it has, whatever the lora settings say.
@@ -105,7 +124,7 @@ HfConfig resolve_model(GivenSettings& s, const ModelSource& model, const RunFact
           "an adapter cannot hold a change of router; leave out the router settings that act "
           "outside training, or lora.rank");
   s.router = config.router.settings;
-  config.spec.quantization = resolve_quantization(s, model, config.spec, trains);
+  resolve_quantization(s, model, trains, config.spec);
   return config;
 }
 
@@ -240,6 +259,9 @@ ResolvedSettings resolve(const GivenSettings& given, const ModelSource& model, c
   const DataFacts::Counts sequences = data.count(resolved.packing);
   resolved.planner = resolve_planner(s, run.purpose, resolved.packing,
                                      data.trains_on_chats ? sequences.training : 0);
+  resolved.planner.may_quantize =
+      !run.is_resumed &&
+      objection_to_quantize(s, model, resolved.model.spec, run.purpose == Purpose::train).empty();
   const Index batch = resolved.planner.batch;
   resolved.sampler = {batch, s.seed, s.shuffle, s.mtp_depth};
   resolved.trainer = resolve_trainer(s, run.began_trained, batch, sequences);

@@ -115,7 +115,7 @@ Rows machine_rows(GivenSettings& s) {
            {{"none", Quantize::none}, {"8bit", Quantize::to_8bit}, {"4bit", Quantize::to_4bit}}),
        "`none`, `8bit` or `4bit`: how frozen routed experts are held, unless their files are "
        "low-bit already",
-       "none; for a run's result, the run's"},
+       "none; in `eval` and `generate` on a run, the run's"},
       {"save_dtype", log, stored_type(s.save_dtype),
        "`bf16`, `f16` or `f32`, for the final model or adapter",
        "the source's, but f32 for an adapter on an f16 base; bf16 from a random start"},

@@ -8,6 +8,7 @@ from pathlib import Path
 import peft
 import pytest
 import torch
+import transformers
 from families import EXACT, load_model, logits_of, make_model
 from quantizing import CONFIGS, INT4, is_usually_quantized, quantize_folder
 from safetensors.torch import load, load_file, save_file
@@ -150,6 +151,27 @@ def test_the_adapter_loads_in_peft_and_merges_into_bf16(tmp_path, run, kind):
     merged = load_file(tmp_path / "run/merged/model.safetensors")
     for name, exact in load_file(tmp_path / "exact/model.safetensors").items():
         assert merged[name].equal(exact.bfloat16() if is_usually_quantized(kind, name) else exact)
+
+
+@pytest.mark.parametrize(
+    ("kind", "family", "config"),
+    [("mxfp4", "gpt_oss", "Mxfp4Config"), ("fp8", "qwen3_moe", "FineGrainedFP8Config")],
+)
+def test_peft_loads_the_adapter_on_the_original_files(tmp_path, run, kind, family, config):
+    sizes = {"moe_intermediate_size": 32} if family == "qwen3_moe" else {}
+    make_model(family, tmp_path / "plain", hidden_size=64, intermediate_size=32, **sizes)
+    quantize_folder(tmp_path / "plain", run["model"], kind)
+    train(run | {"out": tmp_path / "run"})
+    base = transformers.AutoModelForCausalLM.from_pretrained(
+        run["model"],
+        dtype=torch.float32,
+        experts_implementation="eager",
+        quantization_config=getattr(transformers, config)(dequantize=True),
+    )
+    adapted = peft.PeftModel.from_pretrained(base.float(), tmp_path / "run/adapter")
+    turnout("export", {"out": tmp_path / "merged", "save_dtype": "f32"}, tmp_path / "run")
+    want = logits_of(load_model(tmp_path / "merged"))
+    torch.testing.assert_close(logits_of(adapted), want, atol=1e-4, rtol=0)
 
 
 def test_a_quantised_layer_that_is_only_carried_is_dequantised_in_the_result(tmp_path, run):

@@ -6,6 +6,7 @@ import re
 import pytest
 import torch
 from families import EXACT, make_model
+from quantizing import quantize_folder
 from support import metrics, refusal, results, train, turnout, write_config, write_shard
 
 # Qwen3-30B-A3B's sizes.
@@ -122,10 +123,33 @@ def test_a_runs_result_is_used_with_the_runs_quantisation(run):
     assert results(resumed["out"])[1] == results(run["out"])[1]
 
 
+def test_experts_that_a_run_trained_are_not_quantised_when_it_is_scored(run):
+    run |= {"freeze": "layers.0.mlp.experts,embed_tokens", "quantize": "4bit"}
+    run["val_data"] = write_shard(run["out"].with_name("val.bin"), torch.randint(300, (99,)))
+    loss = train(run)[-1]["val_loss"]
+    assert scored(run["out"], data=run["val_data"])[0] == pytest.approx(loss)
+    assert "in 4bit" in turnout("generate", {"prompt_ids": 1, "tokens": 1}, run["out"]).stderr
+
+
+def test_a_refusal_proposes_quantize_only_where_it_would_be_taken(run):
+    run |= {"lora.rank": 1, "batch": 2, "remat.layers": "true", "threads": 1}
+    make_model("qwen3_moe", run["model"], hidden_size=128, moe_intermediate_size=2048)
+    tight = run | {"memory_limit": planned(run)["ranks"][0]["peak_bytes"] - (4 << 20)}
+    assert "quantize=8bit" in refusal("train", tight)
+    train(run | {"steps": 1})
+    assert "quantize" not in refusal("train", tight).partition("; ")[2]
+
+
 def test_quantize_is_refused_where_it_would_do_nothing(run, tmp_path):
     run["quantize"] = "4bit"
     assert "these are trained" in refusal("train", run)
     random = {"model": run["model"] / "config.json", "freeze": "experts"}
-    assert "no weights to quantise" in refusal("train", run | random)
+    for verb in ("train", "plan"):
+        assert "no weights to quantise" in refusal(verb, run | random)
+    low_bit = run | {"model": quantize_folder(run["model"], tmp_path / "fp8", "fp8")}
+    assert "low-bit already" in refusal("train", low_bit | {"freeze": "experts"})
+    assert "quantize does nothing" in turnout("plan", low_bit | {"lora.rank": 2}).stderr
     make_model("qwen3", tmp_path / "dense")
-    assert "has none" in refusal("train", run | {"model": tmp_path / "dense", "lora.rank": 2})
+    assert "no routed experts" in refusal(
+        "train", run | {"model": tmp_path / "dense", "lora.rank": 2}
+    )
