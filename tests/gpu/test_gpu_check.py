@@ -28,8 +28,8 @@ def test_check_runs_every_case_and_names_those_that_fail():
     )
     lines = [json.loads(line) for line in done.stdout.splitlines()[1:]]
     assert (done.returncode, [line["case"] for line in lines]) == (1, names)
-    [failed] = (line["case"] for line in lines if "failure" in line)
-    assert "adamw" in failed.lower()
+    failed = [line["case"] for line in lines if "failure" in line]
+    assert failed == ["adamw_update", "adamw_update.8bit"]
 
 
 def test_every_case_is_timed_beside_a_roofline():
