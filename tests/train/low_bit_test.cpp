@@ -39,7 +39,7 @@ TEST_F(LowBitRuns, SlowQuantisedExpertsTrainAlikeUnderEveryLayout) {
     const std::string out = std::to_string(i);
     const std::array devices{"device=cpu ", "device=emulator ",
                              "device=emulator experts_device=cpu "};
-    train_on(ranks, out, run + devices[i++ % 3] + layout);
+    train_on(ranks, out, fmt::format("{} {} {}", run, devices[i++ % 3], layout));
     expect_same_run(out, "one");
   }
 }
