@@ -121,9 +121,10 @@ struct NibbleDecoder {
 #endif
 
 template <class Element, DType kScaleType, class Decoder>
-HWY_NOINLINE void dequantize_rows(const QuantizedBlock block, const Decoder decode, Element* out,
+HWY_NOINLINE void dequantize_rows(const QuantizedBlock& block, const Decoder decode, Element* out,
                                   Index out_stride) {
   const QuantFormat& format = block.format;
+  const void* const scales = block.scales;
   const Index first_run = block.first_column / kQuantRun, whole_runs = block.columns / kQuantRun;
   const Index runs_in_block = format.block_columns / kQuantRun;
   const Index first_scale = first_run / runs_in_block;
@@ -136,7 +137,7 @@ HWY_NOINLINE void dequantize_rows(const QuantizedBlock block, const Decoder deco
         block.codes + (block.first_row + row) * block.code_stride + first_run * Decoder::kRunBytes;
     Index scale = scale_row * block.scale_stride + first_scale, left = first_left;
     for (Index run = 0; run < whole_runs; ++run, codes += Decoder::kRunBytes) {
-      decode(codes, scale_at(block.scales, kScaleType, scale), out + run * kQuantRun);
+      decode(codes, scale_at(scales, kScaleType, scale), out + run * kQuantRun);
       if (--left > 0) continue;
       ++scale;
       left = runs_in_block;
@@ -144,7 +145,7 @@ HWY_NOINLINE void dequantize_rows(const QuantizedBlock block, const Decoder deco
     if (end_bytes > 0) {  // The row's end goes through a copy, so that nothing past it is read.
       std::uint8_t end[Decoder::kRunBytes] = {};
       std::copy_n(codes, end_bytes, end);
-      decode(end, scale_at(block.scales, kScaleType, scale), out + whole_runs * kQuantRun);
+      decode(end, scale_at(scales, kScaleType, scale), out + whole_runs * kQuantRun);
     }
     if (--rows_left > 0) continue;
     ++scale_row;
