@@ -23,6 +23,7 @@ struct LoraSize {
 struct FinetuneSpec {
   Index lora_rank = 0;  // 0 for no adapters.
   double lora_alpha = 0;
+  double lora_dropout = 0;  // On each adapter's input, in training only.
   /// If empty, all the matrices of the mixers and of the feed-forward branches get adapters.
   std::vector<std::string> lora_targets{};
   /// For an adapter that exists: the parameters that it adapts, by name, in place of targets.

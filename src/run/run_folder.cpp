@@ -144,7 +144,7 @@ void RunFolder::begin(const RunRecord& record, Index step) {
   created_.innermost_first.clear();
   checkpoints_.set_aside_after(step, "damaged");
   record.write(path_ / kRecordFile);
-  metrics_->mirror_to(path_ / "tensorboard", step);
+  metrics_->mirror_to(path_ / "tensorboard", step, record.values);
   if (!metrics_->keep_up_to(step)) {
     log_.warning("{} lacks steps up to {}", kMetricsFile, step);
   }

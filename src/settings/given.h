@@ -31,6 +31,8 @@ struct GivenSettings {
   std::optional<Index> eval_every;
   Index save_every = 0, keep_checkpoints = 2;
   double time_limit = 0, max_loss_rise = 2;
+  Index patience = 0;
+  std::vector<std::string> report_to;
 
   HardwareConfig hardware;
   DType precision = DType::bf16;
@@ -59,8 +61,10 @@ struct GivenSettings {
     std::optional<double> alpha;
     std::vector<std::string> targets;
     bool new_tokens = true;
+    double dropout = 0;
   } lora;
   std::vector<std::string> freeze;
+  std::optional<double> dpo_beta;
 
   ParallelConfig parallel;
   double comm_timeout = kDefaultTimeout;

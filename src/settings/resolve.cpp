@@ -37,6 +37,8 @@ FinetuneSpec resolve_finetune(GivenSettings& s, const ModelSource& model, bool i
     require(!s.lora.alpha && s.lora.targets.empty(),
             "lora.{} is set, but lora.rank is not; set that too, as in --lora.rank=16",
             s.lora.targets.empty() ? "alpha" : "targets");
+    require(s.lora.dropout == 0,
+            "lora.dropout is set, but lora.rank is not; set that too, as in --lora.rank=16");
     return finetune;
   }
   require(s.mtp_depth == 0, "an adapter cannot hold MTP layers; leave out mtp.depth or lora.rank");
@@ -44,6 +46,7 @@ FinetuneSpec resolve_finetune(GivenSettings& s, const ModelSource& model, bool i
           "an adapter cannot hold the balancing bias; leave out router.bias_rate or lora.rank");
   finetune.lora_rank = s.lora.rank;
   finetune.lora_alpha = unless_given(s.lora.alpha, 2 * static_cast<double>(s.lora.rank));
+  finetune.lora_dropout = s.lora.dropout;
   finetune.lora_targets = s.lora.targets;
   finetune.trains_new_tokens = s.lora.new_tokens;
   return finetune;

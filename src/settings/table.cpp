@@ -85,6 +85,9 @@ Rows validation_rows(GivenSettings& s) {
        "Save and stop within this time, as in `90s`, `45m`, `2h` or `1:30:00`", "no limit"},
       {"max_loss_rise", log, positive_or_infinite(s.max_loss_rise),
        "The run has diverged if its loss stays this far above its best; `inf` never stops it"},
+      {"patience", log, integer(s.patience, 0),
+       "Early stopping: end the run after so many validations without a new best; 0: never"},
+      {"report_to", log, strings(s.report_to), "Also send metrics to `wandb` or `mlflow`", "none"},
   };
 }
 
@@ -198,11 +201,15 @@ Rows finetuning_rows(GivenSettings& s) {
        "Train only LoRA adapters of this rank; 0: none"},
       {"lora.alpha", refuse, real(s.lora.alpha, 1e-9, 1e9), "Adapters are scaled by alpha / rank",
        "twice the rank"},
+      {"lora.dropout", refuse, real(s.lora.dropout, 0, 0.99),
+       "Probability of dropping each element of an adapter's input in training"},
       {"lora.targets", refuse, strings(s.lora.targets), "Target modules, as in `q_proj,experts`",
        "attention, the experts and other MLPs; also a router that was never trained"},
       {"lora.new_tokens", refuse, flag(s.lora.new_tokens),
        "Also train the rows of added tokens that the data has and the base never trained"},
       {"freeze", refuse, strings(s.freeze), "Modules to freeze, as in `router,embed_tokens`"},
+      {"dpo.beta", refuse, real(s.dpo_beta, 1e-9, 1e9),
+       "For records with `chosen` and `rejected`: how closely DPO holds to the reference", "0.1"},
   };
 }
 

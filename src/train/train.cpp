@@ -131,7 +131,7 @@ class Trainer {
     return rate;
   }
 
-  void write_metrics(const StepReport& report, const Losses& losses, double seconds,
+  void write_metrics(StepReport& report, const Losses& losses, double seconds,
                      Index bytes_sent) {
     const auto of_ranks = [&](Index own) {
       const auto all = all_gather_values(comm_, static_cast<double>(own), "collecting metrics");

@@ -47,6 +47,7 @@ ordered_json line_for(const StepReport& report, const StepDetails& details) {
         std::accumulate(losses.begin(), losses.end(), 0.0) / static_cast<double>(losses.size());
     line["mtp_losses"] = losses;
   }
+  for (const auto& [name, value] : details.objective) line[name] = value;
   line["aux_loss"] = report.aux_loss;
   line["z_loss"] = details.z_loss;
   line["grad_norm"] = report.grad_norm;
@@ -58,7 +59,9 @@ ordered_json line_for(const StepReport& report, const StepDetails& details) {
   line["rank_params"] = details.rank_parameters;
   line["rank_bytes_sent"] = details.rank_bytes_sent;
   if (details.start_val_loss) line["start_val_loss"] = *details.start_val_loss;
+  for (const auto& [name, value] : details.start_validation) line[name] = value;
   if (report.val_loss) line["val_loss"] = *report.val_loss;
+  for (const auto& [name, value] : details.validation) line[name] = value;
   return line;
 }
 
@@ -120,7 +123,8 @@ std::optional<std::string> without_torn_validation(const std::string& torn) {
 
 }  // namespace
 
-void MetricsLog::mirror_to(const Path& folder, Index after_step) {
+void MetricsLog::mirror_to(const Path& folder, Index after_step,
+                           const std::map<std::string, std::string>& /*settings*/) {
   events_.emplace(folder, after_step);
   resumed_step_ = after_step;
 }
@@ -146,7 +150,7 @@ bool MetricsLog::keep_up_to(Index step) {
   return last_kept == step;
 }
 
-void MetricsLog::append(const StepReport& report, const StepDetails& details) {
+void MetricsLog::append(StepReport& report, const StepDetails& details) {
   ordered_json line = line_for(report, details);
   file_.write(line.dump() + '\n');
   // TensorBoard shows the validation loss from before the first update as that of step 0.
@@ -155,10 +159,12 @@ void MetricsLog::append(const StepReport& report, const StepDetails& details) {
   events_->append(line);
 }
 
-void MetricsLog::add_validation(double loss) {
+void MetricsLog::add_validation(double loss, const NamedMetrics& others) {
   // Only the line's closing brace is cut off, so its other members are on the disk at every moment:
   //   {"step":2,...}  and  {"val_loss":3.1}  ->  {"step":2,...,"val_loss":3.1}
-  const std::string addition = ordered_json{{"val_loss", loss}}.dump();
+  ordered_json members{{"val_loss", loss}};
+  for (const auto& [name, value] : others) members[name] = value;
+  const std::string addition = members.dump();
   file_.truncate(unvalidated_end_);
   file_.write(',' + addition.substr(1) + '\n');
   unvalidated_end_ = 0;

@@ -9,6 +9,9 @@
 
 namespace turnout {
 
+/// Keys of metrics.jsonl with their values, in the order in which they are written.
+using NamedMetrics = std::vector<std::pair<std::string, double>>;
+
 /// What a step logs beyond the StepReport that callers see.
 struct StepDetails {
   double z_loss = 0, seconds = 0;
@@ -17,6 +20,9 @@ struct StepDetails {
   Index peak_bytes = 0;
   std::vector<Index> rank_parameters, rank_bytes_sent;
   std::optional<double> start_val_loss;
+  /// What the objective adds: for the step, for the validation before the first step, and for this
+  /// step's.
+  NamedMetrics objective{}, start_validation{}, validation{};
 };
 
 /// Writes metrics.jsonl, which has one JSON object for each step, with floats that read back
@@ -28,16 +34,17 @@ class MetricsLog {
   explicit MetricsLog(const Path& path) : path_(path), file_(path, OutputFile::Mode::append) {}
 
   /// Sends each later line to TensorBoard too. It must be called before anything is logged.
-  void mirror_to(const Path& folder, Index after_step);
+  void mirror_to(const Path& folder, Index after_step,
+                 const std::map<std::string, std::string>& settings);
   /// Drops later steps and any unfinished line. Returns whether the log now ends with `step`.
   bool keep_up_to(Index step);
-  void append(const StepReport& report, const StepDetails& details);
+  void append(StepReport& report, const StepDetails& details);
   void sync() { file_.sync(); }
 
   /// Whether the line that `keep_up_to` ended with has no validation loss.
   bool lacks_validation() const { return unvalidated_end_ > 0; }
   /// Adds `val_loss` to that line. If this is cut short, the next `keep_up_to` restores the line.
-  void add_validation(double loss);
+  void add_validation(double loss, const NamedMetrics& others = {});
 
   const Descriptor& descriptor() const { return file_.descriptor(); }
 
