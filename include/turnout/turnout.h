@@ -74,15 +74,17 @@ struct Evaluation {
 TURNOUT_API Evaluation evaluate(const Settings& settings,
                                 const std::function<void(std::string_view)>& on_message = {});
 
+/// This, or NaN, takes an option from the model's generation_config.json, if that has it.
+constexpr std::int64_t kModelsOwn = -1;
+
 struct GenerateOptions {
   std::filesystem::path model{};           // A Hugging Face folder or id, or a run's folder.
   std::string prompt{};                    // A newline if there is no other.
   std::vector<std::int64_t> prompt_ids{};  // In place of `prompt`.
-  std::int64_t tokens = 256;
-  /// 0 always takes the likeliest token. By default it is 0.8, or 0 if the model's
-  /// generation_config.json has `do_sample: false`.
+  std::int64_t tokens = kModelsOwn;        // The most to make. Else 256.
+  /// 0 always takes the likeliest token, as does a model with `do_sample: false`. Else 0.8.
   double temperature = std::numeric_limits<double>::quiet_NaN();
-  std::int64_t top_k = 40;  // 0 samples from all tokens.
+  std::int64_t top_k = kModelsOwn;  // 0 samples from all tokens. Else 40.
   std::uint64_t seed = 0;
   std::string precision = "bf16";
   int threads = 0;    // 0 uses every core.
@@ -96,11 +98,37 @@ struct GenerateOptions {
   std::optional<bool> thinking{};
   std::string quantize{};  // none, 8bit or 4bit. By default none, or for a run's result the run's.
   std::string experts_device = "auto";  // Or cpu, or same.
+  double top_p = std::numeric_limits<double>::quiet_NaN();  // Else 1.
+  double min_p = std::numeric_limits<double>::quiet_NaN();  // Else 0.
+  double repetition_penalty = std::numeric_limits<double>::quiet_NaN();  // Else 1.
+  std::string system{};  // A system message, for chats that have none. It implies `chat`.
+  std::int64_t batch = 16;  // The most replies that are generated at once.
 };
 
 /// Returns the new tokens. It ends early after an end-of-text token, or at the model's last
 /// position. `on_token` sees each token as it is made.
 TURNOUT_API std::vector<std::int64_t> generate(
     const GenerateOptions& options, const std::function<void(std::int64_t)>& on_token = {});
+
+/// Give one of the first three.
+struct Prompts {
+  std::filesystem::path file{};        // Records as `train` reads them, or lines of text.
+  std::vector<std::string> records{};  // The JSON of such records, or of strings.
+  std::vector<std::vector<std::int64_t>> ids{};
+  std::vector<std::string> columns{};  // As the setting of that name.
+};
+
+struct Reply {
+  std::string text{};               // Without the token that ended it. Empty after prompts of ids.
+  std::vector<std::int64_t> ids{};  // With that token.
+  bool has_ended = false;           // False if it was cut off.
+  std::optional<std::string> reference{};  // The record's own last reply, which was left out.
+};
+
+/// Answers the prompts in batches, and gives `on_reply` the replies in order. A reply does not
+/// depend on the other prompts, but repeats of one prompt get different samples. `options` has no
+/// prompt of its own.
+TURNOUT_API void generate_replies(const GenerateOptions& options, const Prompts& prompts,
+                                  const std::function<void(const Reply&)>& on_reply);
 
 }  // namespace turnout

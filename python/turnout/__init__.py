@@ -5,7 +5,8 @@
 
 from turnout import _core
 from turnout._core import InputError
+from turnout._generate import Reply, generate
 from turnout._train import StepReport, TrainResult, train
 
-__all__ = ["InputError", "StepReport", "TrainResult", "train"]
+__all__ = ["InputError", "Reply", "StepReport", "TrainResult", "generate", "train"]
 __version__ = _core.version()

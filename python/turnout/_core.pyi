@@ -36,6 +36,15 @@ class Router:
 
 def jitter(place: object, x: object, spread: float, seed: object, out: object, /) -> None: ...
 def update_router_bias(place: object, counts: object, rate: float, bias: object, /) -> None: ...
+def generate(
+    model: bytes,
+    options: dict[str, Any],
+    prompts: tuple[bytes, list[str], list[list[int]], list[str]],  # As in C++'s Prompts.
+    on_reply: Callable[[bytes, list[int], bool, str | None], object],
+    on_message: Callable[[bytes], object],
+    shows_bars: bool,
+    /,
+) -> None: ...
 def prefer_python(python: bytes, folder: bytes) -> None: ...
 def train(
     run_file: bytes,

@@ -78,14 +78,14 @@ def train(
         if on_step is not None:
             on_step(StepReport(**fields))
         elif line:
-            _print_message(line.decode())
+            print_message(line.decode())
 
     def show_message(message: bytes, is_warning: bool) -> None:
         text = message.decode(errors="replace")
         if on_message is not None:
             on_message(text)
         else:
-            _print_message(text, is_warning)
+            print_message(text, is_warning)
 
     share_torch_threads()
     _core.prefer_python(os.fsencode(sys.executable or ""), os.fsencode(Path(__file__).parents[1]))
@@ -147,6 +147,6 @@ def _encode(name: str, value: object) -> bytes:
     return text
 
 
-def _print_message(message: str, is_warning: bool = False) -> None:
+def print_message(message: str, is_warning: bool = False) -> None:
     message = _CONTROL_CODE.sub("?", message)
     print(message, file=sys.stderr if is_warning else sys.stdout, flush=True)

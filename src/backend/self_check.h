@@ -37,6 +37,7 @@ struct KernelUse {
 
   std::vector<QuantFormat> quant_formats{};  // One for each type of code.
   bool has_quantized_moments = false;
+  bool decodes = true;
 };
 
 /// Runs each kernel that such a run uses on small inputs, on a GPU and on the CPU, and compares

@@ -48,4 +48,5 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   bindings::bind_experts(module);
   bindings::bind_routing(module);
   bindings::bind_training(module);
+  bindings::bind_generation(module);
 }

@@ -1,5 +1,3 @@
-// The trainer. Text crosses as bytes, because paths need not be UTF-8.
-
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/vector.h>
@@ -13,9 +11,6 @@
 
 namespace turnout::bindings {
 namespace {
-
-std::string text_from(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
-nb::bytes bytes_from(std::string_view text) { return nb::bytes(text.data(), text.size()); }
 
 nb::dict fields_of(const StepReport& report) {
   nb::dict fields;

@@ -1,7 +1,6 @@
 #include "cli/commands.h"
 
 #include <fmt/ranges.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -9,8 +8,6 @@
 #include <cmath>
 #include <csignal>
 #include <cstdio>
-#include <iostream>
-#include <iterator>
 #include <thread>
 
 #include "backend/factory.h"
@@ -22,6 +19,7 @@
 #include "core/error.h"
 #include "core/interruption.h"
 #include "core/system.h"
+#include "generate/exact_match.h"
 #include "io/atomic.h"
 #include "io/json.h"
 #include "io/text.h"
@@ -77,16 +75,6 @@ void print_now(std::string_view text) {
   std::fflush(stdout);
 }
 
-// Standard input, if it is a pipe or a file, without the line end that `echo` adds.
-std::string piped_text() {
-  struct stat input{};
-  if (fstat(STDIN_FILENO, &input) != 0 || !(S_ISFIFO(input.st_mode) || S_ISREG(input.st_mode)))
-    return "";
-  std::string text(std::istreambuf_iterator<char>(std::cin), {});
-  if (text.ends_with('\n')) text.pop_back();
-  return text;
-}
-
 ExitStatus flush_result() {
   if (std::fflush(stdout) != 0 || std::ferror(stdout) != 0) {
     throw std::runtime_error("cannot write to standard output");
@@ -127,38 +115,36 @@ ExitStatus run_plan(const Settings& settings, const PlanRequest& request) {
   return status;
 }
 
-ExitStatus run_eval(const Settings& settings, bool as_json) {
+ExitStatus run_eval(const Settings& settings, const EvalRequest& request) {
+  std::optional<ExactMatch> exact;
+  if (request.exact_match) {
+    require_one_process("eval --exact_match");
+    exact = score_exact_match(settings, request.tokens, Log::of_lines(tell));
+  }
   const Evaluation result = evaluate(settings, tell);
   if (launched_rank() > 0) return kDone;
   const double perplexity = std::exp(result.loss);
-  if (as_json) {
-    fmt::print("{}", format_json({{"loss", result.loss},
-                                  {"perplexity", perplexity},
-                                  {"tokens", result.tokens},
-                                  {"model", result.model.string()}}));
-  } else {
-    fmt::print("loss {:.6f}  perplexity {:.4f}  tokens {}  model {}\n", result.loss, perplexity,
-               result.tokens, printable(result.model.string()));
+  Json json{{"loss", result.loss},
+            {"perplexity", perplexity},
+            {"tokens", result.tokens},
+            {"model", result.model.string()}};
+  std::string line = fmt::format("loss {:.6f}  perplexity {:.4f}  tokens {}", result.loss,
+                                 perplexity, result.tokens);
+  if (exact) {
+    const double share = static_cast<double>(exact->matches) / static_cast<double>(exact->replies);
+    json.update({{"exact_match", share}, {"replies", exact->replies}});
+    line += fmt::format("  exact_match {:.4f} ({} of {})", share, exact->matches, exact->replies);
   }
+  fmt::print("{}", request.as_json
+                       ? format_json(json)
+                       : fmt::format("{}  model {}\n", line, printable(result.model.string())));
   return flush_result();
 }
 
-ExitStatus run_generate(GenerateOptions options) {
+ExitStatus run_generate(GenerateRequest request) {
   require_one_process("generate");
-  if (options.prompt.empty() && options.prompt_ids.empty()) options.prompt = piped_text();
-  const bool on_terminal = isatty(STDOUT_FILENO) == 1;
-  // Held back until the first token, so that an error is not preceded by half a line.
-  std::string pending =
-      options.chat ? "" : options.prompt + fmt::format("{}", fmt::join(options.prompt_ids, " "));
-  options.on_text = [&](std::string_view text) {
-    const std::string all = std::exchange(pending, "").append(text);
-    print_now(on_terminal ? printable(all) : all);
-  };
-  options.on_message = tell;
-  generate(options, [&](std::int64_t token) {
-    if (!options.prompt_ids.empty()) options.on_text(fmt::format(" {}", token));
-  });
-  fmt::print("{}\n", pending);
+  request.options.on_message = tell;
+  print_generation(std::move(request));
   return flush_result();
 }
 

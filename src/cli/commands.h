@@ -2,6 +2,7 @@
 
 #include "cli/bench.h"
 #include "cli/check.h"
+#include "cli/generate.h"
 #include "cli/plan.h"
 #include "cli/prepare.h"
 #include "hf/convert/conversions.h"
@@ -13,10 +14,15 @@ namespace turnout::cli {
 
 enum ExitStatus : std::uint8_t { kDone = 0, kFailed = 1, kBadInput = 2, kStoppedEarly = 75 };
 
+struct EvalRequest {
+  bool as_json = false, exact_match = false;
+  std::optional<Index> tokens{};  // The most in a generated reply.
+};
+
 ExitStatus run_train(const Settings& settings);
 ExitStatus run_plan(const Settings& settings, const PlanRequest& request);
-ExitStatus run_eval(const Settings& settings, bool as_json);
-ExitStatus run_generate(GenerateOptions options);
+ExitStatus run_eval(const Settings& settings, const EvalRequest& request);
+ExitStatus run_generate(GenerateRequest request);
 ExitStatus run_prepare(const Settings& settings, PrepareRequest request);
 /// With no `out`, a run's model goes to `merged` in its folder.
 ExitStatus run_export(const std::string& model, Destination destination);

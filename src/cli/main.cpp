@@ -38,21 +38,49 @@ CLI::App* add_plan(CLI::App& app, PlanRequest& request) {
   return verb;
 }
 
-CLI::App* add_generate(CLI::App& app, GenerateOptions& options) {
-  CLI::App* verb = app.add_subcommand("generate", "Continue a prompt");
+CLI::App* add_eval(CLI::App& app, EvalRequest& request) {
+  CLI::App* verb = add_verb_with_settings(app, "eval", "Score a trained model on data");
+  verb->add_flag("--json", request.as_json, "Print the result as JSON");
+  CLI::Option* exact = verb->add_flag("--exact_match,--exact-match", request.exact_match,
+                                      "Also generate each last reply, and compare it");
+  add_typed(verb, "--tokens", codec::integer(request.tokens, 1),
+            "The most in such a reply [about twice the data's]")
+      ->needs(exact);
+  return verb;
+}
+
+CLI::App* add_generate(CLI::App& app, GenerateRequest& request) {
+  GenerateOptions& options = request.options;
+  CLI::App* verb = app.add_subcommand("generate", "Continue a prompt, answer a file of them, or chat");
+  verb->footer("A default with a * yields to the model's generation_config.json.");
   verb->option_defaults()->always_capture_default();
   verb->add_option("model,--model", options.model, "A Hugging Face folder or id, or a run's folder")
       ->required();
   verb->add_option("--prompt", options.prompt, "Text to continue; by default, what is piped in");
-  verb->add_flag("--chat", options.chat, "Reply to the prompt, through the chat template");
+  add_typed(verb, "--prompts", codec::path(request.prompts),
+            "Answer each record of a file, as JSON lines; - reads JSON lines from standard input");
+  add_typed(verb, "--columns", codec::strings(request.columns), "Fields to read, as in prompt=question");
+  verb->add_flag("--chat", options.chat,
+                 "Reply through the chat template; with no prompt, chat on the terminal");
+  verb->add_option("--system", options.system, "A system message; it implies --chat");
   verb->add_option("--thinking", options.thinking,
                    "With --chat: true or false, as enable_thinking [the template's default]");
   verb->add_option("--prompt_ids,--prompt-ids", options.prompt_ids, "Token ids, as 1,2,3")
       ->delimiter(',');
-  verb->add_option("--tokens", options.tokens, "How many to make");
+  add_typed(verb, "--tokens", codec::integer(options.tokens, 0), "The most to make [256*]");
   add_typed(verb, "--temperature", codec::real(options.temperature, 0),
-            "0 takes the likeliest token [0.8; 0 if the model has do_sample: false]");
-  verb->add_option("--top_k,--top-k", options.top_k, "Sample from the likeliest k; 0: from all");
+            "0 takes the likeliest token [0.8*]");
+  add_typed(verb, "--top_k,--top-k", codec::integer(options.top_k, 0),
+            "Sample from the likeliest k; 0: from all [40*]");
+  add_typed(verb, "--top_p,--top-p", codec::real(options.top_p, 0, 1),
+            "Sample from the fewest that have this much probability [1*]");
+  add_typed(verb, "--min_p,--min-p", codec::real(options.min_p, 0, 1),
+            "Drop tokens below this fraction of the likeliest one's probability [0*]");
+  add_typed(verb, "--repetition_penalty,--repetition-penalty", codec::real(options.repetition_penalty, 0),
+            "Above 1, tokens that have come are less likely [1*]");
+  verb->add_option("--batch", options.batch, "The most replies to generate at once");
+  add_typed(verb, "--max_len,--max-len", codec::integer(request.max_len, 1),
+            "The tokens that a chat on the terminal has room for [8192]");
   verb->add_option("--seed", options.seed, "Decides the sample");
   verb->add_option("--precision", options.precision, "bf16 or f32");
   verb->add_option("--device", options.device, "auto, cpu, cuda or cuda:N");
@@ -162,11 +190,10 @@ int run(int argc, char** argv) {
   const CLI::App* train = add_verb_with_settings(app, "train", "Train a model, or resume a run");
   PlanRequest plan_request;
   const CLI::App* plan = add_plan(app, plan_request);
-  CLI::App* eval = add_verb_with_settings(app, "eval", "Score a trained model on data");
-  bool as_json = false;
-  eval->add_flag("--json", as_json, "Print the result as JSON");
-  GenerateOptions generate_options;
-  const CLI::App* generate = add_generate(app, generate_options);
+  EvalRequest eval_request;
+  const CLI::App* eval = add_eval(app, eval_request);
+  GenerateRequest generate_request;
+  const CLI::App* generate = add_generate(app, generate_request);
   PrepareRequest prepare_request;
   const CLI::App* prepare = add_prepare(app, prepare_request);
   ConversionArguments conversion;
@@ -196,8 +223,8 @@ int run(int argc, char** argv) {
   }
   if (*train) return run_train(settings_from(train->remaining()));
   if (*plan) return run_plan(settings_from(plan->remaining()), plan_request);
-  if (*eval) return run_eval(settings_from(with_folder_as_model(eval->remaining())), as_json);
-  if (*generate) return run_generate(generate_options);
+  if (*eval) return run_eval(settings_from(with_folder_as_model(eval->remaining())), eval_request);
+  if (*generate) return run_generate(generate_request);
   if (*prepare) return run_prepare(settings_from(prepare->remaining()), prepare_request);
   if (*merge) return run_export(conversion.model, conversion.destination());
   if (*upcycle) return run_upcycle(conversion.model, upcycling, conversion.destination());

@@ -20,6 +20,10 @@ struct TokenBatch {
   Index target_count = 0;
   Index room = 0;            // The tokens that it could have held, if it is not full.
   std::vector<Shifted> mtp;  // mtp[0] is for depth 1.
+  // When generating: each document's slot in the KV cache, and whether the documents are tokens
+  // that were just sampled, and not parts of prompts.
+  std::vector<Index> cache_slots;
+  bool is_decoding = false;
 
   /// Adds tokens that attend only to each other. Each predicts the next, and the last `follower`,
   /// which may be kNoTarget.

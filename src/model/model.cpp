@@ -134,12 +134,12 @@ void Model::index_nodes(const ModelSpec& spec) {
   }
 }
 
-std::vector<std::vector<CachedTensor>> Model::cached(Index positions) const {
+std::vector<std::vector<CachedTensor>> Model::cached(const CacheSize& size) const {
   std::vector<std::vector<CachedTensor>> by_layer(layers_);
   for (const NodeId node : graph_.nodes) {
     const Place& place = places_.at(node);
     if (!node.is_in_block() || !place.is_first) continue;
-    for (const CachedTensor& tensor : place.module->cached(positions))
+    for (const CachedTensor& tensor : place.module->cached(size))
       by_layer[node.layer].push_back(tensor);
   }
   return by_layer;

@@ -36,7 +36,7 @@ class Model {
   /// Those that `Pass::rotary_tables` must have tables for, in order.
   const std::vector<RopeSpec>& ropes() const { return ropes_; }
   /// By layer, the tensors of its KV cache.
-  std::vector<std::vector<CachedTensor>> cached(Index positions) const;
+  std::vector<std::vector<CachedTensor>> cached(const CacheSize& size) const;
 
   /// At a pipeline's send and receive it only makes room for the residual stream.
   void run(const Action& action, PassState& state) const;

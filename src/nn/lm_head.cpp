@@ -1,6 +1,7 @@
 #include "nn/lm_head.h"
 #include "ops/elementwise.h"
 #include "ops/gemm.h"
+#include "ops/permute.h"
 
 namespace turnout {
 
@@ -19,21 +20,31 @@ const Targets& LmHead::targets_in(const MicroBatch& batch) const {
 
 RmsNorm::Saved LmHead::forward(const Pass& pass) const {
   const Index tokens = pass.batch.size();
-  const Tensor& weight = pass.parameters.value(weight_);
   const Tensor losses = pass.persistent.allocate("token losses", DType::f32, {tokens});
   const RmsNorm::Saved input = norm_.forward(pass, pass.residual);
   pass.outputs.heads[options_.depth] = {input.out, losses};
   if (pass.purpose == Purpose::score) {
     head_cross_entropy(pass.context, input.out, head(pass), targets_in(pass.batch), losses);
   } else if (pass.purpose == Purpose::generate) {
-    const Tensor logits = pass.persistent.allocate("last logits", DType::f32, {1, weight.size(0)});
-    matmul(pass.context, input.out.slice(0, tokens - 1, 1), weight.transposed(), logits);
-    if (options_.soft_cap > 0)
-      pointwise_forward(pass.context, head(pass).capping(), {logits}, logits);
-    scale_in_place(pass.context, logits, options_.logit_scale);
-    pass.outputs.last_logits = logits;
+    pass.outputs.last_logits = last_logits(pass, input.out);
   }
   return input;
+}
+
+// A pass takes room for every slot, so that the plan covers any number of sequences.
+Tensor LmHead::last_logits(const Pass& pass, const Tensor& hidden) const {
+  const Tensor& weight = pass.parameters.value(weight_);
+  const auto for_sequences = [&](std::string_view name, DType dtype, Index width) {
+    return pass.persistent.allocate(name, dtype, {pass.cache->slots, width})
+        .slice(0, 0, pass.cache->last_tokens.size(0));
+  };
+  const Tensor last = for_sequences("last hidden", hidden.dtype(), hidden.size(1));
+  const Tensor logits = for_sequences("last logits", DType::f32, weight.size(0));
+  gather_rows(pass.context, hidden, pass.cache->last_tokens, last);
+  matmul(pass.context, last, weight.transposed(), logits);
+  if (options_.soft_cap > 0) pointwise_forward(pass.context, head(pass).capping(), {logits}, logits);
+  scale_in_place(pass.context, logits, options_.logit_scale);
+  return logits;
 }
 
 void LmHead::backward(const Pass& pass, const RmsNorm::Saved& input) const {

@@ -42,6 +42,7 @@ class LmHead final : public Module {
   }
   const Targets& targets_in(const MicroBatch& batch) const;
   RmsNorm::Saved forward(const Pass& pass) const;
+  Tensor last_logits(const Pass& pass, const Tensor& hidden) const;
   void backward(const Pass& pass, const RmsNorm::Saved& input) const;
 
   RmsNorm norm_;

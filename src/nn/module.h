@@ -62,7 +62,7 @@ class Module {
     return 0;
   }
   /// The tensors that it keeps in the KV cache, for a document of so many positions.
-  virtual std::vector<CachedTensor> cached(Index /*positions*/) const { return {}; }
+  virtual std::vector<CachedTensor> cached(const CacheSize& /*size*/) const { return {}; }
 };
 
 /// A copy of the residual stream's gradient in the pass's precision. It stays as it is while that

@@ -6,6 +6,7 @@
 #include <vector>
 #include "comm/exchange.h"
 #include "nn/expert_group.h"
+#include "nn/kv_cache.h"
 #include "nn/parameters.h"
 #include "nn/purpose.h"
 #include "ops/attention.h"
@@ -41,18 +42,6 @@ struct LossWeights {
   float auxiliary = 0, z = 0;  // For one layer's router losses.
 };
 
-/// A tensor that a mixer keeps while generating. It has the pass's precision unless it says f32.
-struct CachedTensor {
-  Shape shape;
-  bool is_f32 = false;
-};
-
-/// What the mixers keep of one document's earlier tokens while generating.
-struct KvCache {
-  std::vector<std::vector<Tensor>> layers;  // Each as its mixer's `cached` describes.
-  Index length = 0;
-};
-
 /// What all the routers of a pass share.
 struct PassRouting {
   RoutingRng rng;
@@ -76,7 +65,7 @@ struct PassOutputs {
 
   std::map<Index, Head> heads{};  // By MTP depth, with 0 for the model's own.
   std::map<Index, Moe> moe{};     // By layer.
-  Tensor last_logits{};           // f32 [1, vocabulary], when generating.
+  Tensor last_logits{};           // f32 [sequences, vocabulary], when generating.
 };
 
 /// What routed experts work with on the host, beside a GPU. The arenas are pinned, and serve as a

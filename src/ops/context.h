@@ -25,6 +25,10 @@ class Context {
   int threads() const { return threads_; }
   void set_threads(int threads) { threads_ = threads; }
   bool is_dry_run() const { return mode_ == Mode::dry_run; }
+  /// While decoding there is a row for each sequence. GEMMs then read their weights once, in place,
+  /// and no row's result depends on the other rows or their number. Sums take another order.
+  bool is_decoding() const { return is_decoding_; }
+  void set_decoding(bool is_decoding) { is_decoding_ = is_decoding; }
   Arena& workspace() { return workspace_; }
 
   /// Makes an arena in device memory, which is a dry run's if this context is.
@@ -37,6 +41,7 @@ class Context {
   std::shared_ptr<Backend> backend_;
   int threads_;
   Mode mode_;
+  bool is_decoding_ = false;
   Arena workspace_;
 };
 

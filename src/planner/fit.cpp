@@ -71,7 +71,7 @@ std::shared_ptr<const RunPlan> plan_run(const PlannerConfig& config, const Model
   RunShape shape{
       .engine = {config.purpose, config.precision, resources.threads, config.longest_sequence(),
                  config.remat, choose_layout(config, spec, resources.ranks), resources.backend,
-                 config.seq_len, config.moments},
+                 config.seq_len, config.moments, config.batch},
       .microbatch = config.microbatch,
       .process_bytes = resources.process_bytes(),
       .host_process_bytes = resources.data_bytes + kHostBesideGpu};

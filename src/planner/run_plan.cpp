@@ -16,6 +16,24 @@ bool takes_the_same(const Parameter& a, const Parameter& b) {
          (a.value_source == nullptr) == (b.value_source == nullptr) && a.placement == b.placement;
 }
 
+// The largest passes of generation: a chunk of prompts and a step of decoding, each with its first
+// sequence at the cache's end.
+std::vector<TokenBatch> generation_batches(const EngineOptions& options) {
+  const Index positions = options.positions;
+  TokenBatch prefill, decode;
+  decode.is_decoding = true;
+  for (Index slot = 0; slot < options.cache_slots; ++slot) {
+    const auto add = [&](TokenBatch& batch, Index tokens) {
+      batch.add_document(std::vector<Index>(tokens), 0, positions - tokens);
+      batch.cache_slots.push_back(slot);
+    };
+    add(decode, 1);
+    const Index room = options.prefill_chunk - std::ssize(prefill.tokens);
+    if (room > 0) add(prefill, std::min(room, positions));
+  }
+  return {prefill, decode};
+}
+
 void copy_working_memory(const RankMemory& from, RankMemory& to) {
   to.activations = from.activations;
   to.buffers = from.buffers;
@@ -151,12 +169,17 @@ std::vector<TokenLoad> RunPlan::balanced_loads(Index rank) const {
 ArenaSizes RunPlan::measure(Engine& engine, std::vector<TokenLoad> loads) const {
   engine.assume_loads(std::move(loads));
   const StepInputs inputs{{std::vector<float>(spec_.mtp_depth + 1)}};
-  const auto run = [&](Purpose purpose) {
-    engine.execute(engine.schedule(purpose, 1), {&batch_, 1}, purpose, inputs,
+  const auto run = [&](Purpose purpose, const TokenBatch& batch) {
+    engine.execute(engine.schedule(purpose, 1), {&batch, 1}, purpose, inputs,
                    [](const PassOutputs&) {});
   };
-  run(shape_.engine.purpose);
-  if (shape_.engine.purpose == Purpose::train) run(Purpose::score);
+  const Purpose purpose = shape_.engine.purpose;
+  if (purpose == Purpose::generate) {
+    for (const TokenBatch& batch : generation_batches(shape_.engine)) run(purpose, batch);
+  } else {
+    run(purpose, batch_);
+  }
+  if (purpose == Purpose::train) run(Purpose::score, batch_);
   return engine.arena_sizes();
 }
 

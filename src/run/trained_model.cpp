@@ -42,11 +42,20 @@ ModelSource open_trained(const Path& folder) {
 
 std::unique_ptr<Engine> load_engine(const ModelSource& source, const PlannerConfig& config,
                                     Communicator& comm, const Log& log) {
-  const PlacedRun placed =
-      place_run(config, source.config.spec, Resources::of(config.hardware, comm), comm, log);
+  // The device decides a reply's rounding, so it is chosen as for one sequence.
+  PlannerConfig least = config;
+  if (config.purpose == Purpose::generate) least.batch = 1;
+  const ModelSpec& spec = source.config.spec;
+  PlacedRun placed = place_run(least, spec, Resources::of(config.hardware, comm), comm, log);
   const Resources& resources = placed.resources;
+  for (PlannerConfig more = config; more.batch > least.batch; more.batch /= 2) {
+    const auto plan = plan_run(more, spec, resources);
+    if (!resources.holds(*plan)) continue;
+    placed.plan = plan;
+    break;
+  }
   auto engine = collectively(comm, "loading", [&] {
-    const std::string shortfall = explain_out_of_memory(*placed.plan, config, resources);
+    const std::string shortfall = explain_out_of_memory(*placed.plan, least, resources);
     require(shortfall.empty(), "{}", shortfall);
     if (resources.gpu) log.info("device: {}", resources.backend->description(resources.threads));
     if (const std::string line = describe_quantization(*placed.plan); !line.empty())

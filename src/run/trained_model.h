@@ -13,7 +13,8 @@ namespace turnout {
 Path trained_model_folder(const Path& path, Communicator& comm);
 ModelSource open_trained(const Path& folder);
 
-/// Plans the model, and loads its weights. It says which GPU it takes, if any.
+/// Plans the model, and loads its weights. It says which GPU it takes, if any. To generate, it has
+/// a cache slot for each of `config.batch` sequences, or fewer if those do not fit.
 std::unique_ptr<Engine> load_engine(const ModelSource& source, const PlannerConfig& config,
                                     Communicator& comm, const Log& log);
 

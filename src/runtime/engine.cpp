@@ -85,11 +85,8 @@ Engine::Engine(const ModelSpec& spec, const EngineOptions& options, Communicator
                       rotary_tables_.back());
   }
   if (options.purpose != Purpose::generate) return;
-  for (const std::vector<CachedTensor>& tensors : model_.cached(options.positions)) {
-    std::vector<Tensor>& layer = cache_.layers.emplace_back();
-    for (const auto& [shape, is_f32] : tensors)
-      layer.push_back(state_.allocate("KV cache", is_f32 ? DType::f32 : options.precision, shape));
-  }
+  const CacheSize size{options.positions, options.prefill_chunk};
+  cache_.emplace(state_, model_.cached(size), size, options.cache_slots, options.precision);
 }
 
 void Engine::connect(PeerAccess access) {

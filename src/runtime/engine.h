@@ -7,6 +7,7 @@
 #include "comm/device_link.h"
 #include "model/model.h"
 #include "optim/optimizer.h"
+#include "runtime/cache_slots.h"
 #include "runtime/fsdp.h"
 #include "runtime/memory_guard.h"
 #include "runtime/pipeline_p2p.h"
@@ -25,6 +26,8 @@ struct EngineOptions {
   std::shared_ptr<Backend> backend = cpu_backend();
   Index sequence_length = 0;  // For the `sequence` balance loss; by default `positions`.
   MomentType moments = MomentType::f32;
+  Index cache_slots = 1;       // The sequences that are generated at once.
+  Index prefill_chunk = 1024;  // The most tokens of prompts that one pass reads.
 };
 
 /// What a training step's passes need beyond their tokens.
@@ -104,7 +107,7 @@ class Engine {
   Readback& readback() { return readback_; }
   Parameters& parameters() { return parameters_; }
   const Optimizer& optimizer() const { return optimizer_; }
-  KvCache& cache() { return cache_; }
+  const EngineOptions& options() const { return options_; }
 
   /// A dry run has no token counts, so it takes these loads, by layer.
   void assume_loads(std::vector<TokenLoad> loads) { group_.assumed_loads = std::move(loads); }
@@ -167,7 +170,7 @@ class Engine {
   std::vector<Tensor> rotary_tables_;
   Tensor route_counts_;
   std::vector<Index> host_route_counts_;
-  KvCache cache_;
+  std::optional<CacheSlots> cache_;
   Readback readback_;
   std::optional<MemoryGuard> guard_;
   Exchange outgoing_;

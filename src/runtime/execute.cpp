@@ -44,7 +44,9 @@ Engine::Slot& Engine::begin_pass(const TokenBatch& batch, Index microbatch, Purp
   const Index first_token = purpose == Purpose::train
                                 ? layout().microbatch_of(parameters_.rank(), microbatch) *
                                       std::max(batch.room, slot.batch.size())
-                                : cache_.length;
+                                : 0;
+  context_.set_decoding(batch.is_decoding);
+  host_context_.set_decoding(batch.is_decoding);
   const Pass pass{
       .context = context_,
       .parameters = parameters_,
@@ -52,7 +54,7 @@ Engine::Slot& Engine::begin_pass(const TokenBatch& batch, Index microbatch, Purp
       .precision = options_.precision,
       .batch = slot.batch,
       .loss_weights = inputs.weights,
-      .cache = purpose == Purpose::generate ? &cache_ : nullptr,
+      .cache = cache_ ? &cache_->begin_pass(context_, slot.saved.device, batch) : nullptr,
       .rotary_tables = rotary_tables_,
       .routing = {{inputs.seed, inputs.step, 0, first_token},
                   options_.sequence_length > 0 ? options_.sequence_length : options_.positions,

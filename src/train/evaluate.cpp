@@ -1,3 +1,5 @@
+#include "train/evaluate.h"
+
 #include <cmath>
 #include "comm/collectives.h"
 #include "core/error.h"
@@ -52,8 +54,7 @@ void require_same_inputs(Communicator& comm, const ModelSource& source, const Da
 
 }  // namespace
 
-Evaluation evaluate(const Settings& settings, const Log& given_log, Communicator& comm) {
-  const Log log = comm.is_rank0() ? given_log : Log();
+ScoringInputs read_scoring_inputs(const Settings& settings, const Log& log, Communicator& comm) {
   const ScoringTarget target = collectively(comm, "reading settings", [&] {
     const GivenSettings given = for_scoring_on(comm.ranks(), parse_settings(settings));
     comm.set_timeout(given.comm_timeout);
@@ -67,7 +68,13 @@ Evaluation evaluate(const Settings& settings, const Log& given_log, Communicator
                                [&] { return read_scored_inputs(target, folder, source, log); });
   inputs.preparation.reset();
   require_same_inputs(comm, source, *inputs.data);
+  return {folder, target.settings, std::move(source), std::move(inputs)};
+}
 
+Evaluation evaluate(const Settings& settings, const Log& given_log, Communicator& comm) {
+  const Log log = comm.is_rank0() ? given_log : Log();
+  const ScoringInputs scored = read_scoring_inputs(settings, log, comm);
+  const auto& [folder, given, source, inputs] = scored;
   const PlannerConfig& planner = inputs.settings.planner;
   const auto engine = load_engine(source, planner, comm, log);
   const auto losses =

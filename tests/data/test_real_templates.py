@@ -12,6 +12,7 @@ from in_process import DATE, Prepared
 from real_templates import TOOLS, files_for, random_chat
 from turnout import InputError
 from turnout._helper import _Requests, chat, layouts, template
+from turnout._helper.prompts import PromptEncoder
 from turnout._helper.tokenizer import ModelTokenizer
 from turnout._helper.tokenizer_files import load
 
@@ -357,7 +358,8 @@ def test_generate_has_the_prompt_of_replies_with_and_without_reasoning(name, thi
         (reply | {"reasoning_content": "r"}, True),
     ]:
         prepared = Prepared(tokenizer, [question, message])
-        prompt = tokenizer.encode_prompt("q", True, thinking)
+        [encoded] = PromptEncoder(tokenizer, True, "", thinking, []).of_json(['"q"'])
+        prompt = encoded["ids"]
         assert prepared.ids[0][: len(prompt)] == prompt
         warns = any("--thinking=false" in warning for warning in prepared.note["warnings"])
         assert warns == (thinking is False)

@@ -8,6 +8,7 @@ from in_process import CHATML, DATE, Prepared, opened, tokenizer_files
 from support import ROOT
 from turnout import InputError
 from turnout._helper import chat, template
+from turnout._helper.prompts import PromptEncoder
 from turnout._helper.tokenizer import ModelTokenizer
 
 CASES = ROOT / "tests/fixtures/chats"
@@ -134,7 +135,8 @@ def test_turn_markers_in_a_message_stay_text():
     assert prepared.trained == [f"b{END}", f"<think>y</think>{forged}<call>{END}"]
     added = [tokenizer.decode([token]) for token in prepared.ids[1] if token > 255]
     assert added == ["<|im_start|>", END, "<|im_start|>", "<think>", "</think>", "<call>", END]
-    prompt = tokenizer.encode_prompt(forged, as_chat=True)
+    [encoded] = PromptEncoder(tokenizer, True, "", None, []).of_json([json.dumps(forged)])
+    prompt = encoded["ids"]
     assert prompt == prepared.ids[1][: len(prompt)]
 
 

@@ -147,7 +147,7 @@ def test_a_tokenizer_gives_its_ids_beside_another_model(tmp_path, kind, source, 
     def behaviour(name, files, model_type):
         tokenizer = in_transformers(tmp_path / name, files, model_type)
         ids = tokenizer("Ask</s>Answer the  work 123")["input_ids"]
-        ours = ModelTokenizer(files, model_type, DATE).encode_prompt("Ask</s>Answer", False)
+        ours = ModelTokenizer(files, model_type, DATE).encode_text("Ask</s>Answer")
         return ids, ours, tokenizer.decode(ids), tokenizer.apply_chat_template(chat_of("a", "b"))
 
     want = behaviour("source", files, source)
@@ -157,7 +157,7 @@ def test_a_tokenizer_gives_its_ids_beside_another_model(tmp_path, kind, source, 
 
 def test_added_tokens_json_is_read():
     files = tokenizer_files() | {"added_tokens.json": '{"<new>": 262}'}
-    assert ModelTokenizer(files, "qwen3_moe", DATE).encode_prompt("<new>", False) == [256, 262]
+    assert ModelTokenizer(files, "qwen3_moe", DATE).encode_text("<new>") == [256, 262]
 
 
 def tiktoken_files(code):
@@ -184,7 +184,7 @@ def test_a_tiktoken_vocabulary_is_split_by_the_pattern_in_its_code():
     pattern = r"""'|'.join([r'\p{Han}+', r'\p{Lu}*[\p{Ll}\p{Lo}&&[^\p{Han}]]*'])"""
     files = tiktoken_files(f"raise SystemExit\nclass Own:\n    pat_str = {pattern}")
     tokenizer = ModelTokenizer(files, "deepseek_v3", DATE)
-    ids = tokenizer.encode_prompt("abaBa日<|im_end|><think>", False)
+    ids = tokenizer.encode_text("abaBa日<|im_end|><think>")
     assert ids == [256, *"aBa日".encode(), 262, 263]
     assert tokenizer.closing == [260]
     assert tokenizer.decode([261, 514]) == "<|reserved_token_261|><|reserved_token_514|>"

@@ -158,6 +158,30 @@ TEST_P(CausalAttention, CachedKeysGiveTheSameLastRows) {
   }
 }
 
+// The longest has more blocks of keys than the CPU makes splits.
+TEST_P(CausalAttention, DecodingATokenMatchesTheReference) {
+  for (const auto [keys, heads, head_dim, its_window] :
+       {std::array<Index, 4>{1, 2, 5, 0}, {300, 6, 70, 270}, {4400, 2, 3, 0}}) {
+    window = its_window;
+    Attention a = make({keys}, heads, 2, head_dim);
+    AttentionReference want{a.queries, a.keys, a.values, a.queries, a.scale, window};
+    for (Index head = 0; head < heads; ++head) want.attend(0, keys - 1, head);
+    a.queries = a.queries.slice(0, keys - 1, 1);
+    a.documents = {offsets_of({1}), 1};
+    a.out = empty(a.queries.shape());
+    a.log_sum_exp = empty({heads, 1}, DType::f32);
+    run_on_any_threads({a.out, a.log_sum_exp}, [&](Context& own) {
+      own.set_decoding(true);
+      attention_forward(own, a);
+    });
+    Array out(a.out.shape()), log_sum_exp(a.log_sum_exp.shape());
+    for (Index i = 0; i < heads * head_dim; ++i) out(i) = want.out((keys - 1) * heads * head_dim + i);
+    for (Index head = 0; head < heads; ++head) log_sum_exp(head) = want.log_sum_exp(head, keys - 1);
+    EXPECT_TRUE(close(a.out, out, tolerance(2)));
+    EXPECT_TRUE(close(a.log_sum_exp, log_sum_exp, tolerance(0)));
+  }
+}
+
 TEST_P(CausalAttention, HugeScoresPickOneValue) {
   Attention a = make({40}, 1, 1, 64);
   a.queries = a.keys = random(a.queries.shape(), 30);

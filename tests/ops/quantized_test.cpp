@@ -118,6 +118,24 @@ TEST_P(Quantized, AProjectionEqualsThatOfTheDequantisedMatrixToTheBit) {
   }
 }
 
+TEST_P(Quantized, DecodingEqualsTheProjectionOfTheDequantisedMatrix) {
+  for (std::size_t i = 0; const QuantFormat& format : kTestedFormats) {
+    // The first is deeper than the CPU dequantises at once.
+    const Pair pair = random_pair(format, 1, {5, between(1, 9)}, i == 0 ? 2100 : between(1, 140));
+    const bool is_transposed = i++ % 3 == 2;
+    const Tensor input = random({3, pair.plain.size(is_transposed ? 1 : 2)});
+    const auto result_of = [&](const WeightView& stored, bool is_decoding) {
+      const WeightView weight = is_transposed ? stored.transposed() : stored;
+      const Tensor out = empty({3, weight.size(1)}, DType::f32);
+      context.set_decoding(is_decoding);
+      project(context, {weight}, {}, input, {}, out, Write::overwrite);
+      return out;
+    };
+    EXPECT_TRUE(close(result_of(pair.quantized, true), result_of(pair.plain, false), tolerance(0)))
+        << name_of(format);
+  }
+}
+
 TEST_P(Quantized, AnExpertLayerEqualsThatOfTheDequantisedStacksToTheBit) {
   // There are more experts than a GPU dequantises at once, and some get no token.
   constexpr Index kExperts = 19, kTokens = 21, kHidden = 40, kWidth = 24, kRank = 8;

@@ -63,9 +63,11 @@ class EngineTest : public ::testing::TestWithParam<DType> {
     config.spec.feed_forward.has_sandwich_norms = config.spec.moe.has_router_scales = !is_latent;
   }
 
-  std::unique_ptr<Engine> make(Purpose purpose, int threads = 2, const Remat& remat = {}) {
-    auto engine = std::make_unique<Engine>(
-        config.spec, EngineOptions{purpose, GetParam(), threads, kLength, remat}, alone);
+  std::unique_ptr<Engine> make(Purpose purpose, int threads = 2, const Remat& remat = {}, Index chunk = kLength) {
+    EngineOptions options{purpose, GetParam(), threads, kLength, remat};
+    options.cache_slots = 3;
+    options.prefill_chunk = chunk;
+    auto engine = std::make_unique<Engine>(config.spec, options, alone);
     ModelSource{config, {}, {}}.fill_masters(engine->context(), engine->host_context(),
                                              engine->parameters(), 1);
     engine->sync_weights();
@@ -204,25 +206,34 @@ TEST_P(EngineTest, PackedDocumentsDoNotSeeEachOther) {
   EXPECT_TRUE(close(losses[1], losses[0], 0));
 }
 
-TEST_P(EngineTest, TheCacheGivesTheLogitsOfAWholePass) {
-  const auto logits_in_pieces = [&](const std::vector<Index>& sizes) {
-    const auto engine = make(Purpose::generate);
-    const std::vector<Index> ids = document(1);
+// With chunks of 2, the window of 3 slides through its cache several times.
+TEST_P(EngineTest, TheCacheGivesTheLogitsOfAWholePassWhateverSharesIt) {
+  const auto last_logits = [&](const std::vector<Index>& sizes, bool has_company) {
+    const auto engine = make(Purpose::generate, 2, {}, std::ranges::max(sizes));
     Array logits(Shape{1});
-    for (const Index size : sizes) {
+    for (Index cached = 0; const Index size : sizes) {
       TokenBatch batch;
-      Index& cached = engine->cache().length;
-      batch.add_document(std::span(ids).subspan(cached, size), kNoTarget, cached);
+      batch.is_decoding = size == 1;
+      for (Index slot = has_company ? 2 : 0; slot >= 0; --slot) {
+        const std::vector<Index> ids = document(int(slot) + 1);
+        batch.add_document(std::span(ids).subspan(cached, size), kNoTarget, cached);
+        batch.cache_slots.push_back(slot);
+      }
       engine->execute(forward_schedule(graph(), 0, 1), {&batch, 1}, Purpose::generate, {},
-                      [&](const PassOutputs& outputs) { logits = outputs.last_logits; });
+                      [&](const PassOutputs& outputs) {
+                        logits = outputs.last_logits[outputs.last_logits.size(0) - 1];
+                      });
       cached += size;
     }
     return logits;
   };
   for (const bool is_hybrid : {false, true}) {
     if (is_hybrid) use_layers_of_every_kind();
-    EXPECT_TRUE(close(logits_in_pieces({4, 1, 5, 1}), logits_in_pieces({kLength}),
+    const std::vector<Index> pieces{2, 1, 2, 2, 1, 2, 1};
+    const Array alone_in_pieces = last_logits(pieces, false);
+    EXPECT_TRUE(close(alone_in_pieces, last_logits({kLength}, false),
                       4 * rounding_of(GetParam()) + 4e-6));
+    EXPECT_TRUE(close(last_logits(pieces, true), alone_in_pieces, 0));
   }
 }
 

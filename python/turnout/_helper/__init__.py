@@ -65,8 +65,19 @@ class _Requests:
 
         return portable(self._files, self._model_type, model_type)
 
-    def encode(self, text: str, as_chat: bool, thinking: bool | None = None) -> list[int]:
-        return self.tokenizer.encode_prompt(text, as_chat, thinking)
+    def open_prompts(self, source: list[int], records: list[str], form: dict[str, Any]) -> None:
+        from turnout._helper.prompts import PromptEncoder
+
+        encoder = PromptEncoder(self.tokenizer, **form)
+        self._prompts = encoder.of_file(_path(source)) if source else encoder.of_json(records)
+
+    def next_prompt(self) -> dict[str, Any] | None:
+        return next(self._prompts, None)
+
+    def answer_in(self, ids: list[int]) -> tuple[str, bool]:
+        from turnout._helper.prompts import answer_in
+
+        return answer_in(ids, self.tokenizer)
 
     def decode(self, ids: list[int]) -> str:
         return self.tokenizer.decode(ids)

@@ -9,19 +9,29 @@ from turnout._helper.lines import COMPRESSIONS, Placed, joined, line_pieces
 
 _DOCUMENT_CHARACTERS = 1 << 22
 _PIECE_CHARACTERS = 1 << 20
+_ARROW, _JSON, _CSV = (".parquet", ".arrow"), (".json", ".jsonl", ".ndjson"), (".csv", ".tsv")
+
+
+def _kind_of(path: Path) -> str:
+    return Path(path.stem if path.suffix.lower() in COMPRESSIONS else path).suffix.lower()
+
+
+def holds_records(path: Path) -> bool:
+    """Any other file is plain text."""
+    return _kind_of(path) in (*_ARROW, *_JSON, *_CSV)
 
 
 def read_records(path: Path, keeps_nulls: bool = False) -> Iterator[Placed]:
     """`keeps_nulls` gives Parquet's rows as pyarrow does, for runs that were begun with those."""
-    kind = Path(path.stem if path.suffix.lower() in COMPRESSIONS else path).suffix.lower()
-    if kind in (".parquet", ".arrow"):
+    kind = _kind_of(path)
+    if kind in _ARROW:
         from turnout._helper.arrow_records import arrow_records
 
         is_parquet = kind == ".parquet"
         return arrow_records(path, is_parquet, keeps_nulls and is_parquet)
-    if kind in (".json", ".jsonl", ".ndjson"):
+    if kind in _JSON:
         return json_records(line_pieces(path, _PIECE_CHARACTERS))
-    if kind in (".csv", ".tsv"):
+    if kind in _CSV:
         return csv_records(line_pieces(path, _PIECE_CHARACTERS))
     return _documents(line_pieces(path, _DOCUMENT_CHARACTERS))
 

@@ -87,10 +87,10 @@ class _Preparation:
             if any(m.role == "user" and not m.content.strip() for m in content.messages):
                 self._count(place, "a prompt is empty in {} records")
             is_templated = not content.is_pair or self._tokenizer.has_template
-            samples = self._templated(place, content) if is_templated else [_joined(content)]
+            samples = self._templated(place, content) if is_templated else [joined_pair(content)]
             record = _Record(place, samples, is_templated)
         for sample in record.samples:
-            _require_text(sample.text)
+            require_text(sample.text)
         return record
 
     def _templated(self, place: str, chat: Chat) -> list[Text]:
@@ -161,13 +161,13 @@ class _Preparation:
         return [*counted, *([] if self.records else ["it is empty"])]
 
 
-def _joined(pair: Chat) -> Text:
+def joined_pair(pair: Chat) -> Text:
     prompt, completion = (message.whole_text for message in pair.messages)
     is_apart = not prompt[-1:].strip() or completion[0].isspace() or prompt.endswith(_LEADS_ON)
     return Text.joined([prompt if is_apart else f"{prompt}\n", completion])
 
 
-def _require_text(text: str) -> None:
+def require_text(text: str) -> None:
     if len(text) > LONGEST_RECORD:
         raise InputError(TOO_LONG)
     try:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from tokenizers import Tokenizer
 
 from turnout._core import InputError
-from turnout._helper.dialect import NO_THINKING, AddedTokens, Dialect
+from turnout._helper.dialect import AddedTokens, Dialect
 from turnout._helper.encoding import Span, encode_all
 from turnout._helper.tags import StandIns
 from turnout._helper.template import Template, bounded
@@ -129,18 +129,11 @@ class ModelTokenizer:
         }
         return (next(results[each.aliases]) for each in texts)
 
-    def encode_prompt(self, text: str, as_chat: bool, thinking: bool | None = None) -> list[int]:
-        if not as_chat:
-            [ids] = self.encode_all([Text(text)])
-            is_opened = ids[: len(self.opening)].tolist() == self.opening
-            return [*([] if is_opened else self.opening), *ids]
-        dialect = self.dialect()
-        with bounded(1, len(text)):
-            message = {"role": "user", "content": dialect.markers.hide(text)}
-            variables = {None: {}, True: dialect.thinking, False: NO_THINKING}[thinking]
-            prompt = dialect.template.render([message], variables, opens_reply=True)
-        [ids] = self.encode_all([Text.joined([prompt], dialect.markers)._replace(spans=None)])
-        return ids.tolist()
+    def encode_text(self, text: str) -> list[int]:
+        """As a prompt: it is opened, and not closed."""
+        [ids] = self.encode_all([Text(text)])
+        is_opened = ids[: len(self.opening)].tolist() == self.opening
+        return [*([] if is_opened else self.opening), *ids]
 
     def decode(self, ids: list[int]) -> str:
         return str(self._backend.decode(ids, skip_special_tokens=False))

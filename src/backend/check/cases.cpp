@@ -27,6 +27,7 @@ std::vector<Case> cases_for(const KernelUse& use) {
   add_gemm_cases(use, cases);
   add_expert_cases(use, cases);
   add_quantized_cases(use, cases);
+  if (use.decodes) add_decoding_cases(use, cases);
   add_vocabulary_cases(use, cases);
   if (use.heads > 0) add_attention_cases(use, cases);
   add_recurrence_cases(use, cases);

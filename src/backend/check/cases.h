@@ -4,6 +4,7 @@
 #include <functional>
 
 #include "backend/check/trial.h"
+#include "ops/weight_view.h"
 
 namespace turnout::check {
 
@@ -56,6 +57,11 @@ void add_recurrence_cases(const KernelUse& use, Cases& cases);
 void add_routing_cases(const KernelUse& use, Cases& cases);
 void add_expert_cases(const KernelUse& use, Cases& cases);
 void add_quantized_cases(const KernelUse& use, Cases& cases);
+void add_decoding_cases(const KernelUse& use, Cases& cases);
+
+/// Random codes, with scales that make the values near 1 / √columns. The matrices have two parts.
+WeightView quantized_weights(Trial& trial, const Sizes& sizes, const QuantFormat& format,
+                             const Shape& shape);
 
 /// Seeded numbers from 0 to `limit` - 1.
 std::vector<Index> draw_integers(Index count, Index limit);

@@ -2,9 +2,7 @@
 #include "ops/experts.h"
 
 namespace turnout::check {
-namespace {
 
-// Random codes, with scales that make the values near 1 / √columns. The matrices have two parts.
 WeightView quantized_weights(Trial& trial, const Sizes& sizes, const QuantFormat& format,
                              const Shape& shape) {
   const Index experts = shape[0], rows = shape[1] / 2, columns = shape[2];
@@ -31,6 +29,8 @@ WeightView quantized_weights(Trial& trial, const Sizes& sizes, const QuantFormat
   }
   return {format, std::move(parts), columns, sizes.precision};
 }
+
+namespace {
 
 void quantized_project_case(Trial& trial, const Sizes& sizes, QuantFormat format, bool is_back) {
   WeightView weights =

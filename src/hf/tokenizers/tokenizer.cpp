@@ -3,6 +3,7 @@
 #include <ctime>
 
 #include "core/error.h"
+#include "core/progress.h"
 #include "io/checksum.h"
 
 namespace turnout {
@@ -60,11 +61,31 @@ void Tokenizer::prepare(const Path& source, const Path& target,
       source.string() + ": tokenising it", log);
 }
 
-std::vector<Index> Tokenizer::encode(const std::string& text, bool as_chat,
-                                     std::optional<bool> thinking) {
-  Json request{{"do", "encode"}, {"text", text}, {"as_chat", as_chat}};
-  if (thinking) request["thinking"] = *thinking;
-  return ask(request, "prompt: tokenising it");
+std::vector<EncodedPrompt> Tokenizer::encode_prompts(const Path& file,
+                                                     std::span<const std::string> records,
+                                                     const PromptForm& form) {
+  const std::string purpose = "tokenising prompts";
+  ask({{"do", "open_prompts"},
+       {"source", PythonHelper::json_from(file)},
+       {"records", std::vector(records.begin(), records.end())},
+       {"form",
+        {{"as_chat", form.as_chat},
+         {"system", form.system},
+         {"thinking", form.thinking ? Json(*form.thinking) : Json()},
+         {"columns", form.columns}}}},
+      purpose);
+  std::vector<EncodedPrompt> prompts;
+  ProgressBar progress("tokenising", std::ssize(records));
+  for (Json each; !(each = ask({{"do", "next_prompt"}}, purpose)).is_null(); progress.advance()) {
+    prompts.push_back({each["ids"], each["place"], each["is_chat"]});
+    if (each["reference"].is_string()) prompts.back().reference = each["reference"];
+  }
+  return prompts;
+}
+
+std::pair<std::string, bool> Tokenizer::answer_in(std::span<const Index> ids) {
+  return ask({{"do", "answer_in"}, {"ids", std::vector(ids.begin(), ids.end())}},
+             "showing tokens as text");
 }
 
 std::string Tokenizer::decode(std::span<const Index> ids) {

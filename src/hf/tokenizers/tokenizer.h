@@ -11,6 +11,20 @@ namespace turnout {
 /// that it began with, because its steps must not change. docs/dev/formats.md lists them.
 constexpr int kLatestDataVersion = 2;
 
+struct PromptForm {
+  bool as_chat = false;  // A plain text is a user's message.
+  std::string system{};
+  std::optional<bool> thinking{};  // If absent, the record or the template decides.
+  std::vector<std::string> columns{};
+};
+
+struct EncodedPrompt {
+  std::vector<Index> ids;
+  std::string place = "prompt";  // For messages.
+  bool is_chat = false;          // It went through the chat template.
+  std::optional<std::string> reference{};
+};
+
 /// A model's tokenizer and chat template. They run in Python, which starts when first needed.
 class Tokenizer {
  public:
@@ -30,9 +44,11 @@ class Tokenizer {
   /// Writes the records of `source` as a prepared file.
   void prepare(const Path& source, const Path& target, const std::vector<std::string>& columns,
                const Log& log);
-  /// With `as_chat`, it is a user's message, and the ids lead up to the reply. Without
-  /// `thinking`, the template decides whether that starts with reasoning.
-  std::vector<Index> encode(const std::string& text, bool as_chat, std::optional<bool> thinking);
+  /// Tokenises the records of a file, or else those given as JSON, up to their last replies.
+  std::vector<EncodedPrompt> encode_prompts(const Path& file, std::span<const std::string> records,
+                                            const PromptForm& form);
+  /// A reply's text after any reasoning, without outer white space, and whether it had reasoning.
+  std::pair<std::string, bool> answer_in(std::span<const Index> ids);
   std::string decode(std::span<const Index> ids);
   /// The tokenizer's own end of text, and in a chat the template's end of turn.
   std::vector<Index> end_tokens(bool as_chat);

@@ -206,9 +206,7 @@ Json TokenizerFiles::object_in(const char* name) const {
   return contents_.contains(name) ? parse_json_object(contents_.at(name), name) : Json::object();
 }
 
-bool TokenizerFiles::is_greedy() const {
-  return object_in(kGenerationConfig).value("do_sample", Json()) == false;
-}
+Json TokenizerFiles::generation_config() const { return object_in(kGenerationConfig); }
 
 std::vector<Index> TokenizerFiles::end_tokens() const {
   return end_tokens_in(object_in(kGenerationConfig));

@@ -48,8 +48,8 @@ class TokenizerFiles {
   bool template_reads_date() const;
   /// generation_config.json's `eos_token_id`.
   std::vector<Index> end_tokens() const;
-  /// Whether that file has `do_sample: false`.
-  bool is_greedy() const;
+  /// That whole file, or an empty object.
+  Json generation_config() const;
 
  private:
   void identify(const Path& folder);

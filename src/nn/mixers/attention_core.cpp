@@ -8,11 +8,20 @@ namespace {
 
 constexpr Pointwise kOutputGate{Pointwise::Function::sigmoid};
 
-// Returns all that the cache then holds.
-Tensor append_to_cache(const Pass& pass, const Tensor& fresh, const Tensor& cache) {
-  const Index cached = pass.cache->length;
-  copy_part(pass.context, fresh, cache.slice(0, cached, fresh.size(0)));
-  return cache.slice(0, 0, cached + fresh.size(0));
+// The position that the cache's first row holds, before a pass that starts at `position`. Under a
+// sliding window it moves on a chunk at a time, so the cache needs only window + 2 · chunk rows.
+Index first_kept(Index position, Index window, Index chunk) {
+  return window == 0 ? 0 : std::max<Index>(position + 1 - window, 0) / chunk * chunk;
+}
+
+// The rows may overlap, so they go through the workspace.
+void move_to_front(const Pass& pass, const Tensor& cache, Index first, Index count) {
+  const Arena::Scope scope(pass.context.workspace());
+  const Tensor moved =
+      pass.context.workspace().allocate("attention.moved", cache.dtype(), cache.shape());
+  if (first == 0) return;
+  copy_part(pass.context, cache.slice(0, first, count), moved.slice(0, 0, count));
+  copy_part(pass.context, moved.slice(0, 0, count), cache.slice(0, 0, count));
 }
 
 }  // namespace
@@ -30,30 +39,65 @@ AttentionCore::AttentionCore(const ModuleScope& scope, const Options& options)
 
 void AttentionCore::forward(const Pass& pass, State& state, const AttentionHeads& heads,
                             const Tensor& gate) const {
-  const AttentionShape& shape = options_.shape;
-  const Index tokens = pass.batch.size();
-  const Tensor out = pass.rows(pass.saved, "attention.out", shape.heads * shape.value_dim);
-  Attention& attention =
-      state.attention = {.queries = heads.queries,
-                         .keys = heads.keys,
-                         .values = heads.values,
-                         .documents = pass.batch.documents,
-                         .out = out.reshaped({tokens, shape.heads, shape.value_dim}),
-                         .log_sum_exp = pass.saved.allocate("attention.log_sum_exp", DType::f32,
-                                                            {shape.heads, tokens}),
-                         .scale = static_cast<float>(options_.score_scale),
-                         .window = options_.sliding_window};
-  if (pass.cache != nullptr) {
-    attention.keys = append_to_cache(pass, heads.keys, pass.cache->layers[layer_][0]);
-    attention.values = append_to_cache(pass, heads.values, pass.cache->layers[layer_][1]);
+  const Tensor out = allocate_out(pass);
+  if (pass.cache == nullptr) {
+    state.attention = attend(pass, heads, pass.batch.documents, out);
+  } else {
+    for (const CachedSequence& sequence : pass.cache->sequences)
+      attend_cached(pass, sequence, heads, out);
   }
+  project_out(pass, state, out, gate);
+}
+
+Tensor AttentionCore::allocate_out(const Pass& pass) const {
+  const AttentionShape& shape = options_.shape;
+  return pass.rows(pass.saved, "attention.out", shape.heads * shape.value_dim).by_head(shape.heads);
+}
+
+Attention AttentionCore::attend(const Pass& pass, const AttentionHeads& heads,
+                                const Documents& documents, const Tensor& out) const {
+  const Attention attention{.queries = heads.queries,
+                            .keys = heads.keys,
+                            .values = heads.values,
+                            .documents = documents,
+                            .out = out,
+                            .log_sum_exp = pass.saved.allocate("attention.log_sum_exp", DType::f32,
+                                                               {out.size(1), out.size(0)}),
+                            .scale = static_cast<float>(options_.score_scale),
+                            .window = options_.sliding_window};
   attention_forward(pass.context, attention);
   if (sinks_) add_sinks(pass.context, attention, pass.parameters.value(*sinks_));
+  return attention;
+}
+
+void AttentionCore::attend_cached(const Pass& pass, const CachedSequence& sequence,
+                                  const AttentionHeads& heads, const Tensor& out) const {
+  const Arena::Scope scope(pass.context.workspace());
+  const Index window = options_.sliding_window, chunk = pass.cache->size.chunk;
+  const Index first = first_kept(sequence.cached, window, chunk);
+  const Index end = sequence.cached + sequence.tokens;
+  const auto append = [&](const Tensor& fresh, Index number) {
+    const Tensor& cache = sequence.tensor(layer_, number);
+    copy_part(pass.context, sequence.rows_of(fresh),
+              cache.slice(0, sequence.cached - first, sequence.tokens));
+    return cache.slice(0, 0, end - first);
+  };
+  attend(pass.saving_in(pass.context.workspace()),
+         {sequence.rows_of(heads.queries), append(heads.keys, 0), append(heads.values, 1)},
+         sequence.alone, sequence.rows_of(out));
+  if (window == 0) return;
+  const Index next = first_kept(end, window, chunk);
+  for (const Index number : {0, 1})
+    move_to_front(pass, sequence.tensor(layer_, number), next - first, end - next);
+}
+
+void AttentionCore::project_out(const Pass& pass, State& state, const Tensor& out,
+                                const Tensor& gate) const {
   state.gate = gate;
-  const Tensor gated = gate ? pass.rows(pass.saved, "attention.gated", out.size(1)) : out;
-  if (gate)
-    pointwise_forward(pass.context, kOutputGate, {gate, attention.out}, gated.by_head(shape.heads));
-  output_.forward(pass, state.output, gated, pass.residual, Write::accumulate);
+  const Tensor gated = gate ? pass.saved.allocate("attention.gated", out.dtype(), out.shape()) : out;
+  if (gate) pointwise_forward(pass.context, kOutputGate, {gate, out}, gated);
+  output_.forward(pass, state.output, gated.reshaped({out.size(0), out.size(1) * out.size(2)}),
+                  pass.residual, Write::accumulate);
 }
 
 Tensor AttentionCore::backward_output(const Pass& pass, State& state, const Tensor& d_out) const {
@@ -82,10 +126,11 @@ void AttentionCore::backward_weights(const Pass& pass, const State& state) const
   output_.backward_weights(pass, state.output);
 }
 
-std::vector<CachedTensor> AttentionCore::cached(Index positions) const {
+std::vector<CachedTensor> AttentionCore::cached(const CacheSize& size) const {
   const AttentionShape& shape = options_.shape;
-  return {{{positions, shape.kv_heads, shape.head_dim}},
-          {{positions, shape.kv_heads, shape.value_dim}}};
+  const Index window = options_.sliding_window;
+  const Index rows = window > 0 ? std::min(size.positions, window + 2 * size.chunk) : size.positions;
+  return {{{rows, shape.kv_heads, shape.head_dim}}, {{rows, shape.kv_heads, shape.value_dim}}};
 }
 
 // A causal query meets seq_len / 2 keys on average, or w · (1 - w / (2 · seq_len)) within a window

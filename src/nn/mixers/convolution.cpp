@@ -22,15 +22,18 @@ CausalConvolution Convolution::over(const Pass& pass, const Tensor& input) const
 // Positions keep a new document from reading what the cache held before it.
 void Convolution::forward(const Pass& pass, const Tensor& input, const Tensor& out) const {
   if (pass.cache == nullptr) return convolve_forward(pass.context, over(pass, input), out);
-  const Tensor& history = pass.cache->layers[layer_][0];
-  const Index kept = history.size(0), tokens = input.size(0);
-  const Arena::Scope scope(pass.context.workspace());
-  const Tensor all = pass.context.workspace().allocate("convolution.input", input.dtype(),
-                                                       {kept + tokens, channels_});
-  copy_part(pass.context, history, all.slice(0, 0, kept));
-  copy_part(pass.context, input, all.slice(0, kept, tokens));
-  convolve_forward(pass.context, over(pass, all), out);
-  copy_part(pass.context, all.slice(0, tokens, kept), history);
+  for (const CachedSequence& sequence : pass.cache->sequences) {
+    const Tensor& history = sequence.tensor(layer_, 0);
+    const Index kept = history.size(0), tokens = sequence.tokens;
+    const Arena::Scope scope(pass.context.workspace());
+    CausalConvolution own = over(pass, pass.context.workspace().allocate("convolution.input", input.dtype(),
+                                                       {kept + tokens, channels_}));
+    own.positions = sequence.rows_of(own.positions);
+    copy_part(pass.context, history, own.input.slice(0, 0, kept));
+    copy_part(pass.context, sequence.rows_of(input), own.input.slice(0, kept, tokens));
+    convolve_forward(pass.context, own, sequence.rows_of(out));
+    copy_part(pass.context, own.input.slice(0, tokens, kept), history);
+  }
 }
 
 void Convolution::backward(const Pass& pass, const Tensor& input, const Tensor& d_out,

@@ -19,8 +19,8 @@ class Gqa final : public Mixer {
   void backward_input(const Pass& pass, SavedState& saved, const Tensor& d_out,
                       const Tensor& d_input) const override;
   void backward_weights(const Pass& pass, SavedState& saved) const override;
-  std::vector<CachedTensor> cached(Index positions) const override {
-    return core_.cached(positions);
+  std::vector<CachedTensor> cached(const CacheSize& size) const override {
+    return core_.cached(size);
   }
   double flops(Phase phase, Index seq_len) const override {
     return qkv_.flops() + core_.flops(phase, seq_len);

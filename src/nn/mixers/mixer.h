@@ -13,16 +13,16 @@ class Mixer {
  public:
   virtual ~Mixer() = default;
 
-  /// Adds the mixer's output to the residual stream. If the pass has a KV cache, the tokens follow
-  /// those that are in it.
+  /// Adds the mixer's output to the residual stream. If the pass has a KV cache, each document
+  /// follows the tokens in its slot.
   virtual void forward(const Pass& pass, SavedState& saved, const Tensor& input) const = 0;
   /// Overwrites `d_input`, and writes the gradients that are not deferred. `d_out` lasts until
   /// `backward_weights`.
   virtual void backward_input(const Pass& pass, SavedState& saved, const Tensor& d_out,
                               const Tensor& d_input) const = 0;
   virtual void backward_weights(const Pass& pass, SavedState& saved) const = 0;
-  /// What it keeps while generating a document of so many positions.
-  virtual std::vector<CachedTensor> cached(Index positions) const = 0;
+  /// What it keeps for each sequence while generating.
+  virtual std::vector<CachedTensor> cached(const CacheSize& size) const = 0;
   /// The FLOPs of one phase for one token, on average over a sequence.
   virtual double flops(Phase phase, Index seq_len) const = 0;
 };

@@ -31,8 +31,8 @@ class MixerBranch final : public Module {
   double flops(const Action& action, const FlopInputs& inputs) const override {
     return mixer_->flops(action.phase, inputs.seq_len);
   }
-  std::vector<CachedTensor> cached(Index positions) const override {
-    return mixer_->cached(positions);
+  std::vector<CachedTensor> cached(const CacheSize& size) const override {
+    return mixer_->cached(size);
   }
 
  private:

@@ -9,7 +9,8 @@ constexpr NormSpec kLatentNorm{1e-6F};  // transformers does not use rms_norm_ep
 }  // namespace
 
 Mla::Mla(const ModuleScope& scope, const MlaSpec& spec)
-    : heads_(spec.heads),
+    : layer_(scope.node.layer),
+      heads_(spec.heads),
       q_rank_(spec.q_rank),
       kv_rank_(spec.kv_rank),
       nope_dim_(spec.nope_dim),
@@ -53,15 +54,28 @@ void Mla::forward(const Pass& pass, SavedState& saved, const Tensor& input) cons
   const Tensor compressed = kv_down_.linear.forward(pass, state.kv_down, input);
   const Tensor latent = compressed.slice(1, 0, kv_rank_);
   state.kv_latent = kv_down_.norm.forward(pass, latent, latent);
-  // [tokens, heads, nope_dim + value_dim]: each head's k_nope, then its value.
-  const Tensor expanded = kv_up_.forward(pass, state.kv_up, latent).by_head(heads_);
   rotate(pass, RopeDirection::forward, queries, compressed);
+  if (pass.cache == nullptr)
+    return core_.forward(pass, state.core, expand(pass, state.kv_up, queries, compressed));
+  const Tensor out = core_.allocate_out(pass);
+  attend_cached(pass, queries, compressed, out);
+  core_.project_out(pass, state.core, out);
+}
 
+AttentionHeads Mla::expand(const Pass& pass, Linear::State& state, const Tensor& queries,
+                           const Tensor& compressed) const {
+  const Index rows = compressed.size(0);
+  const Tensor projected =
+      pass.saved.allocate("attention.expanded", pass.precision, {rows, kv_up_.output_width()});
+  kv_up_.forward(pass, state, compressed.slice(1, 0, kv_rank_), projected);
+  // [rows, heads, nope_dim + value_dim]: each head's k_nope, then its value.
+  const Tensor expanded = projected.by_head(heads_);
   // k = [k_nope, k_rope], with k_rope broadcast over the heads.
-  const Tensor keys = pass.saved.allocate("attention.keys", pass.precision, queries.shape());
+  const Tensor keys =
+      pass.saved.allocate("attention.keys", pass.precision, queries.shape().with(0, rows));
   copy_part(pass.context, expanded.slice(2, 0, nope_dim_), keys.slice(2, 0, nope_dim_));
   copy_part(pass.context, k_rope_in(compressed), keys.slice(2, nope_dim_, rope_dim_));
-  core_.forward(pass, state.core, {queries, keys, expanded.slice(2, nope_dim_, value_dim_)});
+  return {queries, keys, expanded.slice(2, nope_dim_, value_dim_)};
 }
 
 void Mla::backward_input(const Pass& pass, SavedState& saved, const Tensor& d_out,

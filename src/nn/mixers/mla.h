@@ -13,7 +13,7 @@ namespace turnout {
 ///   kv_a_proj_with_mqa(x)        ->  latent [tokens, kv_rank], k_rope [tokens, 1, rope_dim]
 ///   kv_b_proj(norm(latent))      ->  k_nope [tokens, heads, nope_dim],
 ///                                    v [tokens, heads, value_dim]
-/// The KV cache holds the expanded keys and values, not the latent.
+/// The KV cache holds only the normed latent and k_rope. mla_cache.cpp attends to those.
 class Mla final : public Mixer {
  public:
   Mla(const ModuleScope& scope, const MlaSpec& spec);
@@ -22,9 +22,7 @@ class Mla final : public Mixer {
   void backward_input(const Pass& pass, SavedState& saved, const Tensor& d_out,
                       const Tensor& d_input) const override;
   void backward_weights(const Pass& pass, SavedState& saved) const override;
-  std::vector<CachedTensor> cached(Index positions) const override {
-    return core_.cached(positions);
-  }
+  std::vector<CachedTensor> cached(const CacheSize& size) const override;
   double flops(Phase phase, Index seq_len) const override;
 
  private:
@@ -42,8 +40,18 @@ class Mla final : public Mixer {
   Tensor k_rope_in(const Tensor& compressed) const;
   void rotate(const Pass& pass, RopeDirection direction, const Tensor& queries,
               const Tensor& compressed) const;
+  /// The keys and values of rotated, normed `compressed`, among the pass's saved activations.
+  AttentionHeads expand(const Pass& pass, Linear::State& state, const Tensor& queries,
+                        const Tensor& compressed) const;
 
-  Index heads_, q_rank_, kv_rank_, nope_dim_, rope_dim_, value_dim_, rope_;
+  enum Cached : std::uint8_t { kCompressed, kUpProjection };
+  /// Appends `compressed` to the cache, and fills `out` [tokens, heads, value_dim].
+  void attend_cached(const Pass& pass, const Tensor& queries, const Tensor& compressed,
+                     const Tensor& out) const;
+  void fill_up_projection(const Pass& pass, const Tensor& matrix) const;
+  void attend_absorbed(const Pass& pass, const Tensor& queries, const Tensor& out) const;
+
+  Index layer_, heads_, q_rank_, kv_rank_, nope_dim_, rope_dim_, value_dim_, rope_;
   Pairing pairing_;
   std::optional<DownProjection> q_down_;
   Linear q_up_;

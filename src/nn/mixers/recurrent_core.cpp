@@ -86,10 +86,19 @@ RecurrentCore::Prepared RecurrentCore::prepare(const Pass& pass, const Inputs& i
 
 void RecurrentCore::forward(const Pass& pass, const Inputs& inputs, const Tensor& out) const {
   const Arena::Scope scope(pass.context.workspace());
-  const Tensor state = pass.cache != nullptr ? pass.cache->layers[layer_][1] : Tensor();
-  if (state && pass.cache->length == 0) fill(pass.context, state, 0);
-  recurrence_forward(pass.context, prepare(pass, inputs).recurrence,
-                     out.by_head(options_.shape.heads), state);
+  const Recurrence all = prepare(pass, inputs).recurrence;
+  const Tensor heads = out.by_head(options_.shape.heads);
+  if (pass.cache == nullptr) return recurrence_forward(pass.context, all, heads);
+  for (const CachedSequence& sequence : pass.cache->sequences) {
+    const Tensor& state = sequence.tensor(layer_, 1);
+    if (sequence.cached == 0) fill(pass.context, state, 0);
+    Recurrence own = all;
+    auto& [queries, keys, values, step_logits, strength_logits] = own.inputs;
+    for (Tensor* input : {&queries, &keys, &values, &step_logits, &strength_logits})
+      *input = sequence.rows_of(*input);
+    own.offsets = sequence.alone.offsets;
+    recurrence_forward(pass.context, own, sequence.rows_of(heads), state);
+  }
 }
 
 void RecurrentCore::backward(const Pass& pass, const Inputs& inputs, const Tensor& d_out,

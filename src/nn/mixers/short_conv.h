@@ -16,7 +16,7 @@ class ShortConv final : public Mixer {
   void backward_input(const Pass& pass, SavedState& saved, const Tensor& d_out,
                       const Tensor& d_input) const override;
   void backward_weights(const Pass& pass, SavedState& saved) const override;
-  std::vector<CachedTensor> cached(Index /*positions*/) const override {
+  std::vector<CachedTensor> cached(const CacheSize& /*size*/) const override {
     return {convolution_.cached()};
   }
   double flops(Phase /*phase*/, Index /*seq_len*/) const override {

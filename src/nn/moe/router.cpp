@@ -6,8 +6,11 @@ Router::Saved Router::forward(Context& context, Arena& saved, Purpose purpose, M
                               const Tensor& input, const RoutingInputs& inputs,
                               const RoutingReport& report) const {
   RoutingOptions options = purpose == Purpose::train ? options_.training : options_.evaluation;
-  // A capacity would make a token's routes depend on which others were read with it.
-  if (purpose == Purpose::generate) options.capacity_factor = INFINITY;
+  // These would make a token's routes depend on which others were read with it.
+  if (purpose == Purpose::generate) {
+    options.capacity_factor = INFINITY;
+    if (options.force == RoutingOptions::Force::balance) options.force = RoutingOptions::Force::none;
+  }
   Saved result{inputs};
   Tensor seen = input;
   if (purpose == Purpose::train && options_.jitter > 0) {

@@ -1,5 +1,6 @@
 #include <cmath>
 
+#include "backend/cpu/attention/decoding.h"
 #include "backend/cpu/attention/tiles.h"
 #include "backend/cpu/kernels.h"
 #include "backend/cpu/parallel.h"
@@ -125,6 +126,8 @@ class ForwardPass {
 
 void attention_forward(Context& context, const Attention& attention) {
   const Arena::Scope scope(context.workspace());
+  if (context.is_decoding() && attention.queries.size(0) == 1)
+    return attend_one_token(context, attention);
   ForwardPass(context, attention).run(context);
 }
 

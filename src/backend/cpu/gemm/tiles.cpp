@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "backend/cpu/gemm/decoding.h"
 #include "backend/cpu/gemm/tile_worker.h"
 #include "backend/cpu/parallel.h"
 
@@ -85,6 +86,7 @@ void TiledGemm::run(Index groups, ProblemOf problem_of, TileJob& job) const {
     if (job.accumulates && group.base.depth + group.extra.depth == 0) group.rows = 0;
     total_cost += static_cast<double>(group.rows) * row_cost(group, columns_);
   }
+  if (context_.is_decoding() && can_stream(job)) return stream_weights(context_, job, scratch);
 
   for (Index number = 0; number < groups && columns_ > 0; ++number) {
     const GemmProblem& group = job.groups[number];

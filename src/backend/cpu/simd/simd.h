@@ -103,6 +103,8 @@ constexpr Index kStripRows = 6;
 constexpr Index kMostLanes = 16;
 /// No micro-kernel packs more columns at once.
 constexpr Index kMostBlockColumns = 512;
+/// `multiply_lines` takes this many lines of its right operand at once.
+constexpr int kDotColumns = 4;
 
 struct PackedLeft {
   const Word* data;
@@ -245,6 +247,13 @@ struct Simd {
 
   /// Row i of the block goes to line i of `out`, which has room for whole runs.
   void (*dequantize)(const QuantizedBlock& block, const Operand& out);
+
+  /// sums (+)= left · rightᵀ, for operands whose lines run along the depth. Nothing is packed, and
+  /// each sum is the same whatever the number of rows. It prefetches later lines of `right`.
+  void (*multiply_lines)(const Operand& left, const Operand& right, Index depth, const Tile& sums,
+                         bool accumulate);
+  /// sums [rows, width] += weights [rows, count] · lines [count, width], with no picks.
+  void (*mix_lines)(const Tile& weights, const Operand& lines, const Tile& sums);
 
   /// out (+)= factor · input.
   void (*scale)(Row input, float factor, Row out, Index n, bool accumulate);

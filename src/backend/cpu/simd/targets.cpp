@@ -35,6 +35,7 @@ namespace hn = hwy::HWY_NAMESPACE;
 #include "backend/cpu/simd/pack-inl.h"
 
 #include "backend/cpu/simd/attention-inl.h"
+#include "backend/cpu/simd/decode-inl.h"
 
 template <bool kPairs>
 constexpr MicroKernel kMicroKernel{
@@ -60,6 +61,8 @@ constexpr Simd kSimd{
     .pairs = kMicroKernel<true>,
     .has_pair_instruction = HWY_NATIVE_DOT_BF16,
     .dequantize = dequantize,
+    .multiply_lines = multiply_lines,
+    .mix_lines = mix_lines,
     .scale = scale,
     .sum_lines = sum_lines,
     .dot = dot,

@@ -1,5 +1,6 @@
 #include "backend/cuda/gemm/dense.h"
 
+#include "backend/cuda/gemm/decoding.h"
 #include "backend/cuda/gemm/operands.h"
 #include "backend/cuda/gemm/sum_parts.h"
 #include "backend/cuda/gemm/weights.h"
@@ -103,6 +104,8 @@ void multiply_plainly(Context& context, const Tensor& left, const Tensor& right,
 void multiply_dense(Context& context, const Tensor& left, const Tensor& right, const Tensor& out,
                     float factor, Write write) {
   if (out.elements() == 0) return;
+  if (context.is_decoding())
+    return multiply_decoding(context, left, right.transposed(), nullptr, out, factor, write);
   const Index m = out.size(0), n = out.size(1), k = left.size(1);
   Gpu& gpu = Gpu::of(context);
   if (!gpu.fast().dense) {
@@ -139,6 +142,14 @@ void multiply_dense(Context& context, const Tensor& left, const Tensor& right, c
   if (rounds_after) sum_gemm_parts(context, sums, {}, out, write);
 }
 
+void multiply_by_weights(Context& context, const Tensor& input, const WeightView& weights,
+                         const Tensor& out, float factor, Write write) {
+  if (context.is_decoding())
+    return multiply_decoding(context, input, weights, nullptr, out, factor, write);
+  multiply_dense(context, input, matrices_of(context, weights, 0, 1)[0].transposed(), out, factor,
+                 write);
+}
+
 void matmul(Context& context, const Tensor& left, const Tensor& right, const Tensor& out,
             Write write) {
   multiply_dense(context, left, right, out, 1, write);
@@ -158,8 +169,7 @@ void project(Context& context, const Projection& projection, const Tensor& bias,
     multiply_dense(context, low_rank, projection.lora_b[0].transposed(), sums, 1, next);
     next = Write::accumulate;
   }
-  multiply_dense(context, input, matrices_of(context, projection.weight, 0, 1)[0].transposed(),
-                 sums, 1, next);
+  multiply_by_weights(context, input, projection.weight, sums, 1, next);
   if (bias) sum_gemm_parts(context, sums, bias, out, rounds_after ? write : Write::overwrite);
 }
 

@@ -1,4 +1,5 @@
 #include "backend/cuda/export.h"
+#include "backend/cuda/gemm/decode_gemm.h"
 #include "backend/cuda/gemm/dequantize.h"
 #include "backend/cuda/gemm/group_plan.h"
 #include "backend/cuda/gemm/plain_gemm.h"
@@ -8,7 +9,7 @@
 namespace turnout::cuda {
 
 const Exported<PlainGemm, ForEach<SumGemmParts>, PlanGroups, ClearTail, ClearEmptyGroups,
-               ForEachCell<DequantizePack>>
+               ForEachCell<DequantizePack>, DecodeGemm<StridedLines>, DecodeGemm<QuantizedLines>>
     gemm_kernels;
 
 }  // namespace turnout::cuda

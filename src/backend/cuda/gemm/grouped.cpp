@@ -1,5 +1,6 @@
 #include "backend/cuda/gemm/grouped.h"
 
+#include "backend/cuda/gemm/decoding.h"
 #include "backend/cuda/gemm/dense.h"
 #include "backend/cuda/gemm/group_plan.h"
 #include "backend/cuda/gemm/instances.h"
@@ -109,6 +110,11 @@ Index blocks_to_clear(const Tensor& matrix, Index most) {
   return matrix.elements() == 0 ? 0 : std::min(ceil_div(matrix.size(0), RowClearing::kWarps), most);
 }
 
+void clear_tail(const Context& context, const GemmGroups& groups, const Tensor& out) {
+  launch(context, {blocks_to_clear(out, 256)},
+         ClearTail{{}, rows_of(out), out.size(0), groups.checked_offsets(groups.count())});
+}
+
 // Multiplies `count` of the groups, from `first` on.
 void multiply_some_groups(Context& context, const Tensor& input, const WeightView& all,
                           const Tensor& offsets, Index first, Index count, const Tensor& out,
@@ -140,14 +146,20 @@ void multiply_some_groups(Context& context, const Tensor& input, const WeightVie
                      .accumulates = write == Write::accumulate});
   }
   if (first + count < all.size(0) || (write == Write::accumulate && !is_dense)) return;
-  launch(context, {blocks_to_clear(out, 256)},
-         ClearTail{{}, rows_of(out), rows, groups.checked_offsets(groups.count())});
+  clear_tail(context, groups, out);
 }
 
 }  // namespace
 
 void multiply_groups(Context& context, const Tensor& input, const WeightView& weights,
                      const Tensor& offsets, const Tensor& out, float factor, Write write) {
+  if (context.is_decoding()) {
+    const GemmGroups all(context, offsets, input.size(0));
+    all.check();
+    multiply_decoding(context, input, weights, all.checked_offsets(), out, factor, write);
+    if (write == Write::overwrite) clear_tail(context, all, out);
+    return;
+  }
   const Index groups = weights.size(0), most = std::max<Index>(experts_at_once(weights), 1);
   for (Index first = 0; first == 0 || first < groups; first += most) {
     multiply_some_groups(context, input, weights, offsets, first, std::min(most, groups - first),

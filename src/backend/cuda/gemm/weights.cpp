@@ -1,9 +1,23 @@
 #include "backend/cuda/gemm/weights.h"
 
-#include "backend/cuda/gemm/dequantize.h"
 #include "backend/cuda/rowwise/host.h"
 
 namespace turnout::cuda {
+
+QuantizedPart part_of(const WeightView& weights, const QuantizedRows& part, Index first) {
+  const NibbleLevels table = nibble_levels(weights.format().code);
+  const auto [low, high] = std::bit_cast<std::array<std::uint64_t, 2>>(table.levels);
+  return {.format = weights.format(),
+          .low_levels = low,
+          .high_levels = high,
+          .unit = table.unit,
+          .codes = pointer<std::uint8_t>(part.codes.slice(0, first, 1)),
+          .scales = pointer<void>(part.scales.slice(0, first, 1)),
+          .rows = static_cast<int>(part.rows()),
+          .columns = static_cast<int>(weights.stored_shape()[2]),
+          .scale_rows = static_cast<int>(part.scales.size(1)),
+          .scale_columns = static_cast<int>(part.scales.size(2))};
+}
 
 Tensor matrices_of(Context& context, const WeightView& weights, Index first, Index count) {
   if (!weights.is_quantized()) return weights.dense().slice(0, first, count);
@@ -11,22 +25,10 @@ Tensor matrices_of(Context& context, const WeightView& weights, Index first, Ind
   expect(count * rows < Index{1} << 31);
   const Tensor out =
       context.workspace().allocate("dequantised weights", weights.dtype(), {count * rows, columns});
-  const NibbleLevels table = nibble_levels(weights.format().code);
-  const auto [low, high] = std::bit_cast<std::array<std::uint64_t, 2>>(table.levels);
   for (Index row = 0; const QuantizedRows& part : weights.parts()) {
-    launch_each_cell(
-        context, count * part.rows(), ceil_div(columns, kPackElements),
-        DequantizePack{.format = weights.format(),
-                       .low_levels = low,
-                       .high_levels = high,
-                       .unit = table.unit,
-                       .codes = pointer<std::uint8_t>(part.codes.slice(0, first, count)),
-                       .scales = pointer<void>(part.scales.slice(0, first, count)),
-                       .rows = static_cast<int>(part.rows()),
-                       .scale_rows = static_cast<int>(part.scales.size(1)),
-                       .scale_columns = static_cast<int>(part.scales.size(2)),
-                       .out = rows_of(out.slice(0, row, count * rows - row)),
-                       .out_rows = rows});
+    launch_each_cell(context, count * part.rows(), ceil_div(columns, kPackElements),
+                     DequantizePack{part_of(weights, part, first),
+                                    rows_of(out.slice(0, row, count * rows - row)), rows});
     row += part.rows();
   }
   const Tensor stack = out.reshaped({count, rows, columns});

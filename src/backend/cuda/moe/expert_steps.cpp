@@ -3,7 +3,6 @@
 
 #include "backend/cuda/gemm/dense.h"
 #include "backend/cuda/gemm/grouped.h"
-#include "backend/cuda/gemm/weights.h"
 #include "backend/cuda/kernels.h"
 #include "backend/cuda/moe/activation.h"
 #include "backend/cuda/moe/expert_bias.h"
@@ -79,8 +78,7 @@ class GpuExpertSteps : public ExpertSteps {
   void multiply(const Tensor& input, const WeightView& weights, const Tensor& out, float factor,
                 Write write) const {
     skips_routing(batch_)
-        ? multiply_dense(context_, input, matrices_of(context_, weights, 0, 1)[0].transposed(), out,
-                         factor, write)
+        ? multiply_by_weights(context_, input, weights, out, factor, write)
         : multiply_groups(context_, input, weights, batch_.plan.offsets, out, factor, write);
   }
 

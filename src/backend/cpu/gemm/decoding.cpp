@@ -1,0 +1,106 @@
+#include "backend/cpu/gemm/decoding.h"
+
+#include <algorithm>
+
+#include "backend/cpu/parallel.h"
+#include "backend/cpu/views.h"
+
+namespace turnout::cpu {
+namespace {
+
+constexpr Index kStreamedRows = 64, kStreamedColumns = 256;  // The most in a task.
+constexpr Index kStreamedSums = kStreamedRows * (2 * kStreamedColumns + kMostLanes);
+// So many lines of this depth are dequantised at once: 32 KiB in bf16.
+constexpr Index kDequantizedLines = 2 * Index{kDotColumns}, kDequantizedDepth = 2048;
+
+void multiply_quantized(const Simd& simd, const Operand& left, const QuantizedOperand& right,
+                        Index depth, const Tile& sums, float* scratch) {
+  for (Index column = 0; column < sums.columns; column += kDequantizedLines) {
+    const Tile part{sums.data + column, sums.stride, sums.rows,
+                    std::min(kDequantizedLines, sums.columns - column)};
+    for (Index done = 0; done < depth; done += kDequantizedDepth) {
+      const Index count = std::min(kDequantizedDepth, depth - done);
+      const Operand lines = right.from(column, done).dequantize(simd, part.columns, count, scratch);
+      simd.multiply_lines(left.from(0, done), lines, count, part, done > 0);
+    }
+  }
+}
+
+void stream_task(const TileJob& job, const TileTask& task, float* scratch) {
+  const auto& [first_row, rows, base, extra] = job.groups[task.group];
+  const Index stride = job.sides * task.side_stride + kMostLanes;
+  for (Index side = 0; side < job.sides; ++side) {
+    const Tile sums{scratch + side * task.side_stride, stride, task.rows, task.columns};
+    const Index column = side * job.columns + task.column;
+    const Operand left = base.left.from(task.row, 0);
+    base.quantized
+        ? multiply_quantized(job.simd, left, base.quantized.from(column, 0), base.depth, sums,
+                             scratch + kStreamedSums)
+        : job.simd.multiply_lines(left, base.right.from(column, 0), base.depth, sums, false);
+    if (extra.depth == 0) continue;
+    job.simd.multiply_lines(extra.left.from(task.row, 0), extra.right.from(column, 0), extra.depth,
+                            sums, true);
+  }
+  for (Index i = 0; i < task.rows; ++i) {
+    const Index row = first_row + task.row + i;
+    float* sums = scratch + i * stride;
+    if (job.epilogue != nullptr) {
+      job.epilogue->finish(task, row, sums);
+      continue;
+    }
+    const Operand out = operand_of(job.out, job.out.ndim() == 3 ? task.group : 0);
+    job.simd.scale(sums, 1, out.line(row) + task.column, task.columns, job.accumulates);
+  }
+}
+
+// Tasks are in the order of their weights in memory.
+void cut_into_streams(TileJob& job, int threads) {
+  constexpr Index kEachThread = 8;
+  const Index busy = std::ranges::count_if(job.groups, &GemmProblem::rows);
+  const Index share = ceil_div(busy * job.columns, threads * kEachThread);
+  const Index most = std::clamp(round_up(share, kMostLanes), kMostLanes, kStreamedColumns);
+  for (Index group = 0; const GemmProblem& problem : job.groups) {
+    for (Index row = 0; row < problem.rows; row += kStreamedRows) {
+      for (Index column = 0; column < job.columns; column += most) {
+        const Index columns = std::min(most, job.columns - column);
+        job.tasks.push_back({group, row, std::min(kStreamedRows, problem.rows - row), column,
+                             columns, round_up(columns, kMostLanes)});
+      }
+    }
+    ++group;
+  }
+}
+
+}  // namespace
+
+bool can_stream(const TileJob& job) {
+  const auto suits = [](const Term& term) {
+    return term.left.lines_run_along_depth &&
+           (term.quantized ? !term.quantized.weight->is_transposed()
+                           : term.right.lines_run_along_depth);
+  };
+  return std::ranges::all_of(
+      job.groups, [&](const GemmProblem& group) { return suits(group.base) && suits(group.extra); });
+}
+
+// Each thread has a stretch of the tasks, so that prefetching runs on from one to the next. One
+// that has finished its own helps with the others'.
+void stream_weights(const Context& context, TileJob& job, const Tensor& scratch) {
+  cut_into_streams(job, context.threads());
+  const Index tasks = std::ssize(job.tasks), stretches = std::min<Index>(context.threads(), tasks);
+  struct alignas(64) Taken {
+    std::atomic<Index> count = 0;
+  };
+  std::vector<Taken> taken(stretches);
+  parallel_for(context, stretches, [&](Index own, int worker) {
+    constexpr Index kMostHelped = 4;
+    for (Index i = 0; i < std::min(stretches, kMostHelped); ++i) {
+      const Index stretch = (own + i) % stretches;
+      const Index first = tasks * stretch / stretches, end = tasks * (stretch + 1) / stretches;
+      for (Index task = 0; (task = first + taken[stretch].count++) < end;)
+        stream_task(job, job.tasks[task], scratch.row<float>(worker));
+    }
+  });
+}
+
+}  // namespace turnout::cpu

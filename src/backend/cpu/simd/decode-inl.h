@@ -1,0 +1,184 @@
+// The micro-kernels for decoding, which read both operands in place.
+
+// A lane of an accumulator sums every so-manyth product along the depth, and the lanes are added at
+// the end. With 32 registers: 16 sums, 4 vectors of weights, 1 of input. With 16: 8, 4 and 1.
+constexpr int kDotRows = kLanes == 16 || HWY_ARCH_ARM_A64 ? 4 : 2;
+// How far ahead weights are prefetched, which covers memory's latency at one core's bandwidth.
+constexpr Index kDotPrefetchBytes = 4096;
+
+template <class Tag>
+HWY_INLINE hn::Vec<hn::Full128<float>> sum_of_blocks(Tag tag, hn::Vec<Tag> blocks) {
+  if constexpr (hn::MaxLanes(Tag()) == 4) {
+    return blocks;
+  } else {
+    const hn::Half<Tag> half;
+    (void)tag;
+    return sum_of_blocks(half, hn::Add(hn::LowerHalf(half, blocks), hn::UpperHalf(half, blocks)));
+  }
+}
+
+// The sums of the lanes of four vectors, by a transposition.
+HWY_INLINE auto four_sums(const Vector (&lanes)[kDotColumns]) {
+  const hn::Repartition<std::uint64_t, Floats> twos;
+  const auto merged = [](Vector a, Vector b) TURNOUT_INLINE_LAMBDA {
+    return hn::Add(hn::InterleaveLower(kFloats, a, b), hn::InterleaveUpper(kFloats, a, b));
+  };
+  const auto low = hn::BitCast(twos, merged(lanes[0], lanes[1]));
+  const auto high = hn::BitCast(twos, merged(lanes[2], lanes[3]));
+  return sum_of_blocks(kFloats,
+                       hn::Add(hn::BitCast(kFloats, hn::InterleaveLower(twos, low, high)),
+                               hn::BitCast(kFloats, hn::InterleaveUpper(twos, low, high))));
+}
+
+// Loads `count` bf16 as words, two to a lane.
+HWY_INLINE Vector load_pairs(const void* line, Index at, Index count) {
+  const hn::Repartition<std::uint16_t, Floats> halves;
+  const auto* first = static_cast<const std::uint16_t*>(line) + at;
+  return hn::BitCast(
+      kFloats, count == 2 * kLanes ? hn::LoadU(halves, first) : hn::LoadN(halves, first, count));
+}
+
+HWY_INLINE Vector add_pair_products(Vector left, Vector right, Vector sum) {
+  if constexpr (HWY_NATIVE_DOT_BF16) return multiply_add<true>(left, right, sum);
+  const hn::Repartition<hwy::bfloat16_t, Floats> halves;
+  const auto a = hn::BitCast(halves, left), b = hn::BitCast(halves, right);
+  sum = hn::MulAdd(hn::PromoteEvenTo(kFloats, a), hn::PromoteEvenTo(kFloats, b), sum);
+  return hn::MulAdd(hn::PromoteOddTo(kFloats, a), hn::PromoteOddTo(kFloats, b), sum);
+}
+
+struct DotColumns {
+  void* lines[kDotColumns];
+  std::uintptr_t ahead[kDotColumns];  // Each is prefetched in step with its line.
+  bool is_bf16, accumulate;
+  Index depth;
+};
+
+template <bool kPairs, int kRows>
+HWY_NOINLINE void multiply_dots(const Operand& left, Index first_row, const DotColumns& right,
+                                float* out, Index out_stride) {
+  constexpr Index kStep = kPairs ? 2 * kLanes : kLanes;
+  const DType left_type = left.start.is_bf16 ? DType::bf16 : DType::f32;
+  const DType right_type = right.is_bf16 ? DType::bf16 : DType::f32;
+  const Index element = kPairs || right.is_bf16 ? 2 : 4;
+  void* rows[kRows];
+  Vector sums[kRows][kDotColumns];
+  HWY_UNROLL(4)
+  for (int r = 0; r < kRows; ++r) {
+    rows[r] = left.line(first_row + r).data;
+    HWY_UNROLL(4)
+    for (int c = 0; c < kDotColumns; ++c) sums[r][c] = hn::Zero(kFloats);
+  }
+  const auto add_step = [&](Index at, Index count) TURNOUT_INLINE_LAMBDA {
+    const auto load = [&](void* line, DType type) TURNOUT_INLINE_LAMBDA {
+      if constexpr (kPairs) return load_pairs(line, at, count);
+      return count == kLanes ? WholeVector{at}.load({line, type})
+                             : PartialVector{at, count}.load({line, type});
+    };
+    Vector columns[kDotColumns];
+    HWY_UNROLL(4)
+    for (int c = 0; c < kDotColumns; ++c) {
+      columns[c] = load(right.lines[c], right_type);
+      __builtin_prefetch(std::bit_cast<const void*>(right.ahead[c] + at * element));
+    }
+    HWY_UNROLL(4)
+    for (int r = 0; r < kRows; ++r) {
+      const Vector row = load(rows[r], left_type);
+      HWY_UNROLL(4)
+      for (int c = 0; c < kDotColumns; ++c) {
+        sums[r][c] = kPairs ? add_pair_products(row, columns[c], sums[r][c])
+                            : hn::MulAdd(row, columns[c], sums[r][c]);
+      }
+    }
+  };
+  const Index whole = right.depth / kStep * kStep;
+  for (Index at = 0; at < whole; at += kStep) add_step(at, kStep);
+  if (whole < right.depth) add_step(whole, right.depth - whole);
+
+  const hn::Full128<float> four;
+  HWY_UNROLL(4)
+  for (int r = 0; r < kRows; ++r, out += out_stride) {
+    const auto totals = four_sums(sums[r]);
+    hn::StoreU(right.accumulate ? hn::Add(totals, hn::LoadU(four, out)) : totals, four, out);
+  }
+}
+
+// Operands that are not both bf16 are rare or small, so they go a row at a time.
+template <int kRows = kDotRows>
+HWY_INLINE auto dots_for(bool are_pairs, Index rows) {
+  if constexpr (kRows == 1) {
+    return are_pairs ? multiply_dots<true, 1> : multiply_dots<false, 1>;
+  } else {
+    return rows < kRows ? dots_for<kRows - 1>(are_pairs, rows) : multiply_dots<true, kRows>;
+  }
+}
+
+// Four lines of `right` stay in the first-level cache while the strips of `left` pass. The strips
+// share the prefetching, so that memory is busy during all of them.
+void multiply_lines(const Operand& left, const Operand& right, Index depth, const Tile& sums,
+                    bool accumulate) {
+  const bool are_pairs = left.start.is_bf16 && right.start.is_bf16;
+  const Index strip = are_pairs ? kDotRows : 1, element = right.start.is_bf16 ? 2 : 4;
+  const Index sharers = std::min<Index>(ceil_div(sums.rows, strip), kDotColumns);
+  const Index lead = round_up(ceil_div(kDotPrefetchBytes, depth * element + 1), kDotColumns) *
+                     right.line_stride * element;
+  DotColumns columns{{}, {}, right.start.is_bf16, accumulate, depth};
+  for (Index column = 0; column < sums.columns; column += kDotColumns) {
+    for (int c = 0; c < kDotColumns; ++c)
+      columns.lines[c] = right.line(std::min(column + c, sums.columns - 1)).data;
+    for (Index row = 0, number = 0; row < sums.rows; row += strip, ++number) {
+      for (Index c = 0, sharer = 0; c < kDotColumns; ++c) {
+        columns.ahead[c] =
+            std::bit_cast<std::uintptr_t>(columns.lines[c]) + (sharer == number ? lead : 0);
+        if (++sharer == sharers) sharer = 0;
+      }
+      dots_for(are_pairs, std::min(strip, sums.rows - row))(left, row, columns,
+                                                            sums.row(row) + column, sums.stride);
+    }
+  }
+}
+
+// Adds to kVectors vectors of each of kRows rows, which are held in registers.
+template <int kRows, int kVectors, class Lanes>
+HWY_INLINE void mix_registers(const Tile& weights, const Operand& lines, const Tile& sums,
+                              Index first_row, const Lanes& lanes) {
+  constexpr Index kLinesAhead = 8;
+  const Index lead = kLinesAhead * lines.line_stride * (lines.start.is_bf16 ? 2 : 4);
+  Vector held[kRows][kVectors];
+  HWY_UNROLL(2)
+  for (int r = 0; r < kRows; ++r) {
+    HWY_UNROLL(4)
+    for (int v = 0; v < kVectors; ++v) held[r][v] = lanes.load(sums.row(first_row + r) + v * kLanes);
+  }
+  for (Index i = 0; i < weights.columns; ++i) {
+    const Row line = lines.start + i * lines.line_stride;
+    HWY_UNROLL(4)
+    for (int v = 0; v < kVectors; ++v) {
+      const Row part = line + v * kLanes;
+      __builtin_prefetch(
+          std::bit_cast<const void*>(std::bit_cast<std::uintptr_t>((part + lanes.first).data) + lead));
+      const Vector values = lanes.load(part);
+      HWY_UNROLL(2)
+      for (int r = 0; r < kRows; ++r)
+        held[r][v] = hn::MulAdd(splat(weights.row(first_row + r)[i]), values, held[r][v]);
+    }
+  }
+  HWY_UNROLL(2)
+  for (int r = 0; r < kRows; ++r) {
+    HWY_UNROLL(4)
+    for (int v = 0; v < kVectors; ++v) lanes.store(sums.row(first_row + r) + v * kLanes, held[r][v]);
+  }
+}
+
+void mix_lines(const Tile& weights, const Operand& lines, const Tile& sums) {
+  Index first = 0;
+  for (; first + 4 * kLanes <= sums.columns; first += 4 * kLanes) {
+    Index row = 0;
+    for (; row + 2 <= sums.rows; row += 2)
+      mix_registers<2, 4>(weights, lines, sums, row, WholeVector{first});
+    if (row < sums.rows) mix_registers<1, 4>(weights, lines, sums, row, WholeVector{first});
+  }
+  for (; first < sums.columns; first += kLanes) {
+    const PartialVector lanes{first, std::min(kLanes, sums.columns - first)};
+    for (Index row = 0; row < sums.rows; ++row) mix_registers<1, 1>(weights, lines, sums, row, lanes);
+  }
+}
