@@ -53,13 +53,12 @@ void stream_task(const TileJob& job, const TileTask& task, float* scratch) {
   }
 }
 
-// Tasks are in the order of their weights in memory.
-void cut_into_streams(TileJob& job, int threads) {
-  constexpr Index kEachThread = 8;
-  const Index busy = std::ranges::count_if(job.groups, &GemmProblem::rows);
-  const Index share = ceil_div(busy * job.columns, threads * kEachThread);
-  const Index most = std::clamp(round_up(share, kMostLanes), kMostLanes, kStreamedColumns);
+// Tasks are in the order of their weights in memory. They are small, because the other threads wait
+// for the last one.
+void cut_into_streams(TileJob& job) {
+  constexpr Index kTaskElements = Index{32} << 10;
   for (Index group = 0; const GemmProblem& problem : job.groups) {
+    const Index most = std::min(round_up(ceil_div(kTaskElements, std::max<Index>(problem.base.depth, 1)), kMostLanes), kStreamedColumns);
     for (Index row = 0; row < problem.rows; row += kStreamedRows) {
       for (Index column = 0; column < job.columns; column += most) {
         const Index columns = std::min(most, job.columns - column);
@@ -86,7 +85,7 @@ bool can_stream(const TileJob& job) {
 // Each thread has a stretch of the tasks, so that prefetching runs on from one to the next. One
 // that has finished its own helps with the others'.
 void stream_weights(const Context& context, TileJob& job, const Tensor& scratch) {
-  cut_into_streams(job, context.threads());
+  cut_into_streams(job);
   const Index tasks = std::ssize(job.tasks), stretches = std::min<Index>(context.threads(), tasks);
   struct alignas(64) Taken {
     std::atomic<Index> count = 0;

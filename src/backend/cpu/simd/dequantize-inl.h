@@ -130,6 +130,8 @@ HWY_NOINLINE void dequantize_rows(const QuantizedBlock& block, const Decoder dec
   const Index first_scale = first_run / runs_in_block;
   const Index first_left = runs_in_block - first_run % runs_in_block;
   const Index end_bytes = format.row_bytes(block.columns % kQuantRun);
+  // The same columns of a later row, about a page on. While decoding, nothing else fetches them.
+  const Index lead = round_up(4096, block.code_stride);
   Index scale_row = block.first_row / format.block_rows;
   Index rows_left = format.block_rows - block.first_row % format.block_rows;
   for (Index row = 0; row < block.rows; ++row, out += out_stride) {
@@ -137,6 +139,7 @@ HWY_NOINLINE void dequantize_rows(const QuantizedBlock& block, const Decoder dec
         block.codes + (block.first_row + row) * block.code_stride + first_run * Decoder::kRunBytes;
     Index scale = scale_row * block.scale_stride + first_scale, left = first_left;
     for (Index run = 0; run < whole_runs; ++run, codes += Decoder::kRunBytes) {
+      __builtin_prefetch(std::bit_cast<const void*>(std::bit_cast<std::uintptr_t>(codes) + lead));
       decode(codes, scale_at(scales, kScaleType, scale), out + run * kQuantRun);
       if (--left > 0) continue;
       ++scale;
