@@ -22,6 +22,7 @@ struct KernelUse {
   Index hidden = 0, expert_width = 0, experts = 0;
   Index heads = 0, kv_heads = 0, head_dim = 0, value_dim = 0, rope_dim = 0;
   Index lora_rank = 0;
+  bool has_lora_dropout = false;
   RoutingOptions router{};
   Index vocabulary = 49155;
 

@@ -104,6 +104,7 @@ KernelUse use_for(const CheckRequest& request) {
           .value_dim = shape.value_dim,
           .rope_dim = shape.rope_dim,
           .lora_rank = request.lora_rank,
+          .has_lora_dropout = request.lora_rank > 0,
           .router = shape.router,
           .vocabulary = shape.vocabulary,
           .activation = shape.is_like_gpt_oss ? kClampedSwiGlu : Activation{},

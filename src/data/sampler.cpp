@@ -42,7 +42,13 @@ std::vector<TokenBatch> Sampler::step_batches(Index step, Index microbatch, cons
   std::vector<TokenBatch> batches(layout.microbatches_in(config_.batch, microbatch));
   for (Index nth = 0; TokenBatch& batch : batches) {
     const Index first = (step - 1) * config_.batch + layout.microbatch_of(rank, nth++) * microbatch;
-    for (Index draw = first; draw < first + microbatch; ++draw) append_draw(draw, batch);
+    for (Index draw = first; draw < first + microbatch; ++draw) {
+      append_draw(draw, batch);
+      // Each sequence starts where it would if all were full.
+      Index index = draw % config_.batch * data_->packing().longest_sequence();
+      while (batch.token_indices.size() < batch.tokens.size())
+        batch.token_indices.push_back(index++);
+    }
     batch.room = microbatch * data_->packing().longest_sequence();
     batch.add_mtp_inputs(config_.mtp_depth);
   }

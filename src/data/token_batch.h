@@ -15,6 +15,7 @@ struct TokenBatch {
   };
 
   std::vector<Index> tokens, targets, positions;
+  std::vector<Index> token_indices;  // Only the sampler's batches have them.
   std::vector<Index> document_offsets{0};
   Index longest_document = 0;
   Index target_count = 0;

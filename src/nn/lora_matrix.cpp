@@ -28,7 +28,8 @@ Parameter lora_factor(const Parameter& matrix, Role role, Index rank) {
 
 }  // namespace
 
-LoraMatrix::LoraMatrix(const ModuleScope& scope, WeightId weight) : weight_(weight) {
+LoraMatrix::LoraMatrix(const ModuleScope& scope, WeightId weight)
+    : weight_(weight), dropout_(scope.finetune.lora_dropout) {
   Parameters& parameters = scope.parameters;
   const FinetuneSpec& finetune = scope.finetune;
   const std::vector<Parameter*> parts = parameters.weight(weight).parts;
@@ -102,7 +103,14 @@ Projection LoraMatrix::value(const Pass& pass) const {
     scale_blocks(pass, b);
   }
   return {weight, as_stack(rounded(pass.parameters.value(adapter_->a))), as_stack(b),
-          adapter_->scale};
+          drops_in(pass) ? static_cast<float>(adapter_->scale / (1 - dropout_)) : adapter_->scale};
+}
+
+std::optional<DropoutMask> LoraMatrix::mask(const Pass& pass, const Tensor& token_indices) const {
+  if (!drops_in(pass)) return std::nullopt;
+  const std::string& name = pass.parameters.weight(weight_).parts.front()->name;
+  const RoutingRng& rng = pass.routing.rng;
+  return DropoutMask{{rng.seed, rng.step, "dropout " + name}, dropout_, token_indices};
 }
 
 Tensor LoraMatrix::low_rank(Arena& arena, DType dtype, Index rows) const {

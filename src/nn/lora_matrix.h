@@ -10,14 +10,20 @@ namespace turnout {
 
 /// A weight with the LoRA adapter that the run gives it, if any: W + (alpha / rank) · B · A. The
 /// weight is a matrix, a stack of experts, or several matrices fused by rows. Each fused matrix has
-/// an adapter of its own, and together they act as one whose B is block-diagonal ("padded").
+/// an adapter of its own, and together they act as one whose B is block-diagonal ("padded"). So
+/// they also share one dropout mask.
 class LoraMatrix {
  public:
   LoraMatrix(const ModuleScope& scope, WeightId weight);
 
   const Shape& shape(const Pass& pass) const { return pass.parameters.weight(weight_).shape; }
-  /// The factors that it rounds or pads are in the workspace.
+  /// The factors that it rounds or pads are in the workspace. If the pass has dropout, the scale
+  /// includes 1 / (1 - rate).
   Projection value(const Pass& pass) const;
+  bool has_dropout() const { return adapter_ && dropout_ > 0; }
+  /// The mask of the adapter's input, for tokens with those indices in the step. Only a pass that
+  /// trains has one.
+  std::optional<DropoutMask> mask(const Pass& pass, const Tensor& token_indices) const;
   /// A new [rows, rank] for the activations between A and B. Absent if there is no adapter.
   Tensor low_rank(Arena& arena, DType dtype, Index rows) const;
   bool is_trained(const Pass& pass) const;
@@ -53,7 +59,10 @@ class LoraMatrix {
   void scale_blocks(const Pass& pass, const Tensor& padded) const;
   Tensor padded_b(const Pass& pass, DType dtype) const;
 
+  bool drops_in(const Pass& pass) const { return has_dropout() && pass.purpose == Purpose::train; }
+
   WeightId weight_;
+  double dropout_;
   std::optional<Adapter> adapter_;
 };
 

@@ -32,6 +32,9 @@ struct MicroBatch {
   /// Each token's index among the embedding's trained rows, or else the number of those rows.
   /// Absent if there are none.
   Tensor trained_rows{};
+  /// Each token's index among all of the step's, which no layout or micro-batch size changes.
+  /// Absent unless LoRA has dropout, whose masks are drawn by it.
+  Tensor token_indices{};
 
   Index size() const { return tokens.size(0); }
 };

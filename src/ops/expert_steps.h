@@ -55,8 +55,10 @@ class ExpertSteps {
   /// Computes the same activations again, from the saved pre-activations where there are any.
   virtual void restore_activations(const Tensor& activations) const = 0;
   /// The backward pass through the down projection and the activation. From `deltas.d_out`, it
-  /// fills `deltas.d_preactivations`, `deltas.activations` and `d_route_weights`.
-  virtual void differentiate(const ExpertDeltas& deltas, const Tensor& d_route_weights) const = 0;
+  /// fills `deltas.d_preactivations`, `deltas.activations` and `d_route_weights`. The
+  /// activations' gradient is d_out · `down_transposed`ᵀ, plus any `addend` [rows, width].
+  virtual void differentiate(const ExpertDeltas& deltas, const Projection& down_transposed,
+                             const Tensor& addend, const Tensor& d_route_weights) const = 0;
   /// Unpermutes: each token's row of `out` is the sum of its routes' `rows`, in order of choice.
   virtual void combine(const Tensor& rows, const Tensor& out) const = 0;
 };

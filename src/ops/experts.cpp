@@ -24,6 +24,19 @@ RowSource by_row(const ExpertBatch& batch, const Tensor& by_token) {
   return {by_token, batch.plan.row_token, batch.plan.route_row};
 }
 
+// The input of gate_up's adapter. Under dropout it is a copy in the workspace.
+RowSource masked_tokens(Context& context, const ExpertBatch& batch, const RowSource& unmasked) {
+  const auto& mask = batch.masks.gate_up;
+  return mask ? by_row(batch, masked(context, *mask, batch.input)) : unmasked;
+}
+
+// The input of down's adapter, likewise.
+RowSource masked_activations(Context& context, const ExpertBatch& batch,
+                             const Tensor& activations) {
+  const auto& mask = batch.masks.down;
+  return {mask ? masked(context, mask->by_row(batch.plan.row_token), activations) : activations};
+}
+
 // The steps that the forward and backward passes share.
 class Layer : public ExpertCall {
  public:
@@ -50,6 +63,50 @@ class Layer : public ExpertCall {
                    const Tensor& low_rank) const {
     if (projection.lora_a)
       steps->project(input, {projection.lora_a}, {}, low_rank, projection.lora_scale);
+  }
+
+  void fill_gate_up_low_rank() const {
+    const Arena::Scope scope(context.workspace());
+    reduce_rank(masked_tokens(context, batch, routed_input_), weights.gate_up,
+                batch.low_rank.gate_up);
+  }
+
+  void fill_down_low_rank(const Tensor& activations) const {
+    const Arena::Scope scope(context.workspace());
+    reduce_rank(masked_activations(context, batch, activations), weights.down, batch.low_rank.down);
+  }
+
+  // Under dropout, the adapter's term of the activations' gradient is mask ⊙ (d_low_rank · A).
+  void differentiate(const ExpertDeltas& deltas, const Tensor& d_route_weights) const {
+    const Projection down = transposed(weights.down);
+    const auto& mask = batch.masks.down;
+    if (!mask) return steps->differentiate(deltas, down, {}, d_route_weights);
+    const Arena::Scope scope(context.workspace());
+    const Tensor term = allocate_rows("lora.d_input", width);
+    steps->project({deltas.d_low_rank.down}, {down.lora_b}, {}, term, 1);
+    apply_mask(context, mask->by_row(batch.plan.row_token), term, term);
+    steps->differentiate(deltas, {down.weight}, term, d_route_weights);
+  }
+
+  // A token's experts share its mask, so their adapters' terms are summed first and masked once.
+  void differentiate_input(const ExpertDeltas& deltas, const Tensor& d_input) const {
+    const auto project_back = [&](const Tensor& d_rows, const Projection& projection,
+                                  const Tensor& out) {
+      const Arena::Scope scope(context.workspace());
+      project_and_combine(
+          [&](const Tensor& projected) {
+            steps->project({d_rows}, projection, deltas.d_low_rank.gate_up, projected, 1);
+          },
+          out);
+    };
+    const Projection gate_up = transposed(weights.gate_up);
+    const auto& mask = batch.masks.gate_up;
+    if (!mask) return project_back(deltas.d_preactivations, gate_up, d_input);
+    project_back(deltas.d_preactivations, {gate_up.weight}, d_input);
+    const Tensor term =
+        context.workspace().allocate("lora.d_input", d_input.dtype(), d_input.shape());
+    project_back(deltas.d_low_rank.gate_up, {gate_up.lora_b}, term);
+    apply_mask(context, *mask, term, d_input, Write::accumulate);
   }
 
   // `project` fills [rows, hidden].
@@ -84,8 +141,11 @@ struct ProjectionSide {
 
 // Both low-rank operands already carry the adapter's scale:
 //   d_weight = d_outᵀ · input;  d_lora_a = d_low_rankᵀ · input;  d_lora_b = d_outᵀ · low_rank
+// `adapter_input` gives the input as A read it.
 void projection_gradients(Context& context, const ExpertBatch& batch, const ProjectionSide& d_out,
-                          const ProjectionSide& input, const Projection& gradients, Write write) {
+                          const ProjectionSide& input, FunctionRef<RowSource()> adapter_input,
+                          const Projection& gradients, Write write) {
+  const Arena::Scope scope(context.workspace());
   const auto gradient = [&](const RowSource& left, const RowSource& right, const Tensor& out) {
     if (!out) return;
     skips_routing(batch) && out.stride(2) == 1
@@ -93,7 +153,7 @@ void projection_gradients(Context& context, const ExpertBatch& batch, const Proj
         : grouped_weight_gradient(context, left, right, batch.plan.offsets, out, write);
   };
   gradient(d_out.rows, input.rows, gradients.weight.dense());
-  gradient({d_out.low_rank}, input.rows, gradients.lora_a);
+  if (gradients.lora_a) gradient({d_out.low_rank}, adapter_input(), gradients.lora_a);
   gradient(d_out.rows, {input.low_rank}, gradients.lora_b);
 }
 
@@ -139,6 +199,8 @@ ExpertCall::ExpertCall(Context& its_context, const ExpertWeights& its_weights,
   check_projection("down", weights.down, {experts, hidden, width}, batch.low_rank.down, rows);
   check_projection("gate_up", weights.gate_up, {experts, sides * width, hidden},
                    batch.low_rank.gate_up, rows);
+  expect((!batch.masks.gate_up || weights.gate_up.lora_a) &&
+         (!batch.masks.down || weights.down.lora_a));
   if (weights.gate_up_bias)
     check_dense("gate_up_bias", weights.gate_up_bias, DType::f32, {experts, sides * width});
   if (weights.down_bias) check_dense("down_bias", weights.down_bias, DType::f32, {experts, hidden});
@@ -196,9 +258,9 @@ void experts_forward(Context& context, const ExpertWeights& weights, const Exper
   const Arena::Scope scope(context.workspace());
   const Tensor activations = layer.allocate_rows("experts.activations", layer.width);
   layer.gather_input(true);
-  layer.reduce_rank(layer.routed_input(), weights.gate_up, batch.low_rank.gate_up);
+  layer.fill_gate_up_low_rank();
   layer.steps->activate(activations);
-  layer.reduce_rank({activations}, weights.down, batch.low_rank.down);
+  layer.fill_down_low_rank(activations);
   layer.project_and_combine(
       [&](const Tensor& rows) { layer.steps->project_down(activations, rows); }, out);
 }
@@ -221,38 +283,33 @@ void experts_backward_input(Context& context, const ExpertWeights& weights,
   if (deltas.d_out_by_row) layer.steps->gather(by_row(batch, deltas.d_out), deltas.d_out_by_row);
   layer.gather_input(!layer.saves_all() || (batch.lacks_low_rank && weights.gate_up.lora_a));
   layer.reduce_rank(routed_d_out(batch, deltas), transposed(weights.down), deltas.d_low_rank.down);
-  if (batch.lacks_low_rank)
-    layer.reduce_rank(layer.routed_input(), weights.gate_up, batch.low_rank.gate_up);
+  if (batch.lacks_low_rank) layer.fill_gate_up_low_rank();
 
   const bool passes_activation = deltas.d_preactivations || d_input || d_route_weights;
   if (passes_activation) {
     check_rows("d_preactivations", deltas.d_preactivations,
                {layer.rows, layer.sides * layer.width});
-    layer.steps->differentiate(deltas, d_route_weights);
+    layer.differentiate(deltas, d_route_weights);
     if (d_route_weights && weights.down_bias)
       layer.differentiate_down_bias(routed_d_out(batch, deltas), d_route_weights);
   } else if (deltas.activations) {
     layer.steps->restore_activations(deltas.activations);
   }
-  if (batch.lacks_low_rank)
-    layer.reduce_rank({deltas.activations}, weights.down, batch.low_rank.down);
+  if (batch.lacks_low_rank) layer.fill_down_low_rank(deltas.activations);
   if (!passes_activation) return;
-  const Projection gate_up = transposed(weights.gate_up);
-  layer.reduce_rank({deltas.d_preactivations}, gate_up, deltas.d_low_rank.gate_up);
-  if (!d_input) return;
-  layer.project_and_combine(
-      [&](const Tensor& rows) {
-        layer.steps->project({deltas.d_preactivations}, gate_up, deltas.d_low_rank.gate_up, rows,
-                             1);
-      },
-      d_input);
+  layer.reduce_rank({deltas.d_preactivations}, transposed(weights.gate_up),
+                    deltas.d_low_rank.gate_up);
+  if (d_input) layer.differentiate_input(deltas, d_input);
 }
 
 void experts_backward_weights(Context& context, const ExpertBatch& batch,
                               const ExpertDeltas& deltas, const ExpertWeights& gradients,
                               Write write) {
-  projection_gradients(context, batch, {routed_d_out(batch, deltas), deltas.d_low_rank.down},
-                       {{deltas.activations}, batch.low_rank.down}, gradients.down, write);
+  projection_gradients(
+      context, batch, {routed_d_out(batch, deltas), deltas.d_low_rank.down},
+      {{deltas.activations}, batch.low_rank.down},
+      [&] { return masked_activations(context, batch, deltas.activations); }, gradients.down,
+      write);
   bias_gradient(context, batch.plan, batch.route_weights, routed_d_out(batch, deltas),
                 gradients.down_bias, write);
   bias_gradient(context, batch.plan, {}, {deltas.d_preactivations}, gradients.gate_up_bias, write);
@@ -265,8 +322,10 @@ void experts_backward_weights(Context& context, const ExpertBatch& batch,
                                           {batch.plan.rows(), batch.input.size(1)})};
     gather_rows(context, batch.input, batch.plan.row_token, input.matrix);
   }
-  projection_gradients(context, batch, {{deltas.d_preactivations}, deltas.d_low_rank.gate_up},
-                       {input, batch.low_rank.gate_up}, gate_up, write);
+  projection_gradients(
+      context, batch, {{deltas.d_preactivations}, deltas.d_low_rank.gate_up},
+      {input, batch.low_rank.gate_up}, [&] { return masked_tokens(context, batch, input); },
+      gate_up, write);
 }
 
 }  // namespace turnout

@@ -3,6 +3,7 @@
 #include <optional>
 
 #include "ops/activation.h"
+#include "ops/dropout.h"
 #include "ops/linear.h"
 
 // The fused, dropless expert layer: permute, grouped GEMM, activation, grouped GEMM, unpermute. For
@@ -18,7 +19,8 @@
 //
 // A LoRA adapter extends a GEMM's inner dimension by its rank: [x, s · x · Aᵀ] · [W, B]ᵀ. The input
 // gradient is the same code on the transposed projection, and a frozen weight's gradient is never
-// formed.
+// formed. Under dropout A reads a masked copy of x, and the adapter's term of the input gradient is
+// a GEMM of its own, since only that term is masked.
 
 namespace turnout {
 
@@ -54,6 +56,12 @@ struct AdapterRows {
   Tensor gate_up{}, down{};
 };
 
+/// Dropout on each adapter's input, if it has any. A token has the same mask in all its experts.
+/// The projection's lora_scale must include 1 / (1 - rate).
+struct AdapterMasks {
+  std::optional<DropoutMask> gate_up{}, down{};
+};
+
 /// All that the backward pass needs. The forward pass writes `preactivations` and `low_rank`.
 struct ExpertBatch {
   Tensor input;          // [tokens, hidden]
@@ -69,6 +77,7 @@ struct ExpertBatch {
   bool lacks_low_rank = false;
   /// If set, the plan has one expert and was made with no `chosen`, so row i is token i.
   bool is_dense = false;
+  AdapterMasks masks{};
 };
 
 /// What experts_backward_input leaves for experts_backward_weights.

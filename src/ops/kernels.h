@@ -4,6 +4,7 @@
 #include "ops/attention.h"
 #include "ops/attention_sinks.h"
 #include "ops/convolution.h"
+#include "ops/dropout.h"
 #include "ops/elementwise.h"
 #include "ops/expert_steps.h"
 #include "ops/norm.h"
@@ -30,6 +31,7 @@
   X(sum_of_squares)                \
   X(pointwise_forward)             \
   X(pointwise_backward)            \
+  X(apply_mask)                    \
   X(adamw_update)                  \
   X(rms_norm_forward)              \
   X(rms_norm_backward)             \

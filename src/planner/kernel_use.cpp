@@ -53,6 +53,7 @@ KernelUse kernel_use(const PlannerConfig& config, const ModelSpec& spec) {
                 .has_pointwise = spec.feed_forward.has_sandwich_norms,
                 .logit_soft_cap = static_cast<float>(spec.logit_soft_cap)};
   use.decodes = config.purpose == Purpose::generate;
+  use.has_lora_dropout = config.trains() && spec.finetune.lora_dropout > 0;
   use.has_quantized_moments = config.moments == MomentType::quantized;
   if (const auto& published = spec.quantization.published; !published.empty())
     use.quant_formats.push_back(published.begin()->second.format);

@@ -1,5 +1,7 @@
 #include "runtime/micro_batch.h"
 
+#include <numeric>
+
 namespace turnout {
 namespace {
 
@@ -17,17 +19,27 @@ std::vector<Index> trained_rows_of(const TokenBatch& batch, const ModelSpec& spe
   return rows;
 }
 
+// A batch that is not the sampler's takes as much memory, so that a dry run counts it.
+std::vector<Index> token_indices_of(const TokenBatch& batch, const ModelSpec& spec) {
+  if (spec.finetune.lora_dropout == 0) return {};
+  if (!batch.token_indices.empty()) return batch.token_indices;
+  std::vector<Index> indices(batch.tokens.size());
+  std::iota(indices.begin(), indices.end(), 0);
+  return indices;
+}
+
 }  // namespace
 
 MicroBatch upload_batch(Context& context, Arena& arena, const TokenBatch& batch,
                         const ModelSpec& spec) {
   const std::vector<Index> trained_rows = trained_rows_of(batch, spec);
+  const std::vector<Index> token_indices = token_indices_of(batch, spec);
   const Index tokens = std::ssize(batch.tokens);
   // The model has five lists of up to `tokens` entries, though the offsets may have one more, and
   // each MTP depth has four.
-  const Tensor room =
-      arena.allocate("micro-batch", DType::i64,
-                     {(5 + 4 * std::ssize(batch.mtp)) * tokens + 1 + std::ssize(trained_rows)});
+  const Tensor room = arena.allocate("micro-batch", DType::i64,
+                                     {(5 + 4 * std::ssize(batch.mtp)) * tokens + 1 +
+                                      std::ssize(trained_rows) + std::ssize(token_indices)});
   std::vector<Index> packed;
   const auto add = [&](const std::vector<Index>& values) {
     packed.insert(packed.end(), values.begin(), values.end());
@@ -48,6 +60,7 @@ MicroBatch upload_batch(Context& context, Arena& arena, const TokenBatch& batch,
     uploaded.mtp.push_back({add(shifted.tokens), add_targets(shifted.targets), add(shifted.mask)});
   }
   if (!trained_rows.empty()) uploaded.trained_rows = add(trained_rows);
+  if (spec.finetune.lora_dropout > 0) uploaded.token_indices = add(token_indices);
   if (!context.is_dry_run()) {
     const Index count = std::ssize(packed);
     context.backend().upload({packed.data(), DType::i64, {count}}, room.slice(0, 0, count));

@@ -100,6 +100,7 @@ TEST(SelfCheck, OtherKindsOfModelPass) {
   tuned.hidden = 70;
   tuned.head_dim = 24;
   tuned.rope_dim = 8;
+  tuned.has_lora_dropout = true;
   expect_to_pass(tuned);
   dense.precision = DType::f32;
   dense.experts = 0;
@@ -302,6 +303,7 @@ TEST(SelfCheckDeathTest, SlowAnyBrokenKernelShows) {
   use.hidden = 1030;
   use.expert_width = 12;
   use.lora_rank = 4;
+  use.has_lora_dropout = true;
   use.vocabulary = 2051;
   use.router.noise = RoutingOptions::Noise::gaussian;
   use.router.capacity_factor = 1;

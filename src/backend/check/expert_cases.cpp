@@ -64,8 +64,23 @@ void keep_routes_case(Trial& trial, const Sizes& sizes) {
   trial.run([&] { keep_own_routes(trial.context(), chosen, 1, sizes.experts / 2); });
 }
 
-// `few_rows` also saves no pre-activations, so its backward pass recomputes them.
-enum class Load : std::uint8_t { many_rows, few_rows, dense };
+DropoutMask mask_of(Trial& trial, Index tokens) {
+  return {{1, 2, "check"}, 0.25, trial.integers(draw_integers(tokens, Index{1} << 40))};
+}
+
+void mask_case(Trial& trial, const Sizes& sizes, Write write) {
+  const Shape shape{sizes.tokens, sizes.hidden};
+  DropoutMask mask = mask_of(trial, sizes.tokens);
+  const Tensor input = trial.input(sizes.precision, shape);
+  const bool adds = write == Write::accumulate;
+  if (!adds) mask.row_token = trial.integers(draw_integers(sizes.tokens, sizes.tokens));
+  const Tensor out = trial.output("out", adds ? DType::f32 : sizes.precision, shape, {}, write);
+  trial.run([&] { apply_mask(trial.context(), mask, input, out, write); });
+}
+
+// `few_rows` also saves no pre-activations, so its backward pass recomputes them. `dropout` has
+// many rows, and masks the adapters' inputs.
+enum class Load : std::uint8_t { many_rows, few_rows, dense, dropout };
 
 // The weights and the batch of an expert layer, with its routes planned.
 struct ExpertLayer {
@@ -77,7 +92,7 @@ struct ExpertLayer {
         top_k(sizes.is_real ? sizes.router.top_k : std::min<Index>(experts, 2)),
         tokens(sizes.tokens) {
     if (load == Load::dense) experts = top_k = 1;
-    if (load == Load::many_rows && !sizes.is_real) tokens = 200;
+    if ((load == Load::many_rows || load == Load::dropout) && !sizes.is_real) tokens = 200;
     if (load == Load::few_rows && sizes.is_real) tokens = ceil_div(32 * experts, top_k);
     const Index rows = tokens * top_k;
     const auto projection = [&](Index out, Index in) -> Projection {
@@ -104,6 +119,7 @@ struct ExpertLayer {
       batch.low_rank = {trial.scratch(sizes.precision, {rows, rank}),
                         trial.scratch(sizes.precision, {rows, rank})};
     }
+    if (load == Load::dropout) batch.masks.gate_up = batch.masks.down = mask_of(trial, tokens);
     plan_routes(
         trial.context(),
         batch.is_dense ? Tensor() : chosen_experts(trial, {tokens, top_k}, experts, !sizes.is_real),
@@ -168,6 +184,7 @@ void experts_backward_case(Trial& trial, const Sizes& sizes, Load load, Write wr
 
 void add_expert_cases(const KernelUse& use, Cases& cases) {
   cases.add("gather_rows", gather_case);
+  if (use.has_lora_dropout) cases.add_both_writes("apply_mask", mask_case);
   if (use.experts > 0) {
     cases.add("plan_routes", plan_case);
     cases.add_both_writes("sum_rows", sum_rows_case);
@@ -185,6 +202,9 @@ void add_expert_cases(const KernelUse& use, Cases& cases) {
   if (use.experts == 0) return;
   cases.add_both_writes("experts_backward", experts_backward_case, Load::many_rows);
   cases.add("experts_backward.few_rows", experts_backward_case, Load::few_rows, Write::overwrite);
+  if (!use.has_lora_dropout) return;
+  cases.add("experts_forward.dropout", experts_forward_case, Load::dropout);
+  cases.add("experts_backward.dropout", experts_backward_case, Load::dropout, Write::overwrite);
 }
 
 }  // namespace turnout::check

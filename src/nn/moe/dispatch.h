@@ -16,9 +16,11 @@ struct DispatchedTokens {
   Routes routes{};
   Index rows = 0;           // A bound on the routes that are not -1.
   Index balanced_rows = 0;  // The routes that balanced routing would bring.
+  Tensor indices{};         // As MicroBatch::token_indices. Only experts with dropout need them.
 
   /// For a layer that is not expert-parallel, whose tokens stay on their rank.
-  static DispatchedTokens local(const Tensor& input, const Routes& routes);
+  static DispatchedTokens local(const Tensor& input, const Routes& routes,
+                                const Tensor& indices = {});
 };
 
 /// Sorts routes by expert, and makes room in `saved` for the pre-activations of `save_factor` times

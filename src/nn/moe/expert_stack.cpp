@@ -55,6 +55,7 @@ ExpertStack::State ExpertStack::permute(const Pass& pass, const DispatchedTokens
   state.batch.low_rank = {gate_up_.low_rank(pass.saved, pass.precision, tokens.rows),
                           down_.low_rank(pass.saved, pass.precision, tokens.rows)};
   state.batch.lacks_low_rank = true;
+  state.batch.masks = {gate_up_.mask(pass, tokens.indices), down_.mask(pass, tokens.indices)};
   return state;
 }
 

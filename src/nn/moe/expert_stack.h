@@ -26,6 +26,7 @@ class ExpertStack {
   static ExpertStack single(const ModuleScope& scope, const FeedForwardSpec& spec, Index width);
 
   bool is_routed() const { return options_.is_routed; }
+  bool has_dropout() const { return gate_up_.has_dropout() || down_.has_dropout(); }
   Index sides() const { return options_.activation.sides(); }
   /// For one route, in the forward pass or in either half of the backward pass.
   double flops() const {

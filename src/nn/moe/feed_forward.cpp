@@ -66,7 +66,8 @@ void FeedForward::forward(NodeId node, const Pass& pass, State& state) const {
     experts_.dispatch(pass, state.routed_input, state.routing.routed, state.experts);
     if (!shared_) return;
     const Tensor& input = (shared_norm_ ? state.shared_input : state.input).out;
-    state.shared = shared_->permute(pass, DispatchedTokens::local(input, state.routing.shared));
+    state.shared = shared_->permute(
+        pass, DispatchedTokens::local(input, state.routing.shared, pass.batch.token_indices));
   } else if (node.is(kExpertsNode)) {
     // In every phase the shared expert goes first, so that a GPU has it to do while the host
     // computes the others.
@@ -189,7 +190,9 @@ Index FeedForward::sent_bytes(const Action& action, const TokenLoad& load, Index
   if (action.node.is(kRouteNode)) return 2 * size_of(DType::i64) * (ranks - 1);
   if (action.node.is(kExpertsNode)) return returning * row;
   if (action.node.is(kCombineNode)) return outbound * row;
-  return action.runs_forward() ? outbound * (row + ids + weights) : returning * (row + weights);
+  const Index token_index = experts_.stack().has_dropout() ? size_of(DType::i64) : 0;
+  return action.runs_forward() ? outbound * (row + ids + weights + token_index)
+                               : returning * (row + weights);
 }
 
 }  // namespace turnout

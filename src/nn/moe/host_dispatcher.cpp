@@ -15,6 +15,7 @@ DispatchedTokens HostDispatcher::send(const Pass& pass, const DispatchedTokens& 
   DispatchedTokens arriving = tokens;
   for (Tensor* rows : {&arriving.input, &arriving.routes.chosen, &arriving.routes.weights})
     *rows = queue_copy(pass, *rows, pass.on_host().saved);
+  if (tokens.indices) arriving.indices = queue_copy(pass, tokens.indices, pass.on_host().saved);
   mark_sent(pass);
   return arriving;
 }

@@ -15,8 +15,10 @@ void RoutedExperts::exchange_counts(const Pass& pass, const Routes& routes, Stat
 
 void RoutedExperts::dispatch(const Pass& pass, const Tensor& input, const Routes& routes,
                              State& state) const {
+  const bool drops = stack_.has_dropout() && pass.purpose == Purpose::train;
+  const Tensor indices = drops ? pass.batch.token_indices : Tensor();
   if (!state.dispatcher) {
-    state.tokens = DispatchedTokens::local(input, routes);
+    state.tokens = DispatchedTokens::local(input, routes, indices);
     if (state.to_host) state.tokens = state.to_host->send(pass, state.tokens);
     return;
   }
@@ -31,6 +33,7 @@ void RoutedExperts::dispatch(const Pass& pass, const Tensor& input, const Routes
                   {send(routes.chosen), send(routes.weights)},
                   state.dispatcher->load().routes,
                   ceil_div(all_routes * stack_.count(pass), experts_)};
+  if (drops) state.tokens.indices = send(indices.as_column()).flattened();
 }
 
 // A recomputed block has no forward action for its experts, so the backward one may permute.

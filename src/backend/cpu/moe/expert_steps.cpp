@@ -80,15 +80,18 @@ class CpuSteps : public ExpertSteps {
     activate_from(call_.saved_rows, activations);
   }
 
-  void differentiate(const ExpertDeltas& deltas, const Tensor& d_route_weights) const override {
+  void differentiate(const ExpertDeltas& deltas, const Projection& down_transposed,
+                     const Tensor& addend, const Tensor& d_route_weights) const override {
     // Each recomputed row lies where its gradient will, so recomputing takes no memory.
     recompute_overflow(deltas.d_preactivations);
     const GroupedProjection down(context_, groups_, {deltas.d_out, batch_.plan.row_token},
-                                 transposed(call_.weights.down), deltas.d_low_rank.down);
+                                 down_transposed, deltas.d_low_rank.down);
     const Index block_columns = down.block_columns();
     const Tensor partial_sums = context_.workspace().allocate(
         "experts.d_route_weights", DType::f32, {ceil_div(call_.width, block_columns), call_.rows});
     const auto finish = [&](const TileTask& task, Index row, float* sums) {
+      if (addend)
+        simd_of(context_).scale(row_of(addend, row) + task.column, 1, sums, task.columns, true);
       float& partial_sum = partial_sums.row<float>(task.column / block_columns)[row];
       if (batch_.activation.is_interleaved) {
         partial_sum = differentiate_pairs(deltas, task, row, sums);

@@ -51,14 +51,16 @@ class GpuExpertSteps : public ExpertSteps {
     activate_rows(all, activations, 0);
   }
 
-  void differentiate(const ExpertDeltas& deltas, const Tensor& d_route_weights) const override {
+  void differentiate(const ExpertDeltas& deltas, const Projection& down_transposed,
+                     const Tensor& addend, const Tensor& d_route_weights) const override {
     const Arena::Scope scope(context_.workspace());
     const Tensor d_activations = allocate_rows(call_.width);
     // Each recomputed row lies where its gradient will, so recomputing takes no memory.
     const Tensor all = call_.saves_all() ? batch_.preactivations : deltas.d_preactivations;
     if (!call_.saves_all()) project_tokens(all);
-    project(routed_d_out(batch_, deltas), transposed(call_.weights.down), deltas.d_low_rank.down,
-            d_activations, 1);
+    project(routed_d_out(batch_, deltas), down_transposed, deltas.d_low_rank.down, d_activations,
+            1);
+    if (addend) turnout::copy(context_, addend, d_activations, Write::accumulate);
     if (d_route_weights) set_bytes(context_, d_route_weights, 0);
     const auto run = [&]<class Matrix>(std::type_identity<Matrix>) {
       using Kernel = DifferentiateRows<Matrix>;

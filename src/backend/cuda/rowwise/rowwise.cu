@@ -1,6 +1,7 @@
 #include "backend/cuda/export.h"
 #include "backend/cuda/rowwise/column_sums.h"
 #include "backend/cuda/rowwise/cross_entropy.h"
+#include "backend/cuda/rowwise/dropout.h"
 #include "backend/cuda/rowwise/elementwise.h"
 #include "backend/cuda/rowwise/embedding.h"
 #include "backend/cuda/rowwise/norm.h"
@@ -11,7 +12,7 @@
 namespace turnout::cuda {
 
 const Exported<ForEach<ScalePack>, ForEach<FillPack>, ForEach<FillInteger>, ForEachCell<CopyHeads>,
-               ForEachCell<ApplyPointwise>, SumColumnRuns>
+               ForEachCell<ApplyPointwise>, ForEachCell<MaskPack>, SumColumnRuns>
     elementwise_kernels;
 
 const Exported<SumChunkSquares, AddChunkSums, UpdateAdamW, UpdateQuantizedAdamW> optimizer_kernels;
