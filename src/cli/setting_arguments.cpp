@@ -5,11 +5,21 @@
 #include "core/error.h"
 #include "io/text.h"
 #include "settings/table.h"
+#include "settings/unknown_names.h"
 
 namespace turnout::cli {
 namespace {
 
-bool is_run_file(const std::string& word) { return lowercase(word).ends_with(".toml"); }
+bool is_toml(const std::string& word) { return lowercase(word).ends_with(".toml"); }
+
+// YAML is taken as a run file only to be refused as one.
+bool is_run_file(const std::string& word) { return is_toml(word) || is_yaml(word); }
+
+// An unknown flag takes any number of words, so that it is refused for its name, with all the
+// others.
+bool takes_more(const std::string& name) {
+  return !name.empty() && (is_list(name) || !is_setting(name));
+}
 
 }  // namespace
 
@@ -20,8 +30,8 @@ Settings settings_from(const std::vector<std::string>& arguments) {
   bool needs_value = false;
   const auto close_flag = [&] {
     if (!needs_value) return;
-    // Only a true-or-false setting may stand alone. This also names an unknown one.
-    if (!is_flag(name)) parse_settings({{name, ""}});
+    // Only a true-or-false setting may stand alone.
+    if (is_setting(name) && !is_flag(name)) parse_settings({{name, ""}});
     flags.emplace(name, "true");
   };
   for (const std::string& argument : arguments) {
@@ -31,7 +41,7 @@ Settings settings_from(const std::vector<std::string>& arguments) {
       name = canonical_name(argument.substr(2, equals - 2));
       needs_value = equals == std::string::npos;
       if (!needs_value) flags.emplace(name, argument.substr(equals + 1));
-    } else if (needs_value || (is_list(name) && !is_run_file(argument))) {
+    } else if (needs_value || (takes_more(name) && !is_toml(argument))) {
       flags.emplace(name, argument);
       needs_value = false;
     } else {

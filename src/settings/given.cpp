@@ -4,20 +4,11 @@
 #include <set>
 
 #include "core/error.h"
-#include "io/text.h"
 #include "settings/table.h"
+#include "settings/unknown_names.h"
 
 namespace turnout {
 namespace {
-
-[[noreturn]] void refuse_unknown(const std::string& name, const std::vector<Setting>& table,
-                                 const std::string& origin) {
-  std::vector<std::string_view> names(table.size());
-  std::ranges::transform(table, names.begin(), &Setting::name);
-  const auto near = nearest_word(name == "learning_rate" ? "lr" : name, names);
-  refuse("{}unknown setting '{}'; {}", origin, name,
-         near ? fmt::format("did you mean '{}'?", *near) : "'turnout train --help' lists them");
-}
 
 void add_sharding(GivenSettings& given, const std::string& name, const std::string& value,
                   const std::string& origin) {
@@ -60,6 +51,9 @@ std::string canonical_name(std::string name) {
 }
 
 GivenSettings parse_settings(const Settings& settings, const std::string& origin) {
+  std::vector<std::string> names;
+  for (const auto& [name, value] : settings) names.push_back(canonical_name(name));
+  require_settings(names, origin);
   GivenSettings given;
   const std::vector<Setting> table = settings_table(given);
   std::set<std::string> seen;
@@ -70,7 +64,6 @@ GivenSettings parse_settings(const Settings& settings, const std::string& origin
       continue;
     }
     const auto setting = std::ranges::find(table, name, &Setting::name);
-    if (setting == table.end()) refuse_unknown(name, table, origin);
     require(seen.insert(name).second || setting->codec.repeats,
             "{}{} is given more than one value; keep one", origin, name);
     setting->codec.read_or_refuse(origin + name, value);

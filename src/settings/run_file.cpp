@@ -10,6 +10,7 @@
 #include "io/limits.h"
 #include "io/plain_text.h"
 #include "settings/table.h"
+#include "settings/unknown_names.h"
 
 // toml11 would recover from an error and look for more, and in 4.4 that never ends if it meets a
 // comment. The first error is all that we report.
@@ -70,6 +71,7 @@ void flatten(const toml::table& table, const std::string& prefix, const Path& fi
     }
     const std::string origin =
         fmt::format("{}:{}: ", file.string(), node.location().first_line_number());
+    require_settings({&name, 1}, origin);  // A wrong name matters more than its value's form.
     Settings values;
     if (name.starts_with(kShardingPrefix)) {
       values.emplace(name, nested_text_of(node, name, origin));
@@ -89,6 +91,7 @@ void flatten(const toml::table& table, const std::string& prefix, const Path& fi
 Settings read_settings(const std::filesystem::path& run_file) {
   const std::string text = read_file(run_file, kMostBytes);
   require_plain_text(text, run_file);
+  if (is_yaml(run_file)) refuse_yaml(run_file, text);
   require_few(text, "[{", kMostBrackets, run_file);
   require_few(text, ".", kMostDots, run_file);
   Settings settings;
