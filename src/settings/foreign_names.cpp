@@ -15,9 +15,9 @@ namespace {
 constexpr std::string_view kAlways = "always on", kAbsent = "none";
 
 struct ForeignNames {
-  std::string_view names;  // Separated by spaces. A final * stands for any ending.
-  std::string_view ours;   // A setting, kAlways or kAbsent.
-  std::string_view note{};
+  std::string_view names;   // Separated by spaces. A final * stands for any ending.
+  std::string_view ours;    // A setting, kAlways or kAbsent.
+  std::string_view note{};  // As in the manual, with settings in backticks.
 
   bool has(std::string_view name) const {
     for (std::string_view rest = names; !rest.empty();) {
@@ -203,8 +203,10 @@ std::optional<std::string> answer_foreign_name(std::string_view name) {
   const std::string verdict = row->ours == kAlways ? "leave it out, since that is always on"
                               : row->ours == kAbsent
                                   ? "leave it out, since turnout has no such choice"
-                                  : fmt::format("use `{}`", row->ours);
-  return row->note.empty() ? verdict : fmt::format("{}. {}", verdict, row->note);
+                                  : fmt::format("use '{}'", row->ours);
+  std::string note(row->note);
+  std::ranges::replace(note, '`', '\'');
+  return note.empty() ? verdict : fmt::format("{}. {}", verdict, note);
 }
 
 std::string summarize_foreign_names(std::span<const std::string> names) {
@@ -216,7 +218,7 @@ std::string summarize_foreign_names(std::span<const std::string> names) {
     } else if (row->ours == kAlways || row->ours == kAbsent) {
       (row->ours == kAlways ? always : absent).push_back(name);
     } else {
-      renamed.push_back(fmt::format("`{}` for {}", row->ours, name));
+      renamed.push_back(fmt::format("'{}' for {}", row->ours, name));
     }
   }
   std::string text;

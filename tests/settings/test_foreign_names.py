@@ -53,9 +53,9 @@ def test_each_name_gets_the_answer_of_its_row():
     rows = manual_rows()
     assert len(rows) > 50
     for names, ours, note in rows:
-        want = VERDICTS.get(ours, f"use `{ours}`") + (f". {note}" if note else "")
+        want = VERDICTS.get(ours, f"use '{ours}'") + (f". {note}" if note else "")
         for name in (name.replace("*", "more") for name in names):
-            assert answer_to(**{name: 1}) == f"unknown setting '{name}'; {want}"
+            assert answer_to(**{name: 1}) == f"unknown setting '{name}'; {want}".replace("`", "'")
 
 
 def test_each_setting_and_value_that_an_answer_names_exists():
@@ -82,14 +82,14 @@ def test_trls_fields_are_ours_or_answered():
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        ("--warmup-steps 10", "'warmup_steps'; use `optimizer.warmup`. It is a number of steps"),
-        ("--gradient_checkpointing", "use `remat.layers`"),
-        ("--lora_target_modules q_proj v_proj", "use `lora.targets`"),
-        ("--lora.r=8", "use `lora.rank`"),
+        ("--warmup-steps 10", "'warmup_steps'; use 'optimizer.warmup'. It is a number of steps"),
+        ("--gradient_checkpointing", "use 'remat.layers'"),
+        ("--lora_target_modules q_proj v_proj", "use 'lora.targets'"),
+        ("--lora.r=8", "use 'lora.rank'"),
         ("--optimizer.beta=0.9", "did you mean 'optimizer.beta1'?"),
         (
             "--bf16 --packing --lora_r 8 --use_dora --zebra",
-            "There is no fp16. Others are not settings either. Nearest settings: `lora.rank` for "
+            "There is no fp16. Others are not settings either. Nearest settings: 'lora.rank' for "
             "lora_r. Always on: packing. No such choice: use_dora. Unknown: zebra.",
         ),
     ],
@@ -102,11 +102,11 @@ def test_flags_are_answered(settings, words, message):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("seed = 1\nlora_r = 8", "run.toml:2: unknown setting 'lora_r'; use `lora.rank`"),
-        ("[[datasets]]\npath = 'a'", "use `data`"),
-        ("[training]\nmax_steps = 9", "use `steps`"),
-        ("[fsdp_config]\noffload_params = true", "use `mesh.fsdp`"),
-        ("lora_modules_to_save = []", "use `lora.new_tokens`"),
+        ("seed = 1\nlora_r = 8", "run.toml:2: unknown setting 'lora_r'; use 'lora.rank'"),
+        ("[[datasets]]\npath = 'a'", "use 'data'"),
+        ("[training]\nmax_steps = 9", "use 'steps'"),
+        ("[fsdp_config]\noffload_params = true", "use 'mesh.fsdp'"),
+        ("lora_modules_to_save = []", "use 'lora.new_tokens'"),
     ],
 )
 def test_run_files_are_answered(tmp_path, text, message):
@@ -123,11 +123,11 @@ def test_a_yaml_run_file_is_answered_key_by_key(tmp_path):
     said = refusal("train", {}, file)
     assert "qlora.yml: a run file is TOML, not YAML" in said
     assert said.endswith(
-        "Nearest settings: `model` for base_model, `data` for datasets. Always on: sample_packing. "
+        "Nearest settings: 'model' for base_model, 'data' for datasets. Always on: sample_packing. "
         "No such choice: flash_attention. Unknown: strict."
     )
     assert refusal("eval", {}, file) == said
-    with pytest.raises(turnout.InputError, match="`model` for base_model"):
+    with pytest.raises(turnout.InputError, match="'model' for base_model"):
         turnout.train(file)
 
 
