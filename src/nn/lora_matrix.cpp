@@ -7,7 +7,7 @@ namespace {
 
 // A is [rank, inputs] and B is [outputs, rank], for each expert if there are several. They are
 // named as PEFT names a linear layer's.
-Parameter lora_factor(const Parameter& matrix, Role role, Index rank) {
+Parameter lora_factor(const Parameter& matrix, Role role, Index rank, bool is_inference) {
   constexpr std::string_view kSuffix = ".weight";
   const bool is_a = role == Role::lora_a;
   const int replaced = matrix.index_of(is_a ? LogicalAxis::output : LogicalAxis::input);
@@ -19,7 +19,7 @@ Parameter lora_factor(const Parameter& matrix, Role role, Index rank) {
   factor.axes[replaced] = LogicalAxis::lora_rank;
   factor.role = role;
   factor.initializer = is_a ? Initializer::fan_in : Initializer::zeros;
-  factor.is_f32 = true;
+  factor.is_f32 = matrix.is_f32 || !is_inference;
   // PEFT has the same factors whether or not a stack is transposed.
   factor.is_stored_transposed = false;
   factor.adapts = &matrix;
@@ -41,8 +41,8 @@ LoraMatrix::LoraMatrix(const ModuleScope& scope, WeightId weight)
     if (finetune.adapts(*part)) {
       const LoraSize size = finetune.size_of(*part);
       if (blocks.empty()) scale = size.scale();
-      a.push_back(lora_factor(*part, Role::lora_a, size.rank));
-      b.push_back(lora_factor(*part, Role::lora_b, size.rank));
+      a.push_back(lora_factor(*part, Role::lora_a, size.rank, finetune.is_inference));
+      b.push_back(lora_factor(*part, Role::lora_b, size.rank, finetune.is_inference));
       blocks.push_back({{row, part->shape[0]}, {rank, size.rank}, size.scale() / scale});
       rank += size.rank;
     }
@@ -83,9 +83,9 @@ Tensor LoraMatrix::padded_b(const Pass& pass, DType dtype) const {
 Projection LoraMatrix::value(const Pass& pass) const {
   const WeightView weight = pass.parameters.matrices(weight_, pass.precision);
   if (!adapter_) return {weight};
-  // Rounding the factors for each use costs less than keeping a second copy.
+  // In training, rounding the factors for each use costs less than keeping a second copy.
   const auto rounded = [&](const Tensor& factor) {
-    if (weight.dtype() == DType::f32) return factor;
+    if (factor.dtype() == weight.dtype()) return factor;
     const Tensor out =
         pass.context.workspace().allocate("lora.rounded", weight.dtype(), factor.shape());
     copy(pass.context, factor, out);

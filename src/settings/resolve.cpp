@@ -111,6 +111,7 @@ HfConfig resolve_model(GivenSettings& s, const ModelSource& model, const RunFact
   const bool trains = run.purpose == Purpose::train;
   HfConfig config = model.config;
   if (trains) config.spec.finetune = resolve_finetune(s, model, run.is_resumed);
+  config.spec.finetune.is_inference = !trains;
   require(s.mtp_depth == 0 || config.takes_mtp(),
           "mtp.depth is not implemented for {}, whose own MTP layers, if any, go to the result "
           "unchanged; leave it out",
