@@ -37,6 +37,11 @@ struct StepReport {
   double tokens_per_s = 0;
   double seconds_left = 0;  // An estimate.
   std::optional<double> val_loss{};
+  /// Every number in the step's line of metrics.jsonl, by its key.
+  std::map<std::string, double> metrics{};
+  /// Every list in that line. `expert_load` is [MoE layers, experts], one layer after another.
+  std::map<std::string, std::vector<double>> metric_lists{};
+  std::string metrics_json{};  // The line itself.
 };
 
 /// All are optional, and are called on the thread that called `train`. Under a launcher such as

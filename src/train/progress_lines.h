@@ -8,7 +8,7 @@
 namespace turnout {
 
 /// Words a run's progress, for the program and for Python. A line has the mean loss and speed since
-/// the line before.
+/// the line before, and in DPO the mean accuracy.
 class ProgressLines {
  public:
   struct Line {
@@ -24,7 +24,7 @@ class ProgressLines {
  private:
   double seconds_apart_;
   double shown_at_ = 0;
-  double loss_sum_ = 0, seconds_per_token_sum_ = 0, steps_ = 0;
+  double loss_sum_ = 0, accuracy_sum_ = 0, seconds_per_token_sum_ = 0, steps_ = 0;
 };
 
 }  // namespace turnout

@@ -7,7 +7,6 @@
 
 #include <fmt/format.h>
 
-#include <algorithm>
 #include <bit>
 #include <chrono>
 #include <cmath>
@@ -76,16 +75,10 @@ EventFile::EventFile(const Path& folder, Index after_step)
   write_event(after_step + 1, field(kSessionLog, kBytes, field(1, kVarint, varint(kStart))));
 }
 
-void EventFile::append(const nlohmann::ordered_json& metrics) {
+void EventFile::append(const StepScalars& scalars) {
   std::string summary;
-  for (const auto& [name, value] : metrics.items()) {
-    if (value.is_number() && name != "step") summary += scalar(name, value);
-  }
-  for (const char* name : {"worst_load", "dead_experts"}) {
-    const std::vector<double> by_layer = metrics.value(name, std::vector<double>());
-    if (!by_layer.empty()) summary += scalar(name, std::ranges::max(by_layer));
-  }
-  write_event(metrics.at("step"), field(kSummary, kBytes, summary));
+  for (const auto& [name, value] : scalars.values) summary += scalar(name, value);
+  write_event(scalars.step, field(kSummary, kBytes, summary));
 }
 
 void EventFile::write_event(Index step, const std::string& body) {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "io/json.h"
+#include "run/metrics/scalars.h"
 
 namespace turnout {
 
@@ -10,9 +10,7 @@ class EventFile {
   /// Marks a restart, so that TensorBoard drops what earlier files hold beyond `after_step`.
   EventFile(const Path& folder, Index after_step);
 
-  /// Writes each number in a line of metrics.jsonl as a scalar at that line's step. Of the lists
-  /// by layer, `worst_load` and `dead_experts` are written as their maximum.
-  void append(const nlohmann::ordered_json& metrics);
+  void append(const StepScalars& scalars);
 
  private:
   void write_event(Index step, const std::string& body);

@@ -112,21 +112,45 @@ bool is_unvalidated_step(std::string_view line) {
 }
 
 // Restores a line on which `add_validation` was cut short: it lacks its closing brace, and may end
-// in a part of one more member. That part is dropped, as its number may have lost digits. Returns
-// nothing for a line that was torn earlier.
+// in some of the validation's members, of which "val_loss" is the first. They are all dropped, as
+// one may be missing or have lost digits. Returns nothing for a line that was torn earlier.
 std::optional<std::string> without_torn_validation(const std::string& torn) {
-  for (const std::string& line : {torn, torn + '}', torn.substr(0, torn.rfind(',')) + '}'}) {
+  const std::string kept = torn.substr(0, torn.find(R"("val_loss")"));
+  for (const std::string& line : {kept, kept + '}', kept.substr(0, kept.rfind(',')) + '}'}) {
     if (is_unvalidated_step(line)) return line;
   }
   return std::nullopt;
 }
 
+void copy_metrics(const ordered_json& line, StepReport& report) {
+  report.metrics_json = line.dump();
+  for (const auto& [name, value] : line.items()) {
+    if (value.is_number()) {
+      report.metrics[name] = value;
+      continue;
+    }
+    std::vector<double>& list = report.metric_lists[name];
+    // Iterating over a number gives that number, so this flattens both lists and lists of lists.
+    for (const ordered_json& row : value) {
+      for (const ordered_json& number : row) list.push_back(number);
+    }
+  }
+}
+
 }  // namespace
 
 void MetricsLog::mirror_to(const Path& folder, Index after_step,
-                           const std::map<std::string, std::string>& /*settings*/) {
+                           const std::map<std::string, std::string>& settings) {
   events_.emplace(folder, after_step);
+  trackers_.start(path_.parent_path(), after_step > 0, settings);
   resumed_step_ = after_step;
+}
+
+void MetricsLog::mirror(const ordered_json& line) {
+  for (const StepScalars& scalars : scalars_of(line)) {
+    events_->append(scalars);
+    trackers_.append(scalars);
+  }
 }
 
 bool MetricsLog::keep_up_to(Index step) {
@@ -151,12 +175,10 @@ bool MetricsLog::keep_up_to(Index step) {
 }
 
 void MetricsLog::append(StepReport& report, const StepDetails& details) {
-  ordered_json line = line_for(report, details);
-  file_.write(line.dump() + '\n');
-  // TensorBoard shows the validation loss from before the first update as that of step 0.
-  if (line.erase("start_val_loss") > 0)
-    events_->append({{"step", 0}, {"val_loss", *details.start_val_loss}});
-  events_->append(line);
+  const ordered_json line = line_for(report, details);
+  copy_metrics(line, report);
+  file_.write(report.metrics_json + '\n');
+  mirror(line);
 }
 
 void MetricsLog::add_validation(double loss, const NamedMetrics& others) {
@@ -168,7 +190,8 @@ void MetricsLog::add_validation(double loss, const NamedMetrics& others) {
   file_.truncate(unvalidated_end_);
   file_.write(',' + addition.substr(1) + '\n');
   unvalidated_end_ = 0;
-  events_->append({{"step", resumed_step_}, {"val_loss", loss}});
+  members["step"] = resumed_step_;
+  mirror(members);
 }
 
 }  // namespace turnout

@@ -5,14 +5,12 @@
 #include "io/files.h"
 #include "run/metrics/event_file.h"
 #include "run/metrics/expert_load.h"
+#include "run/metrics/trackers.h"
 #include "turnout/turnout.h"
 
 namespace turnout {
 
-/// Keys of metrics.jsonl with their values, in the order in which they are written.
-using NamedMetrics = std::vector<std::pair<std::string, double>>;
-
-/// What a step logs beyond the StepReport that callers see.
+/// What a step logs beyond StepReport's named members.
 struct StepDetails {
   double z_loss = 0, seconds = 0;
   std::span<const double> mtp_losses;
@@ -33,25 +31,35 @@ class MetricsLog {
 
   explicit MetricsLog(const Path& path) : path_(path), file_(path, OutputFile::Mode::append) {}
 
-  /// Sends each later line to TensorBoard too. It must be called before anything is logged.
+  /// Loads the clients that `report_to` names, or refuses. `log` is later told how they fare.
+  void load_trackers(const std::vector<std::string>& report_to, const Log& log) {
+    trackers_.load(report_to, log);
+  }
+  /// Sends each later line to TensorBoard's `folder` too, and to the trackers. It must be called
+  /// before anything is logged.
   void mirror_to(const Path& folder, Index after_step,
                  const std::map<std::string, std::string>& settings);
   /// Drops later steps and any unfinished line. Returns whether the log now ends with `step`.
   bool keep_up_to(Index step);
+  /// Also puts the whole line in `report`.
   void append(StepReport& report, const StepDetails& details);
   void sync() { file_.sync(); }
 
   /// Whether the line that `keep_up_to` ended with has no validation loss.
   bool lacks_validation() const { return unvalidated_end_ > 0; }
-  /// Adds `val_loss` to that line. If this is cut short, the next `keep_up_to` restores the line.
+  /// Adds `val_loss` and `others` to that line. If this is cut short, the next `keep_up_to`
+  /// restores the line.
   void add_validation(double loss, const NamedMetrics& others = {});
 
   const Descriptor& descriptor() const { return file_.descriptor(); }
 
  private:
+  void mirror(const nlohmann::ordered_json& line);
+
   Path path_;
   OutputFile file_;
   std::optional<EventFile> events_;
+  Trackers trackers_;
   Index resumed_step_ = 0;     // The last step that was taken before this process began.
   Index unvalidated_end_ = 0;  // The offset of that step's closing brace if it has no `val_loss`.
 };
