@@ -53,5 +53,6 @@ def train(
     on_message: Callable[[bytes, bool], object],  # With whether it is a warning.
     should_stop: Callable[[], bool],
     is_signalled: Callable[[], bool],
+    shows_bars: bool,
     /,
 ) -> tuple[bool, int, bytes]: ...

@@ -9,7 +9,7 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,10 @@ _CONTROL_CODE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 @dataclass(frozen=True, kw_only=True)
 class StepReport:
-    """One optimiser step. `step` counts from 1, and `steps` is the length of the whole run."""
+    """One optimiser step. `step` counts from 1, and `steps` is the length of the whole run.
+
+    `metrics` is the step's whole line of metrics.jsonl.
+    """
 
     step: int
     steps: int
@@ -33,6 +36,7 @@ class StepReport:
     tokens_per_s: float
     seconds_left: float
     val_loss: float | None
+    metrics: dict[str, Any] = field(default_factory=dict, hash=False, repr=False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,7 +65,7 @@ def train(
         turnout.train(data="some.txt", steps=500, optimizer={"lr": 3e-3})
 
     `settings` override those of the TOML `run_file`. Write `from` as `from_`. None means not set.
-    Without `on_step` and `on_message`, progress and notices are printed.
+    Without `on_step` and `on_message`, progress (with its bars) and notices are printed.
 
     The run saves and stops after the step in which `should_stop` returns true. It does the same on
     Ctrl-C or when a callback raises, and then that exception is raised. SIGTERM, SIGHUP and
@@ -97,6 +101,7 @@ def train(
             show_message,
             lambda: bool(received or (should_stop is not None and should_stop())),
             lambda: bool(received),
+            on_step is None,
         )
     if received:
         raise SystemExit(_STOPPED_EARLY)

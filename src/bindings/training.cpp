@@ -2,9 +2,8 @@
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/vector.h>
 
-#include <exception>
-
 #include "bindings/module.h"
+#include "bindings/python_bars.h"
 #include "io/python_helper.h"
 #include "settings/given.h"
 #include "train/progress_lines.h"
@@ -23,46 +22,30 @@ nb::dict fields_of(const StepReport& report) {
   fields["tokens_per_s"] = report.tokens_per_s;
   fields["seconds_left"] = report.seconds_left;
   fields["val_loss"] = report.val_loss;
+  fields["metrics"] = nb::module_::import_("json").attr("loads")(bytes_from(report.metrics_json));
   return fields;
 }
-
-// The first Python exception is held back, so that the run can save and stop before it is raised.
-class PythonCalls {
- public:
-  template <class Call>
-  void attempt(const Call& call) {
-    const nb::gil_scoped_acquire held;
-    try {
-      call();
-    } catch (const nb::python_error&) {
-      if (!error_) error_ = std::current_exception();
-    }
-  }
-  bool has_failed() const { return error_ != nullptr; }
-  void raise_any() const {
-    if (error_) std::rethrow_exception(error_);
-  }
-
- private:
-  std::exception_ptr error_;
-};
 
 nb::tuple run_training(const nb::bytes& run_file,
                        const std::vector<std::pair<nb::bytes, nb::bytes>>& given,
                        const nb::callable& on_step, const nb::callable& on_message,
-                       const nb::callable& should_stop, const nb::callable& is_signalled) {
+                       const nb::callable& should_stop, const nb::callable& is_signalled,
+                       bool shows_bars) {
   Settings settings;
   for (const auto& [name, value] : given) settings.emplace(text_from(name), text_from(value));
   settings = settings_over_file(text_from(run_file), settings);
 
   PythonCalls python;
+  PythonBars bars(python, shows_bars);
   ProgressLines progress;
   TrainCallbacks callbacks;
   callbacks.on_step = [&](const StepReport& report) {
     const auto line = progress.after(report);
+    bars.erase();
     python.attempt([&] { on_step(fields_of(report), bytes_from(line ? line->text : "")); });
   };
   callbacks.on_log = [&](LogLevel level, std::string_view message) {
+    bars.erase();
     python.attempt(
         [&] { on_message(bytes_from(with_level(level, message)), level == LogLevel::warning); });
   };

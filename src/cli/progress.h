@@ -1,11 +1,31 @@
 #pragma once
 
+#include <cstdio>
+#include <optional>
 #include <string>
 
 #include "core/log.h"
+#include "io/progress_display.h"
 #include "train/progress_lines.h"
 
 namespace turnout::cli {
+
+/// While this lives, rank 0 draws its progress bars on standard error. The program has one.
+class ProgressBars {
+ public:
+  ProgressBars();
+  ProgressBars(const ProgressBars&) = delete;
+  ProgressBars& operator=(const ProgressBars&) = delete;
+  ~ProgressBars();
+
+ private:
+  std::optional<ProgressDisplay> display_;
+};
+
+/// Writes and flushes. Whatever may be printed during long work goes through this: a bar makes way
+/// for it, and stays away while its line is unfinished. A failure only sets the stream's error
+/// flag.
+void write_text(std::FILE* stream, std::string_view text);
 
 /// Shows a run on standard output: one line that is rewritten on a terminal, and elsewhere a plain
 /// line every few seconds.
@@ -24,11 +44,10 @@ class Progress {
   }
 
  private:
-  void end_line();
+  void end_line() const;
 
   bool on_terminal_;
   ProgressLines lines_;
-  bool line_is_open_ = false;
 };
 
 }  // namespace turnout::cli

@@ -8,6 +8,7 @@
 
 #include <array>
 #include <csignal>
+#include <memory>
 #include <mutex>
 #include <thread>
 
@@ -19,7 +20,7 @@
 namespace turnout {
 namespace {
 
-constexpr int kProtocol = 3;
+constexpr int kProtocol = 4;
 
 // The current folder is taken off the path, so that no file of the user's is run as a module. If
 // this process is killed, the socket closes, and then the child ends whatever it is doing.
@@ -118,11 +119,12 @@ void PythonHelper::stop() {
   process_ = 0;
 }
 
-Json PythonHelper::receive() {
+Json PythonHelper::receive(ProgressBar* bar) {
   std::array<char, 1 << 16> buffer{};
   std::size_t end = received_.find('\n');
   while (end == std::string::npos) {
     check_interruption();
+    if (bar != nullptr) bar->advance(0);
     pollfd readable{socket_.number(), POLLIN, 0};
     if (poll(&readable, 1, 100) <= 0) continue;
     const ssize_t got = recv(socket_.number(), buffer.data(), buffer.size(), 0);
@@ -142,11 +144,18 @@ Json PythonHelper::ask(const Json& request, const Log& log) {
     if (sent < 0 && errno != EINTR) break;
     rest.remove_prefix(std::max<ssize_t>(sent, 0));
   }
-  for (Json answer = receive(); !answer.is_null(); answer = receive()) {
+  std::unique_ptr<ProgressBar> bar;
+  for (Json answer = receive(); !answer.is_null(); answer = receive(bar.get())) {
     if (answer.contains("result")) return answer["result"];
     if (answer.contains("refusal")) throw InputError(answer["refusal"].get<std::string>());
     if (answer.contains("failure")) throw std::runtime_error(answer["failure"].get<std::string>());
-    log.write(LogLevel::info, answer.value("message", ""));
+    if (answer.contains("progress")) {
+      const Json& progress = answer["progress"];
+      if (!bar) bar = std::make_unique<ProgressBar>(progress.at("task"), 0, ProgressUnit::bytes);
+      bar->set(progress.at("done"), progress.at("total"));
+    } else {
+      log.write(LogLevel::info, answer.value("message", ""));
+    }
   }
   // A terminal or a scheduler signals each process in turn, so ours may be about to come.
   std::this_thread::sleep_for(std::chrono::milliseconds(500));

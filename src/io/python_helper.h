@@ -1,6 +1,7 @@
 #pragma once
 
 #include "core/log.h"
+#include "core/progress.h"
 #include "io/json.h"
 
 namespace turnout {
@@ -10,8 +11,9 @@ class NoPython : public InputError {
   using InputError::InputError;
 };
 
-/// The Python package in a process of its own, for what needs Hugging Face's libraries. Requests
-/// and answers are lines of JSON; python/turnout/_helper is the other side.
+/// The Python package in a process of its own, for what needs Hugging Face's libraries or a
+/// tracker's client. Requests and answers are lines of JSON; python/turnout/_helper is the other
+/// side.
 class PythonHelper {
  public:
   /// Throws NoPython if the package is not found. `purpose` starts that message, as in "tokenising
@@ -21,7 +23,8 @@ class PythonHelper {
   PythonHelper& operator=(const PythonHelper&) = delete;
   ~PythonHelper() { stop(); }
 
-  /// `log` gets what it says on the way. It can be interrupted.
+  /// `log` gets what it says on the way, and a ProgressBar how far it has come. It can be
+  /// interrupted.
   Json ask(const Json& request, const Log& log = {});
 
   /// For a caller that is itself Python: its interpreter, and the folder that holds the package.
@@ -34,8 +37,8 @@ class PythonHelper {
  private:
   bool start(const std::string& python, const std::string& folder);
   void stop();
-  /// Returns null once the Python process has gone.
-  Json receive();
+  /// Returns null once the Python process has gone. `bar` is kept fresh while it waits.
+  Json receive(ProgressBar* bar = nullptr);
 
   Descriptor socket_;
   int process_ = 0;

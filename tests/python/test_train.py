@@ -29,6 +29,7 @@ def test_it_computes_what_the_program_does(settings, tmp_path):
     lines = support.metrics(settings["out"])
     for name in ("step", "loss", "aux_loss", "grad_norm", "lr", "val_loss"):
         assert [getattr(report, name) for report in reports] == [line.get(name) for line in lines]
+    assert [report.metrics for report in reports] == lines
     assert messages
 
 

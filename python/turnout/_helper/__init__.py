@@ -1,4 +1,4 @@
-"""What the engine asks of Hugging Face's libraries. src/io/python_helper.h is the other side."""
+"""What the engine asks of Python's libraries. src/io/python_helper.h is the other side."""
 
 import contextlib
 import functools
@@ -7,17 +7,19 @@ import os
 import signal
 import socket
 import sys
+import threading
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from turnout._core import InputError
+from turnout._helper import progress
 
 if TYPE_CHECKING:
     from turnout._helper.tokenizer import ModelTokenizer
 
-PROTOCOL = 3
+PROTOCOL = 4
 
 
 class _Requests:
@@ -35,6 +37,14 @@ class _Requests:
         from turnout._helper.hub import fetch_files
 
         return list(os.fsencode(fetch_files(id, names)))
+
+    def load_tracker(self, name: str) -> None:
+        from turnout._helper.trackers import load
+
+        self._tracker = load(name, self._say)
+
+    def track(self, request: dict[str, Any]) -> object:
+        return getattr(self._tracker, request.pop("action"))(**request)
 
     def open(self, files: dict[str, str], model_type: str, date: str, rules: int = 2) -> None:
         """`rules` is 1 for a run that must get the tokens that it got under those rules."""
@@ -58,7 +68,7 @@ class _Requests:
         else:
             from turnout._helper.prepare import prepare
 
-            prepare(_path(source), _path(target), self.tokenizer, columns, origin, self._say)
+            prepare(_path(source), _path(target), self.tokenizer, columns, origin)
 
     def portable(self, model_type: str) -> dict[str, str | None]:
         from turnout._helper.tokenizer_files import portable
@@ -112,14 +122,17 @@ def _answer(requests: _Requests, request: dict[str, Any]) -> tuple[str, object]:
 @contextlib.contextmanager
 def _signals_unwind() -> Iterator[None]:
     """So that temporary files are removed. Later on, an exception would be printed."""
-    numbers = (signal.SIGINT, signal.SIGTERM)
+
+    def handle(handler: Callable[..., None] | signal.Handlers) -> None:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            if signal.getsignal(number) is not signal.SIG_IGN:  # A tracker's process ignores them.
+                signal.signal(number, handler)
+
     try:
-        for number in numbers:
-            signal.signal(number, lambda *_: sys.exit(1))
+        handle(lambda *_: sys.exit(1))
         yield
     finally:
-        for number in numbers:
-            signal.signal(number, signal.SIG_DFL)
+        handle(signal.SIG_DFL)
 
 
 def serve() -> None:
@@ -129,17 +142,19 @@ def serve() -> None:
     sys.modules["torch"] = None  # type: ignore[assignment]
     os.environ["TRANSFORMERS_VERBOSITY"] = "critical"
     warnings.simplefilter("ignore")
+    sending = threading.Lock()
     with socket.socket(fileno=0) as engine, engine.makefile("rb") as lines:
 
         def send(key: str, value: object) -> None:
+            line = json.dumps({key: value}, ensure_ascii=False).encode(errors="replace") + b"\n"
             try:
-                engine.sendall(
-                    json.dumps({key: value}, ensure_ascii=False).encode(errors="replace") + b"\n"
-                )
+                with sending:
+                    engine.sendall(line)
             except OSError:
                 sys.exit(1)
 
         send("protocol", PROTOCOL)
+        progress.listen(lambda state: send("progress", state))
         requests = _Requests(lambda message: send("message", message))
         for line in lines:
             with _signals_unwind():

@@ -1,12 +1,14 @@
 """Fetching models. huggingface_hub takes its token, endpoint and cache from the environment."""
 
 import glob
-import sys
+import io
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import constants, errors, snapshot_download, utils
 
 from turnout._core import InputError
+from turnout._helper import progress
 
 _CONFIG = ["config.json", "adapter_config.json", "adapter_model.safetensors", "turnout_*.json"]
 _TOKENIZER = [
@@ -40,10 +42,25 @@ def fetch_files(name: str, files: list[str]) -> Path:
     return _download(name, [glob.escape(file) for file in files], [])
 
 
+def _bar_class(task: str) -> type:
+    """huggingface_hub counts files, bytes received and bytes written, each in a bar of its own."""
+    bytes_done = 0
+
+    class Bar(utils.tqdm):  # type: ignore[misc]
+        def __init__(self, *args: Any, **options: Any) -> None:
+            super().__init__(*args, **options | {"disable": False, "file": io.StringIO()})
+
+        def display(self, *_: object, **__: object) -> None:
+            nonlocal bytes_done
+            if self.unit == "B" and self.total:
+                bytes_done = max(bytes_done, int(self.n))
+                progress.report(task, bytes_done, int(self.total))
+
+    return Bar
+
+
 def _download(name: str, patterns: list[str], ignored: list[str]) -> Path:
     repository, _, revision = name.partition("@")
-    if not sys.stderr.isatty():
-        utils.disable_progress_bars()
     try:
         return Path(
             snapshot_download(
@@ -53,6 +70,7 @@ def _download(name: str, patterns: list[str], ignored: list[str]) -> Path:
                 ignore_patterns=ignored,
                 # Without this, a commit is looked up on the hub even in offline mode.
                 local_files_only=constants.HF_HUB_OFFLINE,
+                tqdm_class=_bar_class(f"downloading {repository}"),
             )
         )
     except errors.GatedRepoError as error:
