@@ -32,20 +32,7 @@ Index largest_percent_load(const StepWindow& counts) {
   return std::ranges::max(percent_loads(counts));
 }
 
-}  // namespace
-
-std::vector<double> relative_loads(const StepWindow& counts) {
-  std::vector<double> loads = counts.sums;
-  const double total = std::max(std::accumulate(loads.begin(), loads.end(), 0.0), 1.0);
-  for (double& load : loads) load *= static_cast<double>(loads.size()) / total;
-  return loads;
-}
-
-Json chart_data(const History& history) {
-  Json curves = Json::object();
-  for (const auto& [name, series] : history.series)
-    curves[name] = windows_as_json(series.windows(), mean_of);
-
+Json heat_maps(const History& history) {
   Index experts = 0;
   for (const auto& [layer, counts] : history.expert_counts)
     experts += std::ssize(counts.windows()[0].sums);
@@ -57,7 +44,25 @@ Json chart_data(const History& history) {
                       {"busiest", windows_as_json(counts.windows(), largest_percent_load)},
                       {"experts", windows_as_json(columns, percent_loads)}});
   }
-  return {{"steps", history.steps}, {"curves", std::move(curves)}, {"layers", std::move(layers)}};
+  return layers;
+}
+
+}  // namespace
+
+std::vector<double> relative_loads(const StepWindow& counts) {
+  std::vector<double> loads = counts.sums;
+  const double total = std::max(std::accumulate(loads.begin(), loads.end(), 0.0), 1.0);
+  for (double& load : loads) load *= static_cast<double>(loads.size()) / total;
+  return loads;
+}
+
+Json chart_data(const History& history, bool with_layers) {
+  Json curves = Json::object();
+  for (const auto& [name, series] : history.series)
+    curves[name] = windows_as_json(series.windows(), mean_of);
+  return {{"steps", history.steps},
+          {"curves", std::move(curves)},
+          {"layers", with_layers ? heat_maps(history) : Json::array()}};
 }
 
 }  // namespace turnout

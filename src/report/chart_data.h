@@ -9,12 +9,13 @@ namespace turnout {
 ///   load[e] = counts[e] / mean(counts)
 std::vector<double> relative_loads(const StepWindow& counts);
 
-/// What page.js draws. It holds only numbers, so no text of the user's reaches a script. A window
-/// is [first step, last step, value], and loads are whole percentages of the balanced load.
+/// What page.js draws of one run. It holds only numbers, so no text of the user's reaches a script.
+/// A window is [first step, last step, value], and loads are whole percentages of the balanced
+/// load.
 ///   steps:  the last step that was logged
 ///   curves: for each metric, windows whose value is its mean
 ///   layers: for each MoE layer, its number (`layer`), windows whose value is the largest load
 ///           (`busiest`), and windows whose value is every load, [experts] (`experts`)
-Json chart_data(const History& history);
+Json chart_data(const History& history, bool with_layers = true);
 
 }  // namespace turnout

@@ -59,11 +59,16 @@ void add_expert_counts(History& history, Index step, const Json& line) {
 void add_step(History& history, const Json& line) {
   const Index step = count_in(line.at("step"));
   const double seconds = line.at("step_s");
-  if (line.contains("start_val_loss"))
-    add_to_curve(history, "val_loss", 0, line.at("start_val_loss"));
-  for (const char* name : {"loss", "val_loss", "tokens_per_s", "grad_norm", "lr"}) {
-    if (line.contains(name)) add_to_curve(history, name, step, line.at(name));
+  const auto add = [&](const std::string& key, const std::string& curve, Index at) {
+    if (line.contains(key)) add_to_curve(history, curve, at, line.at(key));
+  };
+  for (const std::string name :
+       {"loss", "reward_accuracy", "reward_margin", "chosen_reward", "rejected_reward"}) {
+    add(name, name, step);
+    add("start_val_" + name, "val_" + name, 0);
+    add("val_" + name, "val_" + name, step);
   }
+  for (const char* name : {"aux_loss", "tokens_per_s", "grad_norm", "lr"}) add(name, name, step);
   if (line.contains("expert_load")) add_expert_counts(history, step, line);
   history.steps = step;
   history.seconds += seconds;

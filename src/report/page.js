@@ -1,16 +1,32 @@
-// Draws the report's charts from the JSON that chart_data.h describes. Dygraphs draws the curves,
-// and a heat map is a canvas with one pixel for each cell.
+// Draws the report's charts from a list with the JSON of each run, which chart_data.h describes.
+// Dygraphs draws the curves, and a heat map is a canvas with one pixel for each cell.
 "use strict";
 
-const data = JSON.parse(document.getElementById("chart-data").textContent);
+const runs = JSON.parse(document.getElementById("chart-data").textContent);
 
+const withValidation = (metric) => ({ [metric]: "Training", [`val_${metric}`]: "Validation" });
 const CHARTS = [
-  { title: "Loss (nats per token)", labels: { loss: "Training", val_loss: "Validation" } },
-  { title: "Throughput (tokens/s)", labels: { tokens_per_s: "Throughput" } },
-  { title: "Gradient norm", labels: { grad_norm: "Gradient norm" } },
-  { title: "Learning rate", labels: { lr: "Learning rate" } },
+  { title: "Loss", labels: withValidation("loss") },
+  { title: "Reward accuracy", labels: withValidation("reward_accuracy") },
+  { title: "Reward margin", labels: withValidation("reward_margin") },
+  {
+    title: "Reward",
+    labels: {
+      chosen_reward: "Chosen",
+      rejected_reward: "Rejected",
+      val_chosen_reward: "Chosen in validation",
+      val_rejected_reward: "Rejected in validation",
+    },
+  },
+  { title: "Auxiliary loss", labels: { aux_loss: "" } },
+  { title: "Throughput (tokens/s)", labels: { tokens_per_s: "" } },
+  { title: "Gradient norm", labels: { grad_norm: "" } },
+  { title: "Learning rate", labels: { lr: "" } },
 ];
-const CURVE_COLOURS = ["#2166ac", "#c9570d"];
+const CURVE_COLOURS = [
+  ...["#2166ac", "#c9570d", "#1b8a5a", "#8e44ad"],
+  ...["#c2185b", "#00838f", "#8a6d00", "#59636e"],
+];
 const BLUE = [33, 102, 172], WHITE = [247, 247, 247], RED = [178, 24, 43];
 const WIDEST_LOAD = 8;
 
@@ -34,15 +50,38 @@ function formatTick(value) {
   return value.toLocaleString("en", { notation: "compact", maximumSignificantDigits: 4 });
 }
 
+const curveColour = (index) => CURVE_COLOURS[index % CURVE_COLOURS.length];
+
+// A chart has a title and curves, each with a label, a colour and windows. One run's related
+// metrics share a chart. Several runs share one for each metric, and each run keeps its colour.
+function chartsOfOneRun({ title, labels }) {
+  const curves = Object.entries(labels).map(([metric, label], index) => {
+    return { label, colour: curveColour(index), windows: runs[0].curves[metric] };
+  });
+  return [{ title, curves }];
+}
+
+function chartsOfAllRuns({ title, labels }) {
+  const names = document.querySelector(".runs").querySelectorAll("th");
+  return Object.entries(labels).map(([metric, label]) => ({
+    title: label ? `${title}: ${label.toLowerCase()}` : title,
+    curves: runs.map(({ curves }, index) => ({
+      label: names[index].textContent,
+      colour: curveColour(index),
+      windows: curves[metric],
+    })),
+  }));
+}
+
 // Dygraphs takes one table for all curves, [points, 1 + curves], with null where a curve has no
 // value. A window is drawn at its middle step.
-function tableOf(metrics) {
+function tableOf(curves) {
   const rows = new Map();
-  metrics.forEach((metric, curve) => {
-    for (const [first, last, mean] of data.curves[metric]) {
+  curves.forEach(({ windows }, index) => {
+    for (const [first, last, mean] of windows) {
       const step = (first + last) / 2;
-      if (!rows.has(step)) rows.set(step, [step, ...metrics.map(() => null)]);
-      rows.get(step)[1 + curve] = mean;
+      if (!rows.has(step)) rows.set(step, [step, ...curves.map(() => null)]);
+      rows.get(step)[1 + index] = mean;
     }
   });
   return [...rows.values()].sort((a, b) => a[0] - b[0]);
@@ -50,34 +89,39 @@ function tableOf(metrics) {
 
 // Above a chart stand the names of its curves or, while the pointer is over it, each curve's window
 // nearest to the pointer. A sparse curve, such as the validation loss, thus always has a value.
-function readoutAt(step, metrics, labels) {
+function readoutAt(step, curves) {
   const readout = document.createDocumentFragment();
-  if (step === undefined && metrics.length === 1) return readout;
   const distance = ([first, last]) => Math.abs((first + last) / 2 - step);
-  metrics.forEach((metric, curve) => {
-    const entry = element("span", {}, labels[metric]);
-    entry.style.color = CURVE_COLOURS[curve];
+  for (const { label, colour, windows } of curves) {
+    const entry = element("span", {}, label);
+    entry.style.color = colour;
     if (step !== undefined) {
-      const nearest = data.curves[metric].reduce((a, b) => (distance(b) < distance(a) ? b : a));
+      const nearest = windows.reduce((a, b) => (distance(b) < distance(a) ? b : a));
       entry.append(` ${formatNumber(nearest[2])} (${stepsOf(nearest).toLowerCase()})`);
     }
     readout.append(entry);
-  });
+  }
   return readout;
 }
 
-function drawCurves(chart, readout, metrics, labels) {
-  // Points are marked where there are so few that the line between them is only a guide.
-  const isSparse = (metric) => data.curves[metric].length <= 40;
-  new Dygraph(chart, tableOf(metrics), {
-    labels: ["step", ...metrics],
-    series: Object.fromEntries(metrics.map((name) => [name, { drawPoints: isSparse(name) }])),
-    colors: CURVE_COLOURS,
+function drawCurves(title, curves) {
+  const readout = element("div", { className: "readout" });
+  const chart = element("div", { className: "chart" });
+  const figure = element("figure", {}, element("figcaption", {}, title), readout, chart);
+  document.getElementById("curves").append(figure);
+  // Dygraphs is given numbers for names, so that no text of the user's reaches it. Points are
+  // marked where there are so few that the line between them is only a guide.
+  const series = curves.map(({ windows }, i) => [`#${i}`, { drawPoints: windows.length <= 40 }]);
+  const steps = Math.max(...runs.map((run) => run.steps), 1);
+  new Dygraph(chart, tableOf(curves), {
+    labels: ["step", ...series.map(([name]) => name)],
+    series: Object.fromEntries(series),
+    colors: curves.map(({ colour }) => colour),
     strokeWidth: 1.5,
     pointSize: 2.5,
     connectSeparatedPoints: true,
-    includeZero: !metrics.includes("loss"),
-    dateWindow: [0, 1.02 * Math.max(data.steps, 1)], // The margin keeps the last point whole.
+    includeZero: !/loss/i.test(title),
+    dateWindow: [0, 1.02 * steps], // The margin keeps the last point whole.
     rightGap: 20,
     gridLineColor: "#d0d5db",
     axisLineColor: "#d0d5db",
@@ -92,7 +136,7 @@ function drawCurves(chart, readout, metrics, labels) {
     },
     legend: "always",
     labelsDiv: readout,
-    legendFormatter: ({ x }) => readoutAt(x, metrics, labels),
+    legendFormatter: ({ x }) => readoutAt(x, curves),
   });
 }
 
@@ -183,17 +227,19 @@ function drawLayer({ layer, experts: windows }) {
   document.querySelector(`#layer-${layer} figcaption`).after(map);
 }
 
-for (const { title, labels } of CHARTS) {
-  const metrics = Object.keys(labels).filter((metric) => metric in data.curves);
-  if (metrics.length === 0) continue;
-  const readout = element("div", { className: "readout" });
-  const chart = element("div", { className: "chart" });
-  const figure = element("figure", {}, element("figcaption", {}, title), readout, chart);
-  document.getElementById("curves").append(figure);
-  drawCurves(chart, readout, metrics, labels);
+for (const table of document.querySelectorAll(".runs")) {
+  table.querySelectorAll("th").forEach((name, index) => (name.style.color = curveColour(index)));
 }
-if (data.layers.length > 0) {
+const charts = CHARTS.flatMap(runs.length > 1 ? chartsOfAllRuns : chartsOfOneRun);
+for (const { title, curves } of charts) {
+  const logged = curves.filter(({ windows }) => windows);
+  // A dense model logs an auxiliary loss of 0.
+  const isAllZero = logged.every(({ windows }) => windows.every(([, , mean]) => mean === 0));
+  if (!isAllZero) drawCurves(title, logged);
+}
+const { layers } = runs[0];
+if (layers.length > 0) {
   drawColourScale();
-  drawOverview(data.layers);
-  data.layers.forEach(drawLayer);
+  drawOverview(layers);
+  layers.forEach(drawLayer);
 }

@@ -13,10 +13,11 @@ from support import refusal, train, turnout, write_config
 class Page(html.parser.HTMLParser):
     """A run's report, as its tags, the text that shows without JavaScript, and the charts' data."""
 
-    def __init__(self, out):
+    def __init__(self, out, *others):
         super().__init__()
-        turnout("report", {}, out)
-        self.source = (out / "report.html").read_text(encoding="utf-8")
+        turnout("report", {}, out, *others)
+        file = out / ("comparison.html" if others else "report.html")
+        self.source = file.read_text(encoding="utf-8")
         self.tags, self.text = [], ""
         self.feed(self.source)
 
@@ -27,7 +28,8 @@ class Page(html.parser.HTMLParser):
         if self.cdata_elem not in ("script", "style"):
             self.text += data
         elif self.tags[-1][1].get("id") == "chart-data":
-            self.data = json.loads(data)
+            self.runs = json.loads(data)
+            self.data = self.runs[0]
 
     def attributes_of(self, *names):
         return [attributes for tag, attributes in self.tags if tag in names]
@@ -49,7 +51,7 @@ def test_the_page_holds_the_runs_figures_curves_loads_and_changes(settings):
     assert "After step 4, steps changed from 4 to 8." in page.text
     assert page.data["curves"] == {
         name: [[line["step"], line["step"], line[name]] for line in lines if name in line]
-        for name in ("loss", "val_loss", "tokens_per_s", "grad_norm", "lr")
+        for name in ("loss", "val_loss", "aux_loss", "tokens_per_s", "grad_norm", "lr")
     }
 
     counts = np.array([line["expert_load"] for line in lines])  # [steps, layers, experts]
@@ -89,6 +91,43 @@ def test_names_and_settings_stay_text(settings, tmp_path):
     assert page.text.count(shown) == 4  # It is the title, the heading, the data and its setting.
     assert f"{parent}/{shown}.txt" in page.text
     assert [tag for tag, _ in page.tags] == [tag for tag, _ in plain.tags]
+
+
+def test_runs_are_compared_by_their_curves_and_the_settings_that_differ(settings, tmp_path):
+    first, second = tmp_path / "slow", tmp_path / "<b>fast"
+    logs = [
+        train(settings | {"out": first, "optimizer.lr": 0.001}),
+        train(settings | {"out": second, "optimizer.lr": 0.01, "steps": 3, "val_fraction": 0.1}),
+    ]
+    page = Page(first, second)
+    for run, lines in zip(page.runs, logs, strict=True):
+        assert run["curves"]["loss"] == [[each["step"]] * 2 + [each["loss"]] for each in lines]
+        assert run["layers"] == []
+    assert "slow<b>fast\nSteps8 of 83 of 3" in page.text
+    assert f"Validation loss{logs[1][0]['val_loss']:.4g} → " in page.text
+    assert not page.attributes_of("b")
+    differing, shared = page.text.partition("That differ")[2].split("That all share")
+    assert "optimizer.lr0.0010.01\n" in differing
+    assert "optimizer.lr" not in shared
+    assert "\nbatch4\n" in shared
+    assert "\nbatch" not in differing
+
+    namesake = shutil.copytree(first, tmp_path / "copy" / "slow")
+    assert f"{first}{namesake}" in Page(first, namesake).text
+    assert f"{tmp_path}: this is not a run's" in refusal("report", {}, first, tmp_path)
+
+
+def test_preference_metrics_are_curves_that_start_at_step_0(settings):
+    train(settings | {"steps": 1})
+    names = ("reward_accuracy", "reward_margin", "chosen_reward", "rejected_reward")
+    values = {"": 0.25, "start_val_": 0.5, "val_": 0.75}
+    logged = {prefix + name: value for name in names for prefix, value in values.items()}
+    write_log(settings["out"], [{"step": 1, "loss": 1} | logged])
+    page = Page(settings["out"])
+    assert "Validation accuracy0.5 → 0.75" in page.text
+    for name in names:
+        assert page.data["curves"][name] == [[1, 1, 0.25]]
+        assert page.data["curves"][f"val_{name}"] == [[0, 0, 0.5], [1, 1, 0.75]]
 
 
 def test_a_dense_model_shows_no_expert_load(settings):
