@@ -19,7 +19,7 @@ struct Pace {
 constexpr Pace kTerminalPace{1.5, 0.1}, kLogPace{10, 30};
 constexpr std::string_view kEraseLine = "\r\033[K";
 
-// Such as "40%  1.2 GiB/3.0 GiB  50.0 MiB/s  0:37 left". The rate is 0 if it is not known.
+// Such as "40% of 3.0 GiB  50.0 MiB/s  0:37 left". The rate is 0 if it is not known.
 std::string progress_figures(const ProgressState& state, double rate, double seconds) {
   const bool is_bytes = state.unit == ProgressUnit::bytes;
   const auto amount = [&](Index count) {
@@ -28,7 +28,7 @@ std::string progress_figures(const ProgressState& state, double rate, double sec
   std::string text;
   const Index done = state.total > 0 ? std::min(state.done, state.total) : state.done;
   if (state.total > 0) {
-    text = fmt::format("{}%  {}/{}  ", 100 * done / state.total, amount(done), amount(state.total));
+    text = fmt::format("{}% of {}  ", 100 * done / state.total, amount(state.total));
   } else if (done > 0) {
     text = amount(done) + "  ";
   }
@@ -94,12 +94,12 @@ std::string ProgressDisplay::describe(const Task& task, double time) const {
   std::ranges::replace_if(name, [](unsigned char letter) { return letter < ' '; }, '?');
   if (!output_.columns) return fmt::format("{}: {}", name, figures);
 
-  // A line that wraps could not be rewritten. So the name is cut to fit, and the bar is left out if
-  // there is too little room for both.
-  constexpr Index kCells = 16, kShortestName = 12;
+  // A line that wraps could not be rewritten. So the name is cut to fit, and a narrow terminal gets
+  // only the figures.
+  constexpr Index kCells = 12, kShortestName = 12, kNarrowestWithCells = 72;
   const Index width = output_.columns() - 1;
   std::string rest = "  " + figures;
-  if (state.total > 0 && width >= kShortestName + kCells + 4 + std::ssize(rest)) {
+  if (state.total > 0 && width >= kNarrowestWithCells) {
     const Index full = std::clamp<Index>(kCells * state.done / state.total, 0, kCells);
     rest = fmt::format("  [{:<{}}] {}", std::string(full, '#'), kCells, figures);
   }

@@ -99,7 +99,7 @@ def test_a_slow_download_has_a_bar_that_leaves_nothing_on_the_terminal(settings,
                     hub.may_end.set()
     os.close(reader)
     assert process.returncode == 0, shown
-    assert re.search(rb"downloading \S+  \[[# ]+\] \d+%  [\d.]+ \w+/[\d.]+ KiB", shown)
+    assert re.search(rb"downloading \S+  \[[# ]+\] \d+% of [\d.]+ KiB", shown)
     left = b"\n".join(line.rpartition(ERASE)[2] for line in shown.split(b"\r\n"))
     assert b"step 2/2" in left
     assert b"downloading" not in left

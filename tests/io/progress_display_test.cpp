@@ -38,7 +38,7 @@ TEST(ProgressDisplay, ATerminalGetsOneLineThatIsRewrittenAndThenErased) {
     EXPECT_EQ(screen.after(1, bar, 40), "");
     // The 40 items of the first second may have been done before, so they are not in the rate.
     EXPECT_EQ(screen.after(2, bar, 10),
-              redrawn("scoring  [########        ] 50%  50/100  5/s  0:10 left"));
+              redrawn("scoring  [######      ] 50% of 100  5/s  0:10 left"));
     EXPECT_EQ(screen.after(0.01, bar, 0), "");
     screen.display.erase();
     screen.display.erase();
@@ -68,8 +68,8 @@ TEST(ProgressDisplay, ALogGetsAPlainLineNowAndThen) {
     screen.display.erase();
   }
   EXPECT_EQ(log + screen.take(),
-            "downloading a??b: 20%  10.0 MiB/50.0 MiB  1.0 MiB/s  0:40 left\n"
-            "downloading a??b: 80%  40.0 MiB/50.0 MiB  1.0 MiB/s  0:10 left\n");
+            "downloading a??b: 20% of 50.0 MiB  1.0 MiB/s  0:40 left\n"
+            "downloading a??b: 80% of 50.0 MiB  1.0 MiB/s  0:10 left\n");
 }
 
 TEST(ProgressDisplay, AnInnerBarTakesOverOnlyOnceItIsLong) {
@@ -77,11 +77,11 @@ TEST(ProgressDisplay, AnInnerBarTakesOverOnlyOnceItIsLong) {
   ProgressBar outer("reading", 4);
   EXPECT_NE(screen.after(2, outer, 1), "");
   std::optional<ProgressBar> inner(std::in_place, "waiting", 0);
-  EXPECT_TRUE(screen.after(1, *inner, 0).starts_with(redrawn("reading  [####  ")));
+  EXPECT_TRUE(screen.after(1, *inner, 0).starts_with(redrawn("reading  [###  ")));
   EXPECT_EQ(screen.after(1, *inner, 0), redrawn("(2/4) waiting  0:02 so far"));
   inner.reset();
   EXPECT_EQ(screen.take(), kErased);
-  EXPECT_TRUE(screen.after(0, outer, 1).starts_with(redrawn("reading  [########  ")));
+  EXPECT_TRUE(screen.after(0, outer, 1).starts_with(redrawn("reading  [######  ")));
 }
 
 TEST(ProgressDisplay, ALineNeverWrapsOrSplitsACharacter) {
@@ -93,7 +93,7 @@ TEST(ProgressDisplay, ALineNeverWrapsOrSplitsACharacter) {
     const std::string line = screen.after(2, bar, 11).substr(std::string(kErased).size());
     EXPECT_LT(std::ssize(line), columns);
     EXPECT_EQ(std::ranges::count(line, name[0]), std::ranges::count(line, name[1]));
-    EXPECT_TRUE(columns < 50 || line.ends_with("100%  10/10  5.5/s  0:00 left")) << line;
+    EXPECT_TRUE(columns < 50 || line.ends_with("100% of 10  5.5/s  0:00 left")) << line;
   }
 }
 

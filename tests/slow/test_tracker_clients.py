@@ -32,7 +32,7 @@ print(json.dumps([run.info.run_name, run.info.status, run.data.params, run.data.
 def clients(tmp_path_factory):
     folder = tmp_path_factory.mktemp("clients")
     packages = ["wandb", "mlflow-skinny", "sqlalchemy", "alembic"]
-    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--target", folder]
+    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-compile", "--target", folder]
     subprocess.run([*pip, *packages], check=True)
     yield folder
     shutil.rmtree(folder)  # pytest would keep it for three runs.
