@@ -3,7 +3,7 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
-#include "bindings/module.h"
+#include "bindings/python_bars.h"
 #include "core/interruption.h"
 #include "turnout/turnout.h"
 
@@ -43,20 +43,24 @@ void run_generation(const nb::bytes& model, const nb::dict& given, const GivenPr
                     const nb::callable& on_reply, const nb::callable& on_message, bool shows_bars) {
   GenerateOptions options = generate_options_from(given);
   options.model = text_from(model);
+  PythonCalls drawing;
+  PythonBars bars(drawing, shows_bars);
   options.on_message = [&](std::string_view message) {
+    bars.erase();
     const nb::gil_scoped_acquire held;
     on_message(bytes_from(message));
   };
   const auto& [file, records, ids, columns] = all;
   const Prompts prompts{text_from(file), records, ids, columns};
-  const InterruptionScope on_signals([] {
+  const InterruptionScope on_signals([&] {
     const nb::gil_scoped_acquire held;
+    drawing.raise_any();
     if (PyErr_CheckSignals() != 0) nb::raise_python_error();
     return false;
   });
-  (void)shows_bars;
   const nb::gil_scoped_release released;
   generate_replies(options, prompts, [&](const Reply& reply) {
+    bars.erase();
     const nb::gil_scoped_acquire held;
     on_reply(bytes_from(reply.text), reply.ids, reply.has_ended, reply.reference);
   });

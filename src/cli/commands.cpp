@@ -57,7 +57,7 @@ void interruptibly(FunctionRef<void()> work) {
   }
 }
 
-void tell(std::string_view message) { fmt::print(stderr, "{}\n", printable(message)); }
+void tell(std::string_view message) { write_text(stderr, printable(message) + "\n"); }
 
 Index launched_rank() {
   const auto launch = find_launch();
@@ -70,10 +70,7 @@ void require_one_process(std::string_view verb) {
           verb);
 }
 
-void print_now(std::string_view text) {
-  std::fwrite(text.data(), 1, text.size(), stdout);
-  std::fflush(stdout);
-}
+void print_now(std::string_view text) { write_text(stdout, text); }
 
 ExitStatus flush_result() {
   if (std::fflush(stdout) != 0 || std::ferror(stdout) != 0) {
@@ -183,9 +180,10 @@ ExitStatus run_upcycle(const std::string& model, const Upcycling& options,
   return flush_result();
 }
 
-ExitStatus run_report(const Path& run_folder, Path page) {
-  const std::string html = report_page(run_folder);
-  if (page.empty()) page = run_folder / "report.html";
+ExitStatus run_report(const std::vector<Path>& run_folders, Path page) {
+  const std::string html = report_page(run_folders);
+  if (page.empty())
+    page = run_folders[0] / (run_folders.size() > 1 ? "comparison.html" : "report.html");
   require(page.extension() == ".html" && can_be_written(std::filesystem::absolute(page)),
           "out is '{}'; it must be a file that ends in .html, in a folder that you can write to",
           page.string());

@@ -28,7 +28,7 @@ ExitStatus run_prepare(const Settings& settings, PrepareRequest request);
 ExitStatus run_export(const std::string& model, Destination destination);
 ExitStatus run_upcycle(const std::string& model, const Upcycling& options,
                        const Destination& destination);
-ExitStatus run_report(const Path& run_folder, Path page);
+ExitStatus run_report(const std::vector<Path>& run_folders, Path page);
 ExitStatus run_bench(const BenchRequest& request);
 ExitStatus run_check(const CheckRequest& request);
 ExitStatus run_info();

@@ -7,6 +7,7 @@
 #include <iostream>
 #include <iterator>
 
+#include "cli/progress.h"
 #include "core/error.h"
 #include "generate/conversation.h"
 #include "io/text.h"
@@ -17,9 +18,8 @@ namespace {
 // A reader that has gone, or a full disk, ends the work.
 void print_text(std::string_view text) {
   static const bool on_terminal = isatty(STDOUT_FILENO) == 1;
-  const std::string shown = on_terminal ? printable(text) : std::string(text);
-  std::fwrite(shown.data(), 1, shown.size(), stdout);
-  if (std::fflush(stdout) != 0) throw std::runtime_error("cannot write to standard output");
+  write_text(stdout, on_terminal ? printable(text) : std::string(text));
+  if (std::ferror(stdout) != 0) throw std::runtime_error("cannot write to standard output");
 }
 
 // Standard input, if it is a pipe or a file, without the line end that `echo` adds.

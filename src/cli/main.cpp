@@ -3,6 +3,7 @@
 #include <CLI/CLI.hpp>
 
 #include "cli/commands.h"
+#include "cli/progress.h"
 #include "cli/setting_arguments.h"
 #include "core/error.h"
 #include "io/codecs.h"
@@ -201,10 +202,12 @@ int run(int argc, char** argv) {
                                               "A run's folder, a checkpoint, or an adapter");
   Upcycling upcycling;
   const CLI::App* upcycle = add_upcycle(app, conversion, upcycling);
-  std::string run_folder, page;
-  CLI::App* report = app.add_subcommand("report", "Write a web page about a run");
-  add_typed(report, "run", codec::path(run_folder), "The run's folder")->required();
-  add_typed(report, "--out", codec::path(page), "By default, report.html in that folder");
+  std::vector<std::string> run_folders;
+  std::string page;
+  CLI::App* report = app.add_subcommand("report", "Write a web page about a run, or compare runs");
+  report->add_option("run", run_folders, "Each run's folder")->required();
+  add_typed(report, "--out", codec::path(page),
+            "By default, report.html in that folder, or comparison.html in the first");
   BenchRequest bench_request;
   const CLI::App* bench = add_bench(app, bench_request);
   CheckRequest check_request;
@@ -221,6 +224,7 @@ int run(int argc, char** argv) {
     const bool has_extras = !app.remaining(true).empty();
     throw InputError(has_extras ? explain_extras(app) : error.what() + std::string("; see --help"));
   }
+  const ProgressBars bars;
   if (*train) return run_train(settings_from(train->remaining()));
   if (*plan) return run_plan(settings_from(plan->remaining()), plan_request);
   if (*eval) return run_eval(settings_from(with_folder_as_model(eval->remaining())), eval_request);
@@ -228,7 +232,7 @@ int run(int argc, char** argv) {
   if (*prepare) return run_prepare(settings_from(prepare->remaining()), prepare_request);
   if (*merge) return run_export(conversion.model, conversion.destination());
   if (*upcycle) return run_upcycle(conversion.model, upcycling, conversion.destination());
-  if (*report) return run_report(run_folder, page);
+  if (*report) return run_report({run_folders.begin(), run_folders.end()}, page);
   if (*bench) return run_bench(bench_request);
   if (*check) return run_check(check_request);
   if (*info) return run_info();

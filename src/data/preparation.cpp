@@ -3,6 +3,7 @@
 #include <fmt/ranges.h>
 
 #include "core/error.h"
+#include "core/progress.h"
 #include "data/splits.h"
 #include "io/text.h"
 
@@ -22,7 +23,11 @@ Preparation::Preparation(ModelSource& source, const DataConfig& config, Log log)
 
 std::vector<TokenFile> Preparation::open(const std::vector<Path>& paths) {
   std::vector<TokenFile> files;
-  for (const Path& path : paths) review(files.emplace_back(open(path)));
+  ProgressBar bar("reading data files", std::ssize(paths));
+  for (const Path& path : paths) {
+    review(files.emplace_back(open(path)));
+    bar.advance();
+  }
   return files;
 }
 

@@ -154,6 +154,8 @@ Run Run::open(const Settings& settings, const Log& log, Communicator& comm, doub
   auto folder = std::make_unique<RunFolder>(run_folder_of(given), log, comm);
   const std::optional<RunRecord> earlier = folder->record();
   if (earlier) given = parse(earlier->with_its_defaults(settings));
+  on_rank0(comm, "loading trackers",
+           [&] { folder->metrics().load_trackers(given.report_to, log); });
   std::optional<Checkpoint> start;
   if (!folder->resumed() && !given.from.empty()) start = Checkpoint::find(given.from, log, comm);
   Run run = collectively(comm, "reading the input", [&] {

@@ -27,7 +27,7 @@ def environment(tmp_path):
     shutil.rmtree(tmp_path / "lib")  # pytest would keep it for three runs.
 
 
-@pytest.mark.parametrize("extra", EXTRAS)
+@pytest.mark.parametrize("extra", JOBS)
 def test_an_extra_does_its_job_on_the_oldest_packages(environment, extra):
     environment.install(f"{the_wheel()}[{extra}]", *oldest(extra))
     JOBS[extra](environment)

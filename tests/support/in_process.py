@@ -46,7 +46,7 @@ class Prepared:
         with tempfile.TemporaryDirectory() as folder:
             source, target = Path(folder, "a.jsonl"), Path(folder, "a.tokens")
             source.write_text("".join(json.dumps(record) + "\n" for record in records))
-            prepare(source, target, tokenizer, list(columns), {}, print)
+            prepare(source, target, tokenizer, list(columns), {})
             raw = memoryview(target.read_bytes())
         self.version, _, count, documents, _ = raw[8:48].cast("Q")
         tokens, rest = raw[48 : 48 + 4 * count].cast("I"), raw[48 + 4 * count :]

@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from turnout._helper.progress import open_with_bar
+
 # Arrow's own allocator reserves a gigabyte of address space, which no limit on memory could see
 # into. It is chosen when pyarrow is first imported.
 os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
@@ -29,7 +31,7 @@ class FaultAt(Exception):
 
 @contextlib.contextmanager
 def unpacked(path: Path) -> Iterator[io.BufferedReader]:
-    with path.open("rb") as file:
+    with open_with_bar(path, "tokenising") as file:
         if compression := COMPRESSIONS.get(path.suffix.lower()):
             import pyarrow
 

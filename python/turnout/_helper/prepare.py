@@ -1,8 +1,7 @@
 """Turning a user's file into tokens, and counting what is left out."""
 
-import time
 from array import array
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,7 +16,6 @@ from turnout._helper.records import Chat, Excluded, RecordReader, require_read
 from turnout._helper.tokenizer import ModelTokenizer, Text
 
 _BATCH_CHARACTERS = 1 << 18
-_SECONDS_BETWEEN_MESSAGES = 10
 _MOST_NAMED = 5
 _LEADS_ON = tuple("=>([{")  # A prompt that ends in one of these is meant to be continued directly.
 _NO_REASONING = (
@@ -184,18 +182,13 @@ def prepare(
     tokenizer: ModelTokenizer,
     columns: list[str],
     origin: dict[str, str],
-    say: Callable[[str], None],
 ) -> None:
     """`origin` names the tokenizer and template in `target`."""
     reader = RecordReader(columns)
-    said_at = time.monotonic()
     with writing(source, target) as writer:
         preparation = _Preparation(tokenizer, reader, writer)
         for batch in preparation.batches(source):
             preparation.write(batch)
-            if time.monotonic() - said_at > _SECONDS_BETWEEN_MESSAGES:
-                said_at = time.monotonic()
-                say(f"tokenising {source}: {preparation.records} records so far")
         note: dict[str, Any] = {**origin, "warnings": preparation.warnings()}
         for key, names in (("unused", reader.unused), ("appended", reader.appended)):
             if names:
