@@ -104,14 +104,14 @@ Fingerprint fingerprint_of_weights(const ModelSource& source) {
 
 }  // namespace
 
-ModelSource ModelSource::open(const std::string& name, ModelPart part) {
+ModelSource ModelSource::open(const std::string& name, ModelPart part, const ModelShape& shape) {
   std::error_code unreadable;
   if (turnout::is_preset(name)) {
     require(!std::filesystem::exists(Path(name) / "config.json", unreadable),
             "model: '{0}' is both a preset and a folder here; write ./{0} for the folder, or run "
             "from elsewhere for the preset",
             name);
-    return {.config = preset_config(name), .is_preset = true};
+    return {.config = preset_config(name, shape), .is_preset = true};
   }
   if (std::filesystem::is_directory(name, unreadable)) return open_folder(name, part);
   if (is_hub_id(name)) {
@@ -158,7 +158,7 @@ void ModelSource::set_adapter(StoredAdapter stored) {
             "on these all the same, remove {} from a copy of it",
             stored.folder().string(), base.folder.string(), kBaseNote);
   }
-  stored.fit_to(config.spec);
+  stored.fit_to(config);
   config.spec.finetune = stored.finetune();
   tokenizer.update(TokenizerFiles(stored.folder()));
   adapter = std::move(stored);

@@ -31,7 +31,9 @@ struct ModelSource {
   std::string signature = config.signature();  // Taken before a run changes the config.
   std::vector<std::string> unused_tensors{};   // A result copies these from `weights` unchanged.
 
-  static ModelSource open(const std::string& name, ModelPart part = ModelPart::weights);
+  /// `shape` is for a preset.
+  static ModelSource open(const std::string& name, ModelPart part = ModelPart::weights,
+                          const ModelShape& shape = {});
   static ModelSource open_folder(const Path& folder, ModelPart part = ModelPart::weights);
 
   /// Lays an adapter over the weights, in place of any other. Refuses one for other weights.

@@ -18,10 +18,11 @@ Checksum& Checksum::add(Index number) { return add(std::to_string(number)); }
 
 Checksum& Checksum::add_file(const Path& path) {
   const InputFile file(path);
-  return add_range(file, 0, file.size());
+  ProgressBar bar("hashing " + path.filename().string(), file.size(), ProgressUnit::bytes);
+  return add_range(file, 0, file.size(), &bar);
 }
 
-Checksum& Checksum::add_range(const InputFile& file, Index offset, Index bytes) {
+Checksum& Checksum::add_range(const InputFile& file, Index offset, Index bytes, ProgressBar* bar) {
   constexpr Index kPiece = Index{1} << 20;
   std::string piece;
   for (Index at = 0; at < bytes; at += kPiece) {
@@ -29,6 +30,7 @@ Checksum& Checksum::add_range(const InputFile& file, Index offset, Index bytes) 
     piece.resize(std::min(kPiece, bytes - at));
     file.read(offset + at, std::ssize(piece), piece.data());
     add(piece);
+    if (bar != nullptr) bar->advance(std::ssize(piece));
   }
   return *this;
 }

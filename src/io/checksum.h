@@ -4,6 +4,7 @@
 #include <string>
 #include <string_view>
 
+#include "core/progress.h"
 #include "io/files.h"
 
 namespace turnout {
@@ -14,9 +15,10 @@ class Checksum {
  public:
   Checksum& add(std::string_view bytes);
   Checksum& add(Index number);
-  /// These two go in pieces of 1 MiB, and can be interrupted.
+  /// These two go in pieces of 1 MiB, and can be interrupted. The first shows its own progress,
+  /// and the second advances `bar`.
   Checksum& add_file(const Path& path);
-  Checksum& add_range(const InputFile& file, Index offset, Index bytes);
+  Checksum& add_range(const InputFile& file, Index offset, Index bytes, ProgressBar* bar = nullptr);
   std::uint64_t value() const { return value_; }
   std::string hex() const;
 

@@ -5,9 +5,11 @@
 
 #include <set>
 
+#include "hf/model_card.h"
 #include "io/atomic.h"
 #include "io/checksum.h"
 #include "io/json.h"
+#include "run/provenance.h"
 #include "run/replace_folder.h"
 
 namespace turnout {
@@ -17,12 +19,6 @@ namespace fs = std::filesystem;
 
 constexpr const char* kWeightFilesKey = "files";
 constexpr const char* kOtherFilesKey = "other_files";
-
-Json note_in(const Path& folder) {
-  if (!fs::exists(folder / kResultNote)) return Json::object();
-  const Json note = Json::parse(InputFile(folder / kResultNote).read_up_to(0, 1 << 16), {}, false);
-  return note.is_object() ? note : Json::object();
-}
 
 bool is_weights(const std::string& name) {
   const std::string rest = name.starts_with("adapter_") ? name.substr(name.find('_') + 1) : name;
@@ -61,7 +57,7 @@ std::array<std::string, 2> checksums_of_weights(Communicator& comm, const Path& 
   std::uint64_t own_sum = 0, sum = 0;
   const std::string chained = joint_checksum(comm, [&](Checksum& own) {
     const bool is_first_release =
-        !note_in(folder).empty() && !note_in(folder).contains(kOtherFilesKey);
+        !result_note(folder).empty() && !result_note(folder).contains(kOtherFilesKey);
     for (Index i = 0; const std::string& name : files_below(folder)) {
       if (!is_weights(name) || i++ % comm.ranks() != comm.rank()) continue;
       if (is_first_release) own.add_file(folder / name);
@@ -101,12 +97,13 @@ class EarlierResult {
  public:
   EarlierResult(Path folder, bool are_weights_ours, bool is_another_runs)
       : folder_(std::move(folder)),
-        note_(note_in(folder_)),
+        note_(result_note(folder_)),
         are_weights_ours_(are_weights_ours),
         is_another_runs_(is_another_runs) {}
 
   // What the user added stays. So does a file that they changed, unless the run's own version of it
   // has changed too. That file, and weights that the run did not write, go to a folder beside it.
+  // A model card is there to be edited, so the user's always stays.
   void keep_users_files(const Path& staging, const Json& written, const Log& log) const {
     std::vector<std::string> displaced;
     for (const std::string& name : files_below(folder_)) {
@@ -119,7 +116,8 @@ class EarlierResult {
       const Json before = noted_checksum(name), now = written.value(name, Json());
       const bool is_ours = before.is_string() && before == checksum_of_file(folder_ / name);
       if (is_ours || (now.is_string() && now == checksum_of_file(folder_ / name))) continue;
-      const bool clashes = now.is_null() ? fs::is_directory(staging / name) : now != before;
+      const bool clashes =
+          now.is_null() ? fs::is_directory(staging / name) : now != before && name != kModelCard;
       clashes ? displaced.push_back(name) : copy_entry(folder_ / name, staging / name);
     }
     if (displaced.empty()) return;
@@ -142,6 +140,12 @@ class EarlierResult {
 
 }  // namespace
 
+Json result_note(const Path& folder) {
+  if (!fs::exists(folder / kResultNote)) return Json::object();
+  const Json note = Json::parse(InputFile(folder / kResultNote).read_up_to(0, 1 << 16), {}, false);
+  return note.is_object() ? note : Json::object();
+}
+
 Path place_of_result(Path folder) {
   constexpr int kMostLinks = 40;
   for (int links = 0; fs::is_symlink(folder) && links < kMostLinks; ++links)
@@ -151,7 +155,7 @@ Path place_of_result(Path folder) {
 
 // The first release kept no list of exports, and its notes have no `other_files`.
 bool is_own_result(const Path& result) {
-  const Json note = note_in(result);
+  const Json note = result_note(result);
   const Path list = result.parent_path() / kExportsFile;
   if (!note.value(kWeightFilesKey, Json()).is_string()) return false;
   return fs::exists(list)
@@ -171,7 +175,7 @@ void export_model(Communicator& comm, const Path& result, const ModelSource& sou
   });
   const auto is_noted = [&](const Json& wanted) {
     const bool matches = collectively(comm, "exporting", [&] {
-      const Json stored = comm.is_rank0() ? note_in(folder) : Json::object();
+      const Json stored = comm.is_rank0() ? result_note(folder) : Json::object();
       return std::ranges::all_of(wanted.items(), [&](const auto& item) {
         return stored.value(item.key(), Json()) == item.value();
       });
@@ -190,6 +194,9 @@ void export_model(Communicator& comm, const Path& result, const ModelSource& sou
     source.write(comm, staging, parameters, type, WeightForm::exported);
     note[kWeightFilesKey] = checksums_of_weights(comm, staging)[0];
     on_rank0(comm, "exporting", [&] {
+      const Provenance provenance = provenance_in_run(result.parent_path(), source, step);
+      write_model_card(staging, source.config, provenance, {.is_adapter = source.has_lora()});
+      note[kProvenanceKey] = provenance.to_json();
       Json& written = note[kOtherFilesKey] = Json::object();
       for (const std::string& name : files_below(staging)) {
         if (!is_weights(name)) written[name] = checksum_of_file(staging / name);
@@ -203,14 +210,15 @@ void export_model(Communicator& comm, const Path& result, const ModelSource& sou
       // A kill before the folders are exchanged leaves the earlier one, so that stays listed.
       replace_file(
           result.parent_path() / kExportsFile,
-          fmt::format("{} {}\n", is_own ? note_in(folder)[kWeightFilesKey].get<std::string>() : "",
+          fmt::format("{} {}\n",
+                      is_own ? result_note(folder)[kWeightFilesKey].get<std::string>() : "",
                       note[kWeightFilesKey].get<std::string>()));
     });
   });
 }
 
 Index exported_step(const Path& folder) {
-  const Json step = note_in(folder).value("step", Json());
+  const Json step = result_note(folder).value("step", Json());
   return step.is_number_integer() ? step.get<Index>() : 0;
 }
 

@@ -7,6 +7,9 @@
 
 namespace turnout {
 
+/// Its turnout.json. Empty if that is missing or damaged.
+Json result_note(const Path& folder);
+
 /// Where the folder is, if the user has made it a link.
 Path place_of_result(Path folder);
 

@@ -1,5 +1,6 @@
 #include "run/origin.h"
 #include "core/error.h"
+#include "hf/adopted_tokenizer.h"
 
 namespace turnout {
 namespace {
@@ -15,27 +16,31 @@ void check_checkpoint_as_base(const GivenSettings& given, const Path& checkpoint
           "run's model folder as model");
 }
 
-}  // namespace
-
-Origin Origin::open(const GivenSettings& given, const std::optional<Checkpoint>& start,
-                    const Log& log) {
-  if (start) {
-    log.info("starting from {}", start->folder.string());
-    check_checkpoint_as_base(given, start->folder);
-    return {ModelSource::open_folder(start->folder), true, {{"from", location_of(given.from)}}};
-  }
-  ModelSource source = ModelSource::open(given.model);
-  const bool is_trained = source.weights.has_value();
-  require(is_trained || given.lora.rank == 0,
-          "lora.rank is set, but model ({}) has no weights to adapt; give a Hugging Face folder or "
-          "id as model",
+ModelSource open_model(const GivenSettings& given, ModelPart part) {
+  const std::string shape = given.shape_setting();
+  if (shape.empty() && given.tokenizer.empty()) return ModelSource::open(given.model, part);
+  // A random start has no more than its config, and a trained model is refused before its download.
+  ModelSource source = ModelSource::open(given.model, ModelPart::config, given.shape);
+  if (source.is_trained) require_no_random_start(given);
+  require(shape.empty() || source.is_preset,
+          "{} is set, but {} gives the model's shape; change it there, or leave out model", shape,
           given.model);
-  const std::string fingerprint = source.is_preset ? given.model : source.fingerprint();
-  return {std::move(source), is_trained, {{"model", fingerprint}}};
+  if (!given.tokenizer.empty()) adopt_tokenizer(source, given.tokenizer);
+  return source;
 }
 
-Origin Origin::reopen(const GivenSettings& given, const RunRecord& earlier,
-                      const Checkpoint& resumed) {
+// As for `model`, a resume needs only the checkpoint's copy, but notices a change to the original.
+std::string tokenizer_fingerprint(const GivenSettings& given, const RunRecord& earlier) {
+  const auto name = earlier.values.find("tokenizer");
+  const bool is_named_alike = name != earlier.values.end() && name->second == given.tokenizer &&
+                              earlier.fingerprints.contains("tokenizer");
+  return is_named_alike && !std::filesystem::exists(given.tokenizer)
+             ? earlier.fingerprints.at("tokenizer")
+             : fingerprint_of_tokenizer(given.tokenizer);
+}
+
+Origin reopen_model(const GivenSettings& given, const RunRecord& earlier,
+                    const Checkpoint& resumed) {
   const std::string key = given.start_setting();
   const std::string& name = given.start();
   const bool is_named_alike = earlier.values.contains(key) && earlier.values.at(key) == name &&
@@ -57,8 +62,48 @@ Origin Origin::reopen(const GivenSettings& given, const RunRecord& earlier,
   return {std::move(source), true, {{key, fingerprint}}};
 }
 
+}  // namespace
+
+void require_no_random_start(const GivenSettings& given) {
+  const std::string name = given.tokenizer.empty() ? given.shape_setting() : "tokenizer";
+  require(
+      name.empty(),
+      "{} is only for a random start, and {} is a trained model, which keeps its own; leave it out",
+      name, given.start());
+}
+
+Origin Origin::open(const GivenSettings& given, const std::optional<Checkpoint>& start,
+                    const Log& log) {
+  if (start) {
+    require_no_random_start(given);
+    log.info("starting from {}", start->folder.string());
+    check_checkpoint_as_base(given, start->folder);
+    return {ModelSource::open_folder(start->folder), true, {{"from", location_of(given.from)}}};
+  }
+  ModelSource source = open_model(given, ModelPart::weights);
+  const bool is_trained = source.weights.has_value();
+  require(is_trained || given.lora.rank == 0,
+          "lora.rank is set, but model ({}) has no weights to adapt; give a Hugging Face folder or "
+          "id as model",
+          given.model);
+  const std::string fingerprint = source.is_preset ? given.model : source.fingerprint();
+  Origin origin{std::move(source), is_trained, {{"model", fingerprint}}};
+  if (!given.tokenizer.empty())
+    origin.fingerprints["tokenizer"] = fingerprint_of_tokenizer(given.tokenizer);
+  return origin;
+}
+
+Origin Origin::reopen(const GivenSettings& given, const RunRecord& earlier,
+                      const Checkpoint& resumed) {
+  Origin origin = reopen_model(given, earlier, resumed);
+  if (!given.tokenizer.empty())
+    origin.fingerprints["tokenizer"] = tokenizer_fingerprint(given, earlier);
+  return origin;
+}
+
 ModelSource open_start(const GivenSettings& given, ModelPart part) {
-  if (given.from.empty()) return ModelSource::open(given.model, part);
+  if (given.from.empty()) return open_model(given, part);
+  require_no_random_start(given);
   const Path checkpoint = Checkpoint::locate(given.from);
   check_checkpoint_as_base(given, checkpoint);
   return ModelSource::open(checkpoint.string(), part);

@@ -8,8 +8,9 @@ namespace turnout {
 
 struct Origin {
   ModelSource source;
-  bool began_trained;                               // The run did not begin from random weights.
-  std::map<std::string, std::string> fingerprints;  // For run.json: that of `model` or of `from`.
+  bool began_trained;  // The run did not begin from random weights.
+  std::map<std::string, std::string>
+      fingerprints;  // For run.json: of `model` or `from`, and `tokenizer`.
 
   /// For a new run. `start` is the checkpoint that `from` names, if that is set.
   static Origin open(const GivenSettings& given, const std::optional<Checkpoint>& start,
@@ -19,6 +20,9 @@ struct Origin {
   static Origin reopen(const GivenSettings& given, const RunRecord& earlier,
                        const Checkpoint& resumed);
 };
+
+/// Refuses `tokenizer` and `shape`, given with a trained model.
+void require_no_random_start(const GivenSettings& given);
 
 /// What `model` or `from` names, only to look at. A checkpoint is not verified.
 ModelSource open_start(const GivenSettings& given, ModelPart part);

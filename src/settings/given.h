@@ -4,6 +4,7 @@
 #include <optional>
 #include "comm/communicator.h"
 #include "data/config.h"
+#include "hf/presets.h"
 #include "nn/moe/router_settings.h"
 #include "optim/learning_rate.h"
 #include "optim/optimizer.h"
@@ -20,6 +21,8 @@ struct GivenSettings {
   std::string model = "tiny", from, out;
   DataPaths data;
   std::string chat_template, chat_date;
+  std::string tokenizer;
+  ModelShape shape;
 
   std::optional<Index> steps;
   std::optional<double> epochs;
@@ -73,6 +76,8 @@ struct GivenSettings {
   /// Which of `model` and `from` a run starts from, and its value.
   std::string start_setting() const { return from.empty() ? "model" : "from"; }
   const std::string& start() const { return from.empty() ? model : from; }
+  /// The name of a `shape` setting that is set. Empty if none is.
+  std::string shape_setting() const;
 };
 
 /// Refuses unknown names and bad values. `origin` goes before the messages.

@@ -5,6 +5,7 @@
 #include "settings/table.h"
 #include <fmt/ranges.h>
 #include <limits>
+#include "model/limits.h"
 
 namespace turnout {
 namespace {
@@ -18,6 +19,9 @@ Rows input_rows(GivenSettings& s) {
       {"model", compare_content, path(s.model),
        "A Hugging Face folder or id, an adapter, a config.json (random start), or the preset "
        "`tiny` or `small`"},
+      {"tokenizer", compare_content, path(s.tokenizer),
+       "For a random start: a Hugging Face folder or id, or a tokenizer.json",
+       "the one beside a config.json; else bytes"},
       {"data", compare_content, paths(s.data.training),
        "Text, chats or tokens: files, folders or globs"},
       {"data_weights", refuse, positives(s.data.weights),
@@ -34,6 +38,28 @@ Rows input_rows(GivenSettings& s) {
       {"from", compare_content, path(s.from),
        "In place of `model`: another run or its checkpoint. The optimiser and step count start "
        "afresh"},
+  };
+}
+
+Rows shape_rows(ModelShape& shape) {
+  using namespace codec;
+  using enum OnResume;
+  return {
+      {"shape.hidden", refuse, integer(shape.hidden, 1, kLargestHidden), "Hidden size",
+       "the preset's"},
+      {"shape.layers", refuse, integer(shape.layers, 1, kMostLayers), "Decoder layers",
+       "the preset's"},
+      {"shape.heads", refuse, integer(shape.heads, 1, kMostHeads), "Attention heads",
+       "hidden / 64, but at least 4"},
+      {"shape.kv_heads", refuse, integer(shape.kv_heads, 1, kMostHeads),
+       "Key and value heads (GQA)",
+       "the fewest that divide `shape.heads`, but at least 4 and a quarter of them"},
+      {"shape.experts", refuse, integer(shape.experts, 1, kMostExperts), "Experts in each layer",
+       "the preset's"},
+      {"shape.top_k", refuse, integer(shape.top_k, 1, kMostExperts), "Experts for each token",
+       "the preset's"},
+      {"shape.expert_width", refuse, integer(shape.expert_width, 1, kWidestMlp),
+       "An expert's intermediate size", "the preset's, scaled with `shape.hidden`"},
   };
 }
 
@@ -276,12 +302,21 @@ Rows parallel_rows(GivenSettings& s) {
 
 }  // namespace
 
+std::string GivenSettings::shape_setting() const {
+  ModelShape copy = shape;
+  for (const Setting& setting : shape_rows(copy)) {
+    if (setting.value()) return setting.name;
+  }
+  return "";
+}
+
 std::vector<Setting> settings_table(GivenSettings& given) {
   Rows table;
   const auto add = [&](const Setting::Section& section, Rows rows) {
     for (Setting& row : rows) table.emplace_back(std::move(row)).section = section;
   };
   add({"Model and data"}, input_rows(given));
+  add({"Shape of a preset"}, shape_rows(given.shape));
   add({.title = "Length of the run", .implies_training = true}, length_rows(given));
   add({"Batches"}, batch_rows(given));
   add({"Validating and saving"}, validation_rows(given));

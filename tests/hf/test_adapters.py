@@ -8,24 +8,11 @@ import peft
 import pytest
 import torch
 import transformers
+from adapters import STACKS, peft_adapter
 from chats import chat_of, make_chat_model, trained_parts, write_jsonl
 from families import assert_same_updates, load_model, logits_of, make_model, train_both
 from safetensors.torch import load_file, save_file
 from support import change_json, metrics, refusal, train, turnout, write_shard
-
-STACKS = ["experts.gate_up_proj", "experts.down_proj"]
-
-
-def peft_adapter(folder, family="qwen3_moe", changes=None, **options):
-    """Saves `base` and `adapter` in the folder, and returns the adapted model."""
-    make_model(family, folder / "base", **changes or {})
-    config = peft.LoraConfig(**{"r": 2, "init_lora_weights": False} | options)
-    model = peft.get_peft_model(load_model(folder / "base"), config)
-    for name, tensor in model.named_parameters():
-        if "trainable_tokens_delta" in name:
-            tensor.data.normal_(0, 0.2)
-    model.save_pretrained(folder / "adapter")
-    return model
 
 
 def merged_logits(adapter, out, **options):
@@ -254,3 +241,12 @@ def test_sharding_may_name_an_adapter(tmp_path):
     plan = json.loads(turnout("plan", settings | {"lora.rank": 2} | split, "--json").stdout)
     [factor] = [each for each in plan["tensors"] if "0.self_attn.q_proj.lora_A" in each["name"]]
     assert factor["spec"] == [[], ["fsdp"]]
+
+
+@pytest.mark.parametrize(("targets", "stored"), [("q_proj", 0.25), ("q_proj,experts", 0)])
+def test_dropout_is_stored_only_where_peft_takes_it(tmp_path, targets, stored):
+    base = make_model("qwen3_moe", tmp_path / "base")
+    lora = {"lora.rank": 2, "lora.targets": targets, "lora.dropout": 0.25}
+    train(short_run(tmp_path, model=tmp_path / "base", **lora))
+    model = peft.PeftModel.from_pretrained(base, tmp_path / "run/adapter")
+    assert model.peft_config["default"].lora_dropout == stored

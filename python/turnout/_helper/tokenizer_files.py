@@ -11,6 +11,12 @@ from turnout._core import InputError
 from turnout._helper.tiktoken_files import VOCABULARY, converted
 
 _CONFIG = "tokenizer_config.json"
+# A tokenizer.json does not say which of its special tokens is which, but most have a usual name.
+_USUAL_NAMES = {
+    "bos_token": "<s> <bos> [bos] <|bos|> <|begin_of_text|> <|startoftext|> [cls]",
+    "eos_token": "</s> <eos> [eos] <|eos|> <|end_of_text|> <|endoftext|> [sep]",
+    "pad_token": "<pad> [pad] <|pad|> <|padding|>",
+}
 
 
 def object_in(files: dict[str, str], name: str) -> dict[str, Any]:
@@ -61,7 +67,7 @@ def _behaviour(tokenizer: Any) -> tuple[object, ...]:
     )
 
 
-def portable(files: dict[str, str], source_type: str, model_type: str) -> dict[str, str | None]:
+def portable(files: dict[str, str], source_type: str, model_type: str) -> dict[str, str]:
     """The files to replace, so that they give the same ids and text beside `model_type`."""
     if model_type == source_type:
         return {}
@@ -79,8 +85,32 @@ def portable(files: dict[str, str], source_type: str, model_type: str) -> dict[s
             _CONFIG: json.dumps(config | {"tokenizer_class": name}, indent=2, ensure_ascii=False),
         }
         if _behaviour(load(files | changes, model_type)) == wanted:
-            return {**changes}
+            return changes
     raise InputError(
         f"beside a {model_type} model, transformers would not give this {source_type} model's "
         "tokens, whatever the tokenizer's files say; choose another family for the result"
     )
+
+
+def _guessed_config(files: dict[str, str]) -> str:
+    added = load(files, "").backend_tokenizer.get_added_tokens_decoder().values()
+    present = {token.content.lower(): token.content for token in added}
+    config = {"tokenizer_class": "PreTrainedTokenizerFast"}
+    for role, names in _USUAL_NAMES.items():
+        if found := [present[name] for name in names.split() if name in present]:
+            config[role] = found[0]
+    return json.dumps(config, indent=2, ensure_ascii=False)
+
+
+def adopt(files: dict[str, str], source_type: str, model_type: str) -> dict[str, object]:
+    """For a new model: the files to replace, the vocabulary's size and the special tokens' ids."""
+    changes: dict[str, str] = {}
+    if not source_type and files.keys().isdisjoint([_CONFIG, "special_tokens_map.json"]):
+        changes[_CONFIG] = _guessed_config(files)
+    changes |= portable(files | changes, source_type, model_type)
+    tokenizer = load(files | changes, model_type)
+    return {
+        "files": changes,
+        "size": max(tokenizer.get_vocab().values(), default=-1) + 1,
+        "ids": {f"{role}_id": getattr(tokenizer, f"{role}_id") for role in _USUAL_NAMES},
+    }

@@ -8,12 +8,11 @@
 #include "core/error.h"
 #include "hf/weights/tensor_names.h"
 #include "io/checksum.h"
+#include "model/model.h"
 
 namespace turnout {
 namespace {
 
-constexpr std::string_view kAdapterStem = "adapter_model";
-constexpr std::string_view kPeftPrefix = "base_model.model.";
 // transformers' own loader looks for token rows under the adapter's name, which PEFT leaves out,
 // and would start them afresh. Each passes over the other's copy.
 constexpr const char* kAsInTransformers = ".default";
@@ -62,10 +61,11 @@ StoredAdapter::StoredAdapter(const Path& folder)
     : folder_(folder), files_(with_adapter_weights(folder), kAdapterStem), config_(folder) {
   finetune_.lora_rank = config_.size_of("").rank;
   finetune_.lora_alpha = config_.size_of("").alpha;
-  fit_to({});
+  if (!config_.server()) fit_to({});
 }
 
-void StoredAdapter::fit_to(const ModelSpec& model) {
+void StoredAdapter::fit_to(const HfConfig& config) {
+  const ModelSpec& model = config.spec;
   trunk_ = model.names.trunk;
   const auto* found = std::ranges::find_if(kTrunks, [&](std::string_view trunk) {
     const std::string prefix = fmt::format("{}{}layers.", kPeftPrefix, trunk);
@@ -73,7 +73,10 @@ void StoredAdapter::fit_to(const ModelSpec& model) {
     return first != files_.names().end() && first->first.starts_with(prefix);
   });
   stored_trunk_ = found != kTrunks.end() ? *found : trunk_;
-  find_adapted();
+  const std::optional<Server> server = config_.server();
+  server ? find_served(config, *server) : find_adapted();
+  require(!finetune_.adapted.empty(), "{}: it has no LoRA tensors; is it the right folder?",
+          folder_.string());
   finetune_.trained_tokens.clear();
   for (const std::string& name : {model.embedding_name(), std::string(kHeadName)}) {
     const std::string module = without_last_part(with_trunk(name, trunk_, stored_trunk_));
@@ -84,11 +87,60 @@ void StoredAdapter::fit_to(const ModelSpec& model) {
   }
 }
 
-StoredTensor StoredAdapter::stored(const Parameter& factor) const {
+std::vector<StoredTensor> StoredAdapter::stored(const Parameter& factor) const {
+  if (served_.contains(factor.adapts->name)) {
+    std::vector<StoredTensor> tensors;
+    for (const ServedModule& module : served_.at(factor.adapts->name)) {
+      tensors.push_back({module.tensor_name(factor.role),
+                         module.shape_of(*factor.adapts, factor.role, finetune_.lora_rank),
+                         &factor,
+                         {}});
+    }
+    return tensors;
+  }
   StoredTensor tensor = as_in_peft(factor, finetune_.adapted);
   tensor.name = std::string(kPeftPrefix) +
                 with_trunk(tensor.name.substr(kPeftPrefix.size()), trunk_, stored_trunk_);
-  return tensor;
+  return {tensor};
+}
+
+void StoredAdapter::find_served(const HfConfig& config, Server server) {
+  ModelSpec plain = config.spec;
+  plain.finetune = {};
+  Parameters parameters;
+  const Model declares(parameters, plain);
+  const ServedNames names = served_names(*config.family, server);
+  for (const Parameter& matrix : parameters.all()) {
+    if (!matrix.has_axis(LogicalAxis::input) || !matrix.has_axis(LogicalAxis::output)) continue;
+    std::vector<ServedModule> modules = served_modules(matrix, plain, names, stored_trunk_);
+    if (!files_.names().contains(modules.front().tensor_name(Role::lora_a))) continue;
+    finetune_.adapted[matrix.name] = {finetune_.lora_rank, finetune_.lora_alpha};
+    served_[matrix.name] = std::move(modules);
+  }
+}
+
+// Puts a factor together from its modules' parts of it.
+std::vector<float> StoredAdapter::joined(const Parameter& factor) const {
+  const Parameter& matrix = *factor.adapts;
+  const std::vector<StoredTensor> tensors = stored(factor);
+  const Index rank = finetune_.lora_rank, outputs = matrix.size_of(LogicalAxis::output);
+  std::vector<float> all(factor.shape.elements()), part;
+  for (Index i = 0; const ServedModule& module : served_.at(matrix.name)) {
+    const StoredTensor& tensor = tensors[i++];
+    part.resize(tensor.shape.elements());
+    files_.values(tensor).read(0, part);
+    if (factor.role == Role::lora_b) {
+      for (Index row = 0; row < std::ssize(part) / rank; ++row)
+        std::copy_n(&part[row * rank], rank, &all[module.row_in_stack(row, outputs) * rank]);
+      continue;
+    }
+    float* place = &all[module.experts.first * rank * matrix.size_of(LogicalAxis::input)];
+    if (module.rows.first == 0) std::ranges::copy(part, place);
+    require(std::equal(part.begin(), part.end(), place),
+            "{}: {} differs from the gate's, but here the two share one; export the adapter again",
+            folder_.string(), tensor.name);
+  }
+  return all;
 }
 
 void StoredAdapter::find_adapted() {
@@ -113,18 +165,17 @@ void StoredAdapter::find_adapted() {
     const std::string stack = experts + (is_down ? ".down_proj" : first);
     finetune_.adapted[with_trunk(stack, stored_trunk_, trunk_)] = config_.size_of(stack);
   }
-  require(!finetune_.adapted.empty(), "{}: it has no LoRA tensors; is it the right folder?",
-          folder_.string());
 }
 
 void StoredAdapter::check(const Parameters& parameters) const {
   auto unused = files_.names();
   for (const Parameter& factor : parameters.all()) {
     if (factor.adapts == nullptr) continue;
-    const StoredTensor tensor = stored(factor);
-    files_.check(tensor);
-    unused.erase(tensor.name);
-    if (factor.role == Role::token_rows) unused.erase(tensor.name + kAsInTransformers);
+    for (const StoredTensor& tensor : stored(factor)) {
+      files_.check(tensor);
+      unused.erase(tensor.name);
+      if (factor.role == Role::token_rows) unused.erase(tensor.name + kAsInTransformers);
+    }
   }
   if (unused.empty()) return;
   refuse("{}: the model has no place for {}; if the adapter is for this model, merge it with PEFT",
@@ -133,12 +184,21 @@ void StoredAdapter::check(const Parameters& parameters) const {
 
 void StoredAdapter::load(const Parameters& parameters) const {
   for (const Parameter& factor : parameters.all()) {
-    if (factor.adapts != nullptr) files_.read(stored(factor), parameters.rank());
+    if (factor.adapts == nullptr) continue;
+    if (!served_.contains(factor.adapts->name)) {
+      files_.read(stored(factor).front(), parameters.rank());
+      continue;
+    }
+    const std::vector<float> all = joined(factor);
+    fill_owned(as_in_memory(factor), parameters.rank(), [&](Index first, std::span<float> part) {
+      std::copy_n(&all[first], part.size(), part.begin());
+    });
   }
 }
 
 std::vector<float> StoredAdapter::values(const Parameter& factor) const {
-  TensorValues reader = files_.values(stored(factor));
+  if (served_.contains(factor.adapts->name)) return joined(factor);
+  TensorValues reader = files_.values(stored(factor).front());
   std::vector<float> all(factor.shape.elements());
   reader.read(0, all);
   return all;

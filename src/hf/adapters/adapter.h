@@ -1,10 +1,10 @@
 #pragma once
 
 #include "hf/adapters/adapter_config.h"
+#include "hf/config/hf_config.h"
 #include "hf/weights/tensor_files.h"
-#include "model/spec.h"
 
-// LoRA adapters in PEFT's format.
+// LoRA adapters in PEFT's format, or as `export` wrote them for a server.
 
 namespace turnout {
 
@@ -18,7 +18,7 @@ class StoredAdapter {
   const BaseModel& base() const { return config_.base(); }
   /// Gives `finetune` the model's names. An adapter that was trained on a multimodal model's text
   /// model alone has another prefix, and the other way round.
-  void fit_to(const ModelSpec& model);
+  void fit_to(const HfConfig& config);
   const FinetuneSpec& finetune() const { return finetune_; }
 
   /// Refuses a tensor that is missing or misshapen, or that the model has no place for.
@@ -32,13 +32,17 @@ class StoredAdapter {
 
  private:
   void find_adapted();
-  StoredTensor stored(const Parameter& factor) const;
+  void find_served(const HfConfig& config, Server server);
+  /// The tensors that hold a factor. In PEFT's form there is one.
+  std::vector<StoredTensor> stored(const Parameter& factor) const;
+  std::vector<float> joined(const Parameter& factor) const;
 
   Path folder_;
   TensorFiles files_;
   AdapterConfig config_;
   std::string trunk_, stored_trunk_;
   FinetuneSpec finetune_;
+  std::map<std::string, std::vector<ServedModule>> served_;  // By the name of their matrix.
 };
 
 /// Collective. Rank 0 writes the files that the result does not list.

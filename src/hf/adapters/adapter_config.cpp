@@ -12,7 +12,8 @@
 namespace turnout {
 namespace {
 
-constexpr int kBaseVersion = 2;
+// Version 3 adds `server`, so an adapter in PEFT's form is still written as version 2.
+constexpr int kBaseVersion = 3, kPeftFormVersion = 2;
 constexpr Index kHighestRank = 4096, kMostPatterns = 4096;
 
 // The keys that we read, and those that only say how training began or went. Which modules are
@@ -68,6 +69,27 @@ bool pattern_matches(const std::string& pattern, const std::string& name) {
 
 Json as_integer_if_exact(double value) {
   return value == std::floor(value) && value < 1e15 ? Json(std::llround(value)) : Json(value);
+}
+
+Json plain_lora_config(LoraSize size, const BaseModel& base) {
+  Json config = {{"peft_type", "LORA"},
+                 {"task_type", "CAUSAL_LM"},
+                 {"base_model_name_or_path", base.name},
+                 {"r", size.rank},
+                 {"lora_alpha", as_integer_if_exact(size.alpha)},
+                 {"lora_dropout", 0.0},
+                 {"bias", "none"},
+                 {"inference_mode", true},
+                 {"target_modules", Json::array()},
+                 {"target_parameters", nullptr}};
+  if (!base.revision.empty()) config["revision"] = base.revision;
+  return config;
+}
+
+void write_base_note(const Path& folder, Json note, const BaseModel& base) {
+  note["fingerprint"] = base.fingerprint;
+  if (!base.commit.empty()) note["commit"] = base.commit;
+  write_file(folder / kBaseNote, format_json(note));
 }
 
 }  // namespace
@@ -130,6 +152,8 @@ void AdapterConfig::read_base_note(const Path& file) {
   base_.fingerprint = field("fingerprint", true);
   base_.commit = field("commit", false);
   base_.folder = field("folder", note[kFormatVersionKey] == 1);
+  if (note.contains("server"))
+    server_codec(server_).read_or_refuse(file.string() + ": server", field("server", true));
 }
 
 double AdapterConfig::value_for(const std::string& name, const Patterns& patterns,
@@ -189,17 +213,7 @@ void AdapterConfig::require_current_stacks() const {
 
 void write_adapter_config(const Path& folder, const Parameters& parameters,
                           const FinetuneSpec& finetune, const BaseModel& base) {
-  Json config = {{"peft_type", "LORA"},
-                 {"task_type", "CAUSAL_LM"},
-                 {"base_model_name_or_path", base.name},
-                 {"r", finetune.lora_rank},
-                 {"lora_alpha", as_integer_if_exact(finetune.lora_alpha)},
-                 {"lora_dropout", 0.0},
-                 {"bias", "none"},
-                 {"inference_mode", true},
-                 {"target_modules", Json::array()},
-                 {"target_parameters", nullptr}};
-  if (!base.revision.empty()) config["revision"] = base.revision;
+  Json config = plain_lora_config({finetune.lora_rank, finetune.lora_alpha}, base);
   for (const Parameter& factor : parameters.all()) {
     if (factor.role == Role::token_rows) {
       config["trainable_token_indices"][factor.adapts->module_name()] =
@@ -217,10 +231,18 @@ void write_adapter_config(const Path& folder, const Parameters& parameters,
     if (size.alpha != finetune.lora_alpha)
       config["alpha_pattern"][name] = as_integer_if_exact(size.alpha);
   }
+  // PEFT refuses to load an adapter that has both dropout and a bare parameter.
+  if (config["target_parameters"].is_null()) config["lora_dropout"] = finetune.lora_dropout;
   write_file(folder / kAdapterConfig, format_json(config));
-  Json note = {{kFormatVersionKey, kBaseVersion}, {"fingerprint", base.fingerprint}};
-  if (!base.commit.empty()) note["commit"] = base.commit;
-  write_file(folder / kBaseNote, format_json(note));
+  write_base_note(folder, {{kFormatVersionKey, kPeftFormVersion}}, base);
+}
+
+void write_served_config(const Path& folder, LoraSize size, const std::set<std::string>& targets,
+                         Server server, const BaseModel& base) {
+  Json config = plain_lora_config(size, base);
+  config["target_modules"] = targets;
+  write_file(folder / kAdapterConfig, format_json(config));
+  write_base_note(folder, {{kFormatVersionKey, kBaseVersion}, {"server", name_of(server)}}, base);
 }
 
 }  // namespace turnout

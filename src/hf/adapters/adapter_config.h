@@ -1,5 +1,6 @@
 #pragma once
 
+#include "hf/adapters/served_names.h"
 #include "io/json.h"
 #include "nn/parameters.h"
 
@@ -9,6 +10,8 @@ namespace turnout {
 
 constexpr const char* kAdapterConfig = "adapter_config.json";
 constexpr const char* kBaseNote = "turnout_base.json";
+constexpr std::string_view kAdapterStem = "adapter_model";
+constexpr std::string_view kPeftPrefix = "base_model.model.";
 
 /// The model that an adapter is for.
 struct BaseModel {
@@ -18,6 +21,9 @@ struct BaseModel {
   std::string commit{};  // The hash that `revision` resolved to.
   std::string fingerprint{};
   Path folder{};  // Where it is on this machine. That is never stored in an adapter.
+
+  /// Empty for a local model, whose name starts with a dot.
+  std::string hub_id() const { return name.starts_with('.') ? "" : name; }
 };
 
 class AdapterConfig {
@@ -26,6 +32,8 @@ class AdapterConfig {
   explicit AdapterConfig(const Path& folder);
 
   const BaseModel& base() const { return base_; }
+  /// Set if `export` gave the tensors that server's names.
+  std::optional<Server> server() const { return server_; }
   /// For a module or a parameter, by its whole name. With "", the config's `r` and `lora_alpha`.
   LoraSize size_of(const std::string& name) const;
   /// Whether `target_parameters` names it.
@@ -46,6 +54,7 @@ class AdapterConfig {
   Path file_;
   Json config_;
   BaseModel base_;
+  std::optional<Server> server_;
   LoraSize default_size_;
   bool is_rank_stabilised_ = false;
   Patterns ranks_, alphas_;
@@ -54,5 +63,8 @@ class AdapterConfig {
 /// Writes both files, for the adapters among `parameters`.
 void write_adapter_config(const Path& folder, const Parameters& parameters,
                           const FinetuneSpec& finetune, const BaseModel& base);
+/// The same for a server. `targets` are the last parts of the modules' names.
+void write_served_config(const Path& folder, LoraSize size, const std::set<std::string>& targets,
+                         Server server, const BaseModel& base);
 
 }  // namespace turnout

@@ -10,20 +10,32 @@ namespace turnout {
 class ConfigReader;
 struct HfConfig;
 
+/// Parts of names in memory, each with what files have in its place.
+using Renames = std::vector<std::pair<std::string_view, std::string_view>>;
+
+/// The modules of one expert, as in "experts.7.gate_proj.weight".
+struct ExpertNames {
+  std::string_view gate = "gate_proj", up = "up_proj", down = "down_proj";
+};
+
+/// How a server names the modules of an adapter.
+struct ServedNames {
+  Renames renames{};
+  ExpertNames experts{};    // With no `gate`, `up` stands for both.
+  bool is_stacked = false;  // One module holds a projection of all the experts, along a first axis.
+};
+
 /// How `save_pretrained` names tensors, where that differs from their names in memory.
 struct PublishedNames {
-  /// The modules of one expert, as in "experts.7.gate_proj.weight".
-  struct PerExpert {
-    std::string_view gate = "gate_proj", up = "up_proj", down = "down_proj";
-  };
-
-  /// Parts of names in memory, each with what files have in its place.
-  std::vector<std::pair<std::string_view, std::string_view>> renames{};
+  Renames renames{};
   /// Absent if files keep each layer's experts stacked.
-  std::optional<PerExpert> per_expert = PerExpert{};
+  std::optional<ExpertNames> per_expert = ExpertNames{};
   /// Servers take [experts, inputs, outputs], so a result keeps that.
   bool may_transpose_stacks = false;
   std::string_view trunk{};  // What stands for "model.", if anything else does.
+  /// For a family whose servers do not take an adapter under those names, expert by expert. The
+  /// second is for llama.cpp, where it differs from vLLM.
+  std::optional<ServedNames> served_adapter{}, llama_cpp_adapter{};
 };
 
 /// A multimodal model type that has a family's config as its `text_config`. Only the text model is

@@ -180,6 +180,20 @@ void HfConfig::clear_carried_mtp_counts() {
   source = whole.dump();
 }
 
+void HfConfig::set_vocabulary(Index size, const Json& ids) {
+  Json whole = Json::parse(source);
+  for (const auto& [key, id] : ids.items()) {
+    if (whole.contains(key)) whole[key] = id;
+  }
+  Json& text = wrapper != nullptr ? whole[kTextKey] : whole;
+  text.update(ids);
+  text["vocab_size"] = spec.vocabulary = size;
+  source = whole.dump();
+  const Json &pad = ids.at("pad_token_id"), &end = ids.at("eos_token_id");
+  spec.padding_token = pad.is_null() ? -1 : pad.get<Index>();
+  end_tokens = end.is_null() ? std::vector<Index>() : std::vector{end.get<Index>()};
+}
+
 void HfConfig::override_router(const RouterSettings& given, bool needs_bias) {
   router.override_with(given, needs_bias);
   spec.moe.router = router.options;

@@ -38,6 +38,8 @@ struct HfConfig {
   /// For a random start, which has none of the family's own MTP layers to carry through. Servers
   /// reject a model whose config counts layers that its files lack.
   void clear_carried_mtp_counts();
+  /// For a random start. `ids` has `bos_token_id`, `eos_token_id` and `pad_token_id`, or nulls.
+  void set_vocabulary(Index size, const Json& ids);
   /// Lays a run's settings over the model's own router.
   void override_router(const RouterSettings& given, bool needs_bias);
   /// The config.json to go with weights of the named PyTorch type. If transformers would route

@@ -68,7 +68,8 @@ ValueReader with_token_rows(const ModelSource& source, const Parameter& rows) {
 
 }  // namespace
 
-void write_merged(ModelSource source, const Destination& destination) {
+void write_merged(ModelSource source, Provenance provenance, const Destination& destination) {
+  if (source.adapter) provenance.conversion = "A LoRA adapter is merged into its weights.";
   // A checkpoint has its MTP layers as they are in memory, so they too are converted.
   if (std::filesystem::exists(source.weights->folder() / kStyleFile))
     source.config.spec.mtp_depth = source.stored_mtp_depth();
@@ -79,8 +80,8 @@ void write_merged(ModelSource source, const Destination& destination) {
     if (each.adapts != nullptr) adapters[each.adapts].push_back(&each);
   }
   Context context = cpu_context();
-  write_converted(source, parameters, *source.weights, source.check(parameters), destination,
-                  [&](const Parameter& parameter) -> ValueReader {
+  write_converted(source, parameters, *source.weights, source.check(parameters), provenance,
+                  destination, [&](const Parameter& parameter) -> ValueReader {
                     if (!adapters.contains(&parameter)) return source.weights->reader(parameter);
                     const std::vector<const Parameter*>& own = adapters.at(&parameter);
                     if (own.size() == 1) return with_token_rows(source, *own[0]);

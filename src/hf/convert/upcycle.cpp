@@ -118,8 +118,12 @@ std::string write_upcycled(const ModelSource& dense, const Upcycling& options,
   for (const Parameter& parameter : before.all()) named[parameter.name] = &parameter;
 
   Context context = cpu_context();
+  const Provenance provenance{
+      .base = dense.base.hub_id(),
+      .conversion =
+          "It is upcycled: each expert is a copy of a dense MLP, and the routers are random."};
   write_converted(
-      sparse, after, *dense.weights, unused, destination,
+      sparse, after, *dense.weights, unused, provenance, destination,
       [&](const Parameter& parameter) -> StoredWeights::Reader {
         if (named.contains(parameter.name)) return dense.weights->reader(*named.at(parameter.name));
         const auto of_mlp = [&](const char* name) {

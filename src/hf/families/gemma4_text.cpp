@@ -118,7 +118,8 @@ Family gemma4_text() {
           .architecture = "Gemma4ForCausalLM",
           .defaults = kDefaults,
           .read = read,
-          .published = {.per_expert = std::nullopt},
+          .published = {.per_expert = std::nullopt,
+                        .llama_cpp_adapter = ServedNames{{}, {"", "gate_up_proj"}, true}},
           .refusal_key = "hidden_activation",
           .wrapper = Wrapper{"gemma4", "Gemma4ForConditionalGeneration", true},
           .takes_mtp = false};

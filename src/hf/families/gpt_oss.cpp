@@ -42,11 +42,17 @@ Family gpt_oss() {
         config.aux_loss_coefficient));
     config.aux_loss_coefficient = 0.001;
   };
+  constexpr ExpertNames kServed{"w1", "w3", "w2"};
+  // llama.cpp's converter transposes what has gpt-oss's own names, which it cannot do to factors.
+  // It takes Mixtral's for any family.
+  const ServedNames for_llama_cpp{{{".mlp.experts.", ".block_sparse_moe.experts."}}, kServed, true};
   return {.name = "gpt_oss",
           .architecture = "GptOssForCausalLM",
           .defaults = kDefaults,
           .read = read,
-          .published = {.per_expert = std::nullopt},
+          .published = {.per_expert = std::nullopt,
+                        .served_adapter = ServedNames{{}, kServed},
+                        .llama_cpp_adapter = for_llama_cpp},
           .refusal_key = "use_cache"};
 }
 

@@ -24,7 +24,10 @@ Family granitemoe() {
           .published = {.renames = {{".experts.gate_up_proj", ".input_linear.weight"},
                                     {".experts.down_proj", ".output_linear.weight"},
                                     {".router.weight", ".router.layer.weight"}},
-                        .per_expert = std::nullopt}};
+                        .per_expert = std::nullopt,
+                        .served_adapter = ServedNames{{{".router.", ".gate."}}},
+                        .llama_cpp_adapter = ServedNames{
+                            {{".experts.", "."}}, {"", "input_linear", "output_linear"}, true}}};
 }
 
 }  // namespace turnout::families

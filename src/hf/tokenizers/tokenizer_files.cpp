@@ -87,6 +87,16 @@ TokenizerFiles::TokenizerFiles(const Path& folder) {
   identify(folder);
 }
 
+TokenizerFiles TokenizerFiles::of_one_file(const Path& file) {
+  TokenizerFiles files;
+  const std::string& text = files.contents_[kTokenizer] = read_file(file, kListingLimits.bytes);
+  require(file.extension() == ".json" && parse_json_object(text, file).contains("model"),
+          "{} is not a tokenizer.json; give that file, or the folder that holds it", file.string());
+  files.kind_ = Kind::other;
+  files.identify(file.parent_path());
+  return files;
+}
+
 void TokenizerFiles::identify(const Path& folder) {
   if (!contents_.contains(kTokenizer)) {
     if (contents_.contains(kTiktoken)) fingerprint_ = Checksum().add(contents_[kTiktoken]).hex();
@@ -150,6 +160,15 @@ void TokenizerFiles::remove_vocabulary() {
            !file.first.ends_with("processor_config.json");
   });
   set_templates(kept);
+}
+
+void TokenizerFiles::leave_model(const Json& token_ids) {
+  std::erase_if(contents_, [](const auto& file) {
+    const std::string& name = file.first;
+    return name.ends_with("processor_config.json") ||
+           (is_model_code(name) && !name.starts_with("tokenization_"));
+  });
+  contents_[kGenerationConfig] = format_json(token_ids);
 }
 
 void TokenizerFiles::update(const TokenizerFiles& other) {

@@ -19,6 +19,8 @@ class TokenizerFiles {
 
   TokenizerFiles() = default;
   explicit TokenizerFiles(const Path& folder);
+  /// Just a tokenizer.json, under any name.
+  static TokenizerFiles of_one_file(const Path& file);
 
   Kind kind() const { return kind_; }
   /// Adds a tokenizer whose ids are the bytes of UTF-8 text.
@@ -32,6 +34,9 @@ class TokenizerFiles {
   void replace(const Json& files);
   /// Leaves only the chat templates and the generation defaults.
   void remove_vocabulary();
+  /// Removes what belongs to its model and not to the tokenizer. The generation defaults become
+  /// just `token_ids`, as in {"eos_token_id": 2}.
+  void leave_model(const Json& token_ids);
   void set_chat_template(const Path& file);
   /// Makes transformers stop generating at this token too.
   void add_end_token(Index token, const Json& model_config);

@@ -2,6 +2,7 @@
 
 #include "backend/factory.h"
 #include "core/interruption.h"
+#include "core/progress.h"
 #include "core/system.h"
 
 namespace turnout {
@@ -160,9 +161,17 @@ class QuantizedLoader {
 }  // namespace
 
 void load_quantized(const StoredWeights& weights, Parameters& parameters, const Context& host) {
+  const auto is_wanted = [&](const Parameter& matrix) {
+    return matrix.quantized && matrix.placement.is_on(parameters.rank());
+  };
+  const Index count = std::ranges::count_if(parameters.all(), is_wanted);
+  if (count == 0) return;
   QuantizedLoader loader(weights, parameters, host);
+  ProgressBar bar("loading low-bit weights", count);
   for (const Parameter& matrix : parameters.all()) {
-    if (matrix.quantized && matrix.placement.is_on(parameters.rank())) loader.load(matrix);
+    if (!is_wanted(matrix)) continue;
+    loader.load(matrix);
+    bar.advance();
   }
 }
 

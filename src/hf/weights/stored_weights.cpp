@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/error.h"
+#include "core/progress.h"
 
 namespace turnout {
 namespace {
@@ -170,9 +171,14 @@ std::vector<std::string> StoredWeights::check(
 }
 
 void StoredWeights::load(const Parameters& parameters, Wanted wanted) const {
+  Index bytes = 0;
+  for (const Parameter& parameter : parameters.all())
+    bytes += wanted(parameter) ? parameter.master.bytes() : 0;
+  ProgressBar bar("loading", bytes, ProgressUnit::bytes);
   for (const Parameter& parameter : parameters.all()) {
     if (!wanted(parameter)) continue;
     for (const StoredTensor& tensor : tensors_of(parameter)) files_.read(tensor, parameters.rank());
+    bar.advance(parameter.master.bytes());
   }
 }
 

@@ -5,14 +5,6 @@
 #include <algorithm>
 
 namespace turnout {
-namespace {
-
-void replace_part(std::string& name, std::string_view from, std::string_view to) {
-  if (const std::size_t at = name.find(from); at != std::string::npos)
-    name.replace(at, from.size(), to);
-}
-
-}  // namespace
 
 FileStyle FileStyle::from_json(const Json& stored) {
   const auto type_in = [](const Json& name) {
@@ -47,6 +39,19 @@ std::string with_trunk(const std::string& name, std::string_view from, std::stri
   return name.starts_with(from) ? std::string(to) + name.substr(from.size()) : name;
 }
 
+std::string renamed(std::string name, const Renames& renames) {
+  for (const auto& [from, to] : renames) {
+    if (const std::size_t at = name.find(from); at != std::string::npos)
+      name.replace(at, from.size(), to);
+  }
+  return name;
+}
+
+std::vector<std::string_view> parts_of(const ExpertNames& names, Role role) {
+  if (role == Role::expert_gate_up && !names.gate.empty()) return {names.gate, names.up};
+  return {role == Role::expert_down ? names.down : names.up};
+}
+
 StoredTensor as_in_memory(const Parameter& parameter) {
   if (parameter.is_stored_transposed) return as_transposed(parameter);
   return {parameter.name, parameter.shape, &parameter, parameter.master};
@@ -60,12 +65,10 @@ StoredTensor as_transposed(const Parameter& stack) {
 
 std::vector<StoredTensor> as_published(const Parameter& parameter, const Family& family) {
   StoredTensor whole = as_in_memory(parameter);
-  for (const auto& [from, to] : family.published.renames) replace_part(whole.name, from, to);
+  whole.name = renamed(whole.name, family.published.renames);
   const auto& names = family.published.per_expert;
   if (!names || !is_expert_matrix(parameter.role)) return {whole};
-  const auto parts = parameter.role == Role::expert_gate_up ? std::vector{names->gate, names->up}
-                     : parameter.role == Role::expert_up    ? std::vector{names->up}
-                                                            : std::vector{names->down};
+  const auto parts = parts_of(*names, parameter.role);
   const std::string stem = whole.name.substr(0, whole.name.rfind('.'));
   const Shape each{whole.shape[1] / std::ssize(parts), whole.shape[2]};
   std::vector<StoredTensor> tensors;

@@ -30,6 +30,10 @@ constexpr std::array<std::string_view, 4> kTrunks{"model.language_model.", "lang
 /// A tensor's name under another of those prefixes. An empty `to` changes nothing.
 std::string with_trunk(const std::string& name, std::string_view from, std::string_view to);
 
+std::string renamed(std::string name, const Renames& renames);
+/// The modules among which an expert's matrix of that role is split, in the order of its rows.
+std::vector<std::string_view> parts_of(const ExpertNames& names, Role role);
+
 /// As transformers has it in memory.
 StoredTensor as_in_memory(const Parameter& parameter);
 /// The same, with each matrix of a stack transposed.

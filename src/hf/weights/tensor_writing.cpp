@@ -4,6 +4,7 @@
 #include "comm/collectives.h"
 #include "core/error.h"
 #include "core/interruption.h"
+#include "core/progress.h"
 #include "hf/weights/tensor_files.h"
 
 namespace turnout {
@@ -28,11 +29,12 @@ struct Shard {
     return {tensor.offset + done, std::min(kRoundElements, tensor.shape.elements() - done)};
   }
 
-  void advance() {
+  /// Returns the bytes of the tensor that it thereby finishes, if any.
+  Index advance() {
     done += piece().count;
-    if (done < tensors[next]->shape.elements()) return;
-    ++next;
+    if (done < tensors[next]->shape.elements()) return 0;
     done = 0;
+    return entries[next++].bytes();
   }
 };
 
@@ -79,9 +81,10 @@ Tensor as_f32(const Tensor& values, const std::optional<FieldCodec>& codec,
 // Rank r writes shard r. In each round, every unfinished shard gets one piece.
 class ShardWave {
  public:
-  ShardWave(Communicator& comm, std::span<Shard> shards)
+  ShardWave(Communicator& comm, std::span<Shard> shards, ProgressBar& bar)
       : comm_(comm),
         shards_(shards),
+        bar_(bar),
         own_(comm.rank() < std::ssize(shards) ? &shards[comm.rank()] : nullptr) {}
 
   void write(const Path& folder) {
@@ -126,7 +129,7 @@ class ShardWave {
     comm_.run(exchange);
     if (writes) attempt([&] { append(exchange.receives); });
     for (Shard& shard : shards_) {
-      if (!shard.is_finished()) shard.advance();
+      if (!shard.is_finished()) bar_.advance(shard.advance());
     }
   }
 
@@ -175,6 +178,7 @@ class ShardWave {
 
   Communicator& comm_;
   std::span<Shard> shards_;
+  ProgressBar& bar_;
   Shard* own_;
   std::optional<SafetensorsWriter> file_;
   std::vector<float> arrived_;
@@ -182,16 +186,20 @@ class ShardWave {
   std::exception_ptr error_;
 };
 
-void write_index_of(const std::vector<Shard>& shards, const Path& index) {
-  std::map<std::string, std::string> shard_of;
+Index bytes_in(const std::vector<Shard>& shards) {
   Index total = 0;
   for (const Shard& shard : shards) {
-    for (const SafetensorsWriter::Entry& entry : shard.entries) {
-      shard_of[entry.name] = shard.name;
-      total += entry.bytes();
-    }
+    for (const SafetensorsWriter::Entry& entry : shard.entries) total += entry.bytes();
   }
-  write_index(index, shard_of, total);
+  return total;
+}
+
+void write_index_of(const std::vector<Shard>& shards, const Path& index) {
+  std::map<std::string, std::string> shard_of;
+  for (const Shard& shard : shards) {
+    for (const SafetensorsWriter::Entry& entry : shard.entries) shard_of[entry.name] = shard.name;
+  }
+  write_index(index, shard_of, bytes_in(shards));
 }
 
 }  // namespace
@@ -213,8 +221,10 @@ Writers write_tensor_files(Communicator& comm, const Path& folder, std::string_v
                            Index shard_bytes) {
   std::vector<Shard> shards = cut_into_shards(tensors, stem, type, shard_bytes);
   const Index count = std::ssize(shards);
+  ProgressBar bar("writing " + single_file({}, stem).string(), bytes_in(shards),
+                  ProgressUnit::bytes);
   for (Index first = 0; first < count; first += comm.ranks()) {
-    ShardWave(comm, std::span(shards).subspan(first, std::min(comm.ranks(), count - first)))
+    ShardWave(comm, std::span(shards).subspan(first, std::min(comm.ranks(), count - first)), bar)
         .write(folder);
   }
   on_rank0(comm, "saving", [&] {

@@ -1,0 +1,46 @@
+#include "run/provenance.h"
+
+#include "run/checkpoints.h"
+#include "run/exported_model.h"
+
+namespace turnout {
+namespace {
+
+// None of these holds a path, or depends on the machine.
+constexpr std::array kShownSettings{"batch",        "seq_len",      "seed",
+                                    "precision",    "quantize",     "freeze",
+                                    "optimizer.lr", "lora.rank",    "optimizer.schedule",
+                                    "lora.alpha",   "lora.targets", "optimizer.weight_decay",
+                                    "lora.dropout", "dpo.beta"};
+
+}  // namespace
+
+Provenance provenance_in_run(const Path& folder, const ModelSource& source, Index step) {
+  RunRecord record = RunRecord::read(folder / RunRecord::kFile);
+  // After a resume, a whole model's source is its checkpoint, so only the record knows its base.
+  const std::string& start = record.values["model"];
+  Provenance provenance{.base = source.has_lora()  ? source.base.hub_id()
+                                : is_hub_id(start) ? start.substr(0, start.find('@'))
+                                                   : "",
+                        .is_from_scratch = !record.began_trained,
+                        .step = step};
+  for (const std::string name : kShownSettings) {
+    const std::string& value = record.values[name];
+    const bool is_off = value.empty() || value == "none" || (value == "0" && name != "seed");
+    if (!is_off) provenance.settings[name] = value;
+  }
+  return provenance;
+}
+
+Provenance provenance_of(const ModelSource& source) {
+  const Path folder = source.adapter ? source.adapter->folder() : source.weights.value().folder();
+  if (Checkpoint::exists(folder)) {
+    Communicator alone;
+    return provenance_in_run(folder, source, Checkpoint::find(folder, {}, alone).position.step);
+  }
+  Provenance provenance = Provenance::from_json(result_note(folder).value(kProvenanceKey, Json()));
+  if (provenance.step == 0) provenance.base = source.base.hub_id();
+  return provenance;
+}
+
+}  // namespace turnout
