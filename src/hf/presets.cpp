@@ -21,7 +21,7 @@ struct Preset {
 constexpr std::array<Preset, 2> kPresets{
     {{"tiny", 64, 4, 8, 2, 64, 128, 0.1}, {"small", 512, 8, 32, 4, 256, 512, 0.03}}};
 
-// The fewest that divide the heads, but at least four, and at least one to four heads.
+// The fewest that divide the heads, but at least four and at least a quarter of them.
 Index default_kv_heads(Index heads) {
   return heads / largest_divisor(heads, std::min<Index>(heads / 4, 4));
 }

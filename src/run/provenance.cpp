@@ -34,9 +34,10 @@ Provenance provenance_in_run(const Path& folder, const ModelSource& source, Inde
 
 Provenance provenance_of(const ModelSource& source) {
   const Path folder = source.adapter ? source.adapter->folder() : source.weights.value().folder();
-  if (Checkpoint::exists(folder)) {
-    Communicator alone;
-    return provenance_in_run(folder, source, Checkpoint::find(folder, {}, alone).position.step);
+  // A checkpoint that is named itself is not verified: its adapter's config may have been edited.
+  if (Checkpoint::exists(folder) && std::filesystem::exists(folder / RunRecord::kFile)) {
+    const Json step = read_json_object(folder / "state.json").value("step", Json());
+    if (is_integer_within(step, 1, Index{1} << 62)) return provenance_in_run(folder, source, step);
   }
   Provenance provenance = Provenance::from_json(result_note(folder).value(kProvenanceKey, Json()));
   if (provenance.step == 0) provenance.base = source.base.hub_id();

@@ -1,11 +1,11 @@
-"""A result's README.md is a model card that the hub takes, and that tells nothing of this machine."""
+"""A result's README.md is a valid model card, which tells nothing of this machine."""
 
 import shutil
 
 import pytest
 from families import make_model
 from huggingface_hub import ModelCard
-from support import ROOT, train, turnout
+from support import ROOT, change_json, train, turnout
 
 COMMIT = "a" * 40
 
@@ -33,7 +33,9 @@ def card_in(folder):
 def test_an_adapter_and_its_exports_name_their_base_and_their_training(settings):
     train(settings | {"lora.rank": 3})
     run = settings["out"]
-    turnout("export", {"out": run / "merged"}, run / "checkpoints/step-00000002")
+    checkpoint = shutil.copytree(run / "checkpoints/step-00000002", run / "copy")
+    change_json(checkpoint / "adapter_config.json")  # Its checksum no longer holds.
+    turnout("export", {"out": run / "merged"}, checkpoint)
     turnout("export", {}, run, "--adapter")
     for folder, library, relation in [
         ("adapter", "peft", "adapter"),

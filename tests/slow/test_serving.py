@@ -57,7 +57,7 @@ CASES = {
 }
 # What a server cannot take. vLLM has no LoRA for Granite 4's experts, or for Qwen2's shared gate.
 FROZEN = {
-    ("deepseek_v3", "llama.cpp"): "kv_b_proj",
+    ("deepseek_v3", "llama.cpp"): "q_a_proj,q_b_proj,kv_a_proj_with_mqa,kv_b_proj",
     ("qwen3_next", "llama.cpp"): "in_proj_qkvz",
     ("granitemoehybrid", "llama.cpp"): "q_proj,k_proj",
     ("gemma4_text", "llama.cpp"): "experts.down_proj",
@@ -214,7 +214,8 @@ def test_vllm_holds_pefts_changes(loaded_by_vllm, family):
 
 ASK = """
 import json, sys, llama_cpp
-model = llama_cpp.Llama(sys.argv[2], lora_path=sys.argv[3] or None, n_threads=1, n_threads_batch=1, verbose=False)
+threads = {"n_threads": 1, "n_threads_batch": 1}
+model = llama_cpp.Llama(sys.argv[2], lora_path=sys.argv[3] or None, verbose=False, **threads)
 messages, prompt = json.loads(sys.argv[1])
 reply = model.create_chat_completion(messages, temperature=0, max_tokens=16)
 ids = model.tokenize(prompt.encode(), add_bos=False, special=True)

@@ -1,8 +1,8 @@
 """Loads an adapter into vLLM's own model class and LoRA manager, on the CPU, with no forward pass.
 
 It runs in vLLM's environment, on folders with `base` and `vllm` in them. Each gets `vllm.pt`: the
-change to every adapted module's weights, as the buffers of vLLM's kernels hold it, or else the error.
-Only what would choose or call a kernel, or start a process, is replaced.
+change to every adapted module's weights, as the buffers of vLLM's kernels hold it, or else the
+error. Only what would choose or call a kernel, or start a process, is replaced.
 """
 
 import sys
@@ -98,7 +98,7 @@ def main(arguments):
         mock.patch.object(
             unquantized_fused_moe_method,
             "select_unquantized_moe_backend",
-            lambda **_: (mock.Mock(), mock.Mock()),
+            return_value=(mock.Mock(), mock.Mock()),
         ),
         mock.patch.object(registry, "_run_in_subprocess", lambda work: work()),
         mock.patch.object(model_manager, "get_punica_wrapper"),
