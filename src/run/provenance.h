@@ -1,5 +1,6 @@
 #pragma once
 
+#include "hf/model_card.h"
 #include "hf/source.h"
 
 // What a model card says of a run.
