@@ -26,7 +26,7 @@ Index default_kv_heads(Index heads) {
   return heads / largest_divisor(heads, std::min<Index>(heads / 4, 4));
 }
 
-Preset with_shape(Preset p, const ModelShape& shape) {
+Preset with_shape(Preset p, const PresetShape& shape) {
   const Index hidden = shape.hidden.value_or(p.hidden);
   p.expert_width =
       shape.expert_width.value_or(round_up(ceil_div(p.expert_width * hidden, p.hidden), 32));
@@ -51,7 +51,7 @@ bool is_preset(std::string_view name) {
   return std::ranges::count(kPresets, name, &Preset::name) > 0;
 }
 
-HfConfig preset_config(std::string_view name, const ModelShape& shape) {
+HfConfig preset_config(std::string_view name, const PresetShape& shape) {
   expect(is_preset(name));
   const Preset p = with_shape(*std::ranges::find(kPresets, name, &Preset::name), shape);
   const Index heads =

@@ -104,7 +104,7 @@ Fingerprint fingerprint_of_weights(const ModelSource& source) {
 
 }  // namespace
 
-ModelSource ModelSource::open(const std::string& name, ModelPart part, const ModelShape& shape) {
+ModelSource ModelSource::open(const std::string& name, ModelPart part, const PresetShape& shape) {
   std::error_code unreadable;
   if (turnout::is_preset(name)) {
     require(!std::filesystem::exists(Path(name) / "config.json", unreadable),

@@ -33,7 +33,7 @@ struct ModelSource {
 
   /// `shape` is for a preset.
   static ModelSource open(const std::string& name, ModelPart part = ModelPart::weights,
-                          const ModelShape& shape = {});
+                          const PresetShape& shape = {});
   static ModelSource open_folder(const Path& folder, ModelPart part = ModelPart::weights);
 
   /// Lays an adapter over the weights, in place of any other. Refuses one for other weights.

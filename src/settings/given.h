@@ -22,7 +22,7 @@ struct GivenSettings {
   DataPaths data;
   std::string chat_template, chat_date;
   std::string tokenizer;
-  ModelShape shape;
+  PresetShape shape;
 
   std::optional<Index> steps;
   std::optional<double> epochs;

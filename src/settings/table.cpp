@@ -41,7 +41,7 @@ Rows input_rows(GivenSettings& s) {
   };
 }
 
-Rows shape_rows(ModelShape& shape) {
+Rows shape_rows(PresetShape& shape) {
   using namespace codec;
   using enum OnResume;
   return {
@@ -303,7 +303,7 @@ Rows parallel_rows(GivenSettings& s) {
 }  // namespace
 
 std::string GivenSettings::shape_setting() const {
-  ModelShape copy = shape;
+  PresetShape copy = shape;
   for (const Setting& setting : shape_rows(copy)) {
     if (setting.value()) return setting.name;
   }
