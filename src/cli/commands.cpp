@@ -26,6 +26,7 @@
 #include "ops/context.h"
 #include "report/report_page.h"
 #include "run/metrics/metrics_log.h"
+#include "run/provenance.h"
 #include "run/trained_model.h"
 
 namespace turnout::cli {
@@ -154,17 +155,23 @@ ExitStatus run_prepare(const Settings& settings, PrepareRequest request) {
   return flush_result();
 }
 
-ExitStatus run_export(const std::string& model, Destination destination) {
+ExitStatus run_export(const std::string& model, std::optional<Server> server,
+                      Destination destination) {
   require_one_process("export");
   Communicator alone;
   ModelSource source = open_trained(trained_model_folder(model, alone));
   if (destination.folder.empty()) {
     require(std::filesystem::exists(Path(model) / MetricsLog::kFile),
             "out is not set; name a new folder, as in --out merged");
-    destination.folder = Path(model) / "merged";
+    destination.folder = Path(model) / (server ? "adapter-" + name_of(*server) : "merged");
   }
-  interruptibly([&] { write_merged(std::move(source), destination); });
-  fmt::print("done: the model is in {}\n", printable(destination.folder.string()));
+  const Provenance provenance = provenance_of(source);
+  interruptibly([&] {
+    server ? write_served_adapter(std::move(source), *server, provenance, destination)
+           : write_merged(std::move(source), provenance, destination);
+  });
+  fmt::print("done: the {} is in {}\n", server ? "adapter" : "model",
+             printable(destination.folder.string()));
   return flush_result();
 }
 

@@ -25,7 +25,9 @@ ExitStatus run_eval(const Settings& settings, const EvalRequest& request);
 ExitStatus run_generate(GenerateRequest request);
 ExitStatus run_prepare(const Settings& settings, PrepareRequest request);
 /// With no `out`, a run's model goes to `merged` in its folder.
-ExitStatus run_export(const std::string& model, Destination destination);
+/// With a server, it writes the adapter alone, in that one's form.
+ExitStatus run_export(const std::string& model, std::optional<Server> server,
+                      Destination destination);
 ExitStatus run_upcycle(const std::string& model, const Upcycling& options,
                        const Destination& destination);
 ExitStatus run_report(const std::vector<Path>& run_folders, Path page);

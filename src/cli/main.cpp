@@ -117,6 +117,18 @@ struct ConversionArguments {
   Destination destination() const { return {out, type}; }
 };
 
+CLI::App* add_export(CLI::App& app, ConversionArguments& arguments, std::optional<Server>& server) {
+  CLI::App* verb = arguments.add_verb(app, "export",
+                                      "Merge an adapter into its base, or convert it for a server",
+                                      "A run's folder, a checkpoint, or an adapter");
+  CLI::Option* adapter = verb->add_flag_callback(
+      "--adapter", [&] { server = server.value_or(Server::vllm); },
+      "Write the adapter alone, in the form that servers load");
+  add_typed(verb, "--server", server_codec(server), "vllm, sglang or llama.cpp [vllm]")
+      ->needs(adapter);
+  return verb;
+}
+
 CLI::App* add_upcycle(CLI::App& app, ConversionArguments& arguments, Upcycling& options) {
   CLI::App* verb =
       arguments.add_verb(app, "upcycle", "Make a dense model an MoE with the same logits",
@@ -198,8 +210,8 @@ int run(int argc, char** argv) {
   PrepareRequest prepare_request;
   const CLI::App* prepare = add_prepare(app, prepare_request);
   ConversionArguments conversion;
-  const CLI::App* merge = conversion.add_verb(app, "export", "Merge an adapter into its base model",
-                                              "A run's folder, a checkpoint, or an adapter");
+  std::optional<Server> server;
+  const CLI::App* merge = add_export(app, conversion, server);
   Upcycling upcycling;
   const CLI::App* upcycle = add_upcycle(app, conversion, upcycling);
   std::vector<std::string> run_folders;
@@ -230,7 +242,7 @@ int run(int argc, char** argv) {
   if (*eval) return run_eval(settings_from(with_folder_as_model(eval->remaining())), eval_request);
   if (*generate) return run_generate(generate_request);
   if (*prepare) return run_prepare(settings_from(prepare->remaining()), prepare_request);
-  if (*merge) return run_export(conversion.model, conversion.destination());
+  if (*merge) return run_export(conversion.model, server, conversion.destination());
   if (*upcycle) return run_upcycle(conversion.model, upcycling, conversion.destination());
   if (*report) return run_report({run_folders.begin(), run_folders.end()}, page);
   if (*bench) return run_bench(bench_request);

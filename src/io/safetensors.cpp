@@ -132,10 +132,15 @@ void SafetensorsReader::read(const std::string& name, Index first, std::span<flo
 
 std::uint64_t SafetensorsReader::content_sum() const {
   const std::string hex = remembered_hash(file_.path(), "tensors", [&] {
+    ProgressBar bar("hashing " + file_.path().filename().string(), file_.size(),
+                    ProgressUnit::bytes);
     std::uint64_t sum = 0;
     for (const auto& [name, entry] : entries_) {
-      sum +=
-          Checksum().add(name).add(entry.dtype).add_range(file_, entry.offset, entry.bytes).value();
+      sum += Checksum()
+                 .add(name)
+                 .add(entry.dtype)
+                 .add_range(file_, entry.offset, entry.bytes, &bar)
+                 .value();
     }
     return fmt::format("{:016x}", sum);
   });

@@ -5,6 +5,7 @@
 
 #include "core/error.h"
 #include "hf/hub.h"
+#include "run/origin.h"
 #include "run/run_folder.h"
 #include "settings/resolve.h"
 
@@ -77,6 +78,7 @@ ScoringTarget find_scoring_target(const Settings& names, GivenSettings given) {
       names.contains(key) && (std::filesystem::is_directory(named) || is_hub_id(named));
   if (given.out.empty() &&
       (given.data.training.empty() || (names_weights && !is_training_command(names)))) {
+    if (names_weights) require_no_random_start(given);
     return {.path = named,
             .settings = given,
             .splits_data = given.data.validation.empty() && given.val_fraction > 0};

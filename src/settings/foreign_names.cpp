@@ -62,6 +62,8 @@ constexpr ForeignNames kForeignNames[] = {
     {"pad_to_sequence_len pad_to_multiple_of pad_token group_by_length length_column_name", kAbsent,
      "Nothing is padded"},
     {"truncation_mode", kAbsent, "`max_len` keeps a chat's start"},
+    {"tokenizer_config tokenizer_name", "tokenizer",
+     "It is only for a random start. A pretrained model keeps its own"},
     {"eos_token special_tokens tokenizer_type model_type", kAbsent,
      "The model's own files decide it"},
     {"dataloader_* dataset_num_proc dataset_kwargs dataset_prepared_path dataset_streaming "

@@ -227,7 +227,7 @@ LrSchedule resolve_lr(GivenSettings& s, bool began_trained, Index hidden, Index 
 
 AdamWConfig resolve_optimizer(GivenSettings& s, bool began_trained) {
   // So small a model, on so small a batch, learns faster with less momentum.
-  const double beta1 = !began_trained && s.model == "tiny" ? 0.8 : 0.9;
+  const double beta1 = !began_trained && s.model == "tiny" && s.shape_setting().empty() ? 0.8 : 0.9;
   return {.beta1 = unless_given(s.optimizer.beta1, beta1),
           .beta2 = s.optimizer.beta2,
           .eps = s.optimizer.eps,

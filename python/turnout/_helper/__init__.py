@@ -70,10 +70,15 @@ class _Requests:
 
             prepare(_path(source), _path(target), self.tokenizer, columns, origin)
 
-    def portable(self, model_type: str) -> dict[str, str | None]:
+    def portable(self, model_type: str) -> dict[str, str]:
         from turnout._helper.tokenizer_files import portable
 
         return portable(self._files, self._model_type, model_type)
+
+    def adopt(self, files: dict[str, str], source_type: str, model_type: str) -> dict[str, object]:
+        from turnout._helper.tokenizer_files import adopt
+
+        return adopt(files, source_type, model_type)
 
     def open_prompts(self, source: list[int], records: list[str], form: dict[str, Any]) -> None:
         from turnout._helper.prompts import PromptEncoder
