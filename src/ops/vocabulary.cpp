@@ -42,6 +42,8 @@ void head_cross_entropy(Context& context, const Tensor& input, const Head& head,
   check_dense("scored", targets.scored, DType::i64, {std::min(targets.scored.size(0), tokens)});
   check_dense("losses", losses, DType::f32, {tokens});
   if (gradients.input) check_dense_floats("d_input", gradients.input, input.shape());
+  if (gradients.token_weights)
+    check_dense("token_weights", gradients.token_weights, DType::f32, {tokens});
   Index rows = gradients.runs.empty() ? vocabulary : 0;
   for (const auto& [first, count] : gradients.runs) {
     require(first >= 0 && count > 0 && first + count <= vocabulary, "the head has no rows {} to {}",

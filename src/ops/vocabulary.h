@@ -32,6 +32,7 @@ struct HeadGradients {
   Write write = Write::overwrite;
   /// If this is not empty, `weight` holds the gradient of only these rows, concatenated.
   std::span<const Run> runs{};
+  Tensor token_weights{};  // f32 [tokens], each a further factor of `scale`; may be absent
 };
 
 /// For back ends: writes d_logits[:, run]ᵀ · input for each of `gradients.runs`, from one block of
@@ -56,7 +57,7 @@ struct Targets {
 
 /// The LM head fused with cross-entropy. For `input` [tokens, hidden] and f32 `losses` [tokens]:
 ///   z = logit_scale · input · weightᵀ;  loss = logsumexp(z) - z[target]
-///   d = gradients.scale · logit_scale · (softmax(z) - onehot(target))
+///   d = gradients.scale · token_weight · logit_scale · (softmax(z) - onehot(target))
 ///   d_input = d · weight;  d_weight = dᵀ · input
 /// A token with kNoTarget has a loss of 0, and costs nothing. The logits exist only for a block of
 /// tokens at a time (up to 1,024 on the CPU), so the gradients are taken in the same call.

@@ -30,8 +30,11 @@ void embed_backward_case(Trial& trial, const Sizes& sizes, Write write) {
             {.bytes = static_cast<double>(d_out.bytes() + touched)});
 }
 
+enum class HeadOption : std::uint8_t { none, token_rows, token_weights };
+
 // Without `write`, it computes the loss and no gradients.
-void run_head(Trial& trial, const Sizes& sizes, std::optional<Write> write, bool has_runs) {
+void run_head(Trial& trial, const Sizes& sizes, std::optional<Write> write, HeadOption option) {
+  const bool has_runs = option == HeadOption::token_rows;
   const Index tokens = sizes.is_real ? sizes.tokens : 11;
   const Index hidden = sizes.short_hidden, vocabulary = sizes.vocabulary;
   std::vector<Index> ids = draw_integers(tokens, vocabulary), scored;
@@ -50,6 +53,8 @@ void run_head(Trial& trial, const Sizes& sizes, std::optional<Write> write, bool
   HeadGradients gradients{0.25F, {}, {}};
   const std::array<HeadGradients::Run, 2> runs{{{vocabulary - 3, 2}, {1, 1}}};
   if (has_runs) gradients.runs = runs;
+  if (option == HeadOption::token_weights)
+    gradients.token_weights = trial.input(DType::f32, {tokens});
   if (write) {
     gradients.input =
         trial.output("d_input", sizes.precision, input.shape(), {2, vocabulary + hidden});
@@ -65,11 +70,15 @@ void run_head(Trial& trial, const Sizes& sizes, std::optional<Write> write, bool
 }
 
 void head_case(Trial& trial, const Sizes& sizes, std::optional<Write> write) {
-  run_head(trial, sizes, write, false);
+  run_head(trial, sizes, write, HeadOption::none);
 }
 
 void head_runs_case(Trial& trial, const Sizes& sizes, Write write) {
-  run_head(trial, sizes, write, true);
+  run_head(trial, sizes, write, HeadOption::token_rows);
+}
+
+void head_weights_case(Trial& trial, const Sizes& sizes, Write write) {
+  run_head(trial, sizes, write, HeadOption::token_weights);
 }
 
 }  // namespace
@@ -81,6 +90,7 @@ void add_vocabulary_cases(const KernelUse& use, Cases& cases) {
   cases.add_both_writes("embed_backward", embed_backward_case);
   cases.add_both_writes("head_cross_entropy", head_case);
   cases.add_both_writes("head_cross_entropy.token_rows", head_runs_case);
+  cases.add("head_cross_entropy.token_weights", head_weights_case, Write::overwrite);
 }
 
 }  // namespace turnout::check

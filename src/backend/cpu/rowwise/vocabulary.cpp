@@ -97,10 +97,12 @@ void head_cross_entropy(Context& context, const Tensor& input, const Head& head,
     if (is_capped) turnout::pointwise_forward(context, head.capping(), {products}, logits);
     parallel_rows(context, {count, vocabulary}, [&](Index row, Index, int) {
       const Index token = picks.data<Index>()[row];
-      losses.data<float>()[token] =
-          cross_entropy(simd_of(context), logits.row<float>(row), vocabulary,
-                        targets.ids.data<Index>()[token], head.logit_scale, gradients.scale,
-                        gradients.input ? row_of(d_logits, row) : Row(nullptr));
+      const float weight =
+          gradients.token_weights ? gradients.token_weights.data<float>()[token] : 1;
+      losses.data<float>()[token] = cross_entropy(
+          simd_of(context), logits.row<float>(row), vocabulary, targets.ids.data<Index>()[token],
+          head.logit_scale, gradients.scale * weight,
+          gradients.input ? row_of(d_logits, row) : Row(nullptr));
     });
     if (!gradients.input) continue;
     if (is_capped)

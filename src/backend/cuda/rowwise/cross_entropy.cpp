@@ -79,11 +79,13 @@ void head_cross_entropy(Context& context, const Tensor& input, const Head& head,
     if (is_capped)
       turnout::pointwise_forward(context, head.capping(), {products},
                                  logits.slice(1, 0, vocabulary));
-    launch_cross_entropy(context, logits.shape(), rows_of(logits),
-                         gradients.input ? rows_of(padded_d_logits) : Rows{}, pointer<Index>(picks),
-                         pointer<Index>(targets.ids), pointer<float>(losses), tokens,
-                         static_cast<int>(vocabulary), head.logit_scale, gradients.scale,
-                         Gpu::of(context).error_flag());
+    launch_cross_entropy(
+        context, logits.shape(), rows_of(logits),
+        gradients.input ? rows_of(padded_d_logits) : Rows{}, pointer<Index>(picks),
+        pointer<Index>(targets.ids),
+        gradients.token_weights ? pointer<float>(gradients.token_weights) : nullptr,
+        pointer<float>(losses), tokens, static_cast<int>(vocabulary), head.logit_scale,
+        gradients.scale, Gpu::of(context).error_flag());
     if (!gradients.input) continue;
     const Tensor d_logits = padded_d_logits.slice(1, 0, vocabulary);
     if (is_capped)

@@ -24,6 +24,7 @@ struct CrossEntropy {
   // `d_logits` overwrites `logits` row for row. Both are padded to a width of whole packs.
   Rows logits, d_logits;  // `d_logits` may be absent.
   const Index *picks, *targets;
+  const float* token_weights;  // Each is a further factor of `scale`. It may be null.
   float* losses;
   Index tokens;
   int vocabulary;
@@ -73,7 +74,8 @@ struct CrossEntropy {
     }
     if (d_logits.data == nullptr) return;
 
-    const float factor = target < 0 ? 0 : logit_scale * scale / sum;
+    const float weight = target < 0 ? 0 : token_weights == nullptr ? 1 : token_weights[token];
+    const float factor = logit_scale * (scale * weight) / sum;
     for (int first = 0; first < vocabulary; first += kStep) {
       const int column = first + own;
       const Pack z = column < vocabulary ? load(column) : Pack{};
