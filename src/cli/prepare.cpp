@@ -20,10 +20,13 @@ std::string sample_text(const TokenFile& file, Index document, Tokenizer& tokeni
   std::vector<Index> tokens(std::min(length, kMostShown));
   file.read(start, tokens);
   if (!tokens.empty() && tokens[0] >= 0) tokens[0] = ~tokens[0];  // Nothing predicts the first.
-  std::string text =
-      fmt::format("--- {}, sample {}: {}{} ---\n", printable(file.name.string()), document + 1,
-                  plural(length, "token"),
-                  length > kMostShown ? fmt::format(", of which the first {}", kMostShown) : "");
+  const std::string which =
+      file.kind() == TokenKind::pairs
+          ? fmt::format("pair {}, {}", document / 2 + 1, document % 2 == 0 ? "chosen" : "rejected")
+          : fmt::format("sample {}", document + 1);
+  std::string text = fmt::format(
+      "--- {}, {}: {}{} ---\n", printable(file.name.string()), which, plural(length, "token"),
+      length > kMostShown ? fmt::format(", of which the first {}", kMostShown) : "");
   // Each run is decoded with all before it, because a token's text can depend on its neighbour.
   std::vector<Index> ids;
   for (std::size_t shown = 0; ids.size() < tokens.size();) {
@@ -83,7 +86,8 @@ void prepare_data(const Settings& settings, const PrepareRequest& request, const
   }
   if (!request.folder.empty()) copy_prepared(files, request.folder, log);
   if (request.samples > 0) log.info("What is trained stands between ⟦ and ⟧.");
-  for (Index left = request.samples; const TokenFile* file : files) {
+  const Index each = inputs.settings.loss.dpo_beta ? 2 : 1;
+  for (Index left = each * request.samples; const TokenFile* file : files) {
     for (Index document = 0; document < file->documents() && left > 0; ++document, --left) {
       request.show(sample_text(*file, document, inputs.preparation->tokenizer(), request.colours));
     }

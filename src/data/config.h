@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <functional>
 #include <limits>
+#include <optional>
 #include <string>
 #include <vector>
 #include "hf/tokenizers/tokenizer.h"
@@ -31,8 +32,10 @@ struct DataConfig {
 struct PackingConfig {
   Index seq_len = 0, max_len = seq_len;
   double val_fraction = 0;
+  Index longest_pair = 0;  // Each of its two chats may have `max_len` tokens.
 
-  Index longest_sequence() const { return std::max(seq_len, max_len); }
+  Index longest_chat() const { return std::max(seq_len, max_len); }
+  Index longest_sequence() const { return std::max(longest_chat(), longest_pair); }
   bool operator==(const PackingConfig&) const = default;
 };
 
@@ -52,6 +55,7 @@ struct DataFacts {
 
   Index longest_chat = 0;
   std::filesystem::path longest_chat_file{};
+  std::optional<Index> longest_pair{};  // 0 if the data is not preference pairs.
   bool trains_on_chats = false, has_validation_files = false;
   /// The sequences that a packing would give. It follows from the tokens and its argument alone.
   std::function<Counts(const PackingConfig&)> count = [](const PackingConfig&) { return Counts(); };

@@ -23,6 +23,11 @@ bool hold(Index bytes, Index& held) {
 
 bool is_target(Index token) { return token >= 0; }
 
+// A chat's last token is only predicted.
+Index inputs_of(const TokenFile& file, Index chat) {
+  return file.document_end(chat) - file.document_start(chat) - 1;
+}
+
 // Adds all of `tokens` but the last, which is only predicted, or is kNoTarget. A token that is
 // stored as ~id is masked from the loss.
 void add_tokens(std::vector<Index> tokens, TokenBatch& batch) {
@@ -46,11 +51,19 @@ Index Corpus::bytes_held_of(const std::vector<Path>& files) {
 std::pair<Index, Path> Corpus::longest_chat(const std::vector<TokenFile>& files) {
   std::pair<Index, Path> longest;
   for (const TokenFile& file : files) {
-    if (file.kind() != TokenKind::chats) continue;
-    for (Index chat = 0, start = 0; chat < file.documents(); ++chat) {
-      const Index end = file.document_end(chat), inputs = end - std::exchange(start, end) - 1;
+    for (Index chat = 0; holds_chats(file.kind()) && chat < file.documents(); ++chat) {
+      const Index inputs = inputs_of(file, chat);
       if (inputs > longest.first) longest = {inputs, file.name};
     }
+  }
+  return longest;
+}
+
+Index Corpus::longest_pair(const std::vector<TokenFile>& files) {
+  Index longest = 0;
+  for (const TokenFile& file : files) {
+    for (Index chat = 0; file.kind() == TokenKind::pairs && chat < file.documents(); chat += 2)
+      longest = std::max(longest, inputs_of(file, chat) + inputs_of(file, chat + 1));
   }
   return longest;
 }
@@ -72,9 +85,9 @@ Corpus::Corpus(std::vector<TokenFile> files, Lengths lengths, bool keep_tails, I
         std::max<Index>(first_token_[segment.end_file] - first_token_[segment.first_file] - 1, 0);
     const bool drops_tail = !keep_tails && (kind == TokenKind::bytes || kind == TokenKind::shard);
     if (drops_tail) truncation_.tail_tokens += inputs % seq_len_;
-    first_sequence_.push_back(sequences() + (kind == TokenKind::chats ? pack_chats(segment)
-                                             : drops_tail ? inputs / seq_len_
-                                                          : ceil_div(inputs, seq_len_)));
+    first_sequence_.push_back(sequences() + (holds_chats(kind) ? pack_chats(segment)
+                                             : drops_tail      ? inputs / seq_len_
+                                                               : ceil_div(inputs, seq_len_)));
   }
 }
 
@@ -87,26 +100,36 @@ std::vector<Index> Corpus::kept_of_chat(const TokenFile& file, Index chat) const
   return tokens;
 }
 
+Index Corpus::truncate_chat(const TokenFile& file, Index chat) {
+  const Index inputs = inputs_of(file, chat);
+  file.require_sound_index(inputs > 0);
+  if (inputs <= max_len_) return inputs;
+  std::vector<Index> rest(inputs - max_len_);
+  file.read(file.document_end(chat) - std::ssize(rest), rest);
+  const Index lost = std::ranges::count_if(rest, is_target);
+  const bool is_emptied = kept_of_chat(file, chat).empty();
+  if (is_emptied && file.kind() == TokenKind::pairs) {
+    refuse(
+        "{}: max_len={} cuts pair {} before its reply; remove such pairs, or raise max_len, which "
+        "defaults to seq_len if that is set. max_len={} would keep all",
+        file.name.string(), max_len_, chat / 2 + 1, longest_chat(files_).first);
+  }
+  truncation_.cut_targets += lost;
+  if (lost > 0) ++(is_emptied ? truncation_.emptied_chats : truncation_.cut_chats);
+  return is_emptied ? 0 : max_len_;
+}
+
 Index Corpus::pack_chats(Segment& segment) {
   const TokenFile& file = files_[segment.first_file];
-  for (Index chat = 0, start = 0, room = 0; chat < file.documents(); ++chat) {
-    const Index end = file.document_end(chat);
-    Index inputs = end - start - 1;
-    file.require_sound_index(inputs > 0);
-    if (inputs > max_len_) {
-      std::vector<Index> rest(inputs - max_len_);
-      file.read(end - std::ssize(rest), rest);
-      const Index lost = std::ranges::count_if(rest, is_target);
-      inputs = kept_of_chat(file, chat).empty() ? 0 : max_len_;
-      truncation_.cut_targets += lost;
-      if (lost > 0) ++(inputs == 0 ? truncation_.emptied_chats : truncation_.cut_chats);
-    }
+  const bool has_pairs = file.kind() == TokenKind::pairs;
+  for (Index chat = 0, room = 0; chat < file.documents(); chat += has_pairs ? 2 : 1) {
+    Index inputs = truncate_chat(file, chat);
+    if (has_pairs) inputs += truncate_chat(file, chat + 1);
     if (inputs > room) {
       segment.first_chats.push_back(chat);
       room = seq_len_;
     }
     room = std::max<Index>(room - inputs, 0);
-    start = end;
   }
   segment.first_chats.push_back(file.documents());
   return std::ssize(segment.first_chats) - 1;
@@ -114,8 +137,7 @@ Index Corpus::pack_chats(Segment& segment) {
 
 Index Corpus::chats() const {
   Index count = 0;
-  for (const TokenFile& file : files_)
-    count += file.kind() == TokenKind::chats ? file.documents() : 0;
+  for (const TokenFile& file : files_) count += holds_chats(file.kind()) ? file.documents() : 0;
   return count;
 }
 
@@ -125,8 +147,10 @@ std::string Corpus::name() const {
 }
 
 std::string Corpus::summary() const {
+  const bool has_pairs = std::ranges::count(files_, TokenKind::pairs, &TokenFile::kind) > 0;
+  const std::string records = has_pairs ? plural(chats() / 2, "pair") : plural(chats(), "chat");
   return fmt::format(
-      "{}{}{}", chats() > 0 ? plural(chats(), "chat") + ", " : "", plural(tokens(), "token"),
+      "{}{}{}", chats() > 0 ? records + ", " : "", plural(tokens(), "token"),
       truncation_.tail_tokens > 0
           ? fmt::format(" ({} after the last whole sequence)", truncation_.tail_tokens)
           : "");
@@ -154,8 +178,9 @@ void Corpus::append(Index sequence, TokenBatch& batch) const {
   const TokenFile& file = files_[segment.first_file];
   const Index before = std::ssize(batch.tokens);
   for (Index chat = segment.first_chats[nth]; chat < segment.first_chats[nth + 1]; ++chat) {
-    if (std::vector<Index> tokens = kept_of_chat(file, chat); !tokens.empty())
-      add_tokens(std::move(tokens), batch);
+    std::vector<Index> tokens = kept_of_chat(file, chat);
+    file.require_sound_index(!tokens.empty() || file.kind() != TokenKind::pairs);
+    if (!tokens.empty()) add_tokens(std::move(tokens), batch);
   }
   file.require_sound_index(std::ssize(batch.tokens) > before);
 }

@@ -12,7 +12,7 @@ namespace turnout {
 /// another document. Sequence i of a segment is its tokens i · seq_len to (i + 1) · seq_len,
 /// inclusive; a shard is a segment, and so are neighbouring files of text or of documents. Chats
 /// are not split: a sequence takes the next ones for as long as they fit, and a chat that is longer
-/// than `seq_len` is a sequence of its own.
+/// than `seq_len` is a sequence of its own. The two chats of a preference pair count as one.
 class Corpus {
  public:
   static constexpr Index kMostHeld = Index{64} << 20;
@@ -39,11 +39,13 @@ class Corpus {
 
   /// The length of the longest chat, in input tokens, and its file. It is 0 without chats.
   static std::pair<Index, Path> longest_chat(const std::vector<TokenFile>& files);
+  /// The same for both chats of a pair together.
+  static Index longest_pair(const std::vector<TokenFile>& files);
 
   const std::vector<TokenFile>& files() const { return files_; }
   Index sequences() const { return first_sequence_.back(); }
   Index tokens() const { return first_token_.back(); }
-  Index chats() const;
+  Index chats() const;  // A pair has two.
   /// For messages: its first file, and its numbers of chats and tokens.
   std::string name() const;
   std::string summary() const;
@@ -60,6 +62,8 @@ class Corpus {
   };
 
   Index pack_chats(Segment& segment);
+  /// Returns how many input tokens the chat keeps, and counts what it loses.
+  Index truncate_chat(const TokenFile& file, Index chat);
   /// A chat's tokens after truncation. Empty if no target would be left.
   std::vector<Index> kept_of_chat(const TokenFile& file, Index chat) const;
   void append_stretch(Index at, Index end, TokenBatch& batch) const;

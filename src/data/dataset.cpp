@@ -135,6 +135,12 @@ Index Dataset::training_sequences() const {
   return all;
 }
 
+Sequences Dataset::all_sequences() const {
+  Sequences all;
+  for (const Sequences& source : training_) all = all.followed_by(source);
+  return all.followed_by(validation_);
+}
+
 std::string Dataset::fingerprint() const {
   Fingerprint all;
   for (const Corpus& source : sources_) {

@@ -31,6 +31,8 @@ class Dataset {
   Index training_sequences() const;
   /// Empty if the run does not validate.
   const Sequences& validation() const { return validation_; }
+  /// Those of every source, and then the validation sequences.
+  Sequences all_sequences() const;
   std::string fingerprint() const;
   Index bytes_held() const { return bytes_held_; }
 

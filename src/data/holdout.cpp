@@ -75,8 +75,8 @@ std::optional<RecordSet> choose_records(const std::vector<TokenFile>& files, dou
     chosen.insert(record.hash);
     taken += static_cast<double>(record.tokens);
   }
-  const bool has_chats = std::ranges::any_of(
-      files, [](const TokenFile& file) { return file.kind() == TokenKind::chats; });
+  const bool has_chats =
+      std::ranges::any_of(files, [](const TokenFile& file) { return holds_chats(file.kind()); });
   if (!has_chats && (taken < wanted / 2 || chosen.size() == distinct.size())) return std::nullopt;
   if (chosen.empty() && !distinct.empty())
     chosen.insert(std::ranges::min(distinct, {}, &Record::tokens).hash);

@@ -91,7 +91,7 @@ void Preparation::review(const TokenFile& file) {
   require(own.empty() || note.value("vocabulary", Json()) == own,
           "{}: it was prepared with another model's tokenizer; prepare it again for this one",
           name);
-  require(file.kind() != TokenKind::chats || config_.is_resumed || own.empty() ||
+  require(!holds_chats(file.kind()) || config_.is_resumed || own.empty() ||
               tokenizer_.has_templates_of(note),
           "{}: it was prepared with another chat template; give that one as chat_template, or "
           "prepare it again",

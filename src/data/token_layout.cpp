@@ -16,7 +16,7 @@ constexpr std::int32_t kMagic16 = 20240520;
 constexpr std::int32_t kMagic32 = 20240801;
 constexpr std::int32_t kMagicEvaluation = 20240522;
 constexpr std::string_view kPreparedMagic = "turnout\0"sv;
-constexpr int kPreparedVersion = 2;
+constexpr int kPreparedVersion = 3;
 
 template <class Integer>
 Integer integer_in(const DataFile& file, Index offset) {
@@ -54,14 +54,18 @@ TokenLayout prepared_layout(const DataFile& file, std::string_view header) {
     check(value >= 0 && value <= file.size());
     return value;
   };
-  const Index has_chats = field(2), tokens = field(3), documents = field(4), note_bytes = field(5);
+  constexpr std::array kKinds{TokenKind::documents, TokenKind::chats, TokenKind::pairs};
+  const Index version = field(1), kind = field(2);
+  const Index tokens = field(3), documents = field(4), note_bytes = field(5);
   const Index ends = kHeaderBytes + 4 * tokens, note = ends + 8 * documents;
   // From version 2, this bit of a document's end is set if the next is from the same record.
-  const Index goes_on = integer_at<Index>(header, 1) > 1 ? Index{1} << 62 : 0;
-  check(has_chats <= 1 && note + note_bytes == file.size());
+  const Index goes_on = version > 1 ? Index{1} << 62 : 0;
+  check(kind <= (version > 2 ? 2 : 1) && note + note_bytes == file.size());
+  const bool has_pairs = kKinds[kind] == TokenKind::pairs;
+  check(!has_pairs || documents % 2 == 0);
   require(note_bytes <= kConfigLimits.bytes, "{}: its note has {} bytes, above the limit of {}",
           file.path().string(), note_bytes, kConfigLimits.bytes);
-  return {.kind = has_chats == 1 ? TokenKind::chats : TokenKind::documents,
+  return {.kind = kKinds[kind],
           .tokens = tokens,
           .first_byte = kHeaderBytes,
           .token_bytes = 4,
@@ -73,6 +77,7 @@ TokenLayout prepared_layout(const DataFile& file, std::string_view header) {
               },
           .record_goes_on =
               [=](const DataFile& own, Index document) {
+                if (has_pairs) return document % 2 == 0;
                 return (integer_in<Index>(own, ends + 8 * document) & goes_on) != 0;
               },
           .note = file.read(note, note_bytes)};

@@ -15,7 +15,13 @@ enum class TokenKind : std::uint8_t {
   shard,      // An llm.c shard, which marks no documents.
   documents,  // A document may be split across sequences.
   chats,      // A chat is never split across sequences.
+  pairs,      // Two chats at a time, the chosen and then the rejected, which share a sequence.
 };
+
+/// Whether its documents are packed whole.
+constexpr bool holds_chats(TokenKind kind) {
+  return kind == TokenKind::chats || kind == TokenKind::pairs;
+}
 
 struct TokenLayout {
   TokenKind kind = TokenKind::bytes;

@@ -21,6 +21,20 @@ void require_no_copies(const std::vector<TokenFile>& training,
   }
 }
 
+// One objective trains and validates a whole run. Returns 0 if there are no pairs.
+Index longest_pair_of(const Dataset::Files& files) {
+  std::vector<TokenFile> all = files.validation;
+  for (const auto& source : files.sources) all.insert(all.end(), source.begin(), source.end());
+  const auto pairs = std::ranges::find(all, TokenKind::pairs, &TokenFile::kind);
+  if (pairs == all.end()) return 0;
+  for (const TokenFile& file : all) {
+    require(file.kind() == TokenKind::pairs || file.size() == 0,
+            "{} has preference pairs, and {} has none; DPO takes only pairs, so leave one out",
+            pairs->name.string(), file.name.string());
+  }
+  return Corpus::longest_pair(all);
+}
+
 }  // namespace
 
 TokenSources TokenSources::for_training(const DataConfig& config, Preparation& preparation,
@@ -58,7 +72,8 @@ TokenSources TokenSources::for_scoring(const DataConfig& config, Preparation& pr
 }
 
 DataFacts TokenSources::facts() const {
-  DataFacts facts{.has_validation_files = !files_.validation.empty()};
+  DataFacts facts{.longest_pair = longest_pair_of(files_),
+                  .has_validation_files = !files_.validation.empty()};
   std::tie(facts.longest_chat, facts.longest_chat_file) = Corpus::longest_chat(files_.validation);
   for (const auto& source : files_.sources) {
     const auto [longest, file] = Corpus::longest_chat(source);

@@ -81,8 +81,6 @@ def test_what_cannot_be_obeyed_is_refused_by_name(tokenizer, record, words):
 @pytest.mark.parametrize(
     ("record", "words", "want"),
     [
-        ({"prompt": "q", "chosen": "a", "rejected": "b"}, "'rejected'", f"a{END}"),
-        ({"chosen": chat_of("q", "a"), "rejected": chat_of("q", "b")}, "'rejected'", f"a{END}"),
         (CHAT | {"context": "more"}, "'context' beside 'messages'", f"a{END}"),
         (PAIR | {"choices": {"A": "a"}}, "'choices' beside", f"a{END}"),
         ({"question": "q", "query": "SELECT", "answer": "a"}, "'query' beside", f"a{END}"),

@@ -159,7 +159,8 @@ void read_tokens(std::string_view input, const Path& folder) {
   for (Index sequence = 0; sequence < std::min<Index>(corpus.sequences(), 32); ++sequence) {
     TokenBatch batch;
     corpus.append(sequence, batch);
-    expect(!batch.tokens.empty() && batch.tokens.size() <= 16);
+    const bool has_pairs = corpus.files().front().kind() == TokenKind::pairs;
+    expect(!batch.tokens.empty() && batch.tokens.size() <= (has_pairs ? 32 : 16));
     expect(std::ranges::min(batch.tokens) >= 0 && std::ranges::max(batch.tokens) < 400);
   }
 }

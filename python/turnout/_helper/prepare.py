@@ -11,8 +11,9 @@ from turnout._helper.files import read_records
 from turnout._helper.layouts import Layouts
 from turnout._helper.limits import LONGEST_RECORD, TOO_LONG
 from turnout._helper.lines import FaultAt
-from turnout._helper.prepared_file import UNTRAINED, PreparedWriter, writing
-from turnout._helper.records import Chat, Excluded, RecordReader, require_read
+from turnout._helper.preferences import align_replies
+from turnout._helper.prepared_file import UNTRAINED, Kind, PreparedWriter, writing
+from turnout._helper.records import Chat, Excluded, Preference, RecordReader, require_read
 from turnout._helper.tokenizer import ModelTokenizer, Text
 
 _BATCH_CHARACTERS = 1 << 18
@@ -40,10 +41,11 @@ class _Preparation:
     ) -> None:
         self._tokenizer, self._reader, self._writer = tokenizer, reader, writer
         self.records = 0
-        self.has_chats: bool | None = None
+        self.kind: Kind | None = None
         self.end_of_turn = self.end_of_call = ""
         self._layouts: dict[Dialect, Layouts] = {}
         self._counts: dict[str, tuple[int, list[str]]] = {}  # How many, and the first.
+        self._last_counted: dict[str, str] = {}
 
     def batches(self, source: Path) -> Iterator[list[_Record]]:
         batch: list[_Record] = []
@@ -72,24 +74,37 @@ class _Preparation:
         if isinstance(content, Excluded):
             self._count(place, f"left out {{}} records, as their '{content.mark}' asks")
             return None
-        is_chat = isinstance(content, Chat)
-        if not (content.replies if isinstance(content, Chat) else content.strip()):
-            self._leave_out(place, "no reply to train on" if is_chat else "no text")
+        kind, chats = _chats_of(content)
+        is_blank = isinstance(content, str) and not content.strip()
+        if is_blank or not all(chat.replies for chat in chats):
+            self._leave_out(place, "no text" if is_blank else "no reply to train on")
             return None
-        if self.has_chats not in (None, is_chat):
-            raise InputError("chats and plain texts are mixed; put them in two files")
-        self.has_chats = is_chat
-        if isinstance(content, str):
-            record = _Record(place, [Text(content)], False)
-        else:
-            if any(m.role == "user" and not m.content.strip() for m in content.messages):
-                self._count(place, "a prompt is empty in {} records")
-            is_templated = not content.is_pair or self._tokenizer.has_template
-            samples = self._templated(place, content) if is_templated else [joined_pair(content)]
-            record = _Record(place, samples, is_templated)
+        if self.kind not in (None, kind):
+            raise InputError(
+                "preference pairs and other records are mixed; DPO takes only pairs, so remove the "
+                "others"
+                if Kind.PAIRS in (kind, self.kind)
+                else "chats and plain texts are mixed; put them in two files"
+            )
+        self.kind = kind
+        if chats and any(m.role == "user" and not m.content.strip() for m in chats[0].messages):
+            self._count(place, "a prompt is empty in {} records")
+        record = self._rendered(place, content, chats)
         for sample in record.samples:
             require_text(sample.text)
         return record
+
+    def _rendered(self, place: str, content: str | Chat | Preference, chats: list[Chat]) -> _Record:
+        if isinstance(content, str):
+            return _Record(place, [Text(content)], False)
+        if isinstance(content, Preference) and content.is_verbatim:
+            texts = [Text.joined([each.whole_text for each in chat.messages]) for chat in chats]
+            return _Record(place, texts, False)
+        if all(chat.is_pair for chat in chats) and not self._tokenizer.has_template:
+            return _Record(place, [joined_pair(chat) for chat in chats], False)
+        return _Record(
+            place, [each for chat in chats for each in self._templated(place, chat)], True
+        )
 
     def _templated(self, place: str, chat: Chat) -> list[Text]:
         dialect = self._tokenizer.dialect(bool(chat.tools))
@@ -106,12 +121,14 @@ class _Preparation:
         if dialect not in self._layouts:
             self._layouts[dialect] = Layouts(dialect)
         samples = self._layouts[dialect].samples_of(chat)
+        if self.kind == Kind.PAIRS:
+            samples = [_side_of_pair(samples, chat)]
         return [Text.joined(pieces, dialect.markers) for pieces in samples]
 
     def write(self, batch: list[_Record]) -> None:
         encoded = self._tokenizer.encode_all([each for record in batch for each in record.samples])
         for place, samples, is_templated in batch:
-            written = 0
+            documents = []
             for sample in samples:
                 try:
                     tokens = next(encoded)
@@ -120,10 +137,16 @@ class _Preparation:
                 if not is_templated:
                     self._enclose(tokens, 0 if sample.spans is None else UNTRAINED)
                 if any(tokens[i] < UNTRAINED for i in range(len(tokens) - 1, 0, -1)):
-                    self._writer.add(tokens, continues_record=written > 0)
-                    written += 1
-            if not written:
+                    documents.append(tokens)
+            if len(documents) < (2 if self.kind == Kind.PAIRS else 1):
                 self._leave_out(place, "no token to predict")
+                continue
+            if self.kind == Kind.PAIRS:
+                align_replies(*documents)
+                if documents[0] == documents[1]:
+                    self._count(place, "chosen and rejected are the same in {} records")
+            for number, tokens in enumerate(documents):
+                self._writer.add(tokens, continues_record=number > 0)
 
     def _enclose(self, tokens: "array[int]", mask: int) -> None:
         """A text that was formatted for the model has its first and last tokens already."""
@@ -147,6 +170,9 @@ class _Preparation:
 
     def _count(self, place: str, notice: str) -> None:
         """`notice` has a {} for how many records it concerns."""
+        if self._last_counted.get(notice) == place and self.kind == Kind.PAIRS:
+            return  # Both of its chats gave cause.
+        self._last_counted[notice] = place
         count, places = self._counts.get(notice, (0, []))
         self._counts[notice] = count + 1, [*places, place][:_MOST_NAMED]
 
@@ -157,6 +183,23 @@ class _Preparation:
             for notice, (count, places) in self._counts.items()
         ]
         return [*counted, *([] if self.records else ["it is empty"])]
+
+
+def _chats_of(content: str | Chat | Preference) -> tuple[Kind, list[Chat]]:
+    if isinstance(content, Preference):
+        return Kind.PAIRS, [content.chosen, content.rejected]
+    return (Kind.CHATS, [content]) if isinstance(content, Chat) else (Kind.DOCUMENTS, [])
+
+
+def _side_of_pair(samples: list[list[str]], chat: Chat) -> list[str]:
+    """As in TRL, what the template writes after the last end of turn is scored too."""
+    if len(samples) > 1:
+        raise InputError(
+            "the chat template rewrites earlier turns, so the replies of chosen or rejected cannot "
+            "be scored together; give each one reply"
+        )
+    [pieces] = samples
+    return [*pieces[:-2], "".join(pieces[-2:])] if chat.messages[-1].is_trained else pieces
 
 
 def joined_pair(pair: Chat) -> Text:
@@ -195,4 +238,4 @@ def prepare(
                 note[key] = ", ".join(ascii(name[:40]) for name in sorted(names)[:20])
         ends = {"end_of_turn": preparation.end_of_turn, "end_of_call": preparation.end_of_call}
         note |= {key: token for key, end in ends.items() for token in tokenizer.ids_of(end)}
-        writer.finish(bool(preparation.has_chats), note)
+        writer.finish(preparation.kind or Kind.DOCUMENTS, note)

@@ -1,6 +1,7 @@
 """Writing a prepared file. docs/dev/formats.md describes it."""
 
 import contextlib
+import enum
 import errno
 import json
 import os
@@ -16,6 +17,12 @@ from turnout._helper.lines import FaultAt
 _HEADER = struct.Struct("<8s5Q")
 UNTRAINED = 1 << 31
 _RECORD_GOES_ON = 1 << 62
+
+
+class Kind(enum.IntEnum):
+    DOCUMENTS = 0
+    CHATS = 1
+    PAIRS = 2  # Each record is a chosen chat and then a rejected one.
 
 
 class PreparedWriter:
@@ -34,13 +41,14 @@ class PreparedWriter:
         self._tokens += len(document)
         self._ends.append(self._tokens)
 
-    def finish(self, has_chats: bool, note: dict[str, Any]) -> None:
+    def finish(self, kind: int, note: dict[str, Any]) -> None:
+        version = 3 if kind == Kind.PAIRS else self._version
         text = json.dumps(note).encode()
         self._file.write(self._ends)
         self._file.write(text)
         self._file.seek(0)
         counts = self._tokens, len(self._ends), len(text)
-        self._file.write(_HEADER.pack(b"turnout", self._version, has_chats, *counts))
+        self._file.write(_HEADER.pack(b"turnout", version, kind, *counts))
         self._file.flush()
         os.fsync(self._file.fileno())
 

@@ -1,11 +1,11 @@
-"""What a record means: a text, or a chat."""
+"""What a record means: a text, a chat, or a preference pair."""
 
 import contextlib
 import json
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from turnout._core import InputError
 from turnout._helper.limits import MOST_MESSAGES
@@ -19,10 +19,18 @@ from turnout._helper.messages import (
     read_message,
     text_of,
 )
+from turnout._helper.preferences import (
+    as_reply,
+    is_surely_a_pair,
+    split_chats,
+    split_texts,
+    starts_with_prompt,
+)
 
+_CHATS = ("messages", "conversations", "conversation")
 # The fields that each kind of record is known by, tried in this order.
 _KINDS = [
-    *({"messages": name} for name in ("messages", "conversations", "conversation")),
+    *({"messages": name} for name in _CHATS),
     *(
         {"prompt": prompt, "completion": reply}
         for prompt, reply in [
@@ -36,6 +44,14 @@ _KINDS = [
     ),
     {"text": "text"},
     {"text": "content"},
+]
+_REPLIES = {"chosen": "chosen", "rejected": "rejected"}
+_PAIR_KINDS = [
+    *(
+        {"prompt": name} | _REPLIES
+        for name in ("prompt", "instruction", "question", "input", "query", *_CHATS)
+    ),
+    _REPLIES,
 ]
 _SYSTEM = ("system", "system_prompt", "system_message", "system_instruction")
 _HISTORY = ("history", "chat_history")
@@ -70,6 +86,14 @@ class Chat:
         return [i for i, message in enumerate(self.messages) if message.is_trained]
 
 
+class Preference(NamedTuple):
+    """Two chats that differ only from their replies on."""
+
+    chosen: Chat
+    rejected: Chat
+    is_verbatim: bool  # They were whole texts, which take no template and no separator.
+
+
 @dataclass
 class Excluded:
     """A record that asks not to be trained."""
@@ -86,20 +110,18 @@ class RecordReader:
         if named and not (
             len(named) == len(pairs)
             and all(named.values())
-            and any(named.keys() == kind.keys() for kind in _KINDS)
+            and any(named.keys() == kind.keys() for kind in (*_KINDS, *_PAIR_KINDS))
         ):
             raise InputError(
-                f"columns is '{','.join(columns)}'; it must be text=NAME, messages=NAME, or "
-                "prompt=NAME,completion=NAME"
+                f"columns is '{','.join(columns)}'; it must be text=NAME, messages=NAME, "
+                "prompt=NAME,completion=NAME, or chosen=NAME,rejected=NAME with any prompt=NAME"
             )
-        self._kinds = [named] if named else _KINDS
+        self._named = named
 
-    def read(self, record: Any) -> str | Chat | Excluded:
+    def read(self, record: Any) -> str | Chat | Preference | Excluded:
         if isinstance(record, str):
             return record
         fields = fields_of({"messages": record} if isinstance(record, list) else record, "a record")
-        if self._kinds is _KINDS:
-            _refuse_preferences(fields)
         kind = self._kind_of(fields)
         parts = {part: fields[name] for part, name in kind.items()}
         fields = {
@@ -114,22 +136,62 @@ class RecordReader:
         for mark, is_wanted in take_marks(fields, "the record").items():
             if not is_wanted:
                 return Excluded(mark)
-        result: str | Chat
+        result: str | Chat | Preference
         if "text" in parts:
             result = text_of(parts["text"], kind["text"])
-        else:
-            result = (
-                Chat(_messages(parts["messages"], kind["messages"]))
-                if "messages" in parts
-                else _exchange(parts, kind, fields)
-            )
-            if "prompt" in parts and not _holds_messages(parts["prompt"]):
-                self._extend_prompt(result.messages[0], kind["prompt"], fields)
+        elif "chosen" in parts:
+            result = self._preference(parts, kind, fields)
+        elif "messages" in parts:
+            result = Chat(_messages(parts["messages"], kind["messages"]))
             _add_context(result, fields)
-        if self._kinds is _KINDS:
-            _refuse_dropped(result, kind, fields)
+        else:
+            result = _exchange(parts, kind, fields)
+            self._complete(result, parts["prompt"], kind["prompt"], fields)
+        if not self._named:
+            _refuse_dropped(
+                result.chosen if isinstance(result, Preference) else result, kind, fields
+            )
         self.unused.update(fields)
         return result
+
+    def _complete(self, chat: Chat, prompt: Any, source: str, fields: dict[str, Any]) -> None:
+        if not _holds_messages(prompt):
+            self._extend_prompt(chat.messages[0], source, fields)
+        _add_context(chat, fields)
+
+    def _preference(
+        self, parts: dict[str, Any], kind: dict[str, str], fields: dict[str, Any]
+    ) -> Preference:
+        chosen, rejected = (as_reply(parts[side]) for side in _REPLIES)
+        source, prompt = kind.get("prompt", "prompt"), parts.get("prompt")
+        is_verbatim = False
+        if starts_with_prompt(chosen) and starts_with_prompt(rejected):
+            # Data sets often repeat the prompt, or all of the chosen chat, in a field of its own.
+            given = as_reply(prompt)
+            if prompt and not (isinstance(given, list) and given == chosen[: len(given)]):
+                fields["prompt"] = prompt
+            prompt, chosen, rejected = split_chats(chosen, rejected)
+        elif "prompt" not in parts:
+            if not (isinstance(chosen, str) and isinstance(rejected, str)):
+                raise InputError(
+                    "chosen and rejected have no prompt; begin both with it, or give it as 'prompt'"
+                )
+            prompt, chosen, rejected = split_texts(chosen, rejected)
+            is_verbatim = True
+        elif starts_with_prompt(chosen) or starts_with_prompt(rejected):
+            raise InputError("only one of chosen and rejected has a prompt in it; make them alike")
+        elif source in _CHATS:
+            prompt = as_reply(prompt)
+
+        def chat_with(side: str, reply: Any, context: dict[str, Any]) -> Chat:
+            names = {"prompt": source, "completion": kind[side]}
+            chat = _exchange({"prompt": prompt, "completion": reply}, names, {})
+            if not is_verbatim:
+                self._complete(chat, prompt, source, context)
+            return chat
+
+        other = chat_with("rejected", rejected, dict(fields))
+        return Preference(chat_with("chosen", chosen, fields), other, is_verbatim)
 
     def _extend_prompt(self, prompt: Message, source: str, fields: dict[str, Any]) -> None:
         for name in (name for name in _MORE_PROMPT if name in fields):
@@ -137,7 +199,7 @@ class RecordReader:
             value = fields[name]
             lines = value if isinstance(value, list) else [value]
             is_text = all(isinstance(line, str | int | float) for line in lines)
-            if not is_text or (name in _ALPACA and not is_alpaca and self._kinds is not _KINDS):
+            if not is_text or (name in _ALPACA and not is_alpaca and self._named):
                 continue
             del fields[name]
             more = "\n".join(text_of(line, name) for line in lines)
@@ -153,12 +215,13 @@ class RecordReader:
         return False
 
     def _kind_of(self, fields: dict[str, Any]) -> dict[str, str]:
-        present = [kind for kind in self._kinds if all(name in fields for name in kind.values())]
+        kinds = _PAIR_KINDS if is_surely_a_pair(fields) else _KINDS + _PAIR_KINDS
+        kinds = [self._named] if self._named else kinds
+        present = [kind for kind in kinds if all(name in fields for name in kind.values())]
         if not present:
             wanted = (
-                "messages; prompt and completion; or text"
-                if self._kinds is _KINDS
-                else " and ".join(self._kinds[0].values())
+                " and ".join(self._named.values())
+                or "messages; prompt and completion; chosen and rejected; or text"
             )
             has = ", ".join(repr(name[:40]) for name in list(fields)[:12]) or "no fields"
             raise InputError(
@@ -166,10 +229,13 @@ class RecordReader:
                 "prompt=NAME,completion=NAME"
             )
         # In a table, a row has every column, and those of other kinds are empty.
-        return next(
-            (kind for kind in present if any(parsed(fields[name]) for name in kind.values())),
-            present[0],
-        )
+        return next((kind for kind in present if _is_filled(kind, fields)), present[0])
+
+
+def _is_filled(kind: dict[str, str], fields: dict[str, Any]) -> bool:
+    if "chosen" in kind:
+        return "prompt" not in kind or bool(parsed(fields[kind["prompt"]]))
+    return any(parsed(fields[name]) for name in kind.values())
 
 
 def _is_metadata(name: str, value: Any, is_classed: bool) -> bool:
@@ -205,29 +271,6 @@ def require_read(chat: Chat, reads: Callable[[str], bool]) -> set[str]:
                     )
                 unread.add(name)
     return unread
-
-
-def _refuse_preferences(fields: dict[str, Any]) -> None:
-    chosen = parsed(fields.get("chosen"))
-    if (
-        not chosen
-        or not fields.get("rejected")
-        or str(chosen).lower() in ("true", "false", "1", "0")
-    ):
-        return
-    prompt = next((name for name in ("prompt", "question", "instruction") if name in fields), None)
-    is_whole = isinstance(chosen, list) and len(chosen) > 1
-    columns = (
-        "messages=chosen"
-        if is_whole
-        else f"prompt={prompt},completion=chosen"
-        if prompt
-        else "text=chosen"
-    )
-    raise InputError(
-        "it has 'chosen' and 'rejected', but turnout does not train on preferences; to train on "
-        f"the chosen replies, give --columns {columns}"
-    )
 
 
 def _refuse_dropped(result: str | Chat, kind: dict[str, str], fields: dict[str, Any]) -> None:
