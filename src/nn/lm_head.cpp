@@ -4,10 +4,30 @@
 #include "ops/permute.h"
 
 namespace turnout {
+namespace {
+
+bool scores_forward(const Pass& pass) {
+  return pass.purpose == Purpose::score || pass.loss_weights.weigh_tokens != nullptr;
+}
+
+// The host waits for the forward pass here. The room is taken under every objective, so that one
+// plan holds for all.
+Tensor token_weights(const Pass& pass, const Tensor& losses) {
+  const Tensor weights = pass.transient.allocate("token weights", DType::f32, losses.shape());
+  if (!pass.loss_weights.weigh_tokens) return {};
+  std::vector<float> values(losses.size(0));
+  pass.context.backend().download(losses, {values.data(), DType::f32, losses.shape()});
+  values = pass.loss_weights.weigh_tokens(pass.outputs.microbatch, values);
+  pass.context.backend().upload({values.data(), DType::f32, losses.shape()}, weights);
+  return weights;
+}
+
+}  // namespace
 
 void LmHead::run(const Action& action, const Pass& pass, SavedState& saved) const {
   const bool is_backward = action.phase == Phase::backward_input;
-  const bool computes_logits = is_backward || pass.purpose != Purpose::train;
+  const bool computes_logits =
+      is_backward || pass.purpose != Purpose::train || scores_forward(pass);
   if (trained_rows_ && computes_logits) trained_rows_->write_into_table(pass);
   auto& input = saved.as<RmsNorm::Saved>();
   if (is_backward) return backward(pass, input);
@@ -23,7 +43,7 @@ RmsNorm::Saved LmHead::forward(const Pass& pass) const {
   const Tensor losses = pass.persistent.allocate("token losses", DType::f32, {tokens});
   const RmsNorm::Saved input = norm_.forward(pass, pass.residual);
   pass.outputs.heads[options_.depth] = {input.out, losses};
-  if (pass.purpose == Purpose::score) {
+  if (scores_forward(pass)) {
     head_cross_entropy(pass.context, input.out, head(pass), targets_in(pass.batch), losses);
   } else if (pass.purpose == Purpose::generate) {
     pass.outputs.last_logits = last_logits(pass, input.out);
@@ -53,8 +73,10 @@ void LmHead::backward(const Pass& pass, const RmsNorm::Saved& input) const {
       pass.parameters.gradient(trained_rows_ ? trained_rows_->weight() : weight_);
   HeadGradients gradients{pass.loss_weights.token[options_.depth], d_input, d_weight, write};
   if (trained_rows_) gradients.runs = trained_rows_->runs();
-  head_cross_entropy(pass.context, input.out, head(pass), targets_in(pass.batch),
-                     pass.outputs.heads.at(options_.depth).token_losses, gradients);
+  const Tensor& losses = pass.outputs.heads.at(options_.depth).token_losses;
+  gradients.token_weights = token_weights(pass, losses);
+  head_cross_entropy(pass.context, input.out, head(pass), targets_in(pass.batch), losses,
+                     gradients);
   // The next depth's projection left its gradient for the same input in the residual stream.
   if (options_.feeds_mtp) copy(pass.context, pass.residual, d_input, Write::accumulate);
   fill(pass.context, pass.residual, 0);

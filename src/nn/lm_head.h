@@ -17,7 +17,8 @@ inline constexpr NodeType kLmHeadNode{.name = "head",
 /// The final norm and the LM head, fused with the cross-entropy:
 ///   logits [tokens, vocabulary] = scale · norm(residual) · weightᵀ, with any soft cap
 /// In training, the backward action computes the logits, the losses and both gradients together, a
-/// block of tokens at a time.
+/// block of tokens at a time. If the tokens' weights depend on their losses, the forward action
+/// computes those as well.
 class LmHead final : public Module {
  public:
   struct Options {

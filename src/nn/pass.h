@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <map>
 #include <optional>
 #include <span>
@@ -43,6 +44,8 @@ struct MicroBatch {
 struct LossWeights {
   std::vector<float> token{};  // For one token's cross-entropy, by MTP depth from 0.
   float auxiliary = 0, z = 0;  // For one layer's router losses.
+  /// If set, it gives a further weight for each token of a micro-batch, from all their losses.
+  std::function<std::vector<float>(Index microbatch, std::span<const float> losses)> weigh_tokens{};
 };
 
 /// What all the routers of a pass share.
@@ -57,7 +60,7 @@ struct PassRouting {
 struct PassOutputs {
   struct Head {
     Tensor hidden;        // [tokens, hidden], after the final norm.
-    Tensor token_losses;  // f32 [tokens]. In training, the backward action writes them.
+    Tensor token_losses;  // f32 [tokens]. In training, the backward action may write them.
   };
   struct Moe {
     Tensor packed_report;  // See `unpack_report`.
@@ -66,6 +69,7 @@ struct PassOutputs {
     Index saved_routes;  // The most whose pre-activations are kept for the backward pass.
   };
 
+  Index microbatch = 0;           // Which of the executor's batches it was.
   std::map<Index, Head> heads{};  // By MTP depth, with 0 for the model's own.
   std::map<Index, Moe> moe{};     // By layer.
   Tensor last_logits{};           // f32 [sequences, vocabulary], when generating.

@@ -34,7 +34,7 @@ class RemedySearch {
                        use_fewer_bits() || add_ranks();
     const std::string cutting =
         config_.max_len > config_.seq_len
-            ? fmt::format(". The longest chat has {} tokens; a lower max_len cuts it",
+            ? fmt::format(". The longest chat or pair has {} tokens; a lower max_len cuts it",
                           config_.max_len)
             : "";
     if (!found) return "use a smaller model or seq_len, or more memory" + cutting;

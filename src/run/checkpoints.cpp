@@ -10,6 +10,7 @@
 #include "io/format_version.h"
 #include "io/json.h"
 #include "run/replace_folder.h"
+#include "run/results.h"
 
 namespace turnout {
 namespace {
@@ -21,7 +22,16 @@ constexpr const char* kStateFile = "state.json";
 constexpr std::string_view kMomentsStem = "optimizer";
 constexpr const char* kCountsKey = "route_counts";
 constexpr const char* kWarnedKey = "warned";
+constexpr const char* kValidationKey = "validation";
 constexpr std::string_view kPrefix = "step-";
+
+// A checkpoint of an earlier release has no such key, and owes no validation.
+EarlyStopping validation_in(const Json& state) {
+  if (!state.contains(kValidationKey)) return {.last_step = state.at("step")};
+  const Json& stored = state[kValidationKey];
+  return {stored.at("last_step"), stored.at("best_step"), stored.at("best_loss"),
+          stored.at("since_best")};
+}
 
 // The checksum covers all of state.json but its own key.
 std::string checksum_of(Json state) {
@@ -63,13 +73,15 @@ Checkpoint verified_share(const Path& folder, const Communicator& comm) {
                                {state.value("lr_restart", Index{0}), state.at("lr_decay")},
                                state.value(kWarnedKey, std::set<std::string>()),
                                DivergenceDetector::from_json(state.value("watch", Json::object())),
-                               state.value("sound_step", step)};
+                               state.value("sound_step", step),
+                               validation_in(state)};
     const auto is_taken = [&](Index other) { return other >= 0 && other <= step; };
     require(step > 0 && position.rate.decay >= 0 && position.rate.decay <= 1 &&
                 std::ranges::all_of(
                     std::array{position.rate.restart, position.last_good_step,
                                position.divergence.stable_step, position.divergence.raised_steps,
-                               position.divergence.spike_steps, position.divergence.blowup_steps},
+                               position.divergence.spike_steps, position.divergence.blowup_steps,
+                               position.validation.best_step, position.validation.since_best},
                     is_taken),
             "{}: a step or lr_decay is out of range; restore it", state_file.string());
     return {folder, position, state.value(kCountsKey, std::vector<Index>())};
@@ -146,7 +158,7 @@ std::vector<StoredTensor> stored_state_of(const Optimizer& optimizer) {
 bool Checkpoint::exists(const Path& folder) { return fs::exists(folder / kStateFile); }
 
 Path Checkpoint::locate(const Path& path) {
-  if (exists(path)) return path;
+  if (exists(path) || is_best_folder(path)) return path;
   const Path inner = path / Checkpoints::kFolder;
   const Checkpoints all(fs::exists(inner) ? inner : path);
   require(
@@ -163,7 +175,7 @@ Path Checkpoint::locate(const Path& path) {
 
 Checkpoint Checkpoint::find(const Path& path, const Log& log, Communicator& comm) {
   const Path first = collectively(comm, "finding a checkpoint", [&] { return locate(path); });
-  if (first == path) return verified(path, comm);
+  if (first == path) return exists(path) ? verified(path, comm) : Checkpoint{path, {}, {}};
   const Checkpoints all(first.parent_path());
   const Index good =
       collectively(comm, "finding a checkpoint", [&] { return all.last_good_step(); });
@@ -250,14 +262,18 @@ void Checkpoints::set_aside_after(Index step, const std::string& why) const {
 }
 
 void Checkpoints::save(const RunRecord& record, const RunPosition& position,
-                       const ModelSource& source, Engine& engine) const {
+                       const ModelSource& source, Engine& engine,
+                       const std::optional<ReferenceScores>& reference) const {
   Communicator& comm = engine.comm();
   replace_folder(comm, folder_of(position.step), [&](const Path& folder) {
     Writers writers =
         source.write(comm, folder, engine.parameters(), StoredType::f32, WeightForm::checkpoint);
     writers.merge(write_tensor_files(comm, folder, kMomentsStem,
                                      stored_state_of(engine.optimizer()), StoredType::f32));
-    on_rank0(comm, "saving", [&] { record.write(folder / RunRecord::kFile); });
+    on_rank0(comm, "saving", [&] {
+      record.write(folder / RunRecord::kFile);
+      if (reference) reference->write(folder / ReferenceScores::kFile);
+    });
     Json state = {{kFormatVersionKey, kCheckpointVersion},
                   {"step", position.step},
                   {"lr_decay", position.rate.decay},
@@ -265,6 +281,11 @@ void Checkpoints::save(const RunRecord& record, const RunPosition& position,
                   {"watch", position.divergence.to_json()},
                   {"sound_step", position.last_good_step},
                   {"files", checksums_of(folder, writers, comm)}};
+    const auto [last_step, best_step, best_loss, since_best] = position.validation;
+    state[kValidationKey] = {{"last_step", last_step},
+                             {"best_step", best_step},
+                             {"best_loss", best_loss},
+                             {"since_best", since_best}};
     if (!position.warned.empty()) state[kWarnedKey] = position.warned;
     if (source.config.router.options.training.balance_loss == RoutingOptions::BalanceLoss::batch) {
       state[kCountsKey] = engine.route_counts();

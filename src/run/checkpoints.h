@@ -7,6 +7,8 @@
 #include "hf/source.h"
 #include "optim/learning_rate.h"
 #include "run/divergence.h"
+#include "run/early_stopping.h"
+#include "run/reference_scores.h"
 #include "run/run_record.h"
 #include "runtime/engine.h"
 
@@ -22,6 +24,7 @@ struct RunPosition {
   DivergenceDetector divergence{};
   /// The step of the last checkpoint whose weights were good. It is kept until a later one is.
   Index last_good_step = 0;
+  EarlyStopping validation{};
 };
 
 /// A checkpoint whose files match their checksums. Its folder is also a Hugging Face model.
@@ -31,7 +34,7 @@ struct Checkpoint {
   std::vector<Index> route_counts;  // Empty unless the auxiliary loss needs them.
 
   /// Collective. `path` is a run's folder, its checkpoints folder, or one checkpoint. Of several it
-  /// takes the latest that is good.
+  /// takes the latest that is good. For a run's `best` folder, it sets only `folder`.
   static Checkpoint find(const Path& path, const Log& log, Communicator& comm);
   static bool exists(const Path& folder);
   /// The folder that `find` would try first. Nothing is read.
@@ -66,7 +69,7 @@ class Checkpoints {
   void set_aside_after(Index step, const std::string& why) const;
   /// Collective and atomic.
   void save(const RunRecord& record, const RunPosition& position, const ModelSource& source,
-            Engine& engine) const;
+            Engine& engine, const std::optional<ReferenceScores>& reference) const;
   /// Removes all but the latest `keep` and that of step `spared`. Files that the user put or
   /// changed in one stay, in a folder of another name.
   void prune(Index keep, Index spared) const;

@@ -67,7 +67,8 @@ void RunFolder::read_record() {
   require(!has_content(path_ / result_name(false)) && !has_content(path_ / result_name(true)),
           "out: {} holds a trained model but no checkpoint to resume from; choose another out",
           path_.string());
-  if (!has_content(path_ / kMetricsFile)) record_.reset();
+  // A best result that is left here must not be taken for another run's.
+  if (!has_content(path_ / kMetricsFile) && !exported_loss(path_ / kBestName)) record_.reset();
 }
 
 // Some network file systems report no size at all.
@@ -86,7 +87,8 @@ RunFolder::CreatedPaths::~CreatedPaths() {
 void RunFolder::refuse_foreign_entries() const {
   require(!fs::exists(path_) || fs::is_directory(path_), "out: {} is a file; choose a folder",
           path_.string());
-  for (const Path& result : {path_ / result_name(false), path_ / result_name(true)}) {
+  for (const char* name : kResultNames) {
+    const Path result = path_ / name;
     require(!fs::is_symlink(result) ||
                 !(StoredWeights::exist(result) || StoredAdapter::exists(result)) ||
                 is_own_result(result),
@@ -100,7 +102,7 @@ void RunFolder::refuse_foreign_entries() const {
     if (fs::exists(folder / kRecordFile)) return;
   }
   for (const Path& entry : {path_ / result_name(false), path_ / result_name(true),
-                            path_ / kCheckpoints, path_ / kMetricsFile}) {
+                            path_ / kBestName, path_ / kCheckpoints, path_ / kMetricsFile}) {
     require(!has_content(entry),
             "out: {} exists, and with no {} beside it is not part of a run; choose another out",
             entry.string(), kRecordFile);
@@ -133,7 +135,8 @@ void RunFolder::create_and_lock() {
 // This runs before the free room is measured, because half a checkpoint may be what fills the disk.
 void RunFolder::recover() const {
   if (!record_) return;
-  for (const char* name : {result_name(false), result_name(true), kRecordFile, kExportsFile}) {
+  for (const char* name : {result_name(false), result_name(true), kBestName, kRecordFile,
+                           kExportsFile, kBestExportsFile, ReferenceScores::kFile}) {
     const Path place = place_of_result(path_ / name);
     recover_from_crash(place.parent_path(), place.filename());
   }

@@ -4,11 +4,9 @@
 
 #include "run/checkpoints.h"
 #include "run/metrics/metrics_log.h"
+#include "run/results.h"
 
 namespace turnout {
-
-/// The folder within a run's that it leaves its weights in.
-constexpr const char* result_name(bool is_adapter) { return is_adapter ? "adapter" : "model"; }
 
 /// A run's `out`, locked for as long as this lives. Nothing finished in it changes before `begin`,
 /// and a folder that was created for a run that never began is removed again.

@@ -106,21 +106,26 @@ ScoringTarget find_scoring_target(const Settings& names, GivenSettings given) {
   return {given.out, given, true, record};
 }
 
+std::optional<SourceRun> run_that_left(const Path& folder) {
+  const Path exact = exact_folder(folder);
+  if (const auto record = record_in(exact)) return SourceRun{exact, *record};
+  if (std::ranges::count(kResultNames, exact.filename().string()) == 0) return std::nullopt;
+  const auto record = record_in(exact.parent_path());
+  return record ? std::optional(SourceRun{exact.parent_path(), *record}) : std::nullopt;
+}
+
 GivenSettings with_settings_of_run(const Path& folder, GivenSettings given) {
-  const Path exact = (std::filesystem::absolute(folder) / "").lexically_normal().parent_path();
-  auto record = record_in(exact);
-  const bool is_result =
-      exact.filename() == result_name(false) || exact.filename() == result_name(true);
-  if (!record && is_result) record = record_in(exact.parent_path());
-  if (!record) return given;
-  const GivenSettings run =
-      recorded(*record, {"seq_len", "microbatch", "chat_date", "columns", "quantize", "freeze"});
-  if (given.data.columns.empty() && take_if_recorded(*record, "data", given.data.training))
+  const auto source = run_that_left(folder);
+  if (!source) return given;
+  const GivenSettings run = recorded(source->record, {"seq_len", "microbatch", "chat_date",
+                                                      "columns", "quantize", "freeze", "dpo.beta"});
+  if (given.data.columns.empty() && take_if_recorded(source->record, "data", given.data.training))
     given.data.columns = run.data.columns;
   if (!given.seq_len) given.seq_len = run.seq_len;
   if (!given.microbatch && given.seq_len == run.seq_len) given.microbatch = run.microbatch;
   if (!given.quantize) std::tie(given.quantize, given.freeze) = std::pair(run.quantize, run.freeze);
   if (given.chat_date.empty()) given.chat_date = run.chat_date;
+  if (!given.dpo_beta) given.dpo_beta = run.dpo_beta;
   return given;
 }
 

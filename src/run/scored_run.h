@@ -21,8 +21,17 @@ struct ScoringTarget {
 /// Refuses a training command that has no run. `names` has the names that were given.
 ScoringTarget find_scoring_target(const Settings& names, GivenSettings given);
 
+struct SourceRun {
+  Path folder;  // Where the record is: a run's folder, or a checkpoint's.
+  RunRecord record;
+};
+
+/// The run that left this result or checkpoint, if one did.
+std::optional<SourceRun> run_that_left(const Path& folder);
+
 /// Fills in from the run that left this folder, if one did. Under a capacity factor the loss
-/// depends on `seq_len` and `microbatch`, so they default to the run's. So does `quantize`.
+/// depends on `seq_len` and `microbatch`, so they default to the run's. So do `quantize` and
+/// `dpo.beta`.
 GivenSettings with_settings_of_run(const Path& folder, GivenSettings given);
 
 }  // namespace turnout

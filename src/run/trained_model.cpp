@@ -2,6 +2,7 @@
 
 #include "comm/collectives.h"
 #include "core/error.h"
+#include "io/text.h"
 #include "planner/plan_report.h"
 #include "run/exported_model.h"
 #include "run/run_folder.h"
@@ -67,6 +68,15 @@ std::unique_ptr<Engine> load_engine(const ModelSource& source, const PlannerConf
   engine->connect(resources.peer_access);
   engine->sync_weights();
   return engine;
+}
+
+void require_routing_fitted(Engine& engine) {
+  const Index needed = engine.oom_bytes();
+  collectively(engine.comm(), "scoring", [&] {
+    require(needed == 0,
+            "routing needs at least {} on a rank; raise memory_limit, or lower microbatch",
+            format_bytes(needed));
+  });
 }
 
 }  // namespace turnout

@@ -17,5 +17,7 @@ ModelSource open_trained(const Path& folder);
 /// a cache slot for each of `config.batch` sequences, or fewer if those do not fit.
 std::unique_ptr<Engine> load_engine(const ModelSource& source, const PlannerConfig& config,
                                     Communicator& comm, const Log& log);
+/// Refuses if the engine's guard has refused tokens.
+void require_routing_fitted(Engine& engine);
 
 }  // namespace turnout

@@ -39,6 +39,7 @@ Engine::Slot& Engine::begin_pass(const TokenBatch& batch, Index microbatch, Purp
   const auto idle = std::ranges::find_if(slots_, [](const Slot& slot) { return !slot.state; });
   Slot& slot = idle != slots_.end() ? *idle : add_slot();
   slot.batch = upload_batch(context_, slot.saved.device, batch, spec_);
+  slot.outputs.microbatch = microbatch;
   // The router's random numbers are indexed by token. A step's micro-batches have equal room, so
   // this index is the same under every layout.
   const Index first_token = purpose == Purpose::train

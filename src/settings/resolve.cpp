@@ -143,6 +143,18 @@ DataConfig resolve_data(GivenSettings& s, const ModelSource& model, const RunFac
           .deadline = has_deadline ? *run.started_at + s.time_limit : INFINITY};
 }
 
+// Data that has not been read is taken to be preference pairs if dpo.beta is set.
+std::optional<double> resolve_dpo(GivenSettings& s, Purpose purpose, const DataFacts& data) {
+  if (data.longest_pair ? *data.longest_pair == 0 : !s.dpo_beta) {
+    require(!s.dpo_beta || purpose != Purpose::train,
+            "dpo.beta is set, but data has no records with chosen and rejected; leave it out");
+    return std::nullopt;
+  }
+  require(s.mtp_depth == 0 || purpose != Purpose::train,
+          "DPO does not train multi-token prediction; leave out mtp.depth");
+  return unless_given(s.dpo_beta, 0.1);
+}
+
 // Under LoRA, enough is held out to show a trend: 2%, but 4 to 32 sequences and at most a tenth.
 double default_val_fraction(Index sequences) {
   if (sequences < 4) return 0;
@@ -151,7 +163,7 @@ double default_val_fraction(Index sequences) {
 }
 
 PackingConfig resolve_packing(GivenSettings& s, const ModelSource& model, const RunFacts& run,
-                              const DataFacts& data) {
+                              const DataFacts& data, bool has_pairs) {
   const Index positions = model.config.spec.max_positions;
   // In training, a seq_len that was given also truncates chats. In scoring only max_len does.
   if (run.purpose == Purpose::train && !s.max_len) s.max_len = s.seq_len;
@@ -166,7 +178,8 @@ PackingConfig resolve_packing(GivenSettings& s, const ModelSource& model, const 
   return {
       seq_len, max_len,
       unless_given(s.val_fraction,
-                   holds_out ? default_val_fraction(data.count({seq_len, max_len}).training) : 0)};
+                   holds_out ? default_val_fraction(data.count({seq_len, max_len}).training) : 0),
+      has_pairs ? std::min(data.longest_pair.value_or(2 * max_len), 2 * max_len) : 0};
 }
 
 // A packed sequence holds many chats, so a small set of them would be over in a few steps.
@@ -185,7 +198,7 @@ PlannerConfig resolve_planner(GivenSettings& s, Purpose purpose, const PackingCo
   return {.purpose = purpose,
           .precision = s.precision,
           .seq_len = packing.seq_len,
-          .max_len = packing.max_len,
+          .max_len = std::max(packing.max_len, packing.longest_pair),
           .batch = batch,
           .microbatch = unless_given(s.microbatch,
                                      largest_divisor(batch, tokens / packing.longest_sequence())),
@@ -210,14 +223,16 @@ TrainerConfig resolve_trainer(GivenSettings& s, bool began_trained, Index batch,
           .time_limit = s.time_limit,
           .max_loss_rise = s.max_loss_rise,
           .bias_rate = s.bias_rate,
-          .trace = s.trace};
+          .trace = s.trace,
+          .patience = s.patience};
 }
 
-LrSchedule resolve_lr(GivenSettings& s, bool began_trained, Index hidden, Index steps) {
+LrSchedule resolve_lr(GivenSettings& s, bool began_trained, bool is_dpo, Index hidden,
+                      Index steps) {
   // Wider models need lower rates: this gives 3e-3 at a hidden size of 128, and 3.75e-4 at 2,048.
   const double from_random = 3e-3 * std::pow(128 / static_cast<double>(hidden), 0.75);
-  const double peak = s.lora.rank > 0 ? 2e-4
-                      : began_trained ? 2e-5
+  const double peak = s.lora.rank > 0 ? (is_dpo ? 2e-5 : 2e-4)
+                      : began_trained ? (is_dpo ? 1e-6 : 2e-5)
                                       : two_digits(std::min(from_random, 1e-2));
   return {.peak = unless_given(s.optimizer.lr, peak),
           .shape = s.optimizer.schedule,
@@ -259,7 +274,8 @@ ResolvedSettings resolve(const GivenSettings& given, const ModelSource& model, c
   ResolvedSettings resolved;
   resolved.model = resolve_model(s, model, run);
   resolved.data = resolve_data(s, model, run);
-  resolved.packing = resolve_packing(s, model, run, data);
+  const std::optional<double> dpo_beta = resolve_dpo(s, run.purpose, data);
+  resolved.packing = resolve_packing(s, model, run, data, dpo_beta.has_value());
   const DataFacts::Counts sequences = data.count(resolved.packing);
   resolved.planner = resolve_planner(s, run.purpose, resolved.packing,
                                      data.trains_on_chats ? sequences.training : 0);
@@ -270,15 +286,17 @@ ResolvedSettings resolve(const GivenSettings& given, const ModelSource& model, c
   resolved.sampler = {batch, s.seed, s.shuffle, s.mtp_depth};
   resolved.trainer = resolve_trainer(s, run.began_trained, batch, sequences);
   ModelSpec& spec = resolved.model.spec;
-  resolved.lr = resolve_lr(s, run.began_trained, spec.hidden, resolved.trainer.steps);
+  resolved.lr =
+      resolve_lr(s, run.began_trained, dpo_beta.has_value(), spec.hidden, resolved.trainer.steps);
   resolved.optimizer = resolve_optimizer(s, run.began_trained);
   resolved.loss = resolve_loss(s, run.began_trained, resolved.model);
+  resolved.loss.dpo_beta = dpo_beta;
   resolved.checkpoints = {s.save_every, s.keep_checkpoints,
                           unless_given(s.save_dtype, model.result_type(s.lora.rank > 0))};
   // The saved model describes the lengths that it was trained on.
   if (run.purpose == Purpose::train) {
     spec.max_positions =
-        std::max(model.is_preset ? 0 : spec.max_positions, resolved.packing.longest_sequence());
+        std::max(model.is_preset ? 0 : spec.max_positions, resolved.packing.longest_chat());
   }
   resolved.values = recorded_values(std::move(s));
   return resolved;

@@ -5,9 +5,10 @@
 
 namespace turnout {
 
-/// The weights of the terms of the training objective, beside the cross-entropy.
+/// The weights of the terms of the training objective, beside its own loss.
 struct LossConfig {
   double aux_weight = 0, z_weight = 0, mtp_weight = 0;
+  std::optional<double> dpo_beta{};  // Set if the data is preference pairs.
 };
 
 struct TrainerConfig {
@@ -15,6 +16,7 @@ struct TrainerConfig {
   double time_limit = 0, max_loss_rise = 0;
   double bias_rate = 0;
   std::string trace{};
+  Index patience = 0;
 };
 
 struct CheckpointConfig {

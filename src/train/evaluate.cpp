@@ -3,12 +3,12 @@
 #include <cmath>
 #include "comm/collectives.h"
 #include "core/error.h"
-#include "io/text.h"
 #include "run/inputs.h"
 #include "run/rank_consistency.h"
 #include "run/scored_run.h"
 #include "run/trained_model.h"
-#include "train/objectives/causal_lm.h"
+#include "train/objectives/dpo.h"
+#include "train/reference.h"
 #include "train/run.h"
 
 namespace turnout {
@@ -52,6 +52,15 @@ void require_same_inputs(Communicator& comm, const ModelSource& source, const Da
                      }));
 }
 
+std::optional<Losses> score_pairs(Engine& engine, const Scoring& scoring, double beta,
+                                  ReferenceScores reference, const Log& log) {
+  if (reference.sequences() == 0) {
+    log.info("no DPO run left this model, so it is its own reference and all rewards are 0");
+    if (!score_reference(engine, scoring, reference)) return std::nullopt;
+  }
+  return score(engine, scoring, Dpo(beta, reference));
+}
+
 }  // namespace
 
 ScoringInputs read_scoring_inputs(const Settings& settings, const Log& log, Communicator& comm) {
@@ -76,19 +85,24 @@ Evaluation evaluate(const Settings& settings, const Log& given_log, Communicator
   const ScoringInputs scored = read_scoring_inputs(settings, log, comm);
   const auto& [folder, given, source, inputs] = scored;
   const PlannerConfig& planner = inputs.settings.planner;
+  const std::optional<double> beta = inputs.settings.loss.dpo_beta;
+  // The reference goes first, so that two models are never held.
+  const ReferenceScores reference =
+      beta ? reference_of_model(folder, source, with_settings_of_run(folder, target.settings),
+                                inputs, comm, log)
+           : ReferenceScores();
   const auto engine = load_engine(source, planner, comm, log);
-  const auto losses =
-      score(*engine, inputs.data->validation(), planner.microbatch, [] { return false; });
-  const Index needed = engine->oom_bytes();
+  const Scoring scoring{inputs.data->validation(), planner.microbatch, "scoring"};
+  const auto losses = beta ? score_pairs(*engine, scoring, *beta, reference, log)
+                           : score(*engine, scoring, CausalLm());
+  require_routing_fitted(*engine);
   return collectively(comm, "scoring", [&] {
-    require(needed == 0,
-            "routing needs at least {} on a rank; raise memory_limit, or lower microbatch",
-            format_bytes(needed));
-    if (!std::isfinite(losses->cross_entropy)) {
+    if (!std::isfinite(losses->loss)) {
       throw std::runtime_error(folder.string() + ": the loss is not finite; its weights overflow");
     }
     require(losses->targets > 0, "the data has no token to predict; give longer files");
-    return Evaluation{losses->cross_entropy, losses->targets, folder};
+    return Evaluation{
+        losses->loss, losses->targets, folder, {losses->metrics.begin(), losses->metrics.end()}};
   });
 }
 

@@ -1,6 +1,7 @@
 #include "train/run.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "comm/collectives.h"
 #include "core/error.h"
@@ -14,6 +15,7 @@
 #include "run/origin.h"
 #include "run/rank_consistency.h"
 #include "run/trace.h"
+#include "train/reference.h"
 #include "train/run_summary.h"
 #include "train/untrained_parts.h"
 
@@ -55,6 +57,8 @@ Run read_run(const Settings& names, const GivenSettings& given, const RunFolder&
                        .started_at = started_at};
   auto [settings, data, preparation] = read_inputs(given, source, facts, DataUse::split, log);
   data->require_enough(settings.sampler.batch, given.data.training);
+  require(given.patience == 0 || data->validation().count > 0,
+          "patience is set, but the run does not validate; set val_data or val_fraction");
   adapt_untrained_parts(source, *data);
   settings.model = source.config;
   if (source.has_lora()) source.identify_base();
@@ -67,6 +71,12 @@ Run read_run(const Settings& names, const GivenSettings& given, const RunFolder&
   record.fingerprints["data"] = data->fingerprint();
   if (const auto& corpus = data->validation_corpus()) {
     record.fingerprints["val_data"] = corpus->fingerprint().text();
+  }
+  if (settings.loss.dpo_beta) {
+    const auto known = resumed ? folder.record()->fingerprints : origin.fingerprints;
+    const auto found = known.find(resumed ? kReferenceKey : "model");
+    record.fingerprints[kReferenceKey] =
+        found != known.end() ? found->second : source.fingerprint();
   }
   Run run{.folder = nullptr,
           .out = run_folder_of(given),
@@ -87,10 +97,14 @@ Index steps_of(const RunRecord& record) {
 }
 
 void require_room_on_disk(const Run& run, const Parameters& parameters) {
-  const Index needed = run.disk_bytes(parameters).checkpoint, free = run.folder->free_bytes();
-  require(needed <= free || run.position.step == run.settings.trainer.steps,
-          "out: a checkpoint takes {}, but only {} is free at {}; make room, or choose another out",
-          format_bytes(needed), format_bytes(free), run.out);
+  const auto [checkpoint, result, best] = run.disk_bytes(parameters);
+  // Replacing the best weights takes room only for a moment, and less than a checkpoint does.
+  const bool lacks_best = best > 0 && !std::filesystem::exists(run.best());
+  const Index needed = checkpoint + (lacks_best ? best : 0), free = run.folder->free_bytes();
+  require(needed <= free || run.is_over(),
+          "out: a checkpoint {} {}, but only {} is free at {}; make room, or choose another out",
+          lacks_best ? "and the best weights take" : "takes", format_bytes(needed),
+          format_bytes(free), run.out);
 }
 
 void load_state(const Run& run, const std::optional<Checkpoint>& resumed) {
@@ -131,10 +145,21 @@ void reopen_if_touched(Run& run) {
     Communicator alone;
     Checkpoint::find(place, {}, alone);
   } else {
-    require(matches_fingerprint(run.record.fingerprints.at("model"), run.source.fingerprint()),
+    const auto began = run.record.fingerprints.find("model");  // A run `from` a best has none.
+    require(began != run.record.fingerprints.end() &&
+                matches_fingerprint(began->second, run.source.fingerprint()),
             "{}: it changed while it was in use; restore it, and run the command again",
             place.string());
   }
+}
+
+void export_result(Run& run, const Path& result, std::optional<double> val_loss, const Log& log) {
+  with_resume_hint(run, [&] {
+    Communicator& comm = run.engine->comm();
+    collectively(comm, "exporting", [&] { reopen_if_touched(run); });
+    export_model(comm, result, run.source, run.engine->parameters(), run.position.step,
+                 run.settings.checkpoints.result_type, log, val_loss);
+  });
 }
 
 }  // namespace
@@ -187,6 +212,7 @@ Run Run::open(const Settings& settings, const Log& log, Communicator& comm, doub
       run.position.rate = {.restart = run.position.step};
     const std::string shortfall = explain_out_of_memory(*plan, run.settings.planner, resources);
     require(shortfall.empty(), "{}", shortfall);
+    if (run.settings.loss.dpo_beta) run.reference = stored_reference(*run.folder, run.record);
     require_room_on_disk(run, plan->parameters());
     forecast(*plan);  // Simulating the step checks that its schedules cannot deadlock.
   });
@@ -213,9 +239,10 @@ Run Run::open(const Settings& settings, const Log& log, Communicator& comm, doub
 Run::DiskBytes Run::disk_bytes(const Parameters& parameters) const {
   const Index trained = parameters.trained_count(),
               stored = source.has_lora() ? trained : parameters.count();
+  const Index result = size_of(settings.checkpoints.result_type) * stored;
   return {size_of(StoredType::f32) * stored +
               Optimizer::state_bytes_per_element(MomentType::f32) * trained,
-          size_of(settings.checkpoints.result_type) * stored};
+          result, data->validation().count > 0 ? result : 0};
 }
 
 void Run::write_metrics(FunctionRef<void(MetricsLog&)> write) const {
@@ -229,18 +256,31 @@ void Run::save_checkpoint() {
   with_resume_hint(*this, [&] {
     const Checkpoints& all = folder->checkpoints();
     collectively(engine->comm(), "saving", [&] { reopen_if_touched(*this); });
-    all.save(record, position, source, *engine);
+    all.save(record, position, source, *engine, reference);
     collectively(engine->comm(), "saving", [&] { source.copy_from(all.folder_of(position.step)); });
     on_rank0(engine->comm(), "removing old checkpoints",
              [&] { all.prune(settings.checkpoints.keep, position.last_good_step); });
   });
 }
 
-void Run::export_model(const Log& log) {
+void Run::export_model(const Log& log) { export_result(*this, result(), std::nullopt, log); }
+
+// The folder may be ahead of the checkpoint that the run resumed from, so its own loss counts too.
+void Run::export_best(const Log& log) {
+  const EarlyStopping& validation = position.validation;
+  if (position.step == 0 || validation.best_step != position.step) return;
+  const bool is_lower = collectively(engine->comm(), "exporting", [&] {
+    return engine->comm().is_rank0() &&
+           validation.best_loss < exported_loss(best()).value_or(INFINITY);
+  });
+  if (any_over_ranks(engine->comm(), is_lower, "exporting"))
+    export_result(*this, best(), validation.best_loss, log);
+}
+
+void Run::save_reference() const {
   with_resume_hint(*this, [&] {
-    collectively(engine->comm(), "exporting", [&] { reopen_if_touched(*this); });
-    turnout::export_model(engine->comm(), result(), source, engine->parameters(), position.step,
-                          settings.checkpoints.result_type, log);
+    on_rank0(engine->comm(), "saving",
+             [&] { reference->write(folder->path() / ReferenceScores::kFile); });
   });
 }
 

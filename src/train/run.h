@@ -22,6 +22,7 @@ struct Run {
   Resources resources{};
   Index worst_case_bytes = 0;
   std::unique_ptr<Engine> engine{};
+  std::optional<ReferenceScores> reference{};  // For DPO. It is whole once a step has been taken.
 
   /// Checks all the input, and only then starts or resumes what is in `out`. It can be
   /// interrupted. `time_limit` counts from `started_at`.
@@ -29,17 +30,23 @@ struct Run {
                   double started_at = now());
 
   struct DiskBytes {
-    Index checkpoint, result;
+    Index checkpoint, result, best;  // `best` is 0 if the run does not validate.
   };
   DiskBytes disk_bytes(const Parameters& parameters) const;
   /// The folder of its model or adapter.
   Path result() const { return folder->path() / result_name(source.has_lora()); }
+  Path best() const { return folder->path() / kBestName; }
+  bool stops_early() const { return position.validation.ends_run(settings.trainer.patience); }
+  bool is_over() const { return position.step == settings.trainer.steps || stops_early(); }
 
-  // If one of these three cannot write, its error also says which checkpoint a resume starts from.
+  // If one of these cannot write, its error also says which checkpoint a resume starts from.
   void write_metrics(FunctionRef<void(MetricsLog&)> write) const;
   /// It syncs the metrics first, so that they are never behind a checkpoint.
   void save_checkpoint();
   void export_model(const Log& log);
+  /// Does nothing unless the present weights have validated lower than any before them.
+  void export_best(const Log& log);
+  void save_reference() const;
 };
 
 /// `turnout::train` and `turnout::evaluate`, on these ranks.

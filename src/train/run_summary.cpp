@@ -26,9 +26,12 @@ void describe_data(const Run& run, const Log& log) {
                                              held_out + data.training_sequences())
                                : "",
                   plural(steps, "step"), batch, packing.seq_len);
-  if (packing.max_len > packing.seq_len)
-    log.info("a chat longer than seq_len is a sequence of its own, of up to {} tokens",
-             packing.max_len);
+  const std::optional<double> beta = run.settings.loss.dpo_beta;
+  if (beta)
+    log.info("objective: DPO with beta {}, against the model that the run began with", *beta);
+  if (packing.longest_sequence() > packing.seq_len)
+    log.info("a {} longer than seq_len is a sequence of its own, of up to {} tokens",
+             beta ? "pair" : "chat", packing.longest_sequence());
   if (sources.size() == 1) {
     return log.info("data: {}; {} {} {}", sources[0].summary(), length, steps == 1 ? "is" : "are",
                     epochs(0));
@@ -42,10 +45,11 @@ void describe_data(const Run& run, const Log& log) {
 
 // An old checkpoint is removed only once the new one is whole.
 void describe_disk(const Run& run, const Log& log) {
-  const auto [checkpoint, result] = run.disk_bytes(run.engine->parameters());
-  const Index most = (run.settings.checkpoints.keep + 1) * checkpoint + result;
-  log.info("disk: {} for the {} and {} for each checkpoint; at most {}", format_bytes(result),
-           result_name(run.source.has_lora()), format_bytes(checkpoint), format_bytes(most));
+  const auto [checkpoint, result, best] = run.disk_bytes(run.engine->parameters());
+  const Index most = (run.settings.checkpoints.keep + 1) * checkpoint + result + best;
+  log.info("disk: {} for the {}{} and {} for each checkpoint; at most {}", format_bytes(result),
+           result_name(run.source.has_lora()), best > 0 ? ", as much for the best," : "",
+           format_bytes(checkpoint), format_bytes(most));
   if (const Index free = run.folder->free_bytes(); run.position.step == 0 && most > free) {
     log.warning("only {} is free at {}; make room, or lower keep_checkpoints", format_bytes(free),
                 run.out);

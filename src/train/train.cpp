@@ -8,17 +8,36 @@
 #include "core/clock.h"
 #include "core/error.h"
 #include "core/interruption.h"
+#include "core/plural.h"
 #include "core/system.h"
 #include "io/text.h"
 #include "optim/learning_rate.h"
+#include "run/exported_model.h"
 #include "run/rank_consistency.h"
 #include "run/trace.h"
-#include "train/objectives/causal_lm.h"
+#include "train/objectives/dpo.h"
+#include "train/reference.h"
 #include "train/run.h"
 #include "train/step_timer.h"
 
 namespace turnout {
 namespace {
+
+std::unique_ptr<const Objective> objective_of(const Run& run) {
+  if (const auto beta = run.settings.loss.dpo_beta)
+    return std::make_unique<Dpo>(*beta, run.reference.value());
+  return std::make_unique<CausalLm>();
+}
+
+NamedMetrics prefixed(const std::string& prefix, const std::optional<Losses>& losses) {
+  NamedMetrics metrics = losses ? losses->metrics : NamedMetrics();
+  for (auto& [name, value] : metrics) name.insert(0, prefix);
+  return metrics;
+}
+
+std::optional<double> loss_in(const std::optional<Losses>& losses) {
+  return losses ? std::optional(losses->loss) : std::nullopt;
+}
 
 class Trainer {
  public:
@@ -30,6 +49,7 @@ class Trainer {
         config_(run_.settings.trainer),
         microbatch_(run_.settings.planner.microbatch),
         engine_(*run_.engine),
+        objective_(objective_of(run_)),
         schedule_(engine_.schedule(Purpose::train, engine_.layout().microbatches_in(
                                                        run_.settings.sampler.batch, microbatch_))),
         timer_(run_, started_at),
@@ -40,11 +60,17 @@ class Trainer {
   }
 
   TrainResult train() {
+    if (!complete_reference()) {
+      explain_stop_for_memory();
+      return {};
+    }
     finish_interrupted_validation();
+    run_.export_best(log_);
     validate_start();
-    while (run_.position.step < config_.steps && !stopping_) {
+    while (!run_.is_over() && !stopping_) {
       const std::optional<StepReport> report = take_step();
       if (!report) break;
+      saving_on_failure([&] { run_.export_best(log_); });
       judge_high_loss(report->loss);
       if (any_over_ranks(comm_, timer_.is_time_to_save(), "deciding to save")) check_and_save();
       stopping_ = saving_on_failure([&] {
@@ -67,11 +93,30 @@ class Trainer {
       trace_->is_empty() ? log_.warning("no step was taken, so there is no trace")
                          : trace_->write(run_.trace_file.value());
     }
-    return {run_.position.step == config_.steps && !owes_validation_, run_.position.step,
-            run_.result()};
+    const bool is_finished = run_.is_over() && !owes_validation_;
+    if (is_finished) log_best();
+    return {is_finished, run_.position.step, run_.result()};
   }
 
  private:
+  // DPO's reference is the model before its first update. Returns false after a stop, which keeps
+  // the scores so far for the next attempt. So does a kill, but for the last ten minutes'.
+  bool complete_reference() {
+    constexpr double kSecondsBetweenSaves = 600;
+    if (!run_.reference || first_step_ > 0) return true;
+    for (bool is_whole = false; !is_whole;) {
+      const double save_at = now() + kSecondsBetweenSaves;
+      const auto pauses = [&] { return all_stop([&] { return must_stop() || now() > save_at; }); };
+      is_whole = score_reference(engine_,
+                                 {run_.data->all_sequences(), microbatch_, kReferenceTask, pauses},
+                                 *run_.reference);
+      run_.save_reference();
+      if (!is_whole && (engine_.oom_bytes() > 0 || all_stop([&] { return must_stop(); })))
+        return false;
+    }
+    return true;
+  }
+
   // Returns nothing if a rank had no room for the tokens that were routed to it.
   std::optional<StepReport> take_step() {
     const double start = now();
@@ -84,7 +129,7 @@ class Trainer {
       });
     });
     const Losses losses = compute_gradients(engine_, schedule_, batches, run_.settings.loss,
-                                            run_.settings.sampler.seed, step);
+                                            run_.settings.sampler.seed, step, *objective_);
     if (engine_.oom_bytes() > 0) return std::nullopt;
     const double rate = update(step, losses);
     if (trace_) trace_->end_step();
@@ -93,51 +138,53 @@ class Trainer {
     timer_.note_step(seconds);
     StepReport report{.step = step,
                       .steps = config_.steps,
-                      .loss = losses.cross_entropy,
+                      .loss = losses.loss,
                       .aux_loss = losses.auxiliary,
                       .grad_norm = losses.gradient_norm,
                       .lr = rate,
                       .tokens_per_s = static_cast<double>(losses.tokens) / seconds};
     const Index sent = comm_.bytes_sent() - sent_before;
+    std::optional<Losses> validation;
     try {
       on_rank0(comm_, "watching the load", [&] {
         if (const auto warning = load_monitor_.warning_after(step, losses.loads))
           log_.write(LogLevel::warning, *warning);
       });
-      report.val_loss = validate([&] { return must_stop(); });
+      validation = validate([&] { return must_stop(); });
     } catch (...) {
       if (!is_shared_failure(comm_)) throw;
-      write_metrics(report, losses, seconds, sent);
+      write_metrics(report, losses, validation, seconds, sent);
       save_unchecked();
       throw;
     }
-    require_finite(report.val_loss.value_or(0), "validation loss", step);
-    report.seconds_left = timer_.seconds_left();
-    write_metrics(report, losses, seconds, sent);
+    if (validation) note_validation(validation->loss);
+    report.val_loss = loss_in(validation);
+    report.seconds_left = run_.stops_early() ? 0 : timer_.seconds_left();
+    write_metrics(report, losses, validation, seconds, sent);
     return report;
   }
 
   // Returns the learning rate.
   double update(Index step, const Losses& losses) {
-    const double all = losses.cross_entropy + losses.auxiliary + losses.z;
+    const double all = losses.loss + losses.auxiliary + losses.z;
     require_finite(std::accumulate(losses.mtp.begin(), losses.mtp.end(), all), "loss", step);
     require_finite(losses.gradient_norm, "gradient", step);
     const double rate = learning_rate(run_.settings.lr, step, config_.steps, run_.position.rate);
     engine_.update(run_.settings.optimizer.at(step, rate, losses.gradient_norm));
     rebalance_routers(engine_, losses.loads, config_.bias_rate);
     run_.position.step = step;
-    if (losses.targets > 0)
-      run_.position.divergence.note(step, losses.cross_entropy, config_.max_loss_rise);
+    if (losses.targets > 0) run_.position.divergence.note(step, losses.loss, config_.max_loss_rise);
     return rate;
   }
 
-  void write_metrics(StepReport& report, const Losses& losses, double seconds,
-                     Index bytes_sent) {
+  void write_metrics(StepReport& report, const Losses& losses,
+                     const std::optional<Losses>& validation, double seconds, Index bytes_sent) {
     const auto of_ranks = [&](Index own) {
       const auto all = all_gather_values(comm_, static_cast<double>(own), "collecting metrics");
       return std::vector<Index>(all.begin(), all.end());
     };
     if (rank_parameters_.empty()) rank_parameters_ = of_ranks(engine_.parameters().stored_count());
+    const std::optional<Losses> start = std::exchange(start_validation_, {});
     const StepDetails details{losses.z,
                               seconds,
                               losses.mtp,
@@ -145,7 +192,10 @@ class Trainer {
                               std::ranges::max(of_ranks(peak_resident_bytes())),
                               rank_parameters_,
                               of_ranks(bytes_sent),
-                              std::exchange(start_val_loss_, {})};
+                              loss_in(start),
+                              losses.metrics,
+                              prefixed("start_val_", start),
+                              prefixed("val_", validation)};
     run_.write_metrics([&](MetricsLog& metrics) { metrics.append(report, details); });
   }
 
@@ -173,10 +223,9 @@ class Trainer {
   // The loss of the present weights on that step's batch. Nothing if a rank had no room for it.
   std::optional<double> loss_on_batch_of(Index step) {
     if (engine_.oom_bytes() > 0) return std::nullopt;
-    const auto losses = saving_on_failure([&] {
-      return score(engine_, run_.sampler.step_sequences(step), microbatch_, [] { return false; });
-    });
-    return losses ? std::optional(losses->cross_entropy) : std::nullopt;
+    return loss_in(saving_on_failure([&] {
+      return score(engine_, {run_.sampler.step_sequences(step), microbatch_}, *objective_);
+    }));
   }
 
   // How much worse the weights now do on the last batch from before the loss rose.
@@ -222,7 +271,7 @@ class Trainer {
   // A spike may pass, so it is saved too, but never in place of the last good weights.
   void check_and_save() {
     RunPosition& position = run_.position;
-    const bool is_saved = position.step == saved_step_, is_last = position.step == config_.steps;
+    const bool is_saved = position.step == saved_step_, is_last = run_.is_over();
     if (is_saved && (!is_last || position.last_good_step == position.step)) return;
     const double start = now();
     const auto loss_increase = probe_loss_increase();
@@ -259,41 +308,70 @@ class Trainer {
     return run_.data->validation().count > 0 && (is_due || step == config_.steps);
   }
 
+  std::optional<Losses> score_held_out(FunctionRef<bool()> give_up) {
+    return score(
+        engine_,
+        {run_.data->validation(), microbatch_, "validating", [&] { return all_stop(give_up); }},
+        *objective_);
+  }
+
   // Validates if that is due. A stop does not wait for it: the resume does it again, and completes
   // the log.
-  std::optional<double> validate(FunctionRef<bool()> give_up) {
+  std::optional<Losses> validate(FunctionRef<bool()> give_up) {
     if (!validates_at(run_.position.step)) return std::nullopt;
     const double start = now();
-    const auto losses =
-        score(engine_, run_.data->validation(), microbatch_, [&] { return all_stop(give_up); });
+    auto losses = score_held_out(give_up);
     if (!losses) {
       stopping_ = owes_validation_ = true;
       return std::nullopt;
     }
     timer_.note_validation(now() - start);
-    return losses->cross_entropy;
+    return losses;
+  }
+
+  void note_validation(double loss) {
+    require_finite(loss, "validation loss", run_.position.step);
+    run_.position.validation.note(run_.position.step, loss);
+  }
+
+  void log_best() {
+    on_rank0(comm_, "stopping", [&] {
+      if (run_.position.step < config_.steps) {
+        log_.info("stopping early after step {}: val_loss has not fallen for {}",
+                  run_.position.step, plural(run_.position.validation.since_best, "validation"));
+      }
+      if (const auto loss = exported_loss(run_.best())) {
+        log_.info("best: val_loss {:.4f} at step {}, in {}", *loss, exported_step(run_.best()),
+                  run_.best().string());
+      }
+    });
   }
 
   // A fine-tune validates before its first step, so that its gain shows. A stop skips that, and
   // then takes effect after the first step.
   void validate_start() {
     if (first_step_ > 0 || !run_.record.began_trained || run_.data->validation().count == 0) return;
-    const auto losses = score(engine_, run_.data->validation(), microbatch_,
-                              [&] { return all_stop([&] { return must_stop(); }); });
-    if (!losses || !std::isfinite(losses->cross_entropy)) return;
-    start_val_loss_ = losses->cross_entropy;
+    const auto losses = score_held_out([&] { return must_stop(); });
+    if (!losses || !std::isfinite(losses->loss)) return;
+    start_validation_ = losses;
     on_rank0(comm_, "validating",
-             [&] { log_.info("before training: val_loss {:.4f}", *start_val_loss_); });
+             [&] { log_.info("before training: val_loss {:.4f}", losses->loss); });
   }
 
   // time_limit does not interrupt this one, or a long validation could hold a run up for ever.
+  // The log may have a validation that the checkpoint lacks, if an earlier resume was killed.
   void finish_interrupted_validation() {
-    const bool lacks = comm_.is_rank0() && run_.folder->metrics().lacks_validation();
-    if (!any_over_ranks(comm_, lacks, "resuming")) return;
-    if (const auto loss = validate([&] { return is_asked_to_stop(); })) {
-      require_finite(*loss, "validation loss", run_.position.step);
-      run_.write_metrics([&](MetricsLog& metrics) { metrics.add_validation(*loss); });
-    }
+    const bool is_noted = run_.position.validation.last_step == first_step_;
+    const bool log_lacks = any_over_ranks(
+        comm_, comm_.is_rank0() && run_.folder->metrics().lacks_validation(), "resuming");
+    if (is_noted && !log_lacks) return;
+    const auto losses = validate([&] { return is_asked_to_stop(); });
+    if (!losses) return;
+    note_validation(losses->loss);
+    if (!log_lacks) return;
+    run_.write_metrics([&](MetricsLog& metrics) {
+      metrics.add_validation(losses->loss, prefixed("val_", losses));
+    });
   }
 
   bool is_asked_to_stop() const {
@@ -337,12 +415,13 @@ class Trainer {
   const TrainerConfig& config_;
   const Index microbatch_;
   Engine& engine_;
+  const std::unique_ptr<const Objective> objective_;
   const Schedule schedule_;
   StepTimer timer_;
   LoadMonitor load_monitor_;
   std::optional<Trace> trace_;
   std::vector<Index> rank_parameters_;
-  std::optional<double> start_val_loss_;
+  std::optional<Losses> start_validation_;
   const Index first_step_;
   Index saved_step_;
   bool stopping_ = false, owes_validation_ = false;

@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 
 from jobs import parse_names, run_jobs, run_process
-from turnout._helper.prepared_file import UNTRAINED, PreparedWriter
+from turnout._helper.prepared_file import UNTRAINED, Kind, PreparedWriter
 
 VOCABULARY = 515
 COMMON = {
@@ -102,16 +102,19 @@ def config_of(family, unit):
     return {"model_type": family, **COMMON, **widths, **own}
 
 
-def write_chats(path, longest):
-    """Prompts that are not trained on, and replies that count upwards, so that the loss falls."""
+def write_chats(path, longest, kind=Kind.CHATS):
+    """Prompts that are not trained on, and replies that count upwards, so that the loss falls. In a
+    pair, the rejected reply counts downwards."""
     draw = random.Random(0)
     with path.open("wb") as file:
         writer = PreparedWriter(file)
         for _ in range(160):
             start, length = draw.randrange(40), draw.randrange(4, longest)
             ids = [(start + 3 * i) % VOCABULARY for i in range(length)]
-            writer.add([each | UNTRAINED * (i < length // 3) for i, each in enumerate(ids)])
-        writer.finish(True, {})
+            prompt, reply = [each | UNTRAINED for each in ids[: length // 3]], ids[length // 3 :]
+            for each in (reply, reply[::-1]) if kind == Kind.PAIRS else (reply,):
+                writer.add(prompt + each)
+        writer.finish(kind, {})
     return path
 
 
@@ -171,6 +174,9 @@ def compare(got, want, precision):
 
 
 def with_base(lab, changes):
+    if "dpo.beta" in changes:
+        longest = lab.scoring["seq_len"] // 2
+        changes = changes | {"data": write_chats(lab.folder / "pairs.tokens", longest, Kind.PAIRS)}
     return changes | {"model": lab.base()} if "lora.rank" in changes else changes
 
 
@@ -236,6 +242,7 @@ def check(function, *arguments, family="qwen3_moe"):
 
 LORA, F32 = {"lora.rank": 16}, {"precision": "f32"}
 LOW_BIT = LORA | {"quantize": "4bit", "optimizer.state": "8bit"}
+DPO = {"dpo.beta": 0.1}
 ON_HOST = {"experts_device": "cpu"}
 FAMILIES = "qwen3_moe", "qwen2_moe", "mixtral", "olmoe", "granitemoe", "deepseek_v3"
 FAMILIES += "qwen3_next", "gpt_oss", "gemma4_text", "nemotron_h", "lfm2_moe"
@@ -246,6 +253,7 @@ LAYOUTS = {
     "fsdp": {"mesh.fsdp": 2},
     "data": {"mesh.data": 2},
     "fsdp-low-bit": {"mesh.fsdp": 2} | LOW_BIT,
+    "stage-dpo": {"mesh.stage": 2} | DPO | F32,
     "expert-on-host": {"mesh.expert": 2} | ON_HOST,
 }
 STAGES = {
@@ -257,6 +265,8 @@ STAGES = {
         "lora-odd-remat": check(follows_the_cpu, {"lora.rank": 3, "remat.layers": "true"}),
         "low-bit": check(follows_the_cpu, LOW_BIT),
         "on-host": check(follows_the_cpu, LOW_BIT | ON_HOST, family="deepseek_v3"),
+        "dpo": check(follows_the_cpu, DPO | F32),
+        "dpo-on-host": check(follows_the_cpu, DPO | F32 | LOW_BIT | ON_HOST, family="granitemoe"),
         "capacity": check(follows_the_cpu, F32 | {"router.preset": "deepspeed"}),
         "eval-generate": check(scores_and_generates),
         "eval-generate-qwen3_next": check(scores_and_generates, family="qwen3_next"),
@@ -269,6 +279,7 @@ STAGES = {
         "resume-nemotron_h": check(resumes_to_the_bit, {}, family="nemotron_h"),
         "resume-ranks": check(resumes_to_the_bit, {"mesh.expert": 2, "overlap": "true"}),
         "resume-on-host": check(resumes_to_the_bit, LOW_BIT | ON_HOST),
+        "resume-dpo": check(resumes_to_the_bit, DPO | LORA),
         "resume-elsewhere": check(moves_between_devices),
     },
     "ranks": {

@@ -186,6 +186,8 @@ def test_no_room_for_a_checkpoint_is_refused_but_what_a_kill_left_is_room(settin
     train(settings)
     disk.leave(size=100_000)
     assert "a checkpoint takes" in failure(settings | {"steps": 3}, status=2)
+    validates = settings | {"out": disk.root / "other", "val_fraction": 0.1}
+    assert "a checkpoint and the best weights take" in failure(validates, status=2)
     (out / "checkpoints" / ".partial-step-00000003").mkdir()
     (disk.ballast / "bytes").rename(out / "checkpoints" / ".partial-step-00000003" / "weights")
     assert len(train(settings | {"steps": 3})) == 3

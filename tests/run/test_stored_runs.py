@@ -26,6 +26,16 @@ def test_a_stored_run_resumes_with_its_own_tokens_split_and_rate(tmp_path, name)
     assert scored["loss"] == pytest.approx(want[-1]["val_loss"], rel=1e-4)
 
 
+def test_a_stored_dpo_run_resumes_with_its_pairs_reference_and_patience(tmp_path):
+    folder = shutil.copytree(ROOT / "tests/fixtures/dpo-v1", tmp_path / "copy")
+    want = json.loads((folder / "steps.json").read_text())
+    assert len(metrics(folder / "run")) < len(want)
+    shutil.copytree(ROOT / "tests/fixtures/lora-v1/base", folder / "base")
+    turnout("train", {}, "run.toml", cwd=folder)
+    for got, step in zip(metrics(folder / "run"), want, strict=True):
+        assert {key: got[key] for key in step} == pytest.approx(step, rel=1e-4, abs=1e-6)
+
+
 @pytest.mark.lengthy
 def test_stored_prepared_data_of_version_2_is_read():
     fixtures = ROOT / "tests" / "fixtures"

@@ -8,7 +8,7 @@
 #include "planner/run_plan.h"
 #include "support/reference.h"
 #include "support/scratch.h"
-#include "train/objectives/causal_lm.h"
+#include "train/losses.h"
 
 namespace turnout::testing {
 namespace {

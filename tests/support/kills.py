@@ -30,6 +30,10 @@ def saved(out):
     }
 
 
+def best_of(out):
+    return {file.name: file.read_bytes() for file in (out / "best").iterdir()}
+
+
 def unfinished(out):
     return {
         (path, path.stat().st_mtime_ns)
@@ -107,5 +111,6 @@ def kill_and_resume(settings, ranks, kills):
             latest = max(left, default="")
         train(settings, ranks)
         assert results(out) == results(unbroken)
+        assert best_of(out) == best_of(unbroken)
         assert not [*out.rglob(".partial*")]
     return landed

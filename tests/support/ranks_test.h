@@ -9,7 +9,7 @@
 #include "support/reference.h"
 #include "support/scratch.h"
 #include "support/thread_ranks.h"
-#include "train/objectives/causal_lm.h"
+#include "train/losses.h"
 #include "train/run.h"
 
 // Whole runs of a tiny model, with threads as ranks.
@@ -111,8 +111,7 @@ class Ranks : public ScratchTest {
           const Losses losses =
               compute_gradients(engine, schedule, batches, run.settings.loss, 0, 1);
           ASSERT_TRUE(std::isfinite(losses.gradient_norm));
-          bytes[comm.rank()] =
-              fmt::format("{} {} {}", losses.cross_entropy, losses.mtp, losses.auxiliary);
+          bytes[comm.rank()] = fmt::format("{} {} {}", losses.loss, losses.mtp, losses.auxiliary);
           for (const Parameter& parameter : engine.parameters().all()) {
             if (!parameter.gradient) continue;
             std::vector<std::byte> room;

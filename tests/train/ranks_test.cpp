@@ -11,7 +11,7 @@
 #include "planner/forecast.h"
 #include "support/ranks_test.h"
 #include "support/reference.h"
-#include "train/objectives/causal_lm.h"
+#include "train/losses.h"
 #include "train/run.h"
 
 namespace turnout::testing {
@@ -118,8 +118,7 @@ TEST_F(Ranks, UnequalMicroBatchesTrainAndScoreAsOnOneRank) {
       all_reduce_sum(comm, {&scored, 1}, "");
       EXPECT_EQ(losses.targets, 34);
       EXPECT_EQ(losses.loads[0].dropped > 0, !more.empty());
-      if (comm.is_rank0())
-        numbers = {losses.cross_entropy, losses.auxiliary, losses.gradient_norm, scored};
+      if (comm.is_rank0()) numbers = {losses.loss, losses.auxiliary, losses.gradient_norm, scored};
     });
     return numbers;
   };
