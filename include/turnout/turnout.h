@@ -68,9 +68,11 @@ struct TrainResult {
 TURNOUT_API TrainResult train(const Settings& settings, const TrainCallbacks& callbacks = {});
 
 struct Evaluation {
-  double loss = 0;  // Mean cross-entropy, in nats a token.
+  double loss = 0;  // Mean cross-entropy, in nats a token; for preference pairs, DPO's loss.
   std::int64_t tokens = 0;
   std::filesystem::path model{};
+  /// For preference pairs: reward_margin, reward_accuracy and the like. Otherwise empty.
+  std::map<std::string, double> preference_metrics{};
 };
 
 /// Scores `model` on the validation data, or else on `data`. Given a training call's settings, it
@@ -102,11 +104,11 @@ struct GenerateOptions {
   /// With `chat`, switches the template's reasoning on or off, as `enable_thinking` does.
   std::optional<bool> thinking{};
   std::string quantize{};  // none, 8bit or 4bit. By default none, or for a run's result the run's.
-  std::string experts_device = "auto";  // Or cpu, or same.
-  double top_p = std::numeric_limits<double>::quiet_NaN();  // Else 1.
-  double min_p = std::numeric_limits<double>::quiet_NaN();  // Else 0.
+  std::string experts_device = "auto";                                   // Or cpu, or same.
+  double top_p = std::numeric_limits<double>::quiet_NaN();               // Else 1.
+  double min_p = std::numeric_limits<double>::quiet_NaN();               // Else 0.
   double repetition_penalty = std::numeric_limits<double>::quiet_NaN();  // Else 1.
-  std::string system{};  // A system message, for chats that have none. It implies `chat`.
+  std::string system{};     // A system message, for chats that have none. It implies `chat`.
   std::int64_t batch = 16;  // The most replies that are generated at once.
 };
 

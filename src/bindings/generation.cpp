@@ -14,7 +14,8 @@ GenerateOptions generate_options_from(const nb::dict& given) {
   GenerateOptions options;
   const auto take = [&](const char* name, auto& option) {
     if (!given.contains(name) || nb::try_cast(nb::object(given[name]), option)) return;
-    throw nb::type_error((std::string(name) + " cannot be " + nb::repr(given[name]).c_str()).c_str());
+    throw nb::type_error(
+        (std::string(name) + " cannot be " + nb::repr(given[name]).c_str()).c_str());
   };
   take("chat", options.chat);
   take("system", options.system);

@@ -121,13 +121,13 @@ ExitStatus run_eval(const Settings& settings, const EvalRequest& request) {
   }
   const Evaluation result = evaluate(settings, tell);
   if (launched_rank() > 0) return kDone;
-  const double perplexity = std::exp(result.loss);
-  Json json{{"loss", result.loss},
-            {"perplexity", perplexity},
-            {"tokens", result.tokens},
-            {"model", result.model.string()}};
-  std::string line = fmt::format("loss {:.6f}  perplexity {:.4f}  tokens {}", result.loss,
-                                 perplexity, result.tokens);
+  std::map<std::string, double> figures = result.preference_metrics;
+  if (figures.empty()) figures["perplexity"] = std::exp(result.loss);
+  Json json{{"loss", result.loss}, {"tokens", result.tokens}, {"model", result.model.string()}};
+  json.update(figures);
+  std::string line = fmt::format("loss {:.6f}", result.loss);
+  for (const auto& [name, value] : figures) line += fmt::format("  {} {:.4f}", name, value);
+  line += fmt::format("  tokens {}", result.tokens);
   if (exact) {
     const double share = static_cast<double>(exact->matches) / static_cast<double>(exact->replies);
     json.update({{"exact_match", share}, {"replies", exact->replies}});

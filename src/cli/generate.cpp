@@ -57,7 +57,8 @@ void print_replies(const GenerateRequest& request) {
   require(!prompts.file.empty() || !prompts.records.empty(),
           "prompts is '-', but standard input has no records");
   generate_replies(request.options, prompts, [](const Reply& reply) {
-    nlohmann::ordered_json line{{"reply", reply.text}, {"ids", reply.ids}, {"ended", reply.has_ended}};
+    nlohmann::ordered_json line{
+        {"reply", reply.text}, {"ids", reply.ids}, {"ended", reply.has_ended}};
     if (reply.reference) line["reference"] = *reply.reference;
     print_text(line.dump(-1, ' ', false, Json::error_handler_t::replace) + "\n");
   });
@@ -66,7 +67,8 @@ void print_replies(const GenerateRequest& request) {
 void chat_on_terminal(GenerateOptions& options, Index max_len) {
   options.on_text = print_text;
   Conversation conversation(options, max_len);
-  options.on_message("Ctrl-D ends the chat, and /clear starts it anew. A line that ends in \\ goes on.");
+  options.on_message(
+      "Ctrl-D ends the chat, and /clear starts it anew. A line that ends in \\ goes on.");
   std::string message;
   for (std::string line; fmt::print(stderr, "> "), std::getline(std::cin, line);) {
     message += line;

@@ -52,7 +52,8 @@ CLI::App* add_eval(CLI::App& app, EvalRequest& request) {
 
 CLI::App* add_generate(CLI::App& app, GenerateRequest& request) {
   GenerateOptions& options = request.options;
-  CLI::App* verb = app.add_subcommand("generate", "Continue a prompt, answer a file of them, or chat");
+  CLI::App* verb =
+      app.add_subcommand("generate", "Continue a prompt, answer a file of them, or chat");
   verb->footer("A default with a * yields to the model's generation_config.json.");
   verb->option_defaults()->always_capture_default();
   verb->add_option("model,--model", options.model, "A Hugging Face folder or id, or a run's folder")
@@ -60,7 +61,8 @@ CLI::App* add_generate(CLI::App& app, GenerateRequest& request) {
   verb->add_option("--prompt", options.prompt, "Text to continue; by default, what is piped in");
   add_typed(verb, "--prompts", codec::path(request.prompts),
             "Answer each record of a file, as JSON lines; - reads JSON lines from standard input");
-  add_typed(verb, "--columns", codec::strings(request.columns), "Fields to read, as in prompt=question");
+  add_typed(verb, "--columns", codec::strings(request.columns),
+            "Fields to read, as in prompt=question");
   verb->add_flag("--chat", options.chat,
                  "Reply through the chat template; with no prompt, chat on the terminal");
   verb->add_option("--system", options.system, "A system message; it implies --chat");
@@ -77,7 +79,8 @@ CLI::App* add_generate(CLI::App& app, GenerateRequest& request) {
             "Sample from the fewest that have this much probability [1*]");
   add_typed(verb, "--min_p,--min-p", codec::real(options.min_p, 0, 1),
             "Drop tokens below this fraction of the likeliest one's probability [0*]");
-  add_typed(verb, "--repetition_penalty,--repetition-penalty", codec::real(options.repetition_penalty, 0),
+  add_typed(verb, "--repetition_penalty,--repetition-penalty",
+            codec::real(options.repetition_penalty, 0),
             "Above 1, tokens that have come are less likely [1*]");
   verb->add_option("--batch", options.batch, "The most replies to generate at once");
   add_typed(verb, "--max_len,--max-len", codec::integer(request.max_len, 1),

@@ -15,9 +15,9 @@ Batcher::Batcher(Engine& engine, const SamplingConfig& sampling, std::string nam
       slots_(engine.options().cache_slots) {}
 
 void Batcher::start(Slot& slot, const Request& request, bool continues) {
-  const bool keeps = continues && slot.read < std::ssize(request.prompt) &&
-                     std::equal(slot.tokens.begin(), slot.tokens.begin() + slot.read,
-                                request.prompt.begin());
+  const bool keeps =
+      continues && slot.read < std::ssize(request.prompt) &&
+      std::equal(slot.tokens.begin(), slot.tokens.begin() + slot.read, request.prompt.begin());
   const Index kept = keeps ? slot.read : 0;
   slot = {&request, request.prompt, kept, kept};
 }

@@ -18,7 +18,7 @@ namespace turnout {
 
 struct Request {
   std::vector<Index> prompt;
-  Index limit;  // The most new tokens, from 1.
+  Index limit;    // The most new tokens, from 1.
   Index choices;  // They are drawn from so many of the vocabulary's first.
   std::vector<Index> ends;
   CounterRng random;

@@ -69,7 +69,8 @@ ExactMatch score_exact_match(const Settings& settings, std::optional<Index> toke
     const auto [answer, has_reasoning] =
         generator.tokenizer().answer_in(before_end(question.reply, request));
     // A reply that runs on cannot match, unless it is still reasoning.
-    const Index enough = std::max<Index>(2 * std::ssize(question.reply) + 8, has_reasoning ? 1024 : 0);
+    const Index enough =
+        std::max<Index>(2 * std::ssize(question.reply) + 8, has_reasoning ? 1024 : 0);
     request.limit = std::min(tokens.value_or(enough),
                              generator.spec().max_positions - std::ssize(request.prompt) + 1);
     requests.push_back(std::move(request));
@@ -91,7 +92,8 @@ ExactMatch score_exact_match(const Settings& settings, std::optional<Index> toke
         ++result.matches;
     });
   }
-  if (cut > 0) log.info("{} of {} replies were cut off; --tokens sets their limit", cut, result.replies);
+  if (cut > 0)
+    log.info("{} of {} replies were cut off; --tokens sets their limit", cut, result.replies);
   return result;
 }
 

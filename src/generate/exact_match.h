@@ -2,8 +2,8 @@
 
 #include <optional>
 
-#include "core/log.h"
 #include "core/integers.h"
+#include "core/log.h"
 #include "turnout/turnout.h"
 
 namespace turnout {
@@ -13,7 +13,8 @@ struct ExactMatch {
 };
 
 /// Generates, greedily, the last reply of each chat that `evaluate` would score, and counts those
-/// whose answer equals the data's. `tokens` limits a reply. By default that follows from the data's.
+/// whose answer equals the data's. `tokens` limits a reply. By default that follows from the
+/// data's.
 ExactMatch score_exact_match(const Settings& settings, std::optional<Index> tokens, const Log& log);
 
 }  // namespace turnout

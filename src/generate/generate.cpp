@@ -58,7 +58,8 @@ std::vector<Index> generate(const GenerateOptions& options,
   std::vector<Index> made;
   if (generator.tokens() == 0) return made;
   std::optional<TextStream> stream;
-  if (is_text && !generator.reads_bytes()) stream.emplace(generator.tokenizer(), requests[0].prompt);
+  if (is_text && !generator.reads_bytes())
+    stream.emplace(generator.tokenizer(), requests[0].prompt);
   generator.load(requests).run(requests, [&](const NewToken& token) {
     made.push_back(token.id);
     if (on_token) on_token(token.id);
@@ -78,7 +79,8 @@ std::vector<Index> generate(const GenerateOptions& options,
 void generate_replies(const GenerateOptions& options, const Prompts& prompts,
                       const std::function<void(const Reply&)>& on_reply) {
   require(options.prompt.empty() && options.prompt_ids.empty(),
-          "{} and prompts are both set; keep one", options.prompt.empty() ? "prompt_ids" : "prompt");
+          "{} and prompts are both set; keep one",
+          options.prompt.empty() ? "prompt_ids" : "prompt");
   const std::array are_given{!prompts.file.empty(), !prompts.records.empty(), !prompts.ids.empty()};
   require(std::ranges::count(are_given, true) <= 1,
           "prompts: give a file, records or token ids, and not several of those");
@@ -103,12 +105,14 @@ void generate_replies(const GenerateOptions& options, const Prompts& prompts,
     if (!token.is_last) return;
     reply.has_ended = token.is_end;
     if (is_text) {
-      reply.text = TextStream(generator.tokenizer(), requests[token.request].prompt)
-                       .add_all(std::span(reply.ids).first(reply.ids.size() - (token.is_end ? 1 : 0)));
+      reply.text =
+          TextStream(generator.tokenizer(), requests[token.request].prompt)
+              .add_all(std::span(reply.ids).first(reply.ids.size() - (token.is_end ? 1 : 0)));
     }
     is_whole[token.request] = true;
     progress.advance();
-    for (; next < replies.size() && is_whole[next]; ++next) on_reply(std::exchange(replies[next], {}));
+    for (; next < replies.size() && is_whole[next]; ++next)
+      on_reply(std::exchange(replies[next], {}));
   });
 }
 

@@ -19,7 +19,8 @@ Communicator& one_process() {
 }  // namespace
 
 Generator::Generator(const GenerateOptions& options)
-    : Generator(options, settings_of(options), trained_model_folder(options.model, one_process())) {}
+    : Generator(options, settings_of(options), trained_model_folder(options.model, one_process())) {
+}
 
 Generator::Generator(const GenerateOptions& options, GivenSettings settings, const Path& folder)
     : Generator(open_trained(folder), std::move(settings), folder,

@@ -53,18 +53,17 @@ DecodingConfig resolve_decoding(const GenerateOptions& options, const Json& mode
       std::isnan(options.temperature) && models_own.value("do_sample", Json()) == false;
   // Servers take a top_k of -1 for none, and some models are published with that.
   const bool keeps_all = options.top_k == kModelsOwn && models_own.value("top_k", Json()) == -1;
-  return {
-      .sampling = {.repetition_penalty =
-                       decide("repetition_penalty", "repetition_penalty",
-                              options.repetition_penalty, 1, {0.01, 100, "from 0.01 to 100"}),
-                   .temperature =
-                       decide("temperature", "temperature", is_greedy ? 0 : options.temperature,
-                              0.8, {0, std::numeric_limits<double>::max(), "0 or more"}),
-                   .top_k = whole("top_k", "top_k", keeps_all ? 0 : options.top_k, 40),
-                   .top_p = decide("top_p", "top_p", options.top_p, 1, fraction),
-                   .min_p = decide("min_p", "min_p", options.min_p, 0, fraction)},
-      .tokens = whole("tokens", "max_new_tokens", options.tokens, 256),
-      .seed = options.seed};
+  return {.sampling = {.repetition_penalty =
+                           decide("repetition_penalty", "repetition_penalty",
+                                  options.repetition_penalty, 1, {0.01, 100, "from 0.01 to 100"}),
+                       .temperature =
+                           decide("temperature", "temperature", is_greedy ? 0 : options.temperature,
+                                  0.8, {0, std::numeric_limits<double>::max(), "0 or more"}),
+                       .top_k = whole("top_k", "top_k", keeps_all ? 0 : options.top_k, 40),
+                       .top_p = decide("top_p", "top_p", options.top_p, 1, fraction),
+                       .min_p = decide("min_p", "min_p", options.min_p, 0, fraction)},
+          .tokens = whole("tokens", "max_new_tokens", options.tokens, 256),
+          .seed = options.seed};
 }
 
 }  // namespace turnout

@@ -29,7 +29,7 @@ struct FinetuneSpec {
   /// For an adapter that exists: the parameters that it adapts, by name, in place of targets.
   std::map<std::string, LoraSize> adapted{};
   std::vector<std::string> freeze{};
-  bool is_inference = false;  // Adapters are then held in the precision that they are used in.
+  bool is_inference = false;       // Adapters are then held in the precision that they are used in.
   bool trains_new_tokens = false;  // A new adapter then fills in `trained_tokens` from the data.
   bool adapts_router = false;      // It applies even if no target names the router.
   /// By the name of the embedding or the head: the tokens whose rows an adapter trains.

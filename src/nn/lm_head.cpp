@@ -62,7 +62,8 @@ Tensor LmHead::last_logits(const Pass& pass, const Tensor& hidden) const {
   const Tensor logits = for_sequences("last logits", DType::f32, weight.size(0));
   gather_rows(pass.context, hidden, pass.cache->last_tokens, last);
   matmul(pass.context, last, weight.transposed(), logits);
-  if (options_.soft_cap > 0) pointwise_forward(pass.context, head(pass).capping(), {logits}, logits);
+  if (options_.soft_cap > 0)
+    pointwise_forward(pass.context, head(pass).capping(), {logits}, logits);
   scale_in_place(pass.context, logits, options_.logit_scale);
   return logits;
 }

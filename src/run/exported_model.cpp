@@ -11,6 +11,7 @@
 #include "io/json.h"
 #include "run/provenance.h"
 #include "run/replace_folder.h"
+#include "run/results.h"
 
 namespace turnout {
 namespace {
@@ -19,6 +20,10 @@ namespace fs = std::filesystem;
 
 constexpr const char* kWeightFilesKey = "files";
 constexpr const char* kOtherFilesKey = "other_files";
+
+Path exports_file_of(const Path& result) {
+  return result.parent_path() / (result.filename() == kBestName ? kBestExportsFile : kExportsFile);
+}
 
 bool is_weights(const std::string& name) {
   const std::string rest = name.starts_with("adapter_") ? name.substr(name.find('_') + 1) : name;
@@ -156,7 +161,7 @@ Path place_of_result(Path folder) {
 // The first release kept no list of exports, and its notes have no `other_files`.
 bool is_own_result(const Path& result) {
   const Json note = result_note(result);
-  const Path list = result.parent_path() / kExportsFile;
+  const Path list = exports_file_of(result);
   if (!note.value(kWeightFilesKey, Json()).is_string()) return false;
   return fs::exists(list)
              ? read_file(list, kConfigLimits.bytes)
@@ -165,7 +170,8 @@ bool is_own_result(const Path& result) {
 }
 
 void export_model(Communicator& comm, const Path& result, const ModelSource& source,
-                  const Parameters& parameters, Index step, StoredType type, const Log& log) {
+                  const Parameters& parameters, Index step, StoredType type, const Log& log,
+                  std::optional<double> val_loss) {
   const Path folder = collectively(comm, "exporting", [&] { return place_of_result(result); });
   // The step is not enough, because going back to an earlier checkpoint repeats step numbers.
   const std::string weights = joint_checksum(comm, [&](Checksum& own) {
@@ -186,6 +192,7 @@ void export_model(Communicator& comm, const Path& result, const ModelSource& sou
                {"dtype", name_of(type)},
                {"weights", weights},
                {"base", source.has_lora() ? source.base.name : ""}};
+  if (val_loss) note["val_loss"] = *val_loss;
   const bool are_weights_ours = std::ranges::any_of(
       checksums_of_weights(comm, folder),
       [&](const std::string& each) { return is_noted({{kWeightFilesKey, each}}); });
@@ -209,7 +216,7 @@ void export_model(Communicator& comm, const Path& result, const ModelSource& sou
           .keep_users_files(staging, written, log);
       // A kill before the folders are exchanged leaves the earlier one, so that stays listed.
       replace_file(
-          result.parent_path() / kExportsFile,
+          exports_file_of(result),
           fmt::format("{} {}\n",
                       is_own ? result_note(folder)[kWeightFilesKey].get<std::string>() : "",
                       note[kWeightFilesKey].get<std::string>()));
@@ -220,6 +227,12 @@ void export_model(Communicator& comm, const Path& result, const ModelSource& sou
 Index exported_step(const Path& folder) {
   const Json step = result_note(folder).value("step", Json());
   return step.is_number_integer() ? step.get<Index>() : 0;
+}
+
+std::optional<double> exported_loss(const Path& result) {
+  const Json loss = result_note(result).value("val_loss", Json());
+  if (!loss.is_number() || !is_own_result(result)) return std::nullopt;
+  return loss.get<double>();
 }
 
 }  // namespace turnout

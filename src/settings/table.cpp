@@ -158,7 +158,8 @@ Rows optimizer_rows(GivenSettings& s) {
   auto& adam = s.optimizer;
   return {
       {"optimizer.lr", log, real(adam.lr, 0), "AdamW's peak learning rate",
-       "3e-3 x (128 / hidden)^0.75 from a random start; 2e-4 with LoRA; else 2e-5"},
+       "3e-3 x (128 / hidden)^0.75 from a random start; 2e-4 with LoRA; else 2e-5. For DPO, "
+       "2e-5 with LoRA; else 1e-6"},
       {"optimizer.schedule", log,
        one_of<Shape>(
            adam.schedule,

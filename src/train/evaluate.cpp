@@ -82,14 +82,17 @@ ScoringInputs read_scoring_inputs(const Settings& settings, const Log& log, Comm
 
 Evaluation evaluate(const Settings& settings, const Log& given_log, Communicator& comm) {
   const Log log = comm.is_rank0() ? given_log : Log();
-  const ScoringInputs scored = read_scoring_inputs(settings, log, comm);
-  const auto& [folder, given, source, inputs] = scored;
+  ScoringInputs scored = read_scoring_inputs(settings, log, comm);
+  const Path& folder = scored.folder;
+  const GivenSettings& given = scored.settings;
+  ModelSource& source = scored.source;
+  const Inputs& inputs = scored.inputs;
   const PlannerConfig& planner = inputs.settings.planner;
   const std::optional<double> beta = inputs.settings.loss.dpo_beta;
   // The reference goes first, so that two models are never held.
   const ReferenceScores reference =
-      beta ? reference_of_model(folder, source, with_settings_of_run(folder, target.settings),
-                                inputs, comm, log)
+      beta ? reference_of_model(folder, source, with_settings_of_run(folder, given), inputs, comm,
+                                log)
            : ReferenceScores();
   const auto engine = load_engine(source, planner, comm, log);
   const Scoring scoring{inputs.data->validation(), planner.microbatch, "scoring"};

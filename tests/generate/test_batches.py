@@ -49,14 +49,25 @@ def test_records_of_every_form_get_the_replies_of_transformers(model, tmp_path):
         ({"messages": [system, *chat_of("日本語")]}, [system, *chat_of("日本語")]),
         ({"prompt": "Say it", "completion": "it", "train": False}, chat_of("Say it")),
         ({"question": "No answer?"}, chat_of("No answer?")),
-        ({"instruction": "Add", "input": "1 2", "system": "Be brief."}, [system, *chat_of("Add\n\n1 2")]),
+        (
+            {"instruction": "Add", "input": "1 2", "system": "Be brief."},
+            [system, *chat_of("Add\n\n1 2")],
+        ),
         ({"prompt": "Which?", "chosen": "this", "rejected": "that"}, chat_of("Which?")),
         ({"text": "The work"}, "The work"),
     ]
     file = write_jsonl(tmp_path / "prompts.jsonl", [record for record, _ in cases])
     lines = lines_of(turnout("generate", GREEDY | {"prompts": file, "batch": 3}, model))
     assert [line["ids"] for line in lines] == [greedy_reply(model, want, 6) for _, want in cases]
-    assert [line.get("reference") for line in lines] == ["left out", None, "it", None, None, "this", None]
+    assert [line.get("reference") for line in lines] == [
+        "left out",
+        None,
+        "it",
+        None,
+        None,
+        "this",
+        None,
+    ]
     piped = turnout("generate", GREEDY | {"prompts": "-"}, model, input=file.read_text())
     assert lines_of(piped) == lines
 
@@ -149,7 +160,9 @@ def test_exact_match_counts_the_replies_that_the_model_gives(model, tmp_path):
     turnout("train", {"model": model, "data": write_jsonl(tmp_path / "a.jsonl", chats)} | learn)
     others = [("red", "war"), ("blue", "cold too"), ("grass", "<think>hm</think> green ")]
     data = write_jsonl(tmp_path / "b.jsonl", chats + [{"messages": chat_of(*o)} for o in others])
-    done = turnout("eval", {"data": data, "threads": 1}, tmp_path / "run", "--exact_match", "--json")
+    done = turnout(
+        "eval", {"data": data, "threads": 1}, tmp_path / "run", "--exact_match", "--json"
+    )
     assert json.loads(done.stdout).items() >= {"exact_match": 4 / 6, "replies": 6}.items()
 
 

@@ -175,7 +175,8 @@ TEST_P(CausalAttention, DecodingATokenMatchesTheReference) {
       attention_forward(own, a);
     });
     Array out(a.out.shape()), log_sum_exp(a.log_sum_exp.shape());
-    for (Index i = 0; i < heads * head_dim; ++i) out(i) = want.out((keys - 1) * heads * head_dim + i);
+    for (Index i = 0; i < heads * head_dim; ++i)
+      out(i) = want.out((keys - 1) * heads * head_dim + i);
     for (Index head = 0; head < heads; ++head) log_sum_exp(head) = want.log_sum_exp(head, keys - 1);
     EXPECT_TRUE(close(a.out, out, tolerance(2)));
     EXPECT_TRUE(close(a.log_sum_exp, log_sum_exp, tolerance(0)));

@@ -390,8 +390,8 @@ TEST_P(Gemm, WhileDecodingARowIsRightWhateverTheOtherRows) {
     const Index rows = trial == 0 ? 67 : between(2, 9), n = trial == 1 ? 261 : between(1, 21);
     const Index k = trial < 2 ? between(1, 9) : between(1, 300);
     const Tensor left = padded(rows, k, dtype());
-    const Tensor right = trial < 4 ? padded(k, n, trial == 3 ? DType::f32 : dtype(), true)
-                                   : strided(k, n, dtype());
+    const Tensor right =
+        trial < 4 ? padded(k, n, trial == 3 ? DType::f32 : dtype(), true) : strided(k, n, dtype());
     const Tensor out = random({rows, n}, DType::f32), last = empty({1, n}, DType::f32);
     if (trial % 2 == 0) check_dense(left, right, out, Write::accumulate);
     check_dense(left, right, out, Write::overwrite);

@@ -104,6 +104,10 @@ def test_the_keys_of_metrics_and_of_json_output(settings):
     keys = list(keys_in("metrics", train(settings | trained)))
     for verb in ("plan", "eval"):
         keys += keys_in(verb, json.loads(turnout(verb, settings, "--json").stdout))
+    pairs = settings | {"data": ROOT / "tests/fixtures/dpo-v1/train.tokens", "mtp.depth": 0}
+    pairs |= trained | {"out": settings["out"].with_name("third"), "batch": 1}
+    keys += keys_in("metrics", train(pairs))
+    keys += keys_in("eval", json.loads(turnout("eval", pairs, "--json").stdout))
     timed = turnout("check", {"shape": "toy", "device": "emulator"}, "copy", "--time", "--json")
     keys += keys_in("check", [*map(json.loads, timed.stdout.splitlines())])
     assert_pinned("key", keys)

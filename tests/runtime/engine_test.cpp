@@ -63,7 +63,8 @@ class EngineTest : public ::testing::TestWithParam<DType> {
     config.spec.feed_forward.has_sandwich_norms = config.spec.moe.has_router_scales = !is_latent;
   }
 
-  std::unique_ptr<Engine> make(Purpose purpose, int threads = 2, const Remat& remat = {}, Index chunk = kLength) {
+  std::unique_ptr<Engine> make(Purpose purpose, int threads = 2, const Remat& remat = {},
+                               Index chunk = kLength) {
     EngineOptions options{purpose, GetParam(), threads, kLength, remat};
     options.cache_slots = 3;
     options.prefill_chunk = chunk;
@@ -231,8 +232,8 @@ TEST_P(EngineTest, TheCacheGivesTheLogitsOfAWholePassWhateverSharesIt) {
     if (is_hybrid) use_layers_of_every_kind();
     const std::vector<Index> pieces{2, 1, 2, 2, 1, 2, 1};
     const Array alone_in_pieces = last_logits(pieces, false);
-    EXPECT_TRUE(close(alone_in_pieces, last_logits({kLength}, false),
-                      4 * rounding_of(GetParam()) + 4e-6));
+    EXPECT_TRUE(
+        close(alone_in_pieces, last_logits({kLength}, false), 4 * rounding_of(GetParam()) + 4e-6));
     EXPECT_TRUE(close(last_logits(pieces, true), alone_in_pieces, 0));
   }
 }

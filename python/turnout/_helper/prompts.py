@@ -12,7 +12,7 @@ from turnout._helper.files import holds_records, read_records
 from turnout._helper.lines import FaultAt, Placed
 from turnout._helper.messages import Message
 from turnout._helper.prepare import joined_pair, require_text
-from turnout._helper.records import Chat, Excluded, RecordReader, require_read
+from turnout._helper.records import Chat, Excluded, Preference, RecordReader, require_read
 from turnout._helper.tagged_chat import (
     TaggedChat,
     Tagging,
@@ -75,7 +75,11 @@ class PromptEncoder:
                 record = record | _NO_REPLY
         content = self._reader.read(record)
         if isinstance(content, Excluded):  # What is kept from training is still answered.
-            return self._read({k: v for k, v in record.items() if k.strip().lower() != content.mark})
+            return self._read(
+                {k: v for k, v in record.items() if k.strip().lower() != content.mark}
+            )
+        if isinstance(content, Preference):
+            return content.chosen.messages[0].content if content.is_verbatim else content.chosen
         if isinstance(content, str) and self._as_chat:
             return Chat([Message("user", content)])
         return content

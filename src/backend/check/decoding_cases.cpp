@@ -28,13 +28,14 @@ void decoding_project_case(Trial& trial, const Sizes& sizes, std::optional<Quant
 // Transposed weights are those that MLA absorbs into its output.
 void decoding_grouped_case(Trial& trial, const Sizes& sizes, bool is_transposed) {
   const Index rows = decoded_rows(sizes), n = decoded_width(sizes), k = sizes.short_hidden;
-  const Tensor stored = trial.input(sizes.precision, is_transposed ? Shape{3, k, n} : Shape{3, n, k},
-                                    spread_for_depth(k));
+  const Tensor stored = trial.input(
+      sizes.precision, is_transposed ? Shape{3, k, n} : Shape{3, n, k}, spread_for_depth(k));
   const Tensor input = trial.input(sizes.precision, {rows, k});
   const Tensor offsets = trial.integers({0, 1, 1, rows - 1});
   const Tensor out = trial.output("out", sizes.precision, {rows, n}, {1, k});
   run_decoding(trial, [&] {
-    grouped_forward(trial.context(), input, is_transposed ? stored.transposed() : stored, offsets, out);
+    grouped_forward(trial.context(), input, is_transposed ? stored.transposed() : stored, offsets,
+                    out);
   });
 }
 

@@ -94,7 +94,8 @@ void AttentionCore::attend_cached(const Pass& pass, const CachedSequence& sequen
 void AttentionCore::project_out(const Pass& pass, State& state, const Tensor& out,
                                 const Tensor& gate) const {
   state.gate = gate;
-  const Tensor gated = gate ? pass.saved.allocate("attention.gated", out.dtype(), out.shape()) : out;
+  const Tensor gated =
+      gate ? pass.saved.allocate("attention.gated", out.dtype(), out.shape()) : out;
   if (gate) pointwise_forward(pass.context, kOutputGate, {gate, out}, gated);
   output_.forward(pass, state.output, gated.reshaped({out.size(0), out.size(1) * out.size(2)}),
                   pass.residual, Write::accumulate);
@@ -129,7 +130,8 @@ void AttentionCore::backward_weights(const Pass& pass, const State& state) const
 std::vector<CachedTensor> AttentionCore::cached(const CacheSize& size) const {
   const AttentionShape& shape = options_.shape;
   const Index window = options_.sliding_window;
-  const Index rows = window > 0 ? std::min(size.positions, window + 2 * size.chunk) : size.positions;
+  const Index rows =
+      window > 0 ? std::min(size.positions, window + 2 * size.chunk) : size.positions;
   return {{{rows, shape.kv_heads, shape.head_dim}}, {{rows, shape.kv_heads, shape.value_dim}}};
 }
 

@@ -35,7 +35,8 @@ class AttentionCore {
   Tensor allocate_out(const Pass& pass) const;
   Attention attend(const Pass& pass, const AttentionHeads& heads, const Documents& documents,
                    const Tensor& out) const;
-  void project_out(const Pass& pass, State& state, const Tensor& out, const Tensor& gate = {}) const;
+  void project_out(const Pass& pass, State& state, const Tensor& out,
+                   const Tensor& gate = {}) const;
 
   /// The backward pass of `o_proj`. The result is in the workspace, for `backward_heads`.
   Tensor backward_output(const Pass& pass, State& state, const Tensor& d_out) const;

@@ -26,8 +26,9 @@ void Convolution::forward(const Pass& pass, const Tensor& input, const Tensor& o
     const Tensor& history = sequence.tensor(layer_, 0);
     const Index kept = history.size(0), tokens = sequence.tokens;
     const Arena::Scope scope(pass.context.workspace());
-    CausalConvolution own = over(pass, pass.context.workspace().allocate("convolution.input", input.dtype(),
-                                                       {kept + tokens, channels_}));
+    CausalConvolution own =
+        over(pass, pass.context.workspace().allocate("convolution.input", input.dtype(),
+                                                     {kept + tokens, channels_}));
     own.positions = sequence.rows_of(own.positions);
     copy_part(pass.context, history, own.input.slice(0, 0, kept));
     copy_part(pass.context, sequence.rows_of(input), own.input.slice(0, kept, tokens));

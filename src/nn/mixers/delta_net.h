@@ -17,7 +17,9 @@ class DeltaNet final : public Mixer {
   void backward_input(const Pass& pass, SavedState& saved, const Tensor& d_out,
                       const Tensor& d_input) const override;
   void backward_weights(const Pass& pass, SavedState& saved) const override;
-  std::vector<CachedTensor> cached(const CacheSize& /*size*/) const override { return core_.cached(); }
+  std::vector<CachedTensor> cached(const CacheSize& /*size*/) const override {
+    return core_.cached();
+  }
   double flops(Phase phase, Index /*seq_len*/) const override {
     return input_.flops() + core_.flops(phase) + output_.flops();
   }

@@ -11,10 +11,9 @@ namespace turnout {
 namespace {
 
 Tensor with_first_axes_swapped(const Tensor& tensor) {
-  return Tensor::strided(tensor.data(), tensor.dtype(),
-                         std::array{tensor.size(1), tensor.size(0), tensor.size(2)},
-                         std::array{tensor.stride(1), tensor.stride(0), tensor.stride(2)},
-                         tensor.device());
+  return Tensor::strided(
+      tensor.data(), tensor.dtype(), std::array{tensor.size(1), tensor.size(0), tensor.size(2)},
+      std::array{tensor.stride(1), tensor.stride(0), tensor.stride(2)}, tensor.device());
 }
 
 // out [tokens, heads, n] = input [tokens, heads, k] · weights [heads, n, k]ᵀ, as a grouped GEMM
@@ -50,7 +49,8 @@ void Mla::fill_up_projection(const Pass& pass, const Tensor& matrix) const {
   const Arena::Scope scope(workspace);
   const Tensor ones = workspace.allocate("mla.ones", pass.precision, {kv_rank_, 1});
   // With one more column, the diagonal is the first column.
-  const Tensor skewed = workspace.allocate("mla.identity", pass.precision, {kv_rank_, kv_rank_ + 1});
+  const Tensor skewed =
+      workspace.allocate("mla.identity", pass.precision, {kv_rank_, kv_rank_ + 1});
   fill(pass.context, ones, 1);
   fill(pass.context, skewed, 0);
   copy_part(pass.context, ones, skewed.slice(1, 0, 1));

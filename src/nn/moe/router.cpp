@@ -9,7 +9,8 @@ Router::Saved Router::forward(Context& context, Arena& saved, Purpose purpose, M
   // These would make a token's routes depend on which others were read with it.
   if (purpose == Purpose::generate) {
     options.capacity_factor = INFINITY;
-    if (options.force == RoutingOptions::Force::balance) options.force = RoutingOptions::Force::none;
+    if (options.force == RoutingOptions::Force::balance)
+      options.force = RoutingOptions::Force::none;
   }
   Saved result{inputs};
   Tensor seen = input;

@@ -60,7 +60,8 @@ class OneToken {
     const Tile sums{partial(split, head).sums, stride_, group_, t_.value_dim};
     clear(sums.data, group_ * stride_);
     for (Index i = 0; i < group_; ++i) partial(split, head + i).largest = -1e30F;
-    for (Index block = blocks_ * split / splits_; block < blocks_ * (split + 1) / splits_; ++block) {
+    for (Index block = blocks_ * split / splits_; block < blocks_ * (split + 1) / splits_;
+         ++block) {
       const Index key = end - keys_ + block * kKeys;
       const Tile tile{scores, kKeys, group_, std::min(kKeys, end - key)};
       t_.simd.multiply_lines(queries, AttentionTiles::head_of(attention_.keys, key, kv_head),

@@ -58,7 +58,9 @@ void stream_task(const TileJob& job, const TileTask& task, float* scratch) {
 void cut_into_streams(TileJob& job) {
   constexpr Index kTaskElements = Index{32} << 10;
   for (Index group = 0; const GemmProblem& problem : job.groups) {
-    const Index most = std::min(round_up(ceil_div(kTaskElements, std::max<Index>(problem.base.depth, 1)), kMostLanes), kStreamedColumns);
+    const Index most = std::min(
+        round_up(ceil_div(kTaskElements, std::max<Index>(problem.base.depth, 1)), kMostLanes),
+        kStreamedColumns);
     for (Index row = 0; row < problem.rows; row += kStreamedRows) {
       for (Index column = 0; column < job.columns; column += most) {
         const Index columns = std::min(most, job.columns - column);
@@ -78,8 +80,9 @@ bool can_stream(const TileJob& job) {
            (term.quantized ? !term.quantized.weight->is_transposed()
                            : term.right.lines_run_along_depth);
   };
-  return std::ranges::all_of(
-      job.groups, [&](const GemmProblem& group) { return suits(group.base) && suits(group.extra); });
+  return std::ranges::all_of(job.groups, [&](const GemmProblem& group) {
+    return suits(group.base) && suits(group.extra);
+  });
 }
 
 // Each thread has a stretch of the tasks, so that prefetching runs on from one to the next. One

@@ -123,9 +123,13 @@ void multiply_lines(const Operand& left, const Operand& right, Index depth, cons
   const Index sharers = std::min<Index>(ceil_div(sums.rows, strip), kDotColumns);
   const bool is_one_stream = right.line_stride == depth;
   const Index step_bytes = (are_pairs ? 2 : 1) * kLanes * element, bytes = depth * element;
-  const Index lead = is_one_stream ? std::max(kDotPrefetchBytes, kDotColumns * bytes + kDotPrefetchBytes / 3)
-                                   : round_up(ceil_div(kDotPrefetchBytes / 3, bytes + 1), kDotColumns) * right.line_stride * element;
-  DotColumns columns{{}, {}, is_one_stream ? kDotColumns * element : element, right.start.is_bf16, accumulate, depth};
+  const Index lead = is_one_stream
+                         ? std::max(kDotPrefetchBytes, kDotColumns * bytes + kDotPrefetchBytes / 3)
+                         : round_up(ceil_div(kDotPrefetchBytes / 3, bytes + 1), kDotColumns) *
+                               right.line_stride * element;
+  DotColumns columns{
+      {},         {},   is_one_stream ? kDotColumns * element : element, right.start.is_bf16,
+      accumulate, depth};
   for (Index column = 0; column < sums.columns; column += kDotColumns) {
     for (int c = 0; c < kDotColumns; ++c)
       columns.lines[c] = right.line(std::min(column + c, sums.columns - 1)).data;
@@ -151,15 +155,16 @@ HWY_INLINE void mix_registers(const Tile& weights, const Operand& lines, const T
   HWY_UNROLL(2)
   for (int r = 0; r < kRows; ++r) {
     HWY_UNROLL(4)
-    for (int v = 0; v < kVectors; ++v) held[r][v] = lanes.load(sums.row(first_row + r) + v * kLanes);
+    for (int v = 0; v < kVectors; ++v)
+      held[r][v] = lanes.load(sums.row(first_row + r) + v * kLanes);
   }
   for (Index i = 0; i < weights.columns; ++i) {
     const Row line = lines.start + i * lines.line_stride;
     HWY_UNROLL(4)
     for (int v = 0; v < kVectors; ++v) {
       const Row part = line + v * kLanes;
-      __builtin_prefetch(
-          std::bit_cast<const void*>(std::bit_cast<std::uintptr_t>((part + lanes.first).data) + lead));
+      __builtin_prefetch(std::bit_cast<const void*>(
+          std::bit_cast<std::uintptr_t>((part + lanes.first).data) + lead));
       const Vector values = lanes.load(part);
       HWY_UNROLL(2)
       for (int r = 0; r < kRows; ++r)
@@ -169,7 +174,8 @@ HWY_INLINE void mix_registers(const Tile& weights, const Operand& lines, const T
   HWY_UNROLL(2)
   for (int r = 0; r < kRows; ++r) {
     HWY_UNROLL(4)
-    for (int v = 0; v < kVectors; ++v) lanes.store(sums.row(first_row + r) + v * kLanes, held[r][v]);
+    for (int v = 0; v < kVectors; ++v)
+      lanes.store(sums.row(first_row + r) + v * kLanes, held[r][v]);
   }
 }
 
@@ -183,6 +189,7 @@ void mix_lines(const Tile& weights, const Operand& lines, const Tile& sums) {
   }
   for (; first < sums.columns; first += kLanes) {
     const PartialVector lanes{first, std::min(kLanes, sums.columns - first)};
-    for (Index row = 0; row < sums.rows; ++row) mix_registers<1, 1>(weights, lines, sums, row, lanes);
+    for (Index row = 0; row < sums.rows; ++row)
+      mix_registers<1, 1>(weights, lines, sums, row, lanes);
   }
 }

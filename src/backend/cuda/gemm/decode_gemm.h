@@ -63,7 +63,8 @@ struct DecodeGemm {
     for (int row = offsets != nullptr ? static_cast<int>(offsets[group]) : 0; row < end;
          row += kRows) {
       float sums[kRows] = {};
-      for (int k = simt::lane() * kPackElements; k < input.depth; k += simt::kWarp * kPackElements) {
+      for (int k = simt::lane() * kPackElements; k < input.depth;
+           k += simt::kWarp * kPackElements) {
         const Pack line = weights.load(group, column, k);
         TURNOUT_UNROLL
         for (int r = 0; r < kRows; ++r) {

@@ -38,7 +38,9 @@ struct QuantizedPart {
     Pack pack;
     TURNOUT_UNROLL
     for (int i = 0; i < kPackElements; ++i) {
-      pack[i] = row + i < rows ? value_of(codes_of(expert, row + i), column) * scale_of(expert, row + i, column) : 0;
+      pack[i] = row + i < rows ? value_of(codes_of(expert, row + i), column) *
+                                     scale_of(expert, row + i, column)
+                               : 0;
     }
     return pack;
   }
