@@ -103,6 +103,34 @@ HWY_NOINLINE void multiply_dots(const Operand& left, Index first_row, const DotC
   }
 }
 
+// The same sums for one row, a line at a time. Memory serves plain sequential reads the fastest, and
+// with the bf16 instruction one chain of additions keeps up with them.
+HWY_INLINE void multiply_in_order(const void* row, const Operand& right, Index depth,
+                                  const Tile& sums, bool accumulate) {
+  constexpr Index kStep = 2 * kLanes, kLead = 8 << 10;
+  const hn::Full128<float> four;
+  const Index whole = depth / kStep * kStep;
+  for (Index column = 0; column < sums.columns; column += kDotColumns) {
+    Vector lanes[kDotColumns];
+    HWY_UNROLL(4)
+    for (int c = 0; c < kDotColumns; ++c) {
+      const void* line = right.line(std::min(column + c, sums.columns - 1)).data;
+      Vector sum = hn::Zero(kFloats);
+      for (Index at = 0; at < whole; at += kStep) {
+        __builtin_prefetch(std::bit_cast<const void*>(std::bit_cast<std::uintptr_t>(line) + 2 * at + kLead));
+        sum = add_pair_products(load_pairs(row, at, kStep), load_pairs(line, at, kStep), sum);
+      }
+      if (whole < depth) {
+        sum = add_pair_products(load_pairs(row, whole, depth - whole), load_pairs(line, whole, depth - whole), sum);
+      }
+      lanes[c] = sum;
+    }
+    const auto totals = four_sums(lanes);
+    float* out = sums.data + column;
+    hn::StoreU(accumulate ? hn::Add(totals, hn::LoadU(four, out)) : totals, four, out);
+  }
+}
+
 // Operands that are not both bf16 are rare or small, so they go a row at a time.
 template <int kRows = kDotRows>
 HWY_INLINE auto dots_for(bool are_pairs, Index rows) {
@@ -122,6 +150,8 @@ void multiply_lines(const Operand& left, const Operand& right, Index depth, cons
   const Index strip = are_pairs ? kDotRows : 1, element = right.start.is_bf16 ? 2 : 4;
   const Index sharers = std::min<Index>(ceil_div(sums.rows, strip), kDotColumns);
   const bool is_one_stream = right.line_stride == depth;
+  if (HWY_NATIVE_DOT_BF16 && are_pairs && is_one_stream && sums.rows == 1)
+    return multiply_in_order(left.line(0).data, right, depth, sums, accumulate);
   const Index step_bytes = (are_pairs ? 2 : 1) * kLanes * element, bytes = depth * element;
   const Index lead = is_one_stream
                          ? std::max(kDotPrefetchBytes, kDotColumns * bytes + kDotPrefetchBytes / 3)
