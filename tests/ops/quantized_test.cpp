@@ -118,21 +118,24 @@ TEST_P(Quantized, AProjectionEqualsThatOfTheDequantisedMatrixToTheBit) {
   }
 }
 
-TEST_P(Quantized, DecodingEqualsTheProjectionOfTheDequantisedMatrix) {
+TEST_P(Quantized, DecodingEqualsTheProjectionOfTheDequantisedMatrixForAnyNumberOfRows) {
   for (std::size_t i = 0; const QuantFormat& format : kTestedFormats) {
-    // The first is deeper than the CPU dequantises at once.
-    const Pair pair = random_pair(format, 1, {5, between(1, 9)}, i == 0 ? 2100 : between(1, 140));
-    const bool is_transposed = i++ % 3 == 2;
+    // Some are deeper than the CPU dequantises at once. Whole runs take its fused kernel.
+    const Index depth = i == 0 ? 2100 : i == 2 ? 2144 : kQuantRun * between(1, 5);
+    const Pair pair = random_pair(format, 1, {5, between(1, 4)}, depth);
+    const bool is_transposed = i++ == 4;
     const Tensor input = random({3, pair.plain.size(is_transposed ? 1 : 2)});
-    const auto result_of = [&](const WeightView& stored, bool is_decoding) {
+    const auto result_of = [&](const WeightView& stored, bool is_decoding, Index rows) {
       const WeightView weight = is_transposed ? stored.transposed() : stored;
-      const Tensor out = empty({3, weight.size(1)}, DType::f32);
+      const Tensor out = empty({rows, weight.size(1)}, DType::f32);
       context.set_decoding(is_decoding);
-      project(context, {weight}, {}, input, {}, out, Write::overwrite);
+      project(context, {weight}, {}, input.slice(0, 0, rows), {}, out, Write::overwrite);
       return out;
     };
-    EXPECT_TRUE(close(result_of(pair.quantized, true), result_of(pair.plain, false), tolerance(0)))
-        << name_of(format);
+    SCOPED_TRACE(name_of(format));
+    const Tensor all = result_of(pair.quantized, true, 3);
+    EXPECT_TRUE(close(all, result_of(pair.plain, false, 3), tolerance(0)));
+    EXPECT_TRUE(close(result_of(pair.quantized, true, 1), all.slice(0, 0, 1), 0));
   }
 }
 

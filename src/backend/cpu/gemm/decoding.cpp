@@ -10,18 +10,22 @@ namespace {
 
 constexpr Index kStreamedRows = 64, kStreamedColumns = 256;  // The most in a task.
 constexpr Index kStreamedSums = kStreamedRows * (2 * kStreamedColumns + kMostLanes);
-// So many lines of this depth are dequantised at once: 32 KiB in bf16.
-constexpr Index kDequantizedLines = 2 * Index{kDotColumns}, kDequantizedDepth = 2048;
+// So many lines are dequantised at once: at most 32 KiB in bf16.
+constexpr Index kDequantizedLines = 2 * Index{kDotColumns};
 
 void multiply_quantized(const Simd& simd, const Operand& left, const QuantizedOperand& right,
                         Index depth, const Tile& sums, float* scratch) {
-  for (Index column = 0; column < sums.columns; column += kDequantizedLines) {
-    const Tile part{sums.data + column, sums.stride, sums.rows,
-                    std::min(kDequantizedLines, sums.columns - column)};
-    for (Index done = 0; done < depth; done += kDequantizedDepth) {
-      const Index count = std::min(kDequantizedDepth, depth - done);
+  for (Index done = 0; done < depth; done += kMostCodeDepth) {
+    const Index count = std::min(kMostCodeDepth, depth - done);
+    const Operand rows = left.from(0, done);
+    if (sums.rows == 1 && right.from(0, done).multiply_row(simd, rows.line(0), sums.columns, count,
+                                                           sums.data, done > 0))
+      continue;
+    for (Index column = 0; column < sums.columns; column += kDequantizedLines) {
+      const Tile part{sums.data + column, sums.stride, sums.rows,
+                      std::min(kDequantizedLines, sums.columns - column)};
       const Operand lines = right.from(column, done).dequantize(simd, part.columns, count, scratch);
-      simd.multiply_lines(left.from(0, done), lines, count, part, done > 0);
+      simd.multiply_lines(rows, lines, count, part, done > 0);
     }
   }
 }

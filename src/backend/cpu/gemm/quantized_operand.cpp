@@ -59,6 +59,21 @@ Operand QuantizedOperand::dequantize(const Simd& simd, Index outer, Index depth,
   return weight->is_transposed() ? wanted.transposed() : wanted;
 }
 
+bool QuantizedOperand::multiply_row(const Simd& simd, Row left, Index outer, Index depth,
+                                    float* sums, bool accumulate) const {
+  if (simd.multiply_codes == nullptr || !left.is_bf16 || weight->dtype() != DType::bf16 ||
+      depth % kQuantRun != 0) {
+    return false;
+  }
+  const StoredRectangle stored(*this, outer, depth);
+  for (Index done = 0; done < stored.rows;) {
+    const QuantizedBlock block = stored.block_after(done);
+    simd.multiply_codes(left.data, block, sums + done, accumulate);
+    done += block.rows;
+  }
+  return true;
+}
+
 std::array<Prefetcher::Runs, 2> QuantizedOperand::runs(Index outer, Index depth) const {
   const QuantizedBlock block = StoredRectangle(*this, outer, depth).block_after(0);
   const QuantFormat& format = block.format;

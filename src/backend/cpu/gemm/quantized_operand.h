@@ -21,6 +21,10 @@ struct QuantizedOperand {
   static Index scratch_floats(Index most_side);
   /// Dequantises its first `outer` × `depth` elements into `scratch`, and returns them.
   Operand dequantize(const Simd& simd, Index outer, Index depth, float* scratch) const;
+  /// sums [outer] (+)= left [depth] · those elementsᵀ, without scratch, if the instruction set can
+  /// do that. Returns whether it did. The view is not transposed.
+  bool multiply_row(const Simd& simd, Row left, Index outer, Index depth, float* sums,
+                    bool accumulate) const;
   /// The codes and the scales of those elements, for prefetching. It stops where a part ends.
   std::array<Prefetcher::Runs, 2> runs(Index outer, Index depth) const;
 };

@@ -103,8 +103,8 @@ HWY_NOINLINE void multiply_dots(const Operand& left, Index first_row, const DotC
   }
 }
 
-// The same sums for one row, a line at a time. Memory serves plain sequential reads the fastest, and
-// with the bf16 instruction one chain of additions keeps up with them.
+// The same sums for one row, a line at a time. Memory serves plain sequential reads the fastest,
+// and with the bf16 instruction one chain of additions keeps up with them.
 HWY_INLINE void multiply_in_order(const void* row, const Operand& right, Index depth,
                                   const Tile& sums, bool accumulate) {
   constexpr Index kStep = 2 * kLanes, kLead = 8 << 10;
@@ -117,11 +117,13 @@ HWY_INLINE void multiply_in_order(const void* row, const Operand& right, Index d
       const void* line = right.line(std::min(column + c, sums.columns - 1)).data;
       Vector sum = hn::Zero(kFloats);
       for (Index at = 0; at < whole; at += kStep) {
-        __builtin_prefetch(std::bit_cast<const void*>(std::bit_cast<std::uintptr_t>(line) + 2 * at + kLead));
+        __builtin_prefetch(
+            std::bit_cast<const void*>(std::bit_cast<std::uintptr_t>(line) + 2 * at + kLead));
         sum = add_pair_products(load_pairs(row, at, kStep), load_pairs(line, at, kStep), sum);
       }
       if (whole < depth) {
-        sum = add_pair_products(load_pairs(row, whole, depth - whole), load_pairs(line, whole, depth - whole), sum);
+        sum = add_pair_products(load_pairs(row, whole, depth - whole),
+                                load_pairs(line, whole, depth - whole), sum);
       }
       lanes[c] = sum;
     }
@@ -173,6 +175,69 @@ void multiply_lines(const Operand& left, const Operand& right, Index depth, cons
                                                             sums.row(row) + column, sums.stride);
     }
   }
+}
+
+// Where a vector of pairs is one run of codes, a row's products can take it from the registers.
+constexpr bool kMultipliesCodes = HWY_NATIVE_DOT_BF16 && 2 * kLanes == kQuantRun;
+
+// The scale of each run in one row of the block.
+template <DType kType>
+HWY_INLINE void widen_scales(const QuantizedBlock& block, Index row, float* __restrict out) {
+  const Index runs = block.columns / kQuantRun, first_run = block.first_column / kQuantRun;
+  const Index runs_in_block = block.format.block_columns / kQuantRun;
+  const Index first = row / block.format.block_rows * block.scale_stride;
+  const void* const scales = block.scales;
+  if (runs_in_block == 1) {
+    for (Index i = 0; i < runs; ++i) out[i] = scale_at(scales, kType, first + first_run + i);
+    return;
+  }
+  for (Index i = 0, scale = first_run / runs_in_block; i < runs; ++scale) {
+    const Index end = std::min(runs, (scale + 1) * runs_in_block - first_run);
+    std::fill(out + i, out + end, scale_at(scales, kType, first + scale));
+    i = end;
+  }
+}
+
+template <class Decoder>
+HWY_NOINLINE void multiply_decoded(const void* left, const QuantizedBlock& block,
+                                   const Decoder decode, float* sums, bool accumulate) {
+  const Index runs = block.columns / kQuantRun;
+  const Index lead = round_up(8 << 10, kDotColumns * block.code_stride);
+  for (Index done = 0; done < block.rows; done += kDotColumns) {
+    float scales[kDotColumns][kMostCodeDepth / kQuantRun];
+    const std::uint8_t* codes[kDotColumns];
+    Vector lanes[kDotColumns];
+    HWY_UNROLL(4)
+    for (int c = 0; c < kDotColumns; ++c) lanes[c] = hn::Zero(kFloats);
+    for (int c = 0; c < kDotColumns; ++c) {
+      const Index row = block.first_row + std::min(done + c, block.rows - 1);
+      codes[c] = block.codes + row * block.code_stride + block.format.row_bytes(block.first_column);
+      block.format.scale == DType::u8     ? widen_scales<DType::u8>(block, row, scales[c])
+      : block.format.scale == DType::bf16 ? widen_scales<DType::bf16>(block, row, scales[c])
+                                          : widen_scales<DType::f32>(block, row, scales[c]);
+    }
+    for (Index run = 0; run < runs; ++run) {
+      const Vector row = load_pairs(left, run * kQuantRun, 2 * kLanes);
+      HWY_UNROLL(4)
+      for (int c = 0; c < kDotColumns; ++c) {
+        const std::uint8_t* own = codes[c] + run * Decoder::kRunBytes;
+        __builtin_prefetch(std::bit_cast<const void*>(std::bit_cast<std::uintptr_t>(own) + lead));
+        hwy::bfloat16_t values[kQuantRun];
+        decode(own, scales[c][run], values);
+        lanes[c] = add_pair_products(row, load_pairs(values, 0, 2 * kLanes), lanes[c]);
+      }
+    }
+    float totals[kDotColumns];
+    hn::StoreU(four_sums(lanes), hn::Full128<float>(), totals);
+    for (Index c = 0; c < std::min<Index>(kDotColumns, block.rows - done); ++c)
+      sums[done + c] = accumulate ? totals[c] + sums[done + c] : totals[c];
+  }
+}
+
+void multiply_codes(const void* left, const QuantizedBlock& block, float* sums, bool accumulate) {
+  with_decoder(block.format.code, [&](const auto& decoder) HWY_ATTR {
+    if constexpr (kMultipliesCodes) multiply_decoded(left, block, decoder, sums, accumulate);
+  });
 }
 
 // Adds to kVectors vectors of each of kRows rows, which are held in registers.

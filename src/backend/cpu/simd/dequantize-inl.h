@@ -166,19 +166,23 @@ HWY_INLINE void dequantize_with(const QuantizedBlock& block, const Decoder& deco
   rows(block, decoder, static_cast<Element*>(out.start.data), out.line_stride);
 }
 
-void dequantize(const QuantizedBlock& block, const Operand& out) {
-  const auto with = [&](const auto& decoder) HWY_ATTR {
-    out.start.is_bf16 ? dequantize_with<hwy::bfloat16_t>(block, decoder, out)
-                      : dequantize_with<float>(block, decoder, out);
-  };
-  switch (block.format.code) {
+template <class Use>
+HWY_INLINE void with_decoder(CodeType code, const Use& use) {
+  switch (code) {
     case CodeType::e2m1:
     case CodeType::int4:
     case CodeType::lloyd4:
-      return with(NibbleDecoder(nibble_levels(block.format.code)));
+      return use(NibbleDecoder(nibble_levels(code)));
     case CodeType::int8:
-      return with(Int8Decoder());
+      return use(Int8Decoder());
     case CodeType::e4m3:
-      return with(E4m3Decoder());
+      return use(E4m3Decoder());
   }
+}
+
+void dequantize(const QuantizedBlock& block, const Operand& out) {
+  with_decoder(block.format.code, [&](const auto& decoder) HWY_ATTR {
+    out.start.is_bf16 ? dequantize_with<hwy::bfloat16_t>(block, decoder, out)
+                      : dequantize_with<float>(block, decoder, out);
+  });
 }

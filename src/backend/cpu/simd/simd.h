@@ -105,6 +105,8 @@ constexpr Index kMostLanes = 16;
 constexpr Index kMostBlockColumns = 512;
 /// `multiply_lines` takes this many lines of its right operand at once.
 constexpr int kDotColumns = 4;
+/// While decoding, quantised lines are multiplied in pieces of this depth.
+constexpr Index kMostCodeDepth = 2048;
 
 struct PackedLeft {
   const Word* data;
@@ -251,6 +253,10 @@ struct Simd {
   /// sums (+)= left · rightᵀ, for operands whose lines run along the depth. Nothing is packed, and
   /// each sum is the same whatever the number of rows. It prefetches later lines of `right`.
   void (*multiply_lines)(const Operand& left, const Operand& right, Index depth, const Tile& sums,
+                         bool accumulate);
+  /// Optional. The bits of `dequantize` to bf16 and then `multiply_lines`, for one bf16 row and a
+  /// block of whole runs, with no more than kMostCodeDepth columns.
+  void (*multiply_codes)(const void* left, const QuantizedBlock& block, float* sums,
                          bool accumulate);
   /// sums [rows, width] += weights [rows, count] · lines [count, width], with no picks.
   void (*mix_lines)(const Tile& weights, const Operand& lines, const Tile& sums);

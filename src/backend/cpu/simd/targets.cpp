@@ -62,6 +62,7 @@ constexpr Simd kSimd{
     .has_pair_instruction = HWY_NATIVE_DOT_BF16,
     .dequantize = dequantize,
     .multiply_lines = multiply_lines,
+    .multiply_codes = kMultipliesCodes ? multiply_codes : nullptr,
     .mix_lines = mix_lines,
     .scale = scale,
     .sum_lines = sum_lines,
