@@ -61,6 +61,8 @@ def generate(
     those, one text or chat, or the `Path` of a file. None takes the model's own generation setting.
     Each call loads the model, so give it all the prompts; `on_reply` sees the replies as they come.
     """
+    if isinstance(tokens, int) and tokens < 1:
+        raise _core.InputError("tokens must be 1 or more")
     replies: list[Reply] = []
 
     def take(text: bytes, ids: list[int], ended: bool, reference: str | None) -> None:
@@ -80,7 +82,7 @@ def generate(
         "thinking": thinking,
         "tokens": tokens,
         "temperature": temperature,
-        "top_k": top_k,
+        "top_k": 0 if top_k == -1 else top_k,  # As servers spell "all".
         "top_p": top_p,
         "min_p": min_p,
         "repetition_penalty": repetition_penalty,
@@ -107,9 +109,23 @@ def generate(
     return replies
 
 
+def _is_part_of_a_prompt(item: object) -> bool:
+    is_message = isinstance(item, Mapping) and {"role", "content"} <= item.keys()
+    return is_message or isinstance(item, numbers.Integral)
+
+
+def _plain(value: Any) -> object:
+    """What JSON has no form for: another kind of mapping, an array, a date."""
+    if isinstance(value, Mapping):
+        return dict(value)
+    return value.tolist() if hasattr(value, "tolist") else str(value)
+
+
 def _records_and_ids(prompts: str | Iterable[Any]) -> tuple[list[str], list[list[int]]]:
+    if hasattr(prompts, "itertuples"):  # Iterating over a DataFrame gives its columns' names.
+        prompts = prompts.to_dict("records")  # type: ignore[union-attr]
     every = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
-    if every and all(isinstance(each, Mapping) and "role" in each for each in every):
+    if every and all(map(_is_part_of_a_prompt, every)):
         every = [every]
     records, ids = [], []
     for prompt in every:
@@ -118,5 +134,5 @@ def _records_and_ids(prompts: str | Iterable[Any]) -> tuple[list[str], list[list
         if is_list and all(isinstance(item, numbers.Integral) for item in prompt):
             ids.append([int(item) for item in prompt])
         else:
-            records.append(json.dumps(dict(prompt) if isinstance(prompt, Mapping) else prompt))
+            records.append(json.dumps(prompt, default=_plain))
     return records, ids

@@ -114,6 +114,8 @@ ExitStatus run_plan(const Settings& settings, const PlanRequest& request) {
 }
 
 ExitStatus run_eval(const Settings& settings, const EvalRequest& request) {
+  require(request.exact_match || !request.tokens,
+          "tokens limits the replies of --exact_match; give that too");
   std::optional<ExactMatch> exact;
   if (request.exact_match) {
     require_one_process("eval --exact_match");

@@ -4,6 +4,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <cstring>
 #include <iostream>
 #include <iterator>
 
@@ -22,11 +23,10 @@ void print_text(std::string_view text) {
   if (std::ferror(stdout) != 0) throw std::runtime_error("cannot write to standard output");
 }
 
-// Standard input, if it is a pipe or a file, without the line end that `echo` adds.
+// Standard input, unless it is a terminal or another device, without the line end that `echo` adds.
 std::string piped_text() {
   struct stat input{};
-  if (fstat(STDIN_FILENO, &input) != 0 || !(S_ISFIFO(input.st_mode) || S_ISREG(input.st_mode)))
-    return "";
+  if (fstat(STDIN_FILENO, &input) != 0 || S_ISCHR(input.st_mode)) return "";
   std::string text(std::istreambuf_iterator<char>(std::cin), {});
   if (text.ends_with('\n')) text.pop_back();
   return text;
@@ -77,7 +77,7 @@ void chat_on_terminal(GenerateOptions& options, Index max_len) {
       continue;
     }
     try {
-      if (message == "/clear") {
+      if (message.starts_with("/clear") && is_blank(message.substr(std::strlen("/clear")))) {
         conversation.clear();
       } else if (!is_blank(message)) {
         conversation.reply_to(message);
@@ -94,13 +94,15 @@ void chat_on_terminal(GenerateOptions& options, Index max_len) {
 
 void print_generation(GenerateRequest request) {
   GenerateOptions& options = request.options;
-  if (!request.prompts.empty()) return print_replies(request);
-  require(request.columns.empty(), "columns is set, but prompts is not; give a file of records");
-  if (options.prompt.empty() && options.prompt_ids.empty()) {
-    if (form_of(options).as_chat && isatty(STDIN_FILENO) == 1)
-      return chat_on_terminal(options, request.max_len);
-    options.prompt = piped_text();
-  }
+  const bool has_file = !request.prompts.empty();
+  const bool has_prompt = has_file || !options.prompt.empty() || !options.prompt_ids.empty();
+  require(has_file || request.columns.empty(),
+          "columns is set, but prompts is not; give a file of records");
+  if (!has_prompt && form_of(options).as_chat && isatty(STDIN_FILENO) == 1)
+    return chat_on_terminal(options, request.max_len.value_or(8192));
+  require(!request.max_len, "max_len is only for a chat on a terminal; --tokens limits a reply");
+  if (has_file) return print_replies(request);
+  if (!has_prompt) options.prompt = piped_text();
   print_continuation(options);
 }
 

@@ -9,7 +9,7 @@ struct GenerateRequest {
   GenerateOptions options{};
   std::string prompts{};  // A file, or "-" for JSON lines on standard input.
   std::vector<std::string> columns{};
-  Index max_len = 8192;  // The positions that a chat on a terminal has room for.
+  std::optional<Index> max_len{};  // The positions that a chat on a terminal has room for.
 };
 
 /// Prints a continuation, a JSON line for each of `prompts`, or the replies of a chat.

@@ -42,11 +42,10 @@ CLI::App* add_plan(CLI::App& app, PlanRequest& request) {
 CLI::App* add_eval(CLI::App& app, EvalRequest& request) {
   CLI::App* verb = add_verb_with_settings(app, "eval", "Score a trained model on data");
   verb->add_flag("--json", request.as_json, "Print the result as JSON");
-  CLI::Option* exact = verb->add_flag("--exact_match,--exact-match", request.exact_match,
-                                      "Also generate each last reply, and compare it");
+  verb->add_flag("--exact_match,--exact-match", request.exact_match,
+                 "Also generate each last reply, and compare it");
   add_typed(verb, "--tokens", codec::integer(request.tokens, 1),
-            "The most in such a reply [about twice the data's]")
-      ->needs(exact);
+            "The most in such a reply [about twice the data's]");
   return verb;
 }
 
@@ -193,7 +192,16 @@ std::string explain_extras(const CLI::App& app) {
   for (const CLI::App* other : verb.get_subcommands({})) names.push_back(other->get_name());
   for (const CLI::Option* option : verb.get_options()) names.push_back(option->get_name());
   const std::vector<std::string_view> views(names.begin(), names.end());
-  const auto near = nearest_word(word.substr(0, word.find('=')), views);
+  // transformers' and vLLM's names for options of generate, which spelling would not lead to.
+  const std::map<std::string, std::string_view> theirs{
+      {"--max_new_tokens", "--tokens"}, {"--max_tokens", "--tokens"},
+      {"--max_length", "--tokens"},     {"--do_sample", "--temperature"},
+      {"--batch_size", "--batch"},      {"--load_in_4bit", "--quantize"},
+      {"--load_in_8bit", "--quantize"}};
+  const std::string name = word.substr(0, word.find('='));
+  const auto near = verb.get_name() == "generate" && theirs.contains(name)
+                        ? theirs.at(name)
+                        : nearest_word(name, views);
   return fmt::format("unknown {} '{}'; {}",
                      word.starts_with('-') || has_verb ? "option" : "command", word,
                      near ? fmt::format("did you mean '{}'?", *near) : "see --help");

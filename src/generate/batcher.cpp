@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "core/interruption.h"
+#include "core/progress.h"
 
 namespace turnout {
 
@@ -66,9 +67,25 @@ NewToken Batcher::append(Slot& slot, Index token, Index request) const {
   return {request, token, is_end, is_last};
 }
 
+// In tokens, as if every reply ran to its limit.
+Index Batcher::work_of(const Request& request, Mode mode) {
+  return std::ssize(request.prompt) + (mode == Mode::batch ? request.limit : 0);
+}
+
+Index Batcher::work_in_slots(Mode mode) const {
+  Index left = 0;
+  for (const Slot& slot : slots_)
+    left += slot.request != nullptr ? work_of(*slot.request, mode) - slot.read : 0;
+  return left;
+}
+
 void Batcher::run(std::span<const Request> requests, FunctionRef<void(const NewToken&)> on_token,
-                  bool continues) {
+                  Mode mode) {
   const Index count = std::ssize(slots_);
+  Index work = 0;
+  for (const Request& request : requests) work += work_of(request, mode);
+  Index unstarted = work;
+  std::optional<ProgressBar> bar(std::in_place, "generating", work);
   for (std::span waiting = requests;;) {
     check_interruption();
     // A pass over prompts reads all the weights, so it waits for several slots to be free.
@@ -76,7 +93,8 @@ void Batcher::run(std::span<const Request> requests, FunctionRef<void(const NewT
     if (free == count && waiting.empty()) return;
     for (Slot& slot : slots_) {
       if (slot.request != nullptr || waiting.empty() || free < ceil_div(count, 4)) continue;
-      start(slot, waiting.front(), continues);
+      start(slot, waiting.front(), mode == Mode::continued_stream);
+      unstarted -= work_of(waiting.front(), mode);
       waiting = waiting.subspan(1);
     }
 
@@ -94,6 +112,8 @@ void Batcher::run(std::span<const Request> requests, FunctionRef<void(const NewT
       engine_.readback().fetch(outputs.last_logits, take);
     });
     engine_.readback().finish();
+    if (mode != Mode::batch && !made.empty()) bar.reset();
+    if (bar) bar->set(work - unstarted - work_in_slots(mode), work);
     for (const NewToken& token : made) on_token(token);
   }
 }

@@ -36,10 +36,13 @@ class Batcher {
   /// `name` is the model's, for errors.
   Batcher(Engine& engine, const SamplingConfig& sampling, std::string name);
 
-  /// It can be interrupted. With `continues`, there is one request, which takes up what the last
-  /// call left in the cache if its prompt starts with that.
+  /// A stream is one request whose tokens are shown as they come, so only its prompt has a progress
+  /// bar. A continued one takes up what the last call left in the cache, if it starts with that.
+  enum class Mode : std::uint8_t { batch, stream, continued_stream };
+
+  /// It can be interrupted.
   void run(std::span<const Request> requests, FunctionRef<void(const NewToken&)> on_token,
-           bool continues = false);
+           Mode mode);
 
  private:
   struct Slot {
@@ -53,6 +56,8 @@ class Batcher {
   static void start(Slot& slot, const Request& request, bool continues);
   TokenBatch next_batch();
   Index draw(const Slot& slot, const float* logits) const;
+  static Index work_of(const Request& request, Mode mode);
+  Index work_in_slots(Mode mode) const;
   NewToken append(Slot& slot, Index token, Index request) const;
 
   Engine& engine_;

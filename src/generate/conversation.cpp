@@ -37,18 +37,20 @@ void Conversation::reply_to(const std::string& message) {
   const Index limit = std::min(room, generator_.tokens());
   const std::array requests{generator_.request_for(std::move(prompt), true, limit)};
   TextStream stream(generator_.tokenizer(), requests[0].prompt);
-  std::string reply;
+  std::vector<Index> reply;
   bool has_ended = false;
   const auto show = [&](const NewToken& token) {
     const std::string text = stream.add(token);
-    reply += text;
+    if (!token.is_end) reply.push_back(token.id);
     has_ended = token.is_end;
     options_.on_text(token.is_last ? text + "\n" : text);
   };
-  batcher_->run(requests, show, true);
+  batcher_->run(requests, show, Batcher::Mode::continued_stream);
   if (!has_ended)
     generator_.log().info("(cut off at {})", limit == room ? "the chat's limit" : "--tokens");
-  messages.push_back(message_of("assistant", reply));
+  const auto [reasoning, content] = generator_.tokenizer().split_reply(reply);
+  messages.push_back(message_of("assistant", content));
+  if (!reasoning.empty() && !content.empty()) messages.back()["reasoning_content"] = reasoning;
   messages_ = std::move(messages);
 }
 

@@ -1,7 +1,6 @@
 #include <algorithm>
 
 #include "core/error.h"
-#include "core/progress.h"
 #include "generate/generator.h"
 #include "generate/text_stream.h"
 #include "io/files.h"
@@ -60,7 +59,7 @@ std::vector<Index> generate(const GenerateOptions& options,
   std::optional<TextStream> stream;
   if (is_text && !generator.reads_bytes())
     stream.emplace(generator.tokenizer(), requests[0].prompt);
-  generator.load(requests).run(requests, [&](const NewToken& token) {
+  const auto show = [&](const NewToken& token) {
     made.push_back(token.id);
     if (on_token) on_token(token.id);
     if (is_text && options.on_text) {
@@ -72,7 +71,8 @@ std::vector<Index> generate(const GenerateOptions& options,
       generator.log().info("stopped at the model's max_position_embeddings, {}",
                            generator.spec().max_positions);
     }
-  });
+  };
+  generator.load(requests).run(requests, show, Batcher::Mode::stream);
   return made;
 }
 
@@ -95,11 +95,9 @@ void generate_replies(const GenerateOptions& options, const Prompts& prompts,
     requests.push_back(generator.request_for(std::move(prompt), is_text, generator.tokens()));
   }
   if (requests.empty()) return;
-  Batcher& batcher = generator.load(requests);
-  ProgressBar progress("generating", std::ssize(requests));
   std::vector<bool> is_whole(requests.size());
   std::size_t next = 0;
-  batcher.run(requests, [&](const NewToken& token) {
+  const auto collect = [&](const NewToken& token) {
     Reply& reply = replies[token.request];
     reply.ids.push_back(token.id);
     if (!token.is_last) return;
@@ -110,10 +108,10 @@ void generate_replies(const GenerateOptions& options, const Prompts& prompts,
               .add_all(std::span(reply.ids).first(reply.ids.size() - (token.is_end ? 1 : 0)));
     }
     is_whole[token.request] = true;
-    progress.advance();
     for (; next < replies.size() && is_whole[next]; ++next)
       on_reply(std::exchange(replies[next], {}));
-  });
+  };
+  generator.load(requests).run(requests, collect, Batcher::Mode::batch);
 }
 
 }  // namespace turnout

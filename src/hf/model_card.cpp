@@ -58,7 +58,9 @@ std::string_view usage(const HfConfig& config, const CardSubject& subject) {
   }
   if (subject.server) {
     return "Each expert has its own tensors, under the names that vLLM and SGLang take.\n\n```sh\n"
-           "vllm serve BASE --enable-lora --lora-modules tuned=THIS_ADAPTER\n```\n";
+           "vllm serve BASE --enable-lora --lora-modules tuned=THIS_ADAPTER\n```\n\n"
+           "A rank above 16 needs `--max-lora-rank`. gpt-oss, Qwen3.5, Qwen3-VL and Gemma 4 need "
+           "`--enable-mixed-moe-lora-format`.\n";
   }
   if (needs_turnout(config)) {
     return "transformers cannot express its router, so only turnout runs it.\n\n```sh\n"

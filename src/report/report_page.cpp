@@ -77,7 +77,7 @@ std::vector<std::pair<std::string, std::string>> figures_of(const ReportedRun& r
   return {{"Steps", fmt::format("{} of {}", history.steps, escape_html(run.setting("steps")))},
           {"Training loss", first_to_latest("loss")},
           {"Validation loss", first_to_latest("val_loss")},
-          {"Validation accuracy", first_to_latest("val_reward_accuracy")},
+          {"Validation reward accuracy", first_to_latest("val_reward_accuracy")},
           {"Throughput",
            fmt::format("{:.0f} tokens/s", history.tokens / std::max(history.seconds, 1e-9))},
           {"Training time", format_duration(std::clamp(history.seconds, 0.0, 1e15))},

@@ -1,6 +1,7 @@
 #include "run/origin.h"
 #include "core/error.h"
 #include "hf/adopted_tokenizer.h"
+#include "run/results.h"
 
 namespace turnout {
 namespace {
@@ -12,8 +13,9 @@ std::string location_of(const std::string& path) {
 
 void check_checkpoint_as_base(const GivenSettings& given, const Path& checkpoint) {
   require(given.lora.rank == 0 || StoredAdapter::exists(checkpoint),
-          "from: an adapter needs a permanent base model, and checkpoints are removed; give that "
-          "run's model folder as model");
+          "from: an adapter needs a permanent base model, and {} as model",
+          is_best_folder(checkpoint) ? "a run replaces its best folder; give a copy of it"
+                                     : "checkpoints are removed; give that run's model folder");
 }
 
 ModelSource open_model(const GivenSettings& given, ModelPart part) {
@@ -63,6 +65,17 @@ Origin reopen_model(const GivenSettings& given, const RunRecord& earlier,
 }
 
 }  // namespace
+
+void note_start(const GivenSettings& given, const std::optional<RunRecord>& earlier,
+                RunRecord& record) {
+  if (!record.began_trained || !given.from.empty()) return;
+  if (!earlier) {
+    record.fingerprints[kStartKey] =
+        is_hub_id(given.model) ? given.model : location_of(given.model);
+  } else if (earlier->fingerprints.contains(kStartKey)) {
+    record.fingerprints[kStartKey] = earlier->fingerprints.at(kStartKey);
+  }
+}
 
 void require_no_random_start(const GivenSettings& given) {
   const std::string name = given.tokenizer.empty() ? given.shape_setting() : "tokenizer";

@@ -21,6 +21,12 @@ struct Origin {
                        const Checkpoint& resumed);
 };
 
+/// Among a run's fingerprints: the hub id or the absolute folder that `model` named at its start.
+/// The setting itself does not tell them apart from another working directory.
+constexpr const char* kStartKey = "start";
+void note_start(const GivenSettings& given, const std::optional<RunRecord>& earlier,
+                RunRecord& record);
+
 /// Refuses `tokenizer` and `shape`, given with a trained model.
 void require_no_random_start(const GivenSettings& given);
 

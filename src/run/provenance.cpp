@@ -2,6 +2,7 @@
 
 #include "run/checkpoints.h"
 #include "run/exported_model.h"
+#include "run/origin.h"
 
 namespace turnout {
 namespace {
@@ -18,10 +19,10 @@ constexpr std::array kShownSettings{"batch",        "seq_len",      "seed",
 Provenance provenance_in_run(const Path& folder, const ModelSource& source, Index step) {
   RunRecord record = RunRecord::read(folder / RunRecord::kFile);
   // After a resume, a whole model's source is its checkpoint, so only the record knows its base.
-  const std::string& start = record.values["model"];
-  Provenance provenance{.base = source.has_lora()  ? source.base.hub_id()
-                                : is_hub_id(start) ? start.substr(0, start.find('@'))
-                                                   : "",
+  const std::string& start = record.fingerprints[kStartKey];
+  Provenance provenance{.base = source.has_lora()         ? source.base.hub_id()
+                                : !start.starts_with('/') ? start.substr(0, start.find('@'))
+                                                          : "",
                         .is_from_scratch = !record.began_trained,
                         .step = step};
   for (const std::string name : kShownSettings) {

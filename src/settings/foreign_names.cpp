@@ -48,7 +48,7 @@ constexpr ForeignNames kForeignNames[] = {
     {"val_set_size test_size", "val_fraction", "It is a fraction, never a count"},
     {"dataset_text_field", "columns", "Write it as `columns=text=FIELD`"},
     {"chat_template_path chat_template_jinja", "chat_template", "It names a Jinja file"},
-    {"max_length max_seq_length", "max_len",
+    {"max_length max_seq_length max_prompt_length max_completion_length", "max_len",
      "It truncates chats. Documents are split every `seq_len` tokens"},
     {"sequence_len block_size", "seq_len", "It also truncates chats, unless `max_len` is set"},
     {"shuffle_dataset shuffle_merged_datasets train_sampling_strategy", "shuffle",

@@ -6,6 +6,7 @@
 #include "comm/collectives.h"
 #include "core/error.h"
 #include "io/format_version.h"
+#include "run/origin.h"
 #include "run/scored_run.h"
 #include "run/trained_model.h"
 #include "train/objectives/dpo.h"
@@ -71,7 +72,13 @@ ModelSource start_of_run(const RunRecord& record, const Path& folder, bool is_ad
     if (ModelSource base = without_adapter(folder); is_it(base)) return base;
   }
   const bool has_from = record.fingerprints.contains("from");
-  const std::string& name = has_from ? record.fingerprints.at("from") : record.values.at("model");
+  require(record.began_trained,
+          "DPO's reference was this run's random start, which is not kept; score the run's own "
+          "pairs in its own precision");
+  const std::string& name = has_from ? record.fingerprints.at("from")
+                            : record.fingerprints.contains(kStartKey)
+                                ? record.fingerprints.at(kStartKey)
+                                : record.values.at("model");
   std::string cause = "it does not hold the weights that the run began with";
   try {
     ModelSource start = ModelSource::open(has_from ? Checkpoint::locate(name).string() : name);
@@ -127,6 +134,7 @@ ReferenceScores reference_of_model(const Path& folder, const ModelSource& model,
         found.emplace(start_of_run(run->record, folder, model.has_lora()));
       }
     } else if (model.has_lora()) {
+      log.info("no DPO run's folder holds this adapter, so the reference is its base");
       found.emplace(without_adapter(folder));
     }
     if (found) found->set_config(resolve(given, *found, {.purpose = Purpose::score}).model);

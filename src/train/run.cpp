@@ -188,6 +188,7 @@ Run Run::open(const Settings& settings, const Log& log, Communicator& comm, doub
   });
   run.folder = std::move(folder);
   require_same_facts(comm, run.record.fingerprints);
+  note_start(given, earlier, run.record);  // Each host may have the model at a path of its own.
   resources.data_bytes = run.data->bytes_held();
   std::optional<DeviceSetting> ran_on;
   if (earlier && run.position.step > 0) {

@@ -43,6 +43,8 @@ def shown_after(history):
         WHOLE | {"prompt": "q", "messages": WHOLE["chosen"], "score_chosen": 8.5},
         WHOLE | {"prompt": chat_of("q")},
         SHAREGPT,
+        {"messages": WHOLE["chosen"]} | REPLIES,
+        {"prompt": WHOLE["chosen"]} | LISTS,
         {name: json.dumps(value) for name, value in SHAREGPT.items()},
     ],
 )
@@ -59,6 +61,17 @@ def test_both_replies_follow_the_whole_history_and_only_they_are_scored(tokenize
     alpaca = {"instruction": "q", "input": "x", "system": "s", "history": [["p", "r"]]} | REPLIES
     whole = {side: chat_of("p", "r", "q\n\nx", text) for side, text in REPLIES.items()}
     assert Prepared(tokenizer, alpaca, whole | {"system": "s"}).shown == 2 * shown_after(history)
+
+
+def test_odd_pairs_keep_their_form(tokenizer):
+    assert Prepared(tokenizer, {"prompt": ""} | REPLIES).shown == shown_after(turn("user", ""))
+    numbers = {"question": "q", "chosen": "1", "rejected": "2", "answer": "1"}
+    assert Prepared(tokenizer, numbers).version == 3
+    flagged = {"prompt": "q", "in_gsm8k_train": False} | REPLIES
+    columns = ["prompt=prompt", "chosen=chosen", "rejected=rejected"]
+    assert Prepared(tokenizer, flagged, columns=columns).shown == shown_after(turn("user", "q"))
+    with pytest.raises(InputError, match="the prompt ends in a reply"):
+        Prepared(tokenizer, {"messages": chat_of("q", "other")} | REPLIES)
 
 
 def test_columns_name_a_pair_or_only_its_chosen_reply(tokenizer):

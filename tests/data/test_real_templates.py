@@ -12,7 +12,7 @@ from in_process import DATE, Prepared
 from real_templates import TOOLS, files_for, random_chat
 from turnout import InputError
 from turnout._helper import _Requests, chat, layouts, template
-from turnout._helper.prompts import PromptEncoder
+from turnout._helper.prompts import PromptEncoder, split_reply
 from turnout._helper.tokenizer import ModelTokenizer
 from turnout._helper.tokenizer_files import load
 
@@ -363,3 +363,14 @@ def test_generate_has_the_prompt_of_replies_with_and_without_reasoning(name, thi
         assert prepared.ids[0][: len(prompt)] == prompt
         warns = any("--thinking=false" in warning for warning in prepared.note["warnings"])
         assert warns == (thinking is False)
+
+
+@pytest.mark.parametrize("name", ["gptoss", "qwen3"])
+def test_a_generated_reply_is_split_as_its_record_was(name):
+    tokenizer = ModelTokenizer(files_for(name), "qwen3_moe", DATE)
+    question, reply = chat_of("q", "the answer")
+    for reasoning in ("", "why"):
+        prepared = Prepared(tokenizer, [question, reply | {"reasoning_content": reasoning}])
+        text = prepared.trained[0].removesuffix(tokenizer.dialect().end_of_turn)
+        assert split_reply(text, tokenizer) == (reasoning, "the answer")
+    assert split_reply(text[: text.index("why") + 2], tokenizer) == ("wh", "")

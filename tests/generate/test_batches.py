@@ -4,8 +4,10 @@ import collections
 import json
 import os
 import pty
+import socket
 import subprocess
 
+import pandas as pd
 import pytest
 import torch
 import transformers
@@ -164,6 +166,14 @@ def test_exact_match_counts_the_replies_that_the_model_gives(model, tmp_path):
         "eval", {"data": data, "threads": 1}, tmp_path / "run", "--exact_match", "--json"
     )
     assert json.loads(done.stdout).items() >= {"exact_match": 4 / 6, "replies": 6}.items()
+    long = write_jsonl(
+        tmp_path / "c.jsonl", [*chats, {"messages": chat_of("red", "warm", "blue " * 9, "no")}]
+    )
+    cut = turnout(
+        "eval", {"data": long, "max_len": 40, "threads": 1}, tmp_path / "run", "--exact_match"
+    )
+    assert "(3 of 3)" in cut.stdout
+    assert "leaves out 1 chat that max_len cuts" in cut.stderr
 
 
 def test_a_chat_on_a_terminal_remembers_its_turns_until_it_is_cleared(model):
@@ -183,6 +193,23 @@ def test_a_chat_on_a_terminal_remembers_its_turns_until_it_is_cleared(model):
     [second] = package.generate(model, chat_of("One", first.text, "Two\nlines"), **options)
     assert done.stdout.decode() == f"{first.text}\n{second.text}\n{first.text}\n"
     assert b"there is room for 128" in done.stderr
+
+
+def test_a_prompt_may_come_through_a_socket(model):
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        ours.sendall(b"Some text")
+        ours.shutdown(socket.SHUT_WR)
+        assert turnout("generate", GREEDY, model, stdin=theirs).stdout.startswith("Some text")
+
+
+def test_python_takes_a_table_and_one_list_of_ids(model):
+    table = pd.DataFrame({"prompt": ["a", "b"], "role": "x", "day": pd.Timestamp("2020-01-01")})
+    want = package.generate(model, [chat_of("a"), chat_of("b")], **GREEDY)
+    assert package.generate(model, table, **GREEDY) == want
+    assert package.generate(model, [5, 6], top_k=-1, temperature=9) == package.generate(
+        model, [[5, 6]], top_k=0, temperature=9
+    )
 
 
 def test_python_stops_at_an_exception_and_names_a_wrong_type(model):

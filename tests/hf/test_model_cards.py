@@ -66,6 +66,13 @@ def test_only_a_hub_id_is_given_as_the_base(settings, tmp_path, start):
     assert ("from scratch" in card.text) == (start == "tiny")
 
 
+def test_a_local_base_is_not_taken_for_a_hub_id_from_another_folder(settings, tmp_path):
+    make_model("qwen3_moe", tmp_path / "private/base")
+    turnout("train", settings | {"model": "private/base"}, cwd=tmp_path)
+    turnout("export", {"out": tmp_path / "e"}, settings["out"] / "checkpoints/step-00000002")
+    assert card_in(tmp_path / "e").data.base_model is None
+
+
 def test_an_edited_card_stays_as_the_run_goes_on(settings):
     settings["model"] = "tiny"
     train(settings)

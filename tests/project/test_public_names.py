@@ -8,6 +8,7 @@ import re
 import subprocess
 import typing
 
+from chats import write_jsonl
 from support import ROOT, refusal, train, turnout
 from turnout.torch import MoE
 from usage import options_of, setting_names, verbs
@@ -104,7 +105,14 @@ def test_the_keys_of_metrics_and_of_json_output(settings):
     keys = list(keys_in("metrics", train(settings | trained)))
     for verb in ("plan", "eval"):
         keys += keys_in(verb, json.loads(turnout(verb, settings, "--json").stdout))
-    pairs = settings | {"data": ROOT / "tests/fixtures/dpo-v1/train.tokens", "mtp.depth": 0}
+    records = [{"prompt": f"q{i}", "chosen": "a", "rejected": "b"} for i in range(20)]
+    file = write_jsonl(settings["out"].with_name("pairs.jsonl"), records)
+    replies = {"data": file, "columns": "prompt=prompt,completion=chosen"}
+    scored = turnout("eval", replies, trained["model"], "--exact_match", "--json")
+    keys += keys_in("eval", json.loads(scored.stdout))
+    answered = turnout("generate", {"prompts": file, "tokens": 1}, trained["model"])
+    keys += keys_in("generate", [*map(json.loads, answered.stdout.splitlines())])
+    pairs = settings | {"data": file, "mtp.depth": 0}
     pairs |= trained | {"out": settings["out"].with_name("third"), "batch": 1}
     keys += keys_in("metrics", train(pairs))
     keys += keys_in("eval", json.loads(turnout("eval", pairs, "--json").stdout))

@@ -124,7 +124,7 @@ def test_preference_metrics_are_curves_that_start_at_step_0(settings):
     logged = {prefix + name: value for name in names for prefix, value in values.items()}
     write_log(settings["out"], [{"step": 1, "loss": 1} | logged])
     page = Page(settings["out"])
-    assert "Validation accuracy0.5 → 0.75" in page.text
+    assert "Validation reward accuracy0.5 → 0.75" in page.text
     for name in names:
         assert page.data["curves"][name] == [[1, 1, 0.25]]
         assert page.data["curves"][f"val_{name}"] == [[0, 0, 0.5], [1, 1, 0.75]]

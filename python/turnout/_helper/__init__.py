@@ -89,10 +89,10 @@ class _Requests:
     def next_prompt(self) -> dict[str, Any] | None:
         return next(self._prompts, None)
 
-    def answer_in(self, ids: list[int]) -> tuple[str, bool]:
-        from turnout._helper.prompts import answer_in
+    def split_reply(self, ids: list[int]) -> tuple[str, str]:
+        from turnout._helper.prompts import split_reply
 
-        return answer_in(ids, self.tokenizer)
+        return split_reply(self.tokenizer.decode(ids), self.tokenizer)
 
     def decode(self, ids: list[int]) -> str:
         return self.tokenizer.decode(ids)

@@ -23,9 +23,10 @@ def _spelling(value: Any) -> str:
 
 
 @functools.lru_cache(1024)
-def _may_be_mark(name: str) -> bool:
+def _may_be_mark(name: str, only_known: bool) -> bool:
     is_known = name in _TRAINED_IF_SET or name in _TRAINED_IF_CLEAR or name == "label"
-    return is_known or (name != "attention_mask" and bool(_LIKE_A_MARK.search(name)))
+    is_alike = name != "attention_mask" and bool(_LIKE_A_MARK.search(name))
+    return is_known or (is_alike and not only_known)
 
 
 def _meaning(name: str, value: Any, owner: str) -> bool | None:
@@ -61,10 +62,10 @@ def _meaning(name: str, value: Any, owner: str) -> bool | None:
     )
 
 
-def take_marks(fields: dict[str, Any], owner: str) -> dict[str, bool]:
+def take_marks(fields: dict[str, Any], owner: str, only_known: bool = False) -> dict[str, bool]:
     """Removes the marks from `fields`, and returns whether each asks for training."""
     marks = {}
-    for name in [name for name in fields if _may_be_mark(name)]:
+    for name in [name for name in fields if _may_be_mark(name, only_known)]:
         if fields[name] in (None, "", [], {}):
             del fields[name]
         elif (meaning := _meaning(name, fields[name], owner)) is not None:

@@ -15,7 +15,9 @@ _FLAGS = ("true", "false", "1", "0")
 def is_surely_a_pair(fields: dict[str, Any]) -> bool:
     """`chosen` may also be a mark, and a table's row of another kind has it empty."""
     chosen, rejected = fields.get("chosen"), fields.get("rejected")
-    return bool(parsed(chosen) and rejected) and str(chosen).lower() not in _FLAGS
+    return bool(parsed(chosen) and rejected) and not all(
+        str(side).lower() in _FLAGS for side in (chosen, rejected)
+    )
 
 
 def as_reply(value: Any) -> Any:
@@ -35,6 +37,20 @@ def _role(message: Any) -> str:
 
 def starts_with_prompt(side: Any) -> bool:
     return isinstance(side, list) and bool(side) and _role(side[0]) not in ("assistant", "tool")
+
+
+def without_own_reply(prompt: Any, chosen: Any) -> Any:
+    """Some data sets keep the whole chosen chat, for SFT, where others have the prompt."""
+    if not (isinstance(prompt, list) and prompt and _role(prompt[-1]) == "assistant"):
+        return prompt
+    reply = chosen[0] if isinstance(chosen, list) else {"role": "assistant", "content": chosen}
+    last, first = (read_message(each, "a message of the pair") for each in (prompt[-1], reply))
+    if (last.content.strip(), last.calls) != (first.content.strip(), first.calls):
+        raise InputError(
+            "the prompt ends in a reply, and chosen and rejected would follow it as another; end "
+            "it with the message that they answer"
+        )
+    return prompt[:-1]
 
 
 def split_chats(chosen: list[Any], rejected: list[Any]) -> tuple[list[Any], list[Any], list[Any]]:

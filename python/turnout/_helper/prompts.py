@@ -10,7 +10,7 @@ from turnout._core import InputError
 from turnout._helper.dialect import NO_THINKING
 from turnout._helper.files import holds_records, read_records
 from turnout._helper.lines import FaultAt, Placed
-from turnout._helper.messages import Message
+from turnout._helper.messages import Message, fields_of
 from turnout._helper.prepare import joined_pair, require_text
 from turnout._helper.records import Chat, Excluded, Preference, RecordReader, require_read
 from turnout._helper.tagged_chat import (
@@ -23,8 +23,14 @@ from turnout._helper.tagged_chat import (
 from turnout._helper.template import bounded
 from turnout._helper.tokenizer import ModelTokenizer, Text
 
-_NO_REPLY = dict.fromkeys(("completion", "output", "answer"), "")
-_WHOLE_RECORDS = {"response", "text", "content", "chosen", *_NO_REPLY}
+_REPLY_TO = {
+    "prompt": "completion",
+    "instruction": "output",
+    "question": "answer",
+    "input": "output",
+}
+_WHOLE_RECORDS = {"response", "text", "content", "chosen", *_REPLY_TO.values()}
+_NO_REPLY = "no reply"
 
 
 class PromptEncoder:
@@ -38,9 +44,9 @@ class PromptEncoder:
     ) -> None:
         self._tokenizer, self._as_chat = tokenizer, as_chat
         self._system, self._thinking = system, thinking
-        parts = {column.partition("=")[0].strip().lower() for column in columns}
-        self._lacks_reply = parts == {"prompt"}
-        self._reader = RecordReader(columns + ["completion=no reply"] * self._lacks_reply)
+        part, _, name = columns[0].lower().partition("=") if len(columns) == 1 else ("", "", "")
+        self._lone_column = name.strip() if part.strip() == "prompt" else ""
+        self._reader = RecordReader(columns + [f"completion={_NO_REPLY}"] * bool(self._lone_column))
 
     def of_file(self, source: Path) -> Iterator[dict[str, Any]]:
         records = read_records(source)
@@ -67,13 +73,20 @@ class PromptEncoder:
             except InputError as error:
                 raise InputError(f"{place}: {error}") from error
 
+    def _with_reply(self, record: dict[str, Any]) -> dict[str, Any]:
+        """Training's reader knows a prompt by the reply beside it, so this adds an empty one."""
+        names = fields_of(record, "a record").keys()
+        if self._lone_column and self._lone_column not in names:
+            raise InputError(f"it has no field '{self._lone_column}'; fix columns")
+        if self._lone_column:
+            return record | {_NO_REPLY: ""}
+        replies = [reply for prompt, reply in _REPLY_TO.items() if prompt in names]
+        return record | {replies[0]: ""} if replies and _WHOLE_RECORDS.isdisjoint(names) else record
+
     def _read(self, record: Any) -> str | Chat:
-        if isinstance(record, dict):
-            if self._lacks_reply:
-                record = record | {"no reply": ""}
-            elif _WHOLE_RECORDS.isdisjoint(map(str.lower, record)):
-                record = record | _NO_REPLY
-        content = self._reader.read(record)
+        content = self._reader.read(
+            self._with_reply(record) if isinstance(record, dict) else record
+        )
         if isinstance(content, Excluded):  # What is kept from training is still answered.
             return self._read(
                 {k: v for k, v in record.items() if k.strip().lower() != content.mark}
@@ -129,7 +142,17 @@ def _lines(documents: Iterable[Placed]) -> Iterator[Placed]:
     return ((f"line {number}", line) for number, line in enumerate(lines, 1) if line.strip())
 
 
-def answer_in(ids: list[int], tokenizer: ModelTokenizer) -> tuple[str, bool]:
-    notation = tokenizer.dialect().notation if tokenizer.has_template else None
-    reasoning, _, answer = tokenizer.decode(ids).rpartition(notation[1] if notation else "</think>")
-    return answer.strip(), bool(reasoning.replace("<think>", "").strip())
+def split_reply(text: str, tokenizer: ModelTokenizer) -> tuple[str, str]:
+    """A generated reply's reasoning and content, without the model's tokens around them."""
+    dialect = tokenizer.dialect() if tokenizer.has_template else None
+    opener, closer = (dialect and dialect.notation) or ("<think>", "</think>")
+    reasoning, is_closed, content = text.rpartition(closer)
+    if not is_closed and text.lstrip().startswith(opener):  # It was cut off.
+        reasoning, content = text, ""
+    elif not is_closed and dialect and dialect.notation:
+        # gpt-oss's closer ends in the header that a reply without reasoning has too.
+        headers = [closer[token.start() :] for token in dialect.tokens.pattern.finditer(closer)]
+        content = text.removeprefix(next(filter(text.startswith, headers), ""))
+    return reasoning.strip().removeprefix(
+        opener
+    ).strip(), content.lstrip() if is_closed else content

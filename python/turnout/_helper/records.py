@@ -25,6 +25,7 @@ from turnout._helper.preferences import (
     split_chats,
     split_texts,
     starts_with_prompt,
+    without_own_reply,
 )
 
 _CHATS = ("messages", "conversations", "conversation")
@@ -133,7 +134,9 @@ class RecordReader:
         for name in [name for name in fields if _is_metadata(name, fields[name], is_classed)]:
             del fields[name]
             self.unused.add(name)
-        for mark, is_wanted in take_marks(fields, "the record").items():
+        for mark, is_wanted in take_marks(
+            fields, "the record", only_known=bool(self._named)
+        ).items():
             if not is_wanted:
                 return Excluded(mark)
         result: str | Chat | Preference
@@ -180,8 +183,8 @@ class RecordReader:
             is_verbatim = True
         elif starts_with_prompt(chosen) or starts_with_prompt(rejected):
             raise InputError("only one of chosen and rejected has a prompt in it; make them alike")
-        elif source in _CHATS:
-            prompt = as_reply(prompt)
+        elif source in _CHATS or _holds_messages(prompt):
+            prompt = without_own_reply(as_reply(prompt), chosen)
 
         def chat_with(side: str, reply: Any, context: dict[str, Any]) -> Chat:
             names = {"prompt": source, "completion": kind[side]}
@@ -233,8 +236,10 @@ class RecordReader:
 
 
 def _is_filled(kind: dict[str, str], fields: dict[str, Any]) -> bool:
+    if kind == _REPLIES:  # An empty prompt is still one, and the replies do not begin with another.
+        return all(fields.get(each["prompt"]) != "" for each in _PAIR_KINDS[:-1])
     if "chosen" in kind:
-        return "prompt" not in kind or bool(parsed(fields[kind["prompt"]]))
+        return bool(parsed(fields[kind["prompt"]]))
     return any(parsed(fields[name]) for name in kind.values())
 
 

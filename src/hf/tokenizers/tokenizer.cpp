@@ -83,8 +83,8 @@ std::vector<EncodedPrompt> Tokenizer::encode_prompts(const Path& file,
   return prompts;
 }
 
-std::pair<std::string, bool> Tokenizer::answer_in(std::span<const Index> ids) {
-  return ask({{"do", "answer_in"}, {"ids", std::vector(ids.begin(), ids.end())}},
+std::pair<std::string, std::string> Tokenizer::split_reply(std::span<const Index> ids) {
+  return ask({{"do", "split_reply"}, {"ids", std::vector(ids.begin(), ids.end())}},
              "showing tokens as text");
 }
 

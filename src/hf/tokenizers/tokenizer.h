@@ -47,8 +47,8 @@ class Tokenizer {
   /// Tokenises the records of a file, or else those given as JSON, up to their last replies.
   std::vector<EncodedPrompt> encode_prompts(const Path& file, std::span<const std::string> records,
                                             const PromptForm& form);
-  /// A reply's text after any reasoning, without outer white space, and whether it had reasoning.
-  std::pair<std::string, bool> answer_in(std::span<const Index> ids);
+  /// A reply's reasoning and its content, without the model's tokens around them.
+  std::pair<std::string, std::string> split_reply(std::span<const Index> ids);
   std::string decode(std::span<const Index> ids);
   /// The tokenizer's own end of text, and in a chat the template's end of turn.
   std::vector<Index> end_tokens(bool as_chat);

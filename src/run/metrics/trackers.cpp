@@ -28,7 +28,8 @@ void Trackers::load(const std::vector<std::string>& names, const Log& log) {
   if (wanted.empty()) return;
   for (const std::string& name : wanted) {
     require(name == "wandb" || name == "mlflow",
-            "report_to is '{:.80}'; it must be wandb, mlflow, both or none", name);
+            "report_to is '{:.80}'; it must be wandb, mlflow or none, and wandb,mlflow gives both",
+            name);
   }
   constexpr const char* kTimeout = "TURNOUT_TRACKER_TIMEOUT";
   if (const char* text = std::getenv(kTimeout); text != nullptr && *text != 0)
