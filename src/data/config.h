@@ -26,6 +26,7 @@ struct DataConfig {
   int rules = kLatestDataVersion;
   bool is_resumed = false;  // The tokens are then checked by their fingerprint.
   double deadline = std::numeric_limits<double>::infinity();  // When `time_limit` ends, by `now()`.
+  bool shuffles = false;
 };
 
 /// How tokens become training and validation sequences.

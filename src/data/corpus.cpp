@@ -1,9 +1,11 @@
 #include "data/corpus.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "core/error.h"
 #include "core/plural.h"
+#include "core/random.h"
 #include "ops/vocabulary.h"
 
 namespace turnout {
@@ -100,6 +102,13 @@ std::vector<Index> Corpus::kept_of_chat(const TokenFile& file, Index chat) const
   return tokens;
 }
 
+std::vector<Index> Corpus::kept_in_place_of(Index file, Index chat) const {
+  if (shuffled_.empty()) return kept_of_chat(files_[file], chat);
+  const Index other = shuffled_[first_document_[file] + chat];
+  const Index its_file = entry_holding(first_document_, other);
+  return kept_of_chat(files_[its_file], other - first_document_[its_file]);
+}
+
 Index Corpus::truncate_chat(const TokenFile& file, Index chat) {
   const Index inputs = inputs_of(file, chat);
   file.require_sound_index(inputs > 0);
@@ -133,6 +142,40 @@ Index Corpus::pack_chats(Segment& segment) {
   }
   segment.first_chats.push_back(file.documents());
   return std::ssize(segment.first_chats) - 1;
+}
+
+void Corpus::shuffle_chats() {
+  if (chats() == 0) return;
+  struct Place {
+    Index inputs, document;
+    auto operator<=>(const Place&) const = default;
+  };
+  std::vector<Place> places;
+  first_document_ = {0};
+  Index sides = 1;
+  for (const TokenFile& file : files_) {
+    const Index count = holds_chats(file.kind()) ? file.documents() : 0;
+    if (file.kind() == TokenKind::pairs) sides = 2;
+    for (Index chat = 0; chat < count; chat += sides) {
+      const Index inputs = inputs_of(file, chat) + (sides == 2 ? inputs_of(file, chat + 1) : 0);
+      // What may be truncated keeps its place, since its length there is another.
+      if (inputs <= max_len_) places.push_back({inputs, first_document_.back() + chat});
+    }
+    first_document_.push_back(first_document_.back() + count);
+  }
+  std::ranges::sort(places);
+  shuffled_.resize(first_document_.back());
+  std::iota(shuffled_.begin(), shuffled_.end(), 0);
+  for (auto first = places.begin(); first != places.end();) {
+    const std::span alike(first,
+                          std::ranges::upper_bound(places, first->inputs, {}, &Place::inputs));
+    const CounterRng order(0, first->inputs, "packing");
+    for (Index i = 0; i < std::ssize(alike); ++i) {
+      const Index other = alike[order.permuted(i, std::ssize(alike))].document;
+      for (Index side = 0; side < sides; ++side) shuffled_[alike[i].document + side] = other + side;
+    }
+    first += std::ssize(alike);
+  }
 }
 
 Index Corpus::chats() const {
@@ -178,7 +221,7 @@ void Corpus::append(Index sequence, TokenBatch& batch) const {
   const TokenFile& file = files_[segment.first_file];
   const Index before = std::ssize(batch.tokens);
   for (Index chat = segment.first_chats[nth]; chat < segment.first_chats[nth + 1]; ++chat) {
-    std::vector<Index> tokens = kept_of_chat(file, chat);
+    std::vector<Index> tokens = kept_in_place_of(segment.first_file, chat);
     file.require_sound_index(!tokens.empty() || file.kind() != TokenKind::pairs);
     if (!tokens.empty()) add_tokens(std::move(tokens), batch);
   }

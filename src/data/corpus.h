@@ -53,6 +53,10 @@ class Corpus {
   /// It follows from the tokens, and not from the paths.
   Fingerprint fingerprint() const;
 
+  /// Shuffles chats, or pairs, among the places of those of the same length. So the chats of a
+  /// sorted file do not share a sequence with their neighbours, and the packing stays as it is.
+  void shuffle_chats();
+
   void append(Index sequence, TokenBatch& batch) const;
 
  private:
@@ -66,6 +70,7 @@ class Corpus {
   Index truncate_chat(const TokenFile& file, Index chat);
   /// A chat's tokens after truncation. Empty if no target would be left.
   std::vector<Index> kept_of_chat(const TokenFile& file, Index chat) const;
+  std::vector<Index> kept_in_place_of(Index file, Index chat) const;
   void append_stretch(Index at, Index end, TokenBatch& batch) const;
 
   Index seq_len_, max_len_, bytes_held_ = 0;
@@ -74,6 +79,9 @@ class Corpus {
   std::vector<Segment> segments_;
   std::vector<Index> first_sequence_{0};  // For each segment.
   Truncation truncation_;
+  // After a shuffle: each file's first document, and the one that takes each document's place, both
+  // counted over all files.
+  std::vector<Index> first_document_, shuffled_;
 };
 
 /// Numbered sequences, wherever they are from.

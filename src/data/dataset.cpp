@@ -34,7 +34,7 @@ Dataset::Dataset(const Files& files, const PackingConfig& packing)
     require(validation_.has_target(), "{}: {} has too few tokens to score ({}); give more",
             validation_setting_, corpus.name(), corpus.tokens());
   }
-  hold_out(files.rules);
+  hold_out(files.rules, files.shuffles && files.rules > 2);
 }
 
 void Dataset::log_omissions(const Log& log) const {
@@ -66,7 +66,7 @@ RecordSet Dataset::validated_records() const {
 
 // A record that is held out anywhere is trained in no source. Where there are no records to choose
 // from, the end of the source is held out, as in Megatron.
-void Dataset::hold_out(int rules) {
+void Dataset::hold_out(int rules, bool shuffles) {
   const bool goes_by_records = rules > 1;
   RecordSet held_out = goes_by_records ? validated_records() : RecordSet();
   std::vector<bool> gives_its_end;
@@ -79,8 +79,8 @@ void Dataset::hold_out(int rules) {
     gives_its_end.push_back(gives && !chosen);
   }
   // The files that are held in memory are shared with the source, and no others are added.
-  const auto sequences_of = [&](const std::vector<TokenFile>& files) {
-    return Sequences::of({files, {packing_.seq_len, packing_.max_len}, true, Corpus::kMostHeld});
+  const auto corpus_of = [&](const std::vector<TokenFile>& files) {
+    return Corpus(files, {packing_.seq_len, packing_.max_len}, true, Corpus::kMostHeld);
   };
   for (std::size_t i = 0; const Corpus& source : sources_) {
     if (gives_its_end[i++]) {
@@ -93,13 +93,17 @@ void Dataset::hold_out(int rules) {
     }
     const RecordSplit split =
         held_out.empty() ? RecordSplit() : split_records(source.files(), held_out);
-    training_.push_back(split.held_out.empty() ? Sequences::of(source)
-                                               : sequences_of(split.training));
+    Corpus trained = split.held_out.empty() ? source : corpus_of(split.training);
+    if (shuffles) {
+      trained.shuffle_chats();
+      bytes_held_ += trained.chats() * Index{sizeof(Index)};
+    }
+    training_.push_back(Sequences::of(trained));
     if (split.held_out.empty()) continue;
     if (validation_corpus_) {
       also_validated_[std::ssize(training_) - 1] = split.held_out_records;
     } else {
-      validation_ = validation_.followed_by(sequences_of(split.held_out));
+      validation_ = validation_.followed_by(Sequences::of(corpus_of(split.held_out)));
     }
   }
 }

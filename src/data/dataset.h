@@ -18,6 +18,7 @@ class Dataset {
     std::vector<TokenFile> validation{};
     const char* validation_setting = "val_data";  // For messages.
     int rules = kLatestDataVersion;
+    bool shuffles = false;
   };
 
   Dataset(const Files& files, const PackingConfig& packing);
@@ -44,7 +45,7 @@ class Dataset {
 
  private:
   RecordSet validated_records() const;
-  void hold_out(int rules);
+  void hold_out(int rules, bool shuffles);
 
   std::shared_ptr<TokenCache> cache_;
   PackingConfig packing_;

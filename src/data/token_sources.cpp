@@ -49,6 +49,7 @@ TokenSources TokenSources::for_training(const DataConfig& config, Preparation& p
   Dataset::Files& files = sources.files_;
   files.cache = preparation.cache();
   files.rules = config.rules;
+  files.shuffles = config.shuffles;
   for (const auto& source : paths.sources) files.sources.push_back(preparation.open(source));
   files.validation = preparation.open(paths.validation);
   for (const auto& source : files.sources) {

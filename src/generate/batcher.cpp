@@ -85,7 +85,7 @@ void Batcher::run(std::span<const Request> requests, FunctionRef<void(const NewT
   Index work = 0;
   for (const Request& request : requests) work += work_of(request, mode);
   Index unstarted = work;
-  std::optional<ProgressBar> bar(std::in_place, "generating", work);
+  std::optional<ProgressBar> bar(std::in_place, "generating tokens", work);
   for (std::span waiting = requests;;) {
     check_interruption();
     // A pass over prompts reads all the weights, so it waits for several slots to be free.

@@ -140,7 +140,8 @@ DataConfig resolve_data(GivenSettings& s, const ModelSource& model, const RunFac
           .holds_out_fraction = s.val_fraction > 0,
           .rules = run.rules,
           .is_resumed = run.is_resumed,
-          .deadline = has_deadline ? *run.started_at + s.time_limit : INFINITY};
+          .deadline = has_deadline ? *run.started_at + s.time_limit : INFINITY,
+          .shuffles = s.shuffle && run.purpose == Purpose::train};
 }
 
 // Data that has not been read is taken to be preference pairs if dpo.beta is set.

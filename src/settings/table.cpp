@@ -91,7 +91,8 @@ Rows batch_rows(GivenSettings& s) {
        "the largest divisor of `batch` within 4096 tokens at `max_len` (1024 tokens with LoRA)"},
       {"seed", refuse, integer(s.seed, 0, std::numeric_limits<Index>::max()),
        "Seeds initialisation and the data order"},
-      {"shuffle", refuse, flag(s.shuffle), "Reshuffle the sequences each epoch"},
+      {"shuffle", refuse, flag(s.shuffle),
+       "Mix the chats that are packed together, and reshuffle the sequences each epoch"},
   };
 }
 

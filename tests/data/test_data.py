@@ -204,6 +204,35 @@ def test_packed_chats_score_and_train_as_each_does_alone(tmp_path, model):
         assert (tmp_path / "one" / "model" / name).read_bytes() == (model / name).read_bytes()
 
 
+@pytest.mark.parametrize("sides", [["completion"], ["chosen", "rejected"]], ids=str)
+def test_records_that_are_sorted_are_mixed_across_sequences(tmp_path, model, sides):
+    """The router's counts show which tokens a step had, and at a rate of 0 nothing else moves them."""
+    files = [
+        write_jsonl(
+            tmp_path / f"{x}.jsonl", 16 * [{"prompt": x} | dict(zip(sides, [x, "?"], strict=False))]
+        )
+        for x in "XY"
+    ]
+    settings = {
+        "model": model,
+        "batch": 1,
+        "epochs": 1,
+        "optimizer.lr": 0,
+        "precision": "f32",
+        "threads": 1,
+    }
+
+    def loads(shuffle):
+        out = tmp_path / shuffle
+        turnout("train", settings | {"shuffle": shuffle, "out": out}, "--data", *files)
+        return np.array([np.ravel(line["expert_load"]) for line in metrics(out)])
+
+    plain, mixed = loads("false"), loads("true")
+    assert (mixed.sum(0) == plain.sum(0)).all()
+    assert sorted(mixed.sum(1)) == sorted(plain.sum(1))
+    assert {*map(tuple, mixed)} - {*map(tuple, plain)}
+
+
 def test_what_is_left_out_or_cut_is_counted_each_time(tmp_path, model):
     long = "word " * 40
     records = [

@@ -11,11 +11,10 @@ import pandas as pd
 import pytest
 import torch
 import transformers
+import turnout as package
 from chats import chat_of, make_chat_model, write_jsonl
 from families import load_model, make_model
 from support import command, refusal, turnout
-
-import turnout as package
 
 
 @pytest.fixture(scope="module")

@@ -9,7 +9,7 @@ namespace turnout {
 
 /// The version of the rules by which files become a run's tokens and sequences. A run keeps those
 /// that it began with, because its steps must not change. docs/dev/formats.md lists them.
-constexpr int kLatestDataVersion = 2;
+constexpr int kLatestDataVersion = 3;
 
 struct PromptForm {
   bool as_chat = false;  // A plain text is a user's message.

@@ -75,10 +75,9 @@ QuantizedTensor::QuantizedTensor(const QuantFormat& format, const std::string& n
 QuantizedTensor::Part QuantizedTensor::take(FileOfTensor& names, const std::string& name,
                                             std::string_view purpose) const {
   const auto taken = names.extract(name);
-  if (taken.empty()) {
+  if (taken.empty()) {  // The codes are never missing, since a tensor is found by them.
     refuse("{}: the tensor {}, with the {} of {}, is missing; download the model again",
-           codes_.file != nullptr ? codes_.file->file().path().parent_path().string() : "model",
-           name, purpose, codes_.name != nullptr ? *codes_.name : "a quantised tensor");
+           codes_.file->file().path().parent_path().string(), name, purpose, *codes_.name);
   }
   const auto entry = taken.mapped()->entries().find(name);
   return {taken.mapped(), &entry->second, &entry->first};
