@@ -2,8 +2,8 @@
 
 `prompt` reads 512 tokens. `decode` makes up to 128 after a prompt of 8, whose time is included, and
 `16 at once` does that for 16 prompts together. Each is timed after a warm-up, without loading.
-For llama.cpp, give a bf16 GGUF of the same model, and install llama-cpp-python from source. It reads
-the tokens that turnout made, and samples nothing.
+For llama.cpp, give a bf16 GGUF of the same model, and install llama-cpp-python from source. It
+reads the tokens that turnout made, and samples nothing.
 """
 
 import argparse

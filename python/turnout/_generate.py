@@ -124,7 +124,7 @@ def _plain(value: Any) -> object:
 def _records_and_ids(prompts: str | Iterable[Any]) -> tuple[list[str], list[list[int]]]:
     if hasattr(prompts, "itertuples"):  # Iterating over a DataFrame gives its columns' names.
         prompts = prompts.to_dict("records")  # type: ignore[union-attr]
-    every = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
+    every: list[Any] = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
     if every and all(map(_is_part_of_a_prompt, every)):
         every = [every]
     records, ids = [], []

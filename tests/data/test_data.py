@@ -206,7 +206,7 @@ def test_packed_chats_score_and_train_as_each_does_alone(tmp_path, model):
 
 @pytest.mark.parametrize("sides", [["completion"], ["chosen", "rejected"]], ids=str)
 def test_records_that_are_sorted_are_mixed_across_sequences(tmp_path, model, sides):
-    """The router's counts show which tokens a step had, and at a rate of 0 nothing else moves them."""
+    """The router's counts show which tokens a step had, since at a rate of 0 it stays as it is."""
     files = [
         write_jsonl(
             tmp_path / f"{x}.jsonl", 16 * [{"prompt": x} | dict(zip(sides, [x, "?"], strict=False))]
