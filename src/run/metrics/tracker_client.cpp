@@ -70,15 +70,19 @@ void TrackerClient::finish(bool has_failed) {
   ending_.notify_one();
 }
 
-void TrackerClient::stop() {
-  if (!thread_.joinable()) return;
+bool TrackerClient::end_thread() {
+  if (!thread_.joinable()) return false;
   {
     const std::scoped_lock lock(mutex_);
     is_abandoned_ = is_ending_ = true;
   }
   ending_.notify_one();
   thread_.join();
-  if (has_finished_) return;
+  return true;
+}
+
+void TrackerClient::stop() {
+  if (!end_thread() || has_finished_) return;
   messages_.emplace_back(
       LogLevel::warning,
       fmt::format("{} may lack some of this run's metrics; metrics.jsonl has them all", name_));

@@ -24,7 +24,7 @@ class TrackerClient {
   TrackerClient(std::string name, double timeout);
   TrackerClient(const TrackerClient&) = delete;
   TrackerClient& operator=(const TrackerClient&) = delete;
-  ~TrackerClient() { stop(); }
+  ~TrackerClient() { end_thread(); }
 
   const std::string& name() const { return name_; }
   void start(const Path& out, bool is_resumed, const std::map<std::string, std::string>& settings);
@@ -40,6 +40,8 @@ class TrackerClient {
   std::vector<Message> take_messages();
 
  private:
+  /// Returns whether it was still running.
+  bool end_thread();
   void work();
   /// Returns why it failed, if it did.
   std::optional<std::string> attempt(const Json& request);

@@ -143,6 +143,15 @@ HWY_INLINE auto dots_for(bool are_pairs, Index rows) {
   }
 }
 
+// In bytes. It reaches past the lines that are being read, and lands at the start of a later one if
+// they lie apart.
+HWY_INLINE Index prefetch_lead(Index line_bytes, Index stride_bytes) {
+  constexpr Index kLeast = kDotPrefetchBytes / 3;
+  if (line_bytes == stride_bytes)
+    return std::max(kDotPrefetchBytes, kDotColumns * line_bytes + kLeast);
+  return round_up(ceil_div(kLeast, line_bytes + 1), kDotColumns) * stride_bytes;
+}
+
 // Four lines of `right` stay in the first-level cache while the strips of `left` pass. The strips
 // share the prefetching, so that memory is busy during all of them. Lines that lie end to end are
 // prefetched as one stream, in order of address, which memory serves a tenth faster than four.
@@ -154,11 +163,8 @@ void multiply_lines(const Operand& left, const Operand& right, Index depth, cons
   const bool is_one_stream = right.line_stride == depth;
   if (HWY_NATIVE_DOT_BF16 && are_pairs && is_one_stream && sums.rows == 1)
     return multiply_in_order(left.line(0).data, right, depth, sums, accumulate);
-  const Index step_bytes = (are_pairs ? 2 : 1) * kLanes * element, bytes = depth * element;
-  const Index lead = is_one_stream
-                         ? std::max(kDotPrefetchBytes, kDotColumns * bytes + kDotPrefetchBytes / 3)
-                         : round_up(ceil_div(kDotPrefetchBytes / 3, bytes + 1), kDotColumns) *
-                               right.line_stride * element;
+  const Index step_bytes = (are_pairs ? 2 : 1) * kLanes * element;
+  const Index lead = prefetch_lead(depth * element, right.line_stride * element);
   DotColumns columns{
       {},         {},   is_one_stream ? kDotColumns * element : element, right.start.is_bf16,
       accumulate, depth};
