@@ -14,8 +14,9 @@ namespace {
 
 using Seconds = std::chrono::duration<double>;
 
-constexpr std::array<std::string_view, 6> kChannelNames{
-    "control", "tokens", "weights", "gradients", "to the next stage", "to the stage before"};
+constexpr std::array<std::string_view, 8> kChannelNames{
+    "control", "tokens",       "weights", "gradients", "to the next stage", "to the stage before",
+    "context", "expert copies"};
 
 }  // namespace
 

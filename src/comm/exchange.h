@@ -11,7 +11,16 @@ namespace turnout {
 
 /// Kinds of traffic. Between two ranks, messages with the same channel and Exchange::tag are
 /// matched in the order in which they were started, and never match any others.
-enum class Channel : std::uint8_t { control, tokens, weights, gradients, forward, backward };
+enum class Channel : std::uint8_t {
+  control,
+  tokens,
+  weights,
+  gradients,
+  forward,
+  backward,
+  context,
+  expert_copies,
+};
 
 /// Messages that start together and are waited for together. Every collective (all-gather,
 /// reduce-scatter, all-to-all) is one of these: slices go straight to the rank that needs them,

@@ -189,6 +189,12 @@ double Model::flops(const Action& action, Index seq_len, double saved_share) con
   return place->second.module->flops(action, {seq_len, saved_share, is_frozen_});
 }
 
+double Model::context_bytes(const Action& action, Index ranks, DType precision) const {
+  const auto place = places_.find(action.node);
+  if (ranks == 1 || place == places_.end() || !action.belongs_to_pass()) return 0;
+  return place->second.module->context_bytes(action, ranks, precision);
+}
+
 Index Model::sent_bytes(const Action& action, const TokenLoad& load, Index ranks,
                         DType precision) const {
   return places_.at(action.node).module->sent_bytes(action, load, ranks, precision);

@@ -43,6 +43,7 @@ class Model {
   /// See Module.
   double flops(const Action& action, Index seq_len, double saved_share = 1) const;
   Index sent_bytes(const Action& action, const TokenLoad& load, Index ranks, DType precision) const;
+  double context_bytes(const Action& action, Index ranks, DType precision) const;
 
  private:
   // A node's module, and its place in that module and in its block.

@@ -6,6 +6,8 @@
 
 namespace turnout {
 
+class ExpertCopies;
+
 /// The size of one layer's dispatch, as one rank sees it.
 struct TokenLoad {
   Index sent = 0;                // Copies of its own tokens, the one that it keeps included.
@@ -20,6 +22,7 @@ struct ExpertGroup {
   std::vector<TokenLoad> assumed_loads{};  // By layer, for a dry run, which has no counts.
   /// If set, every rank asks it before a dispatch, and all get one answer. On false none sends.
   std::function<bool(Index layer, const TokenLoad&)> admits{};
+  ExpertCopies* copies = nullptr;  // Null unless the layout has room for some.
 };
 
 }  // namespace turnout

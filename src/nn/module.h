@@ -61,6 +61,12 @@ class Module {
                            DType /*precision*/) const {
     return 0;
   }
+  /// The bytes that the action sends to the other ranks of a context-parallel group, for each of a
+  /// rank's own tokens. The action waits for them.
+  virtual double context_bytes(const Action& /*action*/, Index /*ranks*/,
+                               DType /*precision*/) const {
+    return 0;
+  }
   /// The tensors that it keeps in the KV cache, for a document of so many positions.
   virtual std::vector<CachedTensor> cached(const CacheSize& /*size*/) const { return {}; }
 };

@@ -16,6 +16,8 @@
 
 namespace turnout {
 
+class SequenceSplit;
+
 /// What one depth of multi-token prediction (MTP) reads and predicts. All are i64 [tokens].
 struct MtpInputs {
   Tensor tokens;
@@ -36,6 +38,8 @@ struct MicroBatch {
   /// Each token's index among all of the step's, which no layout or micro-batch size changes.
   /// Absent unless LoRA has dropout, whose masks are drawn by it.
   Tensor token_indices{};
+  /// Under context parallelism, the members above describe only this rank's slice of the tokens.
+  const SequenceSplit* split = nullptr;
 
   Index size() const { return tokens.size(0); }
 };

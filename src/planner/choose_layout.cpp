@@ -20,7 +20,7 @@ struct Request {
 
   Index stages() const { return parallel.mesh.size(Axis::stage); }
   Index parts() const { return stages() * parallel.chunks; }
-  Index data_parallel_size() const { return ranks / stages(); }
+  Index data_parallel_size() const { return ranks / stages() / parallel.context; }
   bool zero_bubble() const { return parallel.schedule == PipelineSchedule::zero_bubble; }
   Index fewest_microbatches() const {
     return parallel.chunks > 1 ? stages() : parallel.overlap == true ? 2 : 1;
@@ -199,7 +199,12 @@ Layout choose_layout(const PlannerConfig& config, const ModelSpec& spec, Index r
   } else if (pipeline.stages > 1) {
     pipeline.cuts = cuts_by_cost(spec, config.seq_len, pipeline);
   }
-  return {request.mesh(), parallel.sharding, parallel.dispatcher, pipeline};
+  return {.mesh = request.mesh(),
+          .sharding = parallel.sharding,
+          .dispatcher = parallel.dispatcher,
+          .pipeline = pipeline,
+          .context = parallel.context,
+          .expert_copies = parallel.expert_copies.value_or(0)};
 }
 
 }  // namespace turnout

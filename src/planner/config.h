@@ -16,6 +16,8 @@ enum class PipelineSchedule : std::uint8_t { one_f_one_b, zero_bubble };
 struct ParallelConfig {
   Mesh mesh{};
   bool data_takes_rest = true;  // The data axis gets the ranks that the others leave.
+  Index context = 1;
+  std::optional<Index> expert_copies{};  // If it is not set, the planner chooses.
   ShardingRules sharding{};
   Dispatcher dispatcher = Dispatcher::all_to_all;
   PipelineSchedule schedule = PipelineSchedule::one_f_one_b;

@@ -18,7 +18,7 @@ class StageWork {
   StageWork(const RunPlan& plan, Index stage)
       : plan_(plan),
         options_(plan.shape().engine),
-        rank_(stage * plan.layout().data_parallel_size()),
+        rank_(stage * plan.layout().stage_ranks()),
         tokens_(plan.shape().microbatch * options_.positions),
         loads_(plan.balanced_loads(rank_)) {}
 

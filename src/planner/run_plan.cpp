@@ -153,10 +153,10 @@ std::vector<TokenLoad> RunPlan::loads(Index rank, const Estimate& estimate) cons
   const Mesh& mesh = layout().mesh;
   std::vector<TokenLoad> by_layer(spec_.blocks());
   for (const Index layer : graph_.expert_parallel_layers) {
-    by_layer[layer] =
-        estimate({layer, spec_.moe.experts, parameters_.experts_per_rank(layer)},
-                 spec_.moe.router.training, layout().dispatcher, mesh.size(Axis::expert),
-                 mesh.index(rank, Axis::expert), std::ssize(batch_.tokens));
+    by_layer[layer] = estimate({layer, spec_.moe.experts, parameters_.experts_per_rank(layer)},
+                               spec_.moe.router.training, layout().dispatcher,
+                               mesh.size(Axis::expert), mesh.index(rank, Axis::expert),
+                               ceil_div(std::ssize(batch_.tokens), layout().context));
   }
   return by_layer;
 }

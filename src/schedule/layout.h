@@ -16,9 +16,15 @@ struct Layout {
   Pipeline pipeline{};
   /// Beside a GPU, the routed experts are in the host's memory, and compute on its cores.
   bool experts_on_host = false;
+  /// The context-parallel size. Runs of so many neighbouring ranks split each micro-batch's tokens.
+  /// It is folded onto the mesh's batch axes, and has no effect on where parameters are.
+  Index context = 1;
+  /// The copies of other ranks' experts that a rank has room for, in each layer.
+  Index expert_copies = 0;
 
-  /// The data-parallel size: the ranks of a stage, each of which has its own micro-batches.
-  Index data_parallel_size() const { return mesh.size(batch_axes()); }
+  Index stage_ranks() const { return mesh.size(batch_axes()); }
+  /// The data-parallel size: how many micro-batches a stage's ranks work on side by side.
+  Index data_parallel_size() const { return stage_ranks() / context; }
   Index stage_of(Index rank) const { return mesh.index(rank, Axis::stage); }
   /// Gradient accumulation steps: batch / (microbatch · data-parallel size), both in sequences.
   Index microbatches_in(Index batch, Index microbatch) const {
@@ -26,7 +32,7 @@ struct Layout {
   }
   /// Which of a step's micro-batches a rank's `nth` is. They are dealt out in turn.
   Index microbatch_of(Index rank, Index nth) const {
-    return nth * data_parallel_size() + mesh.index(rank, batch_axes());
+    return nth * data_parallel_size() + mesh.index(rank, batch_axes()) / context;
   }
 };
 

@@ -118,50 +118,6 @@ void load_state(const Run& run, const std::optional<Checkpoint>& resumed) {
   }
 }
 
-void with_resume_hint(const Run& run, FunctionRef<void()> write) {
-  Communicator& comm = run.engine->comm();
-  try {
-    write();
-  } catch (const InputError&) {
-    throw;
-  } catch (const std::exception& error) {  // Its type may differ from rank to rank.
-    if (!is_shared_failure(comm)) throw;
-    on_rank0(comm, "stopping", [&] {
-      const Index step = run.folder->checkpoints().last_step();
-      throw std::runtime_error(fmt::format(
-          "{}; fix that, and the same command {}", error.what(),
-          step > 0 ? fmt::format("resumes from the checkpoint of step {}", step) : "starts again"));
-    });
-  }
-}
-
-// People touch their files to keep them from a purge, so only other contents count as a change.
-void reopen_if_touched(Run& run) {
-  if (!run.source.weights || !run.source.weights->has_changed()) return;
-  if (run.source.has_lora()) return run.source.reopen_base();
-  const Path place = run.source.weights->folder();
-  run.source.copy_from(place);
-  if (Checkpoint::exists(place)) {
-    Communicator alone;
-    Checkpoint::find(place, {}, alone);
-  } else {
-    const auto began = run.record.fingerprints.find("model");  // A run `from` a best has none.
-    require(began != run.record.fingerprints.end() &&
-                matches_fingerprint(began->second, run.source.fingerprint()),
-            "{}: it changed while it was in use; restore it, and run the command again",
-            place.string());
-  }
-}
-
-void export_result(Run& run, const Path& result, std::optional<double> val_loss, const Log& log) {
-  with_resume_hint(run, [&] {
-    Communicator& comm = run.engine->comm();
-    collectively(comm, "exporting", [&] { reopen_if_touched(run); });
-    export_model(comm, result, run.source, run.engine->parameters(), run.position.step,
-                 run.settings.checkpoints.result_type, log, val_loss);
-  });
-}
-
 }  // namespace
 
 Run Run::open(const Settings& settings, const Log& log, Communicator& comm, double started_at) {
@@ -235,54 +191,6 @@ Run Run::open(const Settings& settings, const Log& log, Communicator& comm, doub
   collectively(comm, "starting",
                [&] { run.source.close_unneeded_files(run.engine->parameters()); });
   return run;
-}
-
-Run::DiskBytes Run::disk_bytes(const Parameters& parameters) const {
-  const Index trained = parameters.trained_count(),
-              stored = source.has_lora() ? trained : parameters.count();
-  const Index result = size_of(settings.checkpoints.result_type) * stored;
-  return {size_of(StoredType::f32) * stored +
-              Optimizer::state_bytes_per_element(MomentType::f32) * trained,
-          result, data->validation().count > 0 ? result : 0};
-}
-
-void Run::write_metrics(FunctionRef<void(MetricsLog&)> write) const {
-  with_resume_hint(*this,
-                   [&] { on_rank0(engine->comm(), "logging", [&] { write(folder->metrics()); }); });
-}
-
-// Older checkpoints go only once the new one is on the disk, and nothing is read from them.
-void Run::save_checkpoint() {
-  write_metrics([](MetricsLog& metrics) { metrics.sync(); });
-  with_resume_hint(*this, [&] {
-    const Checkpoints& all = folder->checkpoints();
-    collectively(engine->comm(), "saving", [&] { reopen_if_touched(*this); });
-    all.save(record, position, source, *engine, reference);
-    collectively(engine->comm(), "saving", [&] { source.copy_from(all.folder_of(position.step)); });
-    on_rank0(engine->comm(), "removing old checkpoints",
-             [&] { all.prune(settings.checkpoints.keep, position.last_good_step); });
-  });
-}
-
-void Run::export_model(const Log& log) { export_result(*this, result(), std::nullopt, log); }
-
-// The folder may be ahead of the checkpoint that the run resumed from, so its own loss counts too.
-void Run::export_best(const Log& log) {
-  const EarlyStopping& validation = position.validation;
-  if (position.step == 0 || validation.best_step != position.step) return;
-  const bool is_lower = collectively(engine->comm(), "exporting", [&] {
-    return engine->comm().is_rank0() &&
-           validation.best_loss < exported_loss(best()).value_or(INFINITY);
-  });
-  if (any_over_ranks(engine->comm(), is_lower, "exporting"))
-    export_result(*this, best(), validation.best_loss, log);
-}
-
-void Run::save_reference() const {
-  with_resume_hint(*this, [&] {
-    on_rank0(engine->comm(), "saving",
-             [&] { reference->write(folder->path() / ReferenceScores::kFile); });
-  });
 }
 
 }  // namespace turnout
