@@ -38,13 +38,18 @@ class LmHead final : public Module {
   double flops(const Action& action, const FlopInputs& inputs) const override;
 
  private:
+  struct State {
+    RmsNorm::Saved input;
+    Tensor losses;  // Of the whole micro-batch, with any padding for context parallelism.
+  };
+
   Head head(const Pass& pass) const {
     return {pass.parameters.value(weight_), options_.logit_scale, options_.soft_cap};
   }
   const Targets& targets_in(const MicroBatch& batch) const;
-  RmsNorm::Saved forward(const Pass& pass) const;
+  State forward(const Pass& pass) const;
   Tensor last_logits(const Pass& pass, const Tensor& hidden) const;
-  void backward(const Pass& pass, const RmsNorm::Saved& input) const;
+  void backward(const Pass& pass, const State& state) const;
 
   RmsNorm norm_;
   WeightId weight_;

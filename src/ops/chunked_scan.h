@@ -76,16 +76,15 @@ class ChunkedScan {
 
   /// For the document whose tokens are `first` up to `end`.
   TURNOUT_DEVICE void forward(Index first, Index end) {
-    const bool is_kept = call_.state != nullptr;
-    const ScanMatrix kept =
-        ScanMatrix::of(is_kept ? call_.state + Index{head_} * dk_ * dv_ : nullptr, dv_);
-    is_kept ? copy_state(kept, m_.state) : clear(m_.state);
+    if (first == end) return;
+    const bool is_kept = call_.last_state != nullptr && end == call_.tokens;
+    load(first == 0 ? call_.first_state : nullptr, m_.state);
     for (Index token = first; token < end; token += kScanChunk) {
       open_chunk(token, end);
       write_output();
       if (is_kept || token + kScanChunk < end) advance_state();
     }
-    if (is_kept) copy_state(m_.state, kept);
+    if (is_kept) copy_state(m_.state, head_in(call_.last_state));
   }
 
   /// `checkpoints` holds the call's checkpoint_floats(). A head's documents use different parts.
@@ -95,8 +94,9 @@ class ChunkedScan {
                             m_.state.stride);
     };
     if (first == end) return;
-    clear(m_.state);
-    clear(m_.d_state);
+    float* const first_state = first == 0 ? call_.first_state : nullptr;
+    load(first_state, m_.state);
+    load(end == call_.tokens ? call_.d_last_state : nullptr, m_.d_state);
     Index token = first;
     for (; token + kScanChunk < end; token += kScanChunk) {
       open_chunk(token, end);
@@ -104,12 +104,14 @@ class ChunkedScan {
       copy_state(m_.state, checkpoint(token + kScanChunk));
     }
     for (; token >= first; token -= kScanChunk) {
-      token > first ? copy_state(checkpoint(token), m_.state) : clear(m_.state);
+      token > first ? copy_state(checkpoint(token), m_.state) : load(first_state, m_.state);
       open_chunk(token, end);
       differentiate_values_and_state();
       differentiate_pairs();
       differentiate_gates();
     }
+    if (first == 0 && call_.d_first_state != nullptr)
+      copy_state(m_.d_state, head_in(call_.d_first_state));
   }
 
  private:
@@ -134,7 +136,12 @@ class ChunkedScan {
             has_delta_rule() ? sigmoid(call_.strength_logits[cell(i)]) : step};
   }
 
-  TURNOUT_DEVICE void clear(ScanMatrix state) const {
+  TURNOUT_DEVICE ScanMatrix head_in(float* states) const {
+    return ScanMatrix::of(states + Index{head_} * dk_ * dv_, dv_);
+  }
+  // With no states given, it is 0.
+  TURNOUT_DEVICE void load(float* states, ScanMatrix state) const {
+    if (states != nullptr) return copy_state(head_in(states), state);
     team_.each(dk_, dv_, [=](int i, int j) { state(i, j) = 0; });
   }
   TURNOUT_DEVICE void copy_state(ScanMatrix from, ScanMatrix to) const {

@@ -23,6 +23,12 @@ void check_recurrence_inputs(const RecurrenceInputs& given, const RecurrenceInpu
     check_dense("strength_logits", given.strength_logits, DType::f32, {tokens, heads});
 }
 
+float* checked_state(std::string_view name, const Tensor& state, const RecurrenceInputs& inputs) {
+  const Shape shape{inputs.values.size(1), inputs.keys.size(2), inputs.values.size(2)};
+  if (state) check_dense(name, state, DType::f32, shape);
+  return state.data<float>();
+}
+
 ScanCall checked_scan_call(const Recurrence& recurrence, const Tensor& out) {
   const RecurrenceInputs& inputs = recurrence.inputs;
   check_recurrence_inputs(inputs, inputs);
@@ -49,24 +55,25 @@ ScanCall checked_scan_call(const Recurrence& recurrence, const Tensor& out) {
           .step_bias = recurrence.step_bias.data<float>(),
           .skip = recurrence.skip.data<float>(),
           .min_step = recurrence.min_step,
-          .max_step = recurrence.max_step};
+          .max_step = recurrence.max_step,
+          .first_state = checked_state("first_state", recurrence.first_state, inputs)};
 }
 
 }  // namespace
+
+RecurrenceInputs RecurrenceInputs::rows(Index first, Index count) const {
+  const auto of = [&](const Tensor& all) { return all ? all.slice(0, first, count) : all; };
+  return {of(queries), of(keys), of(values), of(step_logits), of(strength_logits)};
+}
 
 void scan_documents(Context& context, const ScanCall& call, const Tensor& offsets) {
   kernels_of(context).scan_documents(context, call, offsets);
 }
 
 void recurrence_forward(Context& context, const Recurrence& recurrence, const Tensor& out,
-                        const Tensor& state) {
+                        const Tensor& last_state) {
   ScanCall call = checked_scan_call(recurrence, out);
-  if (state) {
-    check_dense("state", state, DType::f32, {call.heads, call.key_dim, call.value_dim});
-    require(context.is_dry_run() || recurrence.offsets.size(0) == 2,
-            "a given state is for one document");
-    call.state = state.data<float>();
-  }
+  call.last_state = checked_state("last_state", last_state, recurrence.inputs);
   scan_documents(context, call, recurrence.offsets);
 }
 
@@ -94,6 +101,8 @@ void recurrence_backward(Context& context, const Recurrence& recurrence, const T
   call.d_strength_logits = d.strength_logits.data<float>();
   call.a_log_terms = gradients.a_log_terms.data<float>();
   call.skip_terms = gradients.skip_terms.data<float>();
+  call.d_first_state = checked_state("d_first_state", gradients.first_state, recurrence.inputs);
+  call.d_last_state = checked_state("d_last_state", gradients.last_state, recurrence.inputs);
   scan_documents(context, call, recurrence.offsets);
   for (Index head = 0; head < d.keys.size(1); ++head) {
     for (const auto& [parts, sum] : {std::pair(d_queries, d.queries), {d_keys, d.keys}})

@@ -22,6 +22,8 @@ struct RecurrenceInputs {
   Tensor values;           // [tokens, heads, value_dim]
   Tensor step_logits;      // f32 [tokens, heads]
   Tensor strength_logits;  // f32 [tokens, heads]. If it is present, the delta rule applies.
+
+  RecurrenceInputs rows(Index first, Index count) const;
 };
 
 struct Recurrence {
@@ -30,18 +32,22 @@ struct Recurrence {
   Tensor skip;              // f32 [heads], or absent
   Tensor offsets;           // As in Documents.
   float min_step = 0, max_step = INFINITY;
+  /// f32 [heads, key_dim, value_dim]. If it is present, the first document goes on from it.
+  Tensor first_state{};
 };
 
-/// `out` has the shape of the values. With one document, f32 `state` [heads, key_dim, value_dim]
-/// may be given: the recurrence starts from it, and leaves its last state there.
+/// `out` has the shape of the values. `last_state`, if it is given, gets the state after the last
+/// token. With one document it may be `first_state`.
 void recurrence_forward(Context& context, const Recurrence& recurrence, const Tensor& out,
-                        const Tensor& state = {});
+                        const Tensor& last_state = {});
 
 /// The gradient of a vector with an entry for each head is a sum over the tokens. For `step_bias`
 /// the terms are those of `step_logits`.
 struct RecurrenceGradients {
   RecurrenceInputs inputs;
   Tensor a_log_terms, skip_terms;  // f32 [tokens, heads]. The second is present if `skip` is.
+  /// Both are optional. The first is written. The second is read, as `d_out` is.
+  Tensor first_state{}, last_state{};
 };
 
 /// Overwrites `gradients`. It needs nothing from the forward pass: it recomputes the state at each

@@ -66,12 +66,13 @@ struct ScanCall {
   ScanHeads out;  // In the backward pass it is the output's gradient.
   const float *step_logits, *strength_logits, *a_log, *step_bias, *skip;
   float min_step, max_step;
-  float* state = nullptr;
+  float *first_state = nullptr, *last_state = nullptr;
 
   bool is_backward = false;
   ScanHeads d_queries{}, d_keys{}, d_values{};  // All have `heads` heads.
   float *d_step_logits = nullptr, *d_strength_logits = nullptr;
   float *a_log_terms = nullptr, *skip_terms = nullptr;
+  float *d_first_state = nullptr, *d_last_state = nullptr;
 
   /// Rows in scratch have room for whole vectors, and one more so that they spread over the cache's
   /// sets.

@@ -64,6 +64,7 @@ Engine::Engine(const ModelSpec& spec, const EngineOptions& options, Communicator
       graph_(graph_of(model_, options, placed(parameters_, layout(), rank))),
       group_{layout().mesh.group(rank, {Axis::expert}), layout().mesh.index(rank, Axis::expert),
              layout().dispatcher},
+      context_group_(comm_, layout(), rank),
       readback_(context_),
       pipeline_p2p_(context_, comm_, layout(), rank, spec.hidden, reserved.pipeline_p2p) {
   const auto set_up = [&](Context& context, Arena& state, const MemorySizes& sizes, bool is_host) {
@@ -98,6 +99,7 @@ void Engine::connect(PeerAccess access) {
   std::erase(expert_ranks, comm_.rank());
   device_link_.emplace(comm_, context_.backend(),
                        ChannelPeers{{Channel::tokens, expert_ranks},
+                                    {Channel::context, context_group_.peers()},
                                     {Channel::weights, fsdp_peers},
                                     {Channel::gradients, trains ? fsdp_peers : none},
                                     {Channel::forward, neighbours},

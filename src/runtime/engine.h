@@ -8,6 +8,7 @@
 #include "model/model.h"
 #include "optim/optimizer.h"
 #include "runtime/cache_slots.h"
+#include "runtime/context_parallel.h"
 #include "runtime/fsdp.h"
 #include "runtime/memory_guard.h"
 #include "runtime/pipeline_p2p.h"
@@ -133,6 +134,7 @@ class Engine {
     PassArenas transient;  // Borrowed from `idle_transients_` while the pass is working.
     bool is_working = false;
     MicroBatch batch{};
+    std::optional<SequenceSplit> split{};
     PassOutputs outputs{};
     std::optional<PassState> state{};
     std::vector<Pending> tokens{};
@@ -147,6 +149,7 @@ class Engine {
   Slot& add_slot();
   Slot& begin_pass(const TokenBatch& batch, Index microbatch, Purpose purpose,
                    const StepInputs& inputs);
+  void upload(const TokenBatch& batch, Slot& slot);
   void set_working(Slot& slot, bool is_working);
   PassArenas new_arenas(Index MemorySizes::* size = nullptr);
   Context& context_of(const Parameter& parameter) {
@@ -167,6 +170,7 @@ class Engine {
   Optimizer optimizer_;
   ModelGraph graph_;
   ExpertGroup group_;
+  ContextGroup context_group_;
   std::vector<Tensor> rotary_tables_;
   Tensor route_counts_;
   std::vector<Index> host_route_counts_;

@@ -34,17 +34,27 @@ Engine::Slot& Engine::add_slot() {
   return slot;
 }
 
+void Engine::upload(const TokenBatch& batch, Slot& slot) {
+  if (!context_group_.splits()) {
+    slot.batch = upload_batch(context_, slot.saved.device, batch, spec_);
+    return;
+  }
+  auto [own, split] = context_group_.cut(context_, slot.saved.device, batch);
+  slot.batch = upload_batch(context_, slot.saved.device, own, spec_);
+  slot.batch.split = &slot.split.emplace(std::move(split));
+}
+
 Engine::Slot& Engine::begin_pass(const TokenBatch& batch, Index microbatch, Purpose purpose,
                                  const StepInputs& inputs) {
   const auto idle = std::ranges::find_if(slots_, [](const Slot& slot) { return !slot.state; });
   Slot& slot = idle != slots_.end() ? *idle : add_slot();
-  slot.batch = upload_batch(context_, slot.saved.device, batch, spec_);
+  upload(batch, slot);
   slot.outputs.microbatch = microbatch;
   // The router's random numbers are indexed by token. A step's micro-batches have equal room, so
   // this index is the same under every layout.
   const Index first_token = purpose == Purpose::train
                                 ? layout().microbatch_of(parameters_.rank(), microbatch) *
-                                      std::max(batch.room, slot.batch.size())
+                                      std::max(batch.room, std::ssize(batch.tokens))
                                 : 0;
   context_.set_decoding(batch.is_decoding);
   host_context_.set_decoding(batch.is_decoding);
@@ -146,7 +156,10 @@ void Engine::execute(const Schedule& schedule, std::span<const TokenBatch> batch
   const std::vector<Ending> endings = endings_of(schedule, chunks);
   std::vector<Slot*> slot_of(batches.size() * chunks);
   const TransferSteps transfers = transfers_of(schedule, purpose, std::ssize(batches));
-  pipeline_p2p_.begin(batches);
+  std::vector<Index> own_tokens;
+  for (const TokenBatch& batch : batches)
+    own_tokens.push_back(context_group_.slice_of(batch).count);
+  pipeline_p2p_.begin(std::move(own_tokens));
   pipeline_p2p_.take(transfers[0]);
   for (std::size_t i = 0; i < schedule.size(); ++i) {
     const Action& action = schedule[i];
@@ -168,6 +181,8 @@ void Engine::execute(const Schedule& schedule, std::span<const TokenBatch> batch
     pipeline_p2p_.take(transfers[i + 1]);
     if (endings[i] != Ending::nothing) set_working(*slot, false);
     if (endings[i] != Ending::pass) continue;
+    if (slot->split)
+      context_group_.publish_once(context_, slot->batch.size() * spec_.moe.top_k, slot->outputs);
     on_done(std::exchange(slot->outputs, {}));
     slot->state.reset();
     slot->saved.clear();

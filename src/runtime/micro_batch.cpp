@@ -30,6 +30,17 @@ std::vector<Index> token_indices_of(const TokenBatch& batch, const ModelSpec& sp
 
 }  // namespace
 
+Tensor IndexLists::add(const std::vector<Index>& values) {
+  packed_.insert(packed_.end(), values.begin(), values.end());
+  return room_.slice(0, std::ssize(packed_) - std::ssize(values), std::ssize(values));
+}
+
+void IndexLists::upload(Context& context) {
+  if (context.is_dry_run()) return;
+  const Index count = std::ssize(packed_);
+  context.backend().upload({packed_.data(), DType::i64, {count}}, room_.slice(0, 0, count));
+}
+
 MicroBatch upload_batch(Context& context, Arena& arena, const TokenBatch& batch,
                         const ModelSpec& spec) {
   const std::vector<Index> trained_rows = trained_rows_of(batch, spec);
@@ -37,34 +48,27 @@ MicroBatch upload_batch(Context& context, Arena& arena, const TokenBatch& batch,
   const Index tokens = std::ssize(batch.tokens);
   // The model has five lists of up to `tokens` entries, though the offsets may have one more, and
   // each MTP depth has four.
-  const Tensor room = arena.allocate("micro-batch", DType::i64,
-                                     {(5 + 4 * std::ssize(batch.mtp)) * tokens + 1 +
-                                      std::ssize(trained_rows) + std::ssize(token_indices)});
-  std::vector<Index> packed;
-  const auto add = [&](const std::vector<Index>& values) {
-    packed.insert(packed.end(), values.begin(), values.end());
-    return room.slice(0, std::ssize(packed) - std::ssize(values), std::ssize(values));
-  };
+  IndexLists lists(arena, "micro-batch",
+                   (5 + 4 * std::ssize(batch.mtp)) * tokens + 1 + std::ssize(trained_rows) +
+                       std::ssize(token_indices));
   const auto add_targets = [&](const std::vector<Index>& ids) {
     std::vector<Index> scored;
     for (Index token = 0; token < tokens; ++token) {
       if (ids[token] != kNoTarget) scored.push_back(token);
     }
-    return Targets{add(ids), add(scored)};
+    return Targets{lists.add(ids), lists.add(scored)};
   };
-  MicroBatch uploaded{add(batch.tokens),
+  MicroBatch uploaded{lists.add(batch.tokens),
                       add_targets(batch.targets),
-                      add(batch.positions),
-                      {add(batch.document_offsets), batch.longest_document}};
+                      lists.add(batch.positions),
+                      {lists.add(batch.document_offsets), batch.longest_document}};
   for (const TokenBatch::Shifted& shifted : batch.mtp) {
-    uploaded.mtp.push_back({add(shifted.tokens), add_targets(shifted.targets), add(shifted.mask)});
+    uploaded.mtp.push_back(
+        {lists.add(shifted.tokens), add_targets(shifted.targets), lists.add(shifted.mask)});
   }
-  if (!trained_rows.empty()) uploaded.trained_rows = add(trained_rows);
-  if (spec.finetune.lora_dropout > 0) uploaded.token_indices = add(token_indices);
-  if (!context.is_dry_run()) {
-    const Index count = std::ssize(packed);
-    context.backend().upload({packed.data(), DType::i64, {count}}, room.slice(0, 0, count));
-  }
+  if (!trained_rows.empty()) uploaded.trained_rows = lists.add(trained_rows);
+  if (spec.finetune.lora_dropout > 0) uploaded.token_indices = lists.add(token_indices);
+  lists.upload(context);
   return uploaded;
 }
 

@@ -28,17 +28,16 @@ std::vector<Index> PipelineP2p::peers() const {
   return {rank_at(stage_ + 1), rank_at(stage_ + stages_ - 1)};
 }
 
-void PipelineP2p::begin(std::span<const TokenBatch> batches) {
-  batches_ = batches;
+void PipelineP2p::begin(std::vector<Index> tokens) {
+  tokens_ = std::move(tokens);
   arena_.clear();
   lent_.clear();
-  Index tokens = 0;
-  for (const TokenBatch& batch : batches) tokens = std::max(tokens, std::ssize(batch.tokens));
+  const Shape shape{std::ranges::max(tokens_), hidden_};
   const Index first_chunk = stage_ == 0 ? 1 : 0;
   if (first_chunk == std::ssize(inboxes_)) return;
-  outbox_ = arena_.allocate("pipeline outbox", DType::f32, {tokens, hidden_});
+  outbox_ = arena_.allocate("pipeline outbox", DType::f32, shape);
   for (Index chunk = first_chunk; chunk < std::ssize(inboxes_); ++chunk) {
-    inboxes_[chunk] = arena_.allocate("pipeline inbox", DType::f32, {tokens, hidden_});
+    inboxes_[chunk] = arena_.allocate("pipeline inbox", DType::f32, shape);
   }
 }
 
@@ -64,7 +63,7 @@ Tensor PipelineP2p::buffer_of(const TransferStep& step) const {
   const bool is_before_cut = is_forward == (step.kind == TransferStep::Kind::send);
   if (is_before_cut) return lent_.at(step.transfer);
   const Tensor& room = is_forward ? inboxes_[(part + 1) / stages_] : outbox_;
-  return room.slice(0, 0, std::ssize(batches_[microbatch].tokens));
+  return room.slice(0, 0, tokens_[microbatch]);
 }
 
 void PipelineP2p::take(std::span<const TransferStep> steps) {

@@ -1,7 +1,6 @@
 #pragma once
 
 #include "comm/communicator.h"
-#include "data/token_batch.h"
 #include "nn/pass.h"
 #include "schedule/transfer_order.h"
 
@@ -17,8 +16,8 @@ class PipelineP2p {
   /// The ranks before and after this one; none without a pipeline.
   std::vector<Index> peers() const;
 
-  /// Each chunk must take the micro-batches in order.
-  void begin(std::span<const TokenBatch> batches);
+  /// Each chunk must take the micro-batches in order. `tokens` has this rank's count in each.
+  void begin(std::vector<Index> tokens);
   /// At a send or receive node, copies the residual stream from or to its transfer's buffer.
   void run(const Action& action, const Pass& pass);
   void take(std::span<const TransferStep> steps);
@@ -34,7 +33,7 @@ class PipelineP2p {
   Communicator& comm_;
   Mesh mesh_;
   Index rank_, stage_, stages_, hidden_;
-  std::span<const TokenBatch> batches_;
+  std::vector<Index> tokens_;
   Arena arena_;
   std::vector<Tensor> inboxes_;  // By chunk.
   Tensor outbox_;                // A gradient is sent from here, so that its pass can end.

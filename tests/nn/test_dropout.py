@@ -156,6 +156,7 @@ def test_it_trains_as_pytorch_does_with_the_same_masks(tmp_path, folder, device)
     [
         (1, "microbatch=4"),
         (2, "mesh.fsdp=2 microbatch=2"),
+        (2, "mesh.context=2 mesh.expert=2"),
         (2, "mesh.expert=2 dispatcher=all_gather remat.layers=true"),
         (4, "mesh.stage=2 mesh.expert=2 pipeline.schedule=zero_bubble"),
         (1, "device=emulator experts_device=cpu remat.layers=true"),

@@ -144,15 +144,42 @@ TEST_P(Recurrences, AKeptStateContinuesADocument) {
     for (Index first = 0; const Index count : {2, 69, 1}) {
       Recurrence part = whole;
       part.offsets = offsets_of({count});
-      RecurrenceInputs& inputs = part.inputs;
-      for (Tensor* each : {&inputs.queries, &inputs.keys, &inputs.values, &inputs.step_logits,
-                           &inputs.strength_logits}) {
-        if (*each) *each = each->slice(0, first, count);
-      }
+      part.inputs = whole.inputs.rows(first, count);
+      part.first_state = state;
       recurrence_forward(context, part, out.slice(0, first, count), state);
       first += count;
     }
     EXPECT_TRUE(close(out, StepwiseRecurrence(whole).out(), tolerance(1)));
+  }
+}
+
+// The cut is in a document, and each side of it spans chunks and has another document.
+TEST_P(Recurrences, AStateAndItsGradientCrossACut) {
+  for (const bool has_delta_rule : {true, false}) {
+    const Recurrence whole = make({{3, 133, 2}, 1, 2, 4, 3, has_delta_rule});
+    const RecurrenceInputs& inputs = whole.inputs;
+    const auto like = [&](const Tensor& tensor) { return empty(tensor.shape(), tensor.dtype()); };
+    const RecurrenceInputs d{like(inputs.queries), like(inputs.keys), like(inputs.values),
+                             like(inputs.step_logits), like(inputs.step_logits)};
+    const Tensor out = like(inputs.values), d_out = random(out.shape());
+    const Tensor state = empty({2, 4, 3}, DType::f32), d_state = like(state);
+    const Tensor terms = empty({69, 2}, DType::f32);
+    Recurrence before = whole, after = whole;
+    before.inputs = inputs.rows(0, 69), before.offsets = offsets_of({3, 66});
+    after.inputs = inputs.rows(69, 69), after.offsets = offsets_of({67, 2});
+    after.first_state = state;
+    recurrence_forward(context, before, out.slice(0, 0, 69), state);
+    recurrence_forward(context, after, out.slice(0, 69, 69));
+    recurrence_backward(context, after, d_out.slice(0, 69, 69),
+                        {d.rows(69, 69), terms, like(terms), d_state});
+    recurrence_backward(context, before, d_out.slice(0, 0, 69),
+                        {d.rows(0, 69), terms, like(terms), {}, d_state});
+
+    StepwiseRecurrence want(whole);
+    const auto loss = [&] { return inner_product(want.out(), d_out); };
+    EXPECT_TRUE(close(out, want.out(), tolerance(1)));
+    EXPECT_TRUE(is_gradient(d.keys, want.k, loss, tolerance(2)));
+    EXPECT_TRUE(is_gradient(d.step_logits, want.steps, loss, 2e-5));
   }
 }
 

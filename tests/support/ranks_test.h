@@ -147,7 +147,9 @@ inline std::vector<std::pair<Index, std::string>> varied_layouts() {
           {4,
            "mesh.expert=2 sharding.*.gate_up_proj=[expert,[],data] "
            "sharding.*.k_proj.*=[[],expert]"},
-          {4, "mesh.expert=2 sharding.*.down_proj=[expert,data] sharding_fill=default"}};
+          {4, "mesh.expert=2 sharding.*.down_proj=[expert,data] sharding_fill=default"},
+          {4, "mesh.context=2 mesh.expert=4 remat.layers=true overlap=true"},
+          {8, "mesh.context=2 mesh.stage=2 mesh.fsdp=2 pipeline.chunks=2"}};
 }
 
 }  // namespace turnout::testing

@@ -69,6 +69,7 @@ TEST_F(Ranks, NeitherOrderNorDispatcherNorDelaysChangeABit) {
   for (const auto& [ranks, layout] : std::vector<std::pair<Index, std::string>>{
            {4, "precision=bf16 mesh.expert=2 mesh.fsdp=2 "},
            {4, "mesh.stage=2 mesh.expert=2 pipeline.chunks=2 "},
+           {4, "precision=bf16 mesh.context=2 mesh.expert=2 "},
            {4, "precision=bf16 mesh.stage=2 mesh.expert=2 "}}) {
     const std::string run = kElaborate + layout;
     const auto want = gradient_bytes(ranks, run + "overlap=false", {});

@@ -88,20 +88,26 @@ struct RecurrenceCall {
 };
 
 void recurrence_forward_case(Trial& trial, const Sizes& sizes, bool is_continued) {
-  const RecurrenceCall call(trial, sizes, is_continued);
+  RecurrenceCall call(trial, sizes, is_continued);
   const Shape& values = call.recurrence.inputs.values.shape();
   const Tensor out = trial.output("out", sizes.precision, values, {1, call.depth});
   const Tensor state = is_continued ? trial.output("state", DType::f32,
                                                    {values[1], sizes.recurrence.key_dim, values[2]},
                                                    {0, call.depth}, Write::accumulate)
                                     : Tensor();
+  call.recurrence.first_state = state;
   trial.run([&] { recurrence_forward(trial.context(), call.recurrence, out, state); },
             call.cost(false));
 }
 
-void recurrence_backward_case(Trial& trial, const Sizes& sizes) {
-  const RecurrenceCall call(trial, sizes, false);
+void recurrence_backward_case(Trial& trial, const Sizes& sizes, bool is_split) {
+  RecurrenceCall call(trial, sizes, false);
   const RecurrenceInputs& inputs = call.recurrence.inputs;
+  const auto given_state = [&] {
+    const Shape shape{inputs.values.size(1), inputs.keys.size(2), inputs.values.size(2)};
+    return is_split ? trial.input(DType::f32, shape) : Tensor();
+  };
+  call.recurrence.first_state = given_state();
   const Tensor d_out = trial.input(sizes.precision, inputs.values.shape());
   const auto like = [&](std::string_view name, const Tensor& tensor) {
     const Slack slack{tensor.dtype() == DType::f32 ? 0 : 2, call.depth};
@@ -112,7 +118,9 @@ void recurrence_backward_case(Trial& trial, const Sizes& sizes) {
        like("d_values", inputs.values), like("d_step_logits", inputs.step_logits),
        like("d_strength_logits", inputs.strength_logits)},
       like("a_log_terms", inputs.step_logits),
-      call.recurrence.skip ? like("skip_terms", inputs.step_logits) : Tensor()};
+      call.recurrence.skip ? like("skip_terms", inputs.step_logits) : Tensor(),
+      like("d_first_state", call.recurrence.first_state),
+      given_state()};
   trial.run([&] { recurrence_backward(trial.context(), call.recurrence, d_out, gradients); },
             call.cost(true));
 }
@@ -127,7 +135,9 @@ void add_recurrence_cases(const KernelUse& use, Cases& cases) {
   if (use.recurrence.heads == 0) return;
   cases.add("recurrence_forward", recurrence_forward_case, false);
   cases.add("recurrence_forward.cached", recurrence_forward_case, true);
-  if (use.trains) cases.add("recurrence_backward", recurrence_backward_case);
+  if (!use.trains) return;
+  cases.add("recurrence_backward", recurrence_backward_case, false);
+  cases.add("recurrence_backward.split", recurrence_backward_case, true);
 }
 
 }  // namespace turnout::check

@@ -1,4 +1,5 @@
 #include "nn/mixers/attention_core.h"
+#include "nn/mixers/split_attention.h"
 #include "ops/attention_sinks.h"
 #include "ops/elementwise.h"
 #include "ops/pointwise.h"
@@ -65,7 +66,11 @@ Attention AttentionCore::attend(const Pass& pass, const AttentionHeads& heads,
                                                                {out.size(1), out.size(0)}),
                             .scale = static_cast<float>(options_.score_scale),
                             .window = options_.sliding_window};
-  attention_forward(pass.context, attention);
+  if (const SequenceSplit* split = pass.batch.split) {
+    attention_forward(pass.context, *split, attention);
+  } else {
+    attention_forward(pass.context, attention);
+  }
   if (sinks_) add_sinks(pass.context, attention, pass.parameters.value(*sinks_));
   return attention;
 }
@@ -114,7 +119,11 @@ void AttentionCore::backward_heads(const Pass& pass, const State& state, const T
   if (d_gate)
     pointwise_backward(pass.context, kOutputGate, {state.gate, attention.out}, d_attended,
                        {d_gate, d_attended});
-  attention_backward(pass.context, attention, d_attended, gradients);
+  if (const SequenceSplit* split = pass.batch.split) {
+    attention_backward(pass.context, *split, attention, d_attended, gradients);
+  } else {
+    attention_backward(pass.context, attention, d_attended, gradients);
+  }
   if (!sinks_ || !pass.parameters.weight(*sinks_).is_trained()) return;
   const Arena::Scope scope(pass.context.workspace());
   const Tensor terms = pass.context.workspace().allocate("attention.d_sinks", DType::f32,
@@ -146,6 +155,10 @@ double AttentionCore::flops(Phase phase, Index seq_len) const {
   const double gemm =
       static_cast<double>(twice_keys * shape.heads * (shape.head_dim + shape.value_dim)) / 2;
   return output_.flops() + (phase == Phase::backward_input ? 5 : 2) * gemm;
+}
+
+double AttentionCore::context_bytes(Phase phase, Index ranks, DType precision) const {
+  return split_attention_bytes(options_.shape, phase, ranks, precision);
 }
 
 }  // namespace turnout

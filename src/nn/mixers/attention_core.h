@@ -46,6 +46,7 @@ class AttentionCore {
   void backward_weights(const Pass& pass, const State& state) const;
   std::vector<CachedTensor> cached(const CacheSize& size) const;
   double flops(Phase phase, Index seq_len) const;
+  double context_bytes(Phase phase, Index ranks, DType precision) const;
 
  private:
   void attend_cached(const Pass& pass, const CachedSequence& sequence, const AttentionHeads& heads,

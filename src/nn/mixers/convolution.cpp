@@ -1,5 +1,6 @@
 #include "nn/mixers/convolution.h"
 
+#include "nn/mixers/split_recurrence.h"
 #include "ops/elementwise.h"
 #include "ops/linear.h"
 
@@ -21,6 +22,8 @@ CausalConvolution Convolution::over(const Pass& pass, const Tensor& input) const
 
 // Positions keep a new document from reading what the cache held before it.
 void Convolution::forward(const Pass& pass, const Tensor& input, const Tensor& out) const {
+  if (const SequenceSplit* split = pass.batch.split)
+    return convolve_forward(pass.context, *split, over(pass, input), out);
   if (pass.cache == nullptr) return convolve_forward(pass.context, over(pass, input), out);
   for (const CachedSequence& sequence : pass.cache->sequences) {
     const Tensor& history = sequence.tensor(layer_, 0);
@@ -40,8 +43,12 @@ void Convolution::forward(const Pass& pass, const Tensor& input, const Tensor& o
 void Convolution::backward(const Pass& pass, const Tensor& input, const Tensor& d_out,
                            const Tensor& d_input) const {
   const auto [d_weight, write] = pass.parameters.gradient(weight_);
-  convolve_backward(pass.context, over(pass, input), d_out, d_input,
-                    d_weight ? d_weight.reshaped({channels_, taps_}) : d_weight, write);
+  const Tensor d_taps = d_weight ? d_weight.reshaped({channels_, taps_}) : d_weight;
+  if (const SequenceSplit* split = pass.batch.split) {
+    convolve_backward(pass.context, *split, over(pass, input), d_out, d_input, d_taps, write);
+  } else {
+    convolve_backward(pass.context, over(pass, input), d_out, d_input, d_taps, write);
+  }
   if (bias_) sum_into_gradient(pass, d_out, *bias_);
 }
 

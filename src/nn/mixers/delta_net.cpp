@@ -69,7 +69,7 @@ void DeltaNet::forward(const Pass& pass, SavedState& saved, const Tensor& input)
     input_.forward(pass, state.input, input, state.projected);
   }
   const Tensor gated = pass.rows(pass.saved, "delta_net.gated", shape_.value_width());
-  core_.forward(pass, core_inputs(state.projected), gated);
+  core_.forward(pass, state.core, core_inputs(state.projected), gated);
   state.normed = norm_.forward_heads(pass, gated.by_head(shape_.heads));
   pointwise_forward(pass.context, {Pointwise::Function::silu},
                     {z_in(state.projected), state.normed.out}, gated.by_head(shape_.heads));
@@ -92,7 +92,7 @@ void DeltaNet::backward_input(const Pass& pass, SavedState& saved, const Tensor&
   pointwise_backward(pass.context, {Pointwise::Function::silu},
                      {z_in(state.projected), state.normed.out}, d_heads, {z_in(d_plain), d_heads});
   norm_.backward_heads(pass, state.normed, d_heads, d_heads);
-  core_.backward(pass, core_inputs(state.projected), d_rows, core_inputs(d_plain));
+  core_.backward(pass, state.core, core_inputs(state.projected), d_rows, core_inputs(d_plain));
   if (packs_by_key_head_) {
     for_each_part(d_projected, d_plain,
                   [&](const Tensor& to, const Tensor& from) { copy_part(pass.context, from, to); });

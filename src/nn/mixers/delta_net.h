@@ -27,6 +27,7 @@ class DeltaNet final : public Mixer {
  private:
   struct State {
     Linear::State input, output;
+    RecurrentCore::State core;
     Tensor projected;
     RmsNorm::Saved normed;
   };

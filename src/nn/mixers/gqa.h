@@ -25,6 +25,9 @@ class Gqa final : public Mixer {
   double flops(Phase phase, Index seq_len) const override {
     return qkv_.flops() + core_.flops(phase, seq_len);
   }
+  double context_bytes(Phase phase, Index ranks, DType precision) const override {
+    return core_.context_bytes(phase, ranks, precision);
+  }
 
  private:
   enum Side : std::uint8_t { kQueries, kKeys };

@@ -30,7 +30,7 @@ void Mamba2::forward(const Pass& pass, SavedState& saved, const Tensor& input) c
   auto& state = saved.as<State>();
   state.projected = input_.forward(pass, state.input, input);
   state.scanned = pass.rows(pass.saved, "mamba.scanned", shape_.value_width());
-  core_.forward(pass, core_inputs(state.projected), state.scanned);
+  core_.forward(pass, state.core, core_inputs(state.projected), state.scanned);
   const Tensor gated = pass.rows(pass.saved, "mamba.gated", shape_.value_width());
   pointwise_forward(pass.context, {Pointwise::Function::silu},
                     {z_in(state.projected), state.scanned}, gated);
@@ -51,7 +51,7 @@ void Mamba2::backward_input(const Pass& pass, SavedState& saved, const Tensor& d
   norm_.backward(pass, state.normed, d_normed, d_gated);
   pointwise_backward(pass.context, {Pointwise::Function::silu},
                      {z_in(state.projected), state.scanned}, d_gated, {z_in(d_projected), d_gated});
-  core_.backward(pass, core_inputs(state.projected), d_gated, core_inputs(d_projected));
+  core_.backward(pass, state.core, core_inputs(state.projected), d_gated, core_inputs(d_projected));
   input_.backward_input(pass, state.input, d_projected, d_input);
 }
 

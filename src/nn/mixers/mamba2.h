@@ -26,6 +26,7 @@ class Mamba2 final : public Mixer {
  private:
   struct State {
     Linear::State input, output;
+    RecurrentCore::State core;
     Tensor projected, scanned;
     RmsNorm::Saved normed;
   };

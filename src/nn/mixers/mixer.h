@@ -25,6 +25,10 @@ class Mixer {
   virtual std::vector<CachedTensor> cached(const CacheSize& size) const = 0;
   /// The FLOPs of one phase for one token, on average over a sequence.
   virtual double flops(Phase phase, Index seq_len) const = 0;
+  /// As Module::context_bytes. A recurrence's state and a halo do not grow with the tokens.
+  virtual double context_bytes(Phase /*phase*/, Index /*ranks*/, DType /*precision*/) const {
+    return 0;
+  }
 };
 
 std::unique_ptr<Mixer> make_mixer(const ModuleScope& scope, const MixerSpec& spec);

@@ -31,6 +31,9 @@ class MixerBranch final : public Module {
   double flops(const Action& action, const FlopInputs& inputs) const override {
     return mixer_->flops(action.phase, inputs.seq_len);
   }
+  double context_bytes(const Action& action, Index ranks, DType precision) const override {
+    return mixer_->context_bytes(action.phase, ranks, precision);
+  }
   std::vector<CachedTensor> cached(const CacheSize& size) const override {
     return mixer_->cached(size);
   }

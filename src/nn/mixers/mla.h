@@ -24,6 +24,9 @@ class Mla final : public Mixer {
   void backward_weights(const Pass& pass, SavedState& saved) const override;
   std::vector<CachedTensor> cached(const CacheSize& size) const override;
   double flops(Phase phase, Index seq_len) const override;
+  double context_bytes(Phase phase, Index ranks, DType precision) const override {
+    return core_.context_bytes(phase, ranks, precision);
+  }
 
  private:
   struct DownProjection {

@@ -1,5 +1,6 @@
 #include "nn/mixers/recurrent_core.h"
 
+#include "nn/mixers/split_recurrence.h"
 #include "ops/elementwise.h"
 #include "ops/pointwise.h"
 #include "ops/scan_call.h"
@@ -84,33 +85,43 @@ RecurrentCore::Prepared RecurrentCore::prepare(const Pass& pass, const Inputs& i
   return prepared;
 }
 
-void RecurrentCore::forward(const Pass& pass, const Inputs& inputs, const Tensor& out) const {
+void RecurrentCore::forward(const Pass& pass, State& state, const Inputs& inputs,
+                            const Tensor& out) const {
   const Arena::Scope scope(pass.context.workspace());
-  const Recurrence all = prepare(pass, inputs).recurrence;
+  Recurrence all = prepare(pass, inputs).recurrence;
   const Tensor heads = out.by_head(options_.shape.heads);
+  if (const SequenceSplit* split = pass.batch.split) {
+    all.first_state = state.first_state =
+        pass.saved.allocate("recurrence.first_state", DType::f32, cached().back().shape);
+    return recurrence_forward(pass.context, *split, all, heads);
+  }
   if (pass.cache == nullptr) return recurrence_forward(pass.context, all, heads);
   for (const CachedSequence& sequence : pass.cache->sequences) {
-    const Tensor& state = sequence.tensor(layer_, 1);
-    if (sequence.cached == 0) fill(pass.context, state, 0);
+    const Tensor& kept = sequence.tensor(layer_, 1);
     Recurrence own = all;
-    auto& [queries, keys, values, step_logits, strength_logits] = own.inputs;
-    for (Tensor* input : {&queries, &keys, &values, &step_logits, &strength_logits})
-      *input = sequence.rows_of(*input);
+    own.inputs = all.inputs.rows(sequence.first, sequence.tokens);
     own.offsets = sequence.alone.offsets;
-    recurrence_forward(pass.context, own, sequence.rows_of(heads), state);
+    if (sequence.cached > 0) own.first_state = kept;
+    recurrence_forward(pass.context, own, sequence.rows_of(heads), kept);
   }
 }
 
-void RecurrentCore::backward(const Pass& pass, const Inputs& inputs, const Tensor& d_out,
-                             const Inputs& gradients) const {
+void RecurrentCore::backward(const Pass& pass, const State& state, const Inputs& inputs,
+                             const Tensor& d_out, const Inputs& gradients) const {
   Arena& workspace = pass.context.workspace();
   const Arena::Scope scope(workspace);
-  const Prepared prepared = prepare(pass, inputs);
+  Prepared prepared = prepare(pass, inputs);
   const Tensor d_channels = pass.rows(workspace, "recurrence.d_channels", inputs.channels.size(1));
   RecurrenceGradients d{split(d_channels), per_head(pass), skip_ ? per_head(pass) : Tensor()};
   d.inputs.step_logits = per_head(pass);
   if (options_.shape.has_delta_rule) d.inputs.strength_logits = per_head(pass);
-  recurrence_backward(pass.context, prepared.recurrence, d_out.by_head(options_.shape.heads), d);
+  const Tensor d_heads = d_out.by_head(options_.shape.heads);
+  if (const SequenceSplit* split = pass.batch.split) {
+    prepared.recurrence.first_state = state.first_state;
+    recurrence_backward(pass.context, *split, prepared.recurrence, d_heads, d);
+  } else {
+    recurrence_backward(pass.context, prepared.recurrence, d_heads, d);
+  }
 
   sum_into_gradient(pass, d.inputs.step_logits, step_bias_);
   sum_into_gradient(pass, d.a_log_terms, a_log_);

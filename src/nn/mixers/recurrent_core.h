@@ -10,8 +10,9 @@
 namespace turnout {
 
 /// What Gated DeltaNet and Mamba-2 share: a convolution and SiLU that give q, k and v, and then the
-/// recurrence of ops/recurrence.h. It saves nothing, because its backward pass recomputes all that
-/// from the inputs. Its cache is the convolution's last inputs and the state, whatever the length.
+/// recurrence of ops/recurrence.h. Its backward pass recomputes all that from the inputs, so it
+/// saves only a state that came from another rank. Its cache is the convolution's last inputs and
+/// the state, whatever the length.
 class RecurrentCore {
  public:
   struct Options {
@@ -26,12 +27,16 @@ class RecurrentCore {
     Tensor strength_logits;  // The same, with the delta rule.
   };
 
+  struct State {
+    Tensor first_state;
+  };
+
   RecurrentCore(const ModuleScope& scope, const Options& options);
 
   /// `out` is [tokens, heads · value_dim].
-  void forward(const Pass& pass, const Inputs& inputs, const Tensor& out) const;
+  void forward(const Pass& pass, State& state, const Inputs& inputs, const Tensor& out) const;
   /// Overwrites `gradients`, and writes those of its parameters too.
-  void backward(const Pass& pass, const Inputs& inputs, const Tensor& d_out,
+  void backward(const Pass& pass, const State& state, const Inputs& inputs, const Tensor& d_out,
                 const Inputs& gradients) const;
 
   std::vector<CachedTensor> cached() const;

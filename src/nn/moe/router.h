@@ -7,6 +7,8 @@
 
 namespace turnout {
 
+class SequenceSplit;
+
 /// Input jitter, a linear map to logits [tokens, experts], and top-k routing. The logits are f32 in
 /// every precision.
 class Router {
@@ -16,14 +18,18 @@ class Router {
 
   struct Saved {
     RoutingInputs inputs{};
-    Routing routing{};
+    Routing routing{};  // For the input's tokens.
+    const SequenceSplit* split = nullptr;
+    Routing whole{};  // Under a split, for all the micro-batch's.
   };
 
   explicit Router(const RouterOptions& options) : options_(options) {}
 
-  /// `inputs` has all but the logits. The result lives in `saved`.
+  /// `inputs` has all but the logits. The result lives in `saved`. Under a split, `input` is its
+  /// slice, while `inputs` and the report are of the whole micro-batch.
   Saved forward(Context& context, Arena& saved, Purpose purpose, Map map, const Tensor& input,
-                const RoutingInputs& inputs, const RoutingReport& report) const;
+                const RoutingInputs& inputs, const RoutingReport& report,
+                const SequenceSplit* split = nullptr) const;
 
   /// Only for a pass that trains. Adds to `d_input`. The logits' gradient lives in `deltas`.
   void backward_input(Context& context, Arena& deltas, Map map_back, const Saved& saved,

@@ -1,5 +1,6 @@
 #include "nn/moe/router_layer.h"
 #include <cmath>
+#include "nn/sequence_split.h"
 #include "ops/elementwise.h"
 #include "ops/permute.h"
 #include "ops/pointwise.h"
@@ -11,6 +12,11 @@ namespace {
 
 float inverse_root_width(const Tensor& rows) {
   return 1 / std::sqrt(static_cast<float>(rows.size(1)));
+}
+
+Tensor routing_mask(const MicroBatch& batch, Index mtp_depth) {
+  if (batch.split != nullptr) return batch.split->whole().masks[mtp_depth];
+  return mtp_depth > 0 ? batch.mtp[mtp_depth - 1].mask : Tensor();
 }
 
 }  // namespace
@@ -81,7 +87,7 @@ Tensor RouterLayer::allocate_report(Arena& arena) const {
 void RouterLayer::forward(const Pass& pass, const Tensor& input, State& state) const {
   RoutingInputs inputs{.logits = {},
                        .sequence_length = pass.routing.sequence_length,
-                       .mask = depth_ > 0 ? pass.batch.mtp[depth_ - 1].mask : Tensor(),
+                       .mask = routing_mask(pass.batch, depth_),
                        .bias = bias_ ? pass.parameters.value(*bias_) : Tensor(),
                        .previous_counts = pass.routing.previous_counts[layer_],
                        .rng = pass.routing.rng};
@@ -95,7 +101,7 @@ void RouterLayer::forward(const Pass& pass, const Tensor& input, State& state) c
   }
   state.router = router_.forward(pass.context, pass.saved, pass.purpose, map,
                                  scales_ ? state.input.out : input, inputs,
-                                 unpack_report(state.packed_report));
+                                 unpack_report(state.packed_report), pass.batch.split);
   state.routed = {state.router.routing.chosen, state.router.routing.weights};
   if (scales_) scale_routes(pass, scales_->per_expert, state);
   if (!shared_gate_) return;
