@@ -151,12 +151,16 @@ void RunPlan::set_working_memory(RankMemory& memory, const MemorySizes& balanced
 template <class Estimate>
 std::vector<TokenLoad> RunPlan::loads(Index rank, const Estimate& estimate) const {
   const Mesh& mesh = layout().mesh;
+  // Under context parallelism, other ranks may have a token more than this one.
+  const Index tokens = std::ssize(batch_.tokens), context = layout().context;
+  const Index most = ceil_div(tokens, context);
+  const Index own = std::max<Index>(even_part(tokens, context, rank % context).count, 1);
   std::vector<TokenLoad> by_layer(spec_.blocks());
   for (const Index layer : graph_.expert_parallel_layers) {
     by_layer[layer] = estimate({layer, spec_.moe.experts, parameters_.experts_per_rank(layer)},
                                spec_.moe.router.training, layout().dispatcher,
-                               mesh.size(Axis::expert), mesh.index(rank, Axis::expert),
-                               ceil_div(std::ssize(batch_.tokens), layout().context));
+                               mesh.size(Axis::expert), mesh.index(rank, Axis::expert), most);
+    by_layer[layer].sent = ceil_div(by_layer[layer].sent * own, most);
   }
   return by_layer;
 }

@@ -252,6 +252,7 @@ LAYOUTS = {
     "stage": {"mesh.stage": 2},
     "fsdp": {"mesh.fsdp": 2},
     "data": {"mesh.data": 2},
+    "context": {"mesh.context": 2, "mesh.expert": 2},
     "fsdp-low-bit": {"mesh.fsdp": 2} | LOW_BIT,
     "stage-dpo": {"mesh.stage": 2} | DPO | F32,
     "expert-on-host": {"mesh.expert": 2} | ON_HOST,
@@ -285,6 +286,7 @@ STAGES = {
     "ranks": {
         **{f"shared-{name}": check(on_one_gpu, each) for name, each in LAYOUTS.items()},
         **{f"nccl-{name}": check(on_two_gpus, each) for name, each in LAYOUTS.items()},
+        "shared-context-qwen3_next": check(on_one_gpu, {"mesh.context": 2}, family="qwen3_next"),
     },
 }
 CHECKS = {name: each for stage in STAGES.values() for name, each in stage.items()}

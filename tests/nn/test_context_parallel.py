@@ -3,7 +3,8 @@
 import random
 
 import pytest
-from families import EXACT, assert_same_updates, load_model, make_model, train_both
+from families import EXACT, assert_same_updates, make_model, train_both
+from safetensors.torch import load_file
 from support import our_lines, train, turnout
 from turnout._helper.prepared_file import UNTRAINED, Kind, PreparedWriter
 
@@ -30,7 +31,7 @@ def assert_as_one_rank(settings, ranks, layout, folder):
             [theirs.get(key) for key in FIGURES], rel=2e-5, abs=1e-6
         )
     models = (folder / "split/model", folder / "one/model", settings["model"])
-    assert_same_updates(*(load_model(each).state_dict() for each in models))
+    assert_same_updates(*(load_file(each / "model.safetensors") for each in models))
 
 
 def test_a_split_sequence_trains_as_in_transformers(tmp_path):
