@@ -1,6 +1,7 @@
 #include "comm/host_share.h"
 
 #include <algorithm>
+#include <climits>
 #include <cstdlib>
 
 #include "core/system.h"
@@ -19,7 +20,9 @@ HostShare share_of_host(Communicator& comm, int threads) {
   const Index on_same_cores = ranks_alike(comm, host_name() + " " + allowed_cores());
   const auto memory = static_cast<double>(Index{usable_memory_bytes() / neighbours});
   const bool is_told = std::getenv("OMP_NUM_THREADS") != nullptr;
-  return {is_told ? threads : static_cast<int>(std::max<Index>(threads / on_same_cores, 1)),
+  // A quota covers all the ranks of a machine, even where each is bound to cores of its own.
+  const Index cores = std::min(threads / on_same_cores, within_core_quota(INT_MAX) / neighbours);
+  return {is_told ? threads : static_cast<int>(std::max<Index>(cores, 1)),
           static_cast<Index>(std::ranges::min(all_gather_values(comm, memory, "comparing hosts")))};
 }
 

@@ -133,7 +133,12 @@ std::filesystem::path find_own_module(std::string_view file_name) {
 
 void call_at_exit(void (*handler)(int status, void* unused)) { on_exit(handler, nullptr); }
 
+// A SLURM that is set up without cgroups or binding leaves it to a job to keep to its cores.
 int within_core_quota(int cores) {
+  if (const char* text = std::getenv("SLURM_CPUS_ON_NODE")) {
+    if (const Index allotted = std::strtoll(text, nullptr, 10); allotted > 0)
+      cores = static_cast<int>(std::min<Index>(cores, allotted));
+  }
   return static_cast<int>(std::min<Index>(cores, CgroupLimits::read().cores));
 }
 
