@@ -50,7 +50,7 @@ void refuse_unknown_launcher() {
   // MPI sets such variables itself in a program that starts it alone.
   const char* job = std::getenv("PMIX_NAMESPACE");
   if (has_count || (job != nullptr && std::string_view(job).starts_with("singleton"))) return;
-  for (const char* name : {"PMIX_RANK", "PMI_RANK", "PALS_RANKID", "ALPS_APP_PE"}) {
+  for (const char* name : {"PMIX_RANK", "PMI_RANK", "PMI_ID", "PALS_RANKID", "ALPS_APP_PE"}) {
     require(!number_in(name),
             "{0} is set, but nothing says how many processes there are, so each would work alone; "
             "start turnout with mpirun or srun, or unset {0} for one process",

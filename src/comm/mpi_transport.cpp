@@ -1,9 +1,12 @@
 #include "comm/mpi_transport.h"
 
+#include <sysexits.h>
+
 #include <cmath>
 #include <csignal>
 #include <cstdlib>
 
+#include "comm/communicator.h"
 #include "comm/mpi/calls.h"
 #include "core/error.h"
 #include "core/system.h"
@@ -23,10 +26,20 @@ class KeptHangUp {
   struct sigaction action_{};
 };
 
+std::filesystem::path find_mpi_module() {
+  const char* named = std::getenv("TURNOUT_MPI_MODULE");
+  if (named == nullptr || *named == 0) return find_own_module("libturnout_mpi.so");
+  std::error_code absent;
+  require(std::filesystem::is_regular_file(named, absent),
+          "TURNOUT_MPI_MODULE is '{}', which is no file; name a libturnout_mpi.so, or unset it",
+          named);
+  return std::filesystem::absolute(named);
+}
+
 const MpiCalls* load_mpi() {
   static const auto* const calls = []() -> const MpiCalls* {
     const KeptHangUp kept;
-    const auto module = find_own_module("libturnout_mpi.so");
+    const auto module = find_mpi_module();
     if (module.empty()) return nullptr;
     return static_cast<const MpiCalls*>(load_symbol(module, kMpiCallsSymbol));
   }();
@@ -97,10 +110,12 @@ class MpiTransport final : public Transport {
 MpiTransport* opened = nullptr;  // Never destroyed, so that it is still there at exit.
 
 // Closing waits for all ranks. One that is leaving with an error of its own must not wait for ever.
+// A run that saves and stops is no error, and rank 0 may still be finishing with its trackers.
 void close_mpi(int status, void* /*unused*/) {
   constexpr double kSecondsAfterFailure = 5;
   abort_if_abandoned(status != 0 ? status : EXIT_FAILURE);
-  if (!load_mpi()->close(status == 0 ? INFINITY : kSecondsAfterFailure)) load_mpi()->abort(status);
+  const double seconds = status == EX_TEMPFAIL ? kDefaultTimeout : kSecondsAfterFailure;
+  if (!load_mpi()->close(status == 0 ? INFINITY : seconds)) load_mpi()->abort(status);
 }
 
 }  // namespace

@@ -5,6 +5,7 @@
 #include "comm/transport.h"
 
 // A build with MPI has the module of mpi/calls.h, beside the program or in its ../lib.
+// TURNOUT_MPI_MODULE names one that takes its place.
 
 namespace turnout {
 

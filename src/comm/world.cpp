@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdio>
 #include <cstdlib>
+#include <utility>
 
 #include "comm/launcher.h"
 #include "comm/mpi_transport.h"
@@ -34,9 +35,8 @@ Transport* open_mpi_within(double seconds, Index rank) {
   return open_mpi();
 }
 
-}  // namespace
-
-Transport* join_world(double timeout) {
+// The ranks' first exchange tells each whether any has already failed.
+Transport* join(double timeout, const std::exception_ptr& failure) {
   const std::optional<Launch> launch = find_launch();
   if (!launch) {
     refuse_unknown_launcher();
@@ -47,13 +47,34 @@ Transport* join_world(double timeout) {
   Transport* transport = open_mpi_within(timeout, launch->rank);
   require(transport != nullptr,
           "{}, but this turnout was built without MPI, so each would work alone; start one "
-          "process, or build turnout from source where MPI is installed",
+          "process, or build libturnout_mpi.so for your MPI and name it in TURNOUT_MPI_MODULE",
           started);
   require(transport->ranks() == launch->tasks,
           "{}, but MPI finds {}, so each would work alone; start turnout with the mpirun of {}, "
-          "or with 'srun --mpi=pmix' ('srun -n 1' for one process)",
-          started, transport->ranks(), mpi_library());
-  return joined = transport;
+          "or with 'srun --mpi={}' ('srun -n 1' for one process), or name a libturnout_mpi.so for "
+          "this launcher's MPI in TURNOUT_MPI_MODULE",
+          started, transport->ranks(), mpi_library(),
+          mpi_library().starts_with("Open MPI") ? "pmix" : "pmi2");
+  if (std::exchange(joined, transport) != nullptr) return transport;
+  on_ranks(transport, [&](Communicator& comm) {
+    collectively(comm, "starting", [&] {
+      if (failure) std::rethrow_exception(failure);
+    });
+  });
+  return transport;
+}
+
+}  // namespace
+
+Transport* join_world(double timeout) { return join(timeout, nullptr); }
+
+void rethrow_on_every_rank() {
+  // comm.timeout is not known without the settings.
+  constexpr double kSecondsToJoin = 120;
+  const std::optional<Launch> launch = find_launch();
+  if (launch && !launch->is_batch_script && !mpi_library().empty())
+    join(kSecondsToJoin, std::current_exception());
+  throw;
 }
 
 bool is_world_in_step() { return joined != nullptr && !joined->is_abandoned; }

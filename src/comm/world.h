@@ -11,6 +11,10 @@ namespace turnout {
 /// within `timeout` seconds.
 Transport* join_world(double timeout = kDefaultTimeout);
 
+/// Within a handler, before `join_world`: joins the others only to share the error, which their
+/// `join_world` then throws. Not every launcher ends the rest when one process exits.
+[[noreturn]] void rethrow_on_every_rank();
+
 /// Returns work(comm). An error that not all ranks are known to share abandons the transport.
 template <class Work>
 auto on_ranks(Transport* transport, const Work& work) {

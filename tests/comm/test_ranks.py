@@ -36,6 +36,13 @@ def assert_same_losses(got, want):
         assert ours == pytest.approx(theirs, rel=1e-5)
 
 
+def under_mpirun(*words):
+    environment = os.environ | MPI_ENVIRONMENT
+    return subprocess.run(
+        ["mpirun", *words], env=environment, capture_output=True, text=True, timeout=100
+    )
+
+
 def test_ranks_share_the_work_and_speak_once(settings, tmp_path):
     settings |= {"val_fraction": 0.02}
     want = train(settings | {"out": tmp_path / "one"})
@@ -76,6 +83,18 @@ def test_bad_input_is_refused_once(settings, changes, words):
     assert not settings["out"].exists()
 
 
+def test_a_run_file_that_one_rank_lacks_stops_all(settings, tmp_path):
+    whole, lacking = (command("train", settings, *files) for files in ([], [tmp_path / "a.toml"]))
+    done = under_mpirun("-np", "1", *whole, ":", "-np", "1", *lacking)
+    [line] = our_lines(done.stderr)
+    assert (done.returncode, "rank 1: " in line, "a.toml" in line) == (2, True, True)
+
+
+def test_a_module_that_is_named_must_exist(monkeypatch):
+    monkeypatch.setenv("TURNOUT_MPI_MODULE", "absent.so")
+    assert "TURNOUT_MPI_MODULE is 'absent.so'" in refusal("info", {})
+
+
 def test_lone_copies_are_refused(settings):
     environment = os.environ | {"SLURM_STEP_NUM_TASKS": "2", "SLURM_PROCID": "0"} | MPI_ENVIRONMENT
     environment |= {"WORLD_SIZE": "1", "RANK": "0"}
@@ -109,13 +128,7 @@ def test_a_stall_times_out_and_is_named(settings):
 @pytest.mark.parametrize("verb", ["train", "eval"])
 def test_a_rank_that_never_starts_mpi_times_out(settings, verb):
     present = ["-np", "1", *command(verb, settings | {"comm.timeout": "1s"})]
-    done = subprocess.run(
-        ["mpirun", "--oversubscribe", *present, ":", "-np", "1", "sleep", "120"],
-        env=os.environ | MPI_ENVIRONMENT,
-        capture_output=True,
-        text=True,
-        timeout=100,
-    )
+    done = under_mpirun(*present, ":", "-np", "1", "sleep", "120")
     [line] = our_lines(done.stderr)
     assert (done.returncode, "starting MPI timed out after 1 s" in line) == (1, True)
 
@@ -138,7 +151,7 @@ def test_python_trains_under_mpirun_and_a_rank_that_leaves_ends_all(settings, tm
     arguments |= {"mesh": {"fsdp": 2}, "sharding": {"*.down_proj": [[], [], "fsdp"]}}
     code = f"""import os, turnout
 turnout.train(**{arguments})
-if os.environ["OMPI_COMM_WORLD_RANK"] == "1":
+if "1" in (os.getenv("OMPI_COMM_WORLD_RANK"), os.getenv("PMI_RANK")):
     raise SystemExit(7)
 turnout.train(**{arguments})"""
     done = subprocess.run(
@@ -146,6 +159,19 @@ turnout.train(**{arguments})"""
     )
     assert done.returncode == 7
     assert_same_losses(metrics(settings["out"]), train(settings | {"out": tmp_path / "one"}))
+
+
+@pytest.mark.lengthy
+def test_a_stop_waits_for_a_rank_that_is_slow_to_exit(settings, tmp_path):
+    """Rank 0 is, while a tracker finishes. After an error, the others wait only five seconds."""
+    code = f"""import os, pathlib, time, turnout
+turnout.train(**{ {key: str(value) for key, value in settings.items()} })
+if "0" in (os.getenv("OMPI_COMM_WORLD_RANK"), os.getenv("PMI_RANK")):
+    time.sleep(8)
+    pathlib.Path({str(tmp_path / "finished")!r}).touch()
+raise SystemExit(75)"""
+    assert under_mpirun("-np", "2", sys.executable, "-c", code).returncode == 75
+    assert (tmp_path / "finished").exists()
 
 
 def test_a_run_crosses_a_network(settings, tmp_path):

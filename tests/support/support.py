@@ -34,11 +34,12 @@ MPI_ENVIRONMENT = {
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
     "OMPI_MCA_pml": "ob1",
     "OMPI_MCA_btl": "sm,self",
+    "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
 }
 
 
 def launcher(ranks):
-    return ["mpirun", "--oversubscribe", "-np", str(ranks)] if ranks > 1 else []
+    return ["mpirun", "-np", str(ranks)] if ranks > 1 else []
 
 
 def command(verb, settings, *words):
@@ -110,12 +111,17 @@ def wait_until(condition, process):
     return True
 
 
+def _children(parents, name):
+    found = subprocess.run(["pgrep", "-P", ",".join(map(str, parents)), name], capture_output=True)
+    return sorted(map(int, found.stdout.split()))
+
+
 def rank_ids(process, ranks):
     """The process ids of those of its ranks that have started."""
     if ranks == 1:
         return [process.pid]
-    found = subprocess.run(["pgrep", "-P", str(process.pid), "turnout"], capture_output=True)
-    return sorted(map(int, found.stdout.split()))
+    # MPICH's mpirun starts them through a proxy.
+    return _children([process.pid, *_children([process.pid], "hydra")], "turnout")
 
 
 def kill(pids):

@@ -2,6 +2,7 @@
 
 #include <mpi.h>
 
+#include <chrono>
 #include <cstring>
 #include <thread>
 
@@ -13,8 +14,13 @@ bool started_here = false;
 
 void set_first_clause(MpiCalls::Text& text, const char* all) {
   text = {};
-  for (std::size_t i = 0; i + 1 < text.size() && i < std::strcspn(all, ",\n"); ++i)
-    text[i] = all[i];
+  std::size_t length = 0;
+  for (const char* at = all; at < all + std::strcspn(all, ",\n"); ++at) {
+    // MPICH aligns its fields with runs of spaces and tabs.
+    const bool is_space = *at == ' ' || *at == '\t';
+    if (is_space && (length == 0 || text[length - 1] == ' ')) continue;
+    if (length + 1 < text.size()) text[length++] = is_space ? ' ' : *at;
+  }
 }
 
 void describe_library(MpiCalls::Text& text) {
