@@ -110,7 +110,11 @@ std::filesystem::path own_folder() {
   dladdr1(reinterpret_cast<void*>(&own_folder), &symbol, reinterpret_cast<void**>(&object),
           RTLD_DL_LINKMAP);
   const bool is_program = object == nullptr || *object->l_name == '\0';
-  return std::filesystem::weakly_canonical(is_program ? "/proc/self/exe" : object->l_name)
+  // Once the program's file has been replaced, the link names one that does not exist, but in the
+  // right folder.
+  std::error_code no_proc;
+  return (is_program ? std::filesystem::read_symlink("/proc/self/exe", no_proc)
+                     : std::filesystem::weakly_canonical(object->l_name))
       .parent_path();
 }
 
