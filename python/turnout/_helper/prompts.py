@@ -10,7 +10,7 @@ from turnout._core import InputError
 from turnout._helper.dialect import NO_THINKING
 from turnout._helper.files import holds_records, read_records
 from turnout._helper.lines import FaultAt, Placed
-from turnout._helper.messages import Message, fields_of
+from turnout._helper.messages import Message
 from turnout._helper.prepare import joined_pair, require_text
 from turnout._helper.records import Chat, Excluded, Preference, RecordReader, require_read
 from turnout._helper.tagged_chat import (
@@ -22,15 +22,6 @@ from turnout._helper.tagged_chat import (
 )
 from turnout._helper.template import bounded
 from turnout._helper.tokenizer import ModelTokenizer, Text
-
-_REPLY_TO = {
-    "prompt": "completion",
-    "instruction": "output",
-    "question": "answer",
-    "input": "output",
-}
-_WHOLE_RECORDS = {"response", "text", "content", "chosen", *_REPLY_TO.values()}
-_NO_REPLY = "no reply"
 
 
 class PromptEncoder:
@@ -44,9 +35,7 @@ class PromptEncoder:
     ) -> None:
         self._tokenizer, self._as_chat = tokenizer, as_chat
         self._system, self._thinking = system, thinking
-        part, _, name = columns[0].lower().partition("=") if len(columns) == 1 else ("", "", "")
-        self._lone_column = name.strip() if part.strip() == "prompt" else ""
-        self._reader = RecordReader(columns + [f"completion={_NO_REPLY}"] * bool(self._lone_column))
+        self._reader = RecordReader(columns, needs_reply=False)
 
     def of_file(self, source: Path) -> Iterator[dict[str, Any]]:
         records = read_records(source)
@@ -73,20 +62,8 @@ class PromptEncoder:
             except InputError as error:
                 raise InputError(f"{place}: {error}") from error
 
-    def _with_reply(self, record: dict[str, Any]) -> dict[str, Any]:
-        """Training's reader knows a prompt by the reply beside it, so this adds an empty one."""
-        names = fields_of(record, "a record").keys()
-        if self._lone_column and self._lone_column not in names:
-            raise InputError(f"it has no field '{self._lone_column}'; fix columns")
-        if self._lone_column:
-            return record | {_NO_REPLY: ""}
-        replies = [reply for prompt, reply in _REPLY_TO.items() if prompt in names]
-        return record | {replies[0]: ""} if replies and _WHOLE_RECORDS.isdisjoint(names) else record
-
     def _read(self, record: Any) -> str | Chat:
-        content = self._reader.read(
-            self._with_reply(record) if isinstance(record, dict) else record
-        )
+        content = self._reader.read(record)
         if isinstance(content, Excluded):  # What is kept from training is still answered.
             return self._read(
                 {k: v for k, v in record.items() if k.strip().lower() != content.mark}

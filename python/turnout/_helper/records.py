@@ -54,6 +54,14 @@ _PAIR_KINDS = [
     ),
     _REPLIES,
 ]
+# A record with one of these fields lacks no reply.
+_TARGETS = {
+    name
+    for kind in (*_KINDS, *_PAIR_KINDS)
+    for part, name in kind.items()
+    if part in ("completion", "text", "chosen")
+}
+_NO_REPLY = "no reply"  # The field that stands in where `columns` names only a prompt.
 _SYSTEM = ("system", "system_prompt", "system_message", "system_instruction")
 _HISTORY = ("history", "chat_history")
 # These follow a prompt, in this order. The first two may also be another version of it, such as a
@@ -103,13 +111,18 @@ class Excluded:
 
 
 class RecordReader:
-    def __init__(self, columns: list[str]) -> None:
+    def __init__(self, columns: list[str], needs_reply: bool = True) -> None:
+        """Unless it `needs_reply`, a prompt may come alone, and is read with an empty one."""
+        self._needs_reply = needs_reply
         self.unused: set[str] = set()
         self.appended: set[str] = set()  # To prompts.
         pairs = [column.lower().partition("=") for column in columns]
         named = {part.strip(): name.strip() for part, _, name in pairs}
+        is_repeated = len(named) < len(pairs)
+        if not needs_reply and named.keys() == {"prompt"}:
+            named["completion"] = _NO_REPLY
         if named and not (
-            len(named) == len(pairs)
+            not is_repeated
             and all(named.values())
             and any(named.keys() == kind.keys() for kind in (*_KINDS, *_PAIR_KINDS))
         ):
@@ -123,6 +136,8 @@ class RecordReader:
         if isinstance(record, str):
             return record
         fields = fields_of({"messages": record} if isinstance(record, list) else record, "a record")
+        if not self._needs_reply:
+            fields |= self._missing_reply(fields)
         kind = self._kind_of(fields)
         parts = {part: fields[name] for part, name in kind.items()}
         fields = {
@@ -156,6 +171,14 @@ class RecordReader:
             )
         self.unused.update(fields)
         return result
+
+    def _missing_reply(self, fields: dict[str, Any]) -> dict[str, str]:
+        if self._named.get("completion") == _NO_REPLY:
+            if self._named["prompt"] not in fields:
+                raise InputError(f"it has no field '{self._named['prompt']}'; fix columns")
+            return {_NO_REPLY: ""}
+        replies = [kind["completion"] for kind in _KINDS if kind.get("prompt") in fields]
+        return {replies[0]: ""} if replies and _TARGETS.isdisjoint(fields) else {}
 
     def _complete(self, chat: Chat, prompt: Any, source: str, fields: dict[str, Any]) -> None:
         if not _holds_messages(prompt):
