@@ -3,15 +3,12 @@
 import json
 import numbers
 import os
-import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from turnout import _core
-from turnout._threads import share_torch_threads
-from turnout._train import print_message
+from turnout._train import print_message, share_with_engine
 
 Prompt = str | Mapping[str, Any] | Sequence[Mapping[str, Any]] | Sequence[int]
 
@@ -96,8 +93,7 @@ def generate(
     }
     file = os.fsencode(prompts) if isinstance(prompts, os.PathLike) else b""
     records, ids = ([], []) if isinstance(prompts, os.PathLike) else _records_and_ids(prompts)
-    share_torch_threads()
-    _core.prefer_python(os.fsencode(sys.executable or ""), os.fsencode(Path(__file__).parents[1]))
+    share_with_engine()
     _core.generate(
         os.fsencode(model),
         {name: value for name, value in options.items() if value is not None},

@@ -91,8 +91,7 @@ def train(
         else:
             print_message(text, is_warning)
 
-    share_torch_threads()
-    _core.prefer_python(os.fsencode(sys.executable or ""), os.fsencode(Path(__file__).parents[1]))
+    share_with_engine()
     with _noting_signals() as received:
         finished, step, model = _core.train(
             b"" if run_file is None else _encode("the run file", run_file),
@@ -106,6 +105,12 @@ def train(
     if received:
         raise SystemExit(_STOPPED_EARLY)
     return TrainResult(finished=finished, step=step, model=Path(os.fsdecode(model)))
+
+
+def share_with_engine() -> None:
+    """Has the engine run on PyTorch's threads, and start this Python as its helper."""
+    share_torch_threads()
+    _core.prefer_python(os.fsencode(sys.executable or ""), os.fsencode(Path(__file__).parents[1]))
 
 
 @contextlib.contextmanager
