@@ -91,11 +91,14 @@ def train(
         else:
             print_message(text, is_warning)
 
+    given = list(_flatten("", settings))
+    # Names come first: another trainer's argument, such as peft_config, may hold any object.
+    _core.require_settings([os.fsencode(name) for name, _ in given])
     share_with_engine()
     with _noting_signals() as received:
         finished, step, model = _core.train(
             b"" if run_file is None else _encode("the run file", run_file),
-            list(_flatten("", settings)),
+            [(os.fsencode(name), text) for name, value in given for text in _texts(name, value)],
             show_step,
             show_message,
             lambda: bool(received or (should_stop is not None and should_stop())),
@@ -132,18 +135,22 @@ def _noting_signals() -> Iterator[list[int]]:
             signal.signal(number, signal.SIG_DFL)
 
 
-def _flatten(prefix: str, settings: Mapping[str, object]) -> Iterator[tuple[bytes, bytes]]:
+def _flatten(prefix: str, settings: Mapping[str, object]) -> Iterator[tuple[str, object]]:
     for key, value in settings.items():
         name = "from" if key == "from_" else f"{prefix}{key}"
         if isinstance(value, Mapping):
             yield from _flatten(f"{name}.", value)
         elif value is not None and prefix.startswith("sharding."):
-            yield os.fsencode(name), _encode(name, json.dumps(value))
+            yield name, json.dumps(value)
         elif value is not None:
-            values = value if isinstance(value, list | tuple) else [value]
-            if not values:
-                raise _core.InputError(f"{name} is an empty list; leave it out")
-            yield from ((os.fsencode(name), _encode(name, each)) for each in values)
+            yield name, value
+
+
+def _texts(name: str, value: object) -> list[bytes]:
+    values = value if isinstance(value, list | tuple) else [value]
+    if not values:
+        raise _core.InputError(f"{name} is an empty list; leave it out")
+    return [_encode(name, each) for each in values]
 
 
 def _encode(name: str, value: object) -> bytes:

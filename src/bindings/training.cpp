@@ -6,6 +6,8 @@
 #include "bindings/python_bars.h"
 #include "io/python_helper.h"
 #include "settings/given.h"
+#include "settings/table.h"
+#include "settings/unknown_names.h"
 #include "train/progress_lines.h"
 
 namespace turnout::bindings {
@@ -73,6 +75,11 @@ nb::tuple run_training(const nb::bytes& run_file,
 
 void bind_training(nb::module_& module) {
   module.def("train", run_training);
+  module.def("require_settings", [](const std::vector<nb::bytes>& given) {
+    std::vector<std::string> names;
+    for (const nb::bytes& name : given) names.push_back(canonical_name(text_from(name)));
+    require_settings(names, "");
+  });
   module.def("prefer_python", [](const nb::bytes& python, const nb::bytes& folder) {
     PythonHelper::prefer(text_from(python), text_from(folder));
   });

@@ -99,6 +99,7 @@ def test_a_callback_may_change_folder_and_fork(settings, monkeypatch):
         ({"data": b"caf\xe9.txt"}, turnout.InputError, r"caf.\.txt"),
         ({"out": "a\0b"}, turnout.InputError, "out has a null"),
         ({"model": object()}, TypeError, "model must be text"),
+        ({"peft_config": object()}, turnout.InputError, "lora.rank"),
         ({"on_step": 3}, TypeError, "on_step must be a function"),
     ],
 )
