@@ -64,8 +64,10 @@ std::vector<ReportedRun> read_runs(const std::vector<Path>& folders) {
   return runs;
 }
 
+using Figures = std::vector<std::pair<std::string, std::string>>;
+
 // Every run has the same figures in the same order. One that it did not log is empty.
-std::vector<std::pair<std::string, std::string>> figures_of(const ReportedRun& run) {
+Figures figures_of(const ReportedRun& run) {
   const History& history = run.history;
   const auto first_to_latest = [&](const std::string& metric) -> std::string {
     if (!history.ends.contains(metric)) return "";
@@ -103,12 +105,14 @@ std::string side_by_side(std::span<const ReportedRun> runs, const std::string& r
 }
 
 std::string compared_figures(std::span<const ReportedRun> runs) {
+  std::vector<Figures> of_runs;
+  for (const ReportedRun& run : runs) of_runs.push_back(figures_of(run));
   std::string rows;
-  for (std::size_t i = 0; const auto& [name, unused] : figures_of(runs[0])) {
+  for (std::size_t i = 0; const auto& [name, unused] : of_runs[0]) {
     std::string cells;
     bool is_logged = false;
-    for (const ReportedRun& run : runs) {
-      const std::string value = figures_of(run)[i].second;
+    for (const Figures& figures : of_runs) {
+      const std::string& value = figures[i].second;
       cells += fmt::format("<td>{}</td>", value);
       is_logged |= !value.empty();
     }
