@@ -24,13 +24,18 @@ TextStream::TextStream(Tokenizer& tokenizer, std::span<const Index> prompt)
 std::string TextStream::add(const NewToken& token) {
   if (!token.is_end) recent_.push_back(token.id);
   const bool may_wait = !token.is_last && std::ssize(recent_) - shown_ < kContextTokens;
-  return may_wait && tokenizer_.decode(recent_).ends_with("\xef\xbf\xbd") ? "" : add_all({});
+  const std::string text = tokenizer_.decode(recent_);
+  return may_wait && text.ends_with("\xef\xbf\xbd") ? "" : show(text);
 }
 
 std::string TextStream::add_all(std::span<const Index> tokens) {
   recent_.insert(recent_.end(), tokens.begin(), tokens.end());
-  std::string text = after_shared_start(tokenizer_.decode(std::span(recent_).first(shown_)),
-                                        tokenizer_.decode(recent_));
+  return show(tokenizer_.decode(recent_));
+}
+
+std::string TextStream::show(const std::string& recent_text) {
+  std::string text =
+      after_shared_start(tokenizer_.decode(std::span(recent_).first(shown_)), recent_text);
   shown_ = std::min(std::ssize(recent_), kContextTokens);
   recent_.erase(recent_.begin(), recent_.end() - shown_);
   return text;

@@ -16,6 +16,9 @@ class TextStream {
   std::string add_all(std::span<const Index> tokens);
 
  private:
+  /// Returns the part of `recent_`'s text that has not been shown, and counts it as shown.
+  std::string show(const std::string& recent_text);
+
   Tokenizer& tokenizer_;
   std::vector<Index> recent_;  // The last few that were shown, and then those that were not.
   Index shown_;
