@@ -18,8 +18,9 @@ Communicator& one_process() {
 
 }  // namespace
 
+// Braces evaluate in order, so a bad option is refused before a model is looked for or downloaded.
 Generator::Generator(const GenerateOptions& options)
-    : Generator(options, settings_of(options), trained_model_folder(options.model, one_process())) {
+    : Generator{options, settings_of(options), trained_model_folder(options.model, one_process())} {
 }
 
 Generator::Generator(const GenerateOptions& options, GivenSettings settings, const Path& folder)
