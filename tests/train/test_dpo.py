@@ -154,6 +154,7 @@ LOW_BIT = {"lora.rank": 2, "quantize": "8bit"}
 @pytest.mark.parametrize(
     ("common", "layout", "ranks"),
     [
+        ({}, {"mesh.data": 2}, 2),
         ({}, {"mesh.stage": 2, "mesh.expert": 2, "overlap": "true"}, 4),
         ({}, {"mesh.stage": 2, "pipeline.schedule": "zero_bubble"}, 2),
         (LOW_BIT, {"mesh.fsdp": 2, "remat.layers": "true"}, 2),
