@@ -77,6 +77,7 @@ void bind_training(nb::module_& module) {
   module.def("train", run_training);
   module.def("require_settings", [](const std::vector<nb::bytes>& given) {
     std::vector<std::string> names;
+    names.reserve(given.size());
     for (const nb::bytes& name : given) names.push_back(canonical_name(text_from(name)));
     require_settings(names, "");
   });
