@@ -27,7 +27,7 @@ in_shards = seq 0 $$(($(SHARDS) - 1)) | $(SHARING) GTEST_TOTAL_SHARDS=$(SHARDS) 
 NOT_QUICK := *.Slow*:GpuRuns.*:*/gpu_*:*/baseline_*:*_emulated_pairs
 
 .PHONY: all demo dev check test test-slow test-arm wheel test-wheel cuda test-cuda gpu-bundle bench
-.PHONY: format lint sanitize-build sanitize races fuzz clean
+.PHONY: mpi format lint sanitize-build sanitize races fuzz clean
 .NOTPARALLEL:
 
 all:
@@ -60,6 +60,13 @@ test-slow: dev races wheel
 	$(RUN) pytest -q tests/slow
 	@$(RUN) cmake --build --preset races --target turnout_tests
 	$(RUN) build/races/bin/turnout_tests --gtest_brief=1 --gtest_filter='Ranks.*'
+
+# Builds only libturnout_mpi.so, for the MPI of that mpicxx. It takes the cluster's tools, not .env.
+MPICXX ?= mpicxx
+MPI_BUILD ?= build/mpi
+mpi:
+	cmake --fresh -S src/comm/mpi -B '$(MPI_BUILD)' -DMPI_CXX_COMPILER='$(MPICXX)'
+	cmake --build '$(MPI_BUILD)'
 
 test-arm:
 	@scripts/setup dev

@@ -14,12 +14,8 @@ def use_mpich(folder):
     programs = Path(os.environ.get("MPICH_PREFIX", "")).absolute() / "bin"
     if not (programs / "mpichversion").exists():
         pytest.skip("it needs MPICH_PREFIX, a folder in which conda has installed mpich")
-    compiler = programs / "mpicxx"
-    source = ROOT / "src/comm/mpi"
-    subprocess.check_call(
-        ["cmake", "-G", "Ninja", "-S", source, "-B", folder, f"-DMPI_CXX_COMPILER={compiler}"]
-    )
-    subprocess.check_call(["cmake", "--build", folder])
+    make = ["make", "mpi", f"MPICXX={programs / 'mpicxx'}", f"MPI_BUILD={folder}"]
+    subprocess.check_call(make, cwd=ROOT)
     return {
         "TURNOUT_MPI_MODULE": str(folder / "libturnout_mpi.so"),
         "PATH": f"{programs}:{os.environ['PATH']}",

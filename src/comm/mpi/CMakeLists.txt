@@ -1,5 +1,5 @@
 # libturnout_mpi.so is all of turnout that depends on which MPI there is. This folder also builds
-# alone, in seconds, for a turnout that was built with another MPI or with none: see docs/install.md.
+# alone, in seconds, for a turnout that was built with another MPI or with none: `make mpi`.
 cmake_minimum_required(VERSION 3.25)
 if(CMAKE_SOURCE_DIR STREQUAL CMAKE_CURRENT_SOURCE_DIR)
   project(turnout_mpi LANGUAGES CXX)
