@@ -35,11 +35,7 @@ set_source_files_properties(version.cpp PROPERTIES SKIP_PRECOMPILE_HEADERS ON
   COMPILE_DEFINITIONS TURNOUT_VERSION="${PROJECT_VERSION}")
 
 if(MPI_FOUND)
-  add_library(turnout_mpi MODULE comm/mpi/calls.cpp)
-  target_include_directories(turnout_mpi PRIVATE .)
-  target_link_libraries(turnout_mpi PRIVATE MPI::MPI_CXX)
-  set_target_properties(turnout_mpi PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON
-    LIBRARY_OUTPUT_DIRECTORY ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
+  add_subdirectory(comm/mpi)
   add_dependencies(turnout_engine turnout_mpi)
 endif()
 

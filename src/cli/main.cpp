@@ -5,6 +5,7 @@
 #include "cli/commands.h"
 #include "cli/progress.h"
 #include "cli/setting_arguments.h"
+#include "comm/world.h"
 #include "core/error.h"
 #include "io/codecs.h"
 #include "io/text.h"
@@ -207,6 +208,12 @@ std::string explain_extras(const CLI::App& app) {
                      near ? fmt::format("did you mean '{}'?", *near) : "see --help");
 }
 
+Settings settings_of_ranks(const std::vector<std::string>& arguments) try {
+  return settings_from(arguments);
+} catch (const InputError&) {
+  rethrow_on_every_rank();
+}
+
 int run(int argc, char** argv) {
   CLI::App app("Trains Mixture-of-Experts language models.", "turnout");
   app.set_version_flag("--version", std::string(version()));
@@ -248,9 +255,10 @@ int run(int argc, char** argv) {
     throw InputError(has_extras ? explain_extras(app) : error.what() + std::string("; see --help"));
   }
   const ProgressBars bars;
-  if (*train) return run_train(settings_from(train->remaining()));
+  if (*train) return run_train(settings_of_ranks(train->remaining()));
   if (*plan) return run_plan(settings_from(plan->remaining()), plan_request);
-  if (*eval) return run_eval(settings_from(with_folder_as_model(eval->remaining())), eval_request);
+  if (*eval)
+    return run_eval(settings_of_ranks(with_folder_as_model(eval->remaining())), eval_request);
   if (*generate) return run_generate(generate_request);
   if (*prepare) return run_prepare(settings_from(prepare->remaining()), prepare_request);
   if (*merge) return run_export(conversion.model, server, conversion.destination());

@@ -81,7 +81,7 @@ def kill_once(settings, ranks, draw):
         # mpirun itself, rarely, in PMIx as it cleans up. It reports a rank's crash as 128 + 11.
         kill(pids)
     else:
-        assert process.returncode in (-9, 128 + 9), (process.returncode, errors)
+        assert process.returncode in (-9, 9, 128 + 9), (process.returncode, errors)  # 9: MPICH.
     if left := unfinished(out) - left_before:
         return "export" if any(path.name == ".partial-model" for path, _ in left) else "checkpoint"
     return "step" if has_begun() else "start"
