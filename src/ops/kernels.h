@@ -64,6 +64,7 @@
   X(gate_shared_backward)          \
   X(plan_routes)                   \
   X(expert_steps)                  \
+  X(place_routes)                  \
   X(find_destinations)             \
   X(keep_own_routes)               \
   X(gather_rows)                   \

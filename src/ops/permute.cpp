@@ -5,6 +5,14 @@
 
 namespace turnout {
 
+void place_routes(Context& context, const Tensor& chosen, const Tensor& pieces, Index first_token,
+                  const Tensor& places) {
+  check_dense("chosen", chosen, DType::i64, {chosen.size(0), chosen.size(1)});
+  check_dense("pieces", pieces, DType::i64, {std::max<Index>(pieces.size(0), 1), 2});
+  check_dense("places", places, DType::i64, chosen.shape());
+  kernels_of(context).place_routes(context, chosen, pieces, first_token, places);
+}
+
 void find_destinations(Context& context, const Tensor& chosen, Index experts_per_rank, bool to_all,
                        const Tensor& destinations, const Tensor& counts) {
   check_dense("chosen", chosen, DType::i64, {chosen.size(0), chosen.size(1)});

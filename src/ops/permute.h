@@ -7,6 +7,12 @@
 
 namespace turnout {
 
+/// Divides routes among the copies of their experts. `places` gets, for each route of i64 `chosen`
+/// [tokens, top_k], its place by i64 `pieces` [any, 2], as ops/route_pieces.h defines them. A route
+/// of -1 stays so. Tokens are counted from `first_token`.
+void place_routes(Context& context, const Tensor& chosen, const Tensor& pieces, Index first_token,
+                  const Tensor& places);
+
 /// From i64 `chosen` [tokens, top_k], fills i64 `destinations` [tokens, most] with the ranks that
 /// each token goes to, once each and in rising order, and then -1. A token goes to the ranks of its
 /// experts, or with `to_all` to every rank below `most`. `counts` is i64 [ranks, 2], for the tokens

@@ -5,6 +5,7 @@
 #include <set>
 
 #include "ops/elementwise.h"
+#include "ops/route_pieces.h"
 #include "support/kernel_test.h"
 
 namespace turnout::testing {
@@ -73,6 +74,29 @@ TEST_P(Permute, EachTokenGoesOnceToTheRanksOfItsExperts) {
     check_destinations(300, 8, 3, 4, to_all);
     check_destinations(40, 3, 2, 300, to_all);
     check_destinations(0, 2, 2, 2, to_all);
+  }
+}
+
+// Expert 0 stays at place 7. Expert 1 is divided 1 : 2 : 1 among places 3, 9 and 0.
+TEST_P(Permute, AnyRunOfTokensIsDividedInThePlannedProportions) {
+  constexpr Index kTokens = 200, kQuarter = kTickets / 4;
+  const Tensor pieces =
+      integers({0, 7, 4 * kQuarter, 3, 5 * kQuarter, 9, 7 * kQuarter, 0}).reshaped({4, 2});
+  std::vector<Index> routes;
+  for (Index token = 0; token < kTokens; ++token) routes.insert(routes.end(), {1, -1, 0});
+  const Tensor chosen = integers(routes).reshaped({kTokens, 3});
+  const Tensor places = empty(chosen.shape(), DType::i64);
+  for (const Index first : {Index{0}, Index{12345}, Index{1} << 40}) {
+    run_on_any_threads({places},
+                       [&](Context& own) { place_routes(own, chosen, pieces, first, places); });
+    std::multiset<Index> taken;
+    for (Index token = 0; token < kTokens; ++token) {
+      taken.insert(places.row<Index>(token)[0]);
+      EXPECT_EQ(places.row<Index>(token)[1], -1);
+      EXPECT_EQ(places.row<Index>(token)[2], 7);
+    }
+    for (const auto& [place, want] : {std::pair(3, 50), {9, 100}, {0, 50}})
+      EXPECT_NEAR(static_cast<double>(taken.count(place)), want, 3);
   }
 }
 

@@ -1,6 +1,7 @@
 #include "backend/check/cases.h"
 #include "ops/experts.h"
 #include "ops/permute.h"
+#include "ops/route_pieces.h"
 
 namespace turnout::check {
 namespace {
@@ -43,6 +44,20 @@ void sum_rows_case(Trial& trial, const Sizes& sizes, Write write) {
   const Tensor out = trial.output("out", write == Write::accumulate ? DType::f32 : sizes.precision,
                                   {sizes.tokens, sizes.hidden}, {1}, write);
   trial.run([&] { sum_rows(trial.context(), rows, picks, out, write); });
+}
+
+// Each expert has a copy, which takes two thirds of its routes.
+void place_routes_case(Trial& trial, const Sizes& sizes) {
+  const Tensor chosen =
+      chosen_experts(trial, {sizes.tokens, sizes.router.top_k}, sizes.experts, true);
+  std::vector<Index> table;
+  for (Index expert = 0; expert < sizes.experts; ++expert) {
+    const Index start = expert * kTickets;
+    table.insert(table.end(), {start, expert, start + kTickets / 3, sizes.experts + expert});
+  }
+  const Tensor pieces = trial.integers(table).reshaped({2 * sizes.experts, 2});
+  const Tensor places = trial.output("places", DType::i64, chosen.shape());
+  trial.run([&] { place_routes(trial.context(), chosen, pieces, Index{1} << 33, places); });
 }
 
 void destinations_case(Trial& trial, const Sizes& sizes, bool to_all) {
@@ -196,6 +211,7 @@ void add_expert_cases(const KernelUse& use, Cases& cases) {
     cases.add("find_destinations", destinations_case, false);
     cases.add("find_destinations.to_all", destinations_case, true);
     cases.add("keep_own_routes", keep_routes_case);
+    if (use.trains) cases.add("place_routes", place_routes_case);
   }
   if (!use.trains) return;
   cases.add_both_writes("experts_backward.dense", experts_backward_case, Load::dense);

@@ -6,8 +6,20 @@
 #include "backend/cpu/kernels.h"
 #include "backend/cpu/parallel.h"
 #include "backend/cpu/views.h"
+#include "ops/route_pieces.h"
 
 namespace turnout::cpu {
+
+void place_routes(Context& context, const Tensor& chosen, const Tensor& pieces, Index first_token,
+                  const Tensor& places) {
+  parallel_rows(context, {chosen.size(0), chosen.size(1)}, [&](Index token, Index, int) {
+    for (Index choice = 0; choice < chosen.size(1); ++choice) {
+      places.row<Index>(token)[choice] =
+          place_of_route(pieces.data<Index>(), pieces.size(0), chosen.row<Index>(token)[choice],
+                         first_token + token);
+    }
+  });
+}
 
 void find_destinations(Context& context, const Tensor& chosen, Index experts_per_rank, bool to_all,
                        const Tensor& destinations, const Tensor& counts) {

@@ -63,6 +63,13 @@ void sum_rows(Context& context, const Tensor& rows, const Tensor& picks, const T
   WholePackRows::fits(source) ? sum(WholePackRows(source)) : sum(source);
 }
 
+void place_routes(Context& context, const Tensor& chosen, const Tensor& pieces, Index first_token,
+                  const Tensor& places) {
+  launch_each(context, chosen.elements(),
+              PlaceRoutes{pointer<Index>(chosen), pointer<Index>(pieces), chosen.size(1),
+                          pieces.size(0), first_token, pointer<Index>(places)});
+}
+
 void find_destinations(Context& context, const Tensor& chosen, Index experts_per_rank, bool to_all,
                        const Tensor& destinations, const Tensor& counts) {
   const Index tokens = chosen.size(0), ranks = counts.size(0), most = destinations.size(1);

@@ -1,10 +1,21 @@
 #pragma once
 
 #include "backend/cuda/row_spread.h"
+#include "ops/route_pieces.h"
 
 // The kernels of ops/permute.h.
 
 namespace turnout::cuda {
+
+struct PlaceRoutes {
+  const Index *chosen, *pieces;
+  Index top_k, piece_count, first_token;
+  Index* places;
+
+  TURNOUT_DEVICE void operator()(Index route) const {
+    places[route] = place_of_route(pieces, piece_count, chosen[route], first_token + route / top_k);
+  }
+};
 
 /// A thread takes each token. A block counts in shared memory first, since all threads add to a few
 /// counters.
