@@ -45,8 +45,8 @@ TokenLoad worst_load(const ExpertSplit& split, const RoutingOptions& routing, Di
                      Index ranks, Index position, Index tokens) {
   const Index own = split.experts_at(position);
   const Index copies = split.most_destinations(dispatcher, routing.top_k);
-  return {tokens * copies, own > 0 ? ranks * tokens : 0,
-          ranks * tokens * std::min(routing.top_k, own)};
+  const Index arriving = own > 0 ? ranks * tokens : 0;
+  return {tokens * copies, arriving, arriving * std::min(routing.top_k, own + split.copies)};
 }
 
 }  // namespace turnout

@@ -32,7 +32,7 @@ class ExpertStack {
   double flops() const {
     return 2 * static_cast<double>((sides() + 1) * options_.hidden * options_.width);
   }
-  /// How many experts this rank computes with.
+  /// How many experts this rank computes with, counting its copies of other ranks'.
   Index count(const Pass& pass) const { return options_.is_routed ? down_.shape(pass)[0] : 1; }
   /// Sorts the routes by expert. The tokens stay where they are, and the GEMMs gather them.
   State permute(const Pass& pass, const DispatchedTokens& tokens) const;

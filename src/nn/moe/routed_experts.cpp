@@ -1,5 +1,6 @@
 #include "nn/moe/routed_experts.h"
 
+#include "nn/moe/expert_copies.h"
 #include "ops/elementwise.h"
 
 namespace turnout {
@@ -7,10 +8,16 @@ namespace turnout {
 void RoutedExperts::exchange_counts(const Pass& pass, const Routes& routes, State& state) const {
   state = {};
   if (is_on_host(pass)) state.to_host.emplace();
-  if (const Index per_rank = pass.parameters.experts_per_rank(layer_); per_rank > 0) {
-    state.dispatcher.emplace(pass.context, pass.saved, pass.pinned, pass.expert_group,
-                             ExpertSplit{layer_, experts_, per_rank}, routes.chosen, pass.outgoing);
+  ExpertSplit split{layer_, experts_, pass.parameters.experts_per_rank(layer_)};
+  if (split.per_rank == 0) return;
+  state.places = routes.chosen;
+  const ExpertCopies* copies = pass.expert_group.copies;
+  if (const auto* shared = copies != nullptr ? copies->used_in(pass, layer_) : nullptr) {
+    split = shared->split;
+    state.places = copies->places_of(pass, *shared, routes.chosen);
   }
+  state.dispatcher.emplace(pass.context, pass.saved, pass.pinned, pass.expert_group, split,
+                           state.places, pass.outgoing);
 }
 
 void RoutedExperts::dispatch(const Pass& pass, const Tensor& input, const Routes& routes,
@@ -30,9 +37,9 @@ void RoutedExperts::dispatch(const Pass& pass, const Tensor& input, const Routes
   };
   const Index all_routes = routes.chosen.elements() * std::ssize(pass.expert_group.ranks);
   state.tokens = {send(input),
-                  {send(routes.chosen), send(routes.weights)},
+                  {send(state.places), send(routes.weights)},
                   state.dispatcher->load().routes,
-                  ceil_div(all_routes * stack_.count(pass), experts_)};
+                  ceil_div(all_routes * state.dispatcher->own_experts(), experts_)};
   if (drops) state.tokens.indices = send(indices.as_column()).flattened();
 }
 

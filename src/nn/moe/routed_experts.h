@@ -14,6 +14,7 @@ class RoutedExperts {
  public:
   struct State {
     std::optional<TokenDispatcher> dispatcher;  // Absent if all the experts are on this rank.
+    Tensor places;  // Where it sends each route, as ExpertSplit numbers them.
     std::optional<HostDispatcher> to_host;
     DispatchedTokens tokens;
     ExpertStack::State stack;

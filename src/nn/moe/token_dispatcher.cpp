@@ -9,19 +9,20 @@ namespace turnout {
 
 TokenDispatcher::TokenDispatcher(Context& context, Arena& saved, Arena& pinned,
                                  const ExpertGroup& group, const ExpertSplit& split,
-                                 const Tensor& chosen, Exchange& outgoing)
+                                 const Tensor& places, Exchange& outgoing)
     : group_(&group), split_(split), is_dry_run_(context.is_dry_run()) {
   const Index ranks = std::ssize(group.ranks);
-  const Index most = split.most_destinations(group.dispatcher, chosen.size(1));
-  plan_ = RoutePlan::allocate(saved, chosen.size(0), most, ranks);
+  const Index most = split.most_destinations(group.dispatcher, places.size(1));
+  plan_ = RoutePlan::allocate(saved, places.size(0), most, ranks);
   const Tensor counts = saved.allocate("dispatch.counts", DType::i64, {2, ranks, 2});
   const Tensor on_host = pinned.allocate("dispatch.counts", DType::i64, counts.shape());
   sending_ = on_host[0];
   arriving_ = on_host[1];
   const Arena::Scope scope(context.workspace());
   const Tensor destinations =
-      context.workspace().allocate("dispatch.destinations", DType::i64, {chosen.size(0), most});
-  find_destinations(context, chosen, split.per_rank, sends_to_all(), destinations, counts[0]);
+      context.workspace().allocate("dispatch.destinations", DType::i64, {places.size(0), most});
+  find_destinations(context, places, split.places_per_rank(), sends_to_all(), destinations,
+                    counts[0]);
   plan_routes(context, destinations, plan_);
   if (is_dry_run_) return;
   outgoing.readback = {counts, on_host};
@@ -77,8 +78,9 @@ Tensor TokenDispatcher::send_to_experts(Context& context, Arena& scratch, Arena&
   return arrived;
 }
 
-void TokenDispatcher::mask_remote_routes(Context& context, const Tensor& chosen) const {
-  keep_own_routes(context, chosen, group_->position * split_.per_rank, split_.per_rank);
+void TokenDispatcher::mask_remote_routes(Context& context, const Tensor& places) const {
+  const Index each = split_.places_per_rank();
+  keep_own_routes(context, places, group_->position * each, each);
 }
 
 Tensor TokenDispatcher::send_back(Arena& scratch, const Tensor& rows, Exchange& outgoing) const {

@@ -12,7 +12,11 @@ namespace turnout {
 /// A layer's experts, in equal runs over the group.
 struct ExpertSplit {
   Index layer, experts, per_rank;
+  Index copies = 0;  // The copies of others' experts that each rank with experts has room for.
 
+  /// Routes are sent by place: position · places_per_rank() + an index among that rank's experts,
+  /// after which come its copies. With no room for copies, an expert's place is its own number.
+  Index places_per_rank() const { return per_rank + copies; }
   Index expert_ranks() const { return ceil_div(experts, per_rank); }
   Index experts_at(Index position) const { return tile_of(experts, per_rank, position).count; }
   /// The most ranks that one token is sent to.
@@ -30,7 +34,9 @@ class TokenDispatcher {
  public:
   /// Decides where the tokens go, and adds the messages that tell each rank how many.
   TokenDispatcher(Context& context, Arena& saved, Arena& pinned, const ExpertGroup& group,
-                  const ExpertSplit& split, const Tensor& chosen, Exchange& outgoing);
+                  const ExpertSplit& split, const Tensor& places, Exchange& outgoing);
+
+  Index own_experts() const { return split_.experts_at(group_->position); }
 
   // The functions below need those counts to have arrived.
 
@@ -42,8 +48,8 @@ class TokenDispatcher {
   /// in `kept`.
   Tensor send_to_experts(Context& context, Arena& scratch, Arena& kept, const Tensor& rows,
                          Exchange& outgoing) const;
-  /// Masks, in routes that have arrived, those to other ranks' experts.
-  void mask_remote_routes(Context& context, const Tensor& chosen) const;
+  /// Turns places that have arrived into this rank's indices, and masks those of other ranks.
+  void mask_remote_routes(Context& context, const Tensor& places) const;
 
   /// The way back for [load().tokens, columns]. The result is for `unpermute`.
   Tensor send_back(Arena& scratch, const Tensor& rows, Exchange& outgoing) const;
