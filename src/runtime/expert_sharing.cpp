@@ -9,6 +9,16 @@
 #include "ops/elementwise.h"
 
 namespace turnout {
+namespace {
+
+// The copy of the same expert on the same holder in another plan, or null.
+const ExpertCopy* counterpart_in(const std::vector<ExpertCopy>& plan, const ExpertCopy& copy) {
+  const auto key = [](const ExpertCopy& each) { return std::pair(each.holder, each.expert); };
+  const auto found = std::ranges::lower_bound(plan, key(copy), {}, key);
+  return found != plan.end() && key(*found) == key(copy) ? &*found : nullptr;
+}
+
+}  // namespace
 
 ExpertSharing::ExpertSharing(Context& context, Context& host_context, Communicator& comm,
                              Parameters& parameters, const MoeSpec& moe, const Layout& layout,
@@ -139,14 +149,34 @@ void ExpertSharing::after(const Action& action) {
   if (action.microbatch == microbatches_ - 1) return_gradients(*room);
 }
 
+// Slots follow from the plan alone, so that a resumed run has the same stacks, and a copy that
+// stays may have to change its slot. Both plans are in the order of the experts, so nothing is
+// overwritten if those that move down go lowest first, and those that move up highest first.
+void ExpertSharing::shift_frozen_weights(const Room& room) const {
+  std::vector<std::pair<Index, Index>> moves;
+  for (const ExpertCopy& each : room.layer->copies) {
+    const ExpertCopy* last = counterpart_in(room.resident, each);
+    if (each.holder != position_ || last == nullptr || last->slot == each.slot) continue;
+    moves.emplace(last->slot < each.slot ? moves.begin() : moves.end(), last->slot, each.slot);
+  }
+  for (const Stack& stack : room.stacks) {
+    if (!stack.values || stack.weight->is_trained()) continue;
+    const Tensor slots = room.slots_of(stack.values);
+    for (const auto& [from, to] : moves)
+      room.context->backend().stream().copy(slots[from], slots[to]);
+  }
+}
+
 void ExpertSharing::send_weights(Room& room) {
+  if (room.layer->copies.empty()) return;
+  shift_frozen_weights(room);
   const ExpertSplit& split = room.layer->split;
   Exchange exchange{fmt::format("copying experts of layer {}", split.layer),
                     Channel::expert_copies};
-  for (const auto& [expert, holder, slot, routes] : room.layer->copies) {
+  for (const ExpertCopy& each : room.layer->copies) {
+    const auto& [expert, holder, slot, routes] = each;
     const Index owner = expert / split.per_rank, index = expert % split.per_rank;
-    Index& frozen = room.frozen.try_emplace({holder, slot}, -1).first->second;
-    const bool is_new = std::exchange(frozen, expert) != expert;
+    const bool is_new = counterpart_in(room.resident, each) == nullptr;
     for (const auto& [weight, values, gradients, mapped, addresses] : room.stacks) {
       if (!values || (!is_new && !weight->is_trained())) continue;
       if (holder == position_)
@@ -160,6 +190,7 @@ void ExpertSharing::send_weights(Room& room) {
     }
   }
   comm_.run(exchange);
+  room.resident = room.layer->copies;
 }
 
 // One rank may lend to all the others. So that its buffer need not grow with them, the gradients

@@ -7,7 +7,7 @@
 namespace turnout {
 
 /// Lends busy experts to idle ranks for one training step. A copy's weights travel before the
-/// layer's first forward action, and frozen ones only if its slot held another expert. Its gradient
+/// layer's first forward action, and frozen ones only if the holder lacks them. Its gradient
 /// adds up over the micro-batches, and joins the owner's after the last, in the order of the
 /// holders. FSDP and the optimiser then see only what they would without copies.
 ///
@@ -61,7 +61,8 @@ class ExpertSharing {
     Index own;
     std::vector<Stack> stacks{};
     Index held = 0;
-    std::map<std::pair<Index, Index>, Index> frozen{};  // The expert in each holder's slot.
+    /// The last plan that had copies. Their frozen weights are still in their holders' slots.
+    std::vector<ExpertCopy> resident{};
 
     Tensor slots_of(const Tensor& all) const {
       return all.slice(0, all.size(0) - layer->split.copies, layer->split.copies);
@@ -71,6 +72,7 @@ class ExpertSharing {
   void allocate(Room& room, Stack& stack, Arena& arena);
   static void hold(Room& room, Index copies);
   Room* room_for(const Action& action);
+  void shift_frozen_weights(const Room& room) const;
   void send_weights(Room& room);
   void return_gradients(const Room& room);
 

@@ -8,7 +8,7 @@ import torch
 from families import EXACT, SEQ_LEN, make_model
 from quantizing import quantize_folder
 from safetensors.torch import load_file
-from support import results, train, turnout, write_shard
+from support import CONFIG, results, train, turnout, write_config, write_shard
 
 STEPS, BATCH = 4, 8
 EAGER = {"expert_copies": 2, "expert_copy_cost": 0}
@@ -22,6 +22,12 @@ RUNS = {
         "qwen3_moe",
         {"hidden_size": 64, "moe_intermediate_size": 64, "num_experts": 6},
         LORA | {"quantize": "4bit"},
+    ),
+    # The last of four ranks has one expert and many copies, some of which change their slots.
+    "many": (
+        "qwen3_moe",
+        {"num_experts": 13, "num_experts_per_tok": 9, "num_hidden_layers": 4},
+        LORA,
     ),
     "mxfp4": ("gpt_oss", {"hidden_size": 64, "intermediate_size": 32}, LORA),
 }
@@ -71,6 +77,7 @@ def steps_with_copies(lines):
         ("latent", 4, "mesh.expert=4 expert_copies=1"),  # One rank lends more than it has slots.
         ("4bit", 1, "mesh.expert=2 device=emulator remat.layers=true"),
         ("4bit", 4, "mesh.expert=2 mesh.fsdp=2"),
+        ("many", 4, "mesh.expert=4 expert_copies=4"),
         ("mxfp4", 2, "mesh.expert=2 expert_copies=1"),
         ("mxfp4", 1, "mesh.expert=2 device=emulator experts_device=cpu"),
     ],
@@ -110,6 +117,14 @@ def test_by_default_a_collapsed_router_is_evened_out_from_the_second_step(settin
     assert (first["worst_rank_load"], first["expert_copies"]) == ([4, 4], [0, 0])
     assert second["expert_copies"] == [2, 2]
     assert second["worst_rank_load"] == pytest.approx([4 / 3] * 2, rel=0.02)
+
+
+def test_a_frozen_expert_travels_once(settings):
+    settings |= EAGER | words("mesh.expert=2 router.force=collapse steps=3 microbatch=2")
+    settings |= {"freeze": "experts", "model": write_config(settings["model"], num_experts=4)}
+    _, second, third = (line["rank_bytes_sent"] for line in train(settings, 2))
+    expert_bytes = 2 * 3 * CONFIG["hidden_size"] * CONFIG["moe_intermediate_size"]
+    assert second[0] - third[0] == CONFIG["num_hidden_layers"] * expert_bytes
 
 
 def test_room_that_is_not_used_changes_no_bit(tmp_path, reference):

@@ -13,8 +13,9 @@ namespace {
 // What a rank computes while it sends one byte. They are constants, since a plan that followed a
 // timing would not repeat: 1 TFLOP/s over 10 GB/s, and 400 TFLOP/s over 200 GB/s.
 constexpr Index kCpuFlopsPerByte = 100, kGpuFlopsPerByte = 2000;
-// A frozen weight travels only when its slot gets another expert: once in so many steps, say.
-constexpr Index kStepsInOneSlot = 4;
+// A frozen weight travels only to a rank that did not hold it, and is taken to stay for so many
+// steps.
+constexpr Index kStepsOnOneRank = 4;
 
 // Routes past an expert's capacity are dropped before they cost anything.
 std::vector<Index> kept_routes(std::span<const Index> counts, const RoutingOptions& routing) {
@@ -72,7 +73,7 @@ Index copy_cost_in_routes(const Parameters& parameters, Index layer, DType preci
     if (is_expert_matrix(stack.role)) flops += (stack.is_trained() ? 6 : 4) * elements;
     if (stack.quantized) continue;
     const Index value = elements * size_of(stack.dtype(precision));
-    bytes += stack.is_trained() ? value + elements * size_of(DType::f32) : value / kStepsInOneSlot;
+    bytes += stack.is_trained() ? value + elements * size_of(DType::f32) : value / kStepsOnOneRank;
   }
   return ceil_div(bytes * (device == Device::cpu ? kCpuFlopsPerByte : kGpuFlopsPerByte), flops);
 }
