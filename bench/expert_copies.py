@@ -7,39 +7,44 @@ from the step before, and their memory is first touched in the second.
 """
 
 import argparse
+import json
 import statistics
+import subprocess
 import tempfile
 from pathlib import Path
 
-import torch
-import transformers
-from runs import CONFIG, run_turnout, step_seconds
+from runs import CONFIG, run_turnout, step_seconds, write_random_tokens
 
 RUN = "train --steps=6 --batch=8 --microbatch=2 --seq_len=512 --mesh.expert=2 --threads=1"
 RUN += " --val_fraction=0"
 VOCABULARY = 512
 TRAININGS = {"full training": "", "LoRA": "--lora.rank=16"}
+# Each is a value of router.force, and further settings.
 ROUTERS = {
-    "even": "--router.force=balance",
-    "collapsed, no copies": "--router.force=collapse --expert_copies=0",
-    "collapsed": "--router.force=collapse",
+    "even": ("balance", ""),
+    "collapsed, no copies": ("collapse", "--expert_copies=0"),
+    "collapsed": ("collapse", ""),
 }
 
 
-def save_model(folder: Path) -> None:
-    """LoRA needs weights to adapt."""
-    config = transformers.AutoConfig.for_model("qwen3_moe", **CONFIG | {"vocab_size": VOCABULARY})
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    model.save_pretrained(folder)
+def save_models(folder: Path) -> None:
+    """An adapter cannot change a router, so each forced router is saved in a model of its own."""
+    config = {"model_type": "qwen3_moe", **CONFIG, "vocab_size": VOCABULARY}
+    (folder / "config.json").write_text(json.dumps(config))
+    write_random_tokens(folder / "tokens.bin", VOCABULARY, 4096)
+    for force in ("balance", "collapse"):
+        command = "turnout train --model=config.json --data=tokens.bin --steps=1 --batch=1"
+        command += f" --seq_len=16 --device=cpu --router.force={force} --out={force}"
+        subprocess.check_output(command.split(), cwd=folder)
 
 
-def compare(training: str, model: Path, rounds: int) -> None:
+def compare(training: str, folder: Path, rounds: int) -> None:
     seconds: dict[str, list[float]] = {router: [] for router in ROUTERS}
     loads = {}
     for _ in range(rounds):
-        for router, flags in ROUTERS.items():
+        for router, (force, flags) in ROUTERS.items():
             words = f"{RUN} {TRAININGS[training]} {flags}"
-            lines = run_turnout(words, ["mpirun", "-np", "2"], VOCABULARY, model)
+            lines = run_turnout(words, ["mpirun", "-np", "2"], VOCABULARY, folder / force / "model")
             seconds[router].append(step_seconds(lines, 2))
             loads[router] = max(lines[-1]["worst_rank_load"])
     for router, own in seconds.items():
@@ -57,7 +62,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     rounds = parser.parse_args().rounds
     with tempfile.TemporaryDirectory() as folder:
-        save_model(Path(folder))
+        save_models(Path(folder))
         for training in TRAININGS:
             compare(training, Path(folder), rounds)
 
