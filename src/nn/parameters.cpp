@@ -137,6 +137,8 @@ void Parameters::allocate(Arena& arena, Weight& weight, DType precision, bool fo
   const DType dtype = first.dtype(precision);
   Index elements = 0;
   for (const Parameter* part : weight.parts) elements += part->placement.stored(rank_).elements();
+  // Its shape may end with room for copies of other ranks' experts.
+  if (!weight.is_gathered) elements = weight.shape.elements();
   const Tensor values = first.value_source != nullptr
                             ? first.value_source->value.flattened()
                             : arena.allocate(first.name, dtype, {elements});

@@ -287,7 +287,8 @@ void Checkpoints::save(const RunRecord& record, const RunPosition& position,
                              {"best_loss", best_loss},
                              {"since_best", since_best}};
     if (!position.warned.empty()) state[kWarnedKey] = position.warned;
-    if (source.config.router.options.training.balance_loss == RoutingOptions::BalanceLoss::batch) {
+    if (source.config.router.options.training.balance_loss == RoutingOptions::BalanceLoss::batch ||
+        engine.layout().expert_copies > 0) {
       state[kCountsKey] = engine.route_counts();
     }
     on_rank0(comm, "saving", [&] {

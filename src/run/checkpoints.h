@@ -31,7 +31,7 @@ struct RunPosition {
 struct Checkpoint {
   Path folder;
   RunPosition position;
-  std::vector<Index> route_counts;  // Empty unless the auxiliary loss needs them.
+  std::vector<Index> route_counts;  // Empty unless the auxiliary loss or expert copies need them.
 
   /// Collective. `path` is a run's folder, its checkpoints folder, or one checkpoint. Of several it
   /// takes the latest that is good. For a run's `best` folder, it sets only `folder`.

@@ -65,6 +65,9 @@ Engine::Engine(const ModelSpec& spec, const EngineOptions& options, Communicator
       group_{layout().mesh.group(rank, {Axis::expert}), layout().mesh.index(rank, Axis::expert),
              layout().dispatcher},
       context_group_(comm_, layout(), rank),
+      sharing_(context_, host_context_, comm_, parameters_, spec.moe, layout(),
+               {options.purpose == Purpose::train ? layout().expert_copies : 0,
+                options.expert_copy_cost, options.precision}),
       readback_(context_),
       pipeline_p2p_(context_, comm_, layout(), rank, spec.hidden, reserved.pipeline_p2p) {
   const auto set_up = [&](Context& context, Arena& state, const MemorySizes& sizes, bool is_host) {
@@ -77,6 +80,8 @@ Engine::Engine(const ModelSpec& spec, const EngineOptions& options, Communicator
   };
   set_up(context_, state_, reserved, false);
   if (layout().experts_on_host) set_up(host_context_, host_state_, reserved.host, true);
+  sharing_.allocate(state_, host_state_);
+  group_.copies = sharing_.copies();
   route_counts_ = state_.allocate("route counts", DType::i64, {spec.blocks(), spec.moe.experts});
   if (comm != nullptr) set_route_counts(std::vector<Index>(route_counts_.elements()));
   for (const RopeSpec& rope : model_.ropes()) {
@@ -97,14 +102,16 @@ void Engine::connect(PeerAccess access) {
   const bool trains = options_.purpose == Purpose::train;
   std::vector<Index> expert_ranks = graph_.expert_parallel_layers.empty() ? none : group_.ranks;
   std::erase(expert_ranks, comm_.rank());
-  device_link_.emplace(comm_, context_.backend(),
-                       ChannelPeers{{Channel::tokens, expert_ranks},
-                                    {Channel::context, context_group_.peers()},
-                                    {Channel::weights, fsdp_peers},
-                                    {Channel::gradients, trains ? fsdp_peers : none},
-                                    {Channel::forward, neighbours},
-                                    {Channel::backward, trains ? neighbours : none}},
-                       access);
+  device_link_.emplace(
+      comm_, context_.backend(),
+      ChannelPeers{{Channel::tokens, expert_ranks},
+                   {Channel::expert_copies, sharing_.uses_device_link() ? expert_ranks : none},
+                   {Channel::context, context_group_.peers()},
+                   {Channel::weights, fsdp_peers},
+                   {Channel::gradients, trains ? fsdp_peers : none},
+                   {Channel::forward, neighbours},
+                   {Channel::backward, trains ? neighbours : none}},
+      access);
 }
 
 Schedule Engine::schedule(Purpose purpose, Index microbatches) const {

@@ -9,6 +9,7 @@
 #include "optim/optimizer.h"
 #include "runtime/cache_slots.h"
 #include "runtime/context_parallel.h"
+#include "runtime/expert_sharing.h"
 #include "runtime/fsdp.h"
 #include "runtime/memory_guard.h"
 #include "runtime/pipeline_p2p.h"
@@ -29,6 +30,7 @@ struct EngineOptions {
   MomentType moments = MomentType::f32;
   Index cache_slots = 1;       // The sequences that are generated at once.
   Index prefill_chunk = 1024;  // The most tokens of prompts that one pass reads.
+  std::optional<Index> expert_copy_cost{};
 };
 
 /// What a training step's passes need beyond their tokens.
@@ -93,6 +95,7 @@ class Engine {
   const std::vector<Index>& route_counts() const { return host_route_counts_; }
   void set_route_counts(std::vector<Index> counts);
   void update_router_biases(double rate);
+  const ExpertSharing& expert_sharing() const { return sharing_; }
 
   /// All ranks set one, or none. A pass in which it refuses tokens goes on without them, and its
   /// results are void.
@@ -171,6 +174,7 @@ class Engine {
   ModelGraph graph_;
   ExpertGroup group_;
   ContextGroup context_group_;
+  ExpertSharing sharing_;
   std::vector<Tensor> rotary_tables_;
   Tensor route_counts_;
   std::vector<Index> host_route_counts_;

@@ -119,6 +119,7 @@ void Engine::run(const Action& action, Slot& slot) {
     slot.tokens.clear();
   }
   for (Fsdp& fsdp : fsdp_) fsdp.prepare(action);
+  sharing_.before(action);
 
   const Timeline::Mark start = mark_time();
   model_.run(action, state);
@@ -130,6 +131,7 @@ void Engine::run(const Action& action, Slot& slot) {
     outgoing_.channel = Channel::tokens;
     slot.tokens.push_back(comm_.start(std::exchange(outgoing_, {})));
   }
+  sharing_.after(action);
   for (Fsdp& fsdp : fsdp_) fsdp.reduce_scatter_shards(action);
 }
 
@@ -156,6 +158,7 @@ void Engine::execute(const Schedule& schedule, std::span<const TokenBatch> batch
   const std::vector<Ending> endings = endings_of(schedule, chunks);
   std::vector<Slot*> slot_of(batches.size() * chunks);
   const TransferSteps transfers = transfers_of(schedule, purpose, std::ssize(batches));
+  if (purpose == Purpose::train) sharing_.begin_step(host_route_counts_, std::ssize(batches));
   std::vector<Index> own_tokens;
   for (const TokenBatch& batch : batches)
     own_tokens.push_back(context_group_.slice_of(batch).count);
@@ -190,6 +193,7 @@ void Engine::execute(const Schedule& schedule, std::span<const TokenBatch> batch
   }
   if (purpose != Purpose::train) return;
   for (Fsdp& fsdp : fsdp_) fsdp.finish_gradients();
+  sharing_.end_step();
 }
 
 }  // namespace turnout

@@ -59,6 +59,9 @@ class StepTotals {
       : spec_(engine.spec()),
         objective_(objective),
         readback_(engine.readback()),
+        sharing_(engine.expert_sharing()),
+        expert_ranks_(engine.layout().mesh.size(Axis::expert)),
+        position_(engine.layout().mesh.index(engine.comm().rank(), Axis::expert)),
         values_(block_start(spec_.blocks()) + sums_of(objective)) {}
 
   void add(const TokenBatch& batch, const PassOutputs& outputs) {
@@ -95,10 +98,13 @@ class StepTotals {
       const double* totals = &values_[block_start(layer)];
       losses.auxiliary += per_batch * totals[kAuxiliary];
       losses.z += per_batch * totals[kZ];
+      const double* by_rank = totals + kCounts + spec_.moe.experts;
       losses.loads.push_back({layer,
-                              {totals + kCounts, totals + kCounts + spec_.moe.experts},
+                              {totals + kCounts, by_rank},
                               static_cast<Index>(totals[kDropped]),
-                              static_cast<Index>(totals[kRecomputed])});
+                              static_cast<Index>(totals[kRecomputed]),
+                              {by_rank, by_rank + expert_ranks_},
+                              sharing_.count(layer)});
     }
     return losses;
   }
@@ -108,7 +114,7 @@ class StepTotals {
   enum InBlock : std::uint8_t { kAuxiliary, kZ, kDropped, kRecomputed, kCounts };
 
   Index block_start(Index block) const {
-    return kMtp + spec_.mtp_depth + block * (kCounts + spec_.moe.experts);
+    return kMtp + spec_.mtp_depth + block * (kCounts + spec_.moe.experts + expert_ranks_);
   }
 
   std::span<double> objective_sums() {
@@ -116,7 +122,7 @@ class StepTotals {
   }
 
   void add(const PassOutputs::Moe& moe, double* totals) {
-    const Index experts = spec_.moe.experts;
+    const Index experts = spec_.moe.experts, own_routes = kCounts + experts + position_;
     readback_.fetch(moe.packed_report, [=](const Tensor& packed) {
       const RoutingReport report = unpack_report(packed);
       const std::span counts(report.counts.data<Index>(), experts);
@@ -124,6 +130,7 @@ class StepTotals {
       const Index dropped = *report.dropped.data<Index>();
       const Index rows =
           moe.dispatched_routes.value_or(std::accumulate(counts.begin(), counts.end(), -dropped));
+      totals[own_routes] += static_cast<double>(rows);
       totals[kAuxiliary] += report.losses.data<float>()[kBalanceLoss];
       totals[kZ] += report.losses.data<float>()[kZLoss];
       totals[kDropped] += static_cast<double>(dropped);
@@ -134,6 +141,8 @@ class StepTotals {
   const ModelSpec& spec_;
   const Objective& objective_;
   Readback& readback_;
+  const ExpertSharing& sharing_;
+  Index expert_ranks_, position_;
   std::vector<double> values_;
 };
 

@@ -103,6 +103,8 @@ def test_the_keys_of_metrics_and_of_json_output(settings):
     train(settings)
     trained = {"model": settings["out"] / "model", "out": settings["out"].with_name("second")}
     keys = list(keys_in("metrics", train(settings | trained)))
+    split = {"mesh.expert": 2, "microbatch": 1, "out": settings["out"].with_name("split")}
+    keys += keys_in("metrics", train(settings | split, ranks=2))
     for verb in ("plan", "eval"):
         keys += keys_in(verb, json.loads(turnout(verb, settings, "--json").stdout))
     records = [{"prompt": f"q{i}", "chosen": "a", "rejected": "b"} for i in range(20)]

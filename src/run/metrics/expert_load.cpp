@@ -30,6 +30,11 @@ double LayerLoad::worst_over_mean() const {
   return ratio(std::ranges::max(counts) * std::ssize(counts), routes());
 }
 
+double LayerLoad::worst_rank_over_mean() const {
+  return ratio(std::ranges::max(rank_routes) * std::ssize(rank_routes),
+               std::reduce(rank_routes.begin(), rank_routes.end()));
+}
+
 Index LayerLoad::dead_experts() const { return std::ranges::count(counts, 0); }
 
 double LayerLoad::entropy() const {

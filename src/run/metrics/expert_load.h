@@ -16,9 +16,14 @@ struct LayerLoad {
   Index layer = 0;
   std::vector<Index> counts;  // For each expert, before any were dropped.
   Index dropped = 0, recomputed_rows = 0;
+  /// Under expert parallelism: the routes that each position of the group computed, and the copies
+  /// of busy experts that a group used.
+  std::vector<Index> rank_routes{};
+  Index copies = 0;
 
   Index routes() const;
   double worst_over_mean() const;
+  double worst_rank_over_mean() const;
   Index dead_experts() const;
   /// -Σ p · ln(p) / ln(experts), where p is an expert's share of the routes. It is 1 when balanced.
   double entropy() const;

@@ -30,6 +30,10 @@ void add_routing(ordered_json& line, Index step, std::span<const LayerLoad> load
   line["worst_load"] = by_layer(loads, &LayerLoad::worst_over_mean);
   line["dead_experts"] = by_layer(loads, &LayerLoad::dead_experts);
   line["load_entropy"] = by_layer(loads, &LayerLoad::entropy);
+  if (!loads.empty() && loads.front().rank_routes.size() > 1) {
+    line["worst_rank_load"] = by_layer(loads, &LayerLoad::worst_rank_over_mean);
+    line["expert_copies"] = by_layer(loads, &LayerLoad::copies);
+  }
 
   // The counts, [layers, experts], would swamp the log of a large model. So they are written once
   // in ceil(layers * experts / 512) steps, which is at most 512 numbers a step on average.

@@ -16,7 +16,7 @@ std::vector<StepScalars> scalars_of(const nlohmann::ordered_json& line) {
       own.values.emplace_back(name, value);
     }
   }
-  for (const char* name : {"worst_load", "dead_experts"}) {
+  for (const char* name : {"worst_load", "worst_rank_load", "dead_experts"}) {
     const std::vector<double> by_layer = line.value(name, std::vector<double>());
     if (!by_layer.empty()) own.values.emplace_back(name, std::ranges::max(by_layer));
   }
