@@ -20,6 +20,56 @@ constexpr std::array<std::string_view, 8> kChannelNames{
 
 }  // namespace
 
+// Another communicator's transport, behind that one's lock, and with tags of its own.
+class Communicator::SharedTransport final : public Transport {
+ public:
+  explicit SharedTransport(Communicator& owner) : owner_(owner) {}
+
+  Index rank() const override { return owner_.rank(); }
+  Index ranks() const override { return owner_.ranks(); }
+  bool ranks_are_threads() const override { return owner_.ranks_are_threads(); }
+  void progress() override { owner_.check(); }
+  void withdraw() override { owner_.abandon(); }
+
+  std::unique_ptr<Transfer> send(Index peer, int tag, const Tensor& data) override {
+    const auto held = lock(owner_);
+    return std::make_unique<Locked>(owner_, owner_.transport_->send(peer, kFirstTag + tag, data));
+  }
+
+  std::unique_ptr<Transfer> receive(Index peer, int tag, const Tensor& data) override {
+    const auto held = lock(owner_);
+    return std::make_unique<Locked>(owner_,
+                                    owner_.transport_->receive(peer, kFirstTag + tag, data));
+  }
+
+ private:
+  // MPI promises tags up to 32767.
+  static constexpr int kFirstTag = 32'000;
+
+  class Locked final : public Transfer {
+   public:
+    Locked(Communicator& owner, std::unique_ptr<Transfer> inner)
+        : owner_(owner), inner_(std::move(inner)) {}
+
+    bool is_done() override {
+      const auto held = lock(owner_);
+      return inner_->is_done();
+    }
+
+   private:
+    Communicator& owner_;
+    std::unique_ptr<Transfer> inner_;
+  };
+
+  static std::unique_lock<std::mutex> lock(Communicator& owner) {
+    std::unique_lock held(owner.mutex_);
+    owner.throw_if_stopped();
+    return held;
+  }
+
+  Communicator& owner_;
+};
+
 Pending& Pending::operator=(Pending&& other) noexcept {
   std::swap(communicator_, other.communicator_);
   std::swap(flight_, other.flight_);
@@ -61,6 +111,18 @@ Communicator::~Communicator() {
   }
   wake_.notify_one();
   thread_.join();
+}
+
+// It has no progress thread, because its caller waits for each exchange at once.
+std::unique_ptr<Communicator> Communicator::for_background() {
+  auto other = std::make_unique<Communicator>(nullptr, largest_message_);
+  if (transport_ == nullptr) return other;
+  other->shared_transport_ = std::make_unique<SharedTransport>(*this);
+  other->transport_ = other->shared_transport_.get();
+  other->rank_ = rank_;
+  other->ranks_ = ranks_;
+  other->set_timeout(timeout());
+  return other;
 }
 
 void Communicator::begin_timeline() {
@@ -172,7 +234,7 @@ void Communicator::poll() {
 }
 
 void Communicator::wait(Flight& flight) {
-  constexpr double kEagerSeconds = 0.02;
+  constexpr double kEagerSeconds = 0.02, kShortestSleep = 50e-6, kLongestSleep = 1e-3;
   for (const double start = now();;) {
     {
       const std::scoped_lock lock(mutex_);
@@ -181,8 +243,13 @@ void Communicator::wait(Flight& flight) {
       if (flight.finished == flight.transfers.size()) return;
       if (now() - start > timeout_) report_stall(flight);
     }
-    now() - start < kEagerSeconds ? std::this_thread::yield()
-                                  : std::this_thread::sleep_for(Seconds(50e-6));
+    const double waited = now() - start;
+    if (shared_transport_) {
+      std::this_thread::sleep_for(Seconds(std::clamp(waited / 8, kShortestSleep, kLongestSleep)));
+    } else {
+      waited < kEagerSeconds ? std::this_thread::yield()
+                             : std::this_thread::sleep_for(Seconds(kShortestSleep));
+    }
   }
 }
 

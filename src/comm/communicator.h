@@ -18,13 +18,14 @@ class DeviceLink;
 constexpr double kDefaultTimeout = 1800;
 
 /// Starts exchanges between ranks, and makes progress on them while the caller computes. It serves
-/// one calling thread.
+/// one calling thread; `for_background` gives one for a second.
 ///
 /// MPI makes no progress unattended, so a thread polls the transport, sleeping between polls. A
 /// message is a strided view, and is cut into pieces of at most 1 GiB. Exchanges of device tensors
 /// go to the DeviceLink instead.
 class Communicator {
   struct Flight;
+  class SharedTransport;
 
  public:
   /// An exchange that has started. Its memory must outlive it. Dropping it unfinished, as an
@@ -51,6 +52,11 @@ class Communicator {
   Communicator(const Communicator&) = delete;
   Communicator& operator=(const Communicator&) = delete;
   ~Communicator();
+
+  /// The same ranks, for a thread that works beside the caller's. Its messages never match this
+  /// one's, and it sleeps while it waits. Abandoning either abandons both, and `pause` holds both.
+  /// It borrows this, and there may be only one at a time.
+  std::unique_ptr<Communicator> for_background();
 
   Index rank() const { return rank_; }
   Index ranks() const { return ranks_; }
@@ -108,6 +114,7 @@ class Communicator {
   void keep_moving();
 
   Transport* transport_;
+  std::unique_ptr<Transport> shared_transport_;  // Only in one that is for the background.
   Index rank_, ranks_, largest_message_;
   Index bytes_sent_ = 0;
   std::atomic<double> timeout_ = kDefaultTimeout;
