@@ -1,5 +1,6 @@
 #include "runtime/fsdp.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "comm/device_link.h"
@@ -101,6 +102,7 @@ void Fsdp::drain(Buffer& buffer) {
 }
 
 void Fsdp::all_gather(NodeId node) {
+  await_updated(node);
   Buffer& values = buffer_for(node, kValues);
   drain(values);
   Exchange exchange{name_of(Action{Phase::all_gather, node}), Channel::weights};
@@ -140,6 +142,7 @@ std::vector<Weight*> Fsdp::sharded_gradients_of(const Action& action) {
 }
 
 void Fsdp::prepare(const Action& action) {
+  await_updated(action.node);
   if (action.reads_weights()) buffer_for(action.node, kValues).pending.wait();
   const std::vector<Weight*> written = sharded_gradients_of(action);
   if (!written.empty()) drain(gradient_buffer(action));
@@ -228,35 +231,94 @@ void Fsdp::sum_tied_gradients() {
   }
 }
 
-void Fsdp::all_gather_updated(Which which) {
-  // Each rank loads all that it stores of a quantised parameter.
-  const auto skips = [&](const Parameter& each) {
-    return !serves(each) || each.value_source != nullptr || each.quantized ||
-           each.encodes != nullptr || (each.is_frozen && which == Which::unfrozen);
-  };
-  Exchange between_stages{"sharing tied weights", Channel::weights};
+// Each rank loads all that it stores of a quantised parameter. Every replica moves a router's
+// balancing bias by itself, which it may do while the exchanges are in flight.
+bool Fsdp::shares(const Parameter& parameter, Which which) const {
+  return serves(parameter) && parameter.value_source == nullptr && !parameter.quantized &&
+         parameter.encodes == nullptr && (which == Which::all || parameter.is_trained());
+}
+
+Exchange Fsdp::tied_weights(Which which) const {
+  Exchange exchange{"sharing tied weights", Channel::weights};
   for (const Parameter& use : parameters_.tied_uses()) {
     const Parameter& tied_to = *use.tied_to;
-    if (skips(use)) continue;
+    if (!shares(use, which)) continue;
     if (tied_to.placement.is_on(rank_)) {
-      between_stages.sends.push_back({counterpart(use), tied_to.owned_part(tied_to.value)});
+      exchange.sends.push_back({counterpart(use), tied_to.owned_part(tied_to.value)});
     } else if (use.placement.is_on(rank_)) {
-      between_stages.receives.push_back({counterpart(tied_to), use.owned_part(use.value)});
+      exchange.receives.push_back({counterpart(tied_to), use.owned_part(use.value)});
     }
   }
-  comm_.run(between_stages);
+  return exchange;
+}
 
-  Exchange exchange{"all-gather of updated weights", Channel::weights};
+std::vector<std::pair<NodeId, Exchange>> Fsdp::replicated_weights(Which which) const {
+  std::vector<std::pair<NodeId, Exchange>> exchanges;
+  std::map<NodeId, std::size_t> places;
   for (const Weight& weight : parameters_.weights()) {
     for (const Parameter* part : weight.parts) {
-      if (skips(*part) || !part->placement.is_on(rank_)) continue;
+      if (!shares(*part, which) || !part->placement.is_on(rank_)) continue;
       for (const Index peer : other_replicas_of(*part)) {
+        const auto [place, is_new] = places.emplace(part->node, exchanges.size());
+        if (is_new) {
+          const std::string name = name_of(Action{Phase::all_gather, part->node});
+          exchanges.push_back({part->node, {name + ", after the update", Channel::weights}});
+        }
+        Exchange& exchange = exchanges[place->second].second;
         exchange.sends.push_back({peer, part->owned_part(part->value)});
         exchange.receives.push_back({peer, owned_by(peer, *part, part->value)});
       }
     }
   }
-  comm_.run(exchange);
+  std::ranges::stable_sort(exchanges, {},
+                           [](const auto& each) { return each.first.type->position; });
+  return exchanges;
+}
+
+// All ranks start these in one order, and before any transfer of the next step, as a DeviceLink
+// requires.
+void Fsdp::all_gather_updated(Which which) {
+  await_updated();
+  tied_weights_ = comm_.start(tied_weights(which));
+  for (const auto& [node, exchange] : replicated_weights(which)) {
+    await_tied_weights(node);  // Its replicas get what this rank gets from the other stage.
+    updated_weights_[node] = comm_.start(exchange);
+  }
+  if (which == Which::all) await_updated();
+}
+
+Index Fsdp::updated_bytes() const {
+  Index bytes = 0;
+  const auto add = [&](const Exchange& exchange) {
+    for (const Message& send : exchange.sends) bytes += send.data.bytes();
+  };
+  add(tied_weights(Which::unfrozen));
+  for (const auto& [node, exchange] : replicated_weights(Which::unfrozen)) add(exchange);
+  return bytes;
+}
+
+void Fsdp::await_tied_weights(NodeId node) {
+  for (const WeightId id : parameters_.at(node)) {
+    if (parameters_.weight(id).parts.front()->tied_to != nullptr) tied_weights_.wait();
+  }
+}
+
+// A node may use a weight that another declared, or the memory of a tied one.
+void Fsdp::await_updated(NodeId node) {
+  await_tied_weights(node);
+  if (updated_weights_.empty()) return;
+  for (const WeightId id : parameters_.at(node)) {
+    for (const Parameter* part : parameters_.weight(id).parts) {
+      const Parameter& holder = part->value_source != nullptr ? *part->value_source : *part;
+      if (auto exchange = updated_weights_.extract(holder.node)) exchange.mapped().wait();
+    }
+  }
+}
+
+void Fsdp::await_updated() {
+  tied_weights_.wait();
+  for (auto& [node, pending] : updated_weights_) pending.wait();
+  updated_weights_.clear();
 }
 
 Fsdp::BufferBytes Fsdp::peak_bytes() const {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <set>
 
 #include "comm/communicator.h"
@@ -13,7 +14,7 @@ namespace turnout {
 ///   all_gather               stored -> used    before each use of a sharded weight
 ///   reduce_scatter_shards    used -> stored    after each write of its gradient
 ///   reduce_scatter_replicas  stored -> owned   once a step
-///   all_gather_updated       owned -> stored   after the optimiser step
+///   all_gather_updated       owned -> stored   after the optimiser step, and during the next pass
 ///
 /// It serves the parameters that are in its context's memory.
 class Fsdp {
@@ -36,7 +37,14 @@ class Fsdp {
   /// Call it after a step's last action. The owned gradients are then complete.
   void finish_gradients();
   enum class Which : std::uint8_t { all, unfrozen };
+  /// For the unfrozen weights it only starts, with an exchange for each node. `all_gather` and
+  /// `prepare` wait for their own node's.
   void all_gather_updated(Which which);
+  /// The bytes that this rank sends in that, for the unfrozen weights.
+  Index updated_bytes() const;
+  /// Waits until the node's stored weights are up to date.
+  void await_updated(NodeId node);
+  void await_updated();
 
   BufferBytes peak_bytes() const;
   void poison();
@@ -65,6 +73,11 @@ class Fsdp {
   /// Waits for its exchange, adds up what arrived, and frees the buffer.
   void drain(Buffer& buffer);
   void sum_tied_gradients();
+  bool shares(const Parameter& parameter, Which which) const;
+  Exchange tied_weights(Which which) const;
+  void await_tied_weights(NodeId node);
+  /// In the order in which a forward pass needs them.
+  std::vector<std::pair<NodeId, Exchange>> replicated_weights(Which which) const;
   /// Room in which to pack these weights' shards, if they are strided. NCCL sends only whole runs.
   Tensor staging_for(std::span<Weight* const> weights, Arena& arena, bool of_gradients) const;
   /// These two are empty in a dry run, which sends nothing.
@@ -79,6 +92,8 @@ class Fsdp {
   Index rank_;
   std::vector<Buffer> buffers_;
   std::set<const Parameter*> scattered_;  // Those whose stored gradient this step has written.
+  Pending tied_weights_;
+  std::map<NodeId, Pending> updated_weights_;
 };
 
 }  // namespace turnout
