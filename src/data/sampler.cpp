@@ -38,12 +38,13 @@ void Sampler::append_draw(Index draw, TokenBatch& batch) const {
 }
 
 std::vector<TokenBatch> Sampler::step_batches(Index step, Index microbatch, const Layout& layout,
-                                              Index rank) const {
+                                              Index rank, bool with_token_indices) const {
   std::vector<TokenBatch> batches(layout.microbatches_in(config_.batch, microbatch));
   for (Index nth = 0; TokenBatch& batch : batches) {
     const Index first = (step - 1) * config_.batch + layout.microbatch_of(rank, nth++) * microbatch;
     for (Index draw = first; draw < first + microbatch; ++draw) {
       append_draw(draw, batch);
+      if (!with_token_indices) continue;
       // Each sequence starts where it would if all were full.
       Index index = draw % config_.batch * data_->packing().longest_sequence();
       while (batch.token_indices.size() < batch.tokens.size())

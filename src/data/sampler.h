@@ -16,8 +16,9 @@ class Sampler {
   /// The fraction of the sequences that come from this source.
   double share(Index source) const;
   /// A rank's micro-batches of a step, counted from 1. No layout changes what a micro-batch holds.
+  /// Only dropout needs their `token_indices`.
   std::vector<TokenBatch> step_batches(Index step, Index microbatch, const Layout& layout = {},
-                                       Index rank = 0) const;
+                                       Index rank = 0, bool with_token_indices = false) const;
   /// All the sequences of a step. They borrow this.
   Sequences step_sequences(Index step) const;
 

@@ -74,10 +74,13 @@ struct ModelSource {
   StoredType result_type(bool is_adapter) const;
   /// Writes config.json and the tokenizer.
   void write_description(const Path& folder, StoredType type) const;
+  /// The tensors that `write` takes. They borrow this and the parameters.
+  std::vector<StoredTensor> tensors_to_write(const Parameters& parameters, StoredType type,
+                                             WeightForm form) const;
   /// Collective. Fills `folder` so that transformers loads it, unless it would route differently;
   /// or with LoRA, so that PEFT does. Rank 0 writes the files that the result does not list.
   Writers write(Communicator& comm, const Path& folder, const Parameters& parameters,
-                StoredType type, WeightForm form) const;
+                const std::vector<StoredTensor>& tensors, StoredType type, WeightForm form) const;
 
  private:
   /// The part of `check` that reads only the files' headers.

@@ -16,7 +16,7 @@ void ModelSource::close_unneeded_files(const Parameters& parameters) {
 }
 
 void ModelSource::copy_from(const Path& checkpoint) {
-  if (weights && !has_lora()) weights = StoredWeights(checkpoint, config);
+  if (!has_lora() && weights) weights = StoredWeights(checkpoint, config);
 }
 
 // An adapter's small values would underflow in f16.
@@ -32,28 +32,34 @@ void ModelSource::write_description(const Path& folder, StoredType type) const {
   tokenizer.write(folder);
 }
 
-Writers ModelSource::write(Communicator& comm, const Path& folder, const Parameters& parameters,
-                           StoredType type, WeightForm form) const {
-  if (has_lora()) {
-    on_rank0(comm, "saving", [&] { tokenizer.write(folder); });
-    return write_adapter(comm, folder, parameters, config.spec.finetune, base, type);
-  }
-  const bool is_checkpoint = form == WeightForm::checkpoint;
-  collectively(comm, "saving", [&] {
-    if (weights) weights->require_unchanged();
-    if (!comm.is_rank0()) return;
-    write_description(folder, type);
-    if (is_checkpoint) write_file(folder / kStyleFile, format_json(style.to_json()));
-  });
-  std::vector<StoredTensor> tensors = is_checkpoint
+std::vector<StoredTensor> ModelSource::tensors_to_write(const Parameters& parameters,
+                                                        StoredType type, WeightForm form) const {
+  if (has_lora()) return adapter_tensors(parameters, config.spec.finetune);
+  std::vector<StoredTensor> tensors = form == WeightForm::checkpoint
                                           ? checkpoint_tensors(parameters)
                                           : exported_tensors(parameters, config, style, type);
   if (weights) {
+    weights->require_unchanged();
     const auto is_copied = [&](const Parameter& each) { return each.is_rounded() && stores(each); };
     produce_from(tensors, is_copied,
                  [this](const Parameter& parameter) { return weights->reader(parameter); });
     std::ranges::move(weights->copies_of(unused_tensors), std::back_inserter(tensors));
   }
+  return tensors;
+}
+
+Writers ModelSource::write(Communicator& comm, const Path& folder, const Parameters& parameters,
+                           const std::vector<StoredTensor>& tensors, StoredType type,
+                           WeightForm form) const {
+  if (has_lora()) {
+    on_rank0(comm, "saving", [&] { tokenizer.write(folder); });
+    return write_adapter(comm, folder, parameters, tensors, config.spec.finetune, base, type);
+  }
+  on_rank0(comm, "saving", [&] {
+    write_description(folder, type);
+    if (form == WeightForm::checkpoint)
+      write_file(folder / kStyleFile, format_json(style.to_json()));
+  });
   return write_tensor_files(comm, folder, kWeightsStem, tensors, type);
 }
 

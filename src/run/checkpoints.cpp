@@ -261,36 +261,35 @@ void Checkpoints::set_aside_after(Index step, const std::string& why) const {
   }
 }
 
-void Checkpoints::save(const RunRecord& record, const RunPosition& position,
-                       const ModelSource& source, Engine& engine,
-                       const std::optional<ReferenceScores>& reference) const {
-  Communicator& comm = engine.comm();
+void Checkpoints::save(Communicator& comm, const CheckpointContents& contents,
+                       FunctionRef<Index()> last_good_step) const {
+  const RunPosition& position = contents.position;
+  const ModelSource& source = contents.source;
   replace_folder(comm, folder_of(position.step), [&](const Path& folder) {
-    Writers writers =
-        source.write(comm, folder, engine.parameters(), StoredType::f32, WeightForm::checkpoint);
-    writers.merge(write_tensor_files(comm, folder, kMomentsStem,
-                                     stored_state_of(engine.optimizer()), StoredType::f32));
+    Writers writers = source.write(comm, folder, contents.parameters, contents.weights,
+                                   StoredType::f32, WeightForm::checkpoint);
+    writers.merge(
+        write_tensor_files(comm, folder, kMomentsStem, contents.moments, StoredType::f32));
     on_rank0(comm, "saving", [&] {
-      record.write(folder / RunRecord::kFile);
-      if (reference) reference->write(folder / ReferenceScores::kFile);
+      contents.record.write(folder / RunRecord::kFile);
+      if (contents.reference) contents.reference->write(folder / ReferenceScores::kFile);
     });
+    const Json checksums = checksums_of(folder, writers, comm);
+    const Index good_step = last_good_step();
     Json state = {{kFormatVersionKey, kCheckpointVersion},
                   {"step", position.step},
                   {"lr_decay", position.rate.decay},
                   {"lr_restart", position.rate.restart},
                   {"watch", position.divergence.to_json()},
-                  {"sound_step", position.last_good_step},
-                  {"files", checksums_of(folder, writers, comm)}};
+                  {"sound_step", good_step},
+                  {"files", checksums}};
     const auto [last_step, best_step, best_loss, since_best] = position.validation;
     state[kValidationKey] = {{"last_step", last_step},
                              {"best_step", best_step},
                              {"best_loss", best_loss},
                              {"since_best", since_best}};
     if (!position.warned.empty()) state[kWarnedKey] = position.warned;
-    if (source.config.router.options.training.balance_loss == RoutingOptions::BalanceLoss::batch ||
-        engine.layout().expert_copies > 0) {
-      state[kCountsKey] = engine.route_counts();
-    }
+    if (!contents.route_counts.empty()) state[kCountsKey] = contents.route_counts;
     on_rank0(comm, "saving", [&] {
       for (const auto& [name, writer] : writers) expect(state["files"].contains(name));
       state["checksum"] = checksum_of(state);

@@ -47,6 +47,18 @@ struct Checkpoint {
 /// The optimiser's state, as the tensors of a checkpoint.
 std::vector<StoredTensor> stored_state_of(const Optimizer& optimizer);
 
+/// What a checkpoint is to hold. Nothing in it changes as training goes on, except the values that
+/// its tensors point to.
+struct CheckpointContents {
+  const RunRecord& record;
+  const ModelSource& source;
+  const Parameters& parameters;
+  const std::optional<ReferenceScores>& reference;
+  RunPosition position;
+  std::vector<Index> route_counts;  // Empty unless the next step depends on them.
+  std::vector<StoredTensor> weights, moments;
+};
+
 /// A run's `checkpoints` folder.
 class Checkpoints {
  public:
@@ -67,9 +79,10 @@ class Checkpoints {
                                    Index up_to = std::numeric_limits<Index>::max()) const;
   /// Renames those past `step`, so that they are neither used nor lost. `why` starts their names.
   void set_aside_after(Index step, const std::string& why) const;
-  /// Collective and atomic.
-  void save(const RunRecord& record, const RunPosition& position, const ModelSource& source,
-            Engine& engine, const std::optional<ReferenceScores>& reference) const;
+  /// Collective and atomic. Once the tensors are on the disk it asks for the position's
+  /// `last_good_step`, and if that throws on every rank, nothing is left of the checkpoint.
+  void save(Communicator& comm, const CheckpointContents& contents,
+            FunctionRef<Index()> last_good_step) const;
   /// Removes all but the latest `keep` and that of step `spared`. Files that the user put or
   /// changed in one stay, in a folder of another name.
   void prune(Index keep, Index spared) const;

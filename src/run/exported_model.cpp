@@ -198,7 +198,10 @@ void export_model(Communicator& comm, const Path& result, const ModelSource& sou
       [&](const std::string& each) { return is_noted({{kWeightFilesKey, each}}); });
   if (are_weights_ours && is_noted(note)) return;
   replace_folder(comm, folder, [&](const Path& staging) {
-    source.write(comm, staging, parameters, type, WeightForm::exported);
+    const std::vector<StoredTensor> tensors = collectively(comm, "exporting", [&] {
+      return source.tensors_to_write(parameters, type, WeightForm::exported);
+    });
+    source.write(comm, staging, parameters, tensors, type, WeightForm::exported);
     note[kWeightFilesKey] = checksums_of_weights(comm, staging)[0];
     on_rank0(comm, "exporting", [&] {
       const Provenance provenance = provenance_in_run(result.parent_path(), source, step);

@@ -34,23 +34,6 @@ struct StepCounts {
   std::vector<double> targets;  // By MTP depth.
 };
 
-StepCounts count_step(const Engine& engine, std::span<const TokenBatch> batches,
-                      const Objective& objective) {
-  // Every stage reads the same micro-batches, and so does a context-parallel group.
-  const Index rank = engine.comm().rank();
-  const bool counts_them =
-      engine.layout().stage_of(rank) == 0 && rank % engine.layout().context == 0;
-  std::vector<double> counts(2 + engine.spec().mtp_depth);
-  for (const TokenBatch& batch : batches.first(counts_them ? batches.size() : 0)) {
-    counts[0] += static_cast<double>(objective.terms_in(batch));
-    counts[1] += static_cast<double>(batch.target_count);
-    for (Index i = 2; const TokenBatch::Shifted& shifted : batch.mtp)
-      counts[i++] += static_cast<double>(shifted.target_count);
-  }
-  all_reduce_sum(engine.comm(), counts, "counting targets");
-  return {counts[0], {counts.begin() + 1, counts.end()}};
-}
-
 // All that a step adds up, in one array, so that one collective sums it. Each entry is added to in
 // the order of the micro-batches, whatever the schedule.
 class StepTotals {
@@ -75,13 +58,13 @@ class StepTotals {
     for (const auto& [layer, moe] : outputs.moe) add(moe, &values_[block_start(layer)]);
   }
 
-  void finish(Engine& engine) {
+  void finish(Engine& engine, FunctionRef<void(std::vector<double>&)> sum_over_ranks) {
     for (const Tensor& squares : engine.optimizer().gradient_squares()) {
       readback_.fetch(squares,
                       [&](const Tensor& sum) { values_[kGradientSquares] += *sum.data<double>(); });
     }
     readback_.finish();
-    all_reduce_sum(engine.comm(), values_, "summing the losses");
+    sum_over_ranks(values_);
   }
 
   Losses losses(const StepCounts& counts, double per_batch) {
@@ -158,10 +141,27 @@ TokenBatch scoring_batch(const Scoring& scoring, Index first) {
 
 }  // namespace
 
-Losses compute_gradients(Engine& engine, const Schedule& schedule,
-                         std::span<const TokenBatch> batches, const LossConfig& config, Index seed,
-                         Index step, const Objective& objective) {
-  const StepCounts counts = count_step(engine, batches, objective);
+std::vector<double> count_targets(const Engine& engine, std::span<const TokenBatch> batches,
+                                  const Objective& objective) {
+  // Every stage reads the same micro-batches, so only the first counts them.
+  const bool is_first_stage = engine.layout().stage_of(engine.comm().rank()) == 0;
+  std::vector<double> counts(2 + engine.spec().mtp_depth);
+  for (const TokenBatch& batch : batches.first(is_first_stage ? batches.size() : 0)) {
+    counts[0] += static_cast<double>(objective.terms_in(batch));
+    counts[1] += static_cast<double>(batch.target_count);
+    for (Index i = 2; const TokenBatch::Shifted& shifted : batch.mtp)
+      counts[i++] += static_cast<double>(shifted.target_count);
+  }
+  return counts;
+}
+
+Losses compute_gradients(Engine& engine, const Schedule& schedule, const StepBatches& step_batches,
+                         const LossConfig& config, Index seed, Index step,
+                         const Objective& objective,
+                         FunctionRef<void(std::vector<double>&)> sum_over_ranks) {
+  const std::span<const TokenBatch> batches = step_batches.batches;
+  const StepCounts counts{step_batches.counts[0],
+                          {step_batches.counts.begin() + 1, step_batches.counts.end()}};
   const double per_batch =
       share_of(static_cast<double>(std::ssize(batches) * engine.layout().data_parallel_size()));
   StepInputs inputs{{{static_cast<float>(share_of(counts.terms))},
@@ -182,8 +182,19 @@ Losses compute_gradients(Engine& engine, const Schedule& schedule,
   engine.execute(schedule, batches, Purpose::train, inputs, [&](const PassOutputs& outputs) {
     totals.add(batches[outputs.microbatch], outputs);
   });
-  totals.finish(engine);
+  totals.finish(engine, sum_over_ranks);
   return totals.losses(counts, per_batch);
+}
+
+Losses compute_gradients(Engine& engine, const Schedule& schedule,
+                         std::span<const TokenBatch> batches, const LossConfig& config, Index seed,
+                         Index step, const Objective& objective) {
+  const auto sum = [&](std::vector<double>& values) {
+    all_reduce_sum(engine.comm(), values, "summing a step's totals");
+  };
+  StepBatches counted{batches, count_targets(engine, batches, objective)};
+  sum(counted.counts);
+  return compute_gradients(engine, schedule, counted, config, seed, step, objective, sum);
 }
 
 void rebalance_routers(Engine& engine, const std::vector<LayerLoad>& loads, double bias_rate) {

@@ -6,8 +6,8 @@
 #include "settings/resolve.h"
 #include "train/objectives/causal_lm.h"
 
-// The losses that a run minimises and reports. All of these are collective, and give every rank
-// the results for the whole batch.
+// The losses that a run minimises and reports. All of these but `count_targets` are collective, and
+// give every rank the results for the whole batch.
 
 namespace turnout {
 
@@ -22,8 +22,25 @@ struct Losses {
   std::vector<LayerLoad> loads{};
 };
 
+/// This rank's share of a step's counts: the objective's terms, and the targets by MTP depth.
+std::vector<double> count_targets(const Engine& engine, std::span<const TokenBatch> batches,
+                                  const Objective& objective);
+
+/// A rank's micro-batches of a step.
+struct StepBatches {
+  std::span<const TokenBatch> batches;
+  std::vector<double> counts;  // `count_targets`, summed over the ranks.
+};
+
 /// Leaves in the parameters the gradient of
 /// loss + mtp_weight · mean(mtp) + aux_weight · auxiliary + z_weight · z.
+/// It calls `sum_over_ranks` once, after the passes, so that other values can share that
+/// collective.
+Losses compute_gradients(Engine& engine, const Schedule& schedule, const StepBatches& step_batches,
+                         const LossConfig& config, Index seed, Index step,
+                         const Objective& objective,
+                         FunctionRef<void(std::vector<double>&)> sum_over_ranks);
+/// The same for a step that stands alone.
 Losses compute_gradients(Engine& engine, const Schedule& schedule,
                          std::span<const TokenBatch> batches, const LossConfig& config, Index seed,
                          Index step, const Objective& objective = CausalLm());

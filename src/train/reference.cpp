@@ -120,6 +120,26 @@ bool score_reference(Engine& engine, const Scoring& scoring, ReferenceScores& sc
   return end == scoring.sequences.count;
 }
 
+bool complete_reference(Run& run, Stops& stops) {
+  constexpr double kSecondsBetweenSaves = 600;
+  if (!run.reference || run.position.step > 0) return true;
+  Engine& engine = *run.engine;
+  for (bool is_whole = false; !is_whole;) {
+    const double save_at = now() + kSecondsBetweenSaves;
+    const auto pauses = [&] {
+      return stops.any([&] { return stops.must_stop() || now() > save_at; });
+    };
+    is_whole = score_reference(
+        engine,
+        {run.data->all_sequences(), run.settings.planner.microbatch, kReferenceTask, pauses},
+        *run.reference);
+    run.save_reference();
+    if (!is_whole && (engine.oom_bytes() > 0 || stops.any([&] { return stops.must_stop(); })))
+      return false;
+  }
+  return true;
+}
+
 ReferenceScores reference_of_model(const Path& folder, const ModelSource& model,
                                    const GivenSettings& given, const Inputs& inputs,
                                    Communicator& comm, const Log& log) {

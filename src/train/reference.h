@@ -4,6 +4,7 @@
 #include "run/reference_scores.h"
 #include "run/run_folder.h"
 #include "train/losses.h"
+#include "train/stops.h"
 
 // Where DPO's reference scores come from. A run's reference is the model that it began with, which
 // scores every pair before the first step.
@@ -21,6 +22,11 @@ ReferenceScores stored_reference(const RunFolder& folder, const RunRecord& recor
 /// Collective. Adds the engine's scores of the sequences that `scores` has not reached. Returns
 /// whether it has them all now.
 bool score_reference(Engine& engine, const Scoring& scoring, ReferenceScores& scores);
+
+/// Collective. Before a DPO run's first step, scores what its reference lacks. Returns false after
+/// a stop, which keeps the scores so far for the next attempt. So does a kill, but for the last ten
+/// minutes'.
+bool complete_reference(Run& run, Stops& stops);
 
 /// Collective. For `eval`, the scores of the model in `folder`'s reference: what its DPO run began
 /// with, or else an adapter's base. That is loaded only if the run has not scored these pairs, and

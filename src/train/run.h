@@ -38,13 +38,25 @@ struct Run {
   Path best() const { return folder->path() / kBestName; }
   bool stops_early() const { return position.validation.ends_run(settings.trainer.patience); }
   bool is_over() const { return position.step == settings.trainer.steps || stops_early(); }
+  /// Whether the present weights have validated lower than any before them.
+  bool has_new_best() const {
+    return position.step > 0 && position.validation.best_step == position.step;
+  }
 
-  // If one of these cannot write, its error also says which checkpoint a resume starts from.
+  /// If `write` fails on every rank, the error also says which checkpoint a resume starts from.
+  void with_resume_hint(FunctionRef<void()> write) const;
+  /// The present state. It borrows this.
+  CheckpointContents checkpoint_contents();
+  /// Saves it, and then prunes. It syncs the metrics first, so that they are never behind a
+  /// checkpoint. It may run beside training, on a communicator for the background, as long as
+  /// nothing else uses `source`'s weights. `last_good_step` is as in `Checkpoints::save`.
+  void write_checkpoint(Communicator& comm, const CheckpointContents& contents,
+                        FunctionRef<Index()> last_good_step);
+
+  // These give that hint themselves.
   void write_metrics(FunctionRef<void(MetricsLog&)> write) const;
-  /// It syncs the metrics first, so that they are never behind a checkpoint.
-  void save_checkpoint();
   void export_model(const Log& log);
-  /// Does nothing unless the present weights have validated lower than any before them.
+  /// Call it if `has_new_best`.
   void export_best(const Log& log);
   void save_reference() const;
 };

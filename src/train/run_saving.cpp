@@ -11,23 +11,6 @@
 namespace turnout {
 namespace {
 
-void with_resume_hint(const Run& run, FunctionRef<void()> write) {
-  Communicator& comm = run.engine->comm();
-  try {
-    write();
-  } catch (const InputError&) {
-    throw;
-  } catch (const std::exception& error) {  // Its type may differ from rank to rank.
-    if (!is_shared_failure(comm)) throw;
-    on_rank0(comm, "stopping", [&] {
-      const Index step = run.folder->checkpoints().last_step();
-      throw std::runtime_error(fmt::format(
-          "{}; fix that, and the same command {}", error.what(),
-          step > 0 ? fmt::format("resumes from the checkpoint of step {}", step) : "starts again"));
-    });
-  }
-}
-
 // People touch their files to keep them from a purge, so only other contents count as a change.
 void reopen_if_touched(Run& run) {
   if (!run.source.weights || !run.source.weights->has_changed()) return;
@@ -47,7 +30,7 @@ void reopen_if_touched(Run& run) {
 }
 
 void export_result(Run& run, const Path& result, std::optional<double> val_loss, const Log& log) {
-  with_resume_hint(run, [&] {
+  run.with_resume_hint([&] {
     Communicator& comm = run.engine->comm();
     collectively(comm, "exporting", [&] { reopen_if_touched(run); });
     export_model(comm, result, run.source, run.engine->parameters(), run.position.step,
@@ -66,22 +49,55 @@ Run::DiskBytes Run::disk_bytes(const Parameters& parameters) const {
           result, data->validation().count > 0 ? result : 0};
 }
 
+void Run::with_resume_hint(FunctionRef<void()> write) const {
+  Communicator& comm = engine->comm();
+  try {
+    write();
+  } catch (const InputError&) {
+    throw;
+  } catch (const std::exception& error) {  // Its type may differ from rank to rank.
+    if (!is_shared_failure(comm)) throw;
+    on_rank0(comm, "stopping", [&] {
+      const Index step = folder->checkpoints().last_step();
+      throw std::runtime_error(fmt::format(
+          "{}; fix that, and the same command {}", error.what(),
+          step > 0 ? fmt::format("resumes from the checkpoint of step {}", step) : "starts again"));
+    });
+  }
+}
+
 void Run::write_metrics(FunctionRef<void(MetricsLog&)> write) const {
-  with_resume_hint(*this,
-                   [&] { on_rank0(engine->comm(), "logging", [&] { write(folder->metrics()); }); });
+  with_resume_hint([&] { on_rank0(engine->comm(), "logging", [&] { write(folder->metrics()); }); });
+}
+
+CheckpointContents Run::checkpoint_contents() {
+  const Parameters& parameters = engine->parameters();
+  std::vector<StoredTensor> weights = collectively(engine->comm(), "saving", [&] {
+    reopen_if_touched(*this);
+    return source.tensors_to_write(parameters, StoredType::f32, WeightForm::checkpoint);
+  });
+  const bool needs_counts =
+      source.config.router.options.training.balance_loss == RoutingOptions::BalanceLoss::batch ||
+      engine->layout().expert_copies > 0;
+  return {record,
+          source,
+          parameters,
+          reference,
+          position,
+          needs_counts ? engine->route_counts() : std::vector<Index>(),
+          std::move(weights),
+          stored_state_of(engine->optimizer())};
 }
 
 // Older checkpoints go only once the new one is on the disk, and nothing is read from them.
-void Run::save_checkpoint() {
-  write_metrics([](MetricsLog& metrics) { metrics.sync(); });
-  with_resume_hint(*this, [&] {
-    const Checkpoints& all = folder->checkpoints();
-    collectively(engine->comm(), "saving", [&] { reopen_if_touched(*this); });
-    all.save(record, position, source, *engine, reference);
-    collectively(engine->comm(), "saving", [&] { source.copy_from(all.folder_of(position.step)); });
-    on_rank0(engine->comm(), "removing old checkpoints",
-             [&] { all.prune(settings.checkpoints.keep, position.last_good_step); });
-  });
+void Run::write_checkpoint(Communicator& comm, const CheckpointContents& contents,
+                           FunctionRef<Index()> last_good_step) {
+  const Checkpoints& all = folder->checkpoints();
+  on_rank0(comm, "logging", [&] { folder->metrics().sync(); });
+  Index spared = 0;
+  all.save(comm, contents, [&] { return spared = last_good_step(); });
+  collectively(comm, "saving", [&] { source.copy_from(all.folder_of(contents.position.step)); });
+  on_rank0(comm, "removing old checkpoints", [&] { all.prune(settings.checkpoints.keep, spared); });
 }
 
 void Run::export_model(const Log& log) { export_result(*this, result(), std::nullopt, log); }
@@ -89,7 +105,6 @@ void Run::export_model(const Log& log) { export_result(*this, result(), std::nul
 // The folder may be ahead of the checkpoint that the run resumed from, so its own loss counts too.
 void Run::export_best(const Log& log) {
   const EarlyStopping& validation = position.validation;
-  if (position.step == 0 || validation.best_step != position.step) return;
   const bool is_lower = collectively(engine->comm(), "exporting", [&] {
     return engine->comm().is_rank0() &&
            validation.best_loss < exported_loss(best()).value_or(INFINITY);
@@ -99,7 +114,7 @@ void Run::export_best(const Log& log) {
 }
 
 void Run::save_reference() const {
-  with_resume_hint(*this, [&] {
+  with_resume_hint([&] {
     on_rank0(engine->comm(), "saving",
              [&] { reference->write(folder->path() / ReferenceScores::kFile); });
   });

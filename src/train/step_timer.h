@@ -13,11 +13,13 @@ class StepTimer {
 
   void note_step(double seconds);
   void note_validation(double seconds) { validation_seconds_ = seconds; }
-  void note_save(double seconds);
+  /// These two are for a save in the background.
+  void note_save_begun();
+  void note_save_ended(double seconds);
 
-  bool is_time_to_save() const;
-  /// Whether going on, or taking another step, might leave too little time for a checkpoint and
-  /// the model.
+  bool is_time_to_save(Index step) const;
+  /// Whether going on, or taking another step, might leave too little time for the end of any
+  /// write that is under way, another whole checkpoint, and the model.
   bool is_out_of_time() const { return lacks_time_for(0); }
   bool lacks_time_for_a_step() const { return lacks_time_for(step_seconds_); }
   double seconds_left() const;
@@ -26,7 +28,8 @@ class StepTimer {
   bool lacks_time_for(double work_seconds) const;
 
   const Run& run_;
-  double started_at_, saved_at_ = now();
+  double started_at_, saved_at_ = now();  // The latter is when the last save began.
+  bool is_saving_ = false;
   double step_seconds_ = 0, validation_seconds_ = 0, save_seconds_ = 0;  // 0 until one is timed.
 };
 

@@ -46,6 +46,21 @@ def is_saving(out):
     return any(out.glob("checkpoints/.partial-step-????????")) or any(out.glob(".partial-model"))
 
 
+def is_overtaken(out):
+    """Whether training has gone on past a checkpoint that is still being written."""
+    writing = out.glob("checkpoints/.partial-step-????????")
+    return any(int(path.name[-8:]) < steps_logged(out) for path in writing)
+
+
+def place_of(left, settings):
+    """Every checkpoint but the last is written in the background."""
+    names = {path.name for path, _ in left}
+    if ".partial-model" in names:
+        return "export"
+    is_last = steps_logged(settings["out"]) == settings["steps"]
+    return "last checkpoint" if is_last else "background"
+
+
 def kill_once(settings, ranks, draw):
     """Returns where the kill landed, or None if the run ended first."""
     out = settings["out"]
@@ -61,6 +76,7 @@ def kill_once(settings, ranks, draw):
             (has_begun, 0.01),
             (has_stepped, 0.03),
             (lambda: has_stepped() and is_saving(out), 0.01),
+            (lambda: has_stepped() and is_overtaken(out), 0.003),
         ]
     )
     delay = longest * 100 ** -draw.random()
@@ -83,13 +99,13 @@ def kill_once(settings, ranks, draw):
     else:
         assert process.returncode in (-9, 9, 128 + 9), (process.returncode, errors)  # 9: MPICH.
     if left := unfinished(out) - left_before:
-        return "export" if any(path.name == ".partial-model" for path, _ in left) else "checkpoint"
+        return place_of(left, settings)
     return "step" if has_begun() else "start"
 
 
 def kill_and_resume(settings, ranks, kills):
-    """Kills runs so many times, and on until a fifth as many kills have landed inside saves. Each
-    run is resumed to its end. Returns the counts of where the kills landed."""
+    """Kills runs so many times, and on until a fifth as many kills have landed inside writes in
+    the background. Each run is resumed to its end. Returns where the kills landed."""
     settings, out = settings | STATEFUL, settings["out"]
     unbroken = out.with_name("unbroken")
     train(settings | {"out": unbroken, "keep_checkpoints": settings["steps"]}, ranks)
@@ -98,7 +114,7 @@ def kill_and_resume(settings, ranks, kills):
 
     def is_enough():
         assert landed.total() < 20 * kills
-        return landed.total() >= kills and 5 * (landed["checkpoint"] + landed["export"]) >= kills
+        return landed.total() >= kills and 5 * landed["background"] >= kills
 
     while not is_enough():
         shutil.rmtree(out, ignore_errors=True)
@@ -109,6 +125,7 @@ def kill_and_resume(settings, ranks, kills):
             assert all(tensors == checkpoints[name] for name, tensors in left.items())
             assert max(left, default="") >= latest
             latest = max(left, default="")
+            assert steps_logged(out) >= int(latest[5:] or 0)
         train(settings, ranks)
         assert results(out) == results(unbroken)
         assert best_of(out) == best_of(unbroken)

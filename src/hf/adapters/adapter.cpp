@@ -212,9 +212,8 @@ Fingerprint StoredAdapter::fingerprint() const {
           whole.add(fmt::format("{}", finetune_.trained_tokens)).add(tensors.whole).hex()};
 }
 
-Writers write_adapter(Communicator& comm, const Path& folder, const Parameters& parameters,
-                      const FinetuneSpec& finetune, const BaseModel& base, StoredType type) {
-  on_rank0(comm, "saving", [&] { write_adapter_config(folder, parameters, finetune, base); });
+std::vector<StoredTensor> adapter_tensors(const Parameters& parameters,
+                                          const FinetuneSpec& finetune) {
   std::map<std::string, LoraSize> adapted;
   for (const Parameter& factor : parameters.all()) {
     if (factor.role == Role::lora_a)
@@ -226,6 +225,13 @@ Writers write_adapter(Communicator& comm, const Path& folder, const Parameters& 
     if (factor.role == Role::token_rows)
       factors.emplace_back(as_in_peft(factor, adapted)).name += kAsInTransformers;
   }
+  return factors;
+}
+
+Writers write_adapter(Communicator& comm, const Path& folder, const Parameters& parameters,
+                      const std::vector<StoredTensor>& factors, const FinetuneSpec& finetune,
+                      const BaseModel& base, StoredType type) {
+  on_rank0(comm, "saving", [&] { write_adapter_config(folder, parameters, finetune, base); });
   // PEFT reads no shards.
   return write_tensor_files(comm, folder, kAdapterStem, factors, type,
                             std::numeric_limits<Index>::max());

@@ -45,8 +45,12 @@ class StoredAdapter {
   std::map<std::string, std::vector<ServedModule>> served_;  // By the name of their matrix.
 };
 
-/// Collective. Rank 0 writes the files that the result does not list.
+/// The adapter's tensors, as PEFT names them.
+std::vector<StoredTensor> adapter_tensors(const Parameters& parameters,
+                                          const FinetuneSpec& finetune);
+/// Collective. Writes those. Rank 0 writes the files that the result does not list.
 Writers write_adapter(Communicator& comm, const Path& folder, const Parameters& parameters,
-                      const FinetuneSpec& finetune, const BaseModel& base, StoredType type);
+                      const std::vector<StoredTensor>& factors, const FinetuneSpec& finetune,
+                      const BaseModel& base, StoredType type);
 
 }  // namespace turnout

@@ -32,6 +32,9 @@ struct StoredTensor {
   /// If set, the bytes of that file's tensor of this name are written, and `shape` counts them.
   const SafetensorsReader* copied_from = nullptr;
   std::optional<FieldCodec> codec{};  // If set, `owned` is u16, and holds the values as a field.
+  /// If set, writing takes this range of `owned` from it. The result is on the host, and may be in
+  /// the buffer.
+  std::function<Tensor(Range, std::vector<std::byte>&)> read_owned{};
 
   bool is_held_by_ranks() const { return !produce && copied_from == nullptr; }
 };

@@ -64,6 +64,13 @@ std::vector<Shard> cut_into_shards(const std::vector<StoredTensor>& tensors, std
   return shards;
 }
 
+// `positions` are within the part of the parameter that this rank stores.
+Tensor owned_on_host(const StoredTensor& tensor, Range positions, std::vector<std::byte>& room) {
+  const Index first = positions.first - tensor.parameter->owned.first;
+  if (tensor.read_owned) return tensor.read_owned({first, positions.count}, room);
+  return tensor.parameter->on_host(tensor.owned.slice(0, first, positions.count), room);
+}
+
 // Frozen weights and quantised moments have no f32 copy.
 Tensor as_f32(const Tensor& values, const std::optional<FieldCodec>& codec,
               std::vector<float>& room) {
@@ -118,9 +125,7 @@ class ShardWave {
       if (!tensor.is_held_by_ranks()) continue;
       const Range mine = tensor.parameter->placement.owned_among(comm_.rank(), shard.piece());
       if (mine.count == 0) continue;
-      const Tensor part = tensor.parameter->on_host(
-          tensor.owned.slice(0, mine.first - tensor.parameter->owned.first, mine.count),
-          downloaded.emplace_back());
+      const Tensor part = owned_on_host(tensor, mine, downloaded.emplace_back());
       exchange.sends.push_back({writer, as_f32(part, tensor.codec, widened.emplace_back())});
     }
     const bool writes = own_ != nullptr && !own_->is_finished();
