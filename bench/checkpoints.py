@@ -3,7 +3,7 @@
 The model of runs.py, whose checkpoint is 0.7 GB, trains and saves a few times. Both times come from
 outside, by watching the run's folder:
 
-- Writing is the last save's, which blocks: from its folder's appearance until it is published.
+- Writing lasts from the appearance of a checkpoint's folder until its tensors are on the disk.
 - The stall is what the steps from one save to the next take beyond as many steps with no write. So
   it counts every wait, and also the cores and memory bandwidth that the writer takes from training.
 """
@@ -18,45 +18,47 @@ import tempfile
 import time
 from pathlib import Path
 
-from runs import CONFIG, VOCABULARY, write_random_tokens
+from runs import CONFIG, VOCABULARY, run_turnout, write_random_tokens
 
-WARM_STEPS = 2
+SHAPE = "--seq_len=256 --microbatch=1"
+WARM_STEPS = 1
+MPIRUN = "mpirun --allow-run-as-root --bind-to none --mca pml ob1 --mca btl sm,self"
 
 
-def watch(command: list[str], folder: Path, steps: int) -> tuple[list[float], set[int], float]:
+def watch(command: list[str], folder: Path) -> tuple[list[float], set[int], list[float]]:
     """Returns when each step was logged, from step 0; the steps that overlapped a write; and the
-    seconds of the last write."""
+    seconds of each write."""
     log, checkpoints = folder / "run/metrics.jsonl", folder / "run/checkpoints"
-    logged_at, overlapped, last_write = [time.monotonic()], set(), []
-    as_root = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
-    with subprocess.Popen(
-        command, cwd=folder, env=os.environ | as_root, stdout=subprocess.DEVNULL
-    ) as process:
+    logged_at, overlapped = [time.monotonic()], set()
+    seen_at: dict[Path, list[float]] = {}
+    with subprocess.Popen(command, cwd=folder, stdout=subprocess.DEVNULL) as process:
         while process.poll() is None:
-            time.sleep(0.004)
+            time.sleep(0.01)
             taken = log.read_bytes().count(b"\n") if log.exists() else 0
             logged_at += [time.monotonic()] * (taken + 1 - len(logged_at))
-            if any(checkpoints.glob(".partial-*")):
+            for partial in checkpoints.glob(".partial-*"):
                 overlapped.add(taken + 1)
-            if (checkpoints / f".partial-step-{steps:08}").exists():
-                last_write.append(time.monotonic())
+                # This file follows the tensors.
+                if partial.name[-1].isdigit() and not (partial / "run.json").exists():
+                    seen_at.setdefault(partial, []).append(time.monotonic())
     if process.returncode != 0:
         raise subprocess.CalledProcessError(process.returncode, command)
-    return logged_at, overlapped, last_write[-1] - last_write[0]
+    return logged_at, overlapped, [times[-1] - times[0] for times in seen_at.values()]
 
 
 def measure(name: str, flags: str, arguments: argparse.Namespace, ranks: int = 1) -> None:
     every = arguments.save_every
     steps = every * (arguments.saves + 1)
-    flags += f" --steps={steps} --save_every={every} --seq_len=256 --microbatch=1 --device=cpu"
+    flags += f" --steps={steps} --save_every={every} {SHAPE} --device=cpu"
     flags += " --model=config.json --data=tokens.bin --out=run --optimizer.lr=1e-4 --val_fraction=0"
-    launcher = ["mpirun", "-np", str(ranks), "--bind-to", "none"] if ranks > 1 else []
+    launcher = [*MPIRUN.split(), "-np", str(ranks)] if ranks > 1 else []
     with tempfile.TemporaryDirectory(dir=arguments.folder) as scratch:
         folder = Path(scratch)
         (folder / "config.json").write_text(json.dumps({"model_type": "qwen3_moe", **CONFIG}))
         write_random_tokens(folder / "tokens.bin", VOCABULARY, 1 << 18)
         words = [*launcher, "turnout", "train", *flags.split()]
-        logged_at, overlapped, writing = watch(words, folder, steps)
+        logged_at, overlapped, writes = watch(words, folder)
+    writing = statistics.median(writes[:-1])  # The last one blocks.
     seconds = {step: b - a for step, (a, b) in enumerate(itertools.pairwise(logged_at), 1)}
     free = [each for step, each in seconds.items() if step > WARM_STEPS and step not in overlapped]
     plain = statistics.median(free)
@@ -76,14 +78,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--folder", help="on the disk to be timed; by default the temporary one")
     parser.add_argument("--saves", type=int, default=4)
-    parser.add_argument("--save-every", type=int, default=5)
+    parser.add_argument("--save-every", type=int, default=4)
     arguments = parser.parse_args()
     cores = len(os.sched_getaffinity(0))
     spare = f"--threads={max(cores - 1, 1)}"
     measure("a core to spare", f"{spare} --batch=4", arguments)
-    measure("no room for a snapshot", f"{spare} --batch=4 --memory_limit=1200MiB", arguments)
-    measure("every core training", f"--threads={cores} --batch=8", arguments)
-    halves = f"--threads={max(cores // 2, 1)} --batch=8 --mesh.expert=2"
+    [plan] = run_turnout(f"plan --json {SHAPE} {spare} --batch=8")
+    limit = plan["ranks"][0]["worst_case_bytes"] + 2**22
+    measure("no room for a snapshot", f"{spare} --batch=8 --memory_limit={limit}", arguments)
+    measure("every core training", f"--threads={cores} --batch=16", arguments)
+    halves = f"--threads={max(cores // 2, 1)} --batch=16 --mesh.expert=2"
     measure("every core, in two ranks", halves, arguments, ranks=2)
 
 

@@ -116,6 +116,7 @@ Communicator::~Communicator() {
 // It has no progress thread, because its caller waits for each exchange at once.
 std::unique_ptr<Communicator> Communicator::for_background() {
   auto other = std::make_unique<Communicator>(nullptr, largest_message_);
+  other->is_for_background_ = true;
   if (transport_ == nullptr) return other;
   other->shared_transport_ = std::make_unique<SharedTransport>(*this);
   other->transport_ = other->shared_transport_.get();
@@ -244,7 +245,7 @@ void Communicator::wait(Flight& flight) {
       if (now() - start > timeout_) report_stall(flight);
     }
     const double waited = now() - start;
-    if (shared_transport_) {
+    if (is_for_background_) {
       std::this_thread::sleep_for(Seconds(std::clamp(waited / 8, kShortestSleep, kLongestSleep)));
     } else {
       waited < kEagerSeconds ? std::this_thread::yield()

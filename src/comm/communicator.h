@@ -57,6 +57,7 @@ class Communicator {
   /// one's, and it sleeps while it waits. Abandoning either abandons both, and `pause` holds both.
   /// It borrows this, and there may be only one at a time.
   std::unique_ptr<Communicator> for_background();
+  bool is_for_background() const { return is_for_background_; }
 
   Index rank() const { return rank_; }
   Index ranks() const { return ranks_; }
@@ -117,6 +118,7 @@ class Communicator {
   std::unique_ptr<Transport> shared_transport_;  // Only in one that is for the background.
   Index rank_, ranks_, largest_message_;
   Index bytes_sent_ = 0;
+  bool is_for_background_ = false;
   std::atomic<double> timeout_ = kDefaultTimeout;
 
   std::mutex mutex_;  // Guards the transport, and the members below.

@@ -23,11 +23,10 @@ Checksum& Checksum::add_file(const Path& path) {
 }
 
 Checksum& Checksum::add_range(const InputFile& file, Index offset, Index bytes, ProgressBar* bar) {
-  constexpr Index kPiece = Index{1} << 20;
   std::string piece;
-  for (Index at = 0; at < bytes; at += kPiece) {
+  for (Index at = 0; at < bytes; at += kPieceBytes) {
     check_interruption();
-    piece.resize(std::min(kPiece, bytes - at));
+    piece.resize(std::min(kPieceBytes, bytes - at));
     file.read(offset + at, std::ssize(piece), piece.data());
     add(piece);
     if (bar != nullptr) bar->advance(std::ssize(piece));

@@ -13,9 +13,11 @@ namespace turnout {
 /// It finds damage and mix-ups, not tampering. Stored runs depend on its values.
 class Checksum {
  public:
+  static constexpr Index kPieceBytes = Index{1} << 20;
+
   Checksum& add(std::string_view bytes);
   Checksum& add(Index number);
-  /// These two go in pieces of 1 MiB, and can be interrupted. The first shows its own progress,
+  /// These two go in pieces of that size, and can be interrupted. The first shows its own progress,
   /// and the second advances `bar`.
   Checksum& add_file(const Path& path);
   Checksum& add_range(const InputFile& file, Index offset, Index bytes, ProgressBar* bar = nullptr);

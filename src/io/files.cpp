@@ -132,6 +132,17 @@ void OutputFile::write(std::string_view bytes) {
   }
 }
 
+Index OutputFile::write_direct(std::string_view bytes) {
+  const int file = descriptor_.number(), flags = fcntl(file, F_GETFL);
+  if (fcntl(file, F_SETFL, flags | O_DIRECT) != 0) return 0;
+  const ssize_t written = ::write(file, bytes.data(), bytes.size());
+  const int cause = errno;
+  if (fcntl(file, F_SETFL, flags) != 0) cannot_write(path_);
+  errno = cause;
+  if (written < 0 && cause != EINVAL && cause != EINTR) cannot_write(path_);
+  return std::max<ssize_t>(written, 0);
+}
+
 void OutputFile::truncate(Index bytes) {
   if (ftruncate(descriptor_.number(), bytes) != 0) cannot_write(path_);
 }

@@ -147,8 +147,9 @@ std::uint64_t SafetensorsReader::content_sum() const {
   return std::stoull(hex, nullptr, 16);
 }
 
-SafetensorsWriter::SafetensorsWriter(const Path& path, const std::vector<Entry>& entries)
-    : file_(path) {
+SafetensorsWriter::SafetensorsWriter(const Path& path, const std::vector<Entry>& entries,
+                                     PageCache cache)
+    : file_(path, cache) {
   Json header = {{"__metadata__", {{"format", "pt"}}}};
   for (const Entry& entry : entries) {
     const SafetensorsReader::Entry* original = entry.original;
@@ -198,9 +199,9 @@ void SafetensorsWriter::append_bytes(std::string_view bytes) {
   file_.write(bytes);
 }
 
-void SafetensorsWriter::finish() {
+std::string SafetensorsWriter::finish() {
   expect(bytes_left_ == 0);
-  file_.sync();
+  return file_.finish();
 }
 
 }  // namespace turnout

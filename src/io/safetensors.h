@@ -7,6 +7,7 @@
 #include "core/tensor.h"
 #include "io/files.h"
 #include "io/stored_type.h"
+#include "io/streamed_file.h"
 
 namespace turnout {
 
@@ -52,19 +53,20 @@ class SafetensorsWriter {
     }
   };
 
-  SafetensorsWriter(const Path& path, const std::vector<Entry>& entries);
+  SafetensorsWriter(const Path& path, const std::vector<Entry>& entries,
+                    PageCache cache = PageCache::used);
 
   /// The next values, which belong to `entry`. Throws rather than write one that is not finite
   /// in its type.
   void append(const Entry& entry, std::span<const float> values);
   void append_bytes(std::string_view bytes);
-  /// Syncs.
-  void finish();
+  /// Syncs, and returns the file's checksum.
+  std::string finish();
 
  private:
   void write(const void* data, Index bytes);
 
-  OutputFile file_;
+  StreamedFile file_;
   Index bytes_left_ = 0;
   std::vector<std::uint16_t> halves_;
 };

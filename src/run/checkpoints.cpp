@@ -123,16 +123,20 @@ std::vector<Path> users_entries(const Path& checkpoint) {
   return theirs;
 }
 
-// Each rank sums the files that it wrote, which its machine may still have in memory. Only rank 0
-// gets the result.
+// Tensors were summed as they were written. The other files are rank 0's, and only it gets the
+// result.
 Json checksums_of(const Path& folder, const Writers& writers, Communicator& comm) {
   Json own = Json::object();
   collectively(comm, "saving", [&] {
     for (const auto& entry : fs::directory_iterator(folder)) {
       const std::string name = entry.path().filename();
       if (entry.is_directory()) continue;
-      if ((writers.contains(name) ? writers.at(name) : 0) != comm.rank()) continue;
-      own[name] = Checksum().add_file(entry).hex();
+      const auto found = writers.find(name);
+      if (found == writers.end()) {
+        if (comm.is_rank0()) own[name] = Checksum().add_file(entry).hex();
+      } else if (found->second.rank == comm.rank()) {
+        own[name] = found->second.checksum;
+      }
     }
   });
   Json all;

@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <ranges>
 
-#include "core/memory.h"
-
 namespace turnout {
 namespace {
+
+constexpr Index kCopyAlignment = sizeof(float);
 
 void copy_to_host(const Parameter& parameter, const Tensor& from, const Tensor& to) {
   from.device() == Device::cpu ? copy_on_host(from, to) : parameter.backend->download(from, to);
@@ -72,15 +72,15 @@ Tensor Snapshot::read(Part& part, std::size_t reader, Range range, std::vector<s
   return piece;
 }
 
-void Snapshot::detach(Index room) {
+Index Snapshot::padding() const { return kCopyAlignment * std::ssize(parts_); }
+
+void Snapshot::detach(std::span<std::byte> room) {
   if (std::exchange(is_detached_, true)) return;
   try {
-    wait_until_within(room);
-    copy_unread();
+    wait_until_within(std::max<Index>(std::ssize(room) - padding(), 0));
+    copy_unread(room.data());
   } catch (...) {
-    const std::scoped_lock lock(mutex_);
-    is_closed_ = true;
-    changed_.notify_all();
+    close();
     throw;
   }
 }
@@ -98,17 +98,13 @@ void Snapshot::wait_until_within(Index room) {
 }
 
 // It goes from the last part backwards, so that the writer reads in place until the two meet.
-void Snapshot::copy_unread() {
+void Snapshot::copy_unread(std::byte* room) {
   std::unique_lock lock(mutex_);
-  if (is_closed_ || unread_bytes_ == 0) return;
-  constexpr Index kAlignment = sizeof(float);
-  const std::shared_ptr<std::byte> block = copies_ = host_memory().allocate(
-      "a checkpoint's snapshot", unread_bytes_ + kAlignment * std::ssize(parts_));
   for (Index used = 0; Part* part : std::views::reverse(parts_)) {
     const Tensor unread = part->unread();
     if (is_closed_ || unread.elements() == 0) continue;
-    const Tensor copy(block.get() + used, unread.dtype(), unread.shape());
-    used += round_up(copy.bytes(), kAlignment);
+    const Tensor copy(room + used, unread.dtype(), unread.shape());
+    used += round_up(copy.bytes(), kCopyAlignment);
     lock.unlock();
     copy_to_host(*part->parameter, unread, copy);
     lock.lock();
@@ -118,10 +114,8 @@ void Snapshot::copy_unread() {
 }
 
 void Snapshot::close() {
-  std::shared_ptr<std::byte> freed_after_the_lock;
   const std::scoped_lock lock(mutex_);
   is_closed_ = true;
-  freed_after_the_lock.swap(copies_);
   changed_.notify_all();
 }
 

@@ -17,11 +17,14 @@ class Snapshot {
   /// Only a back end's own thread may read a GPU's memory, so the writer then waits for `detach`.
   bool has_device_memory() const;
 
-  /// For the training thread. Returns once the tensors may change, having copied at most `room`
-  /// bytes to the host. It waits for the writer to take the rest, and downloads that for it.
-  /// If this throws, so does the writer's next read.
-  void detach(Index room);
-  /// For the writer, once it reads no more. It frees the copies, and ends any wait in `detach`.
+  /// The most room that `detach` can use. Call it before the writer starts.
+  Index most_bytes() const { return unread_bytes_ + padding(); }
+
+  /// For the training thread. Returns once the tensors may change. It waits until what the writer
+  /// has not read fits in `room`, downloading for it meanwhile, and copies that there. If this
+  /// throws, so does the writer's next read.
+  void detach(std::span<std::byte> room);
+  /// For the writer, once it reads no more. It ends any wait in `detach`.
   void close();
 
  private:
@@ -42,7 +45,8 @@ class Snapshot {
 
   Tensor read(Part& part, std::size_t reader, Range range, std::vector<std::byte>& room);
   void wait_until_within(Index room);
-  void copy_unread();
+  void copy_unread(std::byte* room);
+  Index padding() const;
 
   std::map<const std::byte*, Part> by_address_;
   std::vector<Part*> parts_;  // In the order in which they are written.
@@ -52,7 +56,6 @@ class Snapshot {
   std::condition_variable changed_;
   Index unread_bytes_ = 0;
   std::optional<Download> wanted_;
-  std::shared_ptr<std::byte> copies_;
   bool is_closed_ = false;
 };
 

@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "core/system.h"
-
 namespace turnout {
 namespace {
 
@@ -14,7 +12,7 @@ Index room_for_snapshot(const Run& run) {
   const Index spare =
       resources.gpu ? resources.host_limit - peak_resident_bytes()
                     : std::min(resources.memory_limit, resources.host_limit) - run.worst_case_bytes;
-  return std::max<Index>(spare / 2, 0);
+  return spare / 2;
 }
 
 }  // namespace
@@ -44,11 +42,14 @@ void Saver::save(bool is_good) {
 
 void Saver::begin() {
   finish();
-  if (!room_) room_ = room_for_snapshot(run_);
   std::unique_ptr<Write> write;
   run_.with_resume_hint([&] { write.reset(new Write{run_.checkpoint_contents()}); });
   write->snapshot.track(write->contents.weights);
   write->snapshot.track(write->contents.moments);
+  if (!room_) {
+    const Index bytes = std::min(room_for_snapshot(run_), write->snapshot.most_bytes());
+    collectively(comm_, "saving", [&] { room_.emplace("a snapshot", std::max<Index>(bytes, 1)); });
+  }
   write->outcome =
       worker_.run([this, &its = *write, verdict = write->last_good_step.get_future().share()] {
         write_in_background(its, verdict);
@@ -94,7 +95,7 @@ void Saver::discard() {
 }
 
 void Saver::release_state() {
-  if (write_) write_->snapshot.detach(*room_);
+  if (write_) write_->snapshot.detach(std::span(room_->data(), room_->bytes()));
 }
 
 bool Saver::has_write_ended() const {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "comm/collectives.h"
+#include "core/system.h"
 #include "run/snapshot.h"
 #include "run/worker.h"
 #include "train/step_timer.h"
@@ -70,7 +71,8 @@ class Saver {
   Communicator& comm_;
   StepTimer& timer_;
   Index saved_step_;
-  std::optional<Index> room_;  // For a snapshot, in bytes.
+  // For snapshots. It is kept, because copying to fresh pages is several times slower.
+  std::optional<PageBlock> room_;
   std::unique_ptr<Communicator> background_;
   std::unique_ptr<Write> write_;
   Worker worker_;

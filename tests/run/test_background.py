@@ -27,6 +27,10 @@ def test_with_no_room_for_a_snapshot_the_update_waits_and_the_limit_holds(settin
     assert lines[-1]["peak_rss_bytes"] <= limit
     train(settings | {"out": tmp_path / "blocking", "steps": 1})
     assert tensors_at(settings["out"], 1) == tensors_at(tmp_path / "blocking", 1) != {}
+    # This reads the files back, to compare them with the checksums that were taken on the way.
+    del settings["model"]
+    first = settings["out"] / "checkpoints/step-00000001"
+    train(settings | {"from": first, "out": tmp_path / "next", "steps": 1})
 
 
 @pytest.fixture

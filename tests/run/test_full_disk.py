@@ -20,6 +20,7 @@ from support import (
     steps_logged,
     train,
     turnout,
+    write_config,
 )
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -226,6 +227,19 @@ def test_a_limit_on_file_sizes_acts_as_a_full_disk(settings, tmp_path, size, nam
     assert re.search(f"{name}: cannot write it.*the checkpoint of step 2", line)
     assert saved(settings["out"]) == before
     assert_resumes_exactly(settings, 1, tmp_path / "unbroken")
+
+
+def test_a_write_that_fails_in_the_background_ends_the_run(settings, tmp_path, ranks):
+    """The files are large enough to bypass the page cache, and the limit is not a whole page."""
+    wide = write_config(tmp_path / "wide.json", hidden_size=128, moe_intermediate_size=256)
+    settings |= {"model": wide, "seq_len": 4, "steps": 10**9, "save_every": 5}
+    with running(settings, ranks, until_step=11) as (process, pids):
+        resource.prlimit(pids[0], resource.RLIMIT_FSIZE, (5_000_001, 5_000_001))
+        [line] = our_lines(process.communicate(timeout=60)[1])
+    last = max(settings["out"].glob("checkpoints/*"))
+    assert process.returncode == 1
+    assert re.search(f"optimizer.*too large.*checkpoint of step {int(last.name[5:])}$", line)
+    assert not [*settings["out"].rglob(".partial*")]
 
 
 def test_a_limit_on_one_ranks_files_ends_all(settings):

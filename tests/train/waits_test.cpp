@@ -182,6 +182,7 @@ TEST_F(Waits, ASnapshotTakesNoMoreThanItsRoom) {
     Snapshot snapshot;
     snapshot.track(tensors);
     const Index room = total / 3;
+    std::vector<std::byte> memory(room + snapshot.most_bytes() - total);
     std::atomic<Index> asked_for = 0;
     std::atomic<bool> has_changed = false;
     const std::jthread writer([&] {
@@ -193,7 +194,7 @@ TEST_F(Waits, ASnapshotTakesNoMoreThanItsRoom) {
         EXPECT_TRUE(std::string(got.data<char>(), got.bytes()) == want[i]) << tensors[i].name;
       }
     });
-    snapshot.detach(room);
+    snapshot.detach(memory);
     EXPECT_LE(total - asked_for, room);
     for (const StoredTensor& tensor : tensors) fill(run.engine->context(), tensor.owned, 7);
     has_changed = true;

@@ -122,11 +122,15 @@ class TensorFiles {
 
 constexpr Index kShardBytes = 5'000'000'000;
 
-/// A file, and the rank that wrote it.
-using Writers = std::map<std::string, Index>;
+struct WrittenFile {
+  Index rank;            // The one that wrote it.
+  std::string checksum;  // Only that rank has it.
+};
+/// By the files' names.
+using Writers = std::map<std::string, WrittenFile>;
 
 /// Collective. Shards of about `shard_bytes` are dealt out to the ranks, and each is sent its
-/// shard's values a few megabytes at a time.
+/// shard's values a few megabytes at a time. In the background they bypass the page cache.
 Writers write_tensor_files(Communicator& comm, const Path& folder, std::string_view stem,
                            const std::vector<StoredTensor>& tensors, StoredType type,
                            Index shard_bytes = kShardBytes);

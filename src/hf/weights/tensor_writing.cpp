@@ -15,7 +15,7 @@ constexpr Index kMostTensorsInAShard = 200'000;  // So that its header is within
 
 // One file, and how far it has got.
 struct Shard {
-  std::string name{};
+  std::string name{}, checksum{};
   std::vector<const StoredTensor*> tensors{};
   std::vector<SafetensorsWriter::Entry> entries{};
   std::size_t next = 0;
@@ -95,9 +95,10 @@ class ShardWave {
         own_(comm.rank() < std::ssize(shards) ? &shards[comm.rank()] : nullptr) {}
 
   void write(const Path& folder) {
-    if (own_ != nullptr) attempt([&] { file_.emplace(folder / own_->name, own_->entries); });
+    const PageCache cache = comm_.is_for_background() ? PageCache::bypassed : PageCache::used;
+    if (own_ != nullptr) attempt([&] { file_.emplace(folder / own_->name, own_->entries, cache); });
     while (!std::ranges::all_of(shards_, &Shard::is_finished)) take_round();
-    if (own_ != nullptr) attempt([&] { file_->finish(); });
+    if (own_ != nullptr) attempt([&] { own_->checksum = file_->finish(); });
     collectively(comm_, "saving", [&] {
       if (error_) std::rethrow_exception(error_);
     });
@@ -118,6 +119,7 @@ class ShardWave {
     Exchange exchange{.name = "saving", .channel = Channel::weights};
     std::deque<std::vector<float>> widened;
     std::deque<std::vector<std::byte>> downloaded;
+    Tensor whole;  // This rank's own piece, if it has all of it and the file has it in that order.
     for (Index writer = 0; writer < std::ssize(shards_); ++writer) {
       const Shard& shard = shards_[writer];
       if (shard.is_finished()) continue;
@@ -125,14 +127,21 @@ class ShardWave {
       if (!tensor.is_held_by_ranks()) continue;
       const Range mine = tensor.parameter->placement.owned_among(comm_.rank(), shard.piece());
       if (mine.count == 0) continue;
-      const Tensor part = owned_on_host(tensor, mine, downloaded.emplace_back());
-      exchange.sends.push_back({writer, as_f32(part, tensor.codec, widened.emplace_back())});
+      const bool is_own = writer == comm_.rank();
+      const Tensor part =
+          as_f32(owned_on_host(tensor, mine, is_own ? own_room_ : downloaded.emplace_back()),
+                 tensor.codec, widened.emplace_back());
+      if (is_own && mine.count == shard.piece().count && tensor.transposed.ndim() == 0) {
+        whole = part;
+      } else {
+        exchange.sends.push_back({writer, part});
+      }
     }
     const bool writes = own_ != nullptr && !own_->is_finished();
-    if (writes && own_->tensors[own_->next]->is_held_by_ranks())
+    if (writes && !whole && own_->tensors[own_->next]->is_held_by_ranks())
       exchange.receives = parts_of_piece();
     comm_.run(exchange);
-    if (writes) attempt([&] { append(exchange.receives); });
+    if (writes) attempt([&] { whole ? append(whole) : append(exchange.receives); });
     for (Shard& shard : shards_) {
       if (!shard.is_finished()) bar_.advance(shard.advance());
     }
@@ -152,6 +161,10 @@ class ShardWave {
     return parts;
   }
 
+  void append(const Tensor& piece) {
+    file_->append(own_->entries[own_->next], std::span(piece.data<float>(), piece.elements()));
+  }
+
   void append(const std::vector<Message>& parts) {
     const Range piece = own_->piece();
     const StoredTensor& tensor = *own_->tensors[own_->next];
@@ -162,6 +175,7 @@ class ShardWave {
           bytes.data());
       return file_->append_bytes(bytes);
     }
+    if (parts.size() == 1 && tensor.transposed.ndim() == 0) return append(parts[0].data);
     const Index first = piece.first - std::ssize(in_order_);
     in_order_.resize(piece.end() - first);
     if (tensor.produce) tensor.produce(piece.first, std::span(in_order_).last(piece.count));
@@ -186,6 +200,7 @@ class ShardWave {
   ProgressBar& bar_;
   Shard* own_;
   std::optional<SafetensorsWriter> file_;
+  std::vector<std::byte> own_room_;
   std::vector<float> arrived_;
   std::vector<float> in_order_;  // Between pieces, the start of a matrix that is to be transposed.
   std::exception_ptr error_;
@@ -236,7 +251,8 @@ Writers write_tensor_files(Communicator& comm, const Path& folder, std::string_v
     if (count > 1) write_index_of(shards, index_file(folder, stem));
   });
   Writers writers;
-  for (Index i = 0; i < count; ++i) writers[shards[i].name] = i % comm.ranks();
+  for (Index i = 0; i < count; ++i)
+    writers[shards[i].name] = {i % comm.ranks(), shards[i].checksum};
   return writers;
 }
 
