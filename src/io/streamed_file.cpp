@@ -11,9 +11,10 @@ StreamedFile::StreamedFile(const Path& path, PageCache cache)
 void StreamedFile::write(std::string_view bytes) {
   while (!bytes.empty()) {
     const Index count = std::min(std::ssize(bytes), buffer_.bytes() - buffered_);
-    std::copy_n(bytes.data(), count, reinterpret_cast<char*>(buffer_.data()) + buffered_);
+    std::copy_n(bytes.begin(), count, reinterpret_cast<char*>(buffer_.data()) + buffered_);
     bytes.remove_prefix(count);
-    if ((buffered_ += count) < buffer_.bytes()) continue;
+    buffered_ += count;
+    if (buffered_ < buffer_.bytes()) continue;
     const std::string_view full = take_buffered();
     file_.write(full.substr(cache_ == PageCache::bypassed ? file_.write_direct(full) : 0));
   }

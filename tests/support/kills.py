@@ -66,7 +66,7 @@ def kill_once(settings, ranks, draw):
     out = settings["out"]
     left_before, sessions = unfinished(out), len([*out.glob("tensorboard/*")])
     has_begun = lambda: len([*out.glob("tensorboard/*")]) > sessions  # noqa: E731
-    logged = min(int(max(saved(out), default="step-0")[5:]) + draw.randint(1, 3), settings["steps"])
+    logged = min(int(max(saved(out), default="step-0")[5:]) + draw.randint(1, 6), settings["steps"])
     has_stepped = lambda: has_begun() and steps_logged(out) >= logged  # noqa: E731
     # A moment is a delay after an event. Delays are spread evenly over their orders of magnitude,
     # so that they suit a machine of any speed.
