@@ -138,6 +138,16 @@ void Engine::update(const AdamWStep& step) {
   for (Fsdp& fsdp : fsdp_) fsdp.all_gather_updated(Fsdp::Which::unfrozen);
 }
 
+void Engine::await_weights() {
+  for (Fsdp& fsdp : fsdp_) fsdp.await_updated();
+}
+
+Index Engine::update_bytes() const {
+  Index bytes = 0;
+  for (const Fsdp& fsdp : fsdp_) bytes += fsdp.updated_bytes();
+  return bytes;
+}
+
 // Returns null unless the run is traced.
 Timeline::Mark Engine::mark_time() {
   return comm_.timeline() != nullptr ? context_.backend().stream().record(Timing::on) : nullptr;

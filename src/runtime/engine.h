@@ -88,8 +88,12 @@ class Engine {
 
   /// Collective. After loading, rounds the master weights and all-gathers them to their replicas.
   void sync_weights();
-  /// Collective. The optimiser step, and then that all-gather for the trained weights.
+  /// Collective. The optimiser step, and then the start of that all-gather for the trained weights.
+  /// The next `execute` finishes it, or else `await_weights` must.
   void update(const AdamWStep& step);
+  void await_weights();
+  /// What this rank sends in each `update`.
+  Index update_bytes() const;
 
   /// [blocks, experts]: the last step's routes, which the routers balance against.
   const std::vector<Index>& route_counts() const { return host_route_counts_; }
@@ -102,6 +106,8 @@ class Engine {
   void set_guard(MemoryGuard guard);
   /// Collective. The most bytes that any rank's guard has refused, or 0 if none has.
   Index oom_bytes();
+  /// Whether this rank's has.
+  bool has_refused_tokens() const { return guard_ && guard_->needed() > 0; }
 
   const ModelSpec& spec() const { return spec_; }
   const Layout& layout() const { return options_.layout; }

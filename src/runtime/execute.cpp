@@ -191,6 +191,7 @@ void Engine::execute(const Schedule& schedule, std::span<const TokenBatch> batch
     slot->saved.clear();
     slot->pinned.clear();
   }
+  await_weights();
   if (purpose != Purpose::train) return;
   for (Fsdp& fsdp : fsdp_) fsdp.finish_gradients();
   sharing_.end_step();

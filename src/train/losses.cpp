@@ -143,10 +143,12 @@ TokenBatch scoring_batch(const Scoring& scoring, Index first) {
 
 std::vector<double> count_targets(const Engine& engine, std::span<const TokenBatch> batches,
                                   const Objective& objective) {
-  // Every stage reads the same micro-batches, so only the first counts them.
-  const bool is_first_stage = engine.layout().stage_of(engine.comm().rank()) == 0;
+  // Every stage reads the same micro-batches, and so does a context-parallel group.
+  const Index rank = engine.comm().rank();
+  const bool counts_them =
+      engine.layout().stage_of(rank) == 0 && rank % engine.layout().context == 0;
   std::vector<double> counts(2 + engine.spec().mtp_depth);
-  for (const TokenBatch& batch : batches.first(is_first_stage ? batches.size() : 0)) {
+  for (const TokenBatch& batch : batches.first(counts_them ? batches.size() : 0)) {
     counts[0] += static_cast<double>(objective.terms_in(batch));
     counts[1] += static_cast<double>(batch.target_count);
     for (Index i = 2; const TokenBatch::Shifted& shifted : batch.mtp)

@@ -189,7 +189,7 @@ TEST_F(Ranks, AFullDiskOnAnyRankIsEveryRanksError) {
                                 StoredType::f32, 5000);
     };
     const auto [name, writer] = *std::next(save().begin());
-    ASSERT_EQ(writer, 1);
+    ASSERT_EQ(writer.rank, 1);
     on_rank0(comm, "", [&] {
       std::filesystem::remove(folder / name);
       std::filesystem::create_symlink("/dev/full", folder / name);

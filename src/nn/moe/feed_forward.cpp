@@ -181,6 +181,12 @@ double FeedForward::flops(const Action& action, const FlopInputs& inputs) const 
   return gemms * (1 + recomputed * sides / (sides + 1));
 }
 
+// The all-gather of the router's logits.
+double FeedForward::context_bytes(const Action& action, Index ranks, DType /*precision*/) const {
+  if (!router_ || !action.node.is(kRouteNode) || !action.runs_forward()) return 0;
+  return static_cast<double>(router_->experts() * size_of(DType::f32) * (ranks - 1));
+}
+
 Index FeedForward::sent_bytes(const Action& action, const TokenLoad& load, Index ranks,
                               DType precision) const {
   const Index local = load.tokens / ranks;  // Tokens whose experts are on their own rank.

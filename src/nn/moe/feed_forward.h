@@ -24,6 +24,7 @@ class FeedForward final : public Module {
   double flops(const Action& action, const FlopInputs& inputs) const override;
   Index sent_bytes(const Action& action, const TokenLoad& load, Index ranks,
                    DType precision) const override;
+  double context_bytes(const Action& action, Index ranks, DType precision) const override;
 
  private:
   struct LatentProjections {

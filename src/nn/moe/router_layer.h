@@ -42,6 +42,7 @@ class RouterLayer {
                       const Tensor& d_input) const;
   void backward_weights(const Pass& pass, const State& state) const;
 
+  Index experts() const { return logits_.output_width(); }
   double flops() const { return logits_.flops(); }
 
  private:
