@@ -7,14 +7,11 @@ It slows a loopback of its own, so it needs iproute2 and the right to make a net
 """
 
 import argparse
-import os
-import subprocess
 import sys
 from typing import Any
 
-from runs import run_turnout, step_seconds
+from runs import TCP, run_turnout, slow_loopback, step_seconds, take_own_loopback
 
-TCP = "mpirun -np 2 --mca pml ob1 --mca btl tcp,self --mca btl_tcp_if_include lo"
 VOCABULARY = 512
 VARIANTS = ["--overlap=false", "--overlap=false --delay_wgrad", "--overlap=true"]
 
@@ -26,11 +23,9 @@ def main() -> None:
     parser.add_argument("--link-share", type=float, default=0.8, help="of the time to compute")
     parser.add_argument("--inside", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
-    if not arguments.inside:
-        os.execvp("unshare", ["unshare", "--net", sys.executable, *sys.argv, "--inside"])
-    subprocess.check_call(["ip", "link", "set", "lo", "up"])
+    take_own_loopback(arguments.inside)
     settings = f"--steps={arguments.steps} --seq_len={arguments.seq_len} --batch=32 --microbatch=2"
-    settings += " --mesh.expert=2 --threads=1"
+    settings += " --mesh.expert=2 --mesh.context=1 --threads=1"
 
     def train(flags: str) -> list[dict[str, Any]]:
         return run_turnout(f"train {settings} {flags}", TCP.split(), VOCABULARY)
@@ -41,11 +36,10 @@ def main() -> None:
     # The forecast gets only the processor's speed from this run.
     unhindered = train(VARIANTS[0])
     free = step_seconds(unhindered, 1)
-    gflops = plan("--gflops=1")["stages"][0]["compute_s"] / free
+    gflops = plan(f"{VARIANTS[0]} --gflops=1 --link=100Gbit")["stages"][0]["compute_s"] / free
     bits = 8 * sum(unhindered[-1]["rank_bytes_sent"]) / (arguments.link_share * free)
     print(f"{'a free link':30} {free:6.2f} s; slowing it to {bits / 1e6:.1f} Mbit/s for both ranks")
-    shaping = f"tc qdisc add dev lo root tbf rate {bits:.0f}bit burst 128kb latency 2s"
-    subprocess.check_call(shaping.split())
+    slow_loopback(bits)
 
     serial = 0.0
     for flags in VARIANTS:

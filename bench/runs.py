@@ -7,6 +7,7 @@ import os
 import random
 import statistics
 import subprocess
+import sys
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -26,6 +27,7 @@ CONFIG = {
     "norm_topk_prob": True,
 }
 Figures = tuple[float, int]  # Tokens a second, and peak bytes.
+TCP = "mpirun -np 2 --mca pml ob1 --mca btl tcp,self --mca btl_tcp_if_include lo"
 _AS_ROOT = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
 
 
@@ -74,6 +76,19 @@ def run_turnout(
         if words.startswith("plan"):
             return [json.loads(printed)]
         return [*map(json.loads, (folder / "run" / "metrics.jsonl").read_text().splitlines())]
+
+
+def take_own_loopback(is_inside: bool) -> None:
+    """Runs this script again, with `--inside`, in a network namespace of its own."""
+    if not is_inside:
+        os.execvp("unshare", ["unshare", "--net", sys.executable, *sys.argv, "--inside"])
+    subprocess.check_call(["ip", "link", "set", "lo", "up"])
+
+
+def slow_loopback(bits: float) -> None:
+    """Two ranks on TCP then share so many bits a second. Call `take_own_loopback` first."""
+    shaping = f"tc qdisc replace dev lo root tbf rate {bits:.0f}bit burst 128kb latency 2s"
+    subprocess.check_call(shaping.split())
 
 
 def step_seconds(lines: list[dict[str, Any]], warm_steps: int) -> float:

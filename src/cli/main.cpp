@@ -28,13 +28,12 @@ CLI::Option* add_typed(CLI::App* verb, const std::string& names, const Codec& co
 }
 
 CLI::App* add_plan(CLI::App& app, PlanRequest& request) {
-  CLI::App* verb = add_verb_with_settings(app, "plan", "Show a run's sharding, memory and traffic");
+  CLI::App* verb =
+      add_verb_with_settings(app, "plan", "Choose a run's layout, and show its memory and speed");
   add_typed(verb, "--ranks", codec::integer(request.ranks, 1, 1 << 20),
             "By default, the fewest for the mesh");
-  add_typed(verb, "--link", codec::speed(request.speeds.link_bytes),
-            "What a rank sends a second [100Gbit]");
-  add_typed(verb, "--gflops", codec::positive(request.speeds.gflops),
-            "What a rank computes a second [1000]");
+  add_typed(verb, "--tokens", codec::positive(request.tokens),
+            "In the whole run, as 15e12; by default what its steps make");
   add_typed(verb, "--svg", codec::path(request.drawing), "Draw the schedule in this file");
   verb->add_flag("--json", request.as_json, "Print the plan as JSON");
   return verb;

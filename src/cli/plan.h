@@ -1,6 +1,8 @@
 #pragma once
 
-#include "planner/forecast.h"
+#include <optional>
+
+#include "core/integers.h"
 #include "turnout/turnout.h"
 
 // What `turnout plan` says.
@@ -9,7 +11,7 @@ namespace turnout {
 
 struct PlanRequest {
   Index ranks = 0;  // 0 takes the fewest that the mesh allows.
-  Speeds speeds{};
+  std::optional<double> tokens{};  // In the whole run, in place of what its steps make.
   bool as_json = false;
   std::string drawing{};  // For an SVG of the schedule, if one is wanted.
 };

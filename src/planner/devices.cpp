@@ -75,7 +75,7 @@ Resources open_gpu(const PlannerConfig& config, const DeviceSetting& device, con
   const auto free = collectively(comm, "opening GPUs", [&] { return free_gpu_bytes(context); });
   const auto least = static_cast<Index>(std::ranges::min(
       all_gather_values(comm, static_cast<double>(Index{free / ranks_on_gpu}), "comparing GPUs")));
-  return host.on_gpu(config.hardware, *device.gpu, context, least,
+  return host.on_gpu(config.hardware, *device.gpu, nearest_gpu_model(gpus[index]), context, least,
                      ranks_on_gpu > 1 ? PeerAccess::one_device : PeerAccess::nccl);
 }
 
@@ -121,24 +121,53 @@ void warn_too_large_for_gpu(const PlacedRun& placed, const PlannerConfig& config
               explain_out_of_memory(*placed.plan, config, placed.resources));
 }
 
+PlacedRun plan_on(const Resources& resources, const PlannerConfig& config, const ModelSpec& spec,
+                  const DeviceSetting& wanted) {
+  LayoutSearch search = search_layouts(config, spec, resources);
+  const auto plan = search.best.front().plan;
+  return {resources, std::move(search), plan,
+          {false, resources.gpu, resources.gpu ? wanted.index : std::nullopt}};
+}
+
 // If the run does not fit the GPU, `experts_device=auto` tries it with the experts on the host.
-// Returns the resources that it fits, or else the same ones.
-Resources choose_experts_device(const PlannerConfig& config, const ModelSpec& spec,
-                                const Resources& gpu, const Log& log) {
-  if (config.hardware.experts_device != ExpertsDevice::automatic) return gpu;
-  const auto whole = plan_run(config, spec, gpu);
-  Resources split = gpu;
-  split.experts_on_host = true;
-  if (gpu.holds(*whole) || !split.holds(*plan_run(config, spec, split))) return gpu;
+PlacedRun plan_on_gpu(const Resources& gpu, const PlannerConfig& config, const ModelSpec& spec,
+                      const DeviceSetting& wanted, const Log& log) {
+  PlacedRun whole = plan_on(gpu, config, spec, wanted);
+  if (whole.fits() || config.hardware.experts_device != ExpertsDevice::automatic) return whole;
+  Resources with_host = gpu;
+  with_host.experts_on_host = true;
+  PlacedRun split = plan_on(with_host, config, spec, wanted);
+  if (!split.fits()) return whole;
   PlannerConfig unsplit = config;
   unsplit.hardware.experts_device = ExpertsDevice::same;
   log.warning("the experts run on the CPU, because on the GPU {}",
-              explain_out_of_memory(*whole, unsplit, gpu));
+              explain_out_of_memory(*whole.plan, unsplit, gpu));
   return split;
 }
 
-DeviceSetting device_of(const Resources& resources, const DeviceSetting& wanted) {
-  return {false, resources.gpu, resources.gpu ? wanted.index : std::nullopt};
+// Collective. Ranks with other threads or processors may choose otherwise, so all take rank 0's.
+void follow_rank0(PlacedRun& placed, const PlannerConfig& config, Communicator& comm) {
+  LayoutChoice choice = choice_of(*placed.plan);
+  bool differs = false;
+  const auto for_each_field = [&](const auto& visit) {
+    for (Index& size : choice.mesh.sizes) visit(size);
+    for (Index* count : {&choice.context, &choice.chunks, &choice.microbatch}) visit(*count);
+    for (bool* flag : {&choice.zero_bubble, &choice.overlap, &choice.remat.layers}) visit(*flag);
+    visit(choice.remat.save_factor);
+  };
+  std::vector<double> of_rank0;
+  for_each_field([&](auto field) {
+    of_rank0.push_back(comm.is_rank0() ? static_cast<double>(field) : 0);
+  });
+  all_reduce_sum(comm, of_rank0, "comparing plans");
+  auto next = of_rank0.begin();
+  for_each_field([&]<class Field>(Field& field) {
+    const auto value = static_cast<Field>(*next++);
+    differs |= std::exchange(field, value) != value;
+  });
+  collectively(comm, "planning", [&] {
+    if (differs) placed.plan = plan_choice(choice, config, placed.plan->spec(), placed.resources);
+  });
 }
 
 }  // namespace
@@ -158,7 +187,7 @@ Index local_ranks(const ParallelConfig& parallel, const DeviceSetting& device, P
   require(gpus == 0 || purpose != Purpose::train,
           "the mesh {} needs {} GPUs, but this machine has {}; shrink it, or start its ranks on "
           "several machines with mpirun or srun, or here on the CPU with device=cpu and mpirun",
-          parallel.mesh.to_string(), ranks, gpus);
+          parallel.least_mesh().to_string(), ranks, gpus);
   return 1;
 }
 
@@ -168,15 +197,17 @@ PlacedRun place_run(const PlannerConfig& config, const ModelSpec& spec, const Re
   const bool is_auto = config.hardware.device.is_auto;
   const DeviceSetting device =
       is_auto ? preferred_device(before, comm.ranks()) : config.hardware.device;
-  const auto plan_on = [&](const Resources& resources) {
-    const auto plan = [&] { return plan_run(config, spec, resources); };
-    return PlacedRun{resources, collectively(comm, "planning", plan), device_of(resources, device)};
+  const auto agreed = [&](const auto& plan) {
+    PlacedRun placed = collectively(comm, "planning", plan);
+    follow_rank0(placed, config, comm);
+    return placed;
   };
+  const auto on_host = [&] { return agreed([&] { return plan_on(host, config, spec, device); }); };
   if (!device.gpu) {
     if (is_auto && may_expect_gpu()) {
       log.warning("this stays on the CPU, where it ran; device=cuda moves it to the GPU");
     }
-    return plan_on(host);
+    return on_host();
   }
 
   std::optional<Resources> gpu;
@@ -191,56 +222,59 @@ PlacedRun place_run(const PlannerConfig& config, const ModelSpec& spec, const Re
     if (before || may_expect_gpu()) {
       log.warning("this runs on the CPU, because {}", error.what());
     }
-    return plan_on(host);
+    return on_host();
   }
 
-  gpu = collectively(comm, "planning",
-                     [&] { return choose_experts_device(config, spec, *gpu, log); });
-  PlacedRun placed = plan_on(*gpu);
+  PlacedRun placed = agreed([&] { return plan_on_gpu(*gpu, config, spec, device, log); });
   require_same_plan(*placed.plan, comm);
-  if (!gpu->holds(*placed.plan)) {
+  if (!placed.fits()) {
     if (!is_auto) return placed;
-    PlacedRun on_cpu = plan_on(host);
-    if (!host.holds(*on_cpu.plan)) return placed;
+    PlacedRun on_cpu = on_host();
+    if (any_over_ranks(comm, !on_cpu.fits(), "comparing plans")) return placed;
     on_rank0(comm, "planning", [&] { warn_too_large_for_gpu(placed, config, log); });
     return on_cpu;
   }
+  PlannerConfig on_mesh = config;
+  on_mesh.parallel.pin(choice_of(*placed.plan));
+  check_kernels(placed.resources, kernel_use(on_mesh, spec), comm, log);
   // A plain kernel may take other workspace than the fast one that it replaces.
-  check_kernels(*gpu, kernel_use(config, spec), comm, log);
-  placed = plan_on(*gpu);
+  placed = agreed([&] {
+    placed.plan = plan_choice(choice_of(*placed.plan), config, spec, placed.resources);
+    return placed.fits() ? placed : plan_on(placed.resources, on_mesh, spec, device);
+  });
   require_same_plan(*placed.plan, comm);
   return placed;
 }
 
 PlacedRun place_without_gpu(const PlannerConfig& config, const ModelSpec& spec,
                             const Resources& host, const Log& log) {
-  const auto plan_on = [&](const Resources& resources) {
-    return PlacedRun{resources, plan_run(config, spec, resources),
-                     device_of(resources, config.hardware.device)};
-  };
   const DeviceSetting& device = config.hardware.device;
-  if (!device.is_auto && !device.gpu) return plan_on(host);
+  const GpuModel* named = find_gpu_model(config.hardware.name);
+  if (!device.is_auto && !device.gpu) return plan_on(host, config, spec, device);
   const GpuKind kind = device.gpu.value_or(GpuKind::cuda);
-  const std::vector<GpuInfo> gpus = gpus_if_any(kind);
-  if (device.is_auto && gpus.empty()) return plan_on(host);
+  const std::vector<GpuInfo> gpus = named != nullptr ? std::vector<GpuInfo>() : gpus_if_any(kind);
+  if (device.is_auto && gpus.empty() && named == nullptr)
+    return plan_on(host, config, spec, device);
 
   // A CUDA context and the libraries' code take about this much before a run measures what is free.
   constexpr Index kContextBytes = Index{1} << 30;
   const int index = device.index.value_or(0);
   const Index ranks_on_gpu = device.index ? host.ranks : 1;
-  const Index bytes =
-      index < std::ssize(gpus)
-          ? std::max<Index>(gpus[index].total_bytes - kContextBytes, 0) / ranks_on_gpu
-          : kNoLimit;
+  const GpuModel* model = named != nullptr ? named : find_gpu_model("h100");
+  std::optional<Index> total;
+  if (named != nullptr) total = named->memory_gib << 30;
+  if (index < std::ssize(gpus)) {
+    model = &nearest_gpu_model(gpus[index]);
+    total = gpus[index].total_bytes;
+  }
+  const Index bytes = total ? std::max<Index>(*total - kContextBytes, 0) / ranks_on_gpu : kNoLimit;
   const Context context = nominal_gpu_context(request_for(config, kind, index, host.ranks));
-  PlacedRun placed = plan_on(choose_experts_device(
-      config, spec,
-      host.on_gpu(config.hardware, kind, context, bytes,
-                  ranks_on_gpu > 1 ? PeerAccess::one_device : PeerAccess::nccl),
-      log));
-  if (placed.resources.holds(*placed.plan) || !device.is_auto) return placed;
+  const Resources gpu = host.on_gpu(config.hardware, kind, *model, context, bytes,
+                                    ranks_on_gpu > 1 ? PeerAccess::one_device : PeerAccess::nccl);
+  PlacedRun placed = plan_on_gpu(gpu, config, spec, device, log);
+  if (placed.fits() || !device.is_auto || named != nullptr) return placed;
   warn_too_large_for_gpu(placed, config, log);
-  return plan_on(host);
+  return plan_on(host, config, spec, device);
 }
 
 }  // namespace turnout

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "core/log.h"
-#include "planner/fit.h"
+#include "planner/search.h"
 
 // Choosing where a run computes.
 
@@ -13,8 +13,11 @@ Index local_ranks(const ParallelConfig& parallel, const DeviceSetting& device, P
 
 struct PlacedRun {
   Resources resources;
-  std::shared_ptr<const RunPlan> plan;  // It may not fit.
+  LayoutSearch search;
+  std::shared_ptr<const RunPlan> plan;  // The search's first choice, which may not fit.
   DeviceSetting device;                 // Never `auto`. It has an index only if the user chose one.
+
+  bool fits() const { return resources.holds(*plan); }
 };
 
 /// Collective. Opens each rank's GPU, checks the kernels that the run will use, and plans it there.

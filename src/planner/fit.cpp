@@ -2,11 +2,12 @@
 
 #include <fmt/format.h>
 
+#include <numeric>
+
 #include "backend/factory.h"
 #include "comm/host_share.h"
+#include "core/system.h"
 #include "io/text.h"
-#include "planner/choose_layout.h"
-#include "planner/forecast.h"
 
 namespace turnout {
 namespace {
@@ -14,9 +15,29 @@ namespace {
 // Not measured: the host's side of CUDA and its libraries.
 constexpr Index kHostBesideGpu = Index{1} << 30;
 
-// Returns 2 if any routing fits, 1 if balanced routing does, else 0.
-int fit_of(const RunPlan& plan, const Resources& resources) {
-  return !resources.holds(plan) ? 0 : plan.worst_case_bytes() <= resources.memory_limit ? 2 : 1;
+// Balances the parts of the pipeline by their FLOPs in a whole step.
+std::vector<Index> cuts_by_cost(const ModelSpec& spec, const Model& model, Index seq_len,
+                                const Pipeline& pipeline) {
+  std::vector<double> layer_costs(spec.layer_count());
+  double last_part_cost = 0;
+  for (const auto* nodes : {&model.graph().nodes, &model.graph().mtp_nodes}) {
+    for (const NodeId node : *nodes) {
+      const bool is_in_layer = node.is_in_block() && node.layer < spec.layer_count();
+      for (const Phase phase : {Phase::forward, Phase::backward_input, Phase::backward_weights})
+        (is_in_layer ? layer_costs[node.layer] : last_part_cost) +=
+            model.flops({phase, node}, seq_len);
+    }
+  }
+  const auto embedding_cost = static_cast<double>(2 * spec.hidden);  // A copy, and a sum.
+  return balanced_cuts(layer_costs, embedding_cost, last_part_cost, pipeline.stages,
+                       pipeline.chunks);
+}
+
+// A mesh's groups are runs of neighbours, so ranks count as one node only while they are in a run.
+Index ranks_on_first_node(Communicator& comm) {
+  const std::vector<std::string> hosts = all_gather_values(comm, host_name(), "comparing hosts");
+  return std::ranges::find_if(hosts, [&](const auto& host) { return host != hosts[0]; }) -
+         hosts.begin();
 }
 
 }  // namespace
@@ -39,11 +60,12 @@ Resources Resources::of(const HardwareConfig& hardware, Communicator& comm) {
   return {.ranks = comm.ranks(),
           .threads = hardware.threads > 0 ? static_cast<int>(hardware.threads) : share.threads,
           .memory_limit = hardware.memory_limit.value_or(share.memory_bytes),
-          .host_limit = share.memory_bytes};
+          .host_limit = share.memory_bytes,
+          .ranks_per_node = ranks_on_first_node(comm)};
 }
 
-Resources Resources::on_gpu(const HardwareConfig& hardware, GpuKind kind, const Context& context,
-                            Index free_bytes, PeerAccess access) const {
+Resources Resources::on_gpu(const HardwareConfig& hardware, GpuKind kind, const GpuModel& model,
+                            const Context& context, Index free_bytes, PeerAccess access) const {
   const Index limit = hardware.memory_limit.value_or(kNoLimit);
   return {ranks,
           threads,
@@ -53,7 +75,13 @@ Resources Resources::on_gpu(const HardwareConfig& hardware, GpuKind kind, const 
           kind,
           access,
           hardware.experts_device == ExpertsDevice::cpu,
-          host_limit};
+          host_limit,
+          &model,
+          ranks_per_node};
+}
+
+Speeds Resources::speeds(const PlannerConfig& config) const {
+  return speeds_of(config.hardware, config.precision, {gpu_model, threads, ranks, ranks_per_node});
 }
 
 Index Resources::process_bytes() const {
@@ -66,38 +94,54 @@ Index Resources::process_bytes() const {
   return data_bytes + (ranks > 1 ? kRankProcess : kLoneProcess);
 }
 
-std::shared_ptr<const RunPlan> plan_run(const PlannerConfig& config, const ModelSpec& spec,
-                                        const Resources& resources) {
-  RunShape shape{
-      .engine = {config.purpose, config.precision, resources.threads, config.longest_sequence(),
-                 config.remat, choose_layout(config, spec, resources.ranks), resources.backend,
-                 config.seq_len, config.moments, config.batch},
-      .microbatch = config.microbatch,
-      .process_bytes = resources.process_bytes(),
-      .host_process_bytes = resources.data_bytes + kHostBesideGpu};
-  Layout& layout = shape.engine.layout;
-  layout.experts_on_host = resources.experts_on_host && spec.moe_layer_count() > 0;
-  const auto plan_with = [&](bool overlap) {
-    layout.pipeline.overlap = overlap;
-    return std::make_shared<const RunPlan>(spec, shape);
-  };
-  if (!config.trains()) return plan_with(false);
-  shape.microbatches = layout.microbatches_in(config.batch, config.microbatch);
-  if (config.parallel.overlap) return plan_with(*config.parallel.overlap);
-  if ((layout.mesh.size(Axis::expert) == 1 && !layout.experts_on_host) || shape.microbatches == 1 ||
-      layout.pipeline.zero_bubble) {
-    return plan_with(false);
+Pipeline pipeline_of(const LayoutChoice& choice, const PlannerConfig& config,
+                     const ModelSpec& spec, const Model& model) {
+  const ParallelConfig& parallel = config.parallel;
+  Pipeline pipeline{.stages = choice.stages(),
+                    .chunks = choice.chunks,
+                    .zero_bubble = choice.zero_bubble,
+                    .overlap = choice.overlap,
+                    .delay_wgrad = parallel.delay_wgrad.value_or(parallel.overlap != false)};
+  if (const std::vector<Index>& counts = parallel.layers; !counts.empty()) {
+    std::partial_sum(counts.begin(), counts.end() - 1, std::back_inserter(pipeline.cuts));
+  } else if (pipeline.stages > 1) {
+    pipeline.cuts = cuts_by_cost(spec, model, config.seq_len, pipeline);
   }
-  auto paired = plan_with(true);
-  const int fit = fit_of(*paired, resources);
-  const bool hides = layout.experts_on_host || !paired->graph().expert_parallel_layers.empty();
-  if (hides && fit == 2 && layout.pipeline.stages == 1) return paired;
-  auto plain = plan_with(false);
-  if (!hides || fit == 0 || fit < fit_of(*plain, resources)) return plain;
-  // Between uneven stages, pairs can wait longer than they save. The link is unknown, and there is
-  // more to lose on a slow one, so it is judged on 10 Gbit/s.
-  const Speeds modest{.link_bytes = 10e9 / 8};
-  return forecast(*paired, modest).seconds <= forecast(*plain, modest).seconds ? paired : plain;
+  return pipeline;
+}
+
+std::shared_ptr<const RunPlan> plan_choice(const LayoutChoice& choice, const PlannerConfig& config,
+                                           const ModelSpec& spec, const Resources& resources) {
+  Parameters parameters;
+  const Layout layout{.mesh = choice.mesh,
+                      .sharding = config.parallel.sharding,
+                      .dispatcher = config.parallel.dispatcher,
+                      .pipeline = pipeline_of(choice, config, spec, Model(parameters, spec)),
+                      .experts_on_host = resources.experts_on_host && spec.moe_layer_count() > 0,
+                      .context = choice.context,
+                      .expert_copies = config.parallel.expert_copies.value_or(0)};
+  return std::make_shared<const RunPlan>(
+      spec,
+      RunShape{
+          .engine = {config.purpose, config.precision, resources.threads, config.longest_sequence(),
+                     choice.remat, layout, resources.backend, config.seq_len, config.moments,
+                     config.batch},
+          .microbatch = choice.microbatch,
+          .microbatches =
+              config.trains() ? layout.microbatches_in(config.batch, choice.microbatch) : 1,
+          .process_bytes = resources.process_bytes(),
+          .host_process_bytes = resources.data_bytes + kHostBesideGpu});
+}
+
+LayoutChoice choice_of(const RunPlan& plan) {
+  const Layout& layout = plan.layout();
+  return {.mesh = layout.mesh,
+          .context = layout.context,
+          .chunks = layout.pipeline.chunks,
+          .microbatch = plan.shape().microbatch,
+          .zero_bubble = layout.pipeline.zero_bubble,
+          .overlap = layout.pipeline.overlap,
+          .remat = plan.shape().engine.remat};
 }
 
 }  // namespace turnout

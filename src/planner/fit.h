@@ -3,10 +3,10 @@
 #include <limits>
 
 #include "core/log.h"
-#include "planner/config.h"
+#include "planner/hardware.h"
 #include "planner/run_plan.h"
 
-// Choosing a plan for the machines at hand, and saying what is wrong with one.
+// Planning one layout for the machines at hand, and saying what is wrong with a plan.
 
 namespace turnout {
 
@@ -23,13 +23,16 @@ struct Resources {
   PeerAccess peer_access = PeerAccess::nccl;
   bool experts_on_host = false;  // Only with a GPU.
   Index host_limit = kNoLimit;   // A rank's share of its machine's memory.
+  const GpuModel* gpu_model = nullptr;
+  Index ranks_per_node = 0;  // 0 if the ranks have not been started.
 
   /// Collective. `threads` and `memory_limit` are the settings', or else this rank's share.
   static Resources of(const HardwareConfig& hardware, Communicator& comm);
   /// The same ranks, each on a GPU that has so many bytes for it.
-  Resources on_gpu(const HardwareConfig& hardware, GpuKind kind, const Context& context,
-                   Index free_bytes, PeerAccess access) const;
+  Resources on_gpu(const HardwareConfig& hardware, GpuKind kind, const GpuModel& model,
+                   const Context& context, Index free_bytes, PeerAccess access) const;
 
+  Speeds speeds(const PlannerConfig& config) const;
   /// What a rank takes outside its arenas.
   Index process_bytes() const;
   /// Whether the plan fits under balanced routing.
@@ -41,9 +44,12 @@ struct Resources {
 /// For example "memory_limit is 8.0 GiB".
 std::string limit_of(const HardwareConfig& hardware, const Resources& resources);
 
-/// Unless `overlap` is set, it overlaps any all-to-all, or experts on the host, if memory allows.
-std::shared_ptr<const RunPlan> plan_run(const PlannerConfig& config, const ModelSpec& spec,
-                                        const Resources& resources);
+/// The pipeline of a choice. Unless the settings cut the model, its parts are balanced by FLOPs.
+Pipeline pipeline_of(const LayoutChoice& choice, const PlannerConfig& config,
+                     const ModelSpec& spec, const Model& model);
+std::shared_ptr<const RunPlan> plan_choice(const LayoutChoice& choice, const PlannerConfig& config,
+                                           const ModelSpec& spec, const Resources& resources);
+LayoutChoice choice_of(const RunPlan& plan);
 
 /// Returns nothing if the plan fits under balanced routing. Otherwise it names what takes the most
 /// memory, and settings that would fit.

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "planner/costs.h"
+
 namespace turnout {
 namespace {
 
@@ -9,40 +11,74 @@ constexpr Index kGradientBytes = size_of(DType::f32);
 
 // What one action takes, on the first rank of its stage.
 struct ActionWork {
-  double flops = 0;
   Traffic sent{};
+  ActionCost cost{};
+  double waiting = 0;  // The part of `cost.compute` in which it waits for its own transfers.
 };
+
+// A node's messages to one group go in one exchange, and so wait for the link only once.
+struct GroupBytes {
+  std::map<Axes, Index> by_axes;
+
+  Index total() const {
+    Index sum = 0;
+    for (const auto& [axes, bytes] : by_axes) sum += bytes;
+    return sum;
+  }
+};
+
+// The batch axes over which a parameter is gathered, or else those over which it is replicated.
+Axes axes_of(const Parameter& parameter, bool gathered, bool is_expert_parallel) {
+  const Parameter* whole = parameter.encodes != nullptr ? parameter.encodes : &parameter;
+  const PartitionSpec& spec = (whole->tied_to != nullptr ? whole->tied_to : whole)->sharding.spec;
+  Axes found;
+  for (const Axis axis : batch_axes()) {
+    const bool splits = std::ranges::any_of(
+        spec, [&](const Axes& axes) { return std::ranges::count(axes, axis) > 0; });
+    if (splits == gathered && !(axis == Axis::expert && is_expert_parallel)) found.push_back(axis);
+  }
+  return found;
+}
 
 class StageWork {
  public:
-  StageWork(const RunPlan& plan, Index stage)
+  StageWork(const RunPlan& plan, const CostModel& costs, Index stage)
       : plan_(plan),
+        costs_(costs),
         options_(plan.shape().engine),
+        mesh_(plan.layout().mesh),
         rank_(stage * plan.layout().stage_ranks()),
-        tokens_(plan.shape().microbatch * options_.positions),
+        tokens_(ceil_div(plan.shape().microbatch * options_.positions, plan.layout().context)),
         loads_(plan.balanced_loads(rank_)) {}
 
   const ActionWork& of(const Action& action) {
     const auto [known, is_new] = known_.try_emplace({action.phase, action.node});
-    if (is_new) known->second = {flops_of(action), sent_by(action)};
+    if (is_new) known->second = work_of(action);
     return known->second;
   }
 
-  // What is sent after the last action: tied weights' gradients, and the updated weights.
-  Traffic closing() const {
-    Traffic sent;
+  // What follows the last action: tied weights' gradients, the update, and the new weights.
+  ActionWork closing() const {
+    ActionWork work;
+    GroupBytes updated;
     const Parameters& parameters = plan_.parameters();
     for (const Parameter& parameter : parameters.all()) {
-      if (parameter.is_frozen) continue;
-      sent.weights += owned_bytes(parameter) * (parameter.placement.replicas() - 1);
+      if (parameter.is_frozen || !parameter.placement.is_on(rank_)) continue;
+      add_updated(parameter, updated);
+      work.cost.compute += costs_.update_seconds(
+          static_cast<double>(parameter.placement.owned(rank_).count), parameter.is_on_host);
     }
     for (const Parameter& use : parameters.tied_uses()) {
       if (use.is_frozen || use.placement.stage() == use.tied_to->placement.stage()) continue;
-      sent.gradients += kGradientBytes * use.placement.owned(rank_).count;
+      work.sent.gradients += kGradientBytes * use.placement.owned(rank_).count;
       if (use.value_source != nullptr) continue;
-      sent.weights += owned_bytes(*use.tied_to) + owned_bytes(use) * (use.placement.replicas() - 1);
+      work.sent.weights += owned_bytes(*use.tied_to);
+      add_updated(use, updated);
     }
-    return sent;
+    add_weights(costs_.transfer(static_cast<double>(work.sent.total()), costs_.next_stage(mesh_)),
+                work);
+    send_weights(updated, work);
+    return work;
   }
 
  private:
@@ -50,45 +86,113 @@ class StageWork {
     return parameter.placement.owned(rank_).count * size_of(parameter.dtype(options_.precision));
   }
 
-  double flops_of(const Action& action) const {
-    const double saved = options_.remat.layers ? 0 : std::min(options_.remat.save_factor, 1.0);
-    return static_cast<double>(tokens_) * plan_.model().flops(action, options_.positions, saved);
+  Index& bytes_for(const Parameter& parameter, bool gathered, GroupBytes& groups) const {
+    const bool is_expert_parallel = parameter.is_per_expert() &&
+                                    plan_.parameters().experts_per_rank(parameter.node.layer) > 0;
+    return groups.by_axes[axes_of(parameter, gathered, is_expert_parallel)];
   }
 
-  Traffic sent_by(const Action& action) const {
-    Traffic sent;
-    if (plan_.graph().starts_transfer(action)) {
-      if (action.node.type->position == NodeType::Position::stage_boundary) {
-        sent.pipeline = size_of(DType::f32) * tokens_ * plan_.spec().hidden;
-      } else {
-        sent.tokens =
-            plan_.model().sent_bytes(action, loads_[action.node.layer],
-                                     plan_.layout().mesh.size(Axis::expert), options_.precision);
-      }
+  void add_updated(const Parameter& parameter, GroupBytes& groups) const {
+    bytes_for(parameter, false, groups) +=
+        owned_bytes(parameter) * (parameter.placement.replicas() - 1);
+  }
+
+  static void add_weights(const TransferCost& transfer, ActionWork& work) {
+    work.cost.weights += transfer.link;
+    work.cost.compute += transfer.processor;
+  }
+
+  void send_weights(const GroupBytes& groups, ActionWork& work) const {
+    work.sent.weights += groups.total();
+    for (const auto& [axes, bytes] : groups.by_axes)
+      add_weights(costs_.transfer(static_cast<double>(bytes), costs_.peers_along(mesh_, axes)),
+                  work);
+  }
+
+  void send_gradients(const GroupBytes& groups, ActionWork& work) const {
+    work.sent.gradients += groups.total();
+    for (const auto& [axes, bytes] : groups.by_axes)
+      add_weights(costs_.reduction(static_cast<double>(bytes), costs_.peers_along(mesh_, axes)),
+                  work);
+  }
+
+  RankShare share_of(NodeId node) const {
+    const Index each = node.is_in_block() ? plan_.parameters().experts_per_rank(node.layer) : 0;
+    return {.tokens = tokens_,
+            .positions = options_.positions,
+            .context = plan_.layout().context,
+            .experts = each > 0 ? each : plan_.spec().moe.experts,
+            .expert_ranks = each > 0 ? mesh_.size(Axis::expert) : 1,
+            .remat = options_.remat,
+            .experts_on_host = plan_.layout().experts_on_host};
+  }
+
+  ActionWork work_of(const Action& action) const {
+    ActionWork work;
+    work.cost.compute = costs_.compute_seconds(
+        action, NodeProfile::of(action.node, plan_.parameters(), plan_.spec(), options_.precision),
+        share_of(action.node));
+    add_activations(action, work);
+    add_parameters(action, work);
+    return work;
+  }
+
+  void add_activations(const Action& action, ActionWork& work) const {
+    const Model& model = plan_.model();
+    const Index context = plan_.layout().context;
+    work.sent.context = std::llround(static_cast<double>(tokens_) *
+                                     model.context_bytes(action, context, options_.precision));
+    const TransferCost within =
+        costs_.transfer(static_cast<double>(work.sent.context), costs_.neighbours(context));
+    work.waiting = within.link;
+    work.cost.compute += within.link + within.processor;
+    if (!plan_.graph().starts_transfer(action)) return;
+
+    Peers peers = costs_.next_stage(mesh_);
+    if (action.node.type->position == NodeType::Position::stage_boundary) {
+      work.sent.pipeline = size_of(DType::f32) * tokens_ * plan_.spec().hidden;
+    } else {
+      work.sent.tokens = model.sent_bytes(action, loads_[action.node.layer],
+                                          mesh_.size(Axis::expert), options_.precision);
+      peers = costs_.neighbours(mesh_.size(Axis::expert));
     }
+    const TransferCost after =
+        costs_.transfer(static_cast<double>(work.sent.pipeline + work.sent.tokens), peers);
+    work.cost.activations = after.link;
+    work.cost.compute += after.processor;
+  }
+
+  void add_parameters(const Action& action, ActionWork& work) const {
+    GroupBytes weights, gradients;
     for (const WeightId id : plan_.parameters().at(action.node)) {
       const Weight& weight = plan_.parameters().weight(id);
       for (const Parameter* part : weight.parts) {
         if (part->quantized) continue;
         const Placement& placement = part->placement;
-        const Index stored = placement.stored(rank_).elements();
         if (action.phase == Phase::all_gather) {
-          sent.weights +=
-              stored * size_of(part->dtype(options_.precision)) * (placement.shard_count() - 1);
+          bytes_for(*part, true, weights) += placement.stored(rank_).elements() *
+                                             size_of(part->dtype(options_.precision)) *
+                                             (placement.shard_count() - 1);
         }
         if (!part->is_trained()) continue;
-        if (action.phase == weight.gradient_phase()) {
-          sent.gradients += kGradientBytes * (placement.used(rank_).elements() - stored);
+        if (action.phase == weight.gradient_phase() && weight.is_gathered) {
+          bytes_for(*part, true, gradients) +=
+              kGradientBytes *
+              (placement.used(rank_).elements() - placement.stored(rank_).elements());
         } else if (action.phase == Phase::reduce_scatter && part->node == action.node) {
-          sent.gradients += kGradientBytes * (stored - placement.owned(rank_).count);
+          bytes_for(*part, false, gradients) +=
+              kGradientBytes * (placement.stored(rank_).elements() - placement.owned(rank_).count);
         }
       }
     }
-    return sent;
+    send_weights(weights, work);
+    send_gradients(gradients, work);
   }
 
   const RunPlan& plan_;
+  const CostModel& costs_;
   const EngineOptions& options_;
+  const Mesh& mesh_;
   Index rank_, tokens_;
   std::vector<TokenLoad> loads_;
   std::map<std::pair<Phase, NodeId>, ActionWork> known_;
@@ -96,34 +200,37 @@ class StageWork {
 
 }  // namespace
 
+Traffic& Traffic::operator+=(const Traffic& more) {
+  return *this = {tokens + more.tokens, weights + more.weights, gradients + more.gradients,
+                  pipeline + more.pipeline, context + more.context};
+}
+
 Forecast forecast(const RunPlan& plan, const Speeds& speeds) {
+  const CostModel costs(plan.model(), plan.spec(), plan.shape().engine.precision, speeds);
   Forecast result;
   std::vector<StageWork> stages;
   double closing_seconds = 0;
-  const auto on_link = [&](Index bytes) { return static_cast<double>(bytes) / speeds.link_bytes; };
   for (Index stage = 0; stage < plan.layout().pipeline.stages; ++stage) {
-    Traffic& sum = result.traffic.emplace_back(stages.emplace_back(plan, stage).closing());
-    closing_seconds = std::max(closing_seconds, on_link(sum.total()));
-    for (const Action& action : plan.schedules()[stage]) {
-      const Traffic& sent = stages.back().of(action).sent;
-      sum = {sum.tokens + sent.tokens, sum.weights + sent.weights, sum.gradients + sent.gradients,
-             sum.pipeline + sent.pipeline};
-    }
+    const ActionWork closing = stages.emplace_back(plan, costs, stage).closing();
+    result.traffic.push_back(closing.sent);
+    result.compute_seconds.push_back(closing.cost.compute);
+    closing_seconds = std::max(closing_seconds, closing.cost.compute + closing.cost.weights);
   }
-  result.simulation =
-      simulate(plan.graph(), plan.schedules(), plan.shape().microbatches,
-               [&](Index stage, const Action& action) -> ActionCost {
-                 const auto& [flops, sent] = stages[stage].of(action);
-                 return {flops / speeds.gflops / 1e9, on_link(sent.tokens + sent.pipeline),
-                         on_link(sent.weights + sent.gradients)};
-               });
+  result.simulation = simulate(plan.graph(), plan.schedules(), plan.shape().microbatches,
+                               [&](Index stage, const Action& action) {
+                                 const ActionWork& work = stages[stage].of(action);
+                                 result.traffic[stage] += work.sent;
+                                 result.compute_seconds[stage] += work.cost.compute - work.waiting;
+                                 return work.cost;
+                               });
   result.seconds = result.simulation.seconds + closing_seconds;
   return result;
 }
 
-double bubble_of(const RunPlan& plan) {
+double bubble_of(const RunPlan& plan, Speeds speeds) {
   if (plan.layout().pipeline.stages == 1) return 0;
-  const Simulation unhindered = forecast(plan, {.link_bytes = INFINITY}).simulation;
+  speeds.within_node = speeds.between_nodes = {.bytes = INFINITY};
+  const Simulation unhindered = forecast(plan, speeds).simulation;
   return unhindered.idle_seconds() / unhindered.seconds;
 }
 

@@ -1,26 +1,25 @@
 #pragma once
 
+#include "planner/hardware.h"
 #include "planner/run_plan.h"
 
 namespace turnout {
 
-/// What one rank can do in a second.
-struct Speeds {
-  double gflops = 1000;
-  double link_bytes = 12.5e9;  // Bytes that it sends.
-};
-
 /// Bytes that a rank sends in a step, under balanced routing.
 struct Traffic {
-  Index tokens = 0, weights = 0, gradients = 0, pipeline = 0;
+  Index tokens = 0, weights = 0, gradients = 0, pipeline = 0, context = 0;
 
-  Index total() const { return tokens + weights + gradients + pipeline; }
+  Index total() const { return tokens + weights + gradients + pipeline + context; }
+  Traffic& operator+=(const Traffic& more);
 };
 
 struct Forecast {
-  std::vector<Traffic> traffic;  // For the first rank of each stage.
+  // For the first rank of each stage.
+  std::vector<Traffic> traffic;
+  std::vector<double> compute_seconds;  // With the update, and what transfers take of its cores.
+
   Simulation simulation;
-  double seconds = 0;  // It includes the all-gather of updated weights.
+  double seconds = 0;  // It includes the update, and the all-gather of the new weights.
 };
 
 /// Simulates a training step, which also checks its schedules.
@@ -28,6 +27,6 @@ Forecast forecast(const RunPlan& plan, const Speeds& speeds = {});
 
 /// The pipeline bubble: the fraction of a step that a stage would idle, on average, if transfers
 /// were free.
-double bubble_of(const RunPlan& plan);
+double bubble_of(const RunPlan& plan, Speeds speeds);
 
 }  // namespace turnout

@@ -41,7 +41,7 @@ KernelUse kernel_use(const PlannerConfig& config, const ModelSpec& spec) {
   const MoeSpec& moe = spec.moe;
   KernelUse use{.precision = config.precision,
                 .trains = config.trains(),
-                .exchanges_tokens = config.parallel.mesh.size(Axis::expert) > 1,
+                .exchanges_tokens = config.parallel.size(Axis::expert) > 1,
                 .hidden = spec.hidden,
                 .expert_width = moe.experts > 0 ? moe.expert_width : spec.dense_width,
                 .experts = moe.experts,

@@ -7,7 +7,7 @@
 
 #include "core/error.h"
 #include "io/text.h"
-#include "planner/fit.h"
+#include "planner/search.h"
 
 namespace turnout {
 namespace {
@@ -23,10 +23,9 @@ Index demand_of(const RunPlan& plan, const Resources& resources) {
 // Tries ever larger changes, each on top of those before.
 class RemedySearch {
  public:
-  RemedySearch(const RunPlan& plan, PlannerConfig config, const Resources& resources)
-      : plan_(plan), config_(std::move(config)), resources_(resources) {
-    config_.parallel.mesh = plan.layout().mesh;
-    config_.parallel.data_takes_rest = false;
+  RemedySearch(const RunPlan& plan, const PlannerConfig& config, const Resources& resources)
+      : plan_(plan), config_(config.pinned(choice_of(plan))), resources_(resources) {
+    config_.parallel.overlap = plan.layout().pipeline.overlap;
   }
 
   std::string find() {
@@ -50,7 +49,7 @@ class RemedySearch {
   }
 
  private:
-  Index& mesh_size(Axis axis) { return config_.parallel.mesh.size(axis); }
+  Index& mesh_size(Axis axis) { return config_.parallel.size(axis).value(); }
 
   // Keeps a change only if it helps. Returns whether the run now fits.
   bool attempt(const std::map<std::string, std::string>& changes, FunctionRef<void()> apply) {
@@ -158,7 +157,8 @@ class RemedySearch {
     constexpr int kMostDoublings = 12;
     for (int i = 0; i < kMostDoublings; ++i) {
       const Axis axis = can_spread_experts() ? Axis::expert : Axis::fsdp;
-      const Index unit = 2 * config_.parallel.mesh.size(batch_axes()) * config_.microbatch;
+      const Index unit = 2 * plan_.layout().data_parallel_size() * config_.microbatch *
+                         (resources_.ranks / plan_.layout().mesh.ranks());
       const Index batch = round_up(config_.batch, unit);
       std::map<std::string, std::string> changes{
           {setting_of(axis), std::to_string(2 * mesh_size(axis))}};

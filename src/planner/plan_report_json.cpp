@@ -1,4 +1,5 @@
 #include "io/json.h"
+#include "planner/layout_flags.h"
 #include "planner/plan_report.h"
 
 namespace turnout {
@@ -35,22 +36,45 @@ Json json_of(const RankMemory& memory) {
           {"worst_case_bytes", memory.worst_case()}};
 }
 
+Json json_of(const Forecast& forecast, const PlanFindings& findings) {
+  const std::optional<double> seconds = findings.seconds_in_all(forecast);
+  return {{"step_s", forecast.seconds},
+          {"tokens_per_s", findings.tokens_per_second(forecast)},
+          {"days", seconds ? Json(*seconds / kSecondsInDay) : Json()}};
+}
+
+Json json_of(const Speeds& speeds) {
+  return {{"name", speeds.name},
+          {"gflops", speeds.processor.gemm_flops / 1e9},
+          {"link_bytes_per_s", speeds.between_nodes.bytes},
+          {"node_link_bytes_per_s", speeds.within_node.bytes},
+          {"ranks_per_node", speeds.ranks_per_node}};
+}
+
 }  // namespace
 
-std::string plan_as_json(const RunPlan& plan, std::string_view device, const Forecast& forecast,
-                         const std::vector<std::string>& warnings) {
+std::string plan_as_json(const PlanFindings& findings) {
+  const RunPlan& plan = *findings.placed.plan;
+  const Forecast& forecast = findings.placed.search.best.front().forecast;
   const Layout& layout = plan.layout();
   Json all = {{"parameters", plan.parameters().count()},
-              {"device", device},
+              {"device", findings.placed.device.to_string()},
+              {"hardware", json_of(findings.speeds())},
               {"microbatch", plan.shape().microbatch},
               {"microbatches", plan.shape().microbatches},
               {"overlap", layout.pipeline.overlap},
               {"layers", layers_by_part(plan)},
-              {"bubble", bubble_of(plan)},
-              {"step_s", forecast.seconds},
-              {"warnings", warnings}};
+              {"bubble", bubble_of(plan, findings.speeds())},
+              {"warnings", findings.warnings}};
+  all.update(json_of(forecast, findings));
   for (std::size_t axis = 0; axis < kAxisNames.size(); ++axis) {
     all["mesh"][std::string(kAxisNames[axis])] = layout.mesh.sizes[axis];
+  }
+  all["mesh"]["context"] = layout.context;
+  for (const RatedPlan& rated : findings.placed.search.best) {
+    Json& entry = all["layouts"].emplace_back(json_of(rated.forecast, findings));
+    entry["flags"] = layout_flags(choice_of(*rated.plan), findings.config);
+    entry["peak_bytes"] = rated.plan->fullest().peak();
   }
   for (const Parameter& parameter : plan.parameters().all()) {
     all["tensors"].push_back(json_of(parameter));
@@ -61,11 +85,12 @@ std::string plan_as_json(const RunPlan& plan, std::string_view device, const For
   for (Index stage = 0; stage < layout.pipeline.stages; ++stage) {
     const Traffic& sent = forecast.traffic[stage];
     all["stages"].push_back({{"live_passes", plan.live_passes(stage).in_flight},
-                             {"compute_s", forecast.simulation.stages[stage].busy},
+                             {"compute_s", forecast.compute_seconds[stage]},
                              {"tokens_bytes", sent.tokens},
                              {"weights_bytes", sent.weights},
                              {"gradients_bytes", sent.gradients},
                              {"pipeline_bytes", sent.pipeline},
+                             {"context_bytes", sent.context},
                              {"sent_bytes", sent.total()}});
   }
   return format_json(all);

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "io/text.h"
+#include "planner/layout_flags.h"
 #include "planner/plan_report.h"
 
 namespace turnout {
@@ -104,7 +105,7 @@ std::string memory_table(const std::vector<RankMemory>& by_rank, const char* tit
 
 std::string stage_table(const RunPlan& plan, const Forecast& forecast) {
   std::vector<Cells> table{{"stage", "layers", "live micro-batches", "compute", "sends: tokens",
-                            "weights", "gradients", "pipeline", "in all, a rank and step"}};
+                            "weights", "gradients", "pipeline", "context", "in all, a rank and step"}};
   const Pipeline& pipeline = plan.layout().pipeline;
   std::vector<std::vector<Index>> layers(pipeline.stages);
   for (Index block = 0; block < plan.spec().blocks(); ++block) {
@@ -115,10 +116,27 @@ std::string stage_table(const RunPlan& plan, const Forecast& forecast) {
     table.push_back({std::to_string(stage),
                      layers[stage].empty() ? "none" : format_runs(layers[stage], pipeline.chunks),
                      std::to_string(plan.live_passes(stage).in_flight),
-                     format_figure(forecast.simulation.stages[stage].busy) + " s",
+                     format_figure(forecast.compute_seconds[stage]) + " s",
                      format_bytes(sent.tokens), format_bytes(sent.weights),
                      format_bytes(sent.gradients), format_bytes(sent.pipeline),
+                     format_bytes(sent.context),
                      format_bytes(sent.total())});
+  }
+  return format_table(table);
+}
+
+std::string format_run_time(double seconds) {
+  return seconds < kSecondsInDay ? format_duration(seconds)
+                                 : format_figure(seconds / kSecondsInDay) + " days";
+}
+
+std::string layout_table(const PlanFindings& findings) {
+  std::vector<Cells> table{{"tokens/s", "in all", "peak", "the best layouts"}};
+  for (const auto& [plan, forecast] : findings.placed.search.best) {
+    const std::optional<double> seconds = findings.seconds_in_all(forecast);
+    table.push_back({format_figure(findings.tokens_per_second(forecast)),
+                     seconds ? format_run_time(*seconds) : "", format_bytes(plan->fullest().peak()),
+                     layout_flags(choice_of(*plan), findings.config)});
   }
   return format_table(table);
 }
@@ -134,10 +152,31 @@ std::vector<Index> layers_by_part(const RunPlan& plan) {
   return counts;
 }
 
+std::string describe_mesh(const Layout& layout) {
+  return layout.mesh.to_string() +
+         (layout.context > 1 ? fmt::format(" context={}", layout.context) : "");
+}
+
+std::string describe_speeds(const Speeds& speeds, Index ranks) {
+  const auto gbits = [](const Link& link) { return format_figure(link.bytes * 8 / 1e9, 4); };
+  const Index on_node = std::min(speeds.ranks_per_node, ranks);
+  Cells facts{fmt::format("{} at {} GFLOP/s", speeds.name,
+                          format_figure(speeds.processor.gemm_flops / 1e9, 4))};
+  if (on_node > 1) {
+    facts.push_back(
+        fmt::format("{} Gbit/s within a node of {} ranks", gbits(speeds.within_node), on_node));
+  }
+  if (on_node < ranks) {
+    facts.push_back(fmt::format("{} Gbit/s between {}", gbits(speeds.between_nodes),
+                                on_node > 1 ? "nodes" : "ranks"));
+  }
+  return fmt::format("{}", fmt::join(facts, ", "));
+}
+
 std::string describe_layout(const RunPlan& plan) {
   const Layout& layout = plan.layout();
   const Pipeline& pipeline = layout.pipeline;
-  Cells facts{layout.mesh.to_string(),
+  Cells facts{describe_mesh(layout),
               fmt::format("micro-batches: {} of {} x {} for each rank", plan.shape().microbatches,
                           plan.shape().microbatch, plan.shape().engine.positions)};
   if (pipeline.stages > 1) {
@@ -174,19 +213,31 @@ std::string describe_quantization(const RunPlan& plan) {
   return shares.empty() ? "" : fmt::format("quantised: {}", fmt::join(shares, ", "));
 }
 
-std::string plan_as_text(const RunPlan& plan, std::string_view model, std::string_view device,
-                         const Forecast& forecast, const Speeds& speeds) {
-  std::string text =
-      fmt::format("model: {}\ndevice: {}\n{}\n", model, device, describe_layout(plan));
+std::string plan_as_text(const PlanFindings& findings) {
+  const RunPlan& plan = *findings.placed.plan;
+  const Forecast& forecast = findings.placed.search.best.front().forecast;
+  const Speeds speeds = findings.speeds();
+  const Index ranks = plan.layout().mesh.ranks();
+  std::string text = fmt::format("model: {}\ndevice: {}\n{}\n", findings.model,
+                                 findings.placed.device.to_string(), describe_layout(plan));
+  for (const std::string& note : findings.notes) text += note + "\n";
   if (const std::string line = describe_quantization(plan); !line.empty()) text += line + "\n";
   text += tensor_table(plan) + memory_table(plan.ranks(), "ranks");
   if (plan.layout().experts_on_host) text += memory_table(plan.host_ranks(), "on the host");
   text += stage_table(plan, forecast);
-  return text + fmt::format(
-                    "\nIf a rank computes {} GFLOP/s and sends {} Gbit/s, a step takes {} s. "
-                    "The bubble is {:.1f}%.\n",
-                    format_figure(speeds.gflops, 6), format_figure(speeds.link_bytes * 8 / 1e9, 6),
-                    format_figure(forecast.seconds), 100 * bubble_of(plan));
+  if (findings.placed.search.best.size() > 1) text += layout_table(findings);
+
+  const double rate = findings.tokens_per_second(forecast);
+  text += fmt::format("\nAssuming {}:\na step takes {} s, which is {} tokens/s",
+                      describe_speeds(speeds, ranks), format_figure(forecast.seconds),
+                      format_figure(rate));
+  if (ranks > 1)
+    text += fmt::format(", or {} for each rank", format_figure(rate / static_cast<double>(ranks)));
+  text += fmt::format(". The bubble is {:.1f}%.\n", 100 * bubble_of(plan, speeds));
+  const std::optional<double> seconds = findings.seconds_in_all(forecast);
+  if (!seconds) return text + "Give --tokens or --steps for the time in all.\n";
+  return text + fmt::format("{:.3g} tokens take {}.\n", findings.tokens.value(),
+                            format_run_time(*seconds));
 }
 
 }  // namespace turnout

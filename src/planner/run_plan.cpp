@@ -130,6 +130,7 @@ void RunPlan::add_working_memory() {
     Engine engine(spec_, shape_.engine, rank);
     const ArenaSizes balanced = measure(engine, balanced_loads(rank));
     const ArenaSizes worst = splits.empty() ? balanced : measure(engine, loads(rank, worst_load));
+    if (rank == 0) first_arenas_ = balanced;
     set_working_memory(ranks_[rank], balanced, worst, rank);
     ranks_[rank].process = shape_.process_bytes;
     if (host_ranks_.empty()) continue;

@@ -54,6 +54,8 @@ class RunPlan {
   /// The highest peak of any rank under the worst routing.
   Index worst_case_bytes() const;
 
+  /// The first rank's arenas under balanced routing.
+  const ArenaSizes& first_arenas() const { return first_arenas_; }
   /// What each layer's dispatch brings a rank under balanced routing.
   std::vector<TokenLoad> balanced_loads(Index rank) const;
 
@@ -85,6 +87,7 @@ class RunPlan {
   std::vector<Schedule> schedules_;
   std::vector<LivePasses> live_;
   std::vector<RankMemory> ranks_, host_ranks_;
+  ArenaSizes first_arenas_;
   TokenBatch batch_;  // A micro-batch of the largest size, for the dry runs.
 };
 

@@ -3,6 +3,7 @@
 #include "io/atomic.h"
 #include "io/fingerprint.h"
 #include "io/format_version.h"
+#include "planner/layout_flags.h"
 
 namespace turnout {
 namespace {
@@ -92,6 +93,24 @@ Settings RunRecord::with_its_defaults(Settings settings) const {
   return settings;
 }
 
+// A run from before a setting existed had one rank on that axis.
+LayoutChoice RunRecord::layout() const {
+  Settings settings;
+  for (const auto& [name, plainest] : layout_settings({}))
+    settings.emplace(name, value_or(values, name, plainest));
+  const GivenSettings parsed = parse_settings(settings, std::string(kFile) + ": ");
+  const ParallelConfig& parallel = parsed.parallel;
+  return {.mesh = parallel.least_mesh(),
+          .context = parallel.context.value(),
+          .chunks = parallel.chunks.value(),
+          .microbatch = parsed.microbatch.value(),
+          .zero_bubble = parallel.schedule == PipelineSchedule::zero_bubble};
+}
+
+void RunRecord::set_layout(const LayoutChoice& choice) {
+  for (const auto& [name, value] : layout_settings(choice)) values[name] = value;
+}
+
 void RunRecord::require_same(const RunRecord& earlier, const std::string& name,
                              const Path& out) const {
   if (!given.contains(name) && !earlier.given.contains(name)) return;
@@ -104,7 +123,7 @@ std::vector<RunRecord::Change> RunRecord::continue_from(const RunRecord& earlier
   std::vector<Change> fresh;
   // A run from before a setting existed behaved as that setting's default does.
   GivenSettings defaults;
-  defaults.parallel.data_takes_rest = false;
+  defaults.parallel.pin({});
   defaults.hardware.device.is_auto = false;
   for (const Setting& setting : settings_table(defaults)) {
     if (setting.on_resume == OnResume::ignore) continue;
@@ -125,8 +144,10 @@ std::vector<RunRecord::Change> RunRecord::continue_from(const RunRecord& earlier
                                           : fmt::format("its {} is {}, not {}", name, before, now));
     }
     const bool is_over = std::to_string(step) == value_or(values, "steps");
+    const bool needs_steps =
+        name.starts_with("optimizer.") || (name == "microbatch" && given.contains(name));
     require(
-        !is_over || before == now || !(name.starts_with("optimizer.") || name == "microbatch"),
+        !is_over || before == now || !needs_steps,
         "out: the run in {} is finished, and its {} was {}, not {}; choose another out, or give "
         "it more steps",
         out.string(), name, before, now);

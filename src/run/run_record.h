@@ -32,6 +32,10 @@ struct RunRecord {
   /// a default that depends on `steps`, or that differs in a later release.
   Settings with_its_defaults(Settings settings) const;
 
+  /// The layout and micro-batch that the run last had.
+  LayoutChoice layout() const;
+  void set_layout(const LayoutChoice& choice);
+
   /// Refuses if either run was given that setting, and they differ in it.
   void require_same(const RunRecord& earlier, const std::string& name, const Path& out) const;
   /// Refuses what may not differ from `earlier`. Takes over its history, and returns what is new.

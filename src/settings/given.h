@@ -55,7 +55,7 @@ struct GivenSettings {
   std::optional<double> aux_weight;
   double z_weight = 0, bias_rate = 0;
   RouterSettings router;
-  Remat remat;
+  RematConfig remat;
   Index mtp_depth = 0;
   double mtp_weight = 0.1;
 

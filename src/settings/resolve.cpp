@@ -191,8 +191,20 @@ Index default_batch(Index chat_sequences) {
   return batch;
 }
 
+// Capacities and router losses are taken over each micro-batch. A loss that is a mean over tokens or
+// sequences is the same for any size, but only if all sequences are full.
+bool follows_microbatch(const ModelSpec& spec, const LossConfig& loss, bool has_full_sequences) {
+  using enum RoutingOptions::BalanceLoss;
+  if (spec.moe_layer_count() == 0) return false;
+  const RoutingOptions& routing = spec.moe.router.training;
+  const bool is_mean = routing.balance_loss == sequence || routing.balance_loss == batch;
+  return !std::isinf(routing.capacity_factor) || (loss.aux_weight > 0 && !is_mean) ||
+         (!has_full_sequences && (loss.aux_weight > 0 || loss.z_weight > 0));
+}
+
 PlannerConfig resolve_planner(GivenSettings& s, Purpose purpose, const PackingConfig& packing,
                               Index chat_sequences) {
+  const bool is_microbatch_open = !s.microbatch && purpose == Purpose::train;
   const Index batch = unless_given(s.batch, default_batch(chat_sequences));
   // With frozen weights, activations are most of the memory that can be saved.
   const Index tokens = s.lora.rank > 0 ? 1024 : 4096;
@@ -203,6 +215,7 @@ PlannerConfig resolve_planner(GivenSettings& s, Purpose purpose, const PackingCo
           .batch = batch,
           .microbatch = unless_given(s.microbatch,
                                      largest_divisor(batch, tokens / packing.longest_sequence())),
+          .is_microbatch_open = is_microbatch_open,
           .remat = s.remat,
           .parallel = s.parallel,
           .hardware = s.hardware,
@@ -292,6 +305,8 @@ ResolvedSettings resolve(const GivenSettings& given, const ModelSource& model, c
   resolved.optimizer = resolve_optimizer(s, run.began_trained);
   resolved.loss = resolve_loss(s, run.began_trained, resolved.model);
   resolved.loss.dpo_beta = dpo_beta;
+  resolved.planner.objective_follows_microbatch =
+      follows_microbatch(spec, resolved.loss, !data.trains_on_chats && !dpo_beta);
   resolved.checkpoints = {s.save_every, s.keep_checkpoints,
                           unless_given(s.save_dtype, model.result_type(s.lora.rank > 0))};
   // The saved model describes the lengths that it was trained on.

@@ -6,6 +6,7 @@
 #include <fmt/ranges.h>
 #include <limits>
 #include "model/limits.h"
+#include "planner/hardware.h"
 
 namespace turnout {
 namespace {
@@ -85,10 +86,11 @@ Rows batch_rows(GivenSettings& s) {
        "`seq_len` if that is given; else no truncation"},
       {"batch", refuse, integer(s.batch, 1, kMostSequences), "Global batch size, in sequences",
        "8; for chats 4, 2 or 1, if an epoch would have under 32 steps"},
-      {"microbatch", log, integer(s.microbatch, 1, kMostSequences),
+      {"microbatch", log_and_resolve, integer(s.microbatch, 1, kMostSequences),
        "Micro-batch size, for gradient accumulation; lower it to save memory. Router losses are "
        "per micro-batch",
-       "the largest divisor of `batch` within 4096 tokens at `max_len` (1024 tokens with LoRA)"},
+       "the largest divisor of `batch` within 4096 tokens at `max_len` (1024 tokens with LoRA), "
+       "unless memory or the ranks need another"},
       {"seed", refuse, integer(s.seed, 0, std::numeric_limits<Index>::max()),
        "Seeds initialisation and the data order"},
       {"shuffle", refuse, flag(s.shuffle),
@@ -200,15 +202,16 @@ Rows router_rows(GivenSettings& s) {
   return rows;
 }
 
-Rows remat_rows(Remat& remat) {
+Rows remat_rows(RematConfig& remat) {
   using namespace codec;
   using enum OnResume;
   return {
       {"remat.save_factor", ignore, real(remat.save_factor, 0),
        "Keep the experts' pre-activations for this multiple of a balanced load; recompute the "
-       "rest"},
+       "rest",
+       "2; 1 or 0 if memory is short"},
       {"remat.layers", ignore, flag(remat.layers),
-       "Activation (gradient) checkpointing of each block"},
+       "Activation (gradient) checkpointing of each block", "only if memory is short"},
   };
 }
 
@@ -253,29 +256,20 @@ Codec sharding_codec(const std::map<std::string, PartitionSpec>& patterns) {
           }};
 }
 
-Codec axis_codec(ParallelConfig& parallel, Axis axis) {
-  Codec ranks = codec::integer(parallel.mesh.size(axis), 1, 1 << 20);
-  if (axis != Axis::data) return ranks;
-  return {[&parallel, ranks](const std::string& text) {
-            parallel.data_takes_rest = false;
-            return ranks.read(text);
-          },
-          [&parallel, ranks] { return parallel.data_takes_rest ? "" : ranks.show(); }};
-}
-
 Rows parallel_rows(GivenSettings& s) {
   using namespace codec;
   using enum OnResume;
   ParallelConfig& p = s.parallel;
+  constexpr std::string_view kPlanned = "the planner's choice";
+  const auto axis = [&](Axis which) { return integer(p.size(which), 1, 1 << 20); };
   return {
-      {"mesh.stage", log_and_resolve, axis_codec(p, Axis::stage), "Pipeline-parallel size"},
-      {"mesh.data", log_and_resolve, axis_codec(p, Axis::data), "Data-parallel replicas (ZeRO-1)",
-       "the ranks that are left"},
-      {"mesh.fsdp", log_and_resolve, axis_codec(p, Axis::fsdp),
-       "FSDP (ZeRO-3) shards of each matrix"},
-      {"mesh.expert", log_and_resolve, axis_codec(p, Axis::expert), "Expert-parallel size"},
+      {"mesh.stage", log_and_resolve, axis(Axis::stage), "Pipeline-parallel size", kPlanned},
+      {"mesh.data", log_and_resolve, axis(Axis::data), "Data-parallel replicas (ZeRO-1)", kPlanned},
+      {"mesh.fsdp", log_and_resolve, axis(Axis::fsdp), "FSDP (ZeRO-3) shards of each matrix",
+       kPlanned},
+      {"mesh.expert", log_and_resolve, axis(Axis::expert), "Expert-parallel size", kPlanned},
       {"mesh.context", log_and_resolve, integer(p.context, 1, 1 << 20),
-       "Context-parallel size: the ranks that split each sequence"},
+       "Context-parallel size: the ranks that split each sequence", kPlanned},
       {"expert_copies", log_and_resolve, integer(p.expert_copies, 0, 1 << 20),
        "Copies of busy experts that each rank may hold in each layer", "where it pays"},
       {"sharding", log_and_resolve, sharding_codec(p.sharding.patterns),
@@ -290,9 +284,9 @@ Rows parallel_rows(GivenSettings& s) {
       {"pipeline.schedule", log_and_resolve,
        one_of<PipelineSchedule>(p.schedule, {{"1f1b", PipelineSchedule::one_f_one_b},
                                              {"zero_bubble", PipelineSchedule::zero_bubble}}),
-       "`1f1b` or `zero_bubble`"},
+       "`1f1b` or `zero_bubble`", kPlanned},
       {"pipeline.chunks", log_and_resolve, integer(p.chunks, 1, 4096),
-       "Virtual stages on each rank; above 1 they interleave"},
+       "Virtual stages on each rank; above 1 they interleave", kPlanned},
       {"pipeline.layers", log_and_resolve, integers(p.layers),
        "Layers in each virtual stage, as in `3,3,2`; `auto` balances them by cost", "auto"},
       {"overlap", ignore, flag_or_auto(p.overlap),
@@ -303,6 +297,26 @@ Rows parallel_rows(GivenSettings& s) {
        "Give up on other ranks after so many seconds, or a time such as `2h`"},
       {"trace", ignore, flag_or_path(s.trace, ".json", kTraceInOut),
        "Write a timeline of the last steps to trace.json in `out`, or to this .json file", "false"},
+  };
+}
+
+Rows assumption_rows(HardwareConfig& hardware) {
+  using namespace codec;
+  using enum OnResume;
+  return {
+      {"hardware", ignore, choice(hardware.name, hardware_names()),
+       "`a100`, `h100`, `h200`, `b200`, `gb300` or `rtx4090`. `auto` is the machine at hand, and "
+       "`local` also holds `plan` to its memory"},
+      {"gflops", ignore, positive(hardware.gflops), "What a rank sustains in large GEMMs",
+       "the hardware's"},
+      {"link", ignore, speed(hardware.link),
+       "What a rank sends to other nodes in a second, as in `100Gbit` or `12GB`. Given alone on one "
+       "node, it joins that node's ranks",
+       "the hardware's; 10Gbit between CPUs"},
+      {"node_link", ignore, speed(hardware.node_link), "The same within a node", "the hardware's"},
+      {"ranks_per_node", ignore, integer(hardware.ranks_per_node, 1, 1 << 20),
+       "Neighbouring ranks that `node_link` joins",
+       "those on one host; in `plan`, the hardware's"},
   };
 }
 
@@ -333,6 +347,7 @@ std::vector<Setting> settings_table(GivenSettings& given) {
   add({"Multi-token prediction"}, mtp_rows(given));
   add({.title = "Fine-tuning", .implies_training = true}, finetuning_rows(given));
   add({"Ranks"}, parallel_rows(given));
+  add({"What the planner assumes"}, assumption_rows(given.hardware));
   return table;
 }
 

@@ -3,6 +3,7 @@
 #include <cmath>
 #include "comm/collectives.h"
 #include "core/error.h"
+#include "planner/plan_report.h"
 #include "run/inputs.h"
 #include "run/rank_consistency.h"
 #include "run/scored_run.h"
@@ -95,6 +96,7 @@ Evaluation evaluate(const Settings& settings, const Log& given_log, Communicator
                                 log)
            : ReferenceScores();
   const auto engine = load_engine(source, planner, comm, log);
+  if (comm.ranks() > 1) log.info("layout: {}", describe_mesh(engine->layout()));
   const Scoring scoring{inputs.data->validation(), planner.microbatch, "scoring"};
   const auto losses = beta ? score_pairs(*engine, scoring, *beta, reference, log)
                            : score(*engine, scoring, CausalLm());

@@ -9,7 +9,6 @@
 #include "io/atomic.h"
 #include "io/text.h"
 #include "planner/devices.h"
-#include "planner/forecast.h"
 #include "run/exported_model.h"
 #include "run/inputs.h"
 #include "run/origin.h"
@@ -96,6 +95,12 @@ Index steps_of(const RunRecord& record) {
   return steps == record.values.end() ? 0 : parse_settings({*steps}, "run.json: ").steps.value();
 }
 
+// The objective that a resume should keep is the run's own, even if that was not one process's.
+void prefer_layout_of(const RunRecord& earlier, PlannerConfig& config) {
+  config.before = earlier.layout();
+  if (config.is_microbatch_open) config.microbatch = config.before->microbatch;
+}
+
 void require_room_on_disk(const Run& run, const Parameters& parameters) {
   const auto [checkpoint, result, best] = run.disk_bytes(parameters);
   // Replacing the best weights takes room only for a moment, and less than a checkpoint does.
@@ -150,6 +155,7 @@ Run Run::open(const Settings& settings, const Log& log, Communicator& comm, doub
   if (earlier && run.position.step > 0) {
     ran_on = DeviceSetting::parse(earlier->values.contains("device") ? earlier->values.at("device")
                                                                      : "cpu");
+    collectively(comm, "planning", [&] { prefer_layout_of(*earlier, run.settings.planner); });
   }
   const PlacedRun placed =
       place_run(run.settings.planner, run.source.config.spec, resources, comm, log, ran_on);
@@ -159,7 +165,7 @@ Run Run::open(const Settings& settings, const Log& log, Communicator& comm, doub
   std::vector<RunRecord::Change> changes;
   collectively(comm, "planning", [&] {
     run.record.values["device"] = placed.device.to_string();
-    run.record.values["mesh.data"] = std::to_string(plan->layout().mesh.size(Axis::data));
+    run.record.set_layout(choice_of(*plan));
     if (earlier)
       changes = run.record.continue_from(*earlier, run.position.step, run.folder->path());
     require(run.settings.trainer.steps >= run.position.step,
@@ -171,7 +177,6 @@ Run Run::open(const Settings& settings, const Log& log, Communicator& comm, doub
     require(shortfall.empty(), "{}", shortfall);
     if (run.settings.loss.dpo_beta) run.reference = stored_reference(*run.folder, run.record);
     require_room_on_disk(run, plan->parameters());
-    forecast(*plan);  // Simulating the step checks that its schedules cannot deadlock.
   });
   collectively(comm, "loading", [&] {
     run.engine = RunPlan::make_engine(plan, comm, resources.memory_limit);
@@ -185,11 +190,12 @@ Run Run::open(const Settings& settings, const Log& log, Communicator& comm, doub
     run.folder->begin(run.record, run.position.step);
     if (run.source.has_lora())
       replace_file(run.folder->path() / kBaseFolderFile, run.source.base.folder.string() + "\n");
-    log_run_summary(run, *plan, log);
+    log_run_summary(run, placed, log);
     if (earlier) log_resume(run, changes, log);
   });
   collectively(comm, "starting",
                [&] { run.source.close_unneeded_files(run.engine->parameters()); });
+  run.settings.planner = run.settings.planner.pinned(choice_of(*plan));
   return run;
 }
 

@@ -2,6 +2,7 @@
 
 #include "core/plural.h"
 #include "io/text.h"
+#include "planner/layout_flags.h"
 #include "planner/plan_report.h"
 #include "train/config_warnings.h"
 
@@ -56,7 +57,8 @@ void describe_disk(const Run& run, const Log& log) {
   }
 }
 
-void describe_run(const Run& run, const RunPlan& plan, const Log& log) {
+void describe_run(const Run& run, const PlacedRun& placed, const Log& log) {
+  const RunPlan& plan = *placed.plan;
   const HfConfig& config = run.source.config;
   const FinetuneSpec& finetune = config.spec.finetune;
   const Context& context = run.engine->context();
@@ -79,6 +81,7 @@ void describe_run(const Run& run, const RunPlan& plan, const Log& log) {
              plural(std::ssize(ids), "token row"), matrix, ids.size() == 1 ? "it" : "them");
   }
   if (run.resources.ranks > 1 || is_split) log.info("{}", describe_layout(plan));
+  log_choice(placed, run.settings.planner, log);
   const auto router = config.router.settings.to_text();
   if (!router.empty() || config.router.options.has_bias) {
     std::string line = "router:";
@@ -95,10 +98,10 @@ void describe_run(const Run& run, const RunPlan& plan, const Log& log) {
 
 }  // namespace
 
-void log_run_summary(const Run& run, const RunPlan& plan, const Log& log) {
-  describe_run(run, plan, log);
+void log_run_summary(const Run& run, const PlacedRun& placed, const Log& log) {
+  describe_run(run, placed, log);
   log_config_warnings(run, log);
-  log_layout_warnings(plan, run.settings.planner.hardware, run.resources, log);
+  log_layout_warnings(*placed.plan, run.settings.planner.hardware, run.resources, log);
 }
 
 void log_resume(const Run& run, const std::vector<RunRecord::Change>& changes, const Log& log) {

@@ -9,7 +9,7 @@
 #include "data/preparation.h"
 #include "hf/presets.h"
 #include "io/checksum.h"
-#include "planner/fit.h"
+#include "planner/search.h"
 #include "report/history.h"
 #include "run/checkpoints.h"
 #include "settings/resolve.h"

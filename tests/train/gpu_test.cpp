@@ -2,6 +2,7 @@
 
 #include "comm/collectives.h"
 #include "emulator/emulator.h"
+#include "planner/search.h"
 #include "support/ranks_test.h"
 
 namespace turnout::testing {

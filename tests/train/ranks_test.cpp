@@ -8,7 +8,7 @@
 #include "core/random.h"
 #include "io/json.h"
 #include "ops/vocabulary.h"
-#include "planner/forecast.h"
+#include "planner/search.h"
 #include "support/ranks_test.h"
 #include "support/reference.h"
 #include "train/losses.h"

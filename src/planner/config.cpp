@@ -1,0 +1,46 @@
+#include "planner/config.h"
+
+#include <numeric>
+
+#include "core/error.h"
+
+namespace turnout {
+
+Mesh ParallelConfig::least_mesh() const {
+  Mesh least;
+  std::ranges::transform(mesh, least.sizes.begin(), [](auto size) { return size.value_or(1); });
+  return least;
+}
+
+Index ParallelConfig::fewest_ranks() const {
+  const auto require_within_limit = [](double ranks) {
+    constexpr double kMostRanks = 1 << 20;
+    require(ranks <= kMostRanks, "mesh: it has {:.0f} ranks, above the limit of {:.0f}", ranks,
+            kMostRanks);
+  };
+  const Mesh least = least_mesh();
+  require_within_limit(
+      std::accumulate(least.sizes.begin(), least.sizes.end(), 1.0, std::multiplies<double>{}));
+  const Index ranks =
+      least.size(Axis::stage) * std::lcm(least.size(batch_axes()), context.value_or(1));
+  require_within_limit(static_cast<double>(ranks));
+  return ranks;
+}
+
+void ParallelConfig::pin(const LayoutChoice& choice) {
+  std::ranges::copy(choice.mesh.sizes, mesh.begin());
+  context = choice.context;
+  chunks = choice.chunks;
+  schedule = choice.zero_bubble ? PipelineSchedule::zero_bubble : PipelineSchedule::one_f_one_b;
+}
+
+PlannerConfig PlannerConfig::pinned(const LayoutChoice& choice) const {
+  PlannerConfig config = *this;
+  config.parallel.pin(choice);
+  config.microbatch = choice.microbatch;
+  config.is_microbatch_open = false;
+  config.remat = {choice.remat.save_factor, choice.remat.layers};
+  return config;
+}
+
+}  // namespace turnout

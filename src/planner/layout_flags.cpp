@@ -1,0 +1,99 @@
+#include "planner/layout_flags.h"
+
+#include <fmt/ranges.h>
+
+#include "core/plural.h"
+#include "io/text.h"
+#include "planner/plan_report.h"
+
+namespace turnout {
+namespace {
+
+bool recomputes_unasked(const LayoutChoice& choice, const RematConfig& given) {
+  return (choice.remat.layers && !given.layers) ||
+         (choice.remat.save_factor != Remat().save_factor && !given.save_factor);
+}
+
+std::string reason_for(const LayoutChoice& choice, const PlacedRun& placed,
+                       const PlannerConfig& config) {
+  const Resources& resources = placed.resources;
+  const std::string for_memory = "to fit, since " + limit_of(config.hardware, resources);
+  const bool recomputes = recomputes_unasked(choice, config.remat);
+  if (is_as_before(choice, config))
+    return "as the run had before" + (recomputes ? ", but recomputing " + for_memory : "");
+  if (resources.ranks == 1)
+    return recomputes || config.parallel.overlap != true ? for_memory : "for overlap";
+  const bool keeps_objective = config.is_microbatch_open && config.objective_follows_microbatch &&
+                               !changes_objective(choice, config);
+  return fmt::format("the fastest of {} that fits{}, for {}",
+                     plural(placed.search.compared, "layout"),
+                     !keeps_objective ? ""
+                     : config.before  ? " and keeps the run's objective"
+                                      : " and keeps one process's objective",
+                     describe_speeds(resources.speeds(config), resources.ranks));
+}
+
+}  // namespace
+
+NamedValues layout_settings(const LayoutChoice& choice) {
+  NamedValues settings;
+  for (std::size_t axis = 0; axis < kAxisNames.size(); ++axis) {
+    settings.emplace_back(fmt::format("mesh.{}", kAxisNames[axis]),
+                          std::to_string(choice.mesh.sizes[axis]));
+  }
+  settings.insert(settings.end(), {{"mesh.context", std::to_string(choice.context)},
+                                   {"pipeline.chunks", std::to_string(choice.chunks)},
+                                   {"pipeline.schedule", choice.zero_bubble ? "zero_bubble" : "1f1b"},
+                                   {"microbatch", std::to_string(choice.microbatch)}});
+  return settings;
+}
+
+// Axes of one rank are left out, because the others leave no ranks for them.
+std::string layout_flags(const LayoutChoice& choice, const PlannerConfig& config) {
+  const ParallelConfig& given = config.parallel;
+  const NamedValues settings = layout_settings(choice);
+  const bool has_stages = choice.stages() > 1;
+  std::vector<bool> is_needed;
+  for (std::size_t axis = 0; axis < kAxisNames.size(); ++axis)
+    is_needed.push_back(!given.mesh[axis] && choice.mesh.sizes[axis] > 1);
+  is_needed.insert(is_needed.end(),
+                   {!given.context && choice.stage_ranks() > 1, !given.chunks && has_stages,
+                    !given.schedule && has_stages, config.is_microbatch_open});
+  std::vector<std::string> flags;
+  for (std::size_t i = 0; i < settings.size(); ++i) {
+    if (is_needed[i]) flags.push_back(fmt::format("--{}={}", settings[i].first, settings[i].second));
+  }
+  // overlap=false alone would also turn off delay_wgrad.
+  if (!given.overlap && choice.mesh.size(Axis::expert) > 1) {
+    flags.push_back(fmt::format("--overlap={}", choice.overlap));
+    if (!choice.overlap && !given.delay_wgrad) flags.emplace_back("--delay_wgrad=true");
+  }
+  if (recomputes_unasked(choice, config.remat)) {
+    flags.push_back(choice.remat.layers
+                        ? "--remat.layers=true"
+                        : fmt::format("--remat.save_factor={}", choice.remat.save_factor));
+  }
+  return fmt::format("{}", fmt::join(flags, " "));
+}
+
+void log_choice(const PlacedRun& placed, const PlannerConfig& config, const Log& log) {
+  const LayoutChoice choice = choice_of(*placed.plan);
+  const bool is_usual = placed.resources.ranks == 1 && choice.microbatch == config.microbatch &&
+                        !recomputes_unasked(choice, config.remat);
+  const std::string flags = layout_flags(choice, config);
+  if (is_usual || flags.empty() || !placed.fits()) return;
+  log.info("chose {}: {}", flags, reason_for(choice, placed, config));
+  if (changes_objective(choice, config)) {
+    log.warning(
+        "router losses and capacities are per micro-batch, so microbatch={} trains a slightly "
+        "different objective than {} {}, which no layout here can keep; set microbatch to decide it",
+        choice.microbatch, config.before ? "the run's" : "one process's", config.microbatch);
+  }
+  if (const auto& forgone = placed.search.forgone; forgone && forgone->speed_up > 1.1) {
+    log.info("  --microbatch={} would be about {} times as fast, but changes the router's losses or "
+             "capacities",
+             forgone->microbatch, format_figure(forgone->speed_up, 2));
+  }
+}
+
+}  // namespace turnout

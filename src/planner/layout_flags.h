@@ -1,0 +1,21 @@
+#pragma once
+
+#include "planner/devices.h"
+
+// A choice of layout in the user's words: the settings that give it, and why it was taken.
+
+namespace turnout {
+
+using NamedValues = std::vector<std::pair<std::string, std::string>>;
+
+/// The settings that a run records of its layout, as text.
+NamedValues layout_settings(const LayoutChoice& choice);
+
+/// Flags that give exactly this choice, when added to the settings of `config`.
+std::string layout_flags(const LayoutChoice& choice, const PlannerConfig& config);
+
+/// Says what the planner chose and why, and warns if that changes the objective. It says nothing if
+/// there was no choice.
+void log_choice(const PlacedRun& placed, const PlannerConfig& config, const Log& log);
+
+}  // namespace turnout

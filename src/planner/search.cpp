@@ -1,0 +1,243 @@
+#include "planner/search.h"
+
+#include "core/error.h"
+#include "planner/candidates.h"
+#include "planner/estimate.h"
+#include "planner/unworkable.h"
+
+namespace turnout {
+namespace {
+
+// A candidate of a lower preference is taken before any of a higher, whatever their speeds.
+enum class Preference : std::uint8_t { as_before, same_bits, same_objective, other };
+
+struct Candidate {
+  LayoutChoice choice;
+  Preference preference = Preference::other;
+  double score = 0;  // Seconds, with a handicap.
+  MemoryEstimate memory{};
+
+  bool operator<(const Candidate& other) const {
+    return std::tie(preference, score) < std::tie(other.preference, other.score);
+  }
+};
+
+struct Finalist {
+  Candidate candidate;
+  RatedPlan rated;
+};
+
+Preference preference_of(const LayoutChoice& choice, const PlannerConfig& config) {
+  if (is_as_before(choice, config)) {
+    return choice.zero_bubble == config.before.value().zero_bubble ? Preference::as_before
+                                                                   : Preference::same_bits;
+  }
+  return changes_objective(choice, config) ? Preference::other : Preference::same_objective;
+}
+
+// The forecast assumes that routing is balanced and that ranks keep in step. Each way of splitting
+// a micro-batch loses when they do not, so it must promise a little more to be taken.
+double handicap_of(const LayoutChoice& choice) {
+  const auto unless_one = [](Index size, double factor) { return size > 1 ? factor : 1; };
+  const bool saves_little = !choice.remat.layers && choice.remat.save_factor < Remat().save_factor;
+  return unless_one(choice.mesh.size(Axis::expert), 1.02) * unless_one(choice.context, 1.02) *
+         unless_one(choice.stages(), 1.02) * unless_one(choice.chunks, 1.01) *
+         unless_one(choice.mesh.size(Axis::fsdp), 1.01) * (choice.zero_bubble ? 1.01 : 1) *
+         (saves_little ? 1.01 : 1);
+}
+
+bool has_same_mesh(const LayoutChoice& a, const LayoutChoice& b) {
+  return a.mesh == b.mesh && a.context == b.context;
+}
+
+class Search {
+ public:
+  Search(const PlannerConfig& config, const ModelSpec& spec, const Resources& resources)
+      : config_(config),
+        spec_(spec),
+        resources_(resources),
+        speeds_(resources.speeds(config)),
+        remats_(remat_choices(config, spec)),
+        limit_(static_cast<double>(resources.memory_limit)) {}
+
+  LayoutSearch run() {
+    // A GPU gains from larger micro-batches than one process takes by default. A CPU does not.
+    constexpr Index kGpuTokens = 16384;
+    const Index usual_tokens = config_.microbatch * config_.longest_sequence();
+    const CandidateLimits limits{
+        resources_.ranks,
+        resources_.gpu && resources_.ranks > 1 ? std::max(kGpuTokens, usual_tokens) : usual_tokens,
+        resources_.experts_on_host && spec_.moe_layer_count() > 0};
+    std::vector<LayoutChoice> layouts;
+    for_each_candidate(config_, spec_, limits,
+                       [&](const LayoutChoice& choice) { layouts.push_back(choice); });
+    if (layouts.empty()) refuse_unworkable(config_, spec_, resources_.ranks);
+    if (auto usual = usual_plan(layouts)) return {{std::move(*usual)}};
+
+    estimator_.emplace(config_, spec_, resources_);
+    for (const LayoutChoice& choice : layouts) add_candidates(choice);
+    std::stable_sort(candidates_.begin(), candidates_.end());
+    try_the_best();
+    LayoutSearch search{.best = {}, .compared = std::ssize(layouts)};
+    if (finalists_.empty()) {
+      search.best.push_back(rate(plan(smallest_.value().choice)));
+      return search;
+    }
+    std::ranges::stable_sort(finalists_, std::less{}, &Finalist::candidate);
+    search.forgone = forgone_by(finalists_.front().candidate);
+    constexpr Index kMostShown = 4;
+    for (Finalist& finalist : finalists_) {
+      const auto is_alike = [&](const RatedPlan& shown) {
+        return has_same_mesh(choice_of(*shown.plan), finalist.candidate.choice);
+      };
+      if (std::ssize(search.best) < kMostShown && std::ranges::none_of(search.best, is_alike))
+        search.best.push_back(std::move(finalist.rated));
+    }
+    return search;
+  }
+
+ private:
+  std::shared_ptr<const RunPlan> plan(const LayoutChoice& choice) const {
+    return plan_choice(choice, config_, spec_, resources_);
+  }
+
+  RatedPlan rate(const std::shared_ptr<const RunPlan>& planned) {
+    if (config_.trains()) return {planned, forecast(*planned, speeds_)};
+    RatedPlan rated{planned, {}};
+    if (estimator_) rated.forecast.seconds = estimator_->seconds(choice_of(*planned));
+    return rated;
+  }
+
+  // One process has nothing to compare, if its usual micro-batch fits. Nor has a single layout.
+  std::optional<RatedPlan> usual_plan(const std::vector<LayoutChoice>& layouts) {
+    if (resources_.ranks > 1 && layouts.size() > 1) return std::nullopt;
+    const auto usual = layouts.size() == 1 ? layouts.begin()
+                                           : std::ranges::find(layouts, config_.microbatch,
+                                                               &LayoutChoice::microbatch);
+    if (usual == layouts.end()) return std::nullopt;
+    LayoutChoice choice = *usual;
+    choice.remat = remats_.front();
+    const auto planned = plan(choice);
+    const bool is_only = layouts.size() == 1 && remats_.size() == 1;
+    return is_only || resources_.holds(*planned) ? std::optional(rate(planned)) : std::nullopt;
+  }
+
+  // The estimate knows only the default sharding, so under a table it rules nothing out.
+  bool may_fit(const MemoryEstimate& memory, double scale) const {
+    return memory.state + scale * memory.working <= limit_ ||
+           !config_.parallel.sharding.patterns.empty();
+  }
+
+  // Adds the layout with each kind of recomputation, up to one that is sure to fit.
+  void add_candidates(LayoutChoice choice) {
+    for (const Remat& remat : remats_) {
+      choice.remat = remat;
+      Candidate candidate{choice, preference_of(choice, config_)};
+      if (resources_.memory_limit != kNoLimit) candidate.memory = estimator_->memory(choice);
+      if (!smallest_ || candidate.memory.total() < smallest_->memory.total()) smallest_ = candidate;
+      if (!may_fit(candidate.memory, kLeastScale)) continue;
+      candidate.score = estimator_->seconds(choice) * handicap_of(choice);
+      candidates_.push_back(candidate);
+      if (2 * candidate.memory.total() <= limit_ && config_.parallel.sharding.patterns.empty())
+        return;
+    }
+  }
+
+  // Whether a finalist makes the candidate not worth its dry run.
+  bool is_covered(const LayoutChoice& choice) const {
+    constexpr Index kMostOfOneMesh = 3;
+    Index of_mesh = 0;
+    for (const Finalist& finalist : finalists_) {
+      const LayoutChoice& known = finalist.candidate.choice;
+      if (!has_same_mesh(known, choice)) continue;
+      const bool recomputes_alike = known.remat.layers == choice.remat.layers &&
+                                    known.remat.save_factor == choice.remat.save_factor;
+      if (known.microbatch == choice.microbatch && !recomputes_alike) return true;
+      ++of_mesh;
+    }
+    return of_mesh >= (is_large() ? 1 : kMostOfOneMesh);
+  }
+
+  // A dry run's time goes with the model's layers and the ranks.
+  bool is_large() const { return spec_.blocks() * resources_.ranks > 1024; }
+
+  // Dry-runs the candidates in order. Each run corrects the estimates of working memory.
+  void try_the_best() {
+    const Index most_finalists = is_large() ? 4 : 10;
+    double scale = kLeastScale;
+    for (Index trials = 0; Candidate candidate : candidates_) {
+      if (std::ssize(finalists_) == most_finalists) return;
+      if (trials >= (finalists_.empty() ? 8 : 2) * most_finalists) return;
+      if (!finalists_.empty() && candidate.preference > finalists_.front().candidate.preference)
+        return;
+      if (!may_fit(candidate.memory, scale) || is_covered(candidate.choice)) continue;
+      ++trials;
+      const auto planned = plan(candidate.choice);
+      const auto peak = static_cast<double>(planned->fullest().peak());
+      if (!resources_.holds(*planned)) {
+        if (is_large() && peak > limit_)
+          scale = std::min((peak - candidate.memory.state) / candidate.memory.working, 1.5);
+        continue;
+      }
+      // Routing is never quite balanced, and a run that outgrows its memory must stop.
+      const bool is_tight =
+          planned->worst_case_bytes() > resources_.memory_limit && peak > 0.9 * limit_;
+      RatedPlan rated = rate(planned);
+      candidate.score =
+          rated.forecast.seconds * handicap_of(candidate.choice) * (is_tight ? 1.1 : 1);
+      finalists_.push_back({candidate, std::move(rated)});
+    }
+  }
+
+  std::optional<LayoutSearch::Forgone> forgone_by(const Candidate& taken) {
+    if (taken.preference != Preference::same_objective) return std::nullopt;
+    const auto other = std::ranges::find_if(candidates_, [&](const Candidate& each) {
+      return each.preference == Preference::other && may_fit(each.memory, 1);
+    });
+    if (other == candidates_.end()) return std::nullopt;
+    return {{other->choice.microbatch,
+             estimator_->seconds(taken.choice) / estimator_->seconds(other->choice)}};
+  }
+
+  // Working memory is taken to be at least this share of its estimate.
+  static constexpr double kLeastScale = 0.7;
+
+  const PlannerConfig& config_;
+  const ModelSpec& spec_;
+  const Resources& resources_;
+  Speeds speeds_;
+  std::vector<Remat> remats_;
+  double limit_;
+  std::optional<Estimator> estimator_;
+  std::vector<Candidate> candidates_;
+  std::optional<Candidate> smallest_;
+  std::vector<Finalist> finalists_;
+};
+
+}  // namespace
+
+bool is_as_before(const LayoutChoice& choice, const PlannerConfig& config) {
+  const std::optional<LayoutChoice>& before = config.before;
+  return before && has_same_mesh(choice, *before) && choice.chunks == before->chunks &&
+         choice.microbatch == before->microbatch;
+}
+
+bool changes_objective(const LayoutChoice& choice, const PlannerConfig& config) {
+  return config.objective_follows_microbatch && choice.microbatch != config.microbatch;
+}
+
+LayoutSearch search_layouts(const PlannerConfig& config, const ModelSpec& spec,
+                            const Resources& resources) {
+  require(spec.mtp_depth < config.seq_len,
+          "mtp.depth is {}, which looks past the end of every sequence; keep it below seq_len",
+          spec.mtp_depth);
+  config.parallel.fewest_ranks();
+  return Search(config, spec, resources).run();
+}
+
+std::shared_ptr<const RunPlan> plan_run(const PlannerConfig& config, const ModelSpec& spec,
+                                        const Resources& resources) {
+  return search_layouts(config, spec, resources).best.front().plan;
+}
+
+}  // namespace turnout
