@@ -146,9 +146,7 @@ std::vector<Remat> remat_choices(const PlannerConfig& config, const ModelSpec& s
   const Remat least{given.save_factor.value_or(Remat().save_factor), given.layers.value_or(false)};
   std::vector<Remat> choices{least};
   if (!config.trains() || least.layers) return choices;
-  if (!given.save_factor && spec.moe_layer_count() > 0) {
-    for (const double factor : {1, 0}) choices.push_back({factor, false});
-  }
+  if (!given.save_factor && spec.moe_layer_count() > 0) choices.push_back({0, false});
   if (!given.layers) choices.push_back({least.save_factor, true});
   return choices;
 }

@@ -1,6 +1,7 @@
 #include "planner/costs.h"
 
 #include "nn/mixers/mixer_branch.h"
+#include "nn/moe/nodes.h"
 
 namespace turnout {
 namespace {
@@ -94,6 +95,11 @@ double CostModel::compute_seconds(const Action& action, const NodeProfile& node,
   }
   if ((is_weight_gradient || fuses_passes) && !node.is_lookup)
     bytes += kReadAndWrite * (node.dense.trained + held * node.experts.trained);
+  // Each rank of a context-parallel group routes the whole micro-batch.
+  if (action.node.is(kRouteNode) && flops > 0 && !is_weight_gradient) {
+    constexpr double kBytesForScore = 32;
+    bytes += kBytesForScore * tokens * static_cast<double>(share.context * spec_.moe.experts);
+  }
   const double memory = bytes / processor.memory_bytes;
   return std::max(arithmetic, memory) + processor.exposed * std::min(arithmetic, memory) +
          processor.action_seconds;
@@ -127,17 +133,16 @@ Peers CostModel::next_stage(const Mesh& mesh) const {
   return mesh.ranks() <= speeds_.ranks_per_node ? Peers{.near = 1} : Peers{.far = 1};
 }
 
-// The two links work side by side.
 TransferCost CostModel::transfer(double bytes, const Peers& peers) const {
   TransferCost cost;
-  for (const auto& [link, count] : {std::pair(&speeds_.within_node, peers.near),
-                                    std::pair(&speeds_.between_nodes, peers.far)}) {
-    if (count == 0 || bytes == 0) continue;
+  const auto seconds_on = [&](const Link& link, Index count) {
+    if (count == 0 || bytes == 0) return 0.0;
     const double part = bytes * static_cast<double>(count) / static_cast<double>(peers.count());
-    cost.link = std::max(cost.link, link->latency + part / link->bytes +
-                                        link->message_seconds * static_cast<double>(count));
-    cost.processor += part * link->copies / speeds_.processor.memory_bytes;
-  }
+    cost.processor += part * link.copies / speeds_.processor.memory_bytes;
+    return link.latency + link.message_seconds * static_cast<double>(count) + part / link.bytes;
+  };
+  cost.near = seconds_on(speeds_.within_node, peers.near);
+  cost.far = seconds_on(speeds_.between_nodes, peers.far);
   return cost;
 }
 

@@ -38,14 +38,17 @@ struct RankShare {
   bool experts_on_host = false;
 };
 
+/// In seconds. The two links work side by side.
 struct TransferCost {
-  double link = 0;       // In seconds on the link.
-  double processor = 0;  // In seconds of the rank's own cores.
+  double near = 0, far = 0;  // On the link within the node, and on that between nodes.
+  double processor = 0;      // On the rank's own cores.
 
+  double link() const { return std::max(near, far); }
+  TransferCost operator*(double times) const {
+    return {near * times, far * times, processor * times};
+  }
   TransferCost& operator+=(const TransferCost& more) {
-    link += more.link;
-    processor += more.processor;
-    return *this;
+    return *this = {near + more.near, far + more.far, processor + more.processor};
   }
 };
 

@@ -105,14 +105,13 @@ Estimator::PassCost Estimator::pass_cost(const Piece& piece, const LayoutChoice&
         real(share.tokens) * model_.context_bytes(action, choice.context, config_.precision),
         costs_.neighbours(choice.context));
     const double seconds = costs_.compute_seconds(action, profile, share);
-    cost.compute += seconds + within.link + within.processor;
+    cost.compute += seconds + within.link() + within.processor;
     if (action.phase == Phase::backward_weights) cost.weight_gradients += seconds;
     if (expert_ranks == 1 || !action.all_to_all().starts || !spec_.is_moe(action.node.layer)) return;
     const TransferCost after =
         costs_.transfer(real(model_.sent_bytes(action, load, expert_ranks, config_.precision)),
                         costs_.neighbours(expert_ranks));
-    cost.compute += after.processor;
-    cost.all_to_all += after.link;
+    cost.all_to_all += after;
   };
   for (const auto& [node, profile] : piece.nodes) {
     add({Phase::forward, node}, profile);
@@ -161,16 +160,20 @@ void Estimator::add_weights(NodeId node, const WeightSum& whole, bool are_expert
   cost.reduction += costs_.reduction((stored - owned) * kF32Bytes * trained, replicas);
   const TransferCost updated = costs_.transfer((stored - owned) * element * trained, replicas);
   cost.closing +=
-      costs_.update_seconds(owned * trained, is_on_host) + updated.link + updated.processor;
+      costs_.update_seconds(owned * trained, is_on_host) + updated.link() + updated.processor;
 
   if (is_on_host) return;
   const double master = config_.precision == DType::f32 ? 0 : kF32Bytes;
   cost.bytes += stored * (whole.bytes + kF32Bytes * trained) +
                 owned * trained * (master + real(Optimizer::state_bytes_per_element(config_.moments)));
-  // Gathered values, a whole gradient and the terms of its shard; and the terms of the owned slice.
-  cost.buffers[node.type->fsdp_buffer] +=
-      (shards.count() > 0 ? used * (whole.bytes + 2 * kF32Bytes * trained) : 0) +
-      (stored - owned) * kF32Bytes * trained;
+  const auto buffer = [&](int use) -> double& {
+    return cost.buffers[use * kFsdpBuffers + node.type->fsdp_buffer];
+  };
+  buffer(3) += (stored - owned) * kF32Bytes * trained;
+  if (shards.count() == 0) return;
+  buffer(0) += used * whole.bytes;
+  // The whole gradient, and the terms of its shard.
+  buffer(node.type->defers_weight_gradient ? 2 : 1) += 2 * used * kF32Bytes * trained;
 }
 
 const std::vector<Estimator::WeightCost>& Estimator::weight_costs(const Mesh& mesh) {
@@ -197,43 +200,52 @@ double Estimator::seconds(const LayoutChoice& choice) {
                            : costs_.transfer(kF32Bytes * real(tokens_of(choice) * spec_.hidden),
                                              costs_.next_stage(choice.mesh));
   const double hops = real((config_.trains() ? 2 : 1) * choice.chunks);
-  double slowest = 0, slowest_pass = 0, all_passes = 0, closing = 0;
+  double slowest = 0, slowest_pass = 0, all_passes = 0, stalls = 0, closing = 0;
   for (const Stage& stage : stages_of(choice)) {
-    PassCost pass{.compute = hops * hop.processor};
-    double other_link = hops * hop.link, update = 0;
-    TransferCost reduction;
+    PassCost pass;
+    TransferCost sent = hop * hops, fsdp, reduction;
+    double update = 0;
     for (std::size_t i = 0; i < pieces_.size(); ++i) {
       const double count = stage.pieces[i];
-      pass.compute += count * (passes[i].compute + weights[i].each_pass.processor);
+      pass.compute += count * passes[i].compute;
       pass.weight_gradients += count * passes[i].weight_gradients;
-      pass.all_to_all += count * passes[i].all_to_all;
-      other_link += count * weights[i].each_pass.link;
-      reduction += {count * weights[i].reduction.link, count * weights[i].reduction.processor};
+      pass.all_to_all += passes[i].all_to_all * count;
+      fsdp += weights[i].each_pass * count;
+      reduction += weights[i].reduction * count;
       update += count * weights[i].closing;
     }
-    const double link = pass.all_to_all + other_link;
+    (sent += fsdp) += pass.all_to_all;
+    // Transfers never line up with what should hide them, so part of the shorter always shows.
+    constexpr double kUnhidden = 0.2;
+    pass.compute += sent.processor + kUnhidden * std::min(pass.compute, fsdp.link());
+    const double link = sent.link(), all_to_all = pass.all_to_all.link();
     // A delayed weight gradient hides up to one of a layer's four all-to-alls.
     const double hidden =
-        choice.zero_bubble ? 0 : std::min(pass.all_to_all / 4, pass.weight_gradients);
-    const double alone = std::max(pass.compute + pass.all_to_all - hidden, link);
-    // Pairs are uneven, so some of the shorter of the two always shows.
+        choice.zero_bubble ? 0 : std::min(all_to_all / 4, pass.weight_gradients);
+    const double alone = std::max(pass.compute + all_to_all - hidden, link);
     const double paired =
         choice.overlap
-            ? std::min(std::max(pass.compute, link) + 0.2 * std::min(pass.compute, link), alone)
+            ? std::min(std::max(pass.compute, link) + kUnhidden * std::min(pass.compute, all_to_all), alone)
             : alone;
-    const double exposed = std::max(reduction.link - pass.compute / 2, 0.0) + reduction.processor;
+    const double exposed = std::max(reduction.link() - pass.compute / 2, 0.0) + reduction.processor;
     slowest = std::max(slowest, (microbatches - 1) * paired + alone + exposed);
     const double in_bubble =
         choice.zero_bubble ? std::max(alone - 2 * pass.weight_gradients, alone / 3) : alone;
     slowest_pass = std::max(slowest_pass, in_bubble);
     all_passes += real(stage.alike) * in_bubble;
+    // A layer's gradients wait for the buffer of the layer before, which holds up earlier stages.
+    if (stage.first > 0 && stage.blocks > 1 && !choice.zero_bubble) {
+      stalls += real(stage.alike) *
+                std::max(reduction.link() * (1 - 1 / stage.blocks) - pass.compute / 2, 0.0);
+    }
     closing = std::max(closing, update);
   }
   // ZB-H1 fills the bubble with other micro-batches' weight gradients, so it needs enough of them.
+  // Pairs of passes wait for two neighbours.
   const double unfilled =
-      choice.zero_bubble ? std::clamp(real(choice.stages()) / microbatches, 1.0, 2.0) : 1;
-  const double bubble = unfilled * (all_passes - slowest_pass) / real(choice.chunks) +
-                        2 * real(choice.stages() - 1) * hop.link;
+      choice.zero_bubble ? std::clamp(real(choice.stages()) / microbatches, 1.0, 2.0) : choice.overlap ? 1.5 : 1;
+  const double bubble = (unfilled * (all_passes - slowest_pass) + stalls) / real(choice.chunks) +
+                        2 * real(choice.stages() - 1) * hop.link();
   const double sequences = microbatches * real(choice.microbatch * choice.data_parallel_size());
   return (slowest + bubble + closing) * real(config_.batch) / sequences;
 }
@@ -262,7 +274,9 @@ double Estimator::working_bytes(const Stage& stage, const LayoutChoice& choice) 
   const double block = tokens * one.saved / real(spec_.blocks()) +
                        (choice.remat.layers || !config_.trains() ? 0 : arrived);
   const double transient = tokens * one.transient + 2 * real(load.sent) * row + 3 * arrived;
-  const double saved = std::max(stage.blocks_in_chunk, 1.0) * block;
+  // A pass also holds the residual stream, and in a pipeline room for its gradient.
+  const double streams = choice.stages() > 1 ? 2 * kF32Bytes * real(spec_.hidden) * tokens : 0;
+  const double saved = stage.blocks_in_chunk * block + streams;
   if (!config_.trains()) return one.fixed + saved + transient;
 
   const Index microbatches = microbatches_of(choice);
@@ -281,7 +295,7 @@ MemoryEstimate Estimator::memory(const LayoutChoice& choice) {
   MemoryEstimate fullest;
   for (const Stage& stage : stages_of(choice)) {
     MemoryEstimate own{real(resources_.process_bytes()), working_bytes(stage, choice)};
-    std::array<double, kFsdpBuffers> buffers{};
+    decltype(WeightCost::buffers) buffers{};
     for (std::size_t i = 0; i < pieces_.size(); ++i) {
       if (stage.pieces[i] == 0) continue;
       own.state += stage.pieces[i] * weights[i].bytes;

@@ -39,13 +39,15 @@ class Estimator {
   };
   // What a piece takes for one micro-batch.
   struct PassCost {
-    double compute = 0, weight_gradients = 0, all_to_all = 0;
+    double compute = 0, weight_gradients = 0;
+    TransferCost all_to_all{};
   };
   // What a piece's parameters take.
   struct WeightCost {
     TransferCost each_pass{}, reduction{};
     double closing = 0, bytes = 0;
-    std::array<double, kFsdpBuffers> buffers{};
+    /// For gathered values, for early and late gradients, and for the replicas' terms.
+    std::array<double, std::size_t{4} * kFsdpBuffers> buffers{};
   };
   // One rank's arenas for the whole model.
   struct Probe {

@@ -98,7 +98,8 @@ class StageWork {
   }
 
   static void add_weights(const TransferCost& transfer, ActionWork& work) {
-    work.cost.weights += transfer.link;
+    work.cost.weights += transfer.far;
+    work.cost.weights_in_node += transfer.near;
     work.cost.compute += transfer.processor;
   }
 
@@ -144,8 +145,8 @@ class StageWork {
                                      model.context_bytes(action, context, options_.precision));
     const TransferCost within =
         costs_.transfer(static_cast<double>(work.sent.context), costs_.neighbours(context));
-    work.waiting = within.link;
-    work.cost.compute += within.link + within.processor;
+    work.waiting = within.link();
+    work.cost.compute += within.link() + within.processor;
     if (!plan_.graph().starts_transfer(action)) return;
 
     Peers peers = costs_.next_stage(mesh_);
@@ -158,7 +159,8 @@ class StageWork {
     }
     const TransferCost after =
         costs_.transfer(static_cast<double>(work.sent.pipeline + work.sent.tokens), peers);
-    work.cost.activations = after.link;
+    work.cost.activations = after.far;
+    work.cost.activations_in_node = after.near;
     work.cost.compute += after.processor;
   }
 
@@ -214,7 +216,8 @@ Forecast forecast(const RunPlan& plan, const Speeds& speeds) {
     const ActionWork closing = stages.emplace_back(plan, costs, stage).closing();
     result.traffic.push_back(closing.sent);
     result.compute_seconds.push_back(closing.cost.compute);
-    closing_seconds = std::max(closing_seconds, closing.cost.compute + closing.cost.weights);
+    const double sending = std::max(closing.cost.weights, closing.cost.weights_in_node);
+    closing_seconds = std::max(closing_seconds, closing.cost.compute + sending);
   }
   result.simulation = simulate(plan.graph(), plan.schedules(), plan.shape().microbatches,
                                [&](Index stage, const Action& action) {

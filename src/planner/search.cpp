@@ -39,11 +39,9 @@ Preference preference_of(const LayoutChoice& choice, const PlannerConfig& config
 // a micro-batch loses when they do not, so it must promise a little more to be taken.
 double handicap_of(const LayoutChoice& choice) {
   const auto unless_one = [](Index size, double factor) { return size > 1 ? factor : 1; };
-  const bool saves_little = !choice.remat.layers && choice.remat.save_factor < Remat().save_factor;
   return unless_one(choice.mesh.size(Axis::expert), 1.02) * unless_one(choice.context, 1.02) *
          unless_one(choice.stages(), 1.02) * unless_one(choice.chunks, 1.01) *
-         unless_one(choice.mesh.size(Axis::fsdp), 1.01) * (choice.zero_bubble ? 1.01 : 1) *
-         (saves_little ? 1.01 : 1);
+         unless_one(choice.mesh.size(Axis::fsdp), 1.01) * (choice.zero_bubble ? 1.01 : 1);
 }
 
 bool has_same_mesh(const LayoutChoice& a, const LayoutChoice& b) {

@@ -64,9 +64,30 @@ struct PassTimes {
   double tokens = 0;
 };
 
+// Activations have a channel of their own. They do not queue behind weights, but share the
+// bandwidth with any that are in flight.
+struct LinkClock {
+  double activations_end = 0, weights_end = 0;
+
+  double end() const { return std::max(activations_end, weights_end); }
+
+  Interval send_activations(double now, double seconds) {
+    const double start = std::max(now, activations_end);
+    const double shared = std::clamp(weights_end - start, 0.0, seconds);
+    if (shared > 0) weights_end += seconds;
+    return {start, activations_end = start + seconds + shared};
+  }
+
+  Interval send_weights(double now, double seconds) {
+    const double start = std::max(now, end());
+    return {start, weights_end = start + seconds};
+  }
+};
+
 struct StageClock {
   std::size_t next = 0;
-  double now = 0, link_free = 0;
+  double now = 0;
+  LinkClock link, node_link;
   // The time at which each FSDP buffer's latest transfer ends.
   std::array<double, kFsdpBuffers> gathered{}, scattered{}, reduced{};
 };
@@ -99,7 +120,7 @@ class Simulator {
       if (clock.next < schedules[stage].size()) {
         reject(stage, schedules[stage][clock.next], "waits for ever at");
       }
-      result_.seconds = std::max({result_.seconds, clock.now, clock.link_free});
+      result_.seconds = std::max({result_.seconds, clock.now, clock.link.end(), clock.node_link.end()});
     }
     return std::move(result_);
   }
@@ -127,12 +148,19 @@ class Simulator {
                      scatters ? clock.scattered[buffer] : 0});
   }
 
-  // Queues a transfer on the stage's link, and returns the time at which it ends.
-  double send(Index stage, double seconds) {
+  // Queues a transfer on the stage's links, and returns the time at which it ends.
+  double send(Index stage, Interval (LinkClock::*queue)(double, double), double between_nodes,
+              double in_node) {
     StageClock& clock = clocks_[stage];
-    const double start = std::max(clock.now, clock.link_free);
-    if (seconds > 0) result_.stages[stage].transfers.push_back({start, start + seconds});
-    return clock.link_free = start + seconds;
+    double end = clock.now;
+    for (const auto& [link, seconds] :
+         {std::pair(&clock.link, between_nodes), std::pair(&clock.node_link, in_node)}) {
+      if (seconds == 0) continue;
+      const Interval transfer = (link->*queue)(clock.now, seconds);
+      result_.stages[stage].transfers.push_back(transfer);
+      end = std::max(end, transfer.end);
+    }
+    return end;
   }
 
   void take(Index stage, const Action& action, double ready, const ActionCost& cost) {
@@ -142,7 +170,7 @@ class Simulator {
     result_.stages[stage].actions.push_back({start, clock.now});
     result_.stages[stage].busy += cost.compute;
     if (graph_.starts_transfer(action)) {
-      const double arrival = send(stage, cost.activations);
+      const double arrival = send(stage, &LinkClock::send_activations, cost.activations, cost.activations_in_node);
       if (action.node.is(kPipelineSend)) {
         pass_of(stage, action, 1).input = arrival;
       } else if (action.node.is(kPipelineReceive)) {
@@ -151,11 +179,11 @@ class Simulator {
         pass_of(stage, action).tokens = arrival;
       }
     }
-    if (cost.weights == 0) return;
+    if (cost.weights == 0 && cost.weights_in_node == 0) return;
     auto& buffers = action.phase == Phase::all_gather       ? clock.gathered
                     : action.phase == Phase::reduce_scatter ? clock.reduced
                                                             : clock.scattered;
-    buffers[action.node.type->fsdp_buffer] = send(stage, cost.weights);
+    buffers[action.node.type->fsdp_buffer] = send(stage, &LinkClock::send_weights, cost.weights, cost.weights_in_node);
   }
 
   const ModelGraph& graph_;

@@ -3,8 +3,9 @@
 #include "core/function_ref.h"
 #include "schedule/model_graph.h"
 
-// Simulates a step's schedules. One rank stands for each stage. It has one link, which sends
-// what it is given in order, and never holds the processor up.
+// Simulates a step's schedules. One rank stands for each stage. It has a link to other nodes and
+// one within its own. Each sends activations in order, and weights in order, and never holds the
+// processor up.
 
 namespace turnout {
 
@@ -13,6 +14,7 @@ struct ActionCost {
   double compute = 0;
   double activations = 0;  // On the link: tokens, or what crosses to another stage.
   double weights = 0;      // On the link: weights or their gradients.
+  double activations_in_node = 0, weights_in_node = 0;  // The same, on the link within the node.
 };
 
 struct Interval {

@@ -209,7 +209,7 @@ Rows remat_rows(RematConfig& remat) {
       {"remat.save_factor", ignore, real(remat.save_factor, 0),
        "Keep the experts' pre-activations for this multiple of a balanced load; recompute the "
        "rest",
-       "2; 1 or 0 if memory is short"},
+       "2; 0 if memory is short"},
       {"remat.layers", ignore, flag(remat.layers),
        "Activation (gradient) checkpointing of each block", "only if memory is short"},
   };
