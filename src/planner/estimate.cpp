@@ -59,11 +59,13 @@ Index Estimator::microbatches_of(const LayoutChoice& choice) const {
                           : 4 * choice.stages();
 }
 
-TokenLoad Estimator::load_of(const LayoutChoice& choice) const {
+const TokenLoad& Estimator::load_of(const LayoutChoice& choice) {
   const Index ranks = choice.mesh.size(Axis::expert), experts = spec_.moe.experts;
-  if (ranks == 1 || spec_.moe_layer_count() == 0) return {};
-  return balanced_load({0, experts, ceil_div(experts, ranks)}, spec_.moe.router.training,
-                       config_.parallel.dispatcher, ranks, 0, tokens_of(choice));
+  return remembered(loads_, {ranks, tokens_of(choice)}, [&] {
+    if (ranks == 1 || spec_.moe_layer_count() == 0) return TokenLoad();
+    return balanced_load({0, experts, ceil_div(experts, ranks)}, spec_.moe.router.training,
+                         config_.parallel.dispatcher, ranks, 0, tokens_of(choice));
+  });
 }
 
 const std::vector<Estimator::Stage>& Estimator::stages_of(const LayoutChoice& choice) {
@@ -89,7 +91,7 @@ const std::vector<Estimator::Stage>& Estimator::stages_of(const LayoutChoice& ch
   });
 }
 
-Estimator::PassCost Estimator::pass_cost(const Piece& piece, const LayoutChoice& choice) const {
+Estimator::PassCost Estimator::pass_cost(const Piece& piece, const LayoutChoice& choice) {
   const Index expert_ranks = choice.mesh.size(Axis::expert);
   const RankShare share{.tokens = tokens_of(choice),
                         .positions = config_.longest_sequence(),
@@ -164,6 +166,7 @@ void Estimator::add_weights(NodeId node, const WeightSum& whole, bool are_expert
 
   if (is_on_host) return;
   const double master = config_.precision == DType::f32 ? 0 : kF32Bytes;
+  cost.gradient_bytes += stored * kF32Bytes * trained;
   cost.bytes += stored * (whole.bytes + kF32Bytes * trained) +
                 owned * trained * (master + real(Optimizer::state_bytes_per_element(config_.moments)));
   const auto buffer = [&](int use) -> double& {
@@ -304,7 +307,7 @@ MemoryEstimate Estimator::memory(const LayoutChoice& choice) {
     }
     for (const double bytes : buffers) own.state += bytes;
     // On one stage, a tied head adds only a gradient to the embedding.
-    if (spec_.tied_embeddings && choice.stages() == 1) own.state -= weights.front().bytes * 0.8;
+    if (spec_.tied_embeddings && choice.stages() == 1) own.state -= (weights.front().bytes - weights.front().gradient_bytes);
     if (own.total() > fullest.total()) fullest = own;
   }
   return fullest;

@@ -45,7 +45,8 @@ class Estimator {
   // What a piece's parameters take.
   struct WeightCost {
     TransferCost each_pass{}, reduction{};
-    double closing = 0, bytes = 0;
+    double closing = 0;  // Seconds for the update, and the all-gather after it.
+    double bytes = 0, gradient_bytes = 0;
     /// For gathered values, for early and late gradients, and for the replicas' terms.
     std::array<double, std::size_t{4} * kFsdpBuffers> buffers{};
   };
@@ -57,10 +58,10 @@ class Estimator {
 
   Index tokens_of(const LayoutChoice& choice) const;
   Index microbatches_of(const LayoutChoice& choice) const;
-  TokenLoad load_of(const LayoutChoice& choice) const;
+  const TokenLoad& load_of(const LayoutChoice& choice);
   const std::vector<Stage>& stages_of(const LayoutChoice& choice);
   const std::vector<PassCost>& pass_costs(const LayoutChoice& choice);
-  PassCost pass_cost(const Piece& piece, const LayoutChoice& choice) const;
+  PassCost pass_cost(const Piece& piece, const LayoutChoice& choice);
   const std::vector<WeightCost>& weight_costs(const Mesh& mesh);
   void add_weights(NodeId node, const WeightSum& whole, bool are_experts, const Mesh& mesh,
                    WeightCost& cost) const;
@@ -79,6 +80,7 @@ class Estimator {
   std::map<std::pair<Index, Index>, std::vector<Stage>> stages_;
   std::map<std::tuple<Index, Index, Index, double, bool>, std::vector<PassCost>> pass_costs_;
   std::map<std::array<Index, kAxisNames.size()>, std::vector<WeightCost>> weight_costs_;
+  std::map<std::pair<Index, Index>, TokenLoad> loads_;
   std::map<std::pair<double, bool>, Probe> probes_;
 };
 

@@ -7,7 +7,7 @@
 
 #include "core/error.h"
 #include "io/text.h"
-#include "planner/search.h"
+#include "planner/fit.h"
 
 namespace turnout {
 namespace {
@@ -23,10 +23,8 @@ Index demand_of(const RunPlan& plan, const Resources& resources) {
 // Tries ever larger changes, each on top of those before.
 class RemedySearch {
  public:
-  RemedySearch(const RunPlan& plan, const PlannerConfig& config, const Resources& resources)
-      : plan_(plan), config_(config.pinned(choice_of(plan))), resources_(resources) {
-    config_.parallel.overlap = plan.layout().pipeline.overlap;
-  }
+  RemedySearch(const RunPlan& plan, PlannerConfig config, const Resources& resources)
+      : plan_(plan), choice_(choice_of(plan)), config_(std::move(config)), resources_(resources) {}
 
   std::string find() {
     const bool found = change_sharding() || change_schedule() || shrink_microbatches() ||
@@ -49,22 +47,22 @@ class RemedySearch {
   }
 
  private:
-  Index& mesh_size(Axis axis) { return config_.parallel.size(axis).value(); }
+  Index& mesh_size(Axis axis) { return choice_.mesh.size(axis); }
 
   // Keeps a change only if it helps. Returns whether the run now fits.
   bool attempt(const std::map<std::string, std::string>& changes, FunctionRef<void()> apply) {
-    const std::pair before(config_, resources_);
+    const std::tuple before(choice_, config_, resources_);
     apply();
     try {
-      const Index bytes = demand_of(*plan_run(config_, plan_.spec(), resources_), resources_);
-      if (bytes < bytes_ || resources_.ranks > before.second.ranks) {
+      const Index bytes = demand_of(*plan_choice(choice_, config_, plan_.spec(), resources_), resources_);
+      if (bytes < bytes_ || resources_.ranks > std::get<Resources>(before).ranks) {
         bytes_ = bytes;
         for (const auto& [name, value] : changes) changes_[name] = value;
         return bytes <= resources_.memory_limit;
       }
     } catch (const InputError&) {  // NOLINT(bugprone-empty-catch): then it is no remedy.
     }
-    std::tie(config_, resources_) = before;
+    std::tie(choice_, config_, resources_) = before;
     return false;
   }
 
@@ -98,24 +96,24 @@ class RemedySearch {
   }
 
   bool change_schedule() {
-    return (config_.parallel.overlap == true &&
-            attempt({{"overlap", "false"}}, [&] { config_.parallel.overlap = false; })) ||
-           (config_.parallel.schedule != PipelineSchedule::one_f_one_b &&
+    return (choice_.overlap &&
+            attempt({{"overlap", "false"}}, [&] { choice_.overlap = false; })) ||
+           (choice_.zero_bubble &&
             attempt({{"pipeline.schedule", "1f1b"}},
-                    [&] { config_.parallel.schedule = PipelineSchedule::one_f_one_b; })) ||
-           (config_.parallel.chunks > 1 &&
-            attempt({{"pipeline.chunks", "1"}}, [&] { config_.parallel.chunks = 1; }));
+                    [&] { choice_.zero_bubble = false; })) ||
+           (choice_.chunks > 1 && config_.parallel.layers.empty() &&
+            attempt({{"pipeline.chunks", "1"}}, [&] { choice_.chunks = 1; }));
   }
 
   bool shrink_microbatches() {
-    const Index each = config_.microbatch * plan_.shape().microbatches;
-    for (Index size = config_.microbatch; size > 1;) {
+    const Index each = choice_.microbatch * plan_.shape().microbatches;
+    for (Index size = choice_.microbatch; size > 1;) {
       size = largest_divisor(each, size / 2);
-      if (attempt({{"microbatch", std::to_string(size)}}, [&] { config_.microbatch = size; })) {
+      if (attempt({{"microbatch", std::to_string(size)}}, [&] { choice_.microbatch = size; })) {
         return true;
       }
     }
-    return attempt({{"remat.layers", "true"}}, [&] { config_.remat.layers = true; });
+    return attempt({{"remat.layers", "true"}}, [&] { choice_.remat.layers = true; });
   }
 
   // These cost accuracy or much speed, so the mildest set of them that fits is taken, or none.
@@ -150,21 +148,21 @@ class RemedySearch {
     if (config.may_quantize) spec.quantization.experts = format;
     if (shrinks_moments) config.moments = MomentType::quantized;
     resources.experts_on_host |= moves_experts;
-    return resources.holds(*plan_run(config, spec, resources));
+    return resources.holds(*plan_choice(choice_, config, spec, resources));
   }
 
   bool add_ranks() {
-    constexpr int kMostDoublings = 12;
-    for (int i = 0; i < kMostDoublings; ++i) {
+    constexpr Index kMostDoublings = 12, kMostRanks = 1 << 15;
+    for (int i = 0; i < kMostDoublings && resources_.ranks < kMostRanks; ++i) {
       const Axis axis = can_spread_experts() ? Axis::expert : Axis::fsdp;
-      const Index unit = 2 * plan_.layout().data_parallel_size() * config_.microbatch *
-                         (resources_.ranks / plan_.layout().mesh.ranks());
-      const Index batch = round_up(config_.batch, unit);
+      const Index unit = 2 * choice_.data_parallel_size() * choice_.microbatch;
+      const Index fewest = choice_.chunks > 1 ? choice_.stages() : choice_.overlap ? 2 : 1;
+      const Index batch = std::max(round_up(config_.batch, unit), fewest * unit);
       std::map<std::string, std::string> changes{
           {setting_of(axis), std::to_string(2 * mesh_size(axis))}};
       if (batch != config_.batch) {
         changes["batch"] = std::to_string(batch);
-        changes["microbatch"] = std::to_string(config_.microbatch);
+        changes["microbatch"] = std::to_string(choice_.microbatch);
       }
       const Index before = bytes_;
       const auto apply = [&] {
@@ -179,6 +177,7 @@ class RemedySearch {
   }
 
   const RunPlan& plan_;
+  LayoutChoice choice_;
   PlannerConfig config_;
   Resources resources_;
   Index bytes_ = demand_of(plan_, resources_);

@@ -156,21 +156,34 @@ class Search {
     return of_mesh >= (is_large() ? 1 : kMostOfOneMesh);
   }
 
-  // A dry run's time goes with the model's layers and the ranks.
+  // About the seconds that planning and simulating it takes: an engine for each stage, and its
+  // actions. A clock would make the choice depend on the machine's load.
+  static double effort_of(const RunPlan& planned) {
+    std::size_t actions = 0;
+    for (const Schedule& schedule : planned.schedules()) actions += schedule.size();
+    const std::size_t tensors = planned.parameters().all().size();
+    return 1e-5 * static_cast<double>(planned.schedules().size() * tensors) +
+           5e-7 * static_cast<double>(actions);
+  }
+
+  // A large search can afford few dry runs, so it trusts the estimates more.
   bool is_large() const { return spec_.blocks() * resources_.ranks > 1024; }
 
-  // Dry-runs the candidates in order. Each run corrects the estimates of working memory.
+  // Dry-runs the candidates in order. One that does not fit corrects the later estimates.
   void try_the_best() {
     const Index most_finalists = is_large() ? 4 : 10;
-    double scale = kLeastScale;
+    constexpr double kMostEffort = 0.6;
+    double scale = is_large() ? 1 : kLeastScale, effort = 0;
     for (Index trials = 0; Candidate candidate : candidates_) {
       if (std::ssize(finalists_) == most_finalists) return;
       if (trials >= (finalists_.empty() ? 8 : 2) * most_finalists) return;
-      if (!finalists_.empty() && candidate.preference > finalists_.front().candidate.preference)
+      if (!finalists_.empty() &&
+          (effort > kMostEffort || candidate.preference > finalists_.front().candidate.preference))
         return;
       if (!may_fit(candidate.memory, scale) || is_covered(candidate.choice)) continue;
       ++trials;
       const auto planned = plan(candidate.choice);
+      effort += effort_of(*planned);
       const auto peak = static_cast<double>(planned->fullest().peak());
       if (!resources_.holds(*planned)) {
         if (is_large() && peak > limit_)

@@ -59,11 +59,11 @@ def test_a_30b_model_fits_in_22_gib(large):
 @pytest.mark.parametrize(
     ("machine", "remedy"),
     [
-        ({"memory_limit": "61GiB"}, "optimizer.state=8bit remat.layers=true"),
-        ({"memory_limit": "40GiB"}, "quantize=8bit remat.layers=true"),
-        ({"memory_limit": "32GiB"}, "quantize=4bit remat.layers=true"),
-        ({"memory_limit": "22GiB"}, "optimizer.state=8bit quantize=4bit remat.layers=true"),
-        ({"memory_limit": "16GiB"}, "mesh.expert=8 remat.layers=true on 8 ranks"),
+        ({"memory_limit": "61GiB"}, "optimizer.state=8bit"),
+        ({"memory_limit": "40GiB"}, "quantize=8bit"),
+        ({"memory_limit": "32GiB"}, "quantize=4bit"),
+        ({"memory_limit": "22GiB"}, "optimizer.state=8bit quantize=4bit"),
+        ({"memory_limit": "16GiB"}, "mesh.expert=8 on 8 ranks"),
     ],
     ids=str,
 )
@@ -86,7 +86,8 @@ def test_the_experts_go_to_the_host_only_if_the_gpu_is_too_small(large):
     for key in ("weights_bytes", "gradients_bytes", "optimizer_bytes"):
         assert device[key] + host[key] == all[key]
     assert "ranks" in remedy_for(gpu | {"memory_limit": "12GiB", "experts_device": "same"})
-    assert "experts_device=cpu" in remedy_for(gpu | {"memory_limit": "5GiB"})
+    unrecomputed = {"remat.layers": "false", "remat.save_factor": 2}
+    assert "experts_device=cpu" in remedy_for(gpu | unrecomputed | {"memory_limit": "5GiB"})
 
 
 def test_a_run_that_fits_only_so_says_that_its_experts_are_on_the_cpu(run):

@@ -134,15 +134,15 @@ constexpr const char* kElaborate =
 
 /// Ranks, and their settings.
 inline std::vector<std::pair<Index, std::string>> varied_layouts() {
-  return {{2, ""},
-          {4, "mesh.fsdp=2"},
+  return {{2, "mesh.data=2"},
+          {4, "mesh.data=2 mesh.fsdp=2"},
           {4, "mesh.expert=4 remat.save_factor=0.5"},
           {4, "mesh.expert=4 dispatcher=all_gather remat.layers=true"},
-          {8, "mesh.fsdp=2 mesh.expert=2"},
-          {4, "mesh.stage=4"},
+          {8, "mesh.data=2 mesh.fsdp=2 mesh.expert=2"},
+          {4, "mesh.stage=4 pipeline.schedule=1f1b"},
           {3, "mesh.stage=3 pipeline.layers=0,4,0 pipeline.schedule=zero_bubble remat.layers=true"},
           {8, "mesh.stage=2 mesh.expert=2 mesh.fsdp=2 pipeline.chunks=2"},
-          {4, "mesh.stage=2 pipeline.layers=1,3 overlap=true"},
+          {4, "mesh.stage=2 mesh.data=2 pipeline.layers=1,3 overlap=true"},
           {4, "mesh.fsdp=2 mesh.expert=2 sharding.*=[[expert,fsdp]]"},
           {4,
            "mesh.expert=2 sharding.*.gate_up_proj=[expert,[],data] "

@@ -55,7 +55,7 @@ TEST_F(Ranks, NothingPollsTheTransportDuringACallback) {
 
 TEST_F(Ranks, AResumeChangesNoBit) {
   const std::string run =
-      kElaborate + std::string("precision=bf16 optimizer.schedule=constant mesh.expert=2 ");
+      kElaborate + std::string("precision=bf16 optimizer.schedule=constant mesh.data=2 mesh.expert=2 ");
   train_on(4, "whole", run);
   train_on(4, "resumed", run + "steps=1");
   train_on(4, "resumed", run, {1e-4});
@@ -70,21 +70,22 @@ TEST_F(Ranks, NeitherOrderNorDispatcherNorDelaysChangeABit) {
            {4, "precision=bf16 mesh.expert=2 mesh.fsdp=2 "},
            {4, "mesh.stage=2 mesh.expert=2 pipeline.chunks=2 "},
            {4, "precision=bf16 mesh.context=2 mesh.expert=2 "},
-           {4, "precision=bf16 mesh.stage=2 mesh.expert=2 "}}) {
-    const std::string run = kElaborate + layout;
+           {4, "precision=bf16 mesh.stage=2 mesh.expert=2 pipeline.chunks=1 "}}) {
+    const std::string run = kElaborate + layout + "mesh.context=1 pipeline.schedule=1f1b ";
     const auto want = gradient_bytes(ranks, run + "overlap=false", {});
     for (const char* change : {"overlap=true", "overlap=true delay_wgrad=false remat.save_factor=0",
                                "overlap=true dispatcher=all_gather remat.layers=true"}) {
       EXPECT_TRUE(gradient_bytes(ranks, run + change, {3e-4}) == want) << layout << change;
     }
   }
-  const std::string staged = kElaborate + std::string("mesh.stage=2 mesh.expert=2 ");
+  const std::string staged =
+      kElaborate + std::string("mesh.stage=2 mesh.expert=2 mesh.context=1 pipeline.chunks=1 ");
   EXPECT_TRUE(gradient_bytes(4, staged + "pipeline.schedule=zero_bubble", {3e-4}) ==
-              gradient_bytes(4, staged, {}));
+              gradient_bytes(4, staged + "pipeline.schedule=1f1b", {}));
 }
 
 TEST_F(Ranks, IdleExpertsHoldNobodyUpAndGetNoGradient) {
-  train_on(4, "run", "mesh.expert=2 steps=3 router.force=collapse");
+  train_on(4, "run", "mesh.data=2 mesh.expert=2 steps=3 router.force=collapse");
   const Array moments =
       saved("run", "optimizer").at("model.layers.1.mlp.experts.down_proj.exp_avg");
   const Index each = moments.size(0) / 5;
@@ -103,7 +104,7 @@ TEST_F(Ranks, UnequalMicroBatchesTrainAndScoreAsOnOneRank) {
     std::vector<double> numbers;
     on_thread_ranks(ranks, [&](Communicator& comm) {
       const Settings settings =
-          with("unequal", fmt::format("batch=4 seq_len=17 mesh.expert={} {}", ranks, more));
+          with("unequal", fmt::format("batch=4 seq_len=17 mesh.context=1 mesh.expert={} {}", ranks, more));
       const auto run = turnout::Run::open(settings, {}, comm);
       Engine& engine = *run.engine;
       const Index count = 4 / ranks;
@@ -131,7 +132,8 @@ TEST_F(Ranks, UnequalMicroBatchesTrainAndScoreAsOnOneRank) {
 
 TEST_F(Ranks, ThePlanKnowsWhatEachRankStoresAndSends) {
   const std::string more =
-      "steps=1 seq_len=15 batch=16 router.force=balance mesh.stage=2 mesh.expert=2 mesh.fsdp=2";
+      "steps=1 seq_len=15 batch=16 router.force=balance mesh.stage=2 mesh.expert=2 mesh.fsdp=2 "
+      "mesh.data=2 mesh.context=1";
   on_thread_ranks(16, [&](Communicator& comm) {
     const auto run = turnout::Run::open(with("run", more), {}, comm);
     Engine& engine = *run.engine;
