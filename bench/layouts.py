@@ -55,7 +55,9 @@ def compare(name: str, folder: Path, link: str, rounds: int, is_verbose: bool) -
 
     def plan(flags: str) -> tuple[frozenset[str], float]:
         [planned] = run_turnout(f"plan --json --ranks=2 {settings} {flags}", model=model)
-        return frozenset([*flags.split(), *planned["layouts"][0]["flags"].split()]), planned["step_s"]
+        return frozenset([*flags.split(), *planned["layouts"][0]["flags"].split()]), planned[
+            "step_s"
+        ]
 
     def best_step(flags: frozenset[str], steps: int) -> float:
         words = f"train --steps={steps} {settings} {' '.join(flags)}"
@@ -67,8 +69,8 @@ def compare(name: str, folder: Path, link: str, rounds: int, is_verbose: bool) -
     seconds = {flags: best_step(flags, 2) for flags in forecasts}
     rivals = sorted(forecasts.keys() - {chosen}, key=seconds.__getitem__)[:RIVALS]
     for _ in range(rounds):
-        for flags in (chosen, *(each for each in rivals if seconds[each] < 1.3 * seconds[chosen])):
-            seconds[flags] = min(seconds[flags], best_step(flags, 5))
+        for flags in (chosen, *(each for each in rivals if seconds[each] < 1.5 * seconds[chosen])):
+            seconds[flags] = min(seconds[flags], best_step(flags, 10))
 
     loss = seconds[chosen] / min(seconds.values()) - 1
     print(f"{name}, {link or 'shared memory'}: the chosen layout is {loss:.1%} behind the best")

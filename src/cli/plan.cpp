@@ -89,15 +89,17 @@ PlanReport report_plan(const Settings& settings, const PlanRequest& request) {
       !shortfall.empty())
     log.write(LogLevel::warning, shortfall);
   if (!request.drawing.empty()) {
-    replace_file(drawing, draw_schedules(plan->schedules(), placed.search.best.front().forecast.simulation));
+    replace_file(drawing,
+                 draw_schedules(plan->schedules(), placed.search.best.front().forecast.simulation));
   }
-  const PlanFindings findings{
-      .placed = placed,
-      .config = config,
-      .model = resolved.model.summary(plan->parameters().count()),
-      .tokens = request.tokens ? request.tokens : tokens_in_steps(given, resolved, source.is_trained),
-      .notes = notes,
-      .warnings = warnings};
+  const PlanFindings findings{.placed = placed,
+                              .config = config,
+                              .model = resolved.model.summary(plan->parameters().count()),
+                              .tokens = request.tokens
+                                            ? request.tokens
+                                            : tokens_in_steps(given, resolved, source.is_trained),
+                              .notes = notes,
+                              .warnings = warnings};
   return {request.as_json ? plan_as_json(findings) : plan_as_text(findings), warnings};
 }
 

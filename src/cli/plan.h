@@ -10,7 +10,7 @@
 namespace turnout {
 
 struct PlanRequest {
-  Index ranks = 0;  // 0 takes the fewest that the mesh allows.
+  Index ranks = 0;                 // 0 takes the fewest that the mesh allows.
   std::optional<double> tokens{};  // In the whole run, in place of what its steps make.
   bool as_json = false;
   std::string drawing{};  // For an SVG of the schedule, if one is wanted.

@@ -90,7 +90,8 @@ class Candidates {
 
   std::vector<Index> chunk_counts() const {
     if (parallel_.chunks) return {*parallel_.chunks};
-    if (!parallel_.layers.empty()) return {ceil_div(std::ssize(parallel_.layers), choice_.stages())};
+    if (!parallel_.layers.empty())
+      return {ceil_div(std::ssize(parallel_.layers), choice_.stages())};
     return config_.trains() ? std::vector<Index>{1, 2, 4} : std::vector<Index>{1};
   }
 

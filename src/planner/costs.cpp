@@ -88,7 +88,8 @@ double CostModel::compute_seconds(const Action& action, const NodeProfile& node,
   constexpr double kOperandPasses = 2, kReadAndWrite = 2 * size_of(DType::f32);
   const bool is_weight_gradient = action.phase == Phase::backward_weights;
   const bool fuses_passes = !action.node.type->defers_weight_gradient && flops > 0;  // LM heads.
-  double bytes = is_weight_gradient ? 0 : kReadAndWrite * tokens * static_cast<double>(spec_.hidden);
+  double bytes =
+      is_weight_gradient ? 0 : kReadAndWrite * tokens * static_cast<double>(spec_.hidden);
   if (flops > 0) {
     bytes += (fuses_passes ? 3 : 1) * kOperandPasses * element_bytes_ * tokens * load * node.widths;
     if (!is_weight_gradient) bytes += node.dense.bytes + held * node.experts.bytes;

@@ -125,7 +125,9 @@ PlacedRun plan_on(const Resources& resources, const PlannerConfig& config, const
                   const DeviceSetting& wanted) {
   LayoutSearch search = search_layouts(config, spec, resources);
   const auto plan = search.best.front().plan;
-  return {resources, std::move(search), plan,
+  return {resources,
+          std::move(search),
+          plan,
           {false, resources.gpu, resources.gpu ? wanted.index : std::nullopt}};
 }
 
@@ -156,9 +158,8 @@ void follow_rank0(PlacedRun& placed, const PlannerConfig& config, Communicator& 
     visit(choice.remat.save_factor);
   };
   std::vector<double> of_rank0;
-  for_each_field([&](auto field) {
-    of_rank0.push_back(comm.is_rank0() ? static_cast<double>(field) : 0);
-  });
+  for_each_field(
+      [&](auto field) { of_rank0.push_back(comm.is_rank0() ? static_cast<double>(field) : 0); });
   all_reduce_sum(comm, of_rank0, "comparing plans");
   auto next = of_rank0.begin();
   for_each_field([&]<class Field>(Field& field) {

@@ -109,7 +109,8 @@ Estimator::PassCost Estimator::pass_cost(const Piece& piece, const LayoutChoice&
     const double seconds = costs_.compute_seconds(action, profile, share);
     cost.compute += seconds + within.link() + within.processor;
     if (action.phase == Phase::backward_weights) cost.weight_gradients += seconds;
-    if (expert_ranks == 1 || !action.all_to_all().starts || !spec_.is_moe(action.node.layer)) return;
+    if (expert_ranks == 1 || !action.all_to_all().starts || !spec_.is_moe(action.node.layer))
+      return;
     const TransferCost after =
         costs_.transfer(real(model_.sent_bytes(action, load, expert_ranks, config_.precision)),
                         costs_.neighbours(expert_ranks));
@@ -148,8 +149,10 @@ void Estimator::add_weights(NodeId node, const WeightSum& whole, bool are_expert
   const double used =
       are_experts ? real(ceil_div(experts, mesh.size(Axis::expert))) / real(experts) : 1;
   const Peers shards = costs_.peers_along(mesh, kShardAxes);
-  const Peers replicas = costs_.peers_along(mesh, std::span(kReplicaAxes).first(are_experts ? 1 : 2));
-  const double stored = used / real(shards.count() + 1), owned = stored / real(replicas.count() + 1);
+  const Peers replicas =
+      costs_.peers_along(mesh, std::span(kReplicaAxes).first(are_experts ? 1 : 2));
+  const double stored = used / real(shards.count() + 1),
+               owned = stored / real(replicas.count() + 1);
   const double trained = config_.trains() ? whole.trained : 0;
   const double element = real(size_of(config_.precision));
   const bool is_on_host = are_experts && resources_.experts_on_host;
@@ -167,8 +170,9 @@ void Estimator::add_weights(NodeId node, const WeightSum& whole, bool are_expert
   if (is_on_host) return;
   const double master = config_.precision == DType::f32 ? 0 : kF32Bytes;
   cost.gradient_bytes += stored * kF32Bytes * trained;
-  cost.bytes += stored * (whole.bytes + kF32Bytes * trained) +
-                owned * trained * (master + real(Optimizer::state_bytes_per_element(config_.moments)));
+  cost.bytes +=
+      stored * (whole.bytes + kF32Bytes * trained) +
+      owned * trained * (master + real(Optimizer::state_bytes_per_element(config_.moments)));
   const auto buffer = [&](int use) -> double& {
     return cost.buffers[use * kFsdpBuffers + node.type->fsdp_buffer];
   };
@@ -198,10 +202,10 @@ double Estimator::seconds(const LayoutChoice& choice) {
   const std::vector<PassCost>& passes = pass_costs(choice);
   const std::vector<WeightCost>& weights = weight_costs(choice.mesh);
   const double microbatches = real(microbatches_of(choice));
-  const TransferCost hop =
-      choice.stages() == 1 ? TransferCost()
-                           : costs_.transfer(kF32Bytes * real(tokens_of(choice) * spec_.hidden),
-                                             costs_.next_stage(choice.mesh));
+  const TransferCost hop = choice.stages() == 1
+                               ? TransferCost()
+                               : costs_.transfer(kF32Bytes * real(tokens_of(choice) * spec_.hidden),
+                                                 costs_.next_stage(choice.mesh));
   const double hops = real((config_.trains() ? 2 : 1) * choice.chunks);
   double slowest = 0, slowest_pass = 0, all_passes = 0, stalls = 0, closing = 0;
   for (const Stage& stage : stages_of(choice)) {
@@ -223,13 +227,13 @@ double Estimator::seconds(const LayoutChoice& choice) {
     pass.compute += sent.processor + kUnhidden * std::min(pass.compute, fsdp.link());
     const double link = sent.link(), all_to_all = pass.all_to_all.link();
     // A delayed weight gradient hides up to one of a layer's four all-to-alls.
-    const double hidden =
-        choice.zero_bubble ? 0 : std::min(all_to_all / 4, pass.weight_gradients);
+    const double hidden = choice.zero_bubble ? 0 : std::min(all_to_all / 4, pass.weight_gradients);
     const double alone = std::max(pass.compute + all_to_all - hidden, link);
-    const double paired =
-        choice.overlap
-            ? std::min(std::max(pass.compute, link) + kUnhidden * std::min(pass.compute, all_to_all), alone)
-            : alone;
+    const double paired = choice.overlap
+                              ? std::min(std::max(pass.compute, link) +
+                                             kUnhidden * std::min(pass.compute, all_to_all),
+                                         alone)
+                              : alone;
     const double exposed = std::max(reduction.link() - pass.compute / 2, 0.0) + reduction.processor;
     slowest = std::max(slowest, (microbatches - 1) * paired + alone + exposed);
     const double in_bubble =
@@ -245,8 +249,10 @@ double Estimator::seconds(const LayoutChoice& choice) {
   }
   // ZB-H1 fills the bubble with other micro-batches' weight gradients, so it needs enough of them.
   // Pairs of passes wait for two neighbours.
-  const double unfilled =
-      choice.zero_bubble ? std::clamp(real(choice.stages()) / microbatches, 1.0, 2.0) : choice.overlap ? 1.5 : 1;
+  const double unfilled = choice.zero_bubble
+                              ? std::clamp(real(choice.stages()) / microbatches, 1.0, 2.0)
+                          : choice.overlap ? 1.5
+                                           : 1;
   const double bubble = (unfilled * (all_passes - slowest_pass) + stalls) / real(choice.chunks) +
                         2 * real(choice.stages() - 1) * hop.link();
   const double sequences = microbatches * real(choice.microbatch * choice.data_parallel_size());
@@ -287,7 +293,8 @@ double Estimator::working_bytes(const Stage& stage, const LayoutChoice& choice) 
     return one.fixed + real(std::min(microbatches, choice.stages())) * saved +
            real(std::min(microbatches, stage.first + stage.alike)) * stage.blocks * transient;
   }
-  const Pipeline pipeline{.stages = choice.stages(), .chunks = choice.chunks, .overlap = choice.overlap};
+  const Pipeline pipeline{
+      .stages = choice.stages(), .chunks = choice.chunks, .overlap = choice.overlap};
   const Index in_flight = std::min(warm_up_passes(pipeline, stage.first, microbatches) + 1,
                                    microbatches * choice.chunks);
   return one.fixed + real(in_flight) * saved + (choice.overlap ? 2 : 1) * transient;
@@ -307,7 +314,8 @@ MemoryEstimate Estimator::memory(const LayoutChoice& choice) {
     }
     for (const double bytes : buffers) own.state += bytes;
     // On one stage, a tied head adds only a gradient to the embedding.
-    if (spec_.tied_embeddings && choice.stages() == 1) own.state -= (weights.front().bytes - weights.front().gradient_bytes);
+    if (spec_.tied_embeddings && choice.stages() == 1)
+      own.state -= (weights.front().bytes - weights.front().gradient_bytes);
     if (own.total() > fullest.total()) fullest = own;
   }
   return fullest;

@@ -74,7 +74,7 @@ class Estimator {
   Parameters parameters_;
   Model model_;
   CostModel costs_;
-  std::vector<Piece> pieces_;           // The first has the embedding, and the last the LM head.
+  std::vector<Piece> pieces_;  // The first has the embedding, and the last the LM head.
   std::vector<Index> piece_of_layer_;
 
   std::map<std::pair<Index, Index>, std::vector<Stage>> stages_;

@@ -94,8 +94,8 @@ Index Resources::process_bytes() const {
   return data_bytes + (ranks > 1 ? kRankProcess : kLoneProcess);
 }
 
-Pipeline pipeline_of(const LayoutChoice& choice, const PlannerConfig& config,
-                     const ModelSpec& spec, const Model& model) {
+Pipeline pipeline_of(const LayoutChoice& choice, const PlannerConfig& config, const ModelSpec& spec,
+                     const Model& model) {
   const ParallelConfig& parallel = config.parallel;
   Pipeline pipeline{.stages = choice.stages(),
                     .chunks = choice.chunks,
@@ -122,15 +122,14 @@ std::shared_ptr<const RunPlan> plan_choice(const LayoutChoice& choice, const Pla
                       .expert_copies = config.parallel.expert_copies.value_or(0)};
   return std::make_shared<const RunPlan>(
       spec,
-      RunShape{
-          .engine = {config.purpose, config.precision, resources.threads, config.longest_sequence(),
-                     choice.remat, layout, resources.backend, config.seq_len, config.moments,
-                     config.batch},
-          .microbatch = choice.microbatch,
-          .microbatches =
-              config.trains() ? layout.microbatches_in(config.batch, choice.microbatch) : 1,
-          .process_bytes = resources.process_bytes(),
-          .host_process_bytes = resources.data_bytes + kHostBesideGpu});
+      RunShape{.engine = {config.purpose, config.precision, resources.threads,
+                          config.longest_sequence(), choice.remat, layout, resources.backend,
+                          config.seq_len, config.moments, config.batch},
+               .microbatch = choice.microbatch,
+               .microbatches =
+                   config.trains() ? layout.microbatches_in(config.batch, choice.microbatch) : 1,
+               .process_bytes = resources.process_bytes(),
+               .host_process_bytes = resources.data_bytes + kHostBesideGpu});
 }
 
 LayoutChoice choice_of(const RunPlan& plan) {

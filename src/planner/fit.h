@@ -45,8 +45,8 @@ struct Resources {
 std::string limit_of(const HardwareConfig& hardware, const Resources& resources);
 
 /// The pipeline of a choice. Unless the settings cut the model, its parts are balanced by FLOPs.
-Pipeline pipeline_of(const LayoutChoice& choice, const PlannerConfig& config,
-                     const ModelSpec& spec, const Model& model);
+Pipeline pipeline_of(const LayoutChoice& choice, const PlannerConfig& config, const ModelSpec& spec,
+                     const Model& model);
 std::shared_ptr<const RunPlan> plan_choice(const LayoutChoice& choice, const PlannerConfig& config,
                                            const ModelSpec& spec, const Resources& resources);
 LayoutChoice choice_of(const RunPlan& plan);

@@ -87,8 +87,8 @@ class StageWork {
   }
 
   Index& bytes_for(const Parameter& parameter, bool gathered, GroupBytes& groups) const {
-    const bool is_expert_parallel = parameter.is_per_expert() &&
-                                    plan_.parameters().experts_per_rank(parameter.node.layer) > 0;
+    const bool is_expert_parallel =
+        parameter.is_per_expert() && plan_.parameters().experts_per_rank(parameter.node.layer) > 0;
     return groups.by_axes[axes_of(parameter, gathered, is_expert_parallel)];
   }
 

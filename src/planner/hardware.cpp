@@ -11,12 +11,10 @@ namespace {
 
 // FlashAttention-2 reaches 319 TFLOP/s on an H100. The other GPUs' attention figures are guesses
 // from that, since its instructions cannot fill Blackwell's tensor cores.
-constexpr GpuModel kGpuModels[] = {{"a100", 312, 180, 2039, 80, 300, 200, 8},
-                                   {"h100", 989, 320, 3350, 80, 450, 400, 8},
-                                   {"h200", 989, 320, 4800, 140, 450, 400, 8},
-                                   {"b200", 2250, 450, 7700, 178, 900, 400, 8},
-                                   {"gb300", 2500, 500, 8000, 268, 900, 800, 72},
-                                   {"rtx4090", 165, 130, 1008, 24, 16, 10, 8}};
+constexpr GpuModel kGpuModels[] = {
+    {"a100", 312, 180, 2039, 80, 300, 200, 8},     {"h100", 989, 320, 3350, 80, 450, 400, 8},
+    {"h200", 989, 320, 4800, 140, 450, 400, 8},    {"b200", 2250, 450, 7700, 178, 900, 400, 8},
+    {"gb300", 2500, 500, 8000, 268, 900, 800, 72}, {"rtx4090", 165, 130, 1008, 24, 16, 10, 8}};
 
 // The shares of a data sheet's figures that are reached. Nothing has been timed on a GPU.
 constexpr double kGpuGemmShare = 0.65, kGpuBandwidthShare = 0.8;

@@ -41,10 +41,11 @@ NamedValues layout_settings(const LayoutChoice& choice) {
     settings.emplace_back(fmt::format("mesh.{}", kAxisNames[axis]),
                           std::to_string(choice.mesh.sizes[axis]));
   }
-  settings.insert(settings.end(), {{"mesh.context", std::to_string(choice.context)},
-                                   {"pipeline.chunks", std::to_string(choice.chunks)},
-                                   {"pipeline.schedule", choice.zero_bubble ? "zero_bubble" : "1f1b"},
-                                   {"microbatch", std::to_string(choice.microbatch)}});
+  settings.insert(settings.end(),
+                  {{"mesh.context", std::to_string(choice.context)},
+                   {"pipeline.chunks", std::to_string(choice.chunks)},
+                   {"pipeline.schedule", choice.zero_bubble ? "zero_bubble" : "1f1b"},
+                   {"microbatch", std::to_string(choice.microbatch)}});
   return settings;
 }
 
@@ -61,7 +62,8 @@ std::string layout_flags(const LayoutChoice& choice, const PlannerConfig& config
                     !given.schedule && has_stages, config.is_microbatch_open});
   std::vector<std::string> flags;
   for (std::size_t i = 0; i < settings.size(); ++i) {
-    if (is_needed[i]) flags.push_back(fmt::format("--{}={}", settings[i].first, settings[i].second));
+    if (is_needed[i])
+      flags.push_back(fmt::format("--{}={}", settings[i].first, settings[i].second));
   }
   // overlap=false alone would also turn off delay_wgrad.
   if (!given.overlap && choice.mesh.size(Axis::expert) > 1) {
@@ -86,13 +88,15 @@ void log_choice(const PlacedRun& placed, const PlannerConfig& config, const Log&
   if (changes_objective(choice, config)) {
     log.warning(
         "router losses and capacities are per micro-batch, so microbatch={} trains a slightly "
-        "different objective than {} {}, which no layout here can keep; set microbatch to decide it",
+        "different objective than {} {}, which no layout here can keep; set microbatch to decide "
+        "it",
         choice.microbatch, config.before ? "the run's" : "one process's", config.microbatch);
   }
   if (const auto& forgone = placed.search.forgone; forgone && forgone->speed_up > 1.1) {
-    log.info("  --microbatch={} would be about {} times as fast, but changes the router's losses or "
-             "capacities",
-             forgone->microbatch, format_figure(forgone->speed_up, 2));
+    log.info(
+        "  --microbatch={} would be about {} times as fast, but changes the router's losses or "
+        "capacities",
+        forgone->microbatch, format_figure(forgone->speed_up, 2));
   }
 }
 

@@ -54,7 +54,8 @@ class RemedySearch {
     const std::tuple before(choice_, config_, resources_);
     apply();
     try {
-      const Index bytes = demand_of(*plan_choice(choice_, config_, plan_.spec(), resources_), resources_);
+      const Index bytes =
+          demand_of(*plan_choice(choice_, config_, plan_.spec(), resources_), resources_);
       if (bytes < bytes_ || resources_.ranks > std::get<Resources>(before).ranks) {
         bytes_ = bytes;
         for (const auto& [name, value] : changes) changes_[name] = value;
@@ -96,11 +97,9 @@ class RemedySearch {
   }
 
   bool change_schedule() {
-    return (choice_.overlap &&
-            attempt({{"overlap", "false"}}, [&] { choice_.overlap = false; })) ||
+    return (choice_.overlap && attempt({{"overlap", "false"}}, [&] { choice_.overlap = false; })) ||
            (choice_.zero_bubble &&
-            attempt({{"pipeline.schedule", "1f1b"}},
-                    [&] { choice_.zero_bubble = false; })) ||
+            attempt({{"pipeline.schedule", "1f1b"}}, [&] { choice_.zero_bubble = false; })) ||
            (choice_.chunks > 1 && config_.parallel.layers.empty() &&
             attempt({{"pipeline.chunks", "1"}}, [&] { choice_.chunks = 1; }));
   }

@@ -105,7 +105,8 @@ std::string memory_table(const std::vector<RankMemory>& by_rank, const char* tit
 
 std::string stage_table(const RunPlan& plan, const Forecast& forecast) {
   std::vector<Cells> table{{"stage", "layers", "live micro-batches", "compute", "sends: tokens",
-                            "weights", "gradients", "pipeline", "context", "in all, a rank and step"}};
+                            "weights", "gradients", "pipeline", "context",
+                            "in all, a rank and step"}};
   const Pipeline& pipeline = plan.layout().pipeline;
   std::vector<std::vector<Index>> layers(pipeline.stages);
   for (Index block = 0; block < plan.spec().blocks(); ++block) {
@@ -119,8 +120,7 @@ std::string stage_table(const RunPlan& plan, const Forecast& forecast) {
                      format_figure(forecast.compute_seconds[stage]) + " s",
                      format_bytes(sent.tokens), format_bytes(sent.weights),
                      format_bytes(sent.gradients), format_bytes(sent.pipeline),
-                     format_bytes(sent.context),
-                     format_bytes(sent.total())});
+                     format_bytes(sent.context), format_bytes(sent.total())});
   }
   return format_table(table);
 }

@@ -68,12 +68,11 @@ struct Request {
     if (mesh_ranks() != ranks) {
       Request least = *this;
       least.ranks = 1;
-      const std::string with_context = fmt::format(
-          "{}context={}", axes.ranks() > 1 ? axes.to_string() + " " : "", context);
-      return fmt::format("the mesh {} needs {}{}, not {}",
-                         context > 1 ? with_context : axes.to_string(),
-                         is_data_open ? "a multiple of " : "", plural(least.mesh_ranks(), "rank"),
-                         ranks);
+      const std::string with_context =
+          fmt::format("{}context={}", axes.ranks() > 1 ? axes.to_string() + " " : "", context);
+      return fmt::format(
+          "the mesh {} needs {}{}, not {}", context > 1 ? with_context : axes.to_string(),
+          is_data_open ? "a multiple of " : "", plural(least.mesh_ranks(), "rank"), ranks);
     }
     if (stages() == 1 && chunks > 1) return "pipeline.chunks needs a mesh.stage above 1";
     if (parts() > most_parts(*spec, chunks)) {

@@ -120,7 +120,8 @@ class Simulator {
       if (clock.next < schedules[stage].size()) {
         reject(stage, schedules[stage][clock.next], "waits for ever at");
       }
-      result_.seconds = std::max({result_.seconds, clock.now, clock.link.end(), clock.node_link.end()});
+      result_.seconds =
+          std::max({result_.seconds, clock.now, clock.link.end(), clock.node_link.end()});
     }
     return std::move(result_);
   }
@@ -170,7 +171,8 @@ class Simulator {
     result_.stages[stage].actions.push_back({start, clock.now});
     result_.stages[stage].busy += cost.compute;
     if (graph_.starts_transfer(action)) {
-      const double arrival = send(stage, &LinkClock::send_activations, cost.activations, cost.activations_in_node);
+      const double arrival =
+          send(stage, &LinkClock::send_activations, cost.activations, cost.activations_in_node);
       if (action.node.is(kPipelineSend)) {
         pass_of(stage, action, 1).input = arrival;
       } else if (action.node.is(kPipelineReceive)) {
@@ -183,7 +185,8 @@ class Simulator {
     auto& buffers = action.phase == Phase::all_gather       ? clock.gathered
                     : action.phase == Phase::reduce_scatter ? clock.reduced
                                                             : clock.scattered;
-    buffers[action.node.type->fsdp_buffer] = send(stage, &LinkClock::send_weights, cost.weights, cost.weights_in_node);
+    buffers[action.node.type->fsdp_buffer] =
+        send(stage, &LinkClock::send_weights, cost.weights, cost.weights_in_node);
   }
 
   const ModelGraph& graph_;

@@ -191,8 +191,8 @@ Index default_batch(Index chat_sequences) {
   return batch;
 }
 
-// Capacities and router losses are taken over each micro-batch. A loss that is a mean over tokens or
-// sequences is the same for any size, but only if all sequences are full.
+// Capacities and router losses are taken over each micro-batch. A loss that is a mean over tokens
+// or sequences is the same for any size, but only if all sequences are full.
 bool follows_microbatch(const ModelSpec& spec, const LossConfig& loss, bool has_full_sequences) {
   using enum RoutingOptions::BalanceLoss;
   if (spec.moe_layer_count() == 0) return false;

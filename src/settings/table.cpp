@@ -310,13 +310,13 @@ Rows assumption_rows(HardwareConfig& hardware) {
       {"gflops", ignore, positive(hardware.gflops), "What a rank sustains in large GEMMs",
        "the hardware's"},
       {"link", ignore, speed(hardware.link),
-       "What a rank sends to other nodes in a second, as in `100Gbit` or `12GB`. Given alone on one "
+       "What a rank sends to other nodes in a second, as in `100Gbit` or `12GB`. Given alone on "
+       "one "
        "node, it joins that node's ranks",
        "the hardware's; 10Gbit between CPUs"},
       {"node_link", ignore, speed(hardware.node_link), "The same within a node", "the hardware's"},
       {"ranks_per_node", ignore, integer(hardware.ranks_per_node, 1, 1 << 20),
-       "Neighbouring ranks that `node_link` joins",
-       "those on one host; in `plan`, the hardware's"},
+       "Neighbouring ranks that `node_link` joins", "those on one host; in `plan`, the hardware's"},
   };
 }
 

@@ -2,9 +2,11 @@
 
 import itertools
 import json
+import os
+import subprocess
 
 import pytest
-from support import metrics, results, train, turnout, write_config
+from support import MPI_ENVIRONMENT, command, metrics, results, train, turnout, write_config
 
 AXES = ("stage", "data", "fsdp", "expert")
 # Qwen3-30B-A3B's sizes, with a quarter of its layers.
@@ -54,7 +56,7 @@ def large(tmp_path):
 
 
 def test_any_ranks_train_and_score_as_one_process_with_no_other_flag(settings, tmp_path):
-    settings["val_fraction"] = 0.02
+    settings |= {"val_fraction": 0.02, "save_dtype": "f32"}
     want = train(settings)
     assert want[0]["aux_loss"] > 0
     for ranks in (2, 3):
@@ -68,6 +70,17 @@ def test_any_ranks_train_and_score_as_one_process_with_no_other_flag(settings, t
     scored = turnout("eval", settings, "--json", ranks=3)
     assert "layout: " in scored.stderr
     assert json.loads(scored.stdout)["loss"] == pytest.approx(want[-1]["val_loss"], rel=1e-5)
+
+
+def test_ranks_with_other_threads_follow_the_first(settings):
+    settings |= FREE | {"model": "tiny", "link": "3Gbit", "steps": 1}
+    del settings["threads"]
+    own = [plan(settings | {"ranks": 2, "threads": n})["mesh"] for n in (1, 16)]
+    assert own[0] != own[1]
+    first, second = (command("train", settings | {"threads": n}) for n in (1, 16))
+    launch = ["mpirun", "--oversubscribe", "-np", "1", *first, ":", "-np", "1", *second]
+    subprocess.run(launch, env=os.environ | MPI_ENVIRONMENT, check=True, timeout=120)
+    assert {axis: int(recorded(settings)[f"mesh.{axis}"]) for axis in own[0]} == own[0]
 
 
 @pytest.mark.parametrize("ranks", [3, 5, 6, 7, 12])
@@ -159,7 +172,7 @@ def test_each_layout_that_is_listed_fits_and_is_given_by_its_flags(large):
 
 
 def test_named_hardware_has_its_speed_and_memory(large):
-    tuning = large | {"lora.rank": 8}
+    tuning = large | {"lora.rank": 8, "seq_len": 8192}
     card, h100, b200 = (plan(tuning | {"hardware": n}) for n in ("rtx4090", "h100", "b200"))
     assert card["tokens_per_s"] < h100["tokens_per_s"] < b200["tokens_per_s"]
     assert peak(card) < 24 << 30 < peak(h100)

@@ -55,7 +55,8 @@ TEST_F(Ranks, NothingPollsTheTransportDuringACallback) {
 
 TEST_F(Ranks, AResumeChangesNoBit) {
   const std::string run =
-      kElaborate + std::string("precision=bf16 optimizer.schedule=constant mesh.data=2 mesh.expert=2 ");
+      kElaborate +
+      std::string("precision=bf16 optimizer.schedule=constant mesh.data=2 mesh.expert=2 ");
   train_on(4, "whole", run);
   train_on(4, "resumed", run + "steps=1");
   train_on(4, "resumed", run, {1e-4});
@@ -104,7 +105,8 @@ TEST_F(Ranks, UnequalMicroBatchesTrainAndScoreAsOnOneRank) {
     std::vector<double> numbers;
     on_thread_ranks(ranks, [&](Communicator& comm) {
       const Settings settings =
-          with("unequal", fmt::format("batch=4 seq_len=17 mesh.context=1 mesh.expert={} {}", ranks, more));
+          with("unequal",
+               fmt::format("batch=4 seq_len=17 mesh.context=1 mesh.expert={} {}", ranks, more));
       const auto run = turnout::Run::open(settings, {}, comm);
       Engine& engine = *run.engine;
       const Index count = 4 / ranks;
