@@ -17,7 +17,13 @@ from runs import CONFIG, TCP, run_turnout, slow_loopback, take_own_loopback
 
 SHARED_MEMORY = "mpirun -np 2 --mca pml ob1 --mca btl sm,self"
 BASE = CONFIG | {"model_type": "qwen3_moe", "hidden_size": 256, "num_attention_heads": 4}
-KEYS = "num_hidden_layers num_experts num_experts_per_tok moe_intermediate_size vocab_size".split()
+KEYS = [
+    "num_hidden_layers",
+    "num_experts",
+    "num_experts_per_tok",
+    "moe_intermediate_size",
+    "vocab_size",
+]
 # Those keys' values, and then the batch and seq_len.
 MODELS = {
     "sparse": ((2, 64, 2, 128, 512), 8, 256),

@@ -34,13 +34,15 @@ class Candidates {
         spec_(spec),
         limits_(limits),
         visit_(visit),
+        before_(config.before && config.before->mesh.ranks() == limits.ranks ? *config.before
+                                                                             : LayoutChoice()),
         most_context_(fewest_heads(spec).value_or(config.seq_len)),
         microbatches_(config.is_microbatch_open ? divisors_of(config.batch)
                                                 : std::vector{config.microbatch}) {
     // A [sharding] table is written for one mesh, so only the data axis is left open.
     if (parallel_.sharding.patterns.empty()) return;
     for (const Axis axis : {Axis::stage, Axis::fsdp, Axis::expert})
-      parallel_.size(axis) = parallel_.size(axis).value_or(1);
+      parallel_.size(axis) = parallel_.size(axis).value_or(before_.mesh.size(axis));
   }
 
   void visit_all() {
@@ -60,7 +62,7 @@ class Candidates {
  private:
   bool gives_each_rank_experts(Index ranks) const {
     const Index experts = spec_.moe.experts;
-    return ranks == 1 ||
+    return ranks == 1 || ranks == before_.mesh.size(Axis::expert) ||
            (spec_.moe_layer_count() > 0 && (ranks - 1) * ceil_div(experts, ranks) < experts);
   }
 
@@ -92,7 +94,10 @@ class Candidates {
     if (parallel_.chunks) return {*parallel_.chunks};
     if (!parallel_.layers.empty())
       return {ceil_div(std::ssize(parallel_.layers), choice_.stages())};
-    return config_.trains() ? std::vector<Index>{1, 2, 4} : std::vector<Index>{1};
+    if (!config_.trains()) return {1};
+    std::vector<Index> counts{1, 2, 4};
+    if (std::ranges::count(counts, before_.chunks) == 0) counts.push_back(before_.chunks);
+    return counts;
   }
 
   bool cuts_the_model(Index chunks) const {
@@ -129,6 +134,7 @@ class Candidates {
   const ModelSpec& spec_;
   CandidateLimits limits_;
   FunctionRef<void(const LayoutChoice&)> visit_;
+  LayoutChoice before_;  // What a resumed run had on these ranks, which is always a candidate.
   Index most_context_;
   std::vector<Index> microbatches_;
   LayoutChoice choice_;

@@ -120,10 +120,12 @@ class Search {
     return is_only || resources_.holds(*planned) ? std::optional(rate(planned)) : std::nullopt;
   }
 
-  // The estimate knows only the default sharding, so under a table it rules nothing out.
-  bool may_fit(const MemoryEstimate& memory, double scale) const {
-    return memory.state + scale * memory.working <= limit_ ||
-           !config_.parallel.sharding.patterns.empty();
+  // The estimate knows only the default sharding, so under a table it rules nothing out. Nor may
+  // its error cost a resumed run its layout.
+  bool may_fit(const Candidate& candidate, double scale) const {
+    return candidate.memory.state + scale * candidate.memory.working <= limit_ ||
+           !config_.parallel.sharding.patterns.empty() ||
+           candidate.preference <= Preference::same_bits;
   }
 
   // Adds the layout with each kind of recomputation, up to one that is sure to fit.
@@ -133,7 +135,7 @@ class Search {
       Candidate candidate{choice, preference_of(choice, config_)};
       if (resources_.memory_limit != kNoLimit) candidate.memory = estimator_->memory(choice);
       if (!smallest_ || candidate.memory.total() < smallest_->memory.total()) smallest_ = candidate;
-      if (!may_fit(candidate.memory, kLeastScale)) continue;
+      if (!may_fit(candidate, kLeastScale)) continue;
       candidate.score = estimator_->seconds(choice) * handicap_of(choice);
       candidates_.push_back(candidate);
       if (2 * candidate.memory.total() <= limit_ && config_.parallel.sharding.patterns.empty())
@@ -180,7 +182,7 @@ class Search {
       if (!finalists_.empty() &&
           (effort > kMostEffort || candidate.preference > finalists_.front().candidate.preference))
         return;
-      if (!may_fit(candidate.memory, scale) || is_covered(candidate.choice)) continue;
+      if (!may_fit(candidate, scale) || is_covered(candidate.choice)) continue;
       ++trials;
       const auto planned = plan(candidate.choice);
       effort += effort_of(*planned);
@@ -203,7 +205,7 @@ class Search {
   std::optional<LayoutSearch::Forgone> forgone_by(const Candidate& taken) {
     if (taken.preference != Preference::same_objective) return std::nullopt;
     const auto other = std::ranges::find_if(candidates_, [&](const Candidate& each) {
-      return each.preference == Preference::other && may_fit(each.memory, 1);
+      return each.preference == Preference::other && may_fit(each, 1);
     });
     if (other == candidates_.end()) return std::nullopt;
     return {{other->choice.microbatch,
