@@ -37,6 +37,8 @@ void ParallelConfig::pin(const LayoutChoice& choice) {
 PlannerConfig PlannerConfig::pinned(const LayoutChoice& choice) const {
   PlannerConfig config = *this;
   config.parallel.pin(choice);
+  config.parallel.expert_copies = choice.expert_copies;
+  config.parallel.expert_copy_cost = choice.expert_copy_cost;
   config.microbatch = choice.microbatch;
   config.is_microbatch_open = false;
   config.remat = {choice.remat.save_factor, choice.remat.layers};

@@ -20,6 +20,8 @@ struct LayoutChoice {
   Index microbatch = 1;
   bool zero_bubble = false, overlap = false;
   Remat remat{};
+  Index expert_copies = 0;
+  Index expert_copy_cost = 0;  // In routes. With 0, it follows from the link.
 
   Index stages() const { return mesh.size(Axis::stage); }
   Index stage_ranks() const { return mesh.ranks() / stages(); }
@@ -29,7 +31,7 @@ struct LayoutChoice {
 struct ParallelConfig {
   std::array<std::optional<Index>, kAxisNames.size()> mesh{};
   std::optional<Index> context{};
-  std::optional<Index> expert_copies{};  // If it is not set, the planner chooses.
+  std::optional<Index> expert_copies{}, expert_copy_cost{};
   ShardingRules sharding{};
   Dispatcher dispatcher = Dispatcher::all_to_all;
   std::optional<PipelineSchedule> schedule{};

@@ -63,6 +63,12 @@ struct Peers {
 /// for a model with no attention.
 std::optional<Index> fewest_heads(const ModelSpec& spec);
 
+/// What shows of the all-gather after the update. The next forward pass, a third of a micro-batch's
+/// compute, hides the rest, but the first nodes always wait for their weights.
+inline double exposed_all_gather(double seconds, double pass_seconds) {
+  return std::max(seconds - pass_seconds / 3, seconds / 5);
+}
+
 class CostModel {
  public:
   CostModel(const Model& model, const ModelSpec& spec, DType precision, Speeds speeds);

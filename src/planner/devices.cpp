@@ -153,7 +153,9 @@ void follow_rank0(PlacedRun& placed, const PlannerConfig& config, Communicator& 
   bool differs = false;
   const auto for_each_field = [&](const auto& visit) {
     for (Index& size : choice.mesh.sizes) visit(size);
-    for (Index* count : {&choice.context, &choice.chunks, &choice.microbatch}) visit(*count);
+    for (Index* count : {&choice.context, &choice.chunks, &choice.microbatch, &choice.expert_copies,
+                         &choice.expert_copy_cost})
+      visit(*count);
     for (bool* flag : {&choice.zero_bubble, &choice.overlap, &choice.remat.layers}) visit(*flag);
     visit(choice.remat.save_factor);
   };

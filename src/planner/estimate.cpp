@@ -163,9 +163,8 @@ void Estimator::add_weights(NodeId node, const WeightSum& whole, bool are_expert
     cost.each_pass += costs_.transfer((used - stored) * whole.bytes, shards);
   cost.each_pass += costs_.reduction((used - stored) * kF32Bytes * trained, shards);
   cost.reduction += costs_.reduction((stored - owned) * kF32Bytes * trained, replicas);
-  const TransferCost updated = costs_.transfer((stored - owned) * element * trained, replicas);
-  cost.closing +=
-      costs_.update_seconds(owned * trained, is_on_host) + updated.link() + updated.processor;
+  cost.all_gather += costs_.transfer((stored - owned) * element * trained, replicas);
+  cost.update += costs_.update_seconds(owned * trained, is_on_host);
 
   if (is_on_host) return;
   const double master = config_.precision == DType::f32 ? 0 : kF32Bytes;
@@ -210,7 +209,7 @@ double Estimator::seconds(const LayoutChoice& choice) {
   double slowest = 0, slowest_pass = 0, all_passes = 0, stalls = 0, closing = 0;
   for (const Stage& stage : stages_of(choice)) {
     PassCost pass;
-    TransferCost sent = hop * hops, fsdp, reduction;
+    TransferCost sent = hop * hops, fsdp, reduction, all_gather;
     double update = 0;
     for (std::size_t i = 0; i < pieces_.size(); ++i) {
       const double count = stage.pieces[i];
@@ -219,7 +218,8 @@ double Estimator::seconds(const LayoutChoice& choice) {
       pass.all_to_all += passes[i].all_to_all * count;
       fsdp += weights[i].each_pass * count;
       reduction += weights[i].reduction * count;
-      update += count * weights[i].closing;
+      all_gather += weights[i].all_gather * count;
+      update += count * weights[i].update;
     }
     (sent += fsdp) += pass.all_to_all;
     // Transfers never line up with what should hide them, so part of the shorter always shows.
@@ -245,7 +245,8 @@ double Estimator::seconds(const LayoutChoice& choice) {
       stalls += real(stage.alike) *
                 std::max(reduction.link() * (1 - 1 / stage.blocks) - pass.compute / 2, 0.0);
     }
-    closing = std::max(closing, update);
+    closing = std::max(closing, update + all_gather.processor +
+                                    exposed_all_gather(all_gather.link(), pass.compute));
   }
   // ZB-H1 fills the bubble with other micro-batches' weight gradients, so it needs enough of them.
   // Pairs of passes wait for two neighbours.

@@ -44,8 +44,8 @@ class Estimator {
   };
   // What a piece's parameters take.
   struct WeightCost {
-    TransferCost each_pass{}, reduction{};
-    double closing = 0;  // Seconds for the update, and the all-gather after it.
+    TransferCost each_pass{}, reduction{}, all_gather{};  // The last follows the update.
+    double update = 0;                                    // In seconds.
     double bytes = 0, gradient_bytes = 0;
     /// For gathered values, for early and late gradients, and for the replicas' terms.
     std::array<double, std::size_t{4} * kFsdpBuffers> buffers{};

@@ -1,10 +1,46 @@
 #include "planner/expert_copies.h"
 
-#include "nn/moe/expert_copies.h"
+#include <cmath>
 
 namespace turnout {
+namespace {
 
-Index default_expert_copies(const RunPlan& plan) {
+// A rank's FLOP/s. They are round figures and not the forecast's, because the cost decides bits,
+// which must not depend on the threads.
+constexpr double kNominalCpuFlops = 1e12, kNominalGpuFlops = 400e12;
+// A frozen weight travels only to a rank that did not hold it, and is taken to stay for so many
+// steps.
+constexpr Index kStepsOnOneRank = 4;
+
+}  // namespace
+
+// A route takes 2 FLOPs for each element of the matrices, in each of the forward pass, the input
+// gradient and any weight gradient. Adapters' FLOPs are left out.
+Index expert_copy_cost(const Parameters& parameters, Index expert_ranks,
+                       const PlannerConfig& config, const Resources& resources) {
+  Index flops = 0, bytes = 0;
+  const auto add = [&](const Parameter& stack) {
+    if (!stack.is_per_expert()) return;
+    const Index elements = stack.shape.elements() / stack.shape[0];
+    if (is_expert_matrix(stack.role)) flops += (stack.is_trained() ? 6 : 4) * elements;
+    if (stack.quantized) return;
+    const Index value = elements * size_of(stack.dtype(config.precision));
+    bytes += stack.is_trained() ? value + elements * size_of(DType::f32) : value / kStepsOnOneRank;
+  };
+  std::ranges::for_each(parameters.all(), add);
+  std::ranges::for_each(parameters.codes_and_scales(), add);
+  if (flops == 0) return 0;
+  const Speeds speeds = resources.speeds(config);
+  const Link& link =
+      expert_ranks <= speeds.ranks_per_node ? speeds.within_node : speeds.between_nodes;
+  const double rate =
+      resources.gpu && !resources.experts_on_host ? kNominalGpuFlops : kNominalCpuFlops;
+  const double routes = static_cast<double>(bytes) / link.bytes * rate / static_cast<double>(flops);
+  return std::llround(std::clamp(routes, 1.0, 0x1p30));
+}
+
+Index default_expert_copies(const RunPlan& plan, const PlannerConfig& config,
+                            const Resources& resources) {
   const RunShape& shape = plan.shape();
   const EngineOptions& options = shape.engine;
   const MoeSpec& moe = plan.spec().moe;
@@ -19,8 +55,8 @@ Index default_expert_copies(const RunPlan& plan) {
   // from more than a quarter of them.
   const Index tokens =
       shape.microbatches * shape.microbatch * options.positions * ranks / plan.layout().context;
-  const Index cost = options.expert_copy_cost.value_or(copy_cost_in_routes(
-      plan.parameters(), layer, options.precision, options.backend->memory().traits.device));
+  const Index cost = config.parallel.expert_copy_cost.value_or(
+      expert_copy_cost(plan.parameters(), ranks, config, resources));
   if (tokens / 4 <= cost) return 0;
 
   // If top_k experts take every route, a rank's share is top_k / ranks of them, which may straddle

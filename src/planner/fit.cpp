@@ -8,6 +8,7 @@
 #include "comm/host_share.h"
 #include "core/system.h"
 #include "io/text.h"
+#include "planner/expert_copies.h"
 
 namespace turnout {
 namespace {
@@ -113,23 +114,29 @@ Pipeline pipeline_of(const LayoutChoice& choice, const PlannerConfig& config, co
 std::shared_ptr<const RunPlan> plan_choice(const LayoutChoice& choice, const PlannerConfig& config,
                                            const ModelSpec& spec, const Resources& resources) {
   Parameters parameters;
-  const Layout layout{.mesh = choice.mesh,
-                      .sharding = config.parallel.sharding,
-                      .dispatcher = config.parallel.dispatcher,
-                      .pipeline = pipeline_of(choice, config, spec, Model(parameters, spec)),
-                      .experts_on_host = resources.experts_on_host && spec.moe_layer_count() > 0,
-                      .context = choice.context,
-                      .expert_copies = config.parallel.expert_copies.value_or(0)};
+  const Layout layout{
+      .mesh = choice.mesh,
+      .sharding = config.parallel.sharding,
+      .dispatcher = config.parallel.dispatcher,
+      .pipeline = pipeline_of(choice, config, spec, Model(parameters, spec)),
+      .experts_on_host = resources.experts_on_host && spec.moe_layer_count() > 0,
+      .context = choice.context,
+      .expert_copies = config.parallel.expert_copies.value_or(choice.expert_copies)};
+  const Index copy_cost = config.parallel.expert_copy_cost.value_or(
+      layout.expert_copies == 0 || choice.expert_copy_cost > 0
+          ? choice.expert_copy_cost
+          : expert_copy_cost(parameters, choice.mesh.size(Axis::expert), config, resources));
   return std::make_shared<const RunPlan>(
       spec,
-      RunShape{.engine = {config.purpose, config.precision, resources.threads,
-                          config.longest_sequence(), choice.remat, layout, resources.backend,
-                          config.seq_len, config.moments, config.batch},
-               .microbatch = choice.microbatch,
-               .microbatches =
-                   config.trains() ? layout.microbatches_in(config.batch, choice.microbatch) : 1,
-               .process_bytes = resources.process_bytes(),
-               .host_process_bytes = resources.data_bytes + kHostBesideGpu});
+      RunShape{
+          .engine = {config.purpose, config.precision, resources.threads, config.longest_sequence(),
+                     choice.remat, layout, resources.backend, config.seq_len, config.moments,
+                     config.batch, EngineOptions().prefill_chunk, copy_cost},
+          .microbatch = choice.microbatch,
+          .microbatches =
+              config.trains() ? layout.microbatches_in(config.batch, choice.microbatch) : 1,
+          .process_bytes = resources.process_bytes(),
+          .host_process_bytes = resources.data_bytes + kHostBesideGpu});
 }
 
 LayoutChoice choice_of(const RunPlan& plan) {
@@ -140,7 +147,9 @@ LayoutChoice choice_of(const RunPlan& plan) {
           .microbatch = plan.shape().microbatch,
           .zero_bubble = layout.pipeline.zero_bubble,
           .overlap = layout.pipeline.overlap,
-          .remat = plan.shape().engine.remat};
+          .remat = plan.shape().engine.remat,
+          .expert_copies = layout.expert_copies,
+          .expert_copy_cost = plan.shape().engine.expert_copy_cost};
 }
 
 }  // namespace turnout

@@ -63,7 +63,7 @@ class StageWork {
     GroupBytes updated;
     const Parameters& parameters = plan_.parameters();
     for (const Parameter& parameter : parameters.all()) {
-      if (parameter.is_frozen || !parameter.placement.is_on(rank_)) continue;
+      if (!parameter.is_trained() || !parameter.placement.is_on(rank_)) continue;
       add_updated(parameter, updated);
       work.cost.compute += costs_.update_seconds(
           static_cast<double>(parameter.placement.owned(rank_).count), parameter.is_on_host);
@@ -211,13 +211,12 @@ Forecast forecast(const RunPlan& plan, const Speeds& speeds) {
   const CostModel costs(plan.model(), plan.spec(), plan.shape().engine.precision, speeds);
   Forecast result;
   std::vector<StageWork> stages;
-  double closing_seconds = 0;
+  std::vector<ActionCost> closings;
   for (Index stage = 0; stage < plan.layout().pipeline.stages; ++stage) {
     const ActionWork closing = stages.emplace_back(plan, costs, stage).closing();
     result.traffic.push_back(closing.sent);
     result.compute_seconds.push_back(closing.cost.compute);
-    const double sending = std::max(closing.cost.weights, closing.cost.weights_in_node);
-    closing_seconds = std::max(closing_seconds, closing.cost.compute + sending);
+    closings.push_back(closing.cost);
   }
   result.simulation = simulate(plan.graph(), plan.schedules(), plan.shape().microbatches,
                                [&](Index stage, const Action& action) {
@@ -226,6 +225,14 @@ Forecast forecast(const RunPlan& plan, const Speeds& speeds) {
                                  result.compute_seconds[stage] += work.cost.compute - work.waiting;
                                  return work.cost;
                                });
+  double closing_seconds = 0;
+  for (std::size_t stage = 0; const ActionCost& closing : closings) {
+    const double pass = (result.compute_seconds[stage++] - closing.compute) /
+                        static_cast<double>(plan.shape().microbatches);
+    const double sending = std::max(closing.weights, closing.weights_in_node);
+    closing_seconds =
+        std::max(closing_seconds, closing.compute + exposed_all_gather(sending, pass));
+  }
   result.seconds = result.simulation.seconds + closing_seconds;
   return result;
 }

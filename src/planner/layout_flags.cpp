@@ -45,11 +45,14 @@ NamedValues layout_settings(const LayoutChoice& choice) {
                   {{"mesh.context", std::to_string(choice.context)},
                    {"pipeline.chunks", std::to_string(choice.chunks)},
                    {"pipeline.schedule", choice.zero_bubble ? "zero_bubble" : "1f1b"},
-                   {"microbatch", std::to_string(choice.microbatch)}});
+                   {"microbatch", std::to_string(choice.microbatch)},
+                   {"expert_copies", std::to_string(choice.expert_copies)},
+                   {"expert_copy_cost", std::to_string(choice.expert_copy_cost)}});
   return settings;
 }
 
-// Axes of one rank are left out, because the others leave no ranks for them.
+// Axes of one rank are left out, because the others leave no ranks for them. So are expert copies,
+// which follow from the rest.
 std::string layout_flags(const LayoutChoice& choice, const PlannerConfig& config) {
   const ParallelConfig& given = config.parallel;
   const NamedValues settings = layout_settings(choice);
@@ -61,7 +64,7 @@ std::string layout_flags(const LayoutChoice& choice, const PlannerConfig& config
                    {!given.context && choice.stage_ranks() > 1, !given.chunks && has_stages,
                     !given.schedule && has_stages, config.is_microbatch_open});
   std::vector<std::string> flags;
-  for (std::size_t i = 0; i < settings.size(); ++i) {
+  for (std::size_t i = 0; i < is_needed.size(); ++i) {
     if (is_needed[i])
       flags.push_back(fmt::format("--{}={}", settings[i].first, settings[i].second));
   }

@@ -188,6 +188,8 @@ std::string describe_layout(const RunPlan& plan) {
     facts.push_back(fmt::format(
         "{}, {}", layout.dispatcher == Dispatcher::all_gather ? "all_gather" : "all_to_all",
         pipeline.overlap ? "overlapped" : "not overlapped"));
+    if (layout.expert_copies > 0)
+      facts.push_back(fmt::format("expert_copies={}", layout.expert_copies));
   }
   if (layout.experts_on_host) {
     const bool overlaps = pipeline.overlap && plan.graph().expert_parallel_layers.empty();

@@ -5,6 +5,7 @@
 #include "core/error.h"
 #include "core/plural.h"
 #include "nn/moe/expected_load.h"
+#include "nn/moe/expert_copies.h"
 
 namespace turnout {
 namespace {
@@ -158,9 +159,10 @@ std::vector<TokenLoad> RunPlan::loads(Index rank, const Estimate& estimate) cons
   const Index own = std::max<Index>(even_part(tokens, context, rank % context).count, 1);
   std::vector<TokenLoad> by_layer(spec_.blocks());
   for (const Index layer : graph_.expert_parallel_layers) {
-    by_layer[layer] = estimate({layer, spec_.moe.experts, parameters_.experts_per_rank(layer)},
-                               spec_.moe.router.training, layout().dispatcher,
-                               mesh.size(Axis::expert), mesh.index(rank, Axis::expert), most);
+    by_layer[layer] =
+        estimate(split_with_copies(parameters_, layer, spec_.moe.experts, layout().expert_copies),
+                 spec_.moe.router.training, layout().dispatcher, mesh.size(Axis::expert),
+                 mesh.index(rank, Axis::expert), most);
     by_layer[layer].sent = ceil_div(by_layer[layer].sent * own, most);
   }
   return by_layer;

@@ -3,6 +3,7 @@
 #include "core/error.h"
 #include "planner/candidates.h"
 #include "planner/estimate.h"
+#include "planner/expert_copies.h"
 #include "planner/unworkable.h"
 
 namespace turnout {
@@ -70,7 +71,7 @@ class Search {
     for_each_candidate(config_, spec_, limits,
                        [&](const LayoutChoice& choice) { layouts.push_back(choice); });
     if (layouts.empty()) refuse_unworkable(config_, spec_, resources_.ranks);
-    if (auto usual = usual_plan(layouts)) return {{std::move(*usual)}};
+    if (auto usual = usual_plan(layouts)) return {{with_expert_copies(std::move(*usual))}};
 
     estimator_.emplace(config_, spec_, resources_);
     for (const LayoutChoice& choice : layouts) add_candidates(choice);
@@ -91,6 +92,7 @@ class Search {
       if (std::ssize(search.best) < kMostShown && std::ranges::none_of(search.best, is_alike))
         search.best.push_back(std::move(finalist.rated));
     }
+    search.best.front() = with_expert_copies(std::move(search.best.front()));
     return search;
   }
 
@@ -104,6 +106,39 @@ class Search {
     RatedPlan rated{planned, {}};
     if (estimator_) rated.forecast.seconds = estimator_->seconds(choice_of(*planned));
     return rated;
+  }
+
+  // Copies take only memory that is left over. But they decide bits, so a resumed run keeps its
+  // own even if it must recompute more. They do not change a forecast, whose routing is balanced.
+  RatedPlan with_expert_copies(RatedPlan rated) {
+    const RunPlan& plain = *rated.plan;
+    if (!config_.trains() || !resources_.holds(plain)) return rated;
+    LayoutChoice choice = choice_of(plain);
+    if (is_as_before(choice, config_)) {
+      choice.expert_copies = config_.before.value().expert_copies;
+      choice.expert_copy_cost = config_.before.value().expert_copy_cost;
+      if (choice.expert_copies == 0) return rated;
+      for (const Remat& remat : remats_) {
+        choice.remat = remat;
+        if (const auto planned = plan(choice); resources_.holds(*planned)) return rate(planned);
+      }
+      return rated;
+    }
+    if (config_.parallel.expert_copies) return rated;
+    choice.expert_copies = default_expert_copies(plain, config_, resources_);
+    if (choice.expert_copies == 0) return rated;
+    const auto planned = plan(choice);
+    const bool loses_worst_case = planned->worst_case_bytes() > resources_.memory_limit &&
+                                  plain.worst_case_bytes() <= resources_.memory_limit;
+    if (resources_.holds(*planned) && !is_tight(*planned) && !loses_worst_case)
+      rated.plan = planned;
+    return rated;
+  }
+
+  // Routing is never quite balanced, and a run that outgrows its memory must stop.
+  bool is_tight(const RunPlan& planned) const {
+    return planned.worst_case_bytes() > resources_.memory_limit &&
+           static_cast<double>(planned.fullest().peak()) > 0.9 * limit_;
   }
 
   // One process has nothing to compare, if its usual micro-batch fits. Nor has a single layout.
@@ -192,12 +227,9 @@ class Search {
           scale = std::min((peak - candidate.memory.state) / candidate.memory.working, 1.5);
         continue;
       }
-      // Routing is never quite balanced, and a run that outgrows its memory must stop.
-      const bool is_tight =
-          planned->worst_case_bytes() > resources_.memory_limit && peak > 0.9 * limit_;
       RatedPlan rated = rate(planned);
       candidate.score =
-          rated.forecast.seconds * handicap_of(candidate.choice) * (is_tight ? 1.1 : 1);
+          rated.forecast.seconds * handicap_of(candidate.choice) * (is_tight(*planned) ? 1.1 : 1);
       finalists_.push_back({candidate, std::move(rated)});
     }
   }

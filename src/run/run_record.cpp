@@ -104,7 +104,9 @@ LayoutChoice RunRecord::layout() const {
           .context = parallel.context.value(),
           .chunks = parallel.chunks.value(),
           .microbatch = parsed.microbatch.value(),
-          .zero_bubble = parallel.schedule == PipelineSchedule::zero_bubble};
+          .zero_bubble = parallel.schedule == PipelineSchedule::zero_bubble,
+          .expert_copies = parallel.expert_copies.value(),
+          .expert_copy_cost = parallel.expert_copy_cost.value()};
 }
 
 void RunRecord::set_layout(const LayoutChoice& choice) {
@@ -124,6 +126,7 @@ std::vector<RunRecord::Change> RunRecord::continue_from(const RunRecord& earlier
   // A run from before a setting existed behaved as that setting's default does.
   GivenSettings defaults;
   defaults.parallel.pin({});
+  defaults.parallel.expert_copies = defaults.parallel.expert_copy_cost = 0;
   defaults.hardware.device.is_auto = false;
   for (const Setting& setting : settings_table(defaults)) {
     if (setting.on_resume == OnResume::ignore) continue;

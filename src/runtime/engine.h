@@ -30,7 +30,7 @@ struct EngineOptions {
   MomentType moments = MomentType::f32;
   Index cache_slots = 1;       // The sequences that are generated at once.
   Index prefill_chunk = 1024;  // The most tokens of prompts that one pass reads.
-  std::optional<Index> expert_copy_cost{};
+  Index expert_copy_cost = 0;  // As CopyLimits::cost.
 };
 
 /// What a training step's passes need beyond their tokens.

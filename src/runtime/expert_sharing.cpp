@@ -37,11 +37,7 @@ ExpertSharing::ExpertSharing(Context& context, Context& host_context, Communicat
     const Index layer = stack.node.layer;
     const ExpertSplit split = split_with_copies(parameters, layer, moe.experts, options.copies);
     if (split.copies == 0) continue;
-    if (!copies_.layers().contains(layer)) {
-      const Device device = context.backend().memory().traits.device;
-      const Index cost = copy_cost_in_routes(parameters, layer, precision_, device);
-      copies_.add({split, groups * options.cost.value_or(cost)});
-    }
+    if (!copies_.layers().contains(layer)) copies_.add({split, groups * options.cost});
     const Index own = weight.shape[0];
     if (own == 0) continue;
     const Room empty{&copies_.layers().at(layer), stack.is_on_host ? &host_context : &context, own};

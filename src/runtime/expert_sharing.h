@@ -17,8 +17,8 @@ namespace turnout {
 class ExpertSharing {
  public:
   struct Options {
-    Index copies;               // The room on each rank, in each layer.
-    std::optional<Index> cost;  // Of one copy, in routes. By default it follows from its bytes.
+    Index copies;  // The room on each rank, in each layer.
+    Index cost;    // Of one copy, in routes.
     DType precision;
   };
 

@@ -272,6 +272,8 @@ Rows parallel_rows(GivenSettings& s) {
        "Context-parallel size: the ranks that split each sequence", kPlanned},
       {"expert_copies", log_and_resolve, integer(p.expert_copies, 0, 1 << 20),
        "Copies of busy experts that each rank may hold in each layer", "where it pays"},
+      {"expert_copy_cost", log_and_resolve, integer(p.expert_copy_cost, 0, 1 << 30),
+       "The routes whose work takes as long as moving one copy", "from its bytes and the link"},
       {"sharding", log_and_resolve, sharding_codec(p.sharding.patterns),
        "As `sharding.PATTERN`: the mesh axes that shard each dimension of those parameters"},
       {"sharding_fill", log_and_resolve,

@@ -73,6 +73,7 @@ def steps_with_copies(lines):
         ("whole", 2, "mesh.expert=2 remat.layers=true"),
         ("whole", 4, "mesh.expert=2 mesh.stage=2 pipeline.schedule=zero_bubble"),
         ("whole", 1, "mesh.expert=2 mesh.fsdp=2 device=emulator"),
+        ("whole", 4, "mesh.expert=4 mesh.context=2"),
         ("capped", 4, "mesh.expert=2 mesh.data=2"),
         ("latent", 4, "mesh.expert=4 expert_copies=1"),  # One rank lends more than it has slots.
         ("4bit", 1, "mesh.expert=2 device=emulator remat.layers=true"),

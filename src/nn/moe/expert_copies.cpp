@@ -2,20 +2,12 @@
 
 #include <numeric>
 
-#include "nn/moe/nodes.h"
 #include "ops/permute.h"
 #include "ops/route_pieces.h"
 #include "ops/routing_capacity.h"
 
 namespace turnout {
 namespace {
-
-// What a rank computes while it sends one byte. They are constants, since a plan that followed a
-// timing would not repeat: 1 TFLOP/s over 10 GB/s, and 400 TFLOP/s over 200 GB/s.
-constexpr Index kCpuFlopsPerByte = 100, kGpuFlopsPerByte = 2000;
-// A frozen weight travels only to a rank that did not hold it, and is taken to stay for so many
-// steps.
-constexpr Index kStepsOnOneRank = 4;
 
 // Routes past an expert's capacity are dropped before they cost anything.
 std::vector<Index> kept_routes(std::span<const Index> counts, const RoutingOptions& routing) {
@@ -58,24 +50,6 @@ ExpertSplit split_with_copies(const Parameters& parameters, Index layer, Index e
   const Index per_rank = parameters.experts_per_rank(layer);
   const Index of_others = per_rank > 0 ? std::max<Index>(experts - per_rank, 0) : 0;
   return {layer, experts, per_rank, std::min(copies, of_others)};
-}
-
-// A route takes 2 FLOPs for each element of the matrices, in each of the forward pass, the input
-// gradient and any weight gradient. Adapters' FLOPs are left out.
-Index copy_cost_in_routes(const Parameters& parameters, Index layer, DType precision,
-                          Device device) {
-  Index flops = 0, bytes = 0;
-  for (const WeightId id : parameters.at({&kExpertsNode, layer})) {
-    const Parameter& stack = *parameters.weight(id).parts.front();
-    if (!stack.is_per_expert()) continue;
-    if (stack.is_on_host) device = Device::cpu;
-    const Index elements = stack.shape.elements() / stack.shape[0];
-    if (is_expert_matrix(stack.role)) flops += (stack.is_trained() ? 6 : 4) * elements;
-    if (stack.quantized) continue;
-    const Index value = elements * size_of(stack.dtype(precision));
-    bytes += stack.is_trained() ? value + elements * size_of(DType::f32) : value / kStepsOnOneRank;
-  }
-  return ceil_div(bytes * (device == Device::cpu ? kCpuFlopsPerByte : kGpuFlopsPerByte), flops);
 }
 
 void ExpertCopies::allocate(Arena& arena) {

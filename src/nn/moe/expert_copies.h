@@ -13,10 +13,6 @@ namespace turnout {
 ExpertSplit split_with_copies(const Parameters& parameters, Index layer, Index experts,
                               Index copies);
 
-/// The routes whose GEMMs take as long as moving one copy of a layer's expert, and its gradient.
-Index copy_cost_in_routes(const Parameters& parameters, Index layer, DType precision,
-                          Device device);
-
 /// The copies of busy experts that one training step uses, and the routes that go to them. A rank
 /// numbers its copies after its own experts, and computes with them all as one stack.
 /// runtime/expert_sharing.h moves their weights and gradients.
