@@ -58,6 +58,7 @@ std::string layout_flags(const LayoutChoice& choice, const PlannerConfig& config
   const NamedValues settings = layout_settings(choice);
   const bool has_stages = choice.stages() > 1;
   std::vector<bool> is_needed;
+  is_needed.reserve(settings.size());
   for (std::size_t axis = 0; axis < kAxisNames.size(); ++axis)
     is_needed.push_back(!given.mesh[axis] && choice.mesh.sizes[axis] > 1);
   is_needed.insert(is_needed.end(),
