@@ -42,6 +42,7 @@ struct Bar {
 std::vector<Bar> bars_of(const Schedule& schedule, const std::vector<Interval>& times) {
   std::vector<Bar> bars;
   for (std::size_t i = 0; i < schedule.size(); ++i) {
+    if (!schedule[i].belongs_to_pass()) continue;
     Action action = schedule[i];
     action.node = {};
     if (times[i].end == times[i].start) continue;

@@ -85,7 +85,8 @@ def test_overlap_is_on_where_it_helps_and_fits():
 
 
 def test_the_schedule_is_drawn(tmp_path):
-    turnout("plan", {"mesh.stage": 4, "microbatch": 1, "svg": tmp_path / "a.svg"})
+    mesh = {"mesh.stage": 4, "mesh.data": 2, "mesh.fsdp": 2, "mesh.context": 1}
+    turnout("plan", mesh | {"batch": 32, "microbatch": 1, "svg": tmp_path / "a.svg"})
     labels = {text.text for text in ET.parse(tmp_path / "a.svg").findall("{*}text")}
     assert {"stage 3", "7", "weight gradient"} <= labels
 
