@@ -21,7 +21,7 @@ struct LayoutChoice {
   bool zero_bubble = false, overlap = false;
   Remat remat{};
   Index expert_copies = 0;
-  Index expert_copy_cost = 0;  // In routes. With 0, it follows from the link.
+  std::optional<Index> expert_copy_cost{};  // In routes. By default it follows from the link.
 
   Index stages() const { return mesh.size(Axis::stage); }
   Index stage_ranks() const { return mesh.ranks() / stages(); }

@@ -154,7 +154,7 @@ void follow_rank0(PlacedRun& placed, const PlannerConfig& config, Communicator& 
   const auto for_each_field = [&](const auto& visit) {
     for (Index& size : choice.mesh.sizes) visit(size);
     for (Index* count : {&choice.context, &choice.chunks, &choice.microbatch, &choice.expert_copies,
-                         &choice.expert_copy_cost})
+                         &choice.expert_copy_cost.value()})
       visit(*count);
     for (bool* flag : {&choice.zero_bubble, &choice.overlap, &choice.remat.layers}) visit(*flag);
     visit(choice.remat.save_factor);

@@ -122,10 +122,11 @@ std::shared_ptr<const RunPlan> plan_choice(const LayoutChoice& choice, const Pla
       .experts_on_host = resources.experts_on_host && spec.moe_layer_count() > 0,
       .context = choice.context,
       .expert_copies = config.parallel.expert_copies.value_or(choice.expert_copies)};
-  const Index copy_cost = config.parallel.expert_copy_cost.value_or(
-      layout.expert_copies == 0 || choice.expert_copy_cost > 0
-          ? choice.expert_copy_cost
-          : expert_copy_cost(parameters, choice.mesh.size(Axis::expert), config, resources));
+  const Index copy_cost =
+      config.parallel.expert_copy_cost.value_or(choice.expert_copy_cost.value_or(
+          layout.expert_copies == 0
+              ? 0
+              : expert_copy_cost(parameters, choice.mesh.size(Axis::expert), config, resources)));
   return std::make_shared<const RunPlan>(
       spec,
       RunShape{

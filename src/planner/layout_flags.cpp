@@ -33,6 +33,17 @@ std::string reason_for(const LayoutChoice& choice, const PlacedRun& placed,
                      describe_speeds(resources.speeds(config), resources.ranks));
 }
 
+void warn_of_lost_copies(const LayoutChoice& choice, const PlacedRun& placed,
+                         const PlannerConfig& config, const Log& log) {
+  if (!is_as_before(choice, config) || config.parallel.expert_copies) return;
+  const Index before = config.before.value().expert_copies;
+  if (choice.expert_copies == before) return;
+  log.warning(
+      "the run's copies of busy experts no longer fit, since {}, so it goes on without them and "
+      "rounds differently; with more memory, expert_copies={} brings them back",
+      limit_of(config.hardware, placed.resources), before);
+}
+
 }  // namespace
 
 NamedValues layout_settings(const LayoutChoice& choice) {
@@ -47,7 +58,7 @@ NamedValues layout_settings(const LayoutChoice& choice) {
                    {"pipeline.schedule", choice.zero_bubble ? "zero_bubble" : "1f1b"},
                    {"microbatch", std::to_string(choice.microbatch)},
                    {"expert_copies", std::to_string(choice.expert_copies)},
-                   {"expert_copy_cost", std::to_string(choice.expert_copy_cost)}});
+                   {"expert_copy_cost", std::to_string(choice.expert_copy_cost.value_or(0))}});
   return settings;
 }
 
@@ -87,6 +98,7 @@ void log_choice(const PlacedRun& placed, const PlannerConfig& config, const Log&
   const bool is_usual = placed.resources.ranks == 1 && choice.microbatch == config.microbatch &&
                         !recomputes_unasked(choice, config.remat);
   const std::string flags = layout_flags(choice, config);
+  if (placed.fits()) warn_of_lost_copies(choice, placed, config, log);
   if (is_usual || flags.empty() || !placed.fits()) return;
   log.info("chose {}: {}", flags, reason_for(choice, placed, config));
   if (changes_objective(choice, config)) {
@@ -95,6 +107,14 @@ void log_choice(const PlacedRun& placed, const PlannerConfig& config, const Log&
         "different objective than {} {}, which no layout here can keep; set microbatch to decide "
         "it",
         choice.microbatch, config.before ? "the run's" : "one process's", config.microbatch);
+  }
+  const std::vector<RatedPlan>& best = placed.search.best;
+  const auto fastest = std::ranges::min_element(
+      best, {}, [](const RatedPlan& each) { return each.forecast.seconds; });
+  const double speed_up = best.front().forecast.seconds / fastest->forecast.seconds;
+  if (speed_up > 1.05 && !is_as_before(choice, config)) {
+    log.info("  {} may be {} times as fast, but is more exposed to uneven routing",
+             layout_flags(choice_of(*fastest->plan), config), format_figure(speed_up, 3));
   }
   if (const auto& forgone = placed.search.forgone; forgone && forgone->speed_up > 1.1) {
     log.info(

@@ -7,6 +7,7 @@
 
 #include "core/error.h"
 #include "io/text.h"
+#include "planner/costs.h"
 #include "planner/fit.h"
 
 namespace turnout {
@@ -54,10 +55,11 @@ class RemedySearch {
     const std::tuple before(choice_, config_, resources_);
     apply();
     try {
-      const Index bytes =
-          demand_of(*plan_choice(choice_, config_, plan_.spec(), resources_), resources_);
+      const auto planned = plan_choice(choice_, config_, plan_.spec(), resources_);
+      const Index bytes = demand_of(*planned, resources_);
       if (bytes < bytes_ || resources_.ranks > std::get<Resources>(before).ranks) {
         bytes_ = bytes;
+        activations_ = planned->fullest().activations;
         for (const auto& [name, value] : changes) changes_[name] = value;
         return bytes <= resources_.memory_limit;
       }
@@ -69,8 +71,11 @@ class RemedySearch {
 
   // Expert parallelism costs less than FSDP, whose shards must be gathered. But once a rank has
   // fewer than top_k experts, more of it only makes the worst routing worse.
-  bool can_spread_experts() {
-    return 2 * mesh_size(Axis::expert) * plan_.spec().moe.top_k <= plan_.spec().moe.experts;
+  bool can_spread_experts() { return spare_expert_factor() >= 2; }
+  Index spare_expert_factor() {
+    const ModelSpec& spec = plan_.spec();
+    if (spec.moe_layer_count() == 0) return 1;
+    return spec.moe.experts / spec.moe.top_k / mesh_size(Axis::expert);
   }
 
   bool move_from_data(Axis axis, Index factor) {
@@ -90,8 +95,7 @@ class RemedySearch {
                  [&] { config_.parallel.sharding.patterns.clear(); }))) {
       return true;
     }
-    const Index spare = plan_.spec().moe.experts / plan_.spec().moe.top_k / mesh_size(Axis::expert);
-    const Index factor = std::gcd(mesh_size(Axis::data), std::max<Index>(spare, 1));
+    const Index factor = std::gcd(mesh_size(Axis::data), std::max<Index>(spare_expert_factor(), 1));
     return (factor > 1 && move_from_data(Axis::expert, factor)) ||
            (mesh_size(Axis::data) > 1 && move_from_data(Axis::fsdp, mesh_size(Axis::data)));
   }
@@ -150,15 +154,23 @@ class RemedySearch {
     return resources.holds(*plan_choice(choice_, config, spec, resources));
   }
 
+  // Sharding does nothing for a long sequence's activations.
+  bool should_split_sequences() const {
+    return 3 * activations_ > bytes_ &&
+           2 * choice_.context <= fewest_heads(plan_.spec()).value_or(config_.seq_len);
+  }
+
   bool add_ranks() {
     constexpr Index kMostDoublings = 12, kMostRanks = 1 << 15;
     for (int i = 0; i < kMostDoublings && resources_.ranks < kMostRanks; ++i) {
-      const Axis axis = can_spread_experts() ? Axis::expert : Axis::fsdp;
-      const Index unit = 2 * choice_.data_parallel_size() * choice_.microbatch;
+      const Index split = should_split_sequences() ? 2 : 1;
+      const Axis axis = split == 1 && can_spread_experts() ? Axis::expert : Axis::fsdp;
+      const Index unit = 2 / split * choice_.data_parallel_size() * choice_.microbatch;
       const Index fewest = choice_.chunks > 1 ? choice_.stages() : choice_.overlap ? 2 : 1;
       const Index batch = std::max(round_up(config_.batch, unit), fewest * unit);
       std::map<std::string, std::string> changes{
           {setting_of(axis), std::to_string(2 * mesh_size(axis))}};
+      if (split > 1) changes["mesh.context"] = std::to_string(split * choice_.context);
       if (batch != config_.batch) {
         changes["batch"] = std::to_string(batch);
         changes["microbatch"] = std::to_string(choice_.microbatch);
@@ -166,6 +178,7 @@ class RemedySearch {
       const Index before = bytes_;
       const auto apply = [&] {
         mesh_size(axis) *= 2;
+        choice_.context *= split;
         resources_.ranks *= 2;
         config_.batch = batch;
       };
@@ -180,6 +193,7 @@ class RemedySearch {
   PlannerConfig config_;
   Resources resources_;
   Index bytes_ = demand_of(plan_, resources_);
+  Index activations_ = plan_.fullest().activations;
   std::map<std::string, std::string> changes_;
 };
 

@@ -125,6 +125,7 @@ class Search {
       return rated;
     }
     if (config_.parallel.expert_copies) return rated;
+    choice.expert_copy_cost.reset();
     choice.expert_copies = default_expert_copies(plain, config_, resources_);
     if (choice.expert_copies == 0) return rated;
     const auto planned = plan(choice);

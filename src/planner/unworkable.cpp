@@ -193,7 +193,15 @@ void refuse_unworkable(const PlannerConfig& config, const ModelSpec& spec, Index
     if (const auto fewer = fewer_ranks(config, spec, ranks))
       second = fmt::format("under 'mpirun -np {}'", *fewer);
   }
-  refuse("{}; try {}{}", problem, first, second == first ? "" : ", or " + second);
+  std::vector remedies{first};
+  if (second != first) remedies.push_back(second);
+  if (config.before) {  // A resumed run cannot change its batch.
+    std::erase_if(remedies, [](const std::string& each) { return each.starts_with("batch="); });
+    if (remedies.empty())
+      remedies.push_back(
+          fmt::format("its own layout, on {}", plural(config.before->mesh.ranks(), "rank")));
+  }
+  refuse("{}; try {}", problem, fmt::format("{}", fmt::join(remedies, ", or ")));
 }
 
 }  // namespace turnout

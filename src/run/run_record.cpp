@@ -93,6 +93,20 @@ Settings RunRecord::with_its_defaults(Settings settings) const {
   return settings;
 }
 
+Settings RunRecord::with_its_layout(Settings settings, Index ranks) const {
+  const auto changes_layout = [&](const auto& setting) {
+    const auto& [name, value] = setting;
+    return (name.starts_with("mesh.") || name.starts_with("pipeline.")) &&
+           value != value_or(values, name, "1");
+  };
+  if (layout().mesh.ranks() != ranks || std::ranges::any_of(settings, changes_layout))
+    return settings;
+  for (const char* name : {"pipeline.layers", "dispatcher"}) {
+    if (values.contains(name) && !settings.contains(name)) settings.emplace(name, values.at(name));
+  }
+  return settings;
+}
+
 // A run from before a setting existed had one rank on that axis.
 LayoutChoice RunRecord::layout() const {
   Settings settings;
@@ -106,7 +120,7 @@ LayoutChoice RunRecord::layout() const {
           .microbatch = parsed.microbatch.value(),
           .zero_bubble = parallel.schedule == PipelineSchedule::zero_bubble,
           .expert_copies = parallel.expert_copies.value(),
-          .expert_copy_cost = parallel.expert_copy_cost.value()};
+          .expert_copy_cost = parallel.expert_copy_cost};
 }
 
 void RunRecord::set_layout(const LayoutChoice& choice) {

@@ -32,6 +32,9 @@ struct RunRecord {
   /// a default that depends on `steps`, or that differs in a later release.
   Settings with_its_defaults(Settings settings) const;
 
+  /// On as many ranks, and unless `settings` change the mesh or the pipeline, adds the parts of the
+  /// last layout that the planner does not choose.
+  Settings with_its_layout(Settings settings, Index ranks) const;
   /// The layout and micro-batch that the run last had.
   LayoutChoice layout() const;
   void set_layout(const LayoutChoice& choice);

@@ -161,8 +161,8 @@ constexpr ForeignNames kForeignNames[] = {
      "It is the number of shards, as in ZeRO-3. ZeRO-1 is always on"},
     {"ddp_timeout", "comm.timeout"},
     {"ddp_* local_rank accelerator_config parallelism_config", kAbsent,
-     "Start ranks with mpirun, and lay them out with `mesh.data`, `mesh.fsdp`, `mesh.expert` and"
-     " `mesh.stage`"},
+     "Start ranks with mpirun. The planner lays them out, or `mesh.data`, `mesh.fsdp`, "
+     "`mesh.expert`, `mesh.stage` and `mesh.context` do"},
     {"attn_implementation flash_attention sdp_attention xformers_attention use_liger_kernel "
      "liger_* torch_compile*",
      kAbsent, "The kernels are turnout's own, and already fused"},

@@ -198,7 +198,9 @@ bool follows_microbatch(const ModelSpec& spec, const LossConfig& loss, bool has_
   if (spec.moe_layer_count() == 0) return false;
   const RoutingOptions& routing = spec.moe.router.training;
   const bool is_mean = routing.balance_loss == sequence || routing.balance_loss == batch;
-  return !std::isinf(routing.capacity_factor) || (loss.aux_weight > 0 && !is_mean) ||
+  return !std::isinf(routing.capacity_factor) ||
+         !std::isinf(spec.moe.router.evaluation.capacity_factor) ||
+         (loss.aux_weight > 0 && !is_mean) ||
          (!has_full_sequences && (loss.aux_weight > 0 || loss.z_weight > 0));
 }
 

@@ -5,6 +5,7 @@
 #include "settings/table.h"
 #include <fmt/ranges.h>
 #include <limits>
+#include "io/text.h"
 #include "model/limits.h"
 #include "planner/hardware.h"
 
@@ -256,6 +257,11 @@ Codec sharding_codec(const std::map<std::string, PartitionSpec>& patterns) {
           }};
 }
 
+// Products are named in capitals, as in H100.
+Codec in_any_case(const Codec& codec) {
+  return {[codec](const std::string& text) { return codec.read(lowercase(text)); }, codec.show};
+}
+
 Rows parallel_rows(GivenSettings& s) {
   using namespace codec;
   using enum OnResume;
@@ -306,15 +312,14 @@ Rows assumption_rows(HardwareConfig& hardware) {
   using namespace codec;
   using enum OnResume;
   return {
-      {"hardware", ignore, choice(hardware.name, hardware_names()),
+      {"hardware", ignore, in_any_case(choice(hardware.name, hardware_names())),
        "`a100`, `h100`, `h200`, `b200`, `gb300` or `rtx4090`. `auto` is the machine at hand, and "
        "`local` also holds `plan` to its memory"},
       {"gflops", ignore, positive(hardware.gflops), "What a rank sustains in large GEMMs",
        "the hardware's"},
       {"link", ignore, speed(hardware.link),
-       "What a rank sends to other nodes in a second, as in `100Gbit` or `12GB`. Given alone on "
-       "one "
-       "node, it joins that node's ranks",
+       "What a rank sends to other nodes in a second, as in `100Gbit` or `12GB`. On one node, "
+       "without `hardware` or `node_link`, it joins that node's ranks",
        "the hardware's; 10Gbit between CPUs"},
       {"node_link", ignore, speed(hardware.node_link), "The same within a node", "the hardware's"},
       {"ranks_per_node", ignore, integer(hardware.ranks_per_node, 1, 1 << 20),

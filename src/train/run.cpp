@@ -139,7 +139,12 @@ Run Run::open(const Settings& settings, const Log& log, Communicator& comm, doub
   require_same_settings(comm, given);
   auto folder = std::make_unique<RunFolder>(run_folder_of(given), log, comm);
   const std::optional<RunRecord> earlier = folder->record();
-  if (earlier) given = parse(earlier->with_its_defaults(settings));
+  if (earlier) {
+    given = parse(collectively(comm, "reading settings", [&] {
+      const Settings all = earlier->with_its_defaults(settings);
+      return folder->resumed() ? earlier->with_its_layout(all, comm.ranks()) : all;
+    }));
+  }
   on_rank0(comm, "loading trackers",
            [&] { folder->metrics().load_trackers(given.report_to, log); });
   std::optional<Checkpoint> start;

@@ -94,8 +94,12 @@ void Saver::discard() {
   write_.reset();
 }
 
+// A rank may be waiting for another's writer, which stands still while that rank is in a callback.
+// A callback may in turn wait for the first rank, so none goes on until all are released.
 void Saver::release_state() {
-  if (write_) write_->snapshot.detach(std::span(room_->data(), room_->bytes()));
+  if (!write_ || std::exchange(write_->is_released, true)) return;
+  write_->snapshot.detach(std::span(room_->data(), room_->bytes()));
+  any_over_ranks(comm_, false, "releasing a checkpoint's state");
 }
 
 bool Saver::has_write_ended() const {

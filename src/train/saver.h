@@ -59,7 +59,7 @@ class Saver {
     CheckpointContents contents;
     Snapshot snapshot{};
     std::promise<Index> last_good_step{};
-    bool is_judged = false;
+    bool is_judged = false, is_released = false;
     std::future<void> outcome{};
     double seconds = 0;  // Without the wait for the verdict.
   };

@@ -1,5 +1,6 @@
 """mesh.context on every kind of mixer. tests/train/ranks_test.cpp has it with other layouts."""
 
+import json
 import random
 
 import pytest
@@ -97,8 +98,22 @@ def test_a_pair_may_lie_across_ranks(tmp_path):
     assert_as_one_rank(settings, 3, {"mesh.context": 3}, tmp_path)
 
 
+def test_a_sequence_that_fits_no_rank_is_split_or_that_is_proposed(settings):
+    settings |= {"seq_len": 1 << 20, "batch": 1, "threads": 1}
+
+    def plan(**more):
+        return json.loads(turnout("plan", settings | more, "--json").stdout)
+
+    whole = plan(**{"remat.layers": "true"})["ranks"][0]["peak_bytes"]
+    settings["memory_limit"] = int(0.7 * whole)
+    assert "mesh.context=2" in plan()["warnings"][-1]
+    split = plan(ranks=2)
+    assert split["mesh"]["context"] == 2
+    assert split["ranks"][0]["peak_bytes"] <= settings["memory_limit"]
+
+
 def test_more_ranks_than_heads_are_refused(settings):
     settings |= {"mesh.context": 8, "ranks": 8}
     [line] = our_lines(turnout("plan", settings, status=2).stderr)
     assert "mesh.context" in line
-    assert "4 heads" in line or "4 query heads" in line
+    assert "4 query heads" in line

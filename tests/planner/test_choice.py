@@ -105,6 +105,7 @@ def test_odd_numbers_of_ranks_are_occupied_and_the_batch_stays(ranks):
         (FREE, False),
         (FREE | {"router.z_weight": 0.1}, False),
         (FREE | {"router.capacity_factor": 1}, True),
+        (FREE | {"router.eval_capacity_factor": 1}, True),
         ({"router.balance_loss": "sequence"}, False),
         ({"router.balance_loss": "batch"}, False),
         ({"router.balance_loss": "sequence", "dpo.beta": 0.1, "seq_len": 16}, True),
@@ -164,7 +165,7 @@ def test_tokens_stay_within_a_node_if_the_network_is_slow(large):
 
 
 def test_each_layout_that_is_listed_fits_and_is_given_by_its_flags(large):
-    settings = large | {"ranks": 8, "tokens": 1e11}
+    settings = large | {"ranks": 8, "tokens": 1e11, "expert_copies": 0}
     got = plan(settings)
     assert len({each["flags"] for each in got["layouts"]}) > 2
     assert got["tokens_per_s"] == pytest.approx(128 * 4096 / got["step_s"])
@@ -216,3 +217,25 @@ def test_a_resume_keeps_its_layout_until_the_ranks_change(settings, tmp_path):
     said = turnout("train", settings | {"steps": 4}).stdout
     assert "mesh.stage changes from 2 to 1" in said
     assert recorded(settings)["microbatch"] == "1"
+
+
+def test_a_resume_keeps_given_cuts_and_costs_and_is_not_told_to_change_its_batch(settings):
+    given = {"mesh.stage": 2, "pipeline.layers": "0,2", "dispatcher": "all_gather"}
+    given |= {"expert_copies": 1, "expert_copy_cost": 0}
+    train(settings | given | {"steps": 1}, ranks=2)
+    assert "changes from" not in turnout("train", settings | {"steps": 1}, ranks=2).stdout
+    refused = turnout("train", settings | {"mesh.data": 3, "mesh.context": 1}, ranks=3, status=2)
+    assert "try its own layout, on 2 ranks" in refused.stderr
+
+
+def test_a_dense_model_that_does_not_fit_gets_a_remedy_without_experts(tmp_path):
+    sizes = {"hidden_size": 1024, "intermediate_size": 1024, "num_attention_heads": 4}
+    sizes |= {"num_hidden_layers": 2, "vocab_size": 256}
+    (dense := tmp_path / "dense.json").write_text(json.dumps({"model_type": "llama"} | sizes))
+    settings = {"model": dense, "microbatch": 1, "seq_len": 8, "threads": 1}
+    whole = peak(plan(settings))
+    remedy = plan(settings | {"memory_limit": whole - (1 << 20)})["warnings"][-1]
+    assert "it would fit with" in remedy
+    remedy = plan(settings | {"memory_limit": "1MiB"})["warnings"][-1]
+    assert "this needs" in remedy
+    assert "mesh.expert" not in remedy

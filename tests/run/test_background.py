@@ -3,10 +3,22 @@ holds messages back to show that, and tests/support/kills.py kills the writes.""
 
 import json
 import os
+import subprocess
+import sys
 
 import numpy as np
 import pytest
-from support import metrics, our_lines, running, train, turnout, write_config, write_shard
+from support import (
+    MPI_ENVIRONMENT,
+    launcher,
+    metrics,
+    our_lines,
+    running,
+    train,
+    turnout,
+    write_config,
+    write_shard,
+)
 from turnout import InputError
 from turnout import train as train_here
 
@@ -69,3 +81,27 @@ def test_weights_that_the_next_step_finds_broken_are_not_published(settings):
     said = turnout("train", settings | {"optimizer.lr": 1e8}, status=1).stderr
     assert "step 3: the loss is not finite" in said
     assert checkpoints_in(settings["out"]) == ["step-00000001", "step-00000002"]
+
+
+# As an mpi4py program that all-reduces its wish to stop would.
+BARRIER_IN_CALLBACK = """
+import ctypes, json, sys, turnout
+
+def should_stop():
+    mpi = ctypes.CDLL(next(l.split()[-1] for l in open("/proc/self/maps") if "/libmpi.so" in l))
+    mpi.MPI_Barrier(ctypes.byref(ctypes.c_char.in_dll(mpi, "ompi_mpi_comm_world")))
+    return False
+
+turnout.train(**json.loads(sys.argv[1]), should_stop=should_stop)
+"""
+
+
+def test_a_callback_may_wait_for_a_rank_that_has_no_room_for_a_snapshot(settings):
+    write_config(settings["model"], hidden_size=256, moe_intermediate_size=1024, num_experts=4)
+    settings |= {"steps": 5, "batch": 2, "microbatch": 1, "seq_len": 4, "threads": 1}
+    settings |= {"mesh.stage": 2, "comm.timeout": 60, "save_every": 2}
+    ranks = json.loads(turnout("plan", settings, "--json").stdout)["ranks"]
+    settings["memory_limit"] = max(rank["worst_case_bytes"] for rank in ranks) + 2**22
+    words = [sys.executable, "-c", BARRIER_IN_CALLBACK, json.dumps(settings, default=str)]
+    subprocess.run(launcher(2) + words, env=os.environ | MPI_ENVIRONMENT, check=True, timeout=300)
+    assert len(metrics(settings["out"])) == 5

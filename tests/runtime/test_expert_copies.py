@@ -120,6 +120,18 @@ def test_by_default_a_collapsed_router_is_evened_out_from_the_second_step(settin
     assert second["worst_rank_load"] == pytest.approx([4 / 3] * 2, rel=0.02)
 
 
+def test_a_resume_keeps_its_copies_and_a_slow_link_gets_none(settings, tmp_path):
+    settings |= words("mesh.expert=2 router.force=collapse batch=32 microbatch=4 threads=1")
+    settings |= words("seq_len=32 steps=3 optimizer.schedule=constant optimizer.warmup=0")
+    assert steps_with_copies(train(settings, 2)) == [2, 3]
+    slow = {"link": "100Mbit"}
+    assert steps_with_copies(train(settings | slow | {"out": tmp_path / "slow"}, 2)) == []
+    resumed = settings | {"out": tmp_path / "resumed"}
+    train(resumed | {"steps": 1}, 2)
+    train(resumed | slow, 2)
+    assert results(resumed["out"])[1] == results(settings["out"])[1]
+
+
 def test_a_frozen_expert_travels_once(settings):
     settings |= EAGER | words("mesh.expert=2 router.force=collapse steps=3 microbatch=2")
     settings |= {"freeze": "experts", "model": write_config(settings["model"], num_experts=4)}

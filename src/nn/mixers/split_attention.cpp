@@ -27,9 +27,7 @@ class HeadSplit {
         heads_(attention.queries.size(1)),
         sharing_(heads_per_repeat(heads_, attention.keys.size(1), split.ranks())),
         repeats_(heads_ / attention.keys.size(1) / sharing_) {
-    require(split.ranks() <= heads_,
-            "mesh.context is {}, but attention has only {} heads to share out; lower it",
-            split.ranks(), heads_);
+    expect(split.ranks() <= heads_);
   }
 
   // A tensor in both of its forms.
