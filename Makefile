@@ -59,7 +59,7 @@ test: dev
 test-slow: dev races wheel
 	$(RUN) pytest -q tests/slow
 	@$(RUN) cmake --build --preset races --target turnout_tests
-	$(RUN) build/races/bin/turnout_tests --gtest_brief=1 --gtest_filter='Ranks.*'
+	$(RUN) build/races/bin/turnout_tests --gtest_brief=1 --gtest_filter='Ranks.*:Waits.*'
 
 # Builds only libturnout_mpi.so, for the MPI of that mpicxx. It takes the cluster's tools, not .env.
 MPICXX ?= mpicxx

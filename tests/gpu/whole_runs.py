@@ -252,6 +252,7 @@ LAYOUTS = {
     "stage": {"mesh.stage": 2},
     "fsdp": {"mesh.fsdp": 2},
     "data": {"mesh.data": 2},
+    "expert-copies": {"mesh.expert": 2, "expert_copies": 2, "expert_copy_cost": 0},
     "context": {"mesh.context": 2, "mesh.expert": 2},
     "fsdp-low-bit": {"mesh.fsdp": 2} | LOW_BIT,
     "stage-dpo": {"mesh.stage": 2} | DPO | F32,

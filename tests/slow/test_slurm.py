@@ -55,7 +55,8 @@ class Job:
         return self._log.read_text()
 
     def has_ended(self):
-        return self["JobState"] not in ("PENDING", "RUNNING", "COMPLETING")
+        """A live job also passes through states such as SIGNALING and REQUEUED."""
+        return self["JobState"] in ("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "NODE_FAIL")
 
     def wait_until(self, condition):
         self._cluster.wait_until(lambda: condition() or self.has_ended())

@@ -150,7 +150,8 @@ TEST_F(Waits, AStopOrAnErrorAfterAStepDiscardsTheNext) {
     on_thread_ranks(2, [&](Communicator& comm) {
       Index taken = 0;
       const auto note = [&](const StepReport& report) {
-        if ((taken = report.step) == 2 && throws) throw InputError("from the caller");
+        taken = report.step;
+        if (taken == 2 && throws) throw InputError("from the caller");
       };
       const auto run = [&] {
         return train(settings, {.on_step = note, .should_stop = [&] { return taken == 2; }}, comm);
