@@ -56,10 +56,12 @@ test: dev
 	@$(call in_shards,turnout_tests)
 	$(PYTEST)
 
+# The emulator is not instrumented, so TSan cannot see that its statics are initialised safely.
 test-slow: dev races wheel
 	$(RUN) pytest -q tests/slow
 	@$(RUN) cmake --build --preset races --target turnout_tests
-	$(RUN) build/races/bin/turnout_tests --gtest_brief=1 --gtest_filter='Ranks.*:Waits.*'
+	TSAN_OPTIONS=ignore_noninstrumented_modules=1 $(RUN) build/races/bin/turnout_tests \
+		--gtest_brief=1 --gtest_filter='Ranks.*:Waits.*'
 
 # Builds only libturnout_mpi.so, for the MPI of that mpicxx. It takes the cluster's tools, not .env.
 MPICXX ?= mpicxx
