@@ -6,7 +6,7 @@ import random
 import pytest
 from families import EXACT, assert_same_updates, make_model, train_both
 from safetensors.torch import load_file
-from support import our_lines, train, turnout
+from support import our_lines, settings_in, train, turnout
 from turnout._helper.prepared_file import UNTRAINED, Kind, PreparedWriter
 
 FIGURES = ("loss", "aux_loss", "z_loss", "grad_norm", "val_loss", "reward_margin")
@@ -70,7 +70,7 @@ def test_packed_chats_train_as_on_one_rank(tmp_path, family, ranks, layout):
         "router.z_weight": 0.01,
         "router.balance_loss": "sequence" if ranks == 3 else "all_choices",
     }
-    layout = dict(word.split("=") for word in layout.split()) | {"mesh.context": ranks}
+    layout = settings_in(layout) | {"mesh.context": ranks}
     assert_as_one_rank(settings, ranks, layout, tmp_path)
 
 

@@ -9,7 +9,7 @@ import torch
 from chats import chat_of, make_chat_model, write_jsonl
 from families import EXACT, assert_same_updates, load_model, make_model, train_both
 from safetensors.torch import load_file
-from support import loss_of, metrics, results, train, turnout, write_shard
+from support import loss_of, metrics, results, settings_in, train, turnout, write_shard
 
 RATE, SEED = 0.3, 5
 FIRST_OF_FUSED = {"k_proj": "q_proj", "v_proj": "q_proj", "up_proj": "gate_proj"}
@@ -165,7 +165,7 @@ def test_it_trains_as_pytorch_does_with_the_same_masks(tmp_path, folder, device)
     ],
 )
 def test_no_layout_changes_the_masks(tmp_path, folder, dropping, one_rank, ranks, layout):
-    layout = dict(word.split("=") for word in layout.split())
+    layout = settings_in(layout)
     train(dropping | layout | {"out": tmp_path / "run"}, ranks)
     assert_same_run(tmp_path / "run", one_rank, folder / "first")
 

@@ -6,22 +6,9 @@ import os
 import subprocess
 
 import pytest
-from support import MPI_ENVIRONMENT, command, metrics, results, train, turnout, write_config
+from support import LARGE, MPI_ENVIRONMENT, command, metrics, results, train, turnout, write_config
 
 AXES = ("stage", "data", "fsdp", "expert")
-# Qwen3-30B-A3B's sizes, with a quarter of its layers.
-LARGE = {
-    "vocab_size": 151936,
-    "hidden_size": 2048,
-    "num_hidden_layers": 12,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 4,
-    "head_dim": 128,
-    "moe_intermediate_size": 768,
-    "num_experts": 128,
-    "num_experts_per_tok": 8,
-    "max_position_embeddings": 32768,
-}
 FREE = {"router.aux_weight": 0}
 
 
@@ -51,7 +38,7 @@ def settings(settings):
 
 @pytest.fixture
 def large(tmp_path):
-    model = write_config(tmp_path / "config.json", **LARGE)
+    model = write_config(tmp_path / "config.json", **LARGE | {"num_hidden_layers": 12})
     return {"model": model, "seq_len": 4096, "batch": 128, "hardware": "h100"}
 
 

@@ -7,21 +7,7 @@ import pytest
 import torch
 from families import EXACT, make_model
 from quantizing import quantize_folder
-from support import metrics, refusal, results, train, turnout, write_config, write_shard
-
-# Qwen3-30B-A3B's sizes.
-LARGE = {
-    "vocab_size": 151936,
-    "hidden_size": 2048,
-    "num_hidden_layers": 48,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 4,
-    "head_dim": 128,
-    "moe_intermediate_size": 768,
-    "num_experts": 128,
-    "num_experts_per_tok": 8,
-    "max_position_embeddings": 32768,
-}
+from support import LARGE, metrics, refusal, results, train, turnout, write_config, write_shard
 
 
 @pytest.fixture

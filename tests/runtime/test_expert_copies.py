@@ -8,7 +8,7 @@ import torch
 from families import EXACT, SEQ_LEN, make_model
 from quantizing import quantize_folder
 from safetensors.torch import load_file
-from support import CONFIG, results, train, turnout, write_config, write_shard
+from support import CONFIG, results, settings_in, train, turnout, write_config, write_shard
 
 STEPS, BATCH = 4, 8
 EAGER = {"expert_copies": 2, "expert_copy_cost": 0}
@@ -31,10 +31,6 @@ RUNS = {
     ),
     "mxfp4": ("gpt_oss", {"hidden_size": 64, "intermediate_size": 32}, LORA),
 }
-
-
-def words(text):
-    return dict(word.split("=") for word in text.split())
 
 
 @pytest.fixture(scope="module")
@@ -85,7 +81,7 @@ def steps_with_copies(lines):
 )
 def test_they_train_what_one_rank_does(tmp_path, reference, name, ranks, layout):
     settings, want = reference(name)
-    got = train(settings | EAGER | words(layout) | {"out": tmp_path}, ranks)
+    got = train(settings | EAGER | settings_in(layout) | {"out": tmp_path}, ranks)
     assert len(steps_with_copies(got)) >= 2
     for line, wanted in zip(got, want, strict=True):
         for key in ("loss", "grad_norm", "dropped_routes"):
@@ -98,13 +94,13 @@ def test_they_train_what_one_rank_does(tmp_path, reference, name, ranks, layout)
 
 @pytest.mark.parametrize("name", ["whole", "4bit"])
 def test_resuming_scoring_and_the_order_of_work_change_no_bit(tmp_path, reference, name):
-    settings = reference(name)[0] | EAGER | words("mesh.expert=2 precision=bf16 eval_every=1")
+    settings = reference(name)[0] | EAGER | settings_in("mesh.expert=2 precision=bf16 eval_every=1")
     settings["val_data"] = settings["data"]
     del settings["val_fraction"]
     assert {3, 4} <= {*steps_with_copies(train(settings | {"out": tmp_path / "plain"}, 2))}
     other = settings | {"out": tmp_path / "other"}
-    train(other | words("steps=2 dispatcher=all_gather overlap=false"), 2)
-    train(other | words("remat.layers=true"), 2)
+    train(other | settings_in("steps=2 dispatcher=all_gather overlap=false"), 2)
+    train(other | settings_in("remat.layers=true"), 2)
     (got, got_files), (want, want_files) = (results(tmp_path / n) for n in ("other", "plain"))
     for key in ("loss", "val_loss", "grad_norm", "expert_copies", "worst_rank_load"):
         assert [line[key] for line in got] == [line[key] for line in want]
@@ -112,7 +108,9 @@ def test_resuming_scoring_and_the_order_of_work_change_no_bit(tmp_path, referenc
 
 
 def test_by_default_a_collapsed_router_is_evened_out_from_the_second_step(settings):
-    settings |= words("mesh.expert=4 router.force=collapse steps=2 batch=32 microbatch=4 threads=1")
+    settings |= settings_in(
+        "mesh.expert=4 router.force=collapse steps=2 batch=32 microbatch=4 threads=1"
+    )
     first, second = train(settings | {"seq_len": 32}, 4)
     # Five experts lie 2, 2, 1 and 0, and a rank that has none takes no copies.
     assert (first["worst_rank_load"], first["expert_copies"]) == ([4, 4], [0, 0])
@@ -121,8 +119,8 @@ def test_by_default_a_collapsed_router_is_evened_out_from_the_second_step(settin
 
 
 def test_a_resume_keeps_its_copies_and_a_slow_link_gets_none(settings, tmp_path):
-    settings |= words("mesh.expert=2 router.force=collapse batch=32 microbatch=4 threads=1")
-    settings |= words("seq_len=32 steps=3 optimizer.schedule=constant optimizer.warmup=0")
+    settings |= settings_in("mesh.expert=2 router.force=collapse batch=32 microbatch=4 threads=1")
+    settings |= settings_in("seq_len=32 steps=3 optimizer.schedule=constant optimizer.warmup=0")
     assert steps_with_copies(train(settings, 2)) == [2, 3]
     slow = {"link": "100Mbit"}
     assert steps_with_copies(train(settings | slow | {"out": tmp_path / "slow"}, 2)) == []
@@ -133,7 +131,7 @@ def test_a_resume_keeps_its_copies_and_a_slow_link_gets_none(settings, tmp_path)
 
 
 def test_a_frozen_expert_travels_once(settings):
-    settings |= EAGER | words("mesh.expert=2 router.force=collapse steps=3 microbatch=2")
+    settings |= EAGER | settings_in("mesh.expert=2 router.force=collapse steps=3 microbatch=2")
     settings |= {"freeze": "experts", "model": write_config(settings["model"], num_experts=4)}
     _, second, third = (line["rank_bytes_sent"] for line in train(settings, 2))
     expert_bytes = 2 * 3 * CONFIG["hidden_size"] * CONFIG["moe_intermediate_size"]
@@ -141,7 +139,7 @@ def test_a_frozen_expert_travels_once(settings):
 
 
 def test_room_that_is_not_used_changes_no_bit(tmp_path, reference):
-    settings = reference("capped")[0] | words("mesh.expert=2 router.force=balance")
+    settings = reference("capped")[0] | settings_in("mesh.expert=2 router.force=balance")
     for name, more in (("room", EAGER), ("none", {"expert_copies": 0})):
         train(settings | more | {"out": tmp_path / name}, 2)
     assert results(tmp_path / "room") == results(tmp_path / "none")
@@ -149,7 +147,12 @@ def test_room_that_is_not_used_changes_no_bit(tmp_path, reference):
 
 def test_the_plan_counts_their_room_only_where_a_step_is_large_enough(settings):
     def peak(batch, **more):
-        given = settings | words("mesh.expert=2 microbatch=1 seq_len=32") | {"batch": batch} | more
+        given = (
+            settings
+            | settings_in("mesh.expert=2 microbatch=1 seq_len=32")
+            | {"batch": batch}
+            | more
+        )
         return json.loads(turnout("plan", given, "--json").stdout)["ranks"][0]["peak_bytes"]
 
     assert peak(4) == peak(4, expert_copies=0)

@@ -26,6 +26,19 @@ CONFIG = {
     "max_position_embeddings": 32,
     "initializer_range": 0.1,
 }
+# Qwen3-30B-A3B's sizes.
+LARGE = {
+    "vocab_size": 151936,
+    "hidden_size": 2048,
+    "num_hidden_layers": 48,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "head_dim": 128,
+    "moe_intermediate_size": 768,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "max_position_embeddings": 32768,
+}
 
 
 # Naming the transports spares Open MPI a second of looking for others.
@@ -40,6 +53,11 @@ MPI_ENVIRONMENT = {
 
 def launcher(ranks):
     return ["mpirun", "-np", str(ranks)] if ranks > 1 else []
+
+
+def settings_in(text):
+    """From "a=1 b=2"."""
+    return dict(word.split("=") for word in text.split())
 
 
 def command(verb, settings, *words):
