@@ -58,6 +58,13 @@ def with_lora(model: Any, rank: int) -> Any:
     return peft.get_peft_model(model, config)
 
 
+def lay_out_run(folder: Path, vocabulary: int = VOCABULARY) -> None:
+    """Writes CONFIG to config.json, and random tokens to tokens.bin."""
+    config = {"model_type": "qwen3_moe", **CONFIG, "vocab_size": vocabulary}
+    (folder / "config.json").write_text(json.dumps(config))
+    write_random_tokens(folder / "tokens.bin", vocabulary, 1 << 18)
+
+
 def run_turnout(
     words: str,
     launcher: Sequence[str] = (),
@@ -65,11 +72,9 @@ def run_turnout(
     model: Path | None = None,
 ) -> list[dict[str, Any]]:
     """`words` is a command, for `model` or else CONFIG. Returns a run's metrics, or a plan."""
-    config = {"model_type": "qwen3_moe", **CONFIG, "vocab_size": vocabulary}
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        (folder / "config.json").write_text(json.dumps(config))
-        write_random_tokens(folder / "tokens.bin", vocabulary, 1 << 18)
+        lay_out_run(folder, vocabulary)
         words += " --data=tokens.bin --out=run --optimizer.lr=1e-4 --device=cpu"
         command = [*launcher, "turnout", *words.split(), f"--model={model or 'config.json'}"]
         printed = subprocess.check_output(command, cwd=folder, env=os.environ | _AS_ROOT)

@@ -1,5 +1,8 @@
 #pragma once
 
+#include <atomic>
+#include <source_location>
+
 #include "backend/cpu/backend.h"
 #include "core/function_ref.h"
 
@@ -12,14 +15,57 @@ void adopt_openmp_of(const char* library);
 /// quota.
 int default_threads();
 
-/// Runs body(task, worker) for each task, on whichever worker is free. The body must not throw,
-/// and what it computes must not depend on the worker. Does nothing in a dry run.
-void parallel_for(const Context& context, Index tasks, FunctionRef<void(Index, int)> body);
+/// Where a parallel region is opened, which names it in a recording.
+using Place = std::source_location;
+
+/// Hands out a region's tasks in order. Each worker is given its first, so a region with a task for
+/// each worker has no contention, and the same worker gets the same rows in the next region.
+class TaskQueue {
+ public:
+  TaskQueue(Index count, Index workers, Index first, std::atomic<Index>& claimed)
+      : count_(count), workers_(workers), first_(first), claimed_(claimed) {}
+
+  Index first() const { return first_; }
+  /// The next task, or -1 if none is left.
+  Index claim() {
+    const Index task = unclaimed() > 0 ? workers_ + claimed_++ : count_;
+    return task < count_ ? task : -1;
+  }
+  /// Whether a task is left for every worker, so that claiming one early keeps none of them idle.
+  bool has_plenty() const { return unclaimed() >= workers_; }
+
+ private:
+  Index unclaimed() const { return count_ - workers_ - claimed_.load(std::memory_order_relaxed); }
+
+  Index count_, workers_, first_;
+  std::atomic<Index>& claimed_;
+};
+
+/// Runs body(queue, worker) on as many workers as have a task. The body must not throw, and what it
+/// computes must not depend on the worker. Does nothing in a dry run.
+void parallel_workers(const Context& context, Index tasks, FunctionRef<void(TaskQueue&, int)> body,
+                      const Place& place = Place::current());
+
+/// Runs body(task, worker) for each task, on whichever worker is free.
+void parallel_for(const Context& context, Index tasks, FunctionRef<void(Index, int)> body,
+                  const Place& place = Place::current());
+
+/// The same for tasks of equal, small cost. A worker takes a run of them at a time, so that it
+/// reads long stretches of memory and seldom touches the queue.
+void parallel_runs(const Context& context, Index tasks, FunctionRef<void(Index, int)> body,
+                   const Place& place = Place::current());
+
+/// While it is set, it runs each region in place of the threads, by calling run(task) for each
+/// task. A benchmark uses it to time work that is cut for more threads than the machine has.
+using RegionRunner = void (*)(const Place& place, Index tasks, FunctionRef<void(Index)> run);
+void set_region_runner(RegionRunner runner);
 
 /// A partition of rows that follows from the shape alone, so sums taken block by block repeat
 /// to the bit with any number of threads.
 struct RowBlocks {
   RowBlocks(Index row_count, Index width);
+  /// Blocks with enough rows that their partial sums stay small.
+  static RowBlocks for_sums(Index row_count, Index width);
   Index count() const { return ceil_div(rows, rows_per_block); }
 
   Index rows, rows_per_block;
@@ -27,13 +73,15 @@ struct RowBlocks {
 
 /// Runs body(row, block, worker) for each row; a block's rows run in order, on one worker.
 template <class Body>
-void parallel_rows(const Context& context, const RowBlocks& blocks, const Body& body) {
-  parallel_for(context, blocks.count(), [&](Index block, int worker) {
+void parallel_rows(const Context& context, const RowBlocks& blocks, const Body& body,
+                   const Place& place = Place::current()) {
+  const auto run_block = [&](Index block, int worker) {
     const Index first = block * blocks.rows_per_block;
     for (Index row = first; row < first + blocks.rows_per_block && row < blocks.rows; ++row) {
       body(row, block, worker);
     }
-  });
+  };
+  parallel_runs(context, blocks.count(), run_block, place);
 }
 
 /// f32 [threads, at least `floats`] from the workspace. No two workers share a cache line.

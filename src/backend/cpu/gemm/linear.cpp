@@ -24,7 +24,7 @@ void project(Context& context, const Projection& projection, const Tensor& bias,
 
 void sum_columns(Context& context, const Tensor& d_out, const Tensor& d_bias, Write write) {
   const Arena::Scope scope(context.workspace());
-  const RowBlocks blocks(d_out.size(0), d_out.size(1));
+  const auto blocks = RowBlocks::for_sums(d_out.size(0), d_out.size(1));
   const BlockSums sums(context, blocks, d_out.size(1));
   parallel_rows(context, blocks, [&](Index row, Index, int) {
     simd_of(context).scale(row_of(d_out, row), 1, sums.for_row(row), d_out.size(1), true);

@@ -49,20 +49,19 @@ struct Shares {
 // which may belong to its next task.
 class TileWorker {
  public:
-  TileWorker(TileJob& job, float* scratch)
+  TileWorker(const TileJob& job, TaskQueue& queue, float* scratch)
       : job_(job),
+        queue_(queue),
         kernel_(job.kernel),
         strip_rows_(kernel_.strip_rows),
         scratch_(scratch),
         layout_(kernel_) {}
 
-  void run(Index first_task) {
-    std::optional<Block> block = start(first_task);
+  void run() {
+    std::optional<Block> block = start(queue_.first());
     if (block) expect_outputs(&*block);
     while (block) {
-      // Near the end, a task that is claimed early might keep another worker idle.
-      const bool claims_early = job_.next_task + job_.workers <= std::ssize(job_.tasks);
-      const bool is_known = !block->is_last || claims_early;
+      const bool is_known = !block->is_last || queue_.has_plenty();
       const std::optional<Block> next = is_known ? after(*block) : std::nullopt;
       multiply(*block, next ? &*next : nullptr);
       block = is_known ? next : after(*block);
@@ -101,13 +100,13 @@ class TileWorker {
   }
 
   std::optional<Block> start(Index number) const {
-    if (number >= std::ssize(job_.tasks)) return std::nullopt;
+    if (number < 0) return std::nullopt;
     const TileTask& task = job_.tasks[number];
     return block_at(task, job_.groups[task.group].base, 0);
   }
 
   std::optional<Block> after(const Block& block) {
-    if (block.is_last) return start(job_.next_task++);
+    if (block.is_last) return start(queue_.claim());
     const Index done = block.done + block.term.depth;
     return done < block.whole->depth
                ? block_at(*block.task, *block.whole, done)
@@ -222,7 +221,8 @@ class TileWorker {
     }
   }
 
-  TileJob& job_;
+  const TileJob& job_;
+  TaskQueue& queue_;
   const MicroKernel& kernel_;
   Index strip_rows_;
   float* scratch_;
@@ -245,8 +245,8 @@ Index tile_scratch_floats(const MicroKernel& kernel, bool dequantizes) {
          (dequantizes ? QuantizedOperand::scratch_floats(most_side) : 0);
 }
 
-void work_on_tiles(TileJob& job, Index first_task, float* scratch) {
-  TileWorker(job, scratch).run(first_task);
+void work_on_tiles(const TileJob& job, TaskQueue& queue, float* scratch) {
+  TileWorker(job, queue, scratch).run();
 }
 
 }  // namespace turnout::cpu

@@ -1,9 +1,9 @@
 #pragma once
 
-#include <atomic>
 #include <vector>
 
 #include "backend/cpu/gemm/tiles.h"
+#include "backend/cpu/parallel.h"
 
 // The loop that each thread runs over a TiledGemm's tasks.
 
@@ -22,14 +22,12 @@ struct TileJob {
 
   std::vector<GemmProblem> groups{};
   std::vector<TileTask> tasks{};
-  Index workers = 0;
-  std::atomic<Index> next_task = 0;
 };
 
 /// How much of a term's depth is packed at once.
 Index block_depth(const MicroKernel& kernel, Index depth);
 Index tile_scratch_floats(const MicroKernel& kernel, bool dequantizes);
-/// Runs `first_task`, and then takes others from the job until none is left.
-void work_on_tiles(TileJob& job, Index first_task, float* scratch);
+/// Runs the job's tasks that `queue` hands out.
+void work_on_tiles(const TileJob& job, TaskQueue& queue, float* scratch);
 
 }  // namespace turnout::cpu

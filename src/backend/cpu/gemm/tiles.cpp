@@ -107,9 +107,8 @@ void TiledGemm::run(Index groups, ProblemOf problem_of, TileJob& job) const {
     return task.rows * task.columns * job.groups[task.group].base.depth;
   });
 
-  job.next_task = job.workers = std::min<Index>(context_.threads(), std::ssize(job.tasks));
-  parallel_for(context_, job.workers, [&](Index first_task, int worker) {
-    work_on_tiles(job, first_task, scratch.row<float>(worker));
+  parallel_workers(context_, std::ssize(job.tasks), [&](TaskQueue& queue, int worker) {
+    work_on_tiles(job, queue, scratch.row<float>(worker));
   });
 }
 

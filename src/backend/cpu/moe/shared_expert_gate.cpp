@@ -37,7 +37,7 @@ void mix_residual_backward(Context& context, const ResidualMix& mix, const Mixed
                            const ResidualMix& gradients, Write write) {
   const Index top_k = d_out.routed.size(1);
   const Arena::Scope scope(context.workspace());
-  const RowBlocks blocks(d_out.routed.size(0), top_k);
+  const auto blocks = RowBlocks::for_sums(d_out.routed.size(0), top_k);
   const BlockSums bias_sums(context, blocks, 2);
   parallel_rows(context, blocks, [&](Index token, Index, int) {
     const MixShares shares(mix, token);

@@ -20,7 +20,7 @@ void rms_norm_backward(Context& context, const NormSaved& saved, const Tensor& w
                        Write write) {
   const Arena::Scope scope(context.workspace());
   const Index width = d_out.size(1);
-  const RowBlocks blocks(d_out.size(0), width);
+  const auto blocks = RowBlocks::for_sums(d_out.size(0), width);
   const BlockSums sums(context, blocks, width);
   parallel_rows(context, blocks, [&](Index row, Index, int) {
     prefetch_after(row, width, d_out, saved.normalized, d_input);

@@ -30,16 +30,14 @@ class Pieces {
 
   Index count() const { return starts_.back(); }
 
-  void for_each(const Context& context, FunctionRef<void(const Piece&)> body) const {
-    // A worker takes a run of pieces, so that it reads long stretches of memory.
-    const Index run = std::clamp<Index>(count() / 8 / context.threads(), 1, 32);
-    parallel_for(context, ceil_div(count(), run), [&](Index task, int) {
-      for (Index number = task * run; number < std::min((task + 1) * run, count()); ++number) {
-        const Index tensor = std::ranges::upper_bound(starts_, number) - starts_.begin() - 1;
-        const Index first = (number - starts_[tensor]) * kElements;
-        body({number, tensor, first, std::min(kElements, sizes_[tensor] - first)});
-      }
-    });
+  void for_each(const Context& context, FunctionRef<void(const Piece&)> body,
+                const Place& place = Place::current()) const {
+    const auto run = [&](Index number, int) {
+      const Index tensor = std::ranges::upper_bound(starts_, number) - starts_.begin() - 1;
+      const Index first = (number - starts_[tensor]) * kElements;
+      body({number, tensor, first, std::min(kElements, sizes_[tensor] - first)});
+    };
+    parallel_runs(context, count(), run, place);
   }
 
  private:

@@ -50,7 +50,7 @@ void rotate_heads_backward(Context& context, const HeadRotation& rotation, const
                            Write write) {
   check_positions(context, rotation);
   const Arena::Scope scope(context.workspace());
-  const RowBlocks blocks(input.size(0), input.size(1) * input.size(2));
+  const auto blocks = RowBlocks::for_sums(input.size(0), input.size(1) * input.size(2));
   const BlockSums sums(context, blocks, input.size(2));
   const Tensor scratch = worker_scratch(context, "unrotated head", input.size(2));
   parallel_rows(context, blocks, [&](Index token, Index, int worker) {
