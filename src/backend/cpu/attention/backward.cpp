@@ -6,10 +6,13 @@ namespace turnout::cpu {
 
 namespace {
 
-// A task is one query head of one document, so at most documents × heads threads are busy. It
-// recomputes probabilities a tile at a time, and writes its own dK and dV; query heads that share a
-// KV head are added up afterwards, in order. Each thread packs its whole document's queries, which
-// takes 13 to 21 bytes for each token and each element of a head.
+// A task is one query head of one document. It recomputes probabilities a tile at a time, and
+// writes its own dK and dV; query heads that share a KV head are added up afterwards, in order.
+//
+// dQ sums over keys, and dK and dV over queries, so such a task cannot be divided as it is. One
+// that would keep the other threads waiting becomes tasks of two kinds: ranges of queries for dQ,
+// and ranges of keys for dK and dV. Both recompute the probabilities, which makes seven GEMMs of
+// five, but every sum keeps its order, and so its bits.
 class BackwardPass {
  public:
   BackwardPass(Context& context, const Attention& attention, const Tensor& d_out,
@@ -25,9 +28,8 @@ class BackwardPass {
     d_keys_ = context.workspace().allocate("attention.d_keys", DType::f32, per_head);
     d_values_ = context.workspace().allocate("attention.d_values", DType::f32, per_head);
     for (Index i = 0; i < t_.heads / t_.kv_heads; ++i) sharers_.push_back(i);
-    const Index tiles = ceil_div(attention.documents.longest, kTileQueries);
-    packed_ = worker_scratch(context, "queries", tiles * 4 * packed_words_);
-    d_queries_ = worker_scratch(context, "d_queries", tiles * t_.head_dim * kTileStride);
+    packed_ = worker_scratch(context, "queries", kPackedTiles * 4 * packed_words_);
+    d_queries_ = worker_scratch(context, "d_queries", kPackedTiles * t_.head_dim * kTileStride);
     keys_ = worker_scratch(context, "keys", kernel.left_words(kBlockKeys, t_.head_dim));
     values_ = worker_scratch(context, "values", kernel.left_words(kBlockKeys, t_.value_dim));
     key_columns_ =
@@ -36,10 +38,10 @@ class BackwardPass {
   }
 
   void run(const Context& context) const {
-    parallel_for(context, t_.documents.count() * t_.heads, [&](Index index, int worker) {
-      const Index document = index / t_.heads;
-      differentiate(
-          {t_.documents.first(document), t_.documents.rows(document), index % t_.heads, worker});
+    if (context.is_dry_run()) return;
+    const std::vector<Part> parts = cut_into_parts(context.threads());
+    parallel_for(context, std::ssize(parts) * t_.heads, [&](Index index, int worker) {
+      differentiate({parts[index / t_.heads], index % t_.heads, worker});
     });
     parallel_rows(context, {t_.tokens, t_.heads * t_.head_dim}, [&](Index token, Index, int) {
       add_shared_heads(d_keys_, token, gradients_.keys);
@@ -48,8 +50,16 @@ class BackwardPass {
   }
 
  private:
-  struct Task {
-    Index start, length, head;
+  // A rectangle of the scores of the document that starts at token `start`.
+  struct Part {
+    Index start;
+    Positions queries, keys;
+    bool has_d_queries, has_d_keys;
+    double cost;
+  };
+
+  struct Task : Part {
+    Index head;
     int worker;
 
     Operand queries_of(const Tensor& tensor, Index query) const {
@@ -71,18 +81,58 @@ class BackwardPass {
     PackedLeft keys, values, key_columns;
   };
 
-  void differentiate(const Task& task) const {
-    std::vector<QueryTile> tiles;
-    tiles.reserve(ceil_div(task.length, kTileQueries));
-    for (Index query = 0; query < task.length; query += kTileQueries)
-      tiles.push_back(pack_queries(task, query));
-    for (Index key = 0; key < task.length; key += kBlockKeys) {
-      const KeyBlock block = pack_keys(task, key);
-      for (const Tensor* sums : {&d_keys_, &d_values_}) {
-        clear(key_sums(*sums, task, key), block.count * t_.sum_stride);
+  std::vector<Part> cut_into_parts(int threads) const {
+    // What each kind of part costs, beside one that computes all three gradients.
+    constexpr double kForQueries = 0.65, kForKeys = 0.85;
+    const double share = t_.total_cost() / threads;
+    std::vector<Part> parts;
+    for (Index document = 0; document < t_.documents.count(); ++document) {
+      const Index start = t_.documents.first(document);
+      const Positions all{0, t_.documents.rows(document)};
+      const double cost = t_.cost_of(all);
+      if (cost <= (kForQueries + kForKeys) * share || all.end <= kTileQueries) {
+        if (all.end > 0) parts.push_back({start, all, all, true, true, cost});
+        continue;
       }
+      // By symmetry, a range of keys costs what the range of queries does that mirrors it.
+      const auto cost_of_keys = [&](Positions keys) {
+        return kForKeys * t_.cost_of({all.end - keys.end, all.end - keys.first});
+      };
+      const auto cost_of_queries = [&](Positions some) { return kForQueries * t_.cost_of(some); };
+      for_each_range(all.end, share / 2, cost_of_keys, [&](Positions keys) {
+        const Positions seeing{keys.first,
+                               std::min(all.end, round_up(keys.end + t_.window - 1, kTileQueries))};
+        parts.push_back({start, seeing, keys, false, true, cost_of_keys(keys)});
+      });
+      for_each_range(all.end, share / 2, cost_of_queries, [&](Positions queries) {
+        parts.push_back({start, queries, all, true, false, cost_of_queries(queries)});
+      });
+    }
+    std::ranges::sort(parts, std::greater{}, &Part::cost);
+    return parts;
+  }
+
+  void differentiate(const Task& task) const {
+    for (const Tensor* sums : {&d_keys_, &d_values_}) {
+      if (task.has_d_keys)
+        clear(key_sums(*sums, task, task.keys.first), task.keys.count() * t_.sum_stride);
+    }
+    for (Index query = task.queries.first; query < task.queries.end; query += kPackedQueries)
+      add_queries(task, {query, std::min(query + kPackedQueries, task.queries.end)});
+  }
+
+  void add_queries(const Task& task, Positions queries) const {
+    std::array<QueryTile, kPackedTiles> room;
+    const auto tiles = std::span(room).first(ceil_div(queries.count(), kTileQueries));
+    for (Index number = 0; number < std::ssize(tiles); ++number)
+      tiles[number] = pack_queries(task, queries, number);
+    const Index end = std::min(task.keys.end, queries.end);
+    for (Index key = std::max(task.keys.first, t_.first_block_seen_by(queries.first)); key < end;
+         key += kBlockKeys) {
+      const KeyBlock block = pack_keys(task, key, std::min(kBlockKeys, end - key));
       for (const QueryTile& tile : tiles) add_tile(task, block, tile);
     }
+    if (!task.has_d_queries) return;
     for (const QueryTile& tile : tiles) {
       const Operand out = task.queries_of(gradients_.queries, tile.first);
       AttentionTiles::prefetch_head(out, tile.d_queries.columns, t_.head_dim);
@@ -90,8 +140,9 @@ class BackwardPass {
     }
   }
 
-  QueryTile pack_queries(const Task& task, Index first) const {
-    const Index number = first / kTileQueries, count = std::min(kTileQueries, task.length - first);
+  QueryTile pack_queries(const Task& task, Positions packed, Index number) const {
+    const Index first = packed.first + number * kTileQueries;
+    const Index count = std::min(kTileQueries, packed.end - first);
     const Operand queries = task.queries_of(attention_.queries, first),
                   d_out = task.queries_of(d_out_, first);
     const Operand out = task.queries_of(attention_.out, first);
@@ -103,34 +154,38 @@ class BackwardPass {
           source, columns, depth,
           packed_.row<Word>(task.worker) + (4 * number + which) * packed_words_);
     };
-    QueryTile tile{
-        .first = first,
-        .queries = {},
-        .d_out = {},
-        .query_rows = pack(0, queries.transposed(), t_.head_dim, count),
-        .d_out_rows = pack(1, d_out.transposed(), t_.value_dim, count),
-        .d_queries = {d_queries_.row<float>(task.worker) + number * t_.head_dim * kTileStride,
-                      kTileStride, t_.head_dim, count},
-        .offsets = {}};
+    QueryTile tile{};
+    tile.first = first;
+    tile.d_queries = {d_queries_.row<float>(task.worker) + number * t_.head_dim * kTileStride,
+                      kTileStride, t_.head_dim, count};
+    if (task.has_d_queries) clear(tile.d_queries.data, t_.head_dim * kTileStride);
+    if (task.has_d_keys) {
+      tile.query_rows = pack(0, queries.transposed(), t_.head_dim, count);
+      tile.d_out_rows = pack(1, d_out.transposed(), t_.value_dim, count);
+    }
     tile.queries = pack(2, queries, count, t_.head_dim);
     tile.d_out = pack(3, d_out, count, t_.value_dim);
-    clear(tile.d_queries.data, t_.head_dim * kTileStride);
-
     for (Index i = 0; i < count; ++i)
       tile.offsets[i] = t_.simd.dot(d_out.line(i), out.line(i), t_.value_dim);
     return tile;
   }
 
-  KeyBlock pack_keys(const Task& task, Index key) const {
-    const Index count = std::min(kBlockKeys, task.length - key);
+  KeyBlock pack_keys(const Task& task, Index key, Index count) const {
     const Index head = t_.kv_head(task.head);
     const Operand keys = AttentionTiles::head_of(attention_.keys, task.start + key, head);
     const Operand values = AttentionTiles::head_of(attention_.values, task.start + key, head);
     AttentionTiles::prefetch_head(values, count, t_.value_dim);
     const auto pack_left = t_.kernel.pack_left;
-    return {key, count, pack_left(keys, count, t_.head_dim, keys_.row<Word>(task.worker)),
-            pack_left(values, count, t_.value_dim, values_.row<Word>(task.worker)),
-            pack_left(keys.transposed(), t_.head_dim, count, key_columns_.row<Word>(task.worker))};
+    KeyBlock block{key,
+                   count,
+                   pack_left(keys, count, t_.head_dim, keys_.row<Word>(task.worker)),
+                   pack_left(values, count, t_.value_dim, values_.row<Word>(task.worker)),
+                   {}};
+    if (task.has_d_queries) {
+      block.key_columns =
+          pack_left(keys.transposed(), t_.head_dim, count, key_columns_.row<Word>(task.worker));
+    }
+    return block;
   }
 
   float* key_sums(const Tensor& per_head, const Task& task, Index key) const {
@@ -156,8 +211,11 @@ class BackwardPass {
     kernel.softmax_backward(scores, d_scores,
                             attention_.log_sum_exp.row<float>(task.head) + task.start + tile.first,
                             tile.offsets.data(), d_scores_by_query);
-    kernel.multiply(block.key_columns, t_.by_query(d_scores_by_query), kernel.words(keys),
-                    tile.d_queries, true);
+    if (task.has_d_queries) {
+      kernel.multiply(block.key_columns, t_.by_query(d_scores_by_query), kernel.words(keys),
+                      tile.d_queries, true);
+    }
+    if (!task.has_d_keys) return;
     kernel.multiply(AttentionTiles::by_key(d_scores), tile.query_rows, kernel.words(queries),
                     {key_sums(d_keys_, task, block.first), t_.sum_stride, keys, t_.head_dim}, true);
     kernel.multiply(AttentionTiles::by_key(probabilities), tile.d_out_rows, kernel.words(queries),

@@ -9,9 +9,6 @@ namespace turnout::cpu {
 
 namespace {
 
-// Each task packs the keys and values that it sees, so smaller tasks would repeat more packing.
-constexpr Index kTaskTiles = 8, kTaskQueries = kTaskTiles * kTileQueries;
-
 // The online softmax: each query keeps its largest score so far, and sums that are relative to it.
 class ForwardPass {
  public:
@@ -20,31 +17,51 @@ class ForwardPass {
         t_(context, attention),
         packed_words_(t_.kernel.right_words(kTileQueries, t_.head_dim)) {
     const MicroKernel& kernel = t_.kernel;
-    queries_ = worker_scratch(context, "queries", kTaskTiles * packed_words_);
+    queries_ = worker_scratch(context, "queries", kPackedTiles * packed_words_);
     keys_ = worker_scratch(context, "keys", kernel.left_words(kBlockKeys, t_.head_dim));
     values_ = worker_scratch(context, "values", kernel.left_words(t_.value_dim, kBlockKeys));
     scores_ = worker_scratch(context, "scores", kBlockKeys * kTileStride);
-    sums_ = worker_scratch(context, "sums", kTaskTiles * t_.value_dim * kTileStride);
+    sums_ = worker_scratch(context, "sums", kPackedTiles * t_.value_dim * kTileStride);
   }
 
   void run(const Context& context) const {
-    const Index parts = ceil_div(attention_.documents.longest, kTaskQueries);
-    const Index per_part = t_.documents.count() * t_.heads;
-    parallel_for(context, parts * per_part, [&](Index index, int worker) {
-      const Index document = index % per_part / t_.heads;
-      // The last queries see the most keys, so they start first.
-      const Index query = (parts - 1 - index / per_part) * kTaskQueries;
-      const Index queries = std::min(kTaskQueries, t_.documents.rows(document) - query);
-      if (queries <= 0) return;
-      attend({t_.documents.first(document), index % t_.heads, query, queries, worker});
+    if (context.is_dry_run()) return;
+    const std::vector<Part> parts = cut_into_parts(context.threads());
+    parallel_for(context, std::ssize(parts) * t_.heads, [&](Index index, int worker) {
+      const auto& [start, queries, cost] = parts[index / t_.heads];
+      for (Index query = queries.first; query < queries.end; query += kPackedQueries) {
+        attend({start, index % t_.heads, query, std::min(kPackedQueries, queries.end - query),
+                worker});
+      }
     });
   }
 
  private:
+  // Some queries of the document that starts at token `start`. Each head of a part is a task.
+  struct Part {
+    Index start;
+    Positions queries;
+    double cost;
+  };
+
   struct Task {
     Index document_start, head, first_query, queries;
     int worker;
   };
+
+  // A task packs the keys and values that it sees, so parts are only as small as balance needs.
+  std::vector<Part> cut_into_parts(int threads) const {
+    const double most = t_.total_cost() / threads / 2;
+    const auto cost_of = [&](Positions queries) { return t_.cost_of(queries); };
+    std::vector<Part> parts;
+    for (Index document = 0; document < t_.documents.count(); ++document) {
+      for_each_range(t_.documents.rows(document), most, cost_of, [&](Positions some) {
+        parts.push_back({t_.documents.first(document), some, cost_of(some)});
+      });
+    }
+    std::ranges::sort(parts, std::greater{}, &Part::cost);
+    return parts;
+  }
 
   struct QueryTile {
     Index token, position;
@@ -75,14 +92,13 @@ class ForwardPass {
 
   void attend(const Task& task) const {
     const MicroKernel& kernel = t_.kernel;
-    std::array<QueryTile, kTaskTiles> room;
+    std::array<QueryTile, kPackedTiles> room;
     const auto tiles = std::span(room).first(ceil_div(task.queries, kTileQueries));
     for (Index number = 0; number < std::ssize(tiles); ++number)
       tiles[number] = begin(task, number);
 
     const Index end = tiles[0].position + task.queries;
-    for (Index key = std::max<Index>(tiles[0].position + 1 - t_.window, 0); key < end;
-         key += kBlockKeys) {
+    for (Index key = t_.first_block_seen_by(tiles[0].position); key < end; key += kBlockKeys) {
       const Index count = std::min(kBlockKeys, end - key);
       const auto block_of = [&](const Tensor& tensor) {
         return AttentionTiles::head_of(tensor, task.document_start + key, t_.kv_head(task.head));

@@ -17,6 +17,27 @@ namespace turnout::cpu {
 
 /// The keys in a block. It is a multiple of every micro-kernel's strip, and of kTileQueries.
 constexpr Index kBlockKeys = 192;
+/// A worker packs this many queries at once, and then each block of keys that they see.
+constexpr Index kPackedTiles = 8, kPackedQueries = kPackedTiles * kTileQueries;
+
+/// Positions within a document.
+struct Positions {
+  Index first, end;
+
+  Index count() const { return end - first; }
+};
+
+/// Cuts [0, length) between tiles, into ranges that cost at most `most` where they can.
+template <class Cost, class Visit>
+void for_each_range(Index length, double most, const Cost& cost_of, const Visit& visit) {
+  for (Positions range{0, 0}; range.end < length;) {
+    range = {range.end, std::min(range.end + kTileQueries, length)};
+    while (range.end < length &&
+           cost_of({range.first, std::min(range.end + kTileQueries, length)}) <= most)
+      range.end = std::min(range.end + kTileQueries, length);
+    visit(range);
+  }
+}
 
 /// One call's sizes and views. Scores are [keys, queries], and sums over keys [width, queries].
 class AttentionTiles {
@@ -64,6 +85,28 @@ class AttentionTiles {
   }
   bool is_seen(const ScoreTile& tile) const {
     return tile.keys > 0 && tile.lead - (tile.keys - 1) < window;
+  }
+
+  /// Blocks start at multiples of kBlockKeys, so that no sum depends on how queries are shared out.
+  Index first_block_seen_by(Index query) const {
+    return std::max<Index>(query + 1 - window, 0) / kBlockKeys * kBlockKeys;
+  }
+
+  /// An estimate of one head's work for some of a document's queries, in scores.
+  double cost_of(Positions queries) const {
+    constexpr double kToPack = 96;  // A query's packing, and the masked half of its diagonal tile.
+    const auto before = [&](Index query) {
+      const auto all = static_cast<double>(cached + query);
+      const double seen = std::min(all, static_cast<double>(window));
+      return seen * (all - seen / 2) + kToPack * all;
+    };
+    return before(queries.end) - before(queries.first);
+  }
+  double total_cost() const {
+    double cost = 0;
+    for (Index document = 0; document < documents.count(); ++document)
+      cost += cost_of({0, documents.rows(document)});
+    return cost * static_cast<double>(heads);
   }
 
   const Simd& simd;

@@ -8,7 +8,7 @@
 namespace turnout::cpu {
 namespace {
 
-constexpr Index kStreamedRows = 64, kStreamedColumns = 256;  // The most in a task.
+constexpr Index kStreamedRows = 64, kStreamedColumns = 256;  // The most in a tile.
 constexpr Index kStreamedSums = kStreamedRows * (2 * kStreamedColumns + kMostLanes);
 // So many lines are dequantised at once: at most 32 KiB in bf16.
 constexpr Index kDequantizedLines = 2 * Index{kDotColumns};
@@ -30,30 +30,30 @@ void multiply_quantized(const Simd& simd, const Operand& left, const QuantizedOp
   }
 }
 
-void stream_task(const TileJob& job, const TileTask& task, float* scratch) {
-  const auto& [first_row, rows, base, extra] = job.groups[task.group];
-  const Index stride = job.sides * task.side_stride + kMostLanes;
+void stream_tile(const TileJob& job, const OutputTile& tile, float* scratch) {
+  const auto& [first_row, rows, base, extra] = job.groups[tile.group];
+  const Index stride = job.sides * tile.side_stride + kMostLanes;
   for (Index side = 0; side < job.sides; ++side) {
-    const Tile sums{scratch + side * task.side_stride, stride, task.rows, task.columns};
-    const Index column = side * job.columns + task.column;
-    const Operand left = base.left.from(task.row, 0);
+    const Tile sums{scratch + side * tile.side_stride, stride, tile.rows, tile.columns};
+    const Index column = side * job.columns + tile.column;
+    const Operand left = base.left.from(tile.row, 0);
     base.quantized
         ? multiply_quantized(job.simd, left, base.quantized.from(column, 0), base.depth, sums,
                              scratch + kStreamedSums)
         : job.simd.multiply_lines(left, base.right.from(column, 0), base.depth, sums, false);
     if (extra.depth == 0) continue;
-    job.simd.multiply_lines(extra.left.from(task.row, 0), extra.right.from(column, 0), extra.depth,
+    job.simd.multiply_lines(extra.left.from(tile.row, 0), extra.right.from(column, 0), extra.depth,
                             sums, true);
   }
-  for (Index i = 0; i < task.rows; ++i) {
-    const Index row = first_row + task.row + i;
+  for (Index i = 0; i < tile.rows; ++i) {
+    const Index row = first_row + tile.row + i;
     float* sums = scratch + i * stride;
     if (job.epilogue != nullptr) {
-      job.epilogue->finish(task, row, sums);
+      job.epilogue->finish(tile, row, sums);
       continue;
     }
-    const Operand out = operand_of(job.out, job.out.ndim() == 3 ? task.group : 0);
-    job.simd.scale(sums, 1, out.line(row) + task.column, task.columns, job.accumulates);
+    const Operand out = operand_of(job.out, job.out.ndim() == 3 ? tile.group : 0);
+    job.simd.scale(sums, 1, out.line(row) + tile.column, tile.columns, job.accumulates);
   }
 }
 
@@ -68,7 +68,7 @@ void cut_into_streams(TileJob& job) {
     for (Index row = 0; row < problem.rows; row += kStreamedRows) {
       for (Index column = 0; column < job.columns; column += most) {
         const Index columns = std::min(most, job.columns - column);
-        job.tasks.push_back({group, row, std::min(kStreamedRows, problem.rows - row), column,
+        job.tiles.push_back({group, row, std::min(kStreamedRows, problem.rows - row), column,
                              columns, round_up(columns, kMostLanes)});
       }
     }
@@ -89,11 +89,11 @@ bool can_stream(const TileJob& job) {
   });
 }
 
-// Each thread has a stretch of the tasks, so that prefetching runs on from one to the next. One
+// Each thread has a stretch of the tiles, so that prefetching runs on from one to the next. One
 // that has finished its own helps with the others'.
 void stream_weights(const Context& context, TileJob& job, const Tensor& scratch) {
   cut_into_streams(job);
-  const Index tasks = std::ssize(job.tasks), stretches = std::min<Index>(context.threads(), tasks);
+  const Index tiles = std::ssize(job.tiles), stretches = std::min<Index>(context.threads(), tiles);
   struct alignas(64) Taken {
     std::atomic<Index> count = 0;
   };
@@ -102,9 +102,9 @@ void stream_weights(const Context& context, TileJob& job, const Tensor& scratch)
     constexpr Index kMostHelped = 4;
     for (Index i = 0; i < std::min(stretches, kMostHelped); ++i) {
       const Index stretch = (own + i) % stretches;
-      const Index first = tasks * stretch / stretches, end = tasks * (stretch + 1) / stretches;
-      for (Index task = 0; (task = first + taken[stretch].count++) < end;)
-        stream_task(job, job.tasks[task], scratch.row<float>(worker));
+      const Index first = tiles * stretch / stretches, end = tiles * (stretch + 1) / stretches;
+      for (Index tile = 0; (tile = first + taken[stretch].count++) < end;)
+        stream_tile(job, job.tiles[tile], scratch.row<float>(worker));
     }
   });
 }

@@ -15,9 +15,9 @@ void project(Context& context, const Projection& projection, const Tensor& bias,
   const GroupedProjection gemm(context, all, {input}, projection, low_rank);
   gemm.reduce_rank();
   if (!bias) return gemm.run_into(out, write);
-  gemm.run(0, {[&](const TileTask& task, Index row, float* sums) {
-             simd_of(context).scale(bias.data<float>() + task.column, 1, sums, task.columns, true);
-             simd_of(context).scale(sums, 1, row_of(out, row) + task.column, task.columns,
+  gemm.run(0, {[&](const OutputTile& tile, Index row, float* sums) {
+             simd_of(context).scale(bias.data<float>() + tile.column, 1, sums, tile.columns, true);
+             simd_of(context).scale(sums, 1, row_of(out, row) + tile.column, tile.columns,
                                     write == Write::accumulate);
            }});
 }

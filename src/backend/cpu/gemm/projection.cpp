@@ -61,8 +61,8 @@ void GroupedProjection::run_into(const Tensor& out, Write write) const {
 
 void GroupedProjection::scale_into(const Tensor& out, float factor) const {
   if (factor == 1) return run_into(out);
-  run(0, {[&](const TileTask& task, Index row, float* sums) {
-        simd_of(context_).scale(sums, factor, row_of(out, row) + task.column, task.columns, false);
+  run(0, {[&](const OutputTile& tile, Index row, float* sums) {
+        simd_of(context_).scale(sums, factor, row_of(out, row) + tile.column, tile.columns, false);
       }});
 }
 

@@ -23,7 +23,7 @@ class GroupedProjection {
   /// Multiplies all rows, and writes the results to the same rows of `out`.
   void run_into(const Tensor& out, Write write = Write::overwrite) const;
   void scale_into(const Tensor& out, float factor) const;
-  /// How many columns a task takes.
+  /// The most columns that a tile takes.
   Index block_columns() const { return gemm_.block_columns(input_.matrix.size(1)); }
 
  private:

@@ -22,7 +22,7 @@ struct ScratchLayout {
   explicit ScratchLayout(const MicroKernel& kernel)
       : right(kernel.left_words(kLeftRows, kBlockWords * kernel.depth_per_word)),
         sums(right + kernel.right_words(kMostBlockColumns, kBlockWords * kernel.depth_per_word)),
-        dequantized(sums + kMostTaskRows * (kMostBlockColumns + kMostLanes)) {}
+        dequantized(sums + kMostTileRows * (kMostBlockColumns + kMostLanes)) {}
 
   Index right, sums, dequantized;
 };
@@ -45,8 +45,8 @@ struct Shares {
   }
 };
 
-// Works through tasks a block of depth at a time. During each block it prefetches the next one,
-// which may belong to its next task.
+// Works through tiles a block of depth at a time. During each block it prefetches the next one,
+// which may belong to its next tile.
 class TileWorker {
  public:
   TileWorker(const TileJob& job, TaskQueue& queue, float* scratch)
@@ -58,10 +58,10 @@ class TileWorker {
         layout_(kernel_) {}
 
   void run() {
-    std::optional<Block> block = start(queue_.first());
+    std::optional<Block> block = start_span(queue_.first());
     if (block) expect_outputs(&*block);
     while (block) {
-      const bool is_known = !block->is_last || queue_.has_plenty();
+      const bool is_known = !ends_span(*block) || queue_.has_plenty();
       const std::optional<Block> next = is_known ? after(*block) : std::nullopt;
       multiply(*block, next ? &*next : nullptr);
       block = is_known ? next : after(*block);
@@ -72,7 +72,7 @@ class TileWorker {
 
  private:
   struct Block {
-    const TileTask* task;
+    const OutputTile* tile;
     const Term* whole;
     Index done;  // The depth of `whole` that earlier blocks have covered.
     Term term;   // The part of `whole` that this block covers.
@@ -85,32 +85,39 @@ class TileWorker {
     return block.term.left.lines_run_along_depth ? strip_rows_ : kLeftRows;
   }
 
-  Block block_at(const TileTask& task, const Term& whole, Index done) const {
-    const GemmProblem& group = job_.groups[task.group];
+  Block block_at(const OutputTile& tile, const Term& whole, Index done) const {
+    const GemmProblem& group = job_.groups[tile.group];
     const Index depth = std::min(block_depth(kernel_, whole.depth), whole.depth - done);
     const bool is_base = &whole == &group.base;
-    const Operand left = whole.left.from(task.row, done);
-    return {&task,
+    const Operand left = whole.left.from(tile.row, done);
+    return {&tile,
             &whole,
             done,
-            whole.quantized ? Term{left, {}, depth, whole.quantized.from(task.column, done)}
-                            : Term{left, whole.right.from(task.column, done), depth},
+            whole.quantized ? Term{left, {}, depth, whole.quantized.from(tile.column, done)}
+                            : Term{left, whole.right.from(tile.column, done), depth},
             is_base && done == 0,
             done + depth == whole.depth && (!is_base || group.extra.depth == 0)};
   }
 
-  std::optional<Block> start(Index number) const {
-    if (number < 0) return std::nullopt;
-    const TileTask& task = job_.tasks[number];
-    return block_at(task, job_.groups[task.group].base, 0);
+  Block start(const OutputTile& tile) const {
+    return block_at(tile, job_.groups[tile.group].base, 0);
   }
 
+  std::optional<Block> start_span(Index span) {
+    if (span < 0) return std::nullopt;
+    last_in_span_ = &job_.tiles[job_.span_starts[span + 1] - 1];
+    return start(job_.tiles[job_.span_starts[span]]);
+  }
+
+  bool ends_span(const Block& block) const { return block.is_last && block.tile == last_in_span_; }
+
   std::optional<Block> after(const Block& block) {
-    if (block.is_last) return start(queue_.claim());
+    if (ends_span(block)) return start_span(queue_.claim());
+    if (block.is_last) return start(block.tile[1]);
     const Index done = block.done + block.term.depth;
     return done < block.whole->depth
-               ? block_at(*block.task, *block.whole, done)
-               : block_at(*block.task, job_.groups[block.task->group].extra, 0);
+               ? block_at(*block.tile, *block.whole, done)
+               : block_at(*block.tile, job_.groups[block.tile->group].extra, 0);
   }
 
   // The block's part of the right operand, ready for packing.
@@ -118,34 +125,34 @@ class TileWorker {
     const Term& term = block.term;
     if (!term.quantized) return term.right.from(side * job_.columns, 0);
     return term.quantized.from(side * job_.columns, 0)
-        .dequantize(job_.simd, block.task->columns, term.depth, scratch_ + layout_.dequantized);
+        .dequantize(job_.simd, block.tile->columns, term.depth, scratch_ + layout_.dequantized);
   }
 
   // The memory that `side_of` will read.
   std::array<Prefetcher::Runs, 2> source_of(const Block* block, Index side) const {
     if (block == nullptr) return {};
     const Term& term = block->term;
-    const Index first = side * job_.columns, columns = block->task->columns;
+    const Index first = side * job_.columns, columns = block->tile->columns;
     if (term.quantized) return term.quantized.from(first, 0).runs(columns, term.depth);
     return {term.right.from(first, 0).runs(columns, term.depth)};
   }
 
-  Index output_row(const TileTask& task) const {
-    return job_.groups[task.group].first_row + task.row;
+  Index output_row(const OutputTile& tile) const {
+    return job_.groups[tile.group].first_row + tile.row;
   }
 
-  Operand output_of(const TileTask& task) const {
-    return operand_of(job_.out, job_.out.ndim() == 3 ? task.group : 0)
-        .from(output_row(task), task.column);
+  Operand output_of(const OutputTile& tile) const {
+    return operand_of(job_.out, job_.out.ndim() == 3 ? tile.group : 0)
+        .from(output_row(tile), tile.column);
   }
 
   // The rows of the left operand that will be packed next, once those before `row` are done.
   Shares left_after(const Block& block, Index row, const Block* next, Index strips) const {
-    const bool goes_on = row < block.task->rows;
+    const bool goes_on = row < block.tile->rows;
     if (!goes_on && next == nullptr) return {};
     const Block& owner = goes_on ? block : *next;
     const Index first = goes_on ? row : 0;
-    const Index rows = std::min(chunk_rows(owner), owner.task->rows - first);
+    const Index rows = std::min(chunk_rows(owner), owner.tile->rows - first);
     return Shares::evenly(owner.term.left.from(first, 0).runs(rows, owner.term.depth), strips);
   }
 
@@ -153,18 +160,18 @@ class TileWorker {
   void expect_outputs(const Block* block) {
     outputs_.clear();
     if (block == nullptr || !block->is_last || job_.is_non_temporal) return;
-    const TileTask& task = *block->task;
+    const OutputTile& tile = *block->tile;
     const auto add = [&](const Operand& matrix) {
-      outputs_.push_back(Shares::of_size(matrix.runs(task.rows, task.columns), strip_rows_));
+      outputs_.push_back(Shares::of_size(matrix.runs(tile.rows, tile.columns), strip_rows_));
     };
-    if (job_.epilogue == nullptr) return add(output_of(task));
+    if (job_.epilogue == nullptr) return add(output_of(tile));
     for (const Operand& matrix : job_.epilogue->touched)
-      add(matrix.from(output_row(task), task.column));
+      add(matrix.from(output_row(tile), tile.column));
   }
 
   // Queues what the strip at `row` prefetches for the work after it.
   void look_past(const Block& block, Index row, const Block* next) {
-    const Index rows_left = block.task->rows - row;
+    const Index rows_left = block.tile->rows - row;
     ahead_.add(next_left_.next());
     if (rows_left <= strip_rows_) expect_outputs(next);
     for (Shares& output : outputs_) ahead_.add(output.next());
@@ -173,8 +180,8 @@ class TileWorker {
   }
 
   PackedRight pack_right(const Block& block, const Block* next) {
-    const Index columns = block.task->columns, depth = block.term.depth;
-    const Index strips = std::clamp<Index>(block.task->rows / strip_rows_, 1, kClosingStrips);
+    const Index columns = block.tile->columns, depth = block.term.depth;
+    const Index strips = std::clamp<Index>(block.tile->rows / strip_rows_, 1, kClosingStrips);
     PackedRight right{};
     for (Index side = job_.sides - 1; side >= 0; --side) {
       Word* panels = scratch_ + layout_.right + side * kernel_.right_words(columns, depth);
@@ -186,21 +193,21 @@ class TileWorker {
   }
 
   void multiply(const Block& block, const Block* next) {
-    const TileTask& task = *block.task;
+    const OutputTile& tile = *block.tile;
     const Index depth = block.term.depth, words = kernel_.words(depth);
-    const Index width = task.side_stride * (job_.sides - 1) + task.columns;
+    const Index width = tile.side_stride * (job_.sides - 1) + tile.columns;
     const Index sum_stride = round_up(width, kMostLanes) + kMostLanes;
     // With one block of depth, each strip is finished at once and the next can reuse its sums.
     const Index kept_stride = block.is_first && block.is_last ? 0 : sum_stride;
     float* all_sums = scratch_ + layout_.sums;
     Shares kept_sums = Shares::of_size(
-        Operand{all_sums, sum_stride}.runs(kept_stride > 0 ? task.rows : 0, width), strip_rows_);
+        Operand{all_sums, sum_stride}.runs(kept_stride > 0 ? tile.rows : 0, width), strip_rows_);
     const bool delivers = block.is_last && job_.epilogue == nullptr;
-    const Operand out = delivers ? output_of(task) : Operand{};
+    const Operand out = delivers ? output_of(tile) : Operand{};
     const PackedRight right = pack_right(block, next);
 
-    for (Index first = 0; first < task.rows; first += chunk_rows(block)) {
-      const Index last = std::min(first + chunk_rows(block), task.rows);
+    for (Index first = 0; first < tile.rows; first += chunk_rows(block)) {
+      const Index last = std::min(first + chunk_rows(block), tile.rows);
       const PackedLeft left =
           kernel_.pack_left(block.term.left.from(first, 0), last - first, depth, scratch_);
       next_left_ = left_after(block, last, next, ceil_div(last - first, strip_rows_));
@@ -215,7 +222,7 @@ class TileWorker {
         kernel_.multiply_ahead(left.from(at - first), right, words, sums, !block.is_first, ahead_,
                                delivers ? &delivery : nullptr);
         for (Index i = 0; block.is_last && !delivers && i < sums.rows; ++i) {
-          job_.epilogue->finish(task, output_row(task) + at + i, sums.row(i));
+          job_.epilogue->finish(tile, output_row(tile) + at + i, sums.row(i));
         }
       }
     }
@@ -227,6 +234,7 @@ class TileWorker {
   Index strip_rows_;
   float* scratch_;
   ScratchLayout layout_;
+  const OutputTile* last_in_span_ = nullptr;
   Prefetcher ahead_;
   Shares next_left_;
   std::array<Shares, 4> next_right_;  // For each side, its values or codes, and its scales.

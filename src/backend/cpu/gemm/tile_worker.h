@@ -5,12 +5,12 @@
 #include "backend/cpu/gemm/tiles.h"
 #include "backend/cpu/parallel.h"
 
-// The loop that each thread runs over a TiledGemm's tasks.
+// The loop that each thread runs over a TiledGemm's tiles.
 
 namespace turnout::cpu {
 
-/// The most rows in a task, whose accumulators must fit the scratch between blocks of depth.
-constexpr Index kMostTaskRows = 768;
+/// The most rows in a tile, whose accumulators must fit the scratch between blocks of depth.
+constexpr Index kMostTileRows = 768;
 
 struct TileJob {
   const Simd& simd;
@@ -21,13 +21,15 @@ struct TileJob {
   bool accumulates = false, is_non_temporal = false;
 
   std::vector<GemmProblem> groups{};
-  std::vector<TileTask> tasks{};
+  std::vector<OutputTile> tiles{};
+  /// Where in `tiles` each span starts, and the last ends. A worker takes a span at a time.
+  std::vector<Index> span_starts{};
 };
 
 /// How much of a term's depth is packed at once.
 Index block_depth(const MicroKernel& kernel, Index depth);
 Index tile_scratch_floats(const MicroKernel& kernel, bool dequantizes);
-/// Runs the job's tasks that `queue` hands out.
+/// Runs the job's spans that `queue` hands out.
 void work_on_tiles(const TileJob& job, TaskQueue& queue, float* scratch);
 
 }  // namespace turnout::cpu

@@ -10,13 +10,13 @@
 // The one blocked, packed, threaded GEMM that every matrix kernel on the CPU is built on. A dense
 // GEMM is a grouped one with one group. "Depth" is the inner dimension, K.
 //
-// A task packs a block of its right operand for the L2 cache, and multiplies strips of the left
+// A tile packs a block of its right operand for the L2 cache, and multiplies strips of the left
 // operand (six rows, or 32 with AMX) by it. Gathered rows, such as an expert's tokens, are read in
 // place through their indices. Each finished strip goes to an epilogue while it is still in cache,
 // or straight to the output.
 //
 // Between its multiply-adds, the micro-kernel prefetches the next strip, the rows that the epilogue
-// will touch, and the next block of weights, even if that belongs to another task. So reading
+// will touch, and the next block of weights, even if that belongs to another tile. So reading
 // weights overlaps with arithmetic, which matters most when an expert has few rows.
 //
 //                     left                          right                            ragged along
@@ -42,8 +42,8 @@ struct GemmProblem {
   Term base, extra{};
 };
 
-/// One worker's task: a rectangle of one group's output, over the whole depth.
-struct TileTask {
+/// A rectangle of one group's output, over the whole depth.
+struct OutputTile {
   Index group, row, rows, column, columns;
   /// The distance in floats from the gate's sums to up's, if there are two sides.
   Index side_stride;
@@ -51,24 +51,26 @@ struct TileTask {
 
 /// What happens to finished rows, while they are still in cache.
 struct Epilogue {
-  /// Is called with a row's index in the whole output, and its f32 sums for the task's columns,
+  /// Is called with a row's index in the whole output, and its f32 sums for the tile's columns,
   /// which it may change.
-  FunctionRef<void(const TileTask&, Index row, float* sums)> finish;
+  FunctionRef<void(const OutputTile&, Index row, float* sums)> finish;
   /// The matrices that `finish` reads or writes at that row and those columns, for prefetching.
   std::span<const Operand> touched{};
+  /// If set, `finish` adds up a tile's columns, so tiles are `block_columns` wide whatever the
+  /// number of threads.
+  bool sums_over_columns = false;
 };
 
-/// Cuts a grouped GEMM into tasks of similar cost, so that one large group keeps every worker
-/// busy. Rows are cut to suit the threads. Columns and depth are cut by shape alone, and each
-/// output is summed by one worker in depth order, so the threads cannot change a result.
+/// Runs a grouped GEMM on all threads. Rows and columns are cut to suit them. Depth is cut by shape
+/// alone, and each output is summed by one worker in depth order, so they cannot change a result.
 class TiledGemm {
  public:
   /// The output has one or two sides of `columns` each. Two are a gated layer's gate and up, of
-  /// which a task takes the same columns, so that its epilogue can apply the activation.
+  /// which a tile takes the same columns, so that its epilogue can apply the activation.
   TiledGemm(Context& context, bool all_bf16, Index columns, Index sides = 1,
             bool dequantizes = false);
 
-  /// How many columns a task takes, in a group whose first term has this depth.
+  /// The most columns that a tile takes, in a group whose first term has this depth.
   Index block_columns(Index depth) const;
 
   using ProblemOf = FunctionRef<GemmProblem(Index group)>;

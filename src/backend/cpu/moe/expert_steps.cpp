@@ -9,7 +9,7 @@
 namespace turnout::cpu {
 namespace {
 
-// Scratch for one task's columns of a row that is not saved.
+// Scratch for one tile's columns of a row that is not saved.
 struct SpareRow {
   float values[kMostBlockColumns];
 };
@@ -49,11 +49,11 @@ class CpuSteps : public ExpertSteps {
                                  batch_.low_rank.down);
     const Tensor& bias = call_.weights.down_bias;
     if (!bias) return down.run_into(out);
-    const auto finish = [&](const TileTask& task, Index row, float* sums) {
+    const auto finish = [&](const OutputTile& tile, Index row, float* sums) {
       const Simd& simd = simd_of(context_);
-      simd.scale(row_of(bias, task.group) + task.column, route_weight(row), sums, task.columns,
+      simd.scale(row_of(bias, tile.group) + tile.column, route_weight(row), sums, tile.columns,
                  true);
-      simd.scale(sums, 1, row_of(out, row) + task.column, task.columns, false);
+      simd.scale(sums, 1, row_of(out, row) + tile.column, tile.columns, false);
     };
     const Operand touched = operand_of(out);
     down.run(0, {finish, {&touched, 1}});
@@ -89,27 +89,27 @@ class CpuSteps : public ExpertSteps {
     const Index block_columns = down.block_columns();
     const Tensor partial_sums = context_.workspace().allocate(
         "experts.d_route_weights", DType::f32, {ceil_div(call_.width, block_columns), call_.rows});
-    const auto finish = [&](const TileTask& task, Index row, float* sums) {
+    const auto finish = [&](const OutputTile& tile, Index row, float* sums) {
       if (addend)
-        simd_of(context_).scale(row_of(addend, row) + task.column, 1, sums, task.columns, true);
-      float& partial_sum = partial_sums.row<float>(task.column / block_columns)[row];
+        simd_of(context_).scale(row_of(addend, row) + tile.column, 1, sums, tile.columns, true);
+      float& partial_sum = partial_sums.row<float>(tile.column / block_columns)[row];
       if (batch_.activation.is_interleaved) {
-        partial_sum = differentiate_pairs(deltas, task, row, sums);
+        partial_sum = differentiate_pairs(deltas, tile, row, sums);
         return;
       }
       SpareRow spare;
       const bool is_saved = row < call_.saved_rows;
-      const Row d_gate = row_of(deltas.d_preactivations, row) + task.column;
-      const Row gate = is_saved ? row_of(batch_.preactivations, row) + task.column : d_gate;
+      const Row d_gate = row_of(deltas.d_preactivations, row) + tile.column;
+      const Row gate = is_saved ? row_of(batch_.preactivations, row) + tile.column : d_gate;
       void* out =
-          deltas.activations ? (row_of(deltas.activations, row) + task.column).data : spare.values;
+          deltas.activations ? (row_of(deltas.activations, row) + tile.column).data : spare.values;
       partial_sum = simd_of(context_).activate_backward(
           batch_.activation, sums,
           {is_bf16_, route_weight(row), gate.data, up_of(gate), out, d_gate.data, up_of(d_gate)},
-          task.columns);
+          tile.columns);
     };
-    down.run(0,
-             {finish, halves_of({saved_for_all(), deltas.d_preactivations, deltas.activations})});
+    const auto touched = halves_of({saved_for_all(), deltas.d_preactivations, deltas.activations});
+    down.run(0, {.finish = finish, .touched = touched, .sums_over_columns = true});
     if (d_route_weights) gather_route_gradients(partial_sums, d_route_weights);
   }
 
@@ -152,74 +152,74 @@ class CpuSteps : public ExpertSteps {
     return weights[routes[row]];
   }
 
-  void add_gate_up_bias(const TileTask& task, float* sums) const {
+  void add_gate_up_bias(const OutputTile& tile, float* sums) const {
     const Tensor& bias = call_.weights.gate_up_bias;
     for (Index side = 0; bias && side < gemm_sides_; ++side) {
-      simd_of(context_).scale(row_of(bias, task.group) + (side * call_.width + task.column), 1,
-                              sums + side * task.side_stride, task.columns, true);
+      simd_of(context_).scale(row_of(bias, tile.group) + (side * call_.width + tile.column), 1,
+                              sums + side * tile.side_stride, tile.columns, true);
     }
   }
 
-  // The task's columns are pairs of gate and up.
-  void activate_pairs(const TileTask& task, Index row, float* sums,
+  // The tile's columns are pairs of gate and up.
+  void activate_pairs(const OutputTile& tile, Index row, float* sums,
                       const Tensor& activations) const {
     const Simd& simd = simd_of(context_);
-    const Index n = task.columns / 2;
+    const Index n = tile.columns / 2;
     if (row < call_.saved_rows)
-      simd.scale(sums, 1, row_of(batch_.preactivations, row) + task.column, task.columns, false);
+      simd.scale(sums, 1, row_of(batch_.preactivations, row) + tile.column, tile.columns, false);
     SpareRow sides, spare;
     split_pairs(sums, sides.values, n);
     simd.activate(batch_.activation, sides.values, sides.values + n,
                   {is_bf16_, route_weight(row), spare.values, spare.values,
-                   (row_of(activations, row) + task.column / 2).data},
+                   (row_of(activations, row) + tile.column / 2).data},
                   n);
   }
 
-  // The task's columns are the activation's. Returns their part of the route weight's gradient.
-  float differentiate_pairs(const ExpertDeltas& deltas, const TileTask& task, Index row,
+  // The tile's columns are the activation's. Returns their part of the route weight's gradient.
+  float differentiate_pairs(const ExpertDeltas& deltas, const OutputTile& tile, Index row,
                             float* sums) const {
     const Simd& simd = simd_of(context_);
-    const Index n = task.columns;
-    const Row d_pairs = row_of(deltas.d_preactivations, row) + 2 * task.column;
+    const Index n = tile.columns;
+    const Row d_pairs = row_of(deltas.d_preactivations, row) + 2 * tile.column;
     float pairs[2 * kMostBlockColumns], sides[2 * kMostBlockColumns];
     simd.scale(
-        row < call_.saved_rows ? row_of(batch_.preactivations, row) + 2 * task.column : d_pairs, 1,
+        row < call_.saved_rows ? row_of(batch_.preactivations, row) + 2 * tile.column : d_pairs, 1,
         pairs, 2 * n, false);
     split_pairs(pairs, sides, n);
     const float d_weight = simd.activate_backward(
         batch_.activation, sums,
         {false, route_weight(row), sides, sides + n, pairs, sides, sides + n}, n);
     if (deltas.activations)
-      simd.scale(pairs, 1, row_of(deltas.activations, row) + task.column, n, false);
+      simd.scale(pairs, 1, row_of(deltas.activations, row) + tile.column, n, false);
     join_pairs(sides, pairs, n);
     simd.scale(pairs, 1, d_pairs, 2 * n, false);
     return d_weight;
   }
 
   void activate_from(Index first_row, const Tensor& activations) const {
-    const auto finish = [&](const TileTask& task, Index row, float* sums) {
-      add_gate_up_bias(task, sums);
-      if (batch_.activation.is_interleaved) return activate_pairs(task, row, sums, activations);
+    const auto finish = [&](const OutputTile& tile, Index row, float* sums) {
+      add_gate_up_bias(tile, sums);
+      if (batch_.activation.is_interleaved) return activate_pairs(tile, row, sums, activations);
       SpareRow spare;
       const bool is_saved = row < call_.saved_rows;
-      const Row gate = is_saved ? row_of(batch_.preactivations, row) + task.column : spare.values;
+      const Row gate = is_saved ? row_of(batch_.preactivations, row) + tile.column : spare.values;
       simd_of(context_).activate(
-          batch_.activation, sums, sums + (call_.sides - 1) * task.side_stride,
+          batch_.activation, sums, sums + (call_.sides - 1) * tile.side_stride,
           {is_bf16_, route_weight(row), gate.data, is_saved ? up_of(gate) : gate.data,
-           (row_of(activations, row) + task.column).data},
-          task.columns);
+           (row_of(activations, row) + tile.column).data},
+          tile.columns);
     };
     gate_up().run(first_row, {finish, halves_of({saved_for_all(), activations})});
   }
 
   // Puts the pre-activations that were not saved in the same rows of `out`.
   void recompute_overflow(const Tensor& out) const {
-    gate_up().run(call_.saved_rows, {[&](const TileTask& task, Index row, float* sums) {
-                    add_gate_up_bias(task, sums);
+    gate_up().run(call_.saved_rows, {[&](const OutputTile& tile, Index row, float* sums) {
+                    add_gate_up_bias(tile, sums);
                     for (Index side = 0; side < gemm_sides_; ++side) {
-                      simd_of(context_).scale(sums + side * task.side_stride, 1,
-                                              row_of(out, row) + (side * call_.width + task.column),
-                                              task.columns, false);
+                      simd_of(context_).scale(sums + side * tile.side_stride, 1,
+                                              row_of(out, row) + (side * call_.width + tile.column),
+                                              tile.columns, false);
                     }
                   }});
   }
