@@ -1,14 +1,16 @@
 // Trains with the given settings, and times every task of every parallel region. The work is cut
 // for `threads`, but runs on one, so that count may exceed the machine's. many_cores.py reads the
-// result: a line of JSON for each step, which lists [place, serial seconds before, [task seconds]].
+// result: a line for each region, with its place, the serial seconds before it, and each task's
+// seconds. A region with no tasks ends a step.
 //
 //   parallel_regions KEY=VALUE...
 
+#include <fmt/ranges.h>
 #include <turnout/turnout.h>
 
 #include <filesystem>
 #include <iostream>
-#include <nlohmann/json.hpp>
+#include <span>
 
 #include "backend/cpu/parallel.h"
 #include "core/clock.h"
@@ -21,36 +23,37 @@ using turnout::now;
 struct Region {
   turnout::cpu::Place place;
   double serial_seconds;
-  std::vector<double> task_seconds;
+  Index tasks;
 };
 
+// Recording must leave the heap and the caches as they were, so it prints nothing until the end.
 std::vector<Region> regions;
+std::vector<float> task_seconds;
 double serial_since = now();
 
 void time_region(const turnout::cpu::Place& place, Index tasks,
                  turnout::FunctionRef<void(Index)> run) {
   const double serial_seconds = now() - serial_since;
-  std::vector<double> seconds(tasks);
+  regions.push_back({place, serial_seconds, tasks});
   for (Index task = 0; task < tasks; ++task) {
     const double start = now();
     run(task);
-    seconds[task] = now() - start;
+    task_seconds.push_back(static_cast<float>(now() - start));
   }
-  regions.push_back({place, serial_seconds, std::move(seconds)});
   serial_since = now();
 }
 
-// The serial time that ends a step is listed as a region with no tasks.
-void print_step(const turnout::StepReport& /*report*/) {
-  regions.push_back({turnout::cpu::Place::current(), now() - serial_since, {}});
-  nlohmann::json line;
-  for (const auto& [place, serial_seconds, task_seconds] : regions) {
-    const std::string file = std::filesystem::path(place.file_name()).filename();
-    line.push_back({file + ':' + std::to_string(place.line()), serial_seconds, task_seconds});
+void end_step(const turnout::StepReport& /*report*/) {
+  time_region(turnout::cpu::Place::current(), 0, [](Index) {});
+}
+
+void print_regions() {
+  for (const float* seconds = task_seconds.data(); const Region& region : regions) {
+    fmt::println("{}:{} {} {}", std::filesystem::path(region.place.file_name()).filename().string(),
+                 region.place.line(), region.serial_seconds,
+                 fmt::join(seconds, seconds + region.tasks, " "));
+    seconds += region.tasks;
   }
-  std::cout << line << '\n';
-  regions.clear();
-  serial_since = now();
 }
 
 }  // namespace
@@ -61,8 +64,11 @@ int main(int argc, char** argv) try {
     const std::size_t equals = word.find('=');
     settings.insert({word.substr(0, equals), word.substr(equals + 1)});
   }
+  regions.reserve(1 << 20);
+  task_seconds.reserve(1 << 24);
   turnout::cpu::set_region_runner(time_region);
-  turnout::train(settings, {.on_step = print_step});
+  turnout::train(settings, {.on_step = end_step});
+  print_regions();
   return 0;
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';

@@ -15,6 +15,7 @@ struct BenchRequest {
   Index threads = 0;
   Index lora_rank = 0;  // If not 0, the weights are frozen.
   std::optional<QuantFormat> quantize{};
+  bool scaling = false;
 };
 
 /// The names of the shapes that are timed by default, separated by commas.
@@ -22,5 +23,7 @@ std::string shape_names();
 
 /// Times an expert layer of each shape, forward and backward, and prints it beside the peak FLOP/s.
 void bench_experts(const BenchRequest& request);
+/// Times a training step on 1, 2, 4, … threads, and prints the speed-ups.
+void bench_scaling(const BenchRequest& request);
 
 }  // namespace turnout::cli

@@ -203,7 +203,7 @@ ExitStatus run_report(const std::vector<Path>& run_folders, Path page) {
 
 ExitStatus run_bench(const BenchRequest& request) {
   require_one_process("bench");
-  bench_experts(request);
+  request.scaling ? bench_scaling(request) : bench_experts(request);
   return flush_result();
 }
 

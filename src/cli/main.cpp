@@ -161,6 +161,9 @@ CLI::App* add_bench(CLI::App& app, BenchRequest& request) {
             "8bit or 4bit, for frozen weights");
   add_typed(verb, "--threads", codec::integer(request.threads, 0, 4096),
             "0: every usable core [0]");
+  verb->add_flag("--scaling", request.scaling,
+                 "Instead, time a whole training step on 1, 2, 4 and more threads")
+      ->excludes("shapes", "--load", "--lora_rank", "--quantize");
   return verb;
 }
 

@@ -30,3 +30,7 @@ def test_the_rate_is_the_arithmetic_over_the_time(settings):
 )
 def test_a_bad_shape_is_refused(shape, reason):
     assert reason in refusal("bench", {}, shape)
+
+
+def test_scaling_takes_no_shape():
+    assert "excludes" in refusal("bench", {}, "--scaling", "fine")

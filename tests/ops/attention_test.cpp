@@ -138,9 +138,11 @@ TEST_P(CausalAttention, WindowsAndValuesOfAnotherWidthMatchTheReference) {
   window = 140;
   wider_values = -120;
   check({290}, 1, 1, 130);
-  window = 7;
   wider_values = 0;
-  check({571}, 1, 1, 6);
+  for (const Index size : {7, 200}) {
+    window = size;
+    check({571}, 1, 1, 6);
+  }
 }
 
 TEST_P(CausalAttention, CachedKeysGiveTheSameLastRows) {

@@ -414,6 +414,24 @@ TEST_P(Experts, RoutesThatGoNowhereAreSortedLast) {
   EXPECT_EQ(list(plan.route_row), (std::vector<Index>{-1, 1, -1, 0}));
 }
 
+TEST_P(Experts, ManyRoutesAreSortedStably) {
+  constexpr Index kTokens = 700, kTopK = 3, kExperts = 5;
+  const Tensor routes = random_integers(kTokens * kTopK, -1, kExperts - 1);
+  const RoutePlan plan = RoutePlan::allocate(arena, kTokens, kTopK, kExperts);
+  run_on_any_threads(
+      {plan.offsets, plan.row_token, plan.row_route, plan.route_row},
+      [&](Context& own) { plan_routes(own, routes.reshaped({kTokens, kTopK}), plan); });
+  for (Index expert = 0, row = 0; expert < kExperts; ++expert) {
+    EXPECT_EQ(plan.offsets.data<Index>()[expert], row);
+    for (Index route = 0; route < routes.elements(); ++route) {
+      if (routes.data<Index>()[route] != expert) continue;
+      ASSERT_EQ(plan.route_row.data<Index>()[route], row);
+      ASSERT_EQ(plan.row_route.data<Index>()[row], route);
+      ASSERT_EQ(plan.row_token.data<Index>()[row++], route / kTopK);
+    }
+  }
+}
+
 TEST_P(Experts, AGpuDropsAllRoutesIfTheyOverflowThePlan) {
   if (!is_on_gpu()) return;
   const RoutePlan plan = RoutePlan::allocate(arena, 2, 2, 3, 2);

@@ -1,4 +1,5 @@
 #include "support/kernel_test.h"
+#include "backend/cpu/parallel.h"
 
 #include <algorithm>
 #include <cstdlib>
@@ -88,18 +89,27 @@ Tensor KernelTest::offsets_of(const std::vector<Index>& sizes) {
   return integers(offsets);
 }
 
+namespace {
+
+void run_backwards(const cpu::Place& /*place*/, Index tasks, FunctionRef<void(Index)> run) {
+  while (tasks > 0) run(--tasks);
+}
+
+}  // namespace
+
 void KernelTest::run_on_any_threads(const std::vector<Tensor>& outputs,
                                     const std::function<void(Context&)>& kernel) {
   const std::vector<std::string> before = bytes_of(outputs);
   std::vector<std::string> on_one_thread;
-  for (const int threads : {1, 2, 3}) {
-    if (threads == 3 && is_on_gpu()) break;
+  constexpr int kMany = 64;
+  for (const int threads : is_on_gpu() ? std::vector{1, 2} : std::vector{1, 3, kMany}) {
     for (std::size_t i = 0; i < outputs.size(); ++i) {
       std::memcpy(outputs[i].data(), before[i].data(), before[i].size());
     }
     Context own = new_context(threads);
-    own.workspace().poison();
+    threads == kMany ? cpu::set_region_runner(run_backwards) : own.workspace().poison();
     kernel(own);
+    cpu::set_region_runner(nullptr);
     own.backend().synchronize();
     if (threads == 1) on_one_thread = bytes_of(outputs);
     EXPECT_TRUE(bytes_of(outputs) == on_one_thread) << threads << " threads gave other bits";

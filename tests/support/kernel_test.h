@@ -48,8 +48,8 @@ class KernelTest : public ::testing::TestWithParam<KernelCase> {
   Tensor random_integers(Index count, Index lowest, Index highest);
   Tensor offsets_of(const std::vector<Index>& sizes);
 
-  /// Runs `kernel` on 1, 2 and 3 threads, or with the GPU's threads in both orders, and expects the
-  /// same bits in `outputs` each time.
+  /// Runs `kernel` on 1 and 3 threads and with the tasks of 64 in reverse order, or with the GPU's
+  /// threads in both orders, and expects the same bits in `outputs` each time.
   void run_on_any_threads(const std::vector<Tensor>& outputs,
                           const std::function<void(Context&)>& kernel);
 

@@ -72,8 +72,10 @@ void set_region_runner(RegionRunner runner) { region_runner = runner; }
 void parallel_workers(const Context& context, Index tasks, FunctionRef<void(TaskQueue&, int)> body,
                       const Place& place) {
   if (context.is_dry_run() || tasks <= 0) return;
-  if (const RegionRunner runner = region_runner; runner != nullptr && context.threads() > 1)
+  if (const RegionRunner runner = region_runner; runner != nullptr) {
+    if (context.threads() == 1) return runner(place, 1, [&](Index) { run_alone(0, tasks, body); });
     return runner(place, tasks, [&](Index task) { run_alone(task, task + 1, body); });
+  }
   if (tasks == 1 || context.threads() == 1) return run_alone(0, tasks, body);
   Region region{*runtime, body, tasks};
   region.openmp.run_team(Region::work, &region, context.threads(), 0);

@@ -1,6 +1,8 @@
 #include "backend/cpu/gemm/partition.h"
 
 #include <algorithm>
+#include <bit>
+#include <cmath>
 
 namespace turnout::cpu {
 namespace {
@@ -18,46 +20,46 @@ constexpr Index kRightRows = 24, kOutputDepth = 24;
 // a thread that is held up leaves its later spans to the others.
 constexpr double kLeastSpan = 4e5, kLongSpan = 1.2e8;
 
+Index left_columns(const GemmProblem& group) {
+  return group.base.left.lines_run_along_depth ? 8 : 24;
+}
+
 double cost_of_row(const GemmProblem& group, Index columns) {
-  const Index left_columns = group.base.left.lines_run_along_depth ? 8 : 24;
-  return static_cast<double>((columns + left_columns) *
+  return static_cast<double>((columns + left_columns(group)) *
                              (group.base.depth + group.extra.depth + kOutputDepth));
 }
 
-// Where a thread's share of a group is small, a narrow, tall tile packs less than a wide, flat one.
+// Where a thread's share is small, a narrow, tall tile packs less than a wide, flat one. For a
+// given area the cost is least at  columns² = area · left_columns / kRightRows,  if there are rows
+// enough.
 Index tile_width(const TileJob& job, const GemmProblem& group, double share) {
   const MicroKernel& kernel = job.kernel;
   const Index widest = widest_tile(kernel, job.columns, job.sides, group.base.depth);
   if (job.epilogue != nullptr && job.epilogue->sums_over_columns) return widest;
   const double area = share / static_cast<double>(group.base.depth + kOutputDepth);
-  const auto cost_per_output = [&](Index width) {
-    const Index columns = job.sides * std::min(width, job.columns);
-    const double fitting = area / static_cast<double>(columns);
-    const double rows = std::min(std::max(fitting, static_cast<double>(kernel.strip_rows)),
-                                 static_cast<double>(std::min(group.rows, kMostTileRows)));
-    // Part of a panel leaves accumulators idle, and a tile larger than a share leaves threads idle.
-    const double waste = (width < kernel.panel_columns ? 1.3 : 1) * std::max(rows / fitting, 1.0);
-    return waste * (1 + kRightRows / rows) * cost_of_row(group, columns) /
-           static_cast<double>(columns);
-  };
-  Index best = widest;
-  for (Index width = kNarrowestTile; width < widest; width *= 2) {
-    if (cost_per_output(width) < cost_per_output(best)) best = width;
-  }
-  return best;
+  const double columns =
+      std::max(std::sqrt(area * static_cast<double>(left_columns(group)) / kRightRows),
+               area / static_cast<double>(std::min(group.rows, kMostTileRows)));
+  // Part of a panel leaves accumulators idle, so it is only for a share of a few strips.
+  const bool is_tiny = area < static_cast<double>(4 * kernel.strip_rows * kernel.panel_columns);
+  const Index narrowest = std::max(kNarrowestTile, is_tiny ? 0 : kernel.panel_columns);
+  const auto nearest = std::bit_floor(static_cast<std::uint64_t>(1.4 * columns) / job.sides);
+  return std::min(std::max(static_cast<Index>(nearest), narrowest), widest);
 }
 
 std::vector<OutputTile> cut_into_tiles(const TileJob& job, int threads) {
   double share = 0;
   for (const GemmProblem& group : job.groups) {
     share += static_cast<double>(group.rows * job.sides * job.columns) *
-             static_cast<double>(group.base.depth + kOutputDepth) / threads;
+             static_cast<double>(group.base.depth + kOutputDepth);
   }
+  share = std::max(share / threads, kLeastSpan);
   std::vector<OutputTile> tiles;
+  tiles.reserve(2 * job.groups.size() + threads);
   for (Index number = 0; number < std::ssize(job.groups) && job.columns > 0; ++number) {
     const GemmProblem& group = job.groups[number];
     if (group.rows == 0) continue;
-    const Index width = tile_width(job, group, std::max(share, kLeastSpan));
+    const Index width = tile_width(job, group, share);
     const Index height = even_piece(group.rows, kMostTileRows, job.kernel.strip_rows);
     for (Index row = 0; row < group.rows; row += height) {
       for (Index column = 0; column < job.columns; column += width) {
@@ -122,16 +124,21 @@ void partition(TileJob& job, int threads) {
   double room = 0;  // What the open span can still take.
   for (OutputTile tile : whole) {
     const double row_cost = row_cost_of(tile);
-    const auto rows_in_room = [&] {
-      const double rows = std::clamp(room / row_cost - kRightRows, 0.0, double{2 * kMostTileRows});
-      return (static_cast<Index>(rows) + strip / 2) / strip * strip;
-    };
     while (tile.rows > 0) {
-      if (rows_in_room() == 0) {
+      const bool is_new =
+          room < static_cast<double>(std::min(strip / 2, tile.rows) + kRightRows) * row_cost;
+      if (is_new) {
         job.span_starts.push_back(std::ssize(job.tiles));
         room = sizes.next(left);
       }
-      const Index rows = std::min(std::max(rows_in_room(), strip), tile.rows);
+      Index rows = tile.rows;
+      if (room < static_cast<double>(rows + kRightRows) * row_cost) {
+        Index fitting = std::max(static_cast<Index>(room / row_cost) - kRightRows, strip);
+        // If the tile's last piece would nearly fill a span, no other tile could share that span.
+        const Index even = ceil_div(rows, ceil_div(rows, fitting));
+        if (is_new && even + kRightRows > fitting) fitting = std::max(even, strip);
+        rows = std::min((fitting + strip / 2) / strip * strip, rows);
+      }
       job.tiles.push_back(tile);
       job.tiles.back().rows = rows;
       tile.row += rows;

@@ -64,15 +64,17 @@ void gather_rows(Context& context, const Tensor& input, const Tensor& picks, con
 void sum_rows(Context& context, const Tensor& rows, const Tensor& picks, const Tensor& out,
               Write write) {
   const Index width = rows.size(1);
-  check_ids(context, "picks", picks, -1, rows.size(0));
+  RowIds ids("picks", picks, -1, rows.size(0));
   const auto picks_of = [&](Index at) {
-    return at < picks.size(0) ? std::span<const Index>(picks.row<Index>(at), picks.size(1))
-                              : std::span<const Index>();
+    return at < picks.size(0) && ids.is_valid(at)
+               ? std::span<const Index>(picks.row<Index>(at), picks.size(1))
+               : std::span<const Index>();
   };
   parallel_rows(context, {out.size(0), width}, [&](Index at, Index, int) {
     simd_of(context).sum_lines(operand_of(rows), picks_of(at), picks_of(at + 1), row_of(out, at),
                                width, write == Write::accumulate);
   });
+  ids.finish(context);
 }
 
 }  // namespace turnout::cpu

@@ -196,21 +196,21 @@ void route_backward(Context& context, const RoutingOptions& options, const Routi
                     const Routing& routing, const RoutingGradients& gradients,
                     const Tensor& d_logits) {
   const RoutingCall call(context, options, inputs, routing);
-  for (const Tensor& ids : {routing.chosen, routing.selected}) {
-    check_ids(context, "chosen", ids, -1, call.experts);
-  }
   const Index experts = call.experts;
+  RowIds chosen("chosen", routing.chosen, -1, experts);
+  RowIds selected("chosen", routing.selected, -1, experts);
   const Arena::Scope scope(context.workspace());
   const Tensor scratch = worker_scratch(context, "router.scores", 3 * experts);
   if (context.is_dry_run()) return;
-  const auto real_tokens = static_cast<float>(count_real_tokens(routing.selected));
   float d_balance = gradients.balance_loss, d_z = gradients.z_loss;
   if (gradients.losses) {
     d_balance = gradients.losses.data<float>()[kBalanceLoss];
     d_z = gradients.losses.data<float>()[kZLoss];
   }
+  const auto real_tokens = static_cast<float>(d_z == 0 ? 0 : count_real_tokens(routing.selected));
 
   parallel_rows(context, {call.tokens, experts}, [&](Index token, Index, int worker) {
+    if (!chosen.is_valid(token) || !selected.is_valid(token)) return;
     auto* out = d_logits.row<float>(token);
     if (*routing.selected.row<Index>(token) < 0) return clear(out, experts);
     auto* scores = scratch.row<float>(worker);
@@ -248,6 +248,8 @@ void route_backward(Context& context, const RoutingOptions& options, const Routi
     if (d_z == 0) return;
     simd_of(context).scale(row.plain, 2 * d_z * row.log_sum_exp / real_tokens, out, experts, true);
   });
+  chosen.finish(context);
+  selected.finish(context);
 }
 
 }  // namespace turnout::cpu
