@@ -7,7 +7,8 @@ namespace turnout::cpu {
 namespace {
 
 // A task is one query head of one document. It recomputes probabilities a tile at a time, and
-// writes its own dK and dV; query heads that share a KV head are added up afterwards, in order.
+// writes its own dK and dV; the last to finish of the query heads that share a KV head adds them
+// up, in order.
 //
 // dQ sums over keys, and dK and dV over queries, so such a task cannot be divided as it is. One
 // that would keep the other threads waiting becomes tasks of two kinds: ranges of queries for dQ,
@@ -40,12 +41,14 @@ class BackwardPass {
   void run(const Context& context) const {
     if (context.is_dry_run()) return;
     const std::vector<Part> parts = cut_into_parts(context.threads());
+    const Index sharing = std::ssize(sharers_);
+    std::vector<std::atomic<Index>> finished(parts.size() * t_.kv_heads);
     parallel_for(context, std::ssize(parts) * t_.heads, [&](Index index, int worker) {
-      differentiate({parts[index / t_.heads], index % t_.heads, worker});
-    });
-    parallel_rows(context, {t_.tokens, t_.heads * t_.head_dim}, [&](Index token, Index, int) {
-      add_shared_heads(d_keys_, token, gradients_.keys);
-      add_shared_heads(d_values_, token, gradients_.values);
+      const Task task{parts[index / t_.heads], index % t_.heads, worker};
+      differentiate(task);
+      if (!task.has_d_keys || ++finished[index / sharing] < sharing) return;
+      add_shared_heads(d_keys_, task, gradients_.keys);
+      add_shared_heads(d_values_, task, gradients_.values);
     });
   }
 
@@ -223,14 +226,15 @@ class BackwardPass {
                     true);
   }
 
-  void add_shared_heads(const Tensor& per_head, Index token, const Tensor& out) const {
-    const Index sharing = t_.heads / t_.kv_heads;
-    const Operand heads{per_head.row<float>(0) + token * t_.sum_stride, per_head.stride(0)};
-    for (Index kv_head = 0; kv_head < t_.kv_heads; ++kv_head) {
-      const Operand shared = heads.from(kv_head * sharing, 0);
-
-      t_.simd.sum_lines(shared, sharers_, {}, AttentionTiles::head_of(out, token, kv_head).start,
-                        out.size(2), false);
+  void add_shared_heads(const Tensor& per_head, const Task& task, const Tensor& out) const {
+    const Index kv_head = t_.kv_head(task.head), width = out.size(2);
+    const Operand heads{per_head.row<float>(kv_head * std::ssize(sharers_)), per_head.stride(0)};
+    const Index first = task.start + task.keys.first;
+    const Operand rows = AttentionTiles::head_of(out, first, kv_head);
+    for (Index i = 0; i < task.keys.count(); ++i) {
+      if (i + kStripRows < task.keys.count()) prefetch(rows.line(i + kStripRows), width);
+      t_.simd.sum_lines(heads.from(0, (first + i) * t_.sum_stride), sharers_, {}, rows.line(i),
+                        width, false);
     }
   }
 

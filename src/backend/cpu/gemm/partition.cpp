@@ -16,9 +16,8 @@ constexpr Index kNarrowestTile = 32;
 // because packing the right operand takes as long as multiplying it by so many more rows, fetching
 // the left one as so many more columns, and finishing the output as so much more depth.
 constexpr Index kRightRows = 24, kOutputDepth = 24;
-// A span below the first is not worth waking a thread for. One above the second is halved, so that
-// a thread that is held up leaves its later spans to the others.
-constexpr double kLeastSpan = 4e5, kLongSpan = 1.2e8;
+// A smaller span is not worth waking a thread for.
+constexpr double kLeastSpan = 4e5;
 
 Index left_columns(const GemmProblem& group) {
   return group.base.left.lines_run_along_depth ? 8 : 24;
@@ -76,14 +75,18 @@ std::vector<OutputTile> cut_into_tiles(const TileJob& job, int threads) {
 // all.
 class SpanSizes {
  public:
-  /// `split_cost` is what ending a span within a tile adds to the total.
-  SpanSizes(int threads, double split_cost) : threads_(threads), split_cost_(split_cost) {}
+  /// `split_cost` is what ending a span within a tile adds to the total. Rounds after the first may
+  /// add 3%.
+  SpanSizes(int threads, double total, double split_cost)
+      : threads_(threads),
+        split_cost_(split_cost),
+        more_rounds_(threads > 1 ? static_cast<Index>(0.03 * total / threads / split_cost) : 0) {}
 
   double next(double left) {
     if (in_round_ == 0) {
       const auto threads = static_cast<double>(threads_);
       in_round_ = static_cast<Index>(std::clamp(left / kLeastSpan, 1.0, threads));
-      later_ = threads_ > 1 && left / threads > kLongSpan ? left / 2 : 0;
+      later_ = more_rounds_-- > 0 && left / threads > 6 * split_cost_ ? left / 2 : 0;
     }
     const auto spans = static_cast<double>(in_round_--);
     if (in_round_ == 0 && later_ == 0) return 2 * left;
@@ -93,6 +96,7 @@ class SpanSizes {
  private:
   Index threads_;
   double split_cost_;
+  Index more_rounds_;
   Index in_round_ = 0;  // The spans that this round still has.
   double later_ = 0;    // The cost that is kept for later rounds.
 };
@@ -117,7 +121,7 @@ void partition(TileJob& job, int threads) {
     left += static_cast<double>(tile.rows + kRightRows) * row_cost_of(tile);
     packing += kRightRows * row_cost_of(tile);
   }
-  SpanSizes sizes(threads, packing / static_cast<double>(whole.size()));
+  SpanSizes sizes(threads, left, packing / static_cast<double>(whole.size()));
   const Index strip = job.kernel.strip_rows;
   job.tiles.reserve(whole.size() + threads);
   job.span_starts.reserve(threads + 1);

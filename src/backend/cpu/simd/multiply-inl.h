@@ -112,8 +112,10 @@ HWY_INLINE void multiply_edge(Index rows, Index vectors, Args&&... args) {
   multiply_to_sums<kPairs, kRows, kVectors>(args...);
 }
 
-// Multiplies a full strip and panel, and overwrites the output straight from the registers.
-template <bool kPairs, class Element, bool kNonTemporal>
+enum class Store : std::uint8_t { plain, non_temporal, accumulating };
+
+// Multiplies a full strip and panel, and writes the output straight from the registers.
+template <bool kPairs, class Element, Store kStore>
 HWY_NOINLINE void multiply_to_output(const Strip& strip, const Word* panel, const float* sums,
                                      Prefetcher& ahead, void* start, Index stride) {
   constexpr int kPerStore = std::is_same_v<Element, float> ? 1 : 2;
@@ -122,12 +124,17 @@ HWY_NOINLINE void multiply_to_output(const Strip& strip, const Word* panel, cons
       strip, panel, sums, ahead, [&](const Vector* row) TURNOUT_INLINE_LAMBDA {
         HWY_UNROLL(4)
         for (int v = 0; v < kPanelVectors; v += kPerStore) {
-          Vector bits = row[v];
+          const auto result = [&](int at) TURNOUT_INLINE_LAMBDA {
+            if constexpr (kStore != Store::accumulating) return row[at];
+            const Row earlier(out, kPerStore == 1 ? DType::f32 : DType::bf16);
+            return hn::Add(row[at], WholeVector{at * kLanes}.load(earlier));
+          };
+          Vector bits = result(v);
           if constexpr (kPerStore == 2) {
             bits = hn::BitCast(kFloats, hn::OrderedDemote2To(hn::Repartition<Element, Floats>(),
-                                                             row[v], row[v + 1]));
+                                                             bits, result(v + 1)));
           }
-          if constexpr (kNonTemporal) {
+          if constexpr (kStore == Store::non_temporal) {
             hn::Stream(bits, kFloats, reinterpret_cast<float*>(out + v * kLanes));
           } else {
             const hn::Repartition<Element, Floats> elements;
@@ -138,15 +145,11 @@ HWY_NOINLINE void multiply_to_output(const Strip& strip, const Word* panel, cons
       });
 }
 
-template <bool kPairs>
+template <bool kPairs, class Element>
 HWY_INLINE auto output_multiplier(const Delivery& to) {
-  using hwy::bfloat16_t;
-  if (to.start.is_bf16) {
-    return to.is_non_temporal ? multiply_to_output<kPairs, bfloat16_t, true>
-                              : multiply_to_output<kPairs, bfloat16_t, false>;
-  }
-  return to.is_non_temporal ? multiply_to_output<kPairs, float, true>
-                            : multiply_to_output<kPairs, float, false>;
+  if (to.accumulates) return multiply_to_output<kPairs, Element, Store::accumulating>;
+  return to.is_non_temporal ? multiply_to_output<kPairs, Element, Store::non_temporal>
+                            : multiply_to_output<kPairs, Element, Store::plain>;
 }
 
 // A strip stays in the first-level cache while the panels stream from the second. Delivering a
@@ -160,8 +163,10 @@ void multiply(const PackedLeft& left, const PackedRight& right, Index words, con
     for (Index r = 0; r < rows; ++r) strip.rows[r] = left.row(row, r);
     const Word* panel = right.data;
     Index column = 0;
-    if (to != nullptr && !to->accumulates && rows == kStripRows) {
-      const auto multiply_panel = output_multiplier<kPairs>(*to);
+    if (to != nullptr && rows == kStripRows) {
+      const auto multiply_panel = to->start.is_bf16
+                                      ? output_multiplier<kPairs, hwy::bfloat16_t>(*to)
+                                      : output_multiplier<kPairs, float>(*to);
       const Row out = to->start + row * to->stride;
       for (; column + kPanelColumns <= sums.columns;
            column += kPanelColumns, panel += right.panel_stride) {
