@@ -23,7 +23,8 @@ GroupedProjection::GroupedProjection(Context& context, const Groups& groups, con
       projection_(projection),
       low_rank_(low_rank),
       gemm_(context, is_all_bf16(input.matrix, projection, low_rank),
-            projection.weight.size(1) / sides, sides, projection.weight.is_quantized()) {}
+            projection.weight.size(1) / sides, sides, projection.lora_b ? low_rank.size(1) : 0,
+            projection.weight.is_quantized()) {}
 
 void GroupedProjection::reduce_rank() const {
   if (!projection_.lora_a) return;

@@ -19,12 +19,14 @@ constexpr Index kClosingStrips = 16;
 
 // The offsets in a worker's scratch. The packed left operand is at 0.
 struct ScratchLayout {
-  explicit ScratchLayout(const MicroKernel& kernel)
+  ScratchLayout(const MicroKernel& kernel, Index extra_depth)
       : right(kernel.left_words(kLeftRows, kBlockWords * kernel.depth_per_word)),
         sums(right + kernel.right_words(kMostBlockColumns, kBlockWords * kernel.depth_per_word)),
-        dequantized(sums + kMostTileRows * (kMostBlockColumns + kMostLanes)) {}
+        extra_left(sums + kMostTileRows * (kMostBlockColumns + kMostLanes)),
+        extra_right(extra_left + kernel.left_words(kernel.strip_rows, extra_depth)),
+        dequantized(extra_right + kernel.right_words(kMostBlockColumns, extra_depth)) {}
 
-  Index right, sums, dequantized;
+  Index right, sums, extra_left, extra_right, dequantized;
 };
 
 // Memory that is prefetched in instalments, one for each strip.
@@ -46,7 +48,8 @@ struct Shares {
 };
 
 // Works through tiles a block of depth at a time. During each block it prefetches the next one,
-// which may belong to its next tile.
+// which may belong to its next tile. An adapter's term goes with the first block, a strip at a
+// time: as a block of its own it would be over too soon to prefetch anything.
 class TileWorker {
  public:
   TileWorker(const TileJob& job, TaskQueue& queue, float* scratch)
@@ -55,7 +58,7 @@ class TileWorker {
         kernel_(job.kernel),
         strip_rows_(kernel_.strip_rows),
         scratch_(scratch),
-        layout_(kernel_) {}
+        layout_(kernel_, job.extra_depth) {}
 
   void run() {
     std::optional<Block> block = start_span(queue_.first());
@@ -73,9 +76,8 @@ class TileWorker {
  private:
   struct Block {
     const OutputTile* tile;
-    const Term* whole;
-    Index done;  // The depth of `whole` that earlier blocks have covered.
-    Term term;   // The part of `whole` that this block covers.
+    Index done;  // The depth of the base term that earlier blocks have covered.
+    Term term;   // The part of it that this block covers.
     bool is_first, is_last;
   };
 
@@ -85,39 +87,28 @@ class TileWorker {
     return block.term.left.lines_run_along_depth ? strip_rows_ : kLeftRows;
   }
 
-  Block block_at(const OutputTile& tile, const Term& whole, Index done) const {
-    const GemmProblem& group = job_.groups[tile.group];
+  Block block_at(const OutputTile& tile, Index done) const {
+    const Term& whole = job_.groups[tile.group].base;
     const Index depth = std::min(block_depth(kernel_, whole.depth), whole.depth - done);
-    const bool is_base = &whole == &group.base;
     const Operand left = whole.left.from(tile.row, done);
-    return {&tile,
-            &whole,
-            done,
+    return {&tile, done,
             whole.quantized ? Term{left, {}, depth, whole.quantized.from(tile.column, done)}
                             : Term{left, whole.right.from(tile.column, done), depth},
-            is_base && done == 0,
-            done + depth == whole.depth && (!is_base || group.extra.depth == 0)};
-  }
-
-  Block start(const OutputTile& tile) const {
-    return block_at(tile, job_.groups[tile.group].base, 0);
+            done == 0, done + depth == whole.depth};
   }
 
   std::optional<Block> start_span(Index span) {
     if (span < 0) return std::nullopt;
     last_in_span_ = &job_.tiles[job_.span_starts[span + 1] - 1];
-    return start(job_.tiles[job_.span_starts[span]]);
+    return block_at(job_.tiles[job_.span_starts[span]], 0);
   }
 
   bool ends_span(const Block& block) const { return block.is_last && block.tile == last_in_span_; }
 
   std::optional<Block> after(const Block& block) {
     if (ends_span(block)) return start_span(queue_.claim());
-    if (block.is_last) return start(block.tile[1]);
-    const Index done = block.done + block.term.depth;
-    return done < block.whole->depth
-               ? block_at(*block.tile, *block.whole, done)
-               : block_at(*block.tile, job_.groups[block.tile->group].extra, 0);
+    return block.is_last ? block_at(block.tile[1], 0)
+                         : block_at(*block.tile, block.done + block.term.depth);
   }
 
   // The block's part of the right operand, ready for packing.
@@ -192,6 +183,24 @@ class TileWorker {
     return right;
   }
 
+  PackedRight pack_extra(const OutputTile& tile, const Term& extra) const {
+    PackedRight right{};
+    for (Index side = job_.sides - 1; side >= 0; --side) {
+      right = kernel_.pack_right(
+          extra.right.from(side * job_.columns + tile.column, 0), tile.columns, extra.depth,
+          scratch_ + layout_.extra_right + side * kernel_.right_words(tile.columns, extra.depth));
+    }
+    return right;
+  }
+
+  // sums = the adapter's term, for the strip at `row` of the group.
+  void multiply_extra(const Term& extra, Index row, const PackedRight& right,
+                      const Tile& sums) const {
+    const PackedLeft left = kernel_.pack_left(extra.left.from(row, 0), sums.rows, extra.depth,
+                                              scratch_ + layout_.extra_left);
+    kernel_.multiply(left, right, kernel_.words(extra.depth), sums, false);
+  }
+
   void multiply(const Block& block, const Block* next) {
     const OutputTile& tile = *block.tile;
     const Index depth = block.term.depth, words = kernel_.words(depth);
@@ -204,6 +213,9 @@ class TileWorker {
         Operand{all_sums, sum_stride}.runs(kept_stride > 0 ? tile.rows : 0, width), strip_rows_);
     const bool delivers = block.is_last && job_.epilogue == nullptr;
     const Operand out = delivers ? output_of(tile) : Operand{};
+    const Term& extra = job_.groups[tile.group].extra;
+    const bool has_extra = block.is_first && extra.depth > 0;
+    const PackedRight extra_right = has_extra ? pack_extra(tile, extra) : PackedRight{};
     const PackedRight right = pack_right(block, next);
 
     for (Index first = 0; first < tile.rows; first += chunk_rows(block)) {
@@ -219,7 +231,9 @@ class TileWorker {
                         width};
         const Delivery delivery{delivers ? out.line(at) : nullptr, out.line_stride,
                                 job_.accumulates, job_.is_non_temporal};
-        kernel_.multiply_ahead(left.from(at - first), right, words, sums, !block.is_first, ahead_,
+        if (has_extra) multiply_extra(extra, tile.row + at, extra_right, sums);
+        kernel_.multiply_ahead(left.from(at - first), right, words, sums,
+                               has_extra || !block.is_first, ahead_,
                                delivers ? &delivery : nullptr);
         for (Index i = 0; block.is_last && !delivers && i < sums.rows; ++i) {
           job_.epilogue->finish(tile, output_row(tile) + at + i, sums.row(i));
@@ -247,9 +261,9 @@ Index block_depth(const MicroKernel& kernel, Index depth) {
   return even_piece(depth, kBlockWords * kernel.depth_per_word, kMostLanes * kernel.depth_per_word);
 }
 
-Index tile_scratch_floats(const MicroKernel& kernel, bool dequantizes) {
+Index tile_scratch_floats(const MicroKernel& kernel, Index extra_depth, bool dequantizes) {
   const Index most_side = std::max(kMostBlockColumns, kBlockWords * kernel.depth_per_word);
-  return ScratchLayout(kernel).dequantized +
+  return ScratchLayout(kernel, extra_depth).dequantized +
          (dequantizes ? QuantizedOperand::scratch_floats(most_side) : 0);
 }
 

@@ -16,6 +16,7 @@ struct TileJob {
   const Simd& simd;
   const MicroKernel& kernel;
   Index columns, sides;
+  Index extra_depth = 0;
   const Epilogue* epilogue = nullptr;  // If it is null, results go straight to `out`.
   Tensor out{};
   bool accumulates = false, is_non_temporal = false;
@@ -28,7 +29,7 @@ struct TileJob {
 
 /// How much of a term's depth is packed at once.
 Index block_depth(const MicroKernel& kernel, Index depth);
-Index tile_scratch_floats(const MicroKernel& kernel, bool dequantizes);
+Index tile_scratch_floats(const MicroKernel& kernel, Index extra_depth, bool dequantizes);
 /// Runs the job's spans that `queue` hands out.
 void work_on_tiles(const TileJob& job, TaskQueue& queue, float* scratch);
 

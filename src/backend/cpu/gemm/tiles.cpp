@@ -12,11 +12,13 @@ constexpr Index kNonTemporalBytes = Index{16} << 20;
 
 }  // namespace
 
-TiledGemm::TiledGemm(Context& context, bool all_bf16, Index columns, Index sides, bool dequantizes)
+TiledGemm::TiledGemm(Context& context, bool all_bf16, Index columns, Index sides, Index extra_depth,
+                     bool dequantizes)
     : context_(context),
       kernel_(simd_of(context).micro_kernel(all_bf16)),
       columns_(columns),
       sides_(sides),
+      extra_depth_(extra_depth),
       dequantizes_(dequantizes) {}
 
 Index TiledGemm::block_columns(Index depth) const {
@@ -28,6 +30,7 @@ void TiledGemm::run(Index groups, ProblemOf problem_of, const Epilogue& epilogue
               .kernel = kernel_,
               .columns = columns_,
               .sides = sides_,
+              .extra_depth = extra_depth_,
               .epilogue = &epilogue};
   run(groups, problem_of, job);
 }
@@ -39,6 +42,7 @@ void TiledGemm::run_into(Index groups, ProblemOf problem_of, const Tensor& out, 
               .kernel = kernel_,
               .columns = columns_,
               .sides = sides_,
+              .extra_depth = extra_depth_,
               .out = out,
               .accumulates = write == Write::accumulate};
   // A non-temporal store to part of a cache line would be slow.
@@ -52,8 +56,8 @@ void TiledGemm::run_into(Index groups, ProblemOf problem_of, const Tensor& out, 
 
 void TiledGemm::run(Index groups, ProblemOf problem_of, TileJob& job) const {
   const Arena::Scope scope(context_.workspace());
-  const Tensor scratch =
-      worker_scratch(context_, "packed tiles", tile_scratch_floats(kernel_, dequantizes_));
+  const Tensor scratch = worker_scratch(context_, "packed tiles",
+                                        tile_scratch_floats(kernel_, extra_depth_, dequantizes_));
   if (context_.is_dry_run()) return;
 
   job.groups.reserve(groups);

@@ -66,8 +66,9 @@ struct Epilogue {
 class TiledGemm {
  public:
   /// The output has one or two sides of `columns` each. Two are a gated layer's gate and up, of
-  /// which a tile takes the same columns, so that its epilogue can apply the activation.
-  TiledGemm(Context& context, bool all_bf16, Index columns, Index sides = 1,
+  /// which a tile takes the same columns, so that its epilogue can apply the activation. No
+  /// group's `extra` is deeper than `extra_depth`.
+  TiledGemm(Context& context, bool all_bf16, Index columns, Index sides = 1, Index extra_depth = 0,
             bool dequantizes = false);
 
   /// The most columns that a tile takes, in a group whose first term has this depth.
@@ -84,7 +85,7 @@ class TiledGemm {
 
   Context& context_;
   const MicroKernel& kernel_;
-  Index columns_, sides_;
+  Index columns_, sides_, extra_depth_;
   bool dequantizes_;
 };
 
