@@ -16,7 +16,7 @@ import time
 from collections.abc import Callable
 
 import torch
-from runs import keep_freed_memory
+from rounds import keep_freed_memory
 from torch import Tensor
 from torch.nn import functional
 from transformers import Qwen3MoeConfig

@@ -4,8 +4,7 @@ Qwen3.5-35B has four layers, three of them Gated DeltaNet, and gpt-oss-20b has t
 is cut to 8,192, so that the LM head does not outweigh them. A step is 2,048 random tokens in two
 sequences, in bf16, with AdamW and clipping, and speed is the median of steps 2 to 4. `lora` adapts
 the mixers, the shared experts and all the routed experts at rank 16. `full` trains every weight,
-with 32 and 8 experts so that it fits in 16 GiB. transformers' process keeps freed memory, which
-helps its speed and inflates its peak.
+with 32 and 8 experts so that it fits in 16 GiB. rounds.py has the rest of the method.
 
 `length` times one DeltaNet layer, with a tiny MLP and vocabulary, on one sequence of 4,096 tokens
 and on one of 40,960.
@@ -13,18 +12,15 @@ and on one of 40,960.
 
 import argparse
 import json
-import resource
 import statistics
-import subprocess
-import sys
 import tempfile
 import time
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from runs import VOCABULARY, Figures, keep_freed_memory, run_turnout, step_seconds, take_turns
+from rounds import Figures, compare, in_own_process, take_turns
+from runs import VOCABULARY, run_turnout, step_seconds
 
 BATCH, SEQ_LEN, STEPS, RANK = 2, 1024, 4, 16
 # transformers' defaults for these families are the published models' widths.
@@ -53,12 +49,11 @@ def time_turnout(folder: Path, mode: str) -> Figures:
     return BATCH * SEQ_LEN / step_seconds(lines, 1), lines[-1]["peak_rss_bytes"]
 
 
-def time_transformers(folder: Path, mode: str, recipe: str) -> Figures:
+def time_transformers(folder: Path, mode: str, recipe: str) -> float:
     import peft
     import torch
     import transformers
 
-    keep_freed_memory()
     model = transformers.AutoModelForCausalLM.from_pretrained(
         folder, dtype=torch.bfloat16, experts_implementation=recipe.removesuffix("-compiled")
     )
@@ -81,14 +76,7 @@ def time_transformers(folder: Path, mode: str, recipe: str) -> Figures:
         optimizer.step()
         optimizer.zero_grad()
         seconds.append(time.perf_counter() - start)
-    peak = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return BATCH * SEQ_LEN / statistics.median(seconds[1:]), peak
-
-
-def in_child(timeout: float, *words: object) -> Any:
-    command = [sys.executable, __file__, *sys.argv[1:], "--child", *map(str, words)]
-    child = subprocess.run(command, capture_output=True, timeout=timeout, check=True)
-    return json.loads(child.stdout.splitlines()[-1])
+    return BATCH * SEQ_LEN / statistics.median(seconds[1:])
 
 
 def time_lengths(folder: Path, rounds: int) -> None:
@@ -109,31 +97,20 @@ def main() -> None:
     parser.add_argument("mode", choices=["full", "lora", "length"])
     parser.add_argument("--model", choices=MODELS, default="qwen3.5-35b")
     parser.add_argument("--recipes", nargs="*", choices=RECIPES, default=RECIPES)
-    parser.add_argument("--rounds", type=int, default=1, help="the median is shown")
-    parser.add_argument("--timeout", type=float, default=900, help="seconds for each recipe")
-    parser.add_argument("--child", nargs=2, help=argparse.SUPPRESS)
+    parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
-    if options.child:
-        job, folder = options.child[0], Path(options.child[1])
-        if job == "save":
-            fewer = FEWER_EXPERTS[options.model] if options.mode == "full" else {}
-            save_model(MODELS[options.model] | fewer, folder)
-        print(json.dumps(None if job == "save" else time_transformers(folder, options.mode, job)))
-        return
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         if options.mode == "length":
             time_lengths(folder, options.rounds)
             return
-        in_child(options.timeout, "save", folder)
-        contenders: dict[str, Callable[[], Figures]] = {
-            "turnout": partial(time_turnout, folder, options.mode)
+        fewer = FEWER_EXPERTS[options.model] if options.mode == "full" else {}
+        in_own_process(partial(save_model, MODELS[options.model] | fewer, folder))
+        peers = {
+            f"transformers {recipe}": partial(time_transformers, folder, options.mode, recipe)
+            for recipe in options.recipes
         }
-        for recipe in options.recipes:
-            contenders[f"transformers {recipe}"] = partial(
-                in_child, options.timeout, recipe, folder
-            )
-        take_turns(contenders, options.rounds)
+        compare({"turnout": partial(time_turnout, folder, options.mode)}, peers, options.rounds)
 
 
 if __name__ == "__main__":

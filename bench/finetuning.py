@@ -1,22 +1,23 @@
 """Times LoRA on a real model and real chats, beside transformers with PEFT on the same tokens.
 
-Both sides adapt attention and the experts at rank 16, on packed sequences of 1,024 tokens. Speed is
-that of the best step, and memory is the process's peak. docs/performance.md compares turnout in
-bf16 with PEFT in f32 on `grouped_mm`, because PyTorch's bf16 is slow without bf16 instructions.
+Both sides adapt attention and the experts at rank 16, on packed sequences of 1,024 tokens. A round's
+speed is the median of the steps after the first, and rounds.py has the rest of the method. Each run
+prints its first loss, which the two sides must share. Without bf16 instructions PyTorch's bf16 is
+very slow, so there give `--recipes float32:grouped_mm`.
 """
 
 import argparse
 import json
-import multiprocessing
-import resource
+import statistics
 import struct
 import subprocess
 import tempfile
 import time
 from array import array
-from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 
+from rounds import Figures, compare
 from runs import with_lora
 
 RANK, SEQ_LEN = 16, 1024
@@ -38,10 +39,22 @@ def packed_chats(prepared: Path) -> list[list[list[int]]]:
     return sequences
 
 
-def run_peft(
-    name: str, recipe: str, sequences: list[list[list[int]]]
-) -> tuple[list[float], float, int]:
-    """Each step's tokens a second, the first loss, and the peak bytes."""
+def speed_of(name: str, speeds: list[float], first_loss: float) -> float:
+    print(f"{name}: first loss {first_loss:.5f}", flush=True)
+    return statistics.median(speeds[1:])
+
+
+def time_turnout(given: list[str], steps: int) -> Figures:
+    own = f"--lora.rank={RANK} --steps={steps} --batch=1 --shuffle=false --val_fraction=0"
+    with tempfile.TemporaryDirectory() as scratch:
+        command = ["turnout", "train", *given, *own.split(), "--device=cpu", f"--out={scratch}/run"]
+        subprocess.check_output(command)
+        lines = [*map(json.loads, Path(scratch, "run", "metrics.jsonl").read_text().splitlines())]
+    speeds = [line["tokens_per_s"] for line in lines]
+    return speed_of("turnout", speeds, lines[0]["loss"]), lines[-1]["peak_rss_bytes"]
+
+
+def time_peft(name: str, recipe: str, sequences: list[list[list[int]]]) -> float:
     import torch
     import transformers
 
@@ -68,14 +81,7 @@ def run_peft(
         optimizer.zero_grad()
         speeds.append(ids.numel() / (time.perf_counter() - start))
         losses.append(loss.item())
-    return speeds, losses[0], resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
-
-
-def show(name: str, speeds: list[float], loss: float, peak: int) -> None:
-    print(
-        f"{name:28} {max(speeds):7.1f} tokens/s {peak >> 20:7} MiB  first loss {loss:.5f}",
-        flush=True,
-    )
+    return speed_of(f"PEFT {recipe}", speeds, losses[0])
 
 
 def main() -> None:
@@ -86,32 +92,23 @@ def main() -> None:
     parser.add_argument(
         "--recipes",
         nargs="*",
-        default=["float32:grouped_mm"],
+        default=["bfloat16:grouped_mm", "bfloat16:eager", "float32:grouped_mm"],
         help="PEFT's, as dtype:experts_implementation",
     )
+    parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
+    given = [f"--model={options.model}", f"--data={options.chats}", f"--seq_len={SEQ_LEN}"]
     with tempfile.TemporaryDirectory() as scratch:
-        given = [f"--model={options.model}", f"--data={options.chats}", f"--seq_len={SEQ_LEN}"]
         subprocess.check_output(["turnout", "prepare", *given, f"--to={scratch}"])
         sequences = packed_chats(Path(scratch) / f"{options.chats.name}.tokens")[: options.steps]
-        run = (
-            f"--lora.rank={RANK} --steps={options.steps} --batch=1 --shuffle=false --val_fraction=0"
-        )
-        run += " --device=cpu"
-        subprocess.check_output(["turnout", "train", *given, *run.split(), f"--out={scratch}/run"])
-        lines = [*map(json.loads, Path(scratch, "run", "metrics.jsonl").read_text().splitlines())]
-    show(
-        "turnout",
-        [line["tokens_per_s"] for line in lines],
-        lines[0]["loss"],
-        lines[-1]["peak_rss_bytes"],
+    compare(
+        {"turnout": partial(time_turnout, given, options.steps)},
+        {
+            f"PEFT {each}": partial(time_peft, options.model, each, sequences)
+            for each in options.recipes
+        },
+        options.rounds,
     )
-    for recipe in options.recipes:
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            show(
-                f"PEFT, {recipe}",
-                *process.submit(run_peft, options.model, recipe, sequences).result(),
-            )
 
 
 if __name__ == "__main__":

@@ -23,7 +23,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from runs import VOCABULARY, Figures, run_turnout, step_seconds, take_turns
+from rounds import Figures, take_turns
+from runs import VOCABULARY, run_turnout, step_seconds
 
 TOKENS, RANK = 1024, 8
 RUN = f"--lora.rank={RANK} --batch=1 --seq_len={TOKENS} --val_fraction=0 --steps=4"

@@ -18,13 +18,13 @@ model=ibm-granite/granite-3.1-1b-a400m-instruct data=chats.jsonl lora.rank=16 ba
 
 import argparse
 import heapq
-import statistics
 import subprocess
 import tempfile
 from collections import defaultdict
 from pathlib import Path
 from typing import NamedTuple
 
+from rounds import spread
 from runs import lay_out_run
 
 STEPS = 4  # The first is left out, because it touches memory for the first time.
@@ -108,8 +108,7 @@ def main() -> None:
         plain.append(sum(region.in_turn() for region in step) / projected)
         strict.append(sum(r.in_turn() for r in whole) / (projected + forks * options.fork_join))
     for name, each in {"plain": plain, "strict": strict}.items():
-        spread = f"{statistics.median(each):.1f} ({min(each):.1f} to {max(each):.1f})"
-        print(f"projected speed-up on {threads} threads, {name}: {spread}")
+        print(f"projected speed-up on {threads} threads, {name}: {spread(each, 1)}")
 
 
 if __name__ == "__main__":

@@ -1,7 +1,6 @@
 """What the benchmarks share: their model, and runs of turnout on random tokens."""
 
 import array
-import ctypes
 import json
 import os
 import random
@@ -9,7 +8,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,17 +25,8 @@ CONFIG = {
     "num_experts_per_tok": 4,
     "norm_topk_prob": True,
 }
-Figures = tuple[float, int]  # Tokens a second, and peak bytes.
 TCP = "mpirun -np 2 --mca pml ob1 --mca btl tcp,self --mca btl_tcp_if_include lo"
 _AS_ROOT = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
-
-
-def keep_freed_memory() -> None:
-    """Spares PyTorch the page faults of glibc's defaults."""
-    m_trim_threshold, m_mmap_max = -1, -4
-    libc = ctypes.CDLL(None)
-    libc.mallopt(m_trim_threshold, -1)
-    libc.mallopt(m_mmap_max, 0)
 
 
 def write_random_tokens(path: Path, vocabulary: int, count: int) -> None:
@@ -98,22 +88,3 @@ def slow_loopback(bits: float) -> None:
 
 def step_seconds(lines: list[dict[str, Any]], warm_steps: int) -> float:
     return statistics.median(float(line["step_s"]) for line in lines[warm_steps:])
-
-
-def take_turns(contenders: dict[str, Callable[[], Figures]], rounds: int) -> None:
-    """A slow minute on a shared machine then costs each contender one round at most."""
-    results: dict[str, list[Figures]] = {name: [] for name in contenders}
-    for _ in range(rounds):
-        for name in list(results):
-            try:
-                results[name].append(contenders[name]())
-            except subprocess.SubprocessError as error:
-                said = getattr(error, "stderr", None) or b""
-                print(f"{name}: {error} {said[-200:].decode(errors='replace')}", flush=True)
-                del results[name]
-    for name, figures in results.items():
-        rates, peaks = zip(*figures, strict=True)
-        print(
-            f"{name:32} {statistics.median(rates):7.0f} tokens/s "
-            f"({min(rates):.0f} to {max(rates):.0f}) {statistics.median(peaks) / 2**20:6.0f} MiB"
-        )

@@ -1,25 +1,17 @@
-"""Times whole training steps in turnout and in transformers, each in a process of its own.
+"""Times whole training steps in turnout and in transformers, by the method of rounds.py.
 
-The model of runs.py takes six steps of 4,096 random tokens, with AdamW and clipping. Speed is the
-median of steps 3 to 6, and memory is the process's peak. Only the transformers process keeps freed
-memory, which helps its speed and inflates its peak.
-
-docs/performance.md uses the defaults on Zen 4, and `--recipes f32 f32-compiled` on Zen 3. Its rows
-for `--seq_len` and `--vocabulary` add `--settings precision=bf16 --recipes bf16 bf16-compiled`. For
-recomputation it uses `--recipes --settings remat.save_factor=0 remat.layers=true`, run twice.
+The model of runs.py takes six steps of 4,096 random tokens, with AdamW and clipping. A round's speed
+is the median of steps 3 to 6. Without bf16 instructions PyTorch's bf16 is very slow, so there give
+`--recipes f32 f32-compiled`.
 """
 
 import argparse
-import json
-import resource
 import statistics
-import subprocess
-import sys
 import time
-from collections.abc import Callable
 from functools import partial
 
-from runs import CONFIG, VOCABULARY, Figures, keep_freed_memory, run_turnout, take_turns
+from rounds import Figures, compare
+from runs import CONFIG, VOCABULARY, run_turnout
 
 TOKENS, STEPS, WARM_STEPS = 4096, 6, 2
 RECIPES = ["f32", "f32-compiled", "autocast", "bf16", "bf16-compiled"]
@@ -35,11 +27,10 @@ def time_turnout(setting: str, seq_len: int, vocabulary: int) -> Figures:
     return tokens_per_second([line["step_s"] for line in lines]), lines[-1]["peak_rss_bytes"]
 
 
-def time_transformers(recipe: str, seq_len: int, vocabulary: int) -> Figures:
+def time_transformers(recipe: str, seq_len: int, vocabulary: int) -> float:
     import torch
     import transformers
 
-    keep_freed_memory()
     torch.manual_seed(0)
     config = transformers.Qwen3MoeConfig(**CONFIG | {"vocab_size": vocabulary}, use_cache=False)
     model = transformers.Qwen3MoeForCausalLM(config)
@@ -57,14 +48,7 @@ def time_transformers(recipe: str, seq_len: int, vocabulary: int) -> Figures:
         optimizer.step()
         optimizer.zero_grad()
         seconds.append(time.perf_counter() - start)
-    return tokens_per_second(seconds), 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-
-
-def time_in_child(recipe: str, timeout: float) -> Figures:
-    command = [sys.executable, __file__, *sys.argv[1:], "--child", recipe]
-    child = subprocess.run(command, capture_output=True, timeout=timeout, check=True)
-    rate, peak_bytes = json.loads(child.stdout.splitlines()[-1])
-    return rate, peak_bytes
+    return tokens_per_second(seconds)
 
 
 def main() -> None:
@@ -75,22 +59,17 @@ def main() -> None:
     )
     parser.add_argument("--seq_len", type=int, choices=[512, 1024, 2048, 4096], default=512)
     parser.add_argument("--vocabulary", type=int, default=VOCABULARY)
-    parser.add_argument("--rounds", type=int, default=1, help="the median is shown")
-    parser.add_argument("--timeout", type=float, default=600, help="seconds for each recipe")
-    parser.add_argument("--child", help=argparse.SUPPRESS)
+    parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
-    if arguments.rounds < 1:
-        parser.error("--rounds must be 1 or more")
     sizes = arguments.seq_len, arguments.vocabulary
-    if arguments.child:
-        print(json.dumps(time_transformers(arguments.child, *sizes)))
-        return
-    contenders: dict[str, Callable[[], Figures]] = {}
-    for setting in arguments.settings:
-        contenders[f"turnout {setting}"] = partial(time_turnout, setting, *sizes)
-    for recipe in arguments.recipes:
-        contenders[f"transformers {recipe}"] = partial(time_in_child, recipe, arguments.timeout)
-    take_turns(contenders, arguments.rounds)
+    compare(
+        {f"turnout {each}": partial(time_turnout, each, *sizes) for each in arguments.settings},
+        {
+            f"transformers {each}": partial(time_transformers, each, *sizes)
+            for each in arguments.recipes
+        },
+        arguments.rounds,
+    )
 
 
 if __name__ == "__main__":
