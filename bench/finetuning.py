@@ -1,9 +1,9 @@
 """Times LoRA on a real model and real chats, beside transformers with PEFT on the same tokens.
 
-Both sides adapt attention and the experts at rank 16, on packed sequences of 1,024 tokens. A round's
-speed is the median of the steps after the first, and rounds.py has the rest of the method. Each run
-prints its first loss, which the two sides must share. Without bf16 instructions PyTorch's bf16 is
-very slow, so there give `--recipes float32:grouped_mm`.
+Both sides adapt attention and the experts at rank 16, on packed sequences of 1,024 tokens. A
+round's speed is the median of the steps after the first, and rounds.py has the rest of the method.
+Each run prints its first loss, which the two sides must share. Without bf16 instructions PyTorch's
+bf16 is very slow, so there give `--recipes float32:grouped_mm`.
 """
 
 import argparse
@@ -59,13 +59,15 @@ def time_peft(name: str, recipe: str, sequences: list[list[list[int]]]) -> float
     import transformers
 
     transformers.logging.disable_progress_bar()
-    dtype, experts = recipe.split(":")
+    dtype, experts, *compiled = recipe.split(":")
     model = transformers.AutoModelForCausalLM.from_pretrained(
         name, dtype=dtype, experts_implementation=experts
     )
     model = with_lora(model, RANK)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trained, 2e-4, fused=True)
+    for layer in model.base_model.model.model.layers if compiled else []:
+        layer.compile(dynamic=True)
     speeds, losses = [], []
     for chats in sequences:
         start = time.perf_counter()
@@ -93,7 +95,7 @@ def main() -> None:
         "--recipes",
         nargs="*",
         default=["bfloat16:grouped_mm", "bfloat16:eager", "float32:grouped_mm"],
-        help="PEFT's, as dtype:experts_implementation",
+        help="PEFT's, as dtype:experts_implementation[:compiled]",
     )
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()

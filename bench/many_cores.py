@@ -81,9 +81,8 @@ def print_profile(step: list[Region], threads: int) -> None:
     print(f"{'last step, milliseconds':24} {'regions':>8} {'serial':>8} {'in turn':>9} projected")
     for projected, place, some in sorted(rows):
         serial, in_turn = sum(r.serial for r in some), sum(r.in_turn() for r in some)
-        print(
-            f"{place:24} {len(some):8} {1e3 * serial:8.2f} {1e3 * in_turn:9.1f} {1e3 * projected:9.2f}"
-        )
+        times = f"{1e3 * serial:8.2f} {1e3 * in_turn:9.1f} {1e3 * projected:9.2f}"
+        print(f"{place:24} {len(some):8} {times}")
 
 
 def main() -> None:

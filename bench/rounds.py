@@ -14,7 +14,9 @@ import subprocess
 from collections.abc import Callable, Mapping
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from functools import partial
+from typing import TypeVar
 
+Result = TypeVar("Result")
 Figures = tuple[float, int]  # Tokens a second, and peak bytes.
 Results = dict[str, list[Figures]]
 TUNED = ", keeping freed memory"
@@ -35,7 +37,7 @@ def _measure(job: Callable[[], float], is_tuned: bool) -> Figures:
     return job(), 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
-def in_own_process[Result](job: Callable[[], Result]) -> Result:
+def in_own_process(job: Callable[[], Result]) -> Result:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         return process.submit(job).result()
 

@@ -1,8 +1,8 @@
 """Times whole training steps in turnout and in transformers, by the method of rounds.py.
 
-The model of runs.py takes six steps of 4,096 random tokens, with AdamW and clipping. A round's speed
-is the median of steps 3 to 6. Without bf16 instructions PyTorch's bf16 is very slow, so there give
-`--recipes f32 f32-compiled`.
+The model of runs.py takes six steps of 4,096 random tokens, with AdamW and clipping. A round's
+speed is the median of steps 3 to 6. Without bf16 instructions PyTorch's bf16 is very slow, so there
+give `--recipes f32 f32-compiled`.
 """
 
 import argparse
