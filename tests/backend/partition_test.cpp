@@ -53,7 +53,6 @@ TEST(Partition, EveryOutputIsInOneTileOfOneSpan) {
     }
     ASSERT_EQ(std::ssize(covered), std::reduce(rows.begin(), rows.end()));
     for (const auto& [row, end] : covered) ASSERT_EQ(end, columns);
-    if (job.tiles.empty()) continue;
     EXPECT_EQ(job.span_starts.front(), 0);
     EXPECT_EQ(job.span_starts.back(), std::ssize(job.tiles));
     EXPECT_EQ(std::ranges::adjacent_find(job.span_starts, std::greater_equal{}),

@@ -391,9 +391,9 @@ TEST_P(Experts, ActivationsAreAccurateAtEveryScale) {
   for (int function = 0; function < 4; ++function) {
     const Activation activation{static_cast<Function>(function), false};
     for (float x : {-1e6F, -90.F, -9.F, -3.F, -0.7F, -1e-3F, 0.F, 1e-3F, 0.4F, 2.F, 90.F, 1e6F}) {
-      float one = 1, value = 0, slope = 0;
+      float one = 1, value = 0, slope = 0, d_weight = 0;
       GetParam().simd->activate_backward(activation, &one,
-                                         {false, 1, &x, &x, &value, &slope, &slope}, 1);
+                                         {false, 1, &x, &x, &value, &slope, &slope}, 1, &d_weight);
       const double want = value_of(activation.function, x);
       EXPECT_NEAR(value, want, 5e-7 * (std::abs(want) + std::min(1.F, std::abs(x)))) << x;
       if (std::abs(x) < 100) {

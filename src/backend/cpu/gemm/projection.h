@@ -23,8 +23,6 @@ class GroupedProjection {
   /// Multiplies all rows, and writes the results to the same rows of `out`.
   void run_into(const Tensor& out, Write write = Write::overwrite) const;
   void scale_into(const Tensor& out, float factor) const;
-  /// The most columns that a tile takes.
-  Index block_columns() const { return gemm_.block_columns(input_.matrix.size(1)); }
 
  private:
   GemmProblem problem_of(Index group, Index first_row) const;

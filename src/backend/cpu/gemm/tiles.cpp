@@ -21,10 +21,6 @@ TiledGemm::TiledGemm(Context& context, bool all_bf16, Index columns, Index sides
       extra_depth_(extra_depth),
       dequantizes_(dequantizes) {}
 
-Index TiledGemm::block_columns(Index depth) const {
-  return widest_tile(kernel_, columns_, sides_, depth);
-}
-
 void TiledGemm::run(Index groups, ProblemOf problem_of, const Epilogue& epilogue) const {
   TileJob job{.simd = simd_of(context_),
               .kernel = kernel_,

@@ -56,9 +56,8 @@ struct Epilogue {
   FunctionRef<void(const OutputTile&, Index row, float* sums)> finish;
   /// The matrices that `finish` reads or writes at that row and those columns, for prefetching.
   std::span<const Operand> touched{};
-  /// If set, `finish` adds up a tile's columns, so tiles are `block_columns` wide whatever the
-  /// number of threads.
-  bool sums_over_columns = false;
+  /// A power of two. Every tile starts at a multiple of so many columns.
+  Index column_unit = 1;
 };
 
 /// Runs a grouped GEMM on all threads. Rows and columns are cut to suit them. Depth is cut by shape
@@ -70,9 +69,6 @@ class TiledGemm {
   /// group's `extra` is deeper than `extra_depth`.
   TiledGemm(Context& context, bool all_bf16, Index columns, Index sides = 1, Index extra_depth = 0,
             bool dequantizes = false);
-
-  /// The most columns that a tile takes, in a group whose first term has this depth.
-  Index block_columns(Index depth) const;
 
   using ProblemOf = FunctionRef<GemmProblem(Index group)>;
   void run(Index groups, ProblemOf problem_of, const Epilogue& epilogue) const;

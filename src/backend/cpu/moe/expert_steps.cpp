@@ -86,30 +86,27 @@ class CpuSteps : public ExpertSteps {
     recompute_overflow(deltas.d_preactivations);
     const GroupedProjection down(context_, groups_, {deltas.d_out, batch_.plan.row_token},
                                  down_transposed, deltas.d_low_rank.down);
-    const Index block_columns = down.block_columns();
     const Tensor partial_sums = context_.workspace().allocate(
-        "experts.d_route_weights", DType::f32, {ceil_div(call_.width, block_columns), call_.rows});
+        "experts.d_route_weights", DType::f32, {call_.rows, ceil_div(call_.width, kSummedColumns)});
     const auto finish = [&](const OutputTile& tile, Index row, float* sums) {
       if (addend)
         simd_of(context_).scale(row_of(addend, row) + tile.column, 1, sums, tile.columns, true);
-      float& partial_sum = partial_sums.row<float>(tile.column / block_columns)[row];
-      if (batch_.activation.is_interleaved) {
-        partial_sum = differentiate_pairs(deltas, tile, row, sums);
-        return;
-      }
+      float* d_weights = partial_sums.row<float>(row) + tile.column / kSummedColumns;
+      if (batch_.activation.is_interleaved)
+        return differentiate_pairs(deltas, tile, row, sums, d_weights);
       SpareRow spare;
       const bool is_saved = row < call_.saved_rows;
       const Row d_gate = row_of(deltas.d_preactivations, row) + tile.column;
       const Row gate = is_saved ? row_of(batch_.preactivations, row) + tile.column : d_gate;
       void* out =
           deltas.activations ? (row_of(deltas.activations, row) + tile.column).data : spare.values;
-      partial_sum = simd_of(context_).activate_backward(
+      simd_of(context_).activate_backward(
           batch_.activation, sums,
           {is_bf16_, route_weight(row), gate.data, up_of(gate), out, d_gate.data, up_of(d_gate)},
-          tile.columns);
+          tile.columns, d_weights);
     };
     const auto touched = halves_of({saved_for_all(), deltas.d_preactivations, deltas.activations});
-    down.run(0, {.finish = finish, .touched = touched, .sums_over_columns = true});
+    down.run(0, {.finish = finish, .touched = touched, .column_unit = kSummedColumns});
     if (d_route_weights) gather_route_gradients(partial_sums, d_route_weights);
   }
 
@@ -175,9 +172,9 @@ class CpuSteps : public ExpertSteps {
                   n);
   }
 
-  // The tile's columns are the activation's. Returns their part of the route weight's gradient.
-  float differentiate_pairs(const ExpertDeltas& deltas, const OutputTile& tile, Index row,
-                            float* sums) const {
+  // The tile's columns are the activation's.
+  void differentiate_pairs(const ExpertDeltas& deltas, const OutputTile& tile, Index row,
+                           float* sums, float* d_weights) const {
     const Simd& simd = simd_of(context_);
     const Index n = tile.columns;
     const Row d_pairs = row_of(deltas.d_preactivations, row) + 2 * tile.column;
@@ -186,14 +183,13 @@ class CpuSteps : public ExpertSteps {
         row < call_.saved_rows ? row_of(batch_.preactivations, row) + 2 * tile.column : d_pairs, 1,
         pairs, 2 * n, false);
     split_pairs(pairs, sides, n);
-    const float d_weight = simd.activate_backward(
-        batch_.activation, sums,
-        {false, route_weight(row), sides, sides + n, pairs, sides, sides + n}, n);
+    simd.activate_backward(batch_.activation, sums,
+                           {false, route_weight(row), sides, sides + n, pairs, sides, sides + n}, n,
+                           d_weights);
     if (deltas.activations)
       simd.scale(pairs, 1, row_of(deltas.activations, row) + tile.column, n, false);
     join_pairs(sides, pairs, n);
     simd.scale(pairs, 1, d_pairs, 2 * n, false);
-    return d_weight;
   }
 
   void activate_from(Index first_row, const Tensor& activations) const {
@@ -229,8 +225,8 @@ class CpuSteps : public ExpertSteps {
     parallel_rows(context_, {d_route_weights.elements(), 1}, [&](Index route, Index, int) {
       const Index row = batch_.plan.route_row.data<Index>()[route];
       float sum = 0;
-      for (Index block = 0; row >= 0 && block < partial_sums.size(0); ++block)
-        sum += partial_sums.row<float>(block)[row];
+      for (Index block = 0; row >= 0 && block < partial_sums.size(1); ++block)
+        sum += partial_sums.row<float>(row)[block];
       d_route_weights.data<float>()[route] = sum;
     });
   }

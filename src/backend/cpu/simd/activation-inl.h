@@ -161,25 +161,28 @@ void activate(Activation chosen, float* gate_sums, float* up_sums, const Activat
   });
 }
 
-float activate_backward(Activation chosen, float* d_out, const ActivationRow& row, Index n) {
-  return with_usual_case(
-      chosen, row, [&](Activation activation, DType dtype) TURNOUT_INLINE_LAMBDA {
-        const Row gates(row.gate, dtype), ups(row.up, dtype), out(row.out, dtype);
-        const Row d_gates(row.d_gate, dtype), d_ups(row.d_up, dtype);
-        const Vector weight = splat(row.weight);
-        Vector d_weight = splat(0);
-        for_each_vector(n, [&](auto at) TURNOUT_INLINE_LAMBDA {
-          const ValueAndSlope gate = gate_side(activation, at.load(gates));
-          const auto [up, up_slope] = activation.gated ? up_side(activation, at.load(ups))
-                                                       : ValueAndSlope{splat(1), splat(0)};
-          const Vector gradient = at.load(d_out);
-          const Vector result = hn::Mul(gate.value, up);
-          const Vector weighted = hn::Mul(gradient, weight);
-          d_weight = hn::MulAdd(gradient, result, d_weight);
-          at.store(d_gates, hn::Mul(hn::Mul(weighted, up), gate.slope));
-          if (activation.gated) at.store(d_ups, hn::Mul(hn::Mul(weighted, gate.value), up_slope));
-          at.store(out, hn::Mul(result, weight));
-        });
-        return sum_of(d_weight);
-      });
+void activate_backward(Activation chosen, float* d_out, const ActivationRow& row, Index n,
+                       float* d_weights) {
+  with_usual_case(chosen, row, [&](Activation activation, DType dtype) TURNOUT_INLINE_LAMBDA {
+    const Row gates(row.gate, dtype), ups(row.up, dtype), out(row.out, dtype);
+    const Row d_gates(row.d_gate, dtype), d_ups(row.d_up, dtype);
+    const Vector weight = splat(row.weight);
+    Vector d_weight = splat(0);
+    for_each_vector(n, [&](auto at) TURNOUT_INLINE_LAMBDA {
+      const ValueAndSlope gate = gate_side(activation, at.load(gates));
+      const auto [up, up_slope] =
+          activation.gated ? up_side(activation, at.load(ups)) : ValueAndSlope{splat(1), splat(0)};
+      const Vector gradient = at.load(d_out);
+      const Vector result = hn::Mul(gate.value, up);
+      const Vector weighted = hn::Mul(gradient, weight);
+      d_weight = hn::MulAdd(gradient, result, d_weight);
+      at.store(d_gates, hn::Mul(hn::Mul(weighted, up), gate.slope));
+      if (activation.gated) at.store(d_ups, hn::Mul(hn::Mul(weighted, gate.value), up_slope));
+      at.store(out, hn::Mul(result, weight));
+      if ((at.first + kLanes) % kSummedColumns == 0 || at.first + kLanes >= n) {
+        *d_weights++ = sum_of(d_weight);
+        d_weight = splat(0);
+      }
+    });
+  });
 }

@@ -103,6 +103,8 @@ constexpr Index kStripRows = 6;
 constexpr Index kMostLanes = 16;
 /// No micro-kernel packs more columns at once.
 constexpr Index kMostBlockColumns = 512;
+/// A route weight's gradient is summed in pieces of this many columns, however tiles are cut.
+constexpr Index kSummedColumns = 64;
 /// `multiply_lines` takes this many lines of its right operand at once.
 constexpr int kDotColumns = 4;
 /// While decoding, quantised lines are multiplied in pieces of this depth.
@@ -287,10 +289,10 @@ struct Simd {
   ///   row.out = row.weight · function(gate) · up.
   void (*activate)(Activation activation, float* gate_sums, float* up_sums,
                    const ActivationRow& row, Index n);
-  /// Writes row.d_gate and row.d_up, which may replace gate and up, and recomputes row.out. Returns
-  /// the gradient of row.weight.
-  float (*activate_backward)(Activation activation, float* d_out, const ActivationRow& row,
-                             Index n);
+  /// Writes row.d_gate and row.d_up, which may replace gate and up, and recomputes row.out. The
+  /// gradient of row.weight is the sum of `d_weights`, which gets a term for each kSummedColumns.
+  void (*activate_backward)(Activation activation, float* d_out, const ActivationRow& row, Index n,
+                            float* d_weights);
 
   /// RMSNorm of one row. Returns the inverse root mean square.
   float (*norm_forward)(Row input, float* weight, float epsilon, Row normalized, Row out, Index n);
