@@ -4,7 +4,9 @@
 
 #include <map>
 #include <numeric>
+#include <ranges>
 
+#include "backend/cpu/parallel.h"
 #include "backend/factory.h"
 #include "core/random.h"
 #include "ops/attention.h"
@@ -12,21 +14,27 @@
 namespace turnout::cpu {
 namespace {
 
-TileJob partitioned(const Simd& simd, const std::vector<Index>& rows, Index columns, Index depth,
-                    int threads) {
+using Spans = std::vector<std::vector<OutputTile>>;
+
+Spans partitioned(const Simd& simd, const std::vector<Index>& rows, Index columns, Index depth,
+                  int threads) {
   TileJob job{.simd = simd, .kernel = simd.micro_kernel(true), .columns = columns, .sides = 1};
   for (const Index each : rows) job.groups.push_back({0, each, {{}, {}, depth}});
-  partition(job, threads);
-  return job;
+  const Partition partition(job, threads);
+  Spans spans(partition.spans());
+  for (Index number = 0; number < partition.spans(); ++number) {
+    Partition::Span span = partition.span(number);
+    while (const auto tile = partition.take_tile(span)) spans[number].push_back(*tile);
+  }
+  return spans;
 }
 
 // All outputs over those of the busiest thread, if each span goes to the thread that has fewest.
-double speed_up(const TileJob& job, int threads) {
+double speed_up(const Spans& spans, int threads) {
   std::vector<Index> loads(threads);
-  for (std::size_t span = 0; span + 1 < job.span_starts.size(); ++span) {
+  for (const auto& span : spans) {
     Index& least = *std::ranges::min_element(loads);
-    for (Index i = job.span_starts[span]; i < job.span_starts[span + 1]; ++i)
-      least += job.tiles[i].rows * job.tiles[i].columns;
+    for (const OutputTile& tile : span) least += tile.rows * tile.columns;
   }
   return static_cast<double>(std::reduce(loads.begin(), loads.end())) /
          static_cast<double>(std::ranges::max(loads));
@@ -36,15 +44,15 @@ TEST(Partition, EveryOutputIsInOneTileOfOneSpan) {
   const CounterRng random(0, 0, "partition");
   Index draws = 0;
   const auto below = [&](Index end) { return static_cast<Index>(random.bits(draws++) % end); };
-  for (int trial = 0; trial < 60; ++trial) {
+  for (int trial = 0; trial < 100; ++trial) {
     std::vector<Index> rows(1 + below(4));
     for (Index& each : rows) each = below(3) == 0 ? below(3) : below(1700);
     const Index columns = 1 + below(600);
     const Simd& simd = *runnable_simd()[trial % runnable_simd().size()];
-    const TileJob job =
+    const Spans spans =
         partitioned(simd, rows, columns, below(2) * below(9000), static_cast<int>(1 + below(130)));
     std::map<std::pair<Index, Index>, Index> covered;  // The columns so far, by group and row.
-    for (const OutputTile& tile : job.tiles) {
+    for (const OutputTile& tile : std::views::join(spans)) {
       ASSERT_TRUE(tile.rows > 0 && tile.rows <= kMostTileRows && tile.columns <= kMostBlockColumns);
       ASSERT_LE(tile.row + tile.rows, rows[tile.group]);
       for (Index row = tile.row; row < tile.row + tile.rows; ++row)
@@ -53,10 +61,6 @@ TEST(Partition, EveryOutputIsInOneTileOfOneSpan) {
     }
     ASSERT_EQ(std::ssize(covered), std::reduce(rows.begin(), rows.end()));
     for (const auto& [row, end] : covered) ASSERT_EQ(end, columns);
-    EXPECT_EQ(job.span_starts.front(), 0);
-    EXPECT_EQ(job.span_starts.back(), std::ssize(job.tiles));
-    EXPECT_EQ(std::ranges::adjacent_find(job.span_starts, std::greater_equal{}),
-              job.span_starts.end());
   }
 }
 

@@ -30,26 +30,25 @@ const OpenMpRuntime own_runtime{run_own_team, omp_get_max_threads, omp_get_num_t
 std::atomic<const OpenMpRuntime*> runtime = &own_runtime;
 std::atomic<RegionRunner> region_runner = nullptr;
 
+// Each worker is given its first task, so a region with one for each has no contention, and the
+// same worker gets the same rows in the next region.
 struct Region {
   const OpenMpRuntime& openmp;
-  FunctionRef<void(TaskQueue&, int)> body;
+  FunctionRef<void(Index, int)> body;
   Index tasks;
   alignas(64) std::atomic<Index> claimed = 0;
 
-  // The team may be smaller than was asked for, as under OMP_THREAD_LIMIT.
   static void work(void* argument) {
     auto& region = *static_cast<Region*>(argument);
     const int worker = region.openmp.thread_number();
-    TaskQueue queue(region.tasks, region.openmp.team_size(), worker, region.claimed);
-    if (worker < region.tasks) region.body(queue, worker);
+    // The team may be smaller than was asked for, as under OMP_THREAD_LIMIT.
+    const Index workers = region.openmp.team_size(), tasks = region.tasks;
+    for (Index task = worker; task < tasks;
+         task = workers < tasks ? workers + region.claimed++ : tasks) {
+      region.body(task, worker);
+    }
   }
 };
-
-void run_alone(Index first, Index end, FunctionRef<void(TaskQueue&, int)> body) {
-  std::atomic<Index> claimed = first;
-  TaskQueue queue(end, 1, first, claimed);
-  body(queue, 0);
-}
 
 }  // namespace
 
@@ -69,24 +68,17 @@ int default_threads() { return within_core_quota(runtime.load()->max_threads());
 
 void set_region_runner(RegionRunner runner) { region_runner = runner; }
 
-void parallel_workers(const Context& context, Index tasks, FunctionRef<void(TaskQueue&, int)> body,
-                      const Place& place) {
-  if (context.is_dry_run() || tasks <= 0) return;
-  if (const RegionRunner runner = region_runner; runner != nullptr) {
-    if (context.threads() == 1) return runner(place, 1, [&](Index) { run_alone(0, tasks, body); });
-    return runner(place, tasks, [&](Index task) { run_alone(task, task + 1, body); });
-  }
-  if (tasks == 1 || context.threads() == 1) return run_alone(0, tasks, body);
-  Region region{*runtime, body, tasks};
-  region.openmp.run_team(Region::work, &region, context.threads(), 0);
-}
-
 void parallel_for(const Context& context, Index tasks, FunctionRef<void(Index, int)> body,
                   const Place& place) {
-  const auto work = [&](TaskQueue& queue, int worker) {
-    for (Index task = queue.first(); task >= 0; task = queue.claim()) body(task, worker);
-  };
-  parallel_workers(context, tasks, work, place);
+  if (context.is_dry_run() || tasks <= 0) return;
+  if (const RegionRunner runner = region_runner; runner != nullptr)
+    return runner(place, tasks, [&](Index task) { body(task, 0); });
+  if (tasks == 1 || context.threads() == 1) {
+    for (Index task = 0; task < tasks; ++task) body(task, 0);
+    return;
+  }
+  Region region{*runtime, body, tasks};
+  region.openmp.run_team(Region::work, &region, context.threads(), 0);
 }
 
 // Every thread gets the same number of runs, and more than one only if they are long.

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <atomic>
 #include <source_location>
 
 #include "backend/cpu/backend.h"
@@ -18,35 +17,8 @@ int default_threads();
 /// Where a parallel region is opened, which names it in a recording.
 using Place = std::source_location;
 
-/// Hands out a region's tasks in order. Each worker is given its first, so a region with a task for
-/// each worker has no contention, and the same worker gets the same rows in the next region.
-class TaskQueue {
- public:
-  TaskQueue(Index count, Index workers, Index first, std::atomic<Index>& claimed)
-      : count_(count), workers_(workers), first_(first), claimed_(claimed) {}
-
-  Index first() const { return first_; }
-  /// The next task, or -1 if none is left.
-  Index claim() {
-    const Index task = unclaimed() > 0 ? workers_ + claimed_++ : count_;
-    return task < count_ ? task : -1;
-  }
-  /// Whether a task is left for every worker, so that claiming one early keeps none of them idle.
-  bool has_plenty() const { return unclaimed() >= workers_; }
-
- private:
-  Index unclaimed() const { return count_ - workers_ - claimed_.load(std::memory_order_relaxed); }
-
-  Index count_, workers_, first_;
-  std::atomic<Index>& claimed_;
-};
-
-/// Runs body(queue, worker) on as many workers as have a task. The body must not throw, and what it
-/// computes must not depend on the worker. Does nothing in a dry run.
-void parallel_workers(const Context& context, Index tasks, FunctionRef<void(TaskQueue&, int)> body,
-                      const Place& place = Place::current());
-
-/// Runs body(task, worker) for each task, on whichever worker is free.
+/// Runs body(task, worker) for each task, in order, on whichever worker is free. The body must not
+/// throw, and what it computes must not depend on the worker. Does nothing in a dry run.
 void parallel_for(const Context& context, Index tasks, FunctionRef<void(Index, int)> body,
                   const Place& place = Place::current());
 

@@ -1,3 +1,5 @@
+#include <atomic>
+
 #include "backend/cpu/attention/tiles.h"
 #include "backend/cpu/kernels.h"
 #include "backend/cpu/parallel.h"

@@ -1,6 +1,7 @@
 #include "backend/cpu/gemm/decoding.h"
 
 #include <algorithm>
+#include <atomic>
 
 #include "backend/cpu/parallel.h"
 #include "backend/cpu/views.h"
@@ -57,23 +58,25 @@ void stream_tile(const TileJob& job, const OutputTile& tile, float* scratch) {
   }
 }
 
-// Tasks are in the order of their weights in memory. They are small, because the other threads wait
+// Tiles are in the order of their weights in memory. They are small, because the other threads wait
 // for the last one.
-void cut_into_streams(TileJob& job) {
-  constexpr Index kTaskElements = Index{32} << 10;
+std::vector<OutputTile> cut_into_streams(const TileJob& job) {
+  constexpr Index kTileElements = Index{32} << 10;
+  std::vector<OutputTile> tiles;
   for (Index group = 0; const GemmProblem& problem : job.groups) {
     const Index most = std::min(
-        round_up(ceil_div(kTaskElements, std::max<Index>(problem.base.depth, 1)), kMostLanes),
+        round_up(ceil_div(kTileElements, std::max<Index>(problem.base.depth, 1)), kMostLanes),
         kStreamedColumns);
     for (Index row = 0; row < problem.rows; row += kStreamedRows) {
       for (Index column = 0; column < job.columns; column += most) {
         const Index columns = std::min(most, job.columns - column);
-        job.tiles.push_back({group, row, std::min(kStreamedRows, problem.rows - row), column,
-                             columns, round_up(columns, kMostLanes)});
+        tiles.push_back({group, row, std::min(kStreamedRows, problem.rows - row), column, columns,
+                         round_up(columns, kMostLanes)});
       }
     }
     ++group;
   }
+  return tiles;
 }
 
 }  // namespace
@@ -91,9 +94,9 @@ bool can_stream(const TileJob& job) {
 
 // Each thread has a stretch of the tiles, so that prefetching runs on from one to the next. One
 // that has finished its own helps with the others'.
-void stream_weights(const Context& context, TileJob& job, const Tensor& scratch) {
-  cut_into_streams(job);
-  const Index tiles = std::ssize(job.tiles), stretches = std::min<Index>(context.threads(), tiles);
+void stream_weights(const Context& context, const TileJob& job, const Tensor& scratch) {
+  const std::vector<OutputTile> all = cut_into_streams(job);
+  const Index tiles = std::ssize(all), stretches = std::min<Index>(context.threads(), tiles);
   struct alignas(64) Taken {
     std::atomic<Index> count = 0;
   };
@@ -104,7 +107,7 @@ void stream_weights(const Context& context, TileJob& job, const Tensor& scratch)
       const Index stretch = (own + i) % stretches;
       const Index first = tiles * stretch / stretches, end = tiles * (stretch + 1) / stretches;
       for (Index tile = 0; (tile = first + taken[stretch].count++) < end;)
-        stream_tile(job, job.tiles[tile], scratch.row<float>(worker));
+        stream_tile(job, all[tile], scratch.row<float>(worker));
     }
   });
 }

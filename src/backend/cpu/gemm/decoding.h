@@ -11,6 +11,6 @@ namespace turnout::cpu {
 /// Whether all operands of the job's groups have their lines along the depth.
 bool can_stream(const TileJob& job);
 /// `scratch` has a row of `tile_scratch_floats` for each thread.
-void stream_weights(const Context& context, TileJob& job, const Tensor& scratch);
+void stream_weights(const Context& context, const TileJob& job, const Tensor& scratch);
 
 }  // namespace turnout::cpu

@@ -52,30 +52,32 @@ struct Shares {
 // time: as a block of its own it would be over too soon to prefetch anything.
 class TileWorker {
  public:
-  TileWorker(const TileJob& job, TaskQueue& queue, float* scratch)
+  TileWorker(const TileJob& job, float* scratch)
       : job_(job),
-        queue_(queue),
         kernel_(job.kernel),
         strip_rows_(kernel_.strip_rows),
         scratch_(scratch),
         layout_(kernel_, job.extra_depth) {}
 
-  void run() {
-    std::optional<Block> block = start_span(queue_.first());
+  void run(FunctionRef<std::optional<OutputTile>()> take_tile) {
+    const auto start_tile = [&] {
+      const std::optional<OutputTile> tile = take_tile();
+      return tile ? std::optional(block_at(*tile, 0)) : std::nullopt;
+    };
+    std::optional<Block> block = start_tile();
     if (block) expect_outputs(&*block);
     while (block) {
-      const bool is_known = !ends_span(*block) || queue_.has_plenty();
-      const std::optional<Block> next = is_known ? after(*block) : std::nullopt;
+      const std::optional<Block> next =
+          block->is_last ? start_tile() : block_at(block->tile, block->done + block->term.depth);
       multiply(*block, next ? &*next : nullptr);
-      block = is_known ? next : after(*block);
-      if (!is_known && block) expect_outputs(&*block);
+      block = next;
     }
     if (job_.is_non_temporal) hwy::FlushStream();
   }
 
  private:
   struct Block {
-    const OutputTile* tile;
+    OutputTile tile;
     Index done;  // The depth of the base term that earlier blocks have covered.
     Term term;   // The part of it that this block covers.
     bool is_first, is_last;
@@ -91,24 +93,10 @@ class TileWorker {
     const Term& whole = job_.groups[tile.group].base;
     const Index depth = std::min(block_depth(kernel_, whole.depth), whole.depth - done);
     const Operand left = whole.left.from(tile.row, done);
-    return {&tile, done,
+    return {tile, done,
             whole.quantized ? Term{left, {}, depth, whole.quantized.from(tile.column, done)}
                             : Term{left, whole.right.from(tile.column, done), depth},
             done == 0, done + depth == whole.depth};
-  }
-
-  std::optional<Block> start_span(Index span) {
-    if (span < 0) return std::nullopt;
-    last_in_span_ = &job_.tiles[job_.span_starts[span + 1] - 1];
-    return block_at(job_.tiles[job_.span_starts[span]], 0);
-  }
-
-  bool ends_span(const Block& block) const { return block.is_last && block.tile == last_in_span_; }
-
-  std::optional<Block> after(const Block& block) {
-    if (ends_span(block)) return start_span(queue_.claim());
-    return block.is_last ? block_at(block.tile[1], 0)
-                         : block_at(*block.tile, block.done + block.term.depth);
   }
 
   // The block's part of the right operand, ready for packing.
@@ -116,14 +104,14 @@ class TileWorker {
     const Term& term = block.term;
     if (!term.quantized) return term.right.from(side * job_.columns, 0);
     return term.quantized.from(side * job_.columns, 0)
-        .dequantize(job_.simd, block.tile->columns, term.depth, scratch_ + layout_.dequantized);
+        .dequantize(job_.simd, block.tile.columns, term.depth, scratch_ + layout_.dequantized);
   }
 
   // The memory that `side_of` will read.
   std::array<Prefetcher::Runs, 2> source_of(const Block* block, Index side) const {
     if (block == nullptr) return {};
     const Term& term = block->term;
-    const Index first = side * job_.columns, columns = block->tile->columns;
+    const Index first = side * job_.columns, columns = block->tile.columns;
     if (term.quantized) return term.quantized.from(first, 0).runs(columns, term.depth);
     return {term.right.from(first, 0).runs(columns, term.depth)};
   }
@@ -139,11 +127,11 @@ class TileWorker {
 
   // The rows of the left operand that will be packed next, once those before `row` are done.
   Shares left_after(const Block& block, Index row, const Block* next, Index strips) const {
-    const bool goes_on = row < block.tile->rows;
+    const bool goes_on = row < block.tile.rows;
     if (!goes_on && next == nullptr) return {};
     const Block& owner = goes_on ? block : *next;
     const Index first = goes_on ? row : 0;
-    const Index rows = std::min(chunk_rows(owner), owner.tile->rows - first);
+    const Index rows = std::min(chunk_rows(owner), owner.tile.rows - first);
     return Shares::evenly(owner.term.left.from(first, 0).runs(rows, owner.term.depth), strips);
   }
 
@@ -151,7 +139,7 @@ class TileWorker {
   void expect_outputs(const Block* block) {
     outputs_.clear();
     if (block == nullptr || !block->is_last || job_.is_non_temporal) return;
-    const OutputTile& tile = *block->tile;
+    const OutputTile& tile = block->tile;
     const auto add = [&](const Operand& matrix) {
       outputs_.push_back(Shares::of_size(matrix.runs(tile.rows, tile.columns), strip_rows_));
     };
@@ -162,7 +150,7 @@ class TileWorker {
 
   // Queues what the strip at `row` prefetches for the work after it.
   void look_past(const Block& block, Index row, const Block* next) {
-    const Index rows_left = block.tile->rows - row;
+    const Index rows_left = block.tile.rows - row;
     ahead_.add(next_left_.next());
     if (rows_left <= strip_rows_) expect_outputs(next);
     for (Shares& output : outputs_) ahead_.add(output.next());
@@ -171,8 +159,8 @@ class TileWorker {
   }
 
   PackedRight pack_right(const Block& block, const Block* next) {
-    const Index columns = block.tile->columns, depth = block.term.depth;
-    const Index strips = std::clamp<Index>(block.tile->rows / strip_rows_, 1, kClosingStrips);
+    const Index columns = block.tile.columns, depth = block.term.depth;
+    const Index strips = std::clamp<Index>(block.tile.rows / strip_rows_, 1, kClosingStrips);
     PackedRight right{};
     for (Index side = job_.sides - 1; side >= 0; --side) {
       Word* panels = scratch_ + layout_.right + side * kernel_.right_words(columns, depth);
@@ -202,7 +190,7 @@ class TileWorker {
   }
 
   void multiply(const Block& block, const Block* next) {
-    const OutputTile& tile = *block.tile;
+    const OutputTile& tile = block.tile;
     const Index depth = block.term.depth, words = kernel_.words(depth);
     const Index width = tile.side_stride * (job_.sides - 1) + tile.columns;
     const Index sum_stride = round_up(width, kMostLanes) + kMostLanes;
@@ -243,12 +231,10 @@ class TileWorker {
   }
 
   const TileJob& job_;
-  TaskQueue& queue_;
   const MicroKernel& kernel_;
   Index strip_rows_;
   float* scratch_;
   ScratchLayout layout_;
-  const OutputTile* last_in_span_ = nullptr;
   Prefetcher ahead_;
   Shares next_left_;
   std::array<Shares, 4> next_right_;  // For each side, its values or codes, and its scales.
@@ -267,8 +253,9 @@ Index tile_scratch_floats(const MicroKernel& kernel, Index extra_depth, bool deq
          (dequantizes ? QuantizedOperand::scratch_floats(most_side) : 0);
 }
 
-void work_on_tiles(const TileJob& job, TaskQueue& queue, float* scratch) {
-  TileWorker(job, queue, scratch).run();
+void work_on_tiles(const TileJob& job, FunctionRef<std::optional<OutputTile>()> take_tile,
+                   float* scratch) {
+  TileWorker(job, scratch).run(take_tile);
 }
 
 }  // namespace turnout::cpu

@@ -1,9 +1,9 @@
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "backend/cpu/gemm/tiles.h"
-#include "backend/cpu/parallel.h"
 
 // The loop that each thread runs over a TiledGemm's tiles.
 
@@ -22,15 +22,13 @@ struct TileJob {
   bool accumulates = false, is_non_temporal = false;
 
   std::vector<GemmProblem> groups{};
-  std::vector<OutputTile> tiles{};
-  /// Where in `tiles` each span starts, and the last ends. A worker takes a span at a time.
-  std::vector<Index> span_starts{};
 };
 
 /// How much of a term's depth is packed at once.
 Index block_depth(const MicroKernel& kernel, Index depth);
 Index tile_scratch_floats(const MicroKernel& kernel, Index extra_depth, bool dequantizes);
-/// Runs the job's spans that `queue` hands out.
-void work_on_tiles(const TileJob& job, TaskQueue& queue, float* scratch);
+/// Computes the tiles that `take_tile` gives, until it has none.
+void work_on_tiles(const TileJob& job, FunctionRef<std::optional<OutputTile>()> take_tile,
+                   float* scratch);
 
 }  // namespace turnout::cpu

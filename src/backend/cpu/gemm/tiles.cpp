@@ -63,9 +63,10 @@ void TiledGemm::run(Index groups, ProblemOf problem_of, TileJob& job) const {
   }
   if (context_.is_decoding() && can_stream(job)) return stream_weights(context_, job, scratch);
 
-  partition(job, context_.threads());
-  parallel_workers(context_, std::ssize(job.span_starts) - 1, [&](TaskQueue& queue, int worker) {
-    work_on_tiles(job, queue, scratch.row<float>(worker));
+  const Partition partition(job, context_.threads());
+  parallel_for(context_, partition.spans(), [&](Index number, int worker) {
+    Partition::Span span = partition.span(number);
+    work_on_tiles(job, [&] { return partition.take_tile(span); }, scratch.row<float>(worker));
   });
 }
 
