@@ -23,6 +23,7 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
 include(GNUInstallDirs)
 include(cmake/Dependencies.cmake)
+include(cmake/Numa.cmake)
 include(cmake/Dygraphs.cmake)
 include(cmake/Cuda.cmake)
 include(cmake/FolderUnits.cmake)

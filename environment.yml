@@ -13,3 +13,4 @@ dependencies:
   - toml11=4.4
   - nlohmann_json=3.12
   - xxhash=0.8
+  - libnuma=2

@@ -6,7 +6,7 @@ turnout_precompile(turnout_kernels)
 target_include_directories(turnout_kernels PUBLIC . ${PROJECT_SOURCE_DIR}/include)
 target_link_libraries(turnout_kernels
   PUBLIC ${turnout_fmt}
-  PRIVATE hwy::hwy OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
+  PRIVATE hwy::hwy turnout_numa OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
 # Unoptimised, each vector operation is a call, and the sanitised tests would take hours.
 set_source_files_properties(backend/cpu/simd/targets.cpp PROPERTIES SKIP_PRECOMPILE_HEADERS ON
   COMPILE_OPTIONS "-fno-math-errno;$<$<CONFIG:Sanitize>:-O1>")

@@ -11,7 +11,8 @@ add_executable(turnout_tests ${test_sources})
 target_include_directories(turnout_tests PRIVATE .)
 # The references are plain loops: unoptimised they run in seconds, and compile in far less time.
 target_compile_options(turnout_tests PRIVATE -O0)
-target_link_libraries(turnout_tests PRIVATE turnout_engine turnout_emulator GTest::gtest_main)
+target_link_libraries(turnout_tests PRIVATE turnout_engine turnout_emulator turnout_numa
+  GTest::gtest_main)
 turnout_compile_by_folder(turnout_tests)
 turnout_precompile(turnout_tests <gtest/gtest.h> <nlohmann/json.hpp>)
 add_test(NAME turnout_tests COMMAND turnout_tests --gtest_brief=1)
@@ -45,6 +46,7 @@ if(TURNOUT_SANITIZE STREQUAL "thread")
     ../src/comm/*.cpp comm/*.cpp)
   add_executable(turnout_comm_tests ${comm_sources} support/thread_ranks.cpp)
   target_include_directories(turnout_comm_tests PRIVATE . ../src ../include)
-  target_link_libraries(turnout_comm_tests PRIVATE fmt::fmt GTest::gtest_main ${CMAKE_DL_LIBS})
+  target_link_libraries(turnout_comm_tests PRIVATE fmt::fmt turnout_numa OpenMP::OpenMP_CXX
+    GTest::gtest_main ${CMAKE_DL_LIBS})
   turnout_compile_by_folder(turnout_comm_tests)
 endif()

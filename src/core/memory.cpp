@@ -2,6 +2,7 @@
 
 #include <cstring>
 
+#include "core/numa.h"
 #include "core/system.h"
 
 namespace turnout {
@@ -13,6 +14,7 @@ class HostMemory final : public Memory {
 
   std::shared_ptr<std::byte> allocate(std::string_view purpose, Index bytes) override {
     const auto pages = std::make_shared<PageBlock>(purpose, bytes);
+    interleave_pages({pages->data(), static_cast<std::size_t>(bytes)});
     return {pages, pages->data()};
   }
 

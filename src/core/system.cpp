@@ -18,6 +18,7 @@
 #include <vector>
 
 #include "core/cgroups.h"
+#include "core/numa.h"
 
 #ifdef __x86_64__
 #include <cpuid.h>
@@ -65,19 +66,23 @@ FileMapping::~FileMapping() {
   if (data_ != MAP_FAILED) munmap(data_, bytes_);
 }
 
-const std::byte* FileMapping::populate(Index offset, Index bytes) const {
+bool FileMapping::read_pages(Index offset, Index bytes) const {
   // MADV_POPULATE_READ, from Linux 5.14, which older headers lack.
   constexpr int kPopulateRead = 22;
   const Index into_page = offset % sysconf(_SC_PAGESIZE);
-  const bool is_read = data_ != MAP_FAILED &&
-                       madvise(data_ + offset - into_page, bytes + into_page, kPopulateRead) == 0;
-  return is_read ? data_ + offset : nullptr;
+  return data_ != MAP_FAILED &&
+         madvise(data_ + offset - into_page, bytes + into_page, kPopulateRead) == 0;
+}
+
+const std::byte* FileMapping::populate(Index offset, Index bytes) const {
+  const InterleavedReads interleaved;
+  return read_pages(offset, bytes) ? data_ + offset : nullptr;
 }
 
 bool FileMapping::copy(Index offset, Index bytes, void* target) const {
   // The system maps a whole aligned run of pages when one is touched.
   constexpr Index kRun = Index{2} << 20;
-  if (populate(offset, bytes) == nullptr) return false;
+  if (!read_pages(offset, bytes)) return false;
   std::memcpy(target, data_ + offset, bytes);
   const Index first = std::max<Index>(offset / kRun - 1, 0) * kRun;
   madvise(data_ + first, std::min(offset + bytes + kRun, bytes_) - first, MADV_DONTNEED);
@@ -163,8 +168,6 @@ std::string host_name() {
 }
 
 bool has_nvidia_device() { return access("/dev/nvidiactl", F_OK) == 0; }
-
-std::string allowed_cores() { return status_field("Cpus_allowed:"); }
 
 bool has_arm_bf16() {
 #ifdef __aarch64__

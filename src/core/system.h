@@ -8,7 +8,7 @@
 
 #include "core/integers.h"
 
-// Every call that only Linux has is behind this header.
+// Every call that only Linux has is behind this header, or numa.h.
 
 namespace turnout {
 
@@ -40,10 +40,12 @@ class FileMapping {
   /// Copies a range of the file, and drops its pages from memory again. Returns false if the file
   /// is not mapped or the pages cannot be read, where touching them would kill the process.
   bool copy(Index offset, Index bytes, void* target) const;
-  /// Reads a range into memory and returns where it is, or null in those same cases.
+  /// Reads a range into memory for all workers, and returns where it is, or null in those cases.
   const std::byte* populate(Index offset, Index bytes) const;
 
  private:
+  bool read_pages(Index offset, Index bytes) const;
+
   std::byte* data_;
   Index bytes_;
 };
@@ -74,8 +76,6 @@ Index peak_resident_bytes();
 std::string host_name();
 /// Whether NVIDIA's kernel module shows a GPU, whatever libraries there are.
 bool has_nvidia_device();
-/// The affinity mask, as text that is equal for processes that share their cores.
-std::string allowed_cores();
 /// Whether this is AArch64 with the bf16, f16, dot product and AES instructions.
 bool has_arm_bf16();
 /// Asks Linux to let this process use Intel's AMX. False if it will not, or there is none for bf16.
