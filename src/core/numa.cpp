@@ -16,6 +16,7 @@
 #include <utility>
 
 #include "core/plural.h"
+#include "core/system.h"
 
 namespace turnout {
 namespace {
@@ -23,6 +24,17 @@ namespace {
 using NodeMask = std::bitset<1024>;
 // Linux reads one bit fewer than it is told.
 constexpr unsigned long kNodeMaskBits = NodeMask().size() + 1;
+
+struct OpenMpQueries {
+  int (*procs)();
+  int (*places)();
+  int (*place_size)(int place);
+  void (*place_ids)(int place, int* ids);
+};
+
+const OpenMpQueries own_openmp{omp_get_num_procs, omp_get_num_places, omp_get_place_num_procs,
+                               omp_get_place_proc_ids};
+std::atomic<const OpenMpQueries*> openmp = &own_openmp;
 
 thread_local const CpuBinding* innermost_binding = nullptr;
 
@@ -34,7 +46,7 @@ const char* binding_variable() {
   return nullptr;
 }
 
-int chosen_places() { return binding_variable() != nullptr ? omp_get_num_places() : 0; }
+int chosen_places() { return binding_variable() != nullptr ? openmp.load()->places() : 0; }
 
 template <class Mask>
 Mask mask_of(const std::vector<int>& members) {
@@ -121,12 +133,26 @@ std::string describe_memory() {
 
 }  // namespace
 
+void query_openmp_of(const char* library) {
+  const auto find = [&]<class Call>(Call& call, const char* name) {
+    call = reinterpret_cast<Call>(find_loaded_symbol(library, name));
+    return call != nullptr;
+  };
+  OpenMpQueries found{};
+  if (find(found.procs, "omp_get_num_procs") && find(found.places, "omp_get_num_places") &&
+      find(found.place_size, "omp_get_place_num_procs") &&
+      find(found.place_ids, "omp_get_place_proc_ids")) {
+    static const OpenMpQueries shared = found;
+    openmp = &shared;
+  }
+}
+
 // An OpenMP that has places has bound this thread to just the first of them.
 CpuSet usable_cpus() {
   CpuMask places;
   for (int place = 0, count = chosen_places(); place < count; ++place) {
-    std::vector<int> ids(omp_get_place_num_procs(place));
-    omp_get_place_proc_ids(place, ids.data());
+    std::vector<int> ids(openmp.load()->place_size(place));
+    openmp.load()->place_ids(place, ids.data());
     places |= mask_of<CpuMask>(ids);
   }
   return cpus_in(places.any() ? places : thread_mask());
@@ -139,7 +165,11 @@ CpuBinding::CpuBinding(const CpuSet& cpus) : CpuBinding(mask_of<CpuMask>(cpus.id
 
 CpuBinding::CpuBinding(const CpuMask& mask)
     : before_(thread_mask()), outer_(std::exchange(innermost_binding, this)) {
-  if (binding_variable() == nullptr) set_thread_mask(mask);
+  if (binding_variable() != nullptr) return;
+  // LLVM's OpenMP takes the mask of the first thread that calls it for the whole process's, and
+  // gives it to each other thread at that one's first call. Both must be over before the binding.
+  openmp.load()->procs();
+  set_thread_mask(mask);
 }
 
 CpuBinding::~CpuBinding() {

@@ -13,6 +13,10 @@
 
 namespace turnout {
 
+/// From now on, asks the OpenMP runtime of `library` about places. A question would start our own
+/// beside it, which LLVM's may refuse by aborting.
+void query_openmp_of(const char* library);
+
 /// The CPUs of OpenMP's places if the user has chosen any, or else those of this thread's mask.
 CpuSet usable_cpus();
 /// The number of threads that gives each usable core one, and leaves no place of OpenMP's empty.

@@ -13,6 +13,7 @@
 #include <cstring>
 #include <map>
 #include <set>
+#include <thread>
 
 #include "backend/cpu/parallel.h"
 #include "backend/factory.h"
@@ -60,6 +61,16 @@ TEST(Numa, WorkersFollowTheirCallerIntoABindingAndOutOfIt) {
   }
   EXPECT_EQ(masks_of_team(4), spread);
   EXPECT_EQ(cpus_of_thread(), all.ids());
+}
+
+TEST(Numa, ThreadsThatAreNewToOpenMpKeepTheirBindings) {
+  const std::vector<int> all = cpus_of_thread();
+  for (const int id : {all.front(), all.back()}) {
+    std::thread([&] {
+      const CpuBinding binding(only(id));
+      EXPECT_EQ(masks_of_team(2), (Masks{{id}, {id}}));
+    }).join();
+  }
 }
 
 TEST(Numa, ABindingCanBeLiftedForAWhile) {

@@ -32,7 +32,7 @@ section tests turnout_tests --gtest_color=no --gtest_brief=1 --gtest_also_run_di
 section info turnout info
 section taskset taskset f0 turnout info
 section places env OMP_PLACES=cores turnout info
-section bind env OMP_PROC_BIND=true turnout info
+section siblings env OMP_PLACES=threads turnout info
 section alone train alone turnout train
 section one_thread train one_thread taskset 1 turnout train
 section ranks train ranks mpirun -np 2 --bind-to none turnout train

@@ -16,7 +16,7 @@ MACHINE = [
     *["-object", "memory-backend-ram,id=m0,size=768M", "-numa", "node,cpus=0-3,memdev=m0"],
     *["-object", "memory-backend-ram,id=m1,size=768M", "-numa", "node,cpus=4-7,memdev=m1"],
     *["-nodefaults", "-display", "none", "-serial", "stdio", "-no-reboot"],
-    *["-append", "console=ttyS0 loglevel=1 panic=-1 mitigations=off transparent_hugepage=madvise"],
+    *["-append", "console=ttyS0 loglevel=1 panic=-1 nowatchdog transparent_hugepage=madvise"],
 ]
 
 pytestmark = pytest.mark.skipif(
@@ -69,7 +69,7 @@ def ranks_in(section):
 
 
 def test_pages_and_workers_go_where_they_are_sent(said):
-    assert re.search(r"PASSED +\] 10 tests", said["tests"])
+    assert re.search(r"PASSED +\] 11 tests", said["tests"])
     assert "FAILED" not in said["tests"]
 
 
@@ -79,7 +79,7 @@ def test_pages_and_workers_go_where_they_are_sent(said):
         ("info", "4 with 8 CPUs, on NUMA nodes 0, 1", 4, "one node; memory is interleaved"),
         ("taskset", "2 with 4 CPUs, on NUMA node 1", 2, "these cores; memory is local"),
         ("places", "4 with 8 CPUs, on NUMA nodes 0, 1", 4, "OMP_PLACES; memory is interleaved"),
-        ("bind", "4 with 8 CPUs, on NUMA nodes 0, 1", 8, "OMP_PROC_BIND; memory is interleaved"),
+        ("siblings", "4 with 8 CPUs, on NUMA nodes 0, 1", 8, "OMP_PLACES; memory is interleaved"),
     ],
 )
 def test_info_says_what_is_in_force(said, section, cores, threads, placement):
