@@ -142,6 +142,7 @@ std::vector<Weight*> Fsdp::sharded_gradients_of(const Action& action) {
 }
 
 void Fsdp::prepare(const Action& action) {
+  if (is_alone()) return;
   await_updated(action.node);
   if (action.reads_weights()) buffer_for(action.node, kValues).pending.wait();
   const std::vector<Weight*> written = sharded_gradients_of(action);
@@ -154,6 +155,7 @@ void Fsdp::prepare(const Action& action) {
 }
 
 void Fsdp::reduce_scatter_shards(const Action& action) {
+  if (is_alone()) return;
   const std::vector<Weight*> written = sharded_gradients_of(action);
   if (written.empty()) return;
   Buffer& gradients = gradient_buffer(action);
@@ -278,6 +280,7 @@ std::vector<std::pair<NodeId, Exchange>> Fsdp::replicated_weights(Which which) c
 // All ranks start these in one order, and before any transfer of the next step, as a DeviceLink
 // requires.
 void Fsdp::all_gather_updated(Which which) {
+  if (is_alone()) return;
   await_updated();
   tied_weights_ = comm_.start(tied_weights(which));
   for (const auto& [node, exchange] : replicated_weights(which)) {

@@ -63,6 +63,8 @@ class Fsdp {
     Pending pending{};
   };
 
+  /// One rank has nothing to move, and looking at each weight would keep its other threads idle.
+  bool is_alone() const { return mesh_.ranks() == 1; }
   bool serves(const Parameter& parameter) const { return parameter.backend == &context_.backend(); }
   bool serves(const Weight& weight) const { return serves(*weight.parts.front()); }
   Buffer& buffer_for(NodeId node, Use use) {
