@@ -106,6 +106,10 @@ std::vector<std::string> all_gather_values(Communicator& comm, const std::string
   return packed.texts();
 }
 
+std::string text_of_rank0(Communicator& comm, const std::string& text, std::string_view name) {
+  return all_gather_values(comm, comm.is_rank0() ? text : "", name).front();
+}
+
 std::vector<std::string> gather_to_rank0(Communicator& comm, std::string text,
                                          std::string_view name) {
   const PackedTexts packed = pack_on_rank0(comm, std::move(text), name);

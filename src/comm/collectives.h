@@ -17,6 +17,8 @@ bool any_over_ranks(Communicator& comm, bool holds, std::string_view name);
 std::vector<double> all_gather_values(Communicator& comm, double value, std::string_view name);
 std::vector<std::string> all_gather_values(Communicator& comm, const std::string& text,
                                            std::string_view name);
+/// Rank 0's text, on every rank.
+std::string text_of_rank0(Communicator& comm, const std::string& text, std::string_view name);
 /// Every rank's text on rank 0, and nothing on the others.
 std::vector<std::string> gather_to_rank0(Communicator& comm, std::string text,
                                          std::string_view name);

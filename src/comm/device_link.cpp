@@ -49,8 +49,7 @@ std::unique_ptr<PeerGroup> DeviceLink::join(PeerAccess access) {
   if (access == PeerAccess::one_device) return join_on_one_device(comm_);
   PeerGroup::Id id{};
   on_rank0(comm_, "starting NCCL", [&] { id = backend_.new_group_id(); });
-  const std::string own = comm_.is_rank0() ? std::string(id.data(), id.size()) : "";
-  std::ranges::copy(all_gather_values(comm_, own, "starting NCCL")[0], id.begin());
+  std::ranges::copy(text_of_rank0(comm_, {id.data(), id.size()}, "starting NCCL"), id.begin());
   auto group = collectively(comm_, "starting NCCL",
                             [&] { return backend_.join_group(id, comm_.rank(), comm_.ranks()); });
   if (comm_.ranks_are_threads()) return launching_together(comm_, std::move(group));

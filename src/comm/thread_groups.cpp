@@ -27,7 +27,7 @@ struct Board {
 std::shared_ptr<Board> share_board(Communicator& comm) {
   const auto own = std::make_shared<Board>();
   const std::string address = std::to_string(reinterpret_cast<std::uintptr_t>(&own));
-  const std::uintptr_t of_rank0 = std::stoull(all_gather_values(comm, address, "connecting")[0]);
+  const std::uintptr_t of_rank0 = std::stoull(text_of_rank0(comm, address, "connecting"));
   return collectively(comm, "connecting",
                       [&] { return *std::bit_cast<const std::shared_ptr<Board>*>(of_rank0); });
 }

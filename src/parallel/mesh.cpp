@@ -44,8 +44,8 @@ std::vector<Index> Mesh::group(Index rank, const Axes& axes) const {
 
 std::string Mesh::to_string() const {
   std::vector<std::string> words;
-  for (std::size_t axis = 0; axis < sizes.size(); ++axis) {
-    if (sizes[axis] > 1) words.push_back(fmt::format("{}={}", kAxisNames[axis], sizes[axis]));
+  for (const Axis axis : kAxes) {
+    if (size(axis) > 1) words.push_back(fmt::format("{}={}", name_of(axis), size(axis)));
   }
   return words.empty() ? "one rank" : fmt::format("{}", fmt::join(words, " "));
 }

@@ -11,7 +11,8 @@
 namespace turnout {
 
 enum class Axis : std::uint8_t { stage, data, fsdp, expert };
-constexpr std::array<std::string_view, 4> kAxisNames{"stage", "data", "fsdp", "expert"};
+constexpr std::array kAxes{Axis::stage, Axis::data, Axis::fsdp, Axis::expert};
+constexpr std::array<std::string_view, kAxes.size()> kAxisNames{"stage", "data", "fsdp", "expert"};
 
 constexpr std::string_view name_of(Axis axis) { return kAxisNames[static_cast<int>(axis)]; }
 

@@ -34,9 +34,11 @@ class Placement {
   Range owned_among(Index rank, Range offsets) const;
 
   /// Ranks whose stored parts make up the used part.
+  const Axes& gathered_over() const { return gathered_over_; }
   Index shard_count() const { return mesh_.size(gathered_over_); }
   std::vector<Index> shard_group_of(Index rank) const { return mesh_.group(rank, gathered_over_); }
   /// Ranks whose owned parts make up the stored part.
+  const Axes& replicated_over() const { return replicated_over_; }
   Index replicas() const { return mesh_.size(replicated_over_); }
   std::vector<Index> replicas_of(Index rank) const { return mesh_.group(rank, replicated_over_); }
   /// All the ranks of its pipeline stage.

@@ -102,23 +102,22 @@ class Candidates {
 
   bool cuts_the_model(Index chunks) const {
     const Index parts = choice_.stages() * chunks;
-    const std::vector<Index>& layers = parallel_.layers;
     return (chunks == 1 || choice_.stages() > 1) && parts <= most_parts(spec_, chunks) &&
-           (layers.empty() || (std::ssize(layers) == parts &&
-                               std::reduce(layers.begin(), layers.end()) == spec_.layer_count()));
+           layers_add_up(parallel_.layers, parts, spec_);
   }
 
   void visit_pipelines(Index microbatches) {
     const bool trains = config_.trains();
     const bool can_hide = choice_.mesh.size(Axis::expert) > 1 || limits_.experts_on_host;
     const bool must_overlap = trains && parallel_.overlap == true;
-    const bool may_overlap = trains && microbatches > 1 && parallel_.overlap.value_or(can_hide);
+    const bool may_overlap = trains && parallel_.overlap.value_or(can_hide);
     const bool must_defer = parallel_.schedule == PipelineSchedule::zero_bubble;
     const bool may_defer = must_defer || (trains && !parallel_.schedule && choice_.stages() > 1);
     for (const Index chunks : chunk_counts()) {
-      if (!cuts_the_model(chunks) || (chunks > 1 && microbatches < choice_.stages())) continue;
+      if (!cuts_the_model(chunks)) continue;
       choice_.chunks = chunks;
       const auto visit = [&](bool zero_bubble, bool overlap) {
+        if (microbatches < fewest_microbatches(choice_.stages(), chunks, overlap)) return;
         choice_.zero_bubble = zero_bubble;
         choice_.overlap = overlap;
         visit_(choice_);
@@ -141,6 +140,11 @@ class Candidates {
 };
 
 }  // namespace
+
+bool layers_add_up(const std::vector<Index>& layers, Index parts, const ModelSpec& spec) {
+  return layers.empty() || (std::ssize(layers) == parts &&
+                            std::reduce(layers.begin(), layers.end()) == spec.layer_count());
+}
 
 void for_each_candidate(const PlannerConfig& config, const ModelSpec& spec,
                         const CandidateLimits& limits,

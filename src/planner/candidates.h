@@ -12,6 +12,14 @@ inline Index most_parts(const ModelSpec& spec, Index chunks) {
   return spec.layer_count() + (chunks == 1 ? 1 : 0);
 }
 
+/// Interleaving needs a micro-batch for each stage, and overlap needs a pair.
+inline Index fewest_microbatches(Index stages, Index chunks, bool overlap) {
+  return chunks > 1 ? stages : overlap ? 2 : 1;
+}
+
+/// Whether `pipeline.layers` is open, or else shares the model's layers among so many parts.
+bool layers_add_up(const std::vector<Index>& layers, Index parts, const ModelSpec& spec);
+
 struct CandidateLimits {
   Index ranks = 1;
   Index tokens = 0;  // The most in a rank's part of a micro-batch that is larger than the usual.

@@ -6,25 +6,25 @@
 
 namespace turnout {
 
-Mesh ParallelConfig::least_mesh() const {
-  Mesh least;
-  std::ranges::transform(mesh, least.sizes.begin(), [](auto size) { return size.value_or(1); });
-  return least;
-}
+std::string setting_of(Axis axis) { return fmt::format("mesh.{}", name_of(axis)); }
 
-Index ParallelConfig::fewest_ranks() const {
+Index fewest_ranks_for(const Mesh& mesh, Index context) {
   const auto require_within_limit = [](double ranks) {
     constexpr double kMostRanks = 1 << 20;
     require(ranks <= kMostRanks, "mesh: it has {:.0f} ranks, above the limit of {:.0f}", ranks,
             kMostRanks);
   };
-  const Mesh least = least_mesh();
   require_within_limit(
-      std::accumulate(least.sizes.begin(), least.sizes.end(), 1.0, std::multiplies<double>{}));
-  const Index ranks =
-      least.size(Axis::stage) * std::lcm(least.size(batch_axes()), context.value_or(1));
+      std::accumulate(mesh.sizes.begin(), mesh.sizes.end(), 1.0, std::multiplies<double>{}));
+  const Index ranks = mesh.size(Axis::stage) * std::lcm(mesh.size(batch_axes()), context);
   require_within_limit(static_cast<double>(ranks));
   return ranks;
+}
+
+Mesh ParallelConfig::least_mesh() const {
+  Mesh least;
+  std::ranges::transform(mesh, least.sizes.begin(), [](auto size) { return size.value_or(1); });
+  return least;
 }
 
 void ParallelConfig::pin(const LayoutChoice& choice) {

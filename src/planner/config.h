@@ -26,7 +26,14 @@ struct LayoutChoice {
   Index stages() const { return mesh.size(Axis::stage); }
   Index stage_ranks() const { return mesh.ranks() / stages(); }
   Index data_parallel_size() const { return stage_ranks() / context; }
+  bool operator==(const LayoutChoice&) const = default;
 };
+
+/// For example "mesh.data".
+std::string setting_of(Axis axis);
+
+/// The fewest ranks that have this mesh and context-parallel size. Refuses more than the limit.
+Index fewest_ranks_for(const Mesh& mesh, Index context);
 
 struct ParallelConfig {
   std::array<std::optional<Index>, kAxisNames.size()> mesh{};
@@ -43,9 +50,8 @@ struct ParallelConfig {
   std::optional<Index>& size(Axis axis) { return mesh[static_cast<int>(axis)]; }
   /// The mesh with one rank on each open axis.
   Mesh least_mesh() const;
-  /// Refuses a mesh with more ranks than the limit.
-  Index fewest_ranks() const;
-  /// Sets the mesh and the pipeline, but not `overlap`.
+  Index fewest_ranks() const { return fewest_ranks_for(least_mesh(), context.value_or(1)); }
+  /// Sets the mesh and the pipeline. `overlap` and expert copies can still give way for memory.
   void pin(const LayoutChoice& choice);
 };
 

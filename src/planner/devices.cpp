@@ -1,6 +1,7 @@
 #include "planner/devices.h"
 
 #include <algorithm>
+#include <cstring>
 #include <set>
 #include <sstream>
 
@@ -149,27 +150,15 @@ PlacedRun plan_on_gpu(const Resources& gpu, const PlannerConfig& config, const M
 
 // Collective. Ranks with other threads or processors may choose otherwise, so all take rank 0's.
 void follow_rank0(PlacedRun& placed, const PlannerConfig& config, Communicator& comm) {
-  LayoutChoice choice = choice_of(*placed.plan);
-  bool differs = false;
-  const auto for_each_field = [&](const auto& visit) {
-    for (Index& size : choice.mesh.sizes) visit(size);
-    for (Index* count : {&choice.context, &choice.chunks, &choice.microbatch, &choice.expert_copies,
-                         &choice.expert_copy_cost.value()})
-      visit(*count);
-    for (bool* flag : {&choice.zero_bubble, &choice.overlap, &choice.remat.layers}) visit(*flag);
-    visit(choice.remat.save_factor);
-  };
-  std::vector<double> of_rank0;
-  for_each_field(
-      [&](auto field) { of_rank0.push_back(comm.is_rank0() ? static_cast<double>(field) : 0); });
-  all_reduce_sum(comm, of_rank0, "comparing plans");
-  auto next = of_rank0.begin();
-  for_each_field([&]<class Field>(Field& field) {
-    const auto value = static_cast<Field>(*next++);
-    differs |= std::exchange(field, value) != value;
-  });
+  static_assert(std::is_trivially_copyable_v<LayoutChoice>);
+  const LayoutChoice own = choice_of(*placed.plan);
+  const std::string bytes =
+      text_of_rank0(comm, {reinterpret_cast<const char*>(&own), sizeof own}, "comparing plans");
+  LayoutChoice choice;
+  std::memcpy(&choice, bytes.data(), sizeof choice);
   collectively(comm, "planning", [&] {
-    if (differs) placed.plan = plan_choice(choice, config, placed.plan->spec(), placed.resources);
+    if (choice != own)
+      placed.plan = plan_choice(choice, config, placed.plan->spec(), placed.resources);
   });
 }
 

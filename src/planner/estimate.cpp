@@ -111,10 +111,9 @@ Estimator::PassCost Estimator::pass_cost(const Piece& piece, const LayoutChoice&
     if (action.phase == Phase::backward_weights) cost.weight_gradients += seconds;
     if (expert_ranks == 1 || !action.all_to_all().starts || !spec_.is_moe(action.node.layer))
       return;
-    const TransferCost after =
+    cost.all_to_all +=
         costs_.transfer(real(model_.sent_bytes(action, load, expert_ranks, config_.precision)),
                         costs_.neighbours(expert_ranks));
-    cost.all_to_all += after;
   };
   for (const auto& [node, profile] : piece.nodes) {
     add({Phase::forward, node}, profile);

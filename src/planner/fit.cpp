@@ -67,18 +67,14 @@ Resources Resources::of(const HardwareConfig& hardware, Communicator& comm) {
 
 Resources Resources::on_gpu(const HardwareConfig& hardware, GpuKind kind, const GpuModel& model,
                             const Context& context, Index free_bytes, PeerAccess access) const {
-  const Index limit = hardware.memory_limit.value_or(kNoLimit);
-  return {ranks,
-          threads,
-          std::min(limit, free_bytes),
-          data_bytes,
-          context.shared_backend(),
-          kind,
-          access,
-          hardware.experts_device == ExpertsDevice::cpu,
-          host_limit,
-          &model,
-          ranks_per_node};
+  Resources same = *this;
+  same.memory_limit = std::min(hardware.memory_limit.value_or(kNoLimit), free_bytes);
+  same.backend = context.shared_backend();
+  same.gpu = kind;
+  same.gpu_model = &model;
+  same.peer_access = access;
+  same.experts_on_host = hardware.experts_device == ExpertsDevice::cpu;
+  return same;
 }
 
 Speeds Resources::speeds(const PlannerConfig& config) const {
@@ -129,15 +125,22 @@ std::shared_ptr<const RunPlan> plan_choice(const LayoutChoice& choice, const Pla
               : expert_copy_cost(parameters, choice.mesh.size(Axis::expert), config, resources)));
   return std::make_shared<const RunPlan>(
       spec,
-      RunShape{
-          .engine = {config.purpose, config.precision, resources.threads, config.longest_sequence(),
-                     choice.remat, layout, resources.backend, config.seq_len, config.moments,
-                     config.batch, EngineOptions().prefill_chunk, copy_cost},
-          .microbatch = choice.microbatch,
-          .microbatches =
-              config.trains() ? layout.microbatches_in(config.batch, choice.microbatch) : 1,
-          .process_bytes = resources.process_bytes(),
-          .host_process_bytes = resources.data_bytes + kHostBesideGpu});
+      RunShape{.engine = {.purpose = config.purpose,
+                          .precision = config.precision,
+                          .threads = resources.threads,
+                          .positions = config.longest_sequence(),
+                          .remat = choice.remat,
+                          .layout = layout,
+                          .backend = resources.backend,
+                          .sequence_length = config.seq_len,
+                          .moments = config.moments,
+                          .cache_slots = config.batch,
+                          .expert_copy_cost = copy_cost},
+               .microbatch = choice.microbatch,
+               .microbatches =
+                   config.trains() ? layout.microbatches_in(config.batch, choice.microbatch) : 1,
+               .process_bytes = resources.process_bytes(),
+               .host_process_bytes = resources.data_bytes + kHostBesideGpu});
 }
 
 LayoutChoice choice_of(const RunPlan& plan) {

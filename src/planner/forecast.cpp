@@ -17,28 +17,7 @@ struct ActionWork {
 };
 
 // A node's messages to one group go in one exchange, and so wait for the link only once.
-struct GroupBytes {
-  std::map<Axes, Index> by_axes;
-
-  Index total() const {
-    Index sum = 0;
-    for (const auto& [axes, bytes] : by_axes) sum += bytes;
-    return sum;
-  }
-};
-
-// The batch axes over which a parameter is gathered, or else those over which it is replicated.
-Axes axes_of(const Parameter& parameter, bool gathered, bool is_expert_parallel) {
-  const Parameter* whole = parameter.encodes != nullptr ? parameter.encodes : &parameter;
-  const PartitionSpec& spec = (whole->tied_to != nullptr ? whole->tied_to : whole)->sharding.spec;
-  Axes found;
-  for (const Axis axis : batch_axes()) {
-    const bool splits = std::ranges::any_of(
-        spec, [&](const Axes& axes) { return std::ranges::count(axes, axis) > 0; });
-    if (splits == gathered && !(axis == Axis::expert && is_expert_parallel)) found.push_back(axis);
-  }
-  return found;
-}
+using GroupBytes = std::map<Axes, Index>;
 
 class StageWork {
  public:
@@ -86,14 +65,8 @@ class StageWork {
     return parameter.placement.owned(rank_).count * size_of(parameter.dtype(options_.precision));
   }
 
-  Index& bytes_for(const Parameter& parameter, bool gathered, GroupBytes& groups) const {
-    const bool is_expert_parallel =
-        parameter.is_per_expert() && plan_.parameters().experts_per_rank(parameter.node.layer) > 0;
-    return groups.by_axes[axes_of(parameter, gathered, is_expert_parallel)];
-  }
-
   void add_updated(const Parameter& parameter, GroupBytes& groups) const {
-    bytes_for(parameter, false, groups) +=
+    groups[parameter.placement.replicated_over()] +=
         owned_bytes(parameter) * (parameter.placement.replicas() - 1);
   }
 
@@ -104,17 +77,19 @@ class StageWork {
   }
 
   void send_weights(const GroupBytes& groups, ActionWork& work) const {
-    work.sent.weights += groups.total();
-    for (const auto& [axes, bytes] : groups.by_axes)
+    for (const auto& [axes, bytes] : groups) {
+      work.sent.weights += bytes;
       add_weights(costs_.transfer(static_cast<double>(bytes), costs_.peers_along(mesh_, axes)),
                   work);
+    }
   }
 
   void send_gradients(const GroupBytes& groups, ActionWork& work) const {
-    work.sent.gradients += groups.total();
-    for (const auto& [axes, bytes] : groups.by_axes)
+    for (const auto& [axes, bytes] : groups) {
+      work.sent.gradients += bytes;
       add_weights(costs_.reduction(static_cast<double>(bytes), costs_.peers_along(mesh_, axes)),
                   work);
+    }
   }
 
   RankShare share_of(NodeId node) const {
@@ -172,17 +147,17 @@ class StageWork {
         if (part->quantized) continue;
         const Placement& placement = part->placement;
         if (action.phase == Phase::all_gather) {
-          bytes_for(*part, true, weights) += placement.stored(rank_).elements() *
-                                             size_of(part->dtype(options_.precision)) *
-                                             (placement.shard_count() - 1);
+          weights[placement.gathered_over()] += placement.stored(rank_).elements() *
+                                                size_of(part->dtype(options_.precision)) *
+                                                (placement.shard_count() - 1);
         }
         if (!part->is_trained()) continue;
         if (action.phase == weight.gradient_phase() && weight.is_gathered) {
-          bytes_for(*part, true, gradients) +=
+          gradients[placement.gathered_over()] +=
               kGradientBytes *
               (placement.used(rank_).elements() - placement.stored(rank_).elements());
         } else if (action.phase == Phase::reduce_scatter && part->node == action.node) {
-          bytes_for(*part, false, gradients) +=
+          gradients[placement.replicated_over()] +=
               kGradientBytes * (placement.stored(rank_).elements() - placement.owned(rank_).count);
         }
       }

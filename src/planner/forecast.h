@@ -23,7 +23,7 @@ struct Forecast {
 };
 
 /// Simulates a training step, which also checks its schedules.
-Forecast forecast(const RunPlan& plan, const Speeds& speeds = {});
+Forecast forecast(const RunPlan& plan, const Speeds& speeds);
 
 /// The pipeline bubble: the fraction of a step that a stage would idle, on average, if transfers
 /// were free.

@@ -4,7 +4,7 @@
 
 #include "core/plural.h"
 #include "io/text.h"
-#include "planner/plan_report.h"
+#include "planner/descriptions.h"
 
 namespace turnout {
 namespace {
@@ -46,19 +46,15 @@ void warn_of_lost_copies(const LayoutChoice& choice, const PlacedRun& placed,
 
 }  // namespace
 
-NamedValues layout_settings(const LayoutChoice& choice) {
-  NamedValues settings;
-  for (std::size_t axis = 0; axis < kAxisNames.size(); ++axis) {
-    settings.emplace_back(fmt::format("mesh.{}", kAxisNames[axis]),
-                          std::to_string(choice.mesh.sizes[axis]));
-  }
-  settings.insert(settings.end(),
-                  {{"mesh.context", std::to_string(choice.context)},
-                   {"pipeline.chunks", std::to_string(choice.chunks)},
-                   {"pipeline.schedule", choice.zero_bubble ? "zero_bubble" : "1f1b"},
-                   {"microbatch", std::to_string(choice.microbatch)},
-                   {"expert_copies", std::to_string(choice.expert_copies)},
-                   {"expert_copy_cost", std::to_string(choice.expert_copy_cost.value_or(0))}});
+std::map<std::string, std::string> layout_settings(const LayoutChoice& choice) {
+  std::map<std::string, std::string> settings{
+      {"mesh.context", std::to_string(choice.context)},
+      {"pipeline.chunks", std::to_string(choice.chunks)},
+      {"pipeline.schedule", choice.zero_bubble ? "zero_bubble" : "1f1b"},
+      {"microbatch", std::to_string(choice.microbatch)},
+      {"expert_copies", std::to_string(choice.expert_copies)},
+      {"expert_copy_cost", std::to_string(choice.expert_copy_cost.value_or(0))}};
+  for (const Axis axis : kAxes) settings[setting_of(axis)] = std::to_string(choice.mesh.size(axis));
   return settings;
 }
 
@@ -66,20 +62,18 @@ NamedValues layout_settings(const LayoutChoice& choice) {
 // which follow from the rest.
 std::string layout_flags(const LayoutChoice& choice, const PlannerConfig& config) {
   const ParallelConfig& given = config.parallel;
-  const NamedValues settings = layout_settings(choice);
-  const bool has_stages = choice.stages() > 1;
-  std::vector<bool> is_needed;
-  is_needed.reserve(settings.size());
-  for (std::size_t axis = 0; axis < kAxisNames.size(); ++axis)
-    is_needed.push_back(!given.mesh[axis] && choice.mesh.sizes[axis] > 1);
-  is_needed.insert(is_needed.end(),
-                   {!given.context && choice.stage_ranks() > 1, !given.chunks && has_stages,
-                    !given.schedule && has_stages, config.is_microbatch_open});
+  const auto settings = layout_settings(choice);
   std::vector<std::string> flags;
-  for (std::size_t i = 0; i < is_needed.size(); ++i) {
-    if (is_needed[i])
-      flags.push_back(fmt::format("--{}={}", settings[i].first, settings[i].second));
+  const auto add = [&](const std::string& name) {
+    flags.push_back(fmt::format("--{}={}", name, settings.at(name)));
+  };
+  for (const Axis axis : kAxes) {
+    if (!given.size(axis) && choice.mesh.size(axis) > 1) add(setting_of(axis));
   }
+  if (!given.context && choice.stage_ranks() > 1) add("mesh.context");
+  if (!given.chunks && choice.stages() > 1) add("pipeline.chunks");
+  if (!given.schedule && choice.stages() > 1) add("pipeline.schedule");
+  if (config.is_microbatch_open) add("microbatch");
   // overlap=false alone would also turn off delay_wgrad.
   if (!given.overlap && choice.mesh.size(Axis::expert) > 1) {
     flags.push_back(fmt::format("--overlap={}", choice.overlap));

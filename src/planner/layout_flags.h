@@ -6,10 +6,8 @@
 
 namespace turnout {
 
-using NamedValues = std::vector<std::pair<std::string, std::string>>;
-
 /// The settings that a run records of its layout, as text.
-NamedValues layout_settings(const LayoutChoice& choice);
+std::map<std::string, std::string> layout_settings(const LayoutChoice& choice);
 
 /// Flags that give exactly this choice, when added to the settings of `config`.
 std::string layout_flags(const LayoutChoice& choice, const PlannerConfig& config);

@@ -7,13 +7,12 @@
 
 #include "core/error.h"
 #include "io/text.h"
+#include "planner/candidates.h"
 #include "planner/costs.h"
 #include "planner/fit.h"
 
 namespace turnout {
 namespace {
-
-std::string setting_of(Axis axis) { return fmt::format("mesh.{}", name_of(axis)); }
 
 // The fullest rank's peak, but at least the limit, plus whatever the host lacks for the experts.
 Index demand_of(const RunPlan& plan, const Resources& resources) {
@@ -166,7 +165,7 @@ class RemedySearch {
       const Index split = should_split_sequences() ? 2 : 1;
       const Axis axis = split == 1 && can_spread_experts() ? Axis::expert : Axis::fsdp;
       const Index unit = 2 / split * choice_.data_parallel_size() * choice_.microbatch;
-      const Index fewest = choice_.chunks > 1 ? choice_.stages() : choice_.overlap ? 2 : 1;
+      const Index fewest = fewest_microbatches(choice_.stages(), choice_.chunks, choice_.overlap);
       const Index batch = std::max(round_up(config_.batch, unit), fewest * unit);
       std::map<std::string, std::string> changes{
           {setting_of(axis), std::to_string(2 * mesh_size(axis))}};

@@ -1,4 +1,5 @@
 #include "io/json.h"
+#include "planner/descriptions.h"
 #include "planner/layout_flags.h"
 #include "planner/plan_report.h"
 
@@ -67,9 +68,7 @@ std::string plan_as_json(const PlanFindings& findings) {
               {"bubble", bubble_of(plan, findings.speeds())},
               {"warnings", findings.warnings}};
   all.update(json_of(forecast, findings));
-  for (std::size_t axis = 0; axis < kAxisNames.size(); ++axis) {
-    all["mesh"][std::string(kAxisNames[axis])] = layout.mesh.sizes[axis];
-  }
+  for (const Axis axis : kAxes) all["mesh"][std::string(name_of(axis))] = layout.mesh.size(axis);
   all["mesh"]["context"] = layout.context;
   for (const RatedPlan& rated : findings.placed.search.best) {
     Json& entry = all["layouts"].emplace_back(json_of(rated.forecast, findings));

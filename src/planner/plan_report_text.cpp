@@ -2,7 +2,9 @@
 
 #include <algorithm>
 
+#include "core/plural.h"
 #include "io/text.h"
+#include "planner/descriptions.h"
 #include "planner/layout_flags.h"
 #include "planner/plan_report.h"
 
@@ -130,95 +132,36 @@ std::string format_run_time(double seconds) {
                                  : format_figure(seconds / kSecondsInDay) + " days";
 }
 
+// The choice also weighs memory and uneven routing, so it need not be the fastest.
 std::string layout_table(const PlanFindings& findings) {
-  std::vector<Cells> table{{"tokens/s", "in all", "peak", "the best layouts"}};
-  for (const auto& [plan, forecast] : findings.placed.search.best) {
+  std::vector<RatedPlan> best = findings.placed.search.best;
+  std::ranges::stable_sort(best, {}, [](const RatedPlan& each) { return each.forecast.seconds; });
+  std::vector<Cells> table{{"", "tokens/s", "in all", "peak", "the best layouts"}};
+  for (const auto& [plan, forecast] : best) {
     const std::optional<double> seconds = findings.seconds_in_all(forecast);
-    table.push_back({format_figure(findings.tokens_per_second(forecast)),
+    table.push_back({plan == findings.placed.plan ? "chosen" : "",
+                     format_figure(findings.tokens_per_second(forecast)),
                      seconds ? format_run_time(*seconds) : "", format_bytes(plan->fullest().peak()),
                      layout_flags(choice_of(*plan), findings.config)});
   }
   return format_table(table);
 }
 
+std::string assumptions(const PlanFindings& findings) {
+  const Resources& resources = findings.placed.resources;
+  const Speeds speeds = findings.speeds();
+  std::string text = describe_speeds(speeds, resources.ranks);
+  if (!findings.placed.plan->layout().experts_on_host) return text;
+  return fmt::format("{}, and for the experts {} of this machine's CPU at {} GFLOP/s", text,
+                     plural(resources.threads, "thread"),
+                     format_figure(speeds.host.gemm_flops / 1e9, 4));
+}
+
 }  // namespace
-
-std::vector<Index> layers_by_part(const RunPlan& plan) {
-  const Pipeline& pipeline = plan.layout().pipeline;
-  std::vector<Index> counts(pipeline.parts());
-  for (Index layer = 0; layer < plan.spec().layer_count(); ++layer) {
-    ++counts[pipeline.part_of_layer(layer)];
-  }
-  return counts;
-}
-
-std::string describe_mesh(const Layout& layout) {
-  return layout.mesh.to_string() +
-         (layout.context > 1 ? fmt::format(" context={}", layout.context) : "");
-}
-
-std::string describe_speeds(const Speeds& speeds, Index ranks) {
-  const auto gbits = [](const Link& link) { return format_figure(link.bytes * 8 / 1e9, 4); };
-  const Index on_node = std::min(speeds.ranks_per_node, ranks);
-  Cells facts{fmt::format("{} at {} GFLOP/s", speeds.name,
-                          format_figure(speeds.processor.gemm_flops / 1e9, 4))};
-  if (on_node > 1) {
-    facts.push_back(
-        fmt::format("{} Gbit/s within a node of {} ranks", gbits(speeds.within_node), on_node));
-  }
-  if (on_node < ranks) {
-    facts.push_back(fmt::format("{} Gbit/s between {}", gbits(speeds.between_nodes),
-                                on_node > 1 ? "nodes" : "ranks"));
-  }
-  return fmt::format("{}", fmt::join(facts, ", "));
-}
-
-std::string describe_layout(const RunPlan& plan) {
-  const Layout& layout = plan.layout();
-  const Pipeline& pipeline = layout.pipeline;
-  Cells facts{describe_mesh(layout),
-              fmt::format("micro-batches: {} of {} x {} for each rank", plan.shape().microbatches,
-                          plan.shape().microbatch, plan.shape().engine.positions)};
-  if (pipeline.stages > 1) {
-    facts.push_back(fmt::format("{}{} with layers {}", pipeline.chunks > 1 ? "interleaved " : "",
-                                pipeline.zero_bubble ? "zero_bubble" : "1f1b",
-                                fmt::join(layers_by_part(plan), ",")));
-  }
-  if (!plan.graph().expert_parallel_layers.empty()) {
-    facts.push_back(fmt::format(
-        "{}, {}", layout.dispatcher == Dispatcher::all_gather ? "all_gather" : "all_to_all",
-        pipeline.overlap ? "overlapped" : "not overlapped"));
-    if (layout.expert_copies > 0)
-      facts.push_back(fmt::format("expert_copies={}", layout.expert_copies));
-  }
-  if (layout.experts_on_host) {
-    const bool overlaps = pipeline.overlap && plan.graph().expert_parallel_layers.empty();
-    facts.push_back(
-        fmt::format("experts on the CPU, {}", overlaps ? "overlapped" : "not overlapped"));
-  }
-  return fmt::format("layout: {}", fmt::join(facts, "; "));
-}
-
-std::string describe_quantization(const RunPlan& plan) {
-  std::map<std::string_view, Index> elements;
-  for (const Parameter& parameter : plan.parameters().all()) {
-    if (parameter.quantized)
-      elements[name_of(parameter.quantized->format)] += parameter.shape.elements();
-  }
-  Cells shares;
-  for (const auto& [format, count] : elements) {
-    shares.push_back(fmt::format("{}% of the parameters in {}",
-                                 format_figure(100 * static_cast<double>(count) /
-                                               static_cast<double>(plan.parameters().count())),
-                                 format));
-  }
-  return shares.empty() ? "" : fmt::format("quantised: {}", fmt::join(shares, ", "));
-}
 
 std::string plan_as_text(const PlanFindings& findings) {
   const RunPlan& plan = *findings.placed.plan;
   const Forecast& forecast = findings.placed.search.best.front().forecast;
-  const Speeds speeds = findings.speeds();
   const Index ranks = plan.layout().mesh.ranks();
   std::string text = fmt::format("model: {}\ndevice: {}\n{}\n", findings.model,
                                  findings.placed.device.to_string(), describe_layout(plan));
@@ -226,16 +169,16 @@ std::string plan_as_text(const PlanFindings& findings) {
   if (const std::string line = describe_quantization(plan); !line.empty()) text += line + "\n";
   text += tensor_table(plan) + memory_table(plan.ranks(), "ranks");
   if (plan.layout().experts_on_host) text += memory_table(plan.host_ranks(), "on the host");
+  text += "A checkpoint's snapshot also takes up to half of the host's spare memory.\n";
   text += stage_table(plan, forecast);
   if (findings.placed.search.best.size() > 1) text += layout_table(findings);
 
   const double rate = findings.tokens_per_second(forecast);
   text += fmt::format("\nAssuming {}:\na step takes {} s, which is {} tokens/s",
-                      describe_speeds(speeds, ranks), format_figure(forecast.seconds),
-                      format_figure(rate));
+                      assumptions(findings), format_figure(forecast.seconds), format_figure(rate));
   if (ranks > 1)
     text += fmt::format(", or {} for each rank", format_figure(rate / static_cast<double>(ranks)));
-  text += fmt::format(". The bubble is {:.1f}%.\n", 100 * bubble_of(plan, speeds));
+  text += fmt::format(". The bubble is {:.1f}%.\n", 100 * bubble_of(plan, findings.speeds()));
   const std::optional<double> seconds = findings.seconds_in_all(forecast);
   if (!seconds) return text + "Give --tokens or --steps for the time in all.\n";
   return text + fmt::format("{:.3g} tokens take {}.\n", findings.tokens.value(),

@@ -156,7 +156,8 @@ std::vector<TokenLoad> RunPlan::loads(Index rank, const Estimate& estimate) cons
   // Under context parallelism, other ranks may have a token more than this one.
   const Index tokens = std::ssize(batch_.tokens), context = layout().context;
   const Index most = ceil_div(tokens, context);
-  const Index own = std::max<Index>(even_part(tokens, context, rank % context).count, 1);
+  const Index own =
+      std::max<Index>(even_part(tokens, context, layout().context_index(rank)).count, 1);
   std::vector<TokenLoad> by_layer(spec_.blocks());
   for (const Index layer : graph_.expert_parallel_layers) {
     by_layer[layer] =

@@ -186,9 +186,7 @@ class Search {
     for (const Finalist& finalist : finalists_) {
       const LayoutChoice& known = finalist.candidate.choice;
       if (!has_same_mesh(known, choice)) continue;
-      const bool recomputes_alike = known.remat.layers == choice.remat.layers &&
-                                    known.remat.save_factor == choice.remat.save_factor;
-      if (known.microbatch == choice.microbatch && !recomputes_alike) return true;
+      if (known.microbatch == choice.microbatch && known.remat != choice.remat) return true;
       ++of_mesh;
     }
     return of_mesh >= (is_large() ? 1 : kMostOfOneMesh);
@@ -277,7 +275,6 @@ LayoutSearch search_layouts(const PlannerConfig& config, const ModelSpec& spec,
   require(spec.mtp_depth < config.seq_len,
           "mtp.depth is {}, which looks past the end of every sequence; keep it below seq_len",
           spec.mtp_depth);
-  config.parallel.fewest_ranks();
   return Search(config, spec, resources).run();
 }
 

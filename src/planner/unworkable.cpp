@@ -3,7 +3,6 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <numeric>
 
 #include "core/error.h"
 #include "core/plural.h"
@@ -27,12 +26,14 @@ struct Request {
   Index stages() const { return axes.size(Axis::stage); }
   Index parts() const { return stages() * chunks; }
   Index data_parallel_size() const { return ranks / stages() / context; }
-  Index fewest_microbatches() const { return chunks > 1 ? stages() : overlap == true ? 2 : 1; }
+  Index fewest_microbatches() const {
+    return turnout::fewest_microbatches(stages(), chunks, overlap == true);
+  }
   Index most_context() const { return fewest_heads(*spec).value_or(context); }
 
   // The nearest number to `ranks` that the mesh can have.
   Index mesh_ranks() const {
-    const Index fewest = stages() * std::lcm(axes.size(batch_axes()), context);
+    const Index fewest = fewest_ranks_for(axes, context);
     if (is_data_open) return std::max<Index>(ranks / fewest, 1) * fewest;
     return ranks % fewest == 0 && context % (ranks / axes.ranks()) == 0 ? ranks : fewest;
   }
@@ -41,19 +42,14 @@ struct Request {
   std::vector<std::pair<std::string, std::string>> settings() const {
     std::vector<std::pair<std::string, std::string>> all{
         {"batch", std::to_string(batch)}, {"microbatch", std::to_string(microbatch)}};
-    for (const Axis axis : {Axis::stage, Axis::data, Axis::fsdp, Axis::expert})
-      all.emplace_back(fmt::format("mesh.{}", name_of(axis)), std::to_string(axes.size(axis)));
+    for (const Axis axis : kAxes)
+      all.emplace_back(setting_of(axis), std::to_string(axes.size(axis)));
     all.emplace_back("mesh.context", std::to_string(context));
     all.emplace_back("pipeline.chunks", std::to_string(chunks));
     all.emplace_back("pipeline.layers",
                      layers.empty() ? "auto" : fmt::format("{}", fmt::join(layers, ",")));
     all.emplace_back("overlap", overlap ? fmt::format("{}", *overlap) : "auto");
     return all;
-  }
-
-  bool layers_add_up() const {
-    return layers.empty() || (std::ssize(layers) == parts() &&
-                              std::reduce(layers.begin(), layers.end()) == spec->layer_count());
   }
 
   // These two return nothing if there is no problem.
@@ -83,7 +79,7 @@ struct Request {
       return fmt::format("pipeline.schedule=zero_bubble does not go with {}",
                          chunks > 1 ? "pipeline.chunks" : "overlap");
     }
-    if (layers_add_up()) return "";
+    if (layers_add_up(layers, parts(), *spec)) return "";
     return fmt::format(
         "pipeline.layers needs {}, one for each chunk of each stage, with a sum of the model's {}",
         plural(parts(), "number"), depth);
@@ -124,7 +120,7 @@ struct Request {
                  ? 1
                  : std::clamp<Index>(spec->layer_count() / stages(), 1, chunks);
     if (zero_bubble && overlap == true) overlap = false;
-    if (!layers_add_up()) layers.clear();
+    if (!layers_add_up(layers, parts(), *spec)) layers.clear();
   }
 
   void mend_batch(bool keeps_batch) {

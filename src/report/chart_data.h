@@ -16,6 +16,6 @@ std::vector<double> relative_loads(const StepWindow& counts);
 ///   curves: for each metric, windows whose value is its mean
 ///   layers: for each MoE layer, its number (`layer`), windows whose value is the largest load
 ///           (`busiest`), and windows whose value is every load, [experts] (`experts`)
-Json chart_data(const History& history, bool with_layers = true);
+Json chart_data(const History& history, bool with_layers);
 
 }  // namespace turnout

@@ -18,7 +18,7 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr int kCheckpointVersion = 2;
-constexpr const char* kStateFile = "state.json";
+constexpr const char* kStateFile = Checkpoint::kStateFile;
 constexpr std::string_view kMomentsStem = "optimizer";
 constexpr const char* kCountsKey = "route_counts";
 constexpr const char* kWarnedKey = "warned";
@@ -233,7 +233,7 @@ Path Checkpoints::folder_of(Index step) const {
 
 std::optional<Checkpoint> Checkpoints::latest(const Log& log, Communicator& comm,
                                               Index up_to) const {
-  std::vector<std::string> loss_increase;
+  std::vector<std::string> damage;
   for (auto all = list(); !all.empty(); all.erase(std::prev(all.end()))) {
     try {
       const auto& [step, folder] = *all.rbegin();
@@ -241,7 +241,7 @@ std::optional<Checkpoint> Checkpoints::latest(const Log& log, Communicator& comm
       Checkpoint checkpoint = verified(folder, comm);
       require(checkpoint.position.step == step, "{}: it holds step {}; restore its name",
               folder.string(), checkpoint.position.step);
-      for (const std::string& cause : loss_increase) {
+      for (const std::string& cause : damage) {
         log.warning("going back to step {}, past a damaged checkpoint: {}",
                     checkpoint.position.step, cause);
       }
@@ -249,11 +249,11 @@ std::optional<Checkpoint> Checkpoints::latest(const Log& log, Communicator& comm
     } catch (const NewerFormat&) {
       throw;
     } catch (const InputError& error) {
-      loss_increase.emplace_back(error.what());
+      damage.emplace_back(error.what());
     }
   }
   collectively(comm, "finding a checkpoint", [&] {
-    if (!loss_increase.empty()) refuse("no checkpoint is intact: {}", loss_increase.front());
+    if (!damage.empty()) refuse("no checkpoint is intact: {}", damage.front());
   });
   return std::nullopt;
 }

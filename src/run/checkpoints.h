@@ -29,6 +29,8 @@ struct RunPosition {
 
 /// A checkpoint whose files match their checksums. Its folder is also a Hugging Face model.
 struct Checkpoint {
+  static constexpr const char* kStateFile = "state.json";
+
   Path folder;
   RunPosition position;
   std::vector<Index> route_counts;  // Empty unless the auxiliary loss or expert copies need them.

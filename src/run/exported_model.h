@@ -25,7 +25,7 @@ bool is_own_result(const Path& result);
 /// that someone has added to it or changed in it is lost.
 void export_model(Communicator& comm, const Path& result, const ModelSource& source,
                   const Parameters& parameters, Index step, StoredType type, const Log& log,
-                  std::optional<double> val_loss = {});
+                  std::optional<double> val_loss);
 
 /// The step that the folder was exported at; 0 if it does not say.
 Index exported_step(const Path& folder);

@@ -9,8 +9,8 @@ namespace turnout {
 struct Origin {
   ModelSource source;
   bool began_trained;  // The run did not begin from random weights.
-  std::map<std::string, std::string>
-      fingerprints;  // For run.json: of `model` or `from`, and `tokenizer`.
+  /// For run.json: of `model` or `from`, and `tokenizer`.
+  std::map<std::string, std::string> fingerprints;
 
   /// For a new run. `start` is the checkpoint that `from` names, if that is set.
   static Origin open(const GivenSettings& given, const std::optional<Checkpoint>& start,

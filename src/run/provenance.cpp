@@ -37,7 +37,7 @@ Provenance provenance_of(const ModelSource& source) {
   const Path folder = source.adapter ? source.adapter->folder() : source.weights.value().folder();
   // A checkpoint that is named itself is not verified: its adapter's config may have been edited.
   if (Checkpoint::exists(folder) && std::filesystem::exists(folder / RunRecord::kFile)) {
-    const Json step = read_json_object(folder / "state.json").value("step", Json());
+    const Json step = read_json_object(folder / Checkpoint::kStateFile).value("step", Json());
     if (is_integer_within(step, 1, Index{1} << 62)) return provenance_in_run(folder, source, step);
   }
   Provenance provenance = Provenance::from_json(result_note(folder).value(kProvenanceKey, Json()));

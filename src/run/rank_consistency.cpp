@@ -27,8 +27,7 @@ void require_same_facts(Communicator& comm, const std::map<std::string, std::str
   if (comm.ranks() == 1) return;
   std::string text;
   for (const auto& [name, value] : facts) text += fmt::format("\n{}={}\n", name, value);
-  const std::string of_rank0 =
-      all_gather_values(comm, comm.is_rank0() ? text : "", "comparing ranks")[0];
+  const std::string of_rank0 = text_of_rank0(comm, text, "comparing ranks");
   collectively(comm, "comparing ranks", [&] {
     for (const auto& [name, value] : facts) {
       require(

@@ -37,7 +37,7 @@ RunFolder::RunFolder(const Path& path, Log log, Communicator& comm)
     return fmt::format("{} {} {}", fs::weakly_canonical(path_).string(),
                        fs::exists(path_ / kMetricsFile), checkpoints_.last_step());
   });
-  const std::string rank0_view = all_gather_values(comm, view, "opening out").front();
+  const std::string rank0_view = text_of_rank0(comm, view, "opening out");
   collectively(comm, "opening out", [&] {
     require(
         view == rank0_view,
@@ -93,8 +93,7 @@ void RunFolder::refuse_foreign_entries() const {
                 !(StoredWeights::exist(result) || StoredAdapter::exists(result)) ||
                 is_own_result(result),
             "out: {} is a link to a model that this run did not leave, and the result would "
-            "replace that; "
-            "remove the link",
+            "replace that; remove the link",
             result.string());
   }
   if (fs::exists(path_ / kRecordFile)) return;

@@ -21,6 +21,15 @@ std::set<std::string> names_in(const Settings& settings) {
   return names;
 }
 
+// A run from before a setting existed behaved as its default does, in one process on the CPU.
+std::map<std::string, std::string> values_before_settings_existed() {
+  std::map<std::string, std::string> values = layout_settings({});
+  values["device"] = "cpu";
+  values.merge(recorded_values({}));
+  values.erase("model");  // A run that began `from` another has none.
+  return values;
+}
+
 [[noreturn]] void refuse_other_run(const Path& out, const std::string& difference) {
   refuse("out: {} holds a different run: {}; restore that to resume, or choose another out",
          out.string(), difference);
@@ -93,14 +102,13 @@ Settings RunRecord::with_its_defaults(Settings settings) const {
   return settings;
 }
 
-Settings RunRecord::with_its_layout(Settings settings, Index ranks) const {
+Settings RunRecord::with_its_layout(Settings settings) const {
   const auto changes_layout = [&](const auto& setting) {
     const auto& [name, value] = setting;
     return (name.starts_with("mesh.") || name.starts_with("pipeline.")) &&
            value != value_or(values, name, "1");
   };
-  if (layout().mesh.ranks() != ranks || std::ranges::any_of(settings, changes_layout))
-    return settings;
+  if (std::ranges::any_of(settings, changes_layout)) return settings;
   for (const char* name : {"pipeline.layers", "dispatcher"}) {
     if (values.contains(name) && !settings.contains(name)) settings.emplace(name, values.at(name));
   }
@@ -127,6 +135,10 @@ void RunRecord::set_layout(const LayoutChoice& choice) {
   for (const auto& [name, value] : layout_settings(choice)) values[name] = value;
 }
 
+std::optional<DeviceSetting> RunRecord::device() const {
+  return DeviceSetting::parse(value_or(values, "device", "cpu"));
+}
+
 void RunRecord::require_same(const RunRecord& earlier, const std::string& name,
                              const Path& out) const {
   if (!given.contains(name) && !earlier.given.contains(name)) return;
@@ -137,21 +149,16 @@ void RunRecord::require_same(const RunRecord& earlier, const std::string& name,
 std::vector<RunRecord::Change> RunRecord::continue_from(const RunRecord& earlier, Index step,
                                                         const Path& out) {
   std::vector<Change> fresh;
-  // A run from before a setting existed behaved as that setting's default does.
-  GivenSettings defaults;
-  defaults.parallel.pin({});
-  defaults.parallel.expert_copies = defaults.parallel.expert_copy_cost = 0;
-  defaults.hardware.device.is_auto = false;
-  for (const Setting& setting : settings_table(defaults)) {
+  const std::map<std::string, std::string> implied = values_before_settings_existed();
+  GivenSettings unused;
+  for (const Setting& setting : settings_table(unused)) {
     if (setting.on_resume == OnResume::ignore) continue;
-    const std::string name(setting.name);
+    const std::string& name = setting.name;
     const std::string now = value_or(values, name);
     // Earlier releases left a value of -1, which Tutel's capacity factor can be, out of the record.
     const bool was_dropped = now == "-1" && earlier.given.contains(name) == given.contains(name);
-    const std::string before = value_or(earlier.values, name,
-                                        was_dropped       ? now
-                                        : name == "model" ? "none"
-                                                          : setting.value().value_or("none"));
+    const std::string before =
+        value_or(earlier.values, name, was_dropped ? now : value_or(implied, name));
     const bool is_content = setting.on_resume == OnResume::compare_content;
     const bool differs = is_content ? !matches_fingerprint(value_or(earlier.fingerprints, name),
                                                            value_or(fingerprints, name))

@@ -19,7 +19,7 @@ struct RunRecord {
 
   std::map<std::string, std::string> values;        // Each setting as text, defaults included.
   std::set<std::string> given;                      // The names that the user gave.
-  std::map<std::string, std::string> fingerprints;  // For model, data and val_data.
+  std::map<std::string, std::string> fingerprints;  // Of the inputs, such as model and data.
   bool began_trained = false;                       // False if it began with random weights.
   std::vector<Change> changes;
   int rules = kLatestDataVersion;
@@ -32,12 +32,14 @@ struct RunRecord {
   /// a default that depends on `steps`, or that differs in a later release.
   Settings with_its_defaults(Settings settings) const;
 
-  /// On as many ranks, and unless `settings` change the mesh or the pipeline, adds the parts of the
-  /// last layout that the planner does not choose.
-  Settings with_its_layout(Settings settings, Index ranks) const;
+  /// For a resume on as many ranks. Unless `settings` change the mesh or the pipeline, it adds the
+  /// parts of the last layout that the planner does not choose.
+  Settings with_its_layout(Settings settings) const;
   /// The layout and micro-batch that the run last had.
   LayoutChoice layout() const;
   void set_layout(const LayoutChoice& choice);
+  /// Where it last ran, unless the record names no known device.
+  std::optional<DeviceSetting> device() const;
 
   /// Refuses if either run was given that setting, and they differ in it.
   void require_same(const RunRecord& earlier, const std::string& name, const Path& out) const;

@@ -75,7 +75,6 @@ Tensor Snapshot::read(Part& part, std::size_t reader, Range range, std::vector<s
 Index Snapshot::padding() const { return kCopyAlignment * std::ssize(parts_); }
 
 void Snapshot::detach(std::span<std::byte> room) {
-  if (std::exchange(is_detached_, true)) return;
   try {
     wait_until_within(std::max<Index>(std::ssize(room) - padding(), 0));
     copy_unread(room.data());

@@ -20,9 +20,9 @@ class Snapshot {
   /// The most room that `detach` can use. Call it before the writer starts.
   Index most_bytes() const { return unread_bytes_ + padding(); }
 
-  /// For the training thread. Returns once the tensors may change. It waits until what the writer
-  /// has not read fits in `room`, downloading for it meanwhile, and copies that there. If this
-  /// throws, so does the writer's next read.
+  /// For the training thread, once. Returns once the tensors may change. It waits until what the
+  /// writer has not read fits in `room`, downloading for it meanwhile, and copies that there. If
+  /// this throws, so does the writer's next read.
   void detach(std::span<std::byte> room);
   /// For the writer, once it reads no more. It ends any wait in `detach`.
   void close();
@@ -50,7 +50,6 @@ class Snapshot {
 
   std::map<const std::byte*, Part> by_address_;
   std::vector<Part*> parts_;  // In the order in which they are written.
-  bool is_detached_ = false;
 
   std::mutex mutex_;  // Guards the parts' progress and copies, and the members below.
   std::condition_variable changed_;

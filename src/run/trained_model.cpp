@@ -3,7 +3,7 @@
 #include "comm/collectives.h"
 #include "core/error.h"
 #include "io/text.h"
-#include "planner/plan_report.h"
+#include "planner/descriptions.h"
 #include "run/exported_model.h"
 #include "run/run_folder.h"
 

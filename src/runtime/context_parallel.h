@@ -11,7 +11,7 @@ namespace turnout {
 class ContextGroup {
  public:
   ContextGroup(Communicator& comm, const Layout& layout, Index rank)
-      : comm_(comm), ranks_{rank - rank % layout.context, layout.context}, rank_(rank) {}
+      : comm_(comm), ranks_{rank - layout.context_index(rank), layout.context}, rank_(rank) {}
 
   bool splits() const { return ranks_.count > 1; }
   std::vector<Index> peers() const;

@@ -190,8 +190,8 @@ class Engine {
   Exchange outgoing_;
   std::vector<PassArenas> idle_transients_;
   bool poisoned_ = false;
-  std::map<std::pair<Purpose, Index>, TransferSteps>
-      paired_transfers_;   // Cached by purpose and micro-batch count.
+  // By purpose and number of micro-batches.
+  std::map<std::pair<Purpose, Index>, TransferSteps> paired_transfers_;
   std::deque<Fsdp> fsdp_;  // For the back end's memory, and then for any experts on the host.
   std::deque<Slot> slots_;
   // These two are last, so that they are destroyed before the memory that their transfers use.

@@ -26,6 +26,8 @@ struct Layout {
   /// The data-parallel size: how many micro-batches a stage's ranks work on side by side.
   Index data_parallel_size() const { return stage_ranks() / context; }
   Index stage_of(Index rank) const { return mesh.index(rank, Axis::stage); }
+  /// A rank's position in its context-parallel group.
+  Index context_index(Index rank) const { return rank % context; }
   /// Gradient accumulation steps: batch / (microbatch · data-parallel size), both in sequences.
   Index microbatches_in(Index batch, Index microbatch) const {
     return batch / microbatch / data_parallel_size();

@@ -10,6 +10,8 @@ struct Remat {
   /// The experts keep their pre-activations for this multiple of a balanced load.
   double save_factor = 2;
   bool layers = false;  // Each block keeps only its input.
+
+  bool operator==(const Remat&) const = default;
 };
 
 /// A model's nodes, with as much of their layout as schedules depend on.

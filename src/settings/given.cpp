@@ -10,15 +10,6 @@
 namespace turnout {
 namespace {
 
-void add_sharding(GivenSettings& given, const std::string& name, const std::string& value,
-                  const std::string& origin) {
-  const bool is_new =
-      given.parallel.sharding.patterns
-          .emplace(name.substr(kShardingPrefix.size()), parse_spec(value, origin + name))
-          .second;
-  require(is_new, "{}{} is given more than one value; keep one", origin, name);
-}
-
 bool setting_is(const std::string& name, bool (*has_trait)(const Setting&)) {
   GivenSettings unused;
   return std::ranges::any_of(settings_table(unused), [&](const Setting& setting) {
@@ -59,14 +50,16 @@ GivenSettings parse_settings(const Settings& settings, const std::string& origin
   std::set<std::string> seen;
   for (const auto& [given_name, value] : settings) {
     const std::string name = canonical_name(given_name);
-    if (name.starts_with(kShardingPrefix)) {
-      add_sharding(given, name, value, origin);
-      continue;
-    }
+    const bool is_pattern = name.starts_with(kShardingPrefix);
     const auto setting = std::ranges::find(table, name, &Setting::name);
-    require(seen.insert(name).second || setting->codec.repeats,
+    require(seen.insert(name).second || (!is_pattern && setting->codec.repeats),
             "{}{} is given more than one value; keep one", origin, name);
-    setting->codec.read_or_refuse(origin + name, value);
+    if (is_pattern) {
+      given.parallel.sharding.patterns[name.substr(kShardingPrefix.size())] =
+          parse_spec(value, origin + name);
+    } else {
+      setting->codec.read_or_refuse(origin + name, value);
+    }
   }
   const auto exclusive = [&](const char* first, const char* second) {
     require(!seen.contains(first) || !seen.contains(second), "{}{} and {} are both set; keep one",

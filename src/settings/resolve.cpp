@@ -34,11 +34,11 @@ FinetuneSpec resolve_finetune(GivenSettings& s, const ModelSource& model, bool i
             model.adapter->folder().string(), finetune.lora_rank, finetune.lora_alpha);
   }
   if (s.lora.rank == 0) {
-    require(!s.lora.alpha && s.lora.targets.empty(),
+    require(s.lora.targets.empty() && !s.lora.alpha && s.lora.dropout == 0,
             "lora.{} is set, but lora.rank is not; set that too, as in --lora.rank=16",
-            s.lora.targets.empty() ? "alpha" : "targets");
-    require(s.lora.dropout == 0,
-            "lora.dropout is set, but lora.rank is not; set that too, as in --lora.rank=16");
+            !s.lora.targets.empty() ? "targets"
+            : s.lora.alpha          ? "alpha"
+                                    : "dropout");
     return finetune;
   }
   require(s.mtp_depth == 0, "an adapter cannot hold MTP layers; leave out mtp.depth or lora.rank");

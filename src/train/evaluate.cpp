@@ -3,14 +3,13 @@
 #include <cmath>
 #include "comm/collectives.h"
 #include "core/error.h"
-#include "planner/plan_report.h"
-#include "run/inputs.h"
+#include "planner/descriptions.h"
 #include "run/rank_consistency.h"
 #include "run/scored_run.h"
 #include "run/trained_model.h"
+#include "train/objectives/causal_lm.h"
 #include "train/objectives/dpo.h"
 #include "train/reference.h"
-#include "train/run.h"
 
 namespace turnout {
 namespace {

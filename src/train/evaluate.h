@@ -15,4 +15,7 @@ struct ScoringInputs {
 /// Collective.
 ScoringInputs read_scoring_inputs(const Settings& settings, const Log& log, Communicator& comm);
 
+/// `turnout::evaluate`, on these ranks.
+Evaluation evaluate(const Settings& settings, const Log& given_log, Communicator& comm);
+
 }  // namespace turnout

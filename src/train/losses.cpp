@@ -8,6 +8,7 @@
 #include "core/progress.h"
 #include "nn/moe/router_layer.h"
 #include "ops/vocabulary.h"
+#include "train/objectives/causal_lm.h"
 
 namespace turnout {
 namespace {
@@ -146,7 +147,7 @@ std::vector<double> count_targets(const Engine& engine, std::span<const TokenBat
   // Every stage reads the same micro-batches, and so does a context-parallel group.
   const Index rank = engine.comm().rank();
   const bool counts_them =
-      engine.layout().stage_of(rank) == 0 && rank % engine.layout().context == 0;
+      engine.layout().stage_of(rank) == 0 && engine.layout().context_index(rank) == 0;
   std::vector<double> counts(2 + engine.spec().mtp_depth);
   for (const TokenBatch& batch : batches.first(counts_them ? batches.size() : 0)) {
     counts[0] += static_cast<double>(objective.terms_in(batch));
@@ -186,17 +187,6 @@ Losses compute_gradients(Engine& engine, const Schedule& schedule, const StepBat
   });
   totals.finish(engine, sum_over_ranks);
   return totals.losses(counts, per_batch);
-}
-
-Losses compute_gradients(Engine& engine, const Schedule& schedule,
-                         std::span<const TokenBatch> batches, const LossConfig& config, Index seed,
-                         Index step, const Objective& objective) {
-  const auto sum = [&](std::vector<double>& values) {
-    all_reduce_sum(engine.comm(), values, "summing a step's totals");
-  };
-  StepBatches counted{batches, count_targets(engine, batches, objective)};
-  sum(counted.counts);
-  return compute_gradients(engine, schedule, counted, config, seed, step, objective, sum);
 }
 
 void rebalance_routers(Engine& engine, const std::vector<LayerLoad>& loads, double bias_rate) {

@@ -4,7 +4,7 @@
 #include "run/metrics/metrics_log.h"
 #include "runtime/engine.h"
 #include "settings/resolve.h"
-#include "train/objectives/causal_lm.h"
+#include "train/objectives/objective.h"
 
 // The losses that a run minimises and reports. All of these but `count_targets` are collective, and
 // give every rank the results for the whole batch.
@@ -40,10 +40,6 @@ Losses compute_gradients(Engine& engine, const Schedule& schedule, const StepBat
                          const LossConfig& config, Index seed, Index step,
                          const Objective& objective,
                          FunctionRef<void(std::vector<double>&)> sum_over_ranks);
-/// The same for a step that stands alone.
-Losses compute_gradients(Engine& engine, const Schedule& schedule,
-                         std::span<const TokenBatch> batches, const LossConfig& config, Index seed,
-                         Index step, const Objective& objective = CausalLm());
 
 /// Ends a step for the routers: they keep its counts, and their biases move.
 void rebalance_routers(Engine& engine, const std::vector<LayerLoad>& loads, double bias_rate);

@@ -95,12 +95,6 @@ Index steps_of(const RunRecord& record) {
   return steps == record.values.end() ? 0 : parse_settings({*steps}, "run.json: ").steps.value();
 }
 
-// The objective that a resume should keep is the run's own, even if that was not one process's.
-void prefer_layout_of(const RunRecord& earlier, PlannerConfig& config) {
-  config.before = earlier.layout();
-  if (config.is_microbatch_open) config.microbatch = config.before->microbatch;
-}
-
 void require_room_on_disk(const Run& run, const Parameters& parameters) {
   const auto [checkpoint, result, best] = run.disk_bytes(parameters);
   // Replacing the best weights takes room only for a moment, and less than a checkpoint does.
@@ -139,10 +133,13 @@ Run Run::open(const Settings& settings, const Log& log, Communicator& comm, doub
   require_same_settings(comm, given);
   auto folder = std::make_unique<RunFolder>(run_folder_of(given), log, comm);
   const std::optional<RunRecord> earlier = folder->record();
+  std::optional<LayoutChoice> last_layout;
   if (earlier) {
     given = parse(collectively(comm, "reading settings", [&] {
+      if (folder->resumed()) last_layout = earlier->layout();
       const Settings all = earlier->with_its_defaults(settings);
-      return folder->resumed() ? earlier->with_its_layout(all, comm.ranks()) : all;
+      const bool has_same_ranks = last_layout && last_layout->mesh.ranks() == comm.ranks();
+      return has_same_ranks ? earlier->with_its_layout(all) : all;
     }));
   }
   on_rank0(comm, "loading trackers",
@@ -156,14 +153,12 @@ Run Run::open(const Settings& settings, const Log& log, Communicator& comm, doub
   require_same_facts(comm, run.record.fingerprints);
   note_start(given, earlier, run.record);  // Each host may have the model at a path of its own.
   resources.data_bytes = run.data->bytes_held();
-  std::optional<DeviceSetting> ran_on;
-  if (earlier && run.position.step > 0) {
-    ran_on = DeviceSetting::parse(earlier->values.contains("device") ? earlier->values.at("device")
-                                                                     : "cpu");
-    collectively(comm, "planning", [&] { prefer_layout_of(*earlier, run.settings.planner); });
-  }
-  const PlacedRun placed =
-      place_run(run.settings.planner, run.source.config.spec, resources, comm, log, ran_on);
+  PlannerConfig& planner = run.settings.planner;
+  planner.before = last_layout;
+  // The objective that a resume should keep is the run's own, even if that was not one process's.
+  if (last_layout && planner.is_microbatch_open) planner.microbatch = last_layout->microbatch;
+  const PlacedRun placed = place_run(planner, run.source.config.spec, resources, comm, log,
+                                     last_layout ? earlier->device() : std::nullopt);
   const auto& plan = placed.plan;
   run.resources = resources = placed.resources;
 
@@ -178,7 +173,7 @@ Run Run::open(const Settings& settings, const Log& log, Communicator& comm, doub
             run.settings.trainer.steps, run.out, run.position.step);
     if (run.position.rate.decay < 1 && run.settings.trainer.steps > steps_of(*earlier))
       run.position.rate = {.restart = run.position.step};
-    const std::string shortfall = explain_out_of_memory(*plan, run.settings.planner, resources);
+    const std::string shortfall = explain_out_of_memory(*plan, planner, resources);
     require(shortfall.empty(), "{}", shortfall);
     if (run.settings.loss.dpo_beta) run.reference = stored_reference(*run.folder, run.record);
     require_room_on_disk(run, plan->parameters());
@@ -200,7 +195,7 @@ Run Run::open(const Settings& settings, const Log& log, Communicator& comm, doub
   });
   collectively(comm, "starting",
                [&] { run.source.close_unneeded_files(run.engine->parameters()); });
-  run.settings.planner = run.settings.planner.pinned(choice_of(*plan));
+  planner = planner.pinned(choice_of(*plan));
   return run;
 }
 

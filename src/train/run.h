@@ -61,8 +61,7 @@ struct Run {
   void save_reference() const;
 };
 
-/// `turnout::train` and `turnout::evaluate`, on these ranks.
+/// `turnout::train`, on these ranks.
 TrainResult train(const Settings& settings, const TrainCallbacks& given, Communicator& comm);
-Evaluation evaluate(const Settings& settings, const Log& given_log, Communicator& comm);
 
 }  // namespace turnout

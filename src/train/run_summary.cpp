@@ -2,8 +2,8 @@
 
 #include "core/plural.h"
 #include "io/text.h"
+#include "planner/descriptions.h"
 #include "planner/layout_flags.h"
-#include "planner/plan_report.h"
 #include "train/config_warnings.h"
 
 namespace turnout {

@@ -106,11 +106,15 @@ bool Saver::has_write_ended() const {
   return write_ && write_->outcome.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
 }
 
-void Saver::finish() {
-  if (!write_) return;
+std::unique_ptr<Saver::Write> Saver::await_write() {
   if (awaits_verdict()) judge(seems_good());
   write_->outcome.wait();
-  const std::unique_ptr<Write> write = std::move(write_);
+  return std::move(write_);
+}
+
+void Saver::finish() {
+  if (!write_) return;
+  const std::unique_ptr<Write> write = await_write();
   run_.with_resume_hint([&] {
     try {
       write->outcome.get();
@@ -123,10 +127,7 @@ void Saver::finish() {
 }
 
 void Saver::finish_quietly() {
-  if (!write_) return;
-  if (awaits_verdict()) judge(seems_good());
-  write_->outcome.wait();
-  write_.reset();
+  if (write_) await_write();
 }
 
 void Saver::save_unchecked() { has_present_step() ? finish() : save(seems_good()); }

@@ -65,6 +65,7 @@ class Saver {
   };
 
   void write_in_background(Write& write, const std::shared_future<Index>& last_good_step);
+  std::unique_ptr<Write> await_write();
   bool seems_good() const { return run_.position.divergence.raised_steps == 0; }
 
   Run& run_;

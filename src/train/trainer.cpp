@@ -13,6 +13,7 @@
 #include "optim/learning_rate.h"
 #include "run/trace.h"
 #include "train/batch_reader.h"
+#include "train/objectives/causal_lm.h"
 #include "train/objectives/dpo.h"
 #include "train/reference.h"
 #include "train/step_news.h"

@@ -6,9 +6,9 @@
 #include "hf/source.h"
 #include "ops/vocabulary.h"
 #include "planner/run_plan.h"
+#include "support/first_step.h"
 #include "support/reference.h"
 #include "support/scratch.h"
-#include "train/losses.h"
 
 namespace turnout::testing {
 namespace {
@@ -89,7 +89,7 @@ class EngineTest : public ::testing::TestWithParam<DType> {
   }
 
   std::string gradient_bytes(Engine& engine, const Schedule& schedule) const {
-    compute_gradients(engine, schedule, batches, {.aux_weight = 0.1, .z_weight = 0.01}, 0, 1);
+    first_step(engine, schedule, batches, {.aux_weight = 0.1, .z_weight = 0.01});
     std::string bytes;
     for (const Parameter& parameter : engine.parameters().all()) {
       if (parameter.gradient)
@@ -138,7 +138,7 @@ TEST_P(EngineTest, AnExpertThatIsStarvedKeepsNoGradientFromTheStepBefore) {
   one_token[0].add_document(std::vector<Index>{5}, 6);
   for (const auto& [step, idle] : {std::pair(batches, 0), {one_token, 1}}) {
     const Schedule schedule = engine->schedule(Purpose::train, std::ssize(step));
-    const LayerLoad load = compute_gradients(*engine, schedule, step, {}, 0, 1).loads.at(0);
+    const LayerLoad load = first_step(*engine, schedule, step, {}).loads.at(0);
     EXPECT_EQ(load.dead_experts(), idle);
     for (Index expert = 0; expert < 3; ++expert) {
       const Array gradient = down->gradient[expert];

@@ -6,10 +6,10 @@
 
 #include "core/random.h"
 #include "io/json.h"
+#include "support/first_step.h"
 #include "support/reference.h"
 #include "support/scratch.h"
 #include "support/thread_ranks.h"
-#include "train/losses.h"
 #include "train/run.h"
 
 // Whole runs of a tiny model, with threads as ranks.
@@ -108,8 +108,7 @@ class Ranks : public ScratchTest {
           if (network.longest_delay > 0) engine.poison();
           const auto batches = run.sampler.step_batches(1, 1, engine.layout(), comm.rank());
           const Schedule schedule = engine.schedule(Purpose::train, std::ssize(batches));
-          const Losses losses =
-              compute_gradients(engine, schedule, batches, run.settings.loss, 0, 1);
+          const Losses losses = first_step(engine, schedule, batches, run.settings.loss);
           ASSERT_TRUE(std::isfinite(losses.gradient_norm));
           bytes[comm.rank()] = fmt::format("{} {} {}", losses.loss, losses.mtp, losses.auxiliary);
           for (const Parameter& parameter : engine.parameters().all()) {

@@ -2,6 +2,7 @@
 // published formats.
 
 #include "emulator/emulator.h"
+#include "nn/mixers/mixer_branch.h"
 #include "planner/fit.h"
 #include "support/ranks_test.h"
 
@@ -132,7 +133,7 @@ TEST_F(LowBitRuns, TheGpuHasAnotherMicroBatchsAttentionWhileTheHostComputesExper
   std::map<Index, bool> has_cover;
   Index covered = 0, all = 0;
   for (const Action& action : schedule) {
-    if (action.node.type->name == "attention") {
+    if (action.node.is(kMixerNode)) {
       for (auto& [microbatch, cover] : has_cover) cover |= microbatch != action.microbatch;
     }
     if (action.all_to_all().feeds_experts) has_cover[action.microbatch] = false;

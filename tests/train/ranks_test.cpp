@@ -9,9 +9,10 @@
 #include "io/json.h"
 #include "ops/vocabulary.h"
 #include "planner/search.h"
+#include "support/first_step.h"
 #include "support/ranks_test.h"
 #include "support/reference.h"
-#include "train/losses.h"
+#include "train/evaluate.h"
 #include "train/run.h"
 
 namespace turnout::testing {
@@ -111,8 +112,8 @@ TEST_F(Ranks, UnequalMicroBatchesTrainAndScoreAsOnOneRank) {
       Engine& engine = *run.engine;
       const Index count = 4 / ranks;
       const auto own = std::span(all).subspan(comm.rank() * count, count);
-      const Losses losses = compute_gradients(engine, engine.schedule(Purpose::train, count), own,
-                                              run.settings.loss, 0, 1);
+      const Losses losses =
+          first_step(engine, engine.schedule(Purpose::train, count), own, run.settings.loss);
       double scored = 0;
       engine.execute(engine.schedule(Purpose::score, count), own, Purpose::score, {},
                      [&](const PassOutputs& outputs) {
@@ -151,7 +152,7 @@ TEST_F(Ranks, ThePlanKnowsWhatEachRankStoresAndSends) {
     const RankMemory& memory = plan->ranks()[comm.rank()];
     EXPECT_EQ(memory.parameters, engine.parameters().stored_count());
     if (comm.rank() % 8 != 0) return;
-    EXPECT_EQ(forecast(*plan).traffic[comm.rank() / 8].total(), sent);
+    EXPECT_EQ(forecast(*plan, {}).traffic[comm.rank() / 8].total(), sent);
     const ArenaSizes used = engine.arena_sizes();
     const LivePasses live = plan->live_passes(comm.rank() / 8);
     EXPECT_EQ(

@@ -49,7 +49,7 @@ class MetricsLog {
   bool lacks_validation() const { return unvalidated_end_ > 0; }
   /// Adds `val_loss` and `others` to that line. If this is cut short, the next `keep_up_to`
   /// restores the line.
-  void add_validation(double loss, const NamedMetrics& others = {});
+  void add_validation(double loss, const NamedMetrics& others);
 
   const Descriptor& descriptor() const { return file_.descriptor(); }
 

@@ -18,8 +18,8 @@ struct StepScalars {
 };
 
 /// A line of metrics.jsonl as TensorBoard and the trackers chart it: each finite number, and the
-/// maximum over layers of `worst_load` and `dead_experts`. The validation from before the first
-/// update comes first, as step 0, with "start_" taken off its keys.
+/// maximum over layers of `worst_load`, `worst_rank_load` and `dead_experts`. The validation from
+/// before the first update comes first, as step 0, with "start_" taken off its keys.
 std::vector<StepScalars> scalars_of(const nlohmann::ordered_json& line);
 
 }  // namespace turnout
