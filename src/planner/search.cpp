@@ -83,7 +83,7 @@ class Search {
       return search;
     }
     std::ranges::stable_sort(finalists_, std::less{}, &Finalist::candidate);
-    search.forgone = forgone_by(finalists_.front().candidate);
+    search.forgone = forgone_by(finalists_.front());
     constexpr Index kMostShown = 4;
     for (Finalist& finalist : finalists_) {
       const auto is_alike = [&](const RatedPlan& shown) {
@@ -233,14 +233,19 @@ class Search {
     }
   }
 
-  std::optional<LayoutSearch::Forgone> forgone_by(const Candidate& taken) {
-    if (taken.preference != Preference::same_objective) return std::nullopt;
+  // The closed form can be off by a factor for a pipeline of few micro-batches, so the figure that
+  // the user is told is simulated.
+  std::optional<LayoutSearch::Forgone> forgone_by(const Finalist& taken) {
+    if (taken.candidate.preference != Preference::same_objective) return std::nullopt;
     const auto other = std::ranges::find_if(candidates_, [&](const Candidate& each) {
       return each.preference == Preference::other && may_fit(each, 1);
     });
-    if (other == candidates_.end()) return std::nullopt;
-    return {{other->choice.microbatch,
-             estimator_->seconds(taken.choice) / estimator_->seconds(other->choice)}};
+    if (other == candidates_.end() || other->score >= estimator_->seconds(taken.candidate.choice))
+      return std::nullopt;
+    const auto planned = plan(other->choice);
+    if (!resources_.holds(*planned)) return std::nullopt;
+    return {
+        {other->choice.microbatch, taken.rated.forecast.seconds / rate(planned).forecast.seconds}};
   }
 
   // Working memory is taken to be at least this share of its estimate.

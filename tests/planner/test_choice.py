@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import re
 import subprocess
 
 import pytest
@@ -162,6 +163,29 @@ def test_each_layout_that_is_listed_fits_and_is_given_by_its_flags(large):
         assert (again["step_s"], peak(again)) == (listed["step_s"], listed["peak_bytes"])
         assert peak(again) < 80 << 30
     assert plan(large | {"ranks": 8, "steps": 86400})["days"] == pytest.approx(got["step_s"])
+
+
+def test_a_faster_layout_that_only_just_fits_is_passed_over_and_named(large):
+    write_config(large["model"], **LARGE | {"num_hidden_layers": 2})
+    settings = large | {"mesh.expert": 2, "microbatch": 16, "node_link": "200GB"}
+    settings |= {"overlap": "false", "remat.layers": "false", "remat.save_factor": 2}
+    fastest = plan(settings | {"expert_copies": 0})
+    settings["memory_limit"] = peak(fastest)
+    chosen = plan(settings)
+    assert (fastest["mesh"]["context"], chosen["mesh"]["context"]) == (1, 2)
+    said = turnout("plan", settings).stdout
+    [speed_up] = re.findall(r"--mesh.context=1 may be (\S+) times as fast", said)
+    assert float(speed_up) == pytest.approx(chosen["step_s"] / fastest["step_s"], abs=0.005)
+    listed = re.findall(r"^(chosen)? +\d.* --mesh.context=(\d)$", said, re.M)
+    assert listed == [("", "1"), ("chosen", "2")]
+
+
+def test_a_faster_microbatch_that_changes_the_objective_is_named():
+    settings = {"model": "small", "ranks": 4, "hardware": "h100", "node_link": "10Gbit"}
+    said = turnout("plan", settings).stdout
+    [(flag, speed_up)] = re.findall(r"(--microbatch=\d+) would be about (\S+) times", said)
+    forecast = plan(settings)["step_s"] / plan(settings, flag)["step_s"]
+    assert float(speed_up) == pytest.approx(forecast, rel=0.05)
 
 
 def test_named_hardware_has_its_speed_and_memory(large):

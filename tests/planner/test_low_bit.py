@@ -67,6 +67,8 @@ def test_the_experts_go_to_the_host_only_if_the_gpu_is_too_small(large):
     whole, split = planned(gpu), planned(gpu | {"memory_limit": "12GiB"})
     assert split["warnings"][0].startswith("the experts run on the CPU, because")
     assert split["overlap"]
+    text = turnout("plan", gpu | {"experts_device": "cpu"}).stdout
+    assert "for the experts 2 threads of this machine's CPU" in text
     [all], [device], [host] = whole["ranks"], split["ranks"], split["host_ranks"]
     assert device["peak_bytes"] <= 12 << 30
     for key in ("weights_bytes", "gradients_bytes", "optimizer_bytes"):

@@ -5,7 +5,7 @@ import re
 import xml.etree.ElementTree as ET
 
 import pytest
-from support import refusal, train, turnout, write_config
+from support import refusal, settings_in, train, turnout, write_config
 
 GIANT = {
     "vocab_size": 129280,
@@ -21,10 +21,6 @@ GIANT = {
     "mlp_only_layers": [0, 1, 2],
     "max_position_embeddings": 4096,
 }
-
-
-def settings_in(flags):
-    return dict(flag.split("=") for flag in flags.split())
 
 
 def plan(settings, *words):
@@ -98,6 +94,7 @@ def test_the_schedule_is_drawn(tmp_path):
         ("sharding=fsdp", "a table"),
         ("mtp.depth=4 seq_len=4", "below seq_len"),
         ("mesh.data=100000 mesh.fsdp=100000", "above the limit"),
+        ("ranks=2 mesh.data=1000000 mesh.fsdp=1000000 mesh.expert=1000000", "above the limit"),
         ("trace=run.toml", "ends in .json"),
         ("link=5", "100Gbit"),
         ("svg=run.toml", "ends in .svg"),

@@ -59,6 +59,10 @@ def moments(out):
     return load_file(out / "checkpoints" / f"step-{STEPS:08}" / "optimizer.safetensors")
 
 
+def peak(settings):
+    return json.loads(turnout("plan", settings, "--json").stdout)["ranks"][0]["peak_bytes"]
+
+
 def steps_with_copies(lines):
     return [line["step"] for line in lines if any(line["expert_copies"])]
 
@@ -130,6 +134,16 @@ def test_a_resume_keeps_its_copies_and_a_slow_link_gets_none(settings, tmp_path)
     assert results(resumed["out"])[1] == results(settings["out"])[1]
 
 
+def test_a_resume_with_no_room_for_its_copies_goes_on_and_says_so(settings):
+    settings |= settings_in("mesh.expert=2 router.force=balance microbatch=2 remat.layers=true")
+    settings["model"] = write_config(settings["model"], num_experts=4, moe_intermediate_size=512)
+    train(settings | EAGER | {"steps": 1}, 2)
+    peaks = [peak(settings | {"expert_copies": copies}) for copies in (0, 2)]
+    said = turnout("train", settings | {"steps": 2, "memory_limit": sum(peaks) // 2}, ranks=2)
+    assert "with more memory, expert_copies=2 brings them back" in said.stdout + said.stderr
+    assert "expert_copies changes from 2 to 0" in said.stdout
+
+
 def test_a_frozen_expert_travels_once(settings):
     settings |= EAGER | settings_in("mesh.expert=2 router.force=collapse steps=3 microbatch=2")
     settings |= {"freeze": "experts", "model": write_config(settings["model"], num_experts=4)}
@@ -146,14 +160,8 @@ def test_room_that_is_not_used_changes_no_bit(tmp_path, reference):
 
 
 def test_the_plan_counts_their_room_only_where_a_step_is_large_enough(settings):
-    def peak(batch, **more):
-        given = (
-            settings
-            | settings_in("mesh.expert=2 microbatch=1 seq_len=32")
-            | {"batch": batch}
-            | more
-        )
-        return json.loads(turnout("plan", given, "--json").stdout)["ranks"][0]["peak_bytes"]
-
-    assert peak(4) == peak(4, expert_copies=0)
-    assert peak(64) == peak(64, expert_copies=2) > peak(64, expert_copies=0)
+    settings |= settings_in("mesh.expert=2 microbatch=1 seq_len=32")
+    assert peak(settings) == peak(settings | {"expert_copies": 0})
+    settings["batch"] = 64
+    none, two = (peak(settings | {"expert_copies": copies}) for copies in (0, 2))
+    assert peak(settings) == two > none

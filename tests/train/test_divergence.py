@@ -15,7 +15,7 @@ def checkpoints_in(out):
 @pytest.mark.parametrize(("more_steps", "ranks"), [(200, 1), (200, 2), (1, 1)])
 def test_a_finite_blow_up_replaces_nothing_good(settings, more_steps, ranks):
     settings |= {"steps": 30, "save_every": 1, "keep_checkpoints": 1}
-    settings |= {"optimizer.schedule": "constant", "microbatch": 2}
+    settings |= {"optimizer.schedule": "constant", "microbatch": 2, "mesh.data": ranks}
     train(settings, ranks)
     good = results(settings["out"])
     longer = settings | {"steps": 30 + more_steps}
