@@ -3,9 +3,9 @@
 #include <algorithm>
 
 #include "core/error.h"
+#include "hf/weights/plain_parameters.h"
 #include "hf/weights/quantized_loading.h"
 #include "io/checksum.h"
-#include "model/model.h"
 #include "nn/initialization.h"
 
 namespace turnout {
@@ -235,10 +235,7 @@ std::map<std::string, QuantLayout> ModelSource::published_layouts() const {
   std::map<std::string, QuantLayout> layouts;
   const auto& format = config.quantization.format();
   if (!format) return layouts;
-  ModelSpec plain = config.spec;
-  plain.quantization = {};
-  Parameters parameters;
-  const Model declares(parameters, plain);
+  const PlainParameters parameters(config.spec);
   std::vector<std::string> names, modules;
   for (const Parameter& each : parameters.all()) {
     const bool is_stack = is_expert_matrix(each.role);
@@ -263,7 +260,7 @@ std::map<std::string, QuantLayout> ModelSource::published_layouts() const {
 
 void ModelSource::copy_token_rows(const Parameter& rows, Index rank) const {
   const std::vector<Index>& ids = config.spec.finetune.trained_tokens.at(rows.adapts->name);
-  const StoredWeights::Reader table = weights->reader(*rows.adapts);
+  const ValueReader table = weights->reader(*rows.adapts);
   fill_owned(as_in_memory(rows), rank, [&](Index first, std::span<float> values) {
     read_by_blocks(config.spec.hidden, first, values,
                    [&](Index row, Index at, std::span<float> part) {

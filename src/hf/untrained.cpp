@@ -4,7 +4,7 @@
 #include <cmath>
 #include <numeric>
 
-#include "model/model.h"
+#include "hf/weights/plain_parameters.h"
 
 namespace turnout {
 namespace {
@@ -15,13 +15,13 @@ double dot(const Row& first, const Row& second) {
   return std::inner_product(first.begin(), first.end(), second.begin(), 0.0);
 }
 
-Row read_row(StoredWeights::Reader& reader, Index number, Index width) {
+Row read_row(const ValueReader& reader, Index number, Index width) {
   Row row(width);
   reader(number * width, row);
   return row;
 }
 
-double median_norm(StoredWeights::Reader& reader, const Shape& shape) {
+double median_norm(const ValueReader& reader, const Shape& shape) {
   constexpr Index kSampled = 255;
   std::vector<double> norms;
   for (Index i = 0; i < kSampled; ++i) {
@@ -35,19 +35,16 @@ double median_norm(StoredWeights::Reader& reader, const Shape& shape) {
 }  // namespace
 
 bool has_untrained_router(const ModelSource& source) {
-  ModelSpec plain = source.config.spec;
-  plain.finetune = {};
-  Parameters parameters;
-  const Model declares(parameters, plain);
+  const PlainParameters parameters(source.config.spec);
   const auto stack = std::ranges::find(parameters.all(), Role::expert_down, &Parameter::role);
   if (stack == parameters.all().end() || stack->shape[0] < 2) return false;
-  StoredWeights::Reader reader = source.weights->reader(*stack);
+  const ValueReader reader = source.weights->reader(*stack);
   const Index each = stack->shape[1] * stack->shape[2];
   return read_row(reader, 0, each) == read_row(reader, 1, each);
 }
 
 std::vector<Index> untrained_tokens(const ModelSource& source, const std::string& matrix) {
-  // Instruction finetune leaves SmolLM2's turn markers at a cosine of 0.993 with its unused tokens.
+  // Instruction tuning leaves SmolLM2's turn markers at a cosine of 0.993 with its unused tokens.
   constexpr double kVanishedNorm = 0.05, kTwinCosine = 0.999;
   // Untrained rows are nearly all alike, so a few of them are enough to compare with.
   constexpr Index kMostCompared = 64;
@@ -57,7 +54,7 @@ std::vector<Index> untrained_tokens(const ModelSource& source, const std::string
   std::erase_if(ids, [&](Index id) { return id >= table.shape[0]; });
   if (ids.empty()) return {};
 
-  StoredWeights::Reader reader = source.weights->reader(table);
+  const ValueReader reader = source.weights->reader(table);
   std::map<Index, std::pair<Row, double>> compared;  // Rows with their norms, by token.
   const auto compare_with = [&](Index id) {
     const Row row = read_row(reader, id, table.shape[1]);

@@ -6,9 +6,9 @@
 
 #include "comm/collectives.h"
 #include "core/error.h"
+#include "hf/weights/plain_parameters.h"
 #include "hf/weights/tensor_names.h"
 #include "io/checksum.h"
-#include "model/model.h"
 
 namespace turnout {
 namespace {
@@ -105,14 +105,11 @@ std::vector<StoredTensor> StoredAdapter::stored(const Parameter& factor) const {
 }
 
 void StoredAdapter::find_served(const HfConfig& config, Server server) {
-  ModelSpec plain = config.spec;
-  plain.finetune = {};
-  Parameters parameters;
-  const Model declares(parameters, plain);
+  const PlainParameters parameters(config.spec);
   const ServedNames names = served_names(*config.family, server);
   for (const Parameter& matrix : parameters.all()) {
     if (!matrix.has_axis(LogicalAxis::input) || !matrix.has_axis(LogicalAxis::output)) continue;
-    std::vector<ServedModule> modules = served_modules(matrix, plain, names, stored_trunk_);
+    std::vector<ServedModule> modules = served_modules(matrix, config.spec, names, stored_trunk_);
     if (!files_.names().contains(modules.front().tensor_name(Role::lora_a))) continue;
     finetune_.adapted[matrix.name] = {finetune_.lora_rank, finetune_.lora_alpha};
     served_[matrix.name] = std::move(modules);

@@ -44,7 +44,7 @@ class MergedMatrices {
   }
 
   Context* context_;
-  StoredWeights::Reader base_;
+  ValueReader base_;
   std::vector<float> a_, b_, merged_;
   Index rank_, rows_, columns_, expert_ = -1;
 };

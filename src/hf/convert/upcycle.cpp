@@ -7,7 +7,7 @@
 #include "core/plural.h"
 #include "hf/convert/conversions.h"
 #include "hf/tokenizers/tokenizer.h"
-#include "model/model.h"
+#include "hf/weights/plain_parameters.h"
 #include "ops/elementwise.h"
 
 namespace turnout {
@@ -76,15 +76,16 @@ HfConfig sparse_config(const HfConfig& dense, const Upcycling& options, const Pa
 }
 
 // Reads as those matrices end to end, repeated once for each expert.
-StoredWeights::Reader repeating(const std::vector<const Parameter*>& matrices,
-                                const StoredWeights& weights) {
+ValueReader repeating(const std::vector<const Parameter*>& matrices, const StoredWeights& weights) {
   std::vector<float> once;
   for (const Parameter* matrix : matrices) {
     once.resize(once.size() + matrix->shape.elements());
     weights.reader (*matrix)(0, std::span(once).last(matrix->shape.elements()));
   }
   return [once = std::move(once)](Index first, std::span<float> values) {
-    for (float& value : values) value = once[first++ % std::ssize(once)];
+    read_by_blocks(std::ssize(once), first, values, [&](Index, Index at, std::span<float> part) {
+      std::copy_n(&once[at], part.size(), part.begin());
+    });
   };
 }
 
@@ -108,8 +109,7 @@ std::string write_upcycled(const ModelSource& dense, const Upcycling& options,
       .config = sparse_config(dense.config, options, dense.weights->folder() / "config.json"),
       .tokenizer = dense.tokenizer,
       .style = dense.style};
-  Parameters before, after;
-  const Model declares_before(before, dense.config.spec), declares_after(after, sparse.config.spec);
+  const PlainParameters before(dense.config.spec), after(sparse.config.spec);
   const std::vector<std::string> unused = dense.check(before);
   if (dense.tokenizer.has_own_vocabulary())
     sparse.tokenizer.replace(Tokenizer(dense.tokenizer, dense.config.family->name, "")
@@ -124,7 +124,7 @@ std::string write_upcycled(const ModelSource& dense, const Upcycling& options,
           "It is upcycled: each expert is a copy of a dense MLP, and the routers are random."};
   write_converted(
       sparse, after, *dense.weights, unused, provenance, destination,
-      [&](const Parameter& parameter) -> StoredWeights::Reader {
+      [&](const Parameter& parameter) -> ValueReader {
         if (named.contains(parameter.name)) return dense.weights->reader(*named.at(parameter.name));
         const auto of_mlp = [&](const char* name) {
           return named.at(fmt::format("{}mlp.{}.weight",

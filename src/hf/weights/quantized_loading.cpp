@@ -66,17 +66,17 @@ class QuantizedLoader {
       : weights_(weights), parameters_(parameters), host_(host) {}
 
   void load(const Parameter& matrix) {
+    matrix.quantized.value().is_published ? load_published(matrix) : quantize(matrix);
+  }
+
+ private:
+  void load_published(const Parameter& matrix) {
     const QuantLayout& layout = matrix.quantized.value();
     const auto tensors = weights_.quantized_tensors(matrix);
-    const ValueReader read = weights_.reader(matrix);
     for (Index number = 0; const QuantizedPart& part : matrix.quantized_parts) {
       StoredShard codes(parameters_, part.codes), scales(parameters_, part.scales);
       const Range experts = codes.experts();
       for (Index expert = experts.first; expert < experts.end(); ++expert) {
-        if (!layout.is_published) {
-          quantize(matrix, read, expert, codes, scales);
-          continue;
-        }
         const bool is_whole = tensors.size() == 1;
         const QuantizedTensor& tensor = *tensors[is_whole ? 0 : expert * layout.parts + number];
         const Index first_row = is_whole ? expert * codes.height() : 0;
@@ -92,7 +92,6 @@ class QuantizedLoader {
     }
   }
 
- private:
   // Visits each band of whole blocks that either shard has a share of, with room for it.
   static void for_each_band(const QuantFormat& format, Index columns, StoredShard& codes,
                             StoredShard& scales,
@@ -107,20 +106,25 @@ class QuantizedLoader {
     }
   }
 
-  void quantize(const Parameter& matrix, const ValueReader& read, Index expert, StoredShard& codes,
-                StoredShard& scales) {
+  // What is quantised here is all one part.
+  void quantize(const Parameter& matrix) {
     const QuantFormat& format = matrix.quantized.value().format;
     const Index columns = matrix.size_of(LogicalAxis::input);
-    for_each_band(format, columns, codes, scales,
-                  [&](Index top, const Tensor& band_codes, const Tensor& band_scales) {
-                    const Shape shape{band_codes.size(0), columns};
-                    values_.resize(shape.elements());
-                    read((expert * codes.height() + top) * columns, values_);
-                    quantize_rows(host_, format, {values_.data(), DType::f32, shape}, band_codes,
-                                  band_scales);
-                    codes.keep(expert, top, band_codes);
-                    scales.keep(expert, top, band_scales);
-                  });
+    const ValueReader read = weights_.reader(matrix);
+    const QuantizedPart& part = matrix.quantized_parts.front();
+    StoredShard codes(parameters_, part.codes), scales(parameters_, part.scales);
+    for (Index expert = codes.experts().first; expert < codes.experts().end(); ++expert) {
+      for_each_band(format, columns, codes, scales,
+                    [&](Index top, const Tensor& band_codes, const Tensor& band_scales) {
+                      const Shape shape{band_codes.size(0), columns};
+                      values_.resize(shape.elements());
+                      read((expert * codes.height() + top) * columns, values_);
+                      quantize_rows(host_, format, {values_.data(), DType::f32, shape}, band_codes,
+                                    band_scales);
+                      codes.keep(expert, top, band_codes);
+                      scales.keep(expert, top, band_scales);
+                    });
+    }
   }
 
   static void copy(const QuantFormat& format, const QuantizedTensor& tensor, Index first_row,

@@ -89,7 +89,7 @@ std::vector<StoredTensor> StoredWeights::tensors_of(const Parameter& parameter) 
   return tensors;
 }
 
-StoredWeights::Reader StoredWeights::reader(const Parameter& parameter) const {
+ValueReader StoredWeights::reader(const Parameter& parameter) const {
   std::vector<TensorValues> parts;
   for (const StoredTensor& tensor : tensors_of(parameter)) parts.push_back(files_.values(tensor));
   const Index each = parameter.shape.elements() / std::ssize(parts);
@@ -103,15 +103,17 @@ StoredWeights::Reader StoredWeights::reader(const Parameter& parameter) const {
 std::vector<const QuantizedTensor*> StoredWeights::quantized_tensors(
     const Parameter& parameter) const {
   std::vector<const QuantizedTensor*> found;
-  for (const StoredTensor& tensor : tensors_of(parameter)) {
-    if (found.emplace_back(files_.find_quantized(tensor.name)) == nullptr) return {};
-  }
+  for (const StoredTensor& tensor : tensors_of(parameter))
+    found.push_back(&files_.quantized().at(tensor.name));
   return found;
 }
 
 std::optional<QuantLayout> StoredWeights::quant_layout(const Parameter& parameter) const {
-  if (files_.quantized().empty() || quantized_tensors(parameter).empty()) return std::nullopt;
+  if (files_.quantized().empty()) return std::nullopt;
   const std::vector<StoredTensor> tensors = tensors_of(parameter);
+  for (const StoredTensor& tensor : tensors) {
+    if (files_.find_quantized(tensor.name) == nullptr) return std::nullopt;
+  }
   const bool is_split = tensors[0].shape.ndim() < parameter.shape.ndim();
   return QuantLayout{.format = format_.value(),
                      .parts = is_split ? std::ssize(tensors) / parameter.shape[0] : 1,
@@ -183,7 +185,7 @@ void StoredWeights::load(const Parameters& parameters, Wanted wanted) const {
 }
 
 void StoredWeights::check_repeat(const Parameter& parameter, const Alias& alias) const {
-  const Reader original = reader(parameter);
+  const ValueReader original = reader(parameter);
   TensorValues repeat = files_.values({stored_name(alias.name), parameter.shape, &parameter, {}});
   for_each_piece(parameter.shape.elements(), [&](Index first, std::span<float> values) {
     std::vector<float> repeated(values.size());
@@ -191,7 +193,7 @@ void StoredWeights::check_repeat(const Parameter& parameter, const Alias& alias)
     repeat.read(first, repeated);
     require(std::ranges::equal(values, repeated), "{}: {} differs from {}, which {}",
             folder_.string(), alias.name, parameter.name,
-            alias.is_exported ? "a MTP layer shares; train with mtp.depth=0"
+            alias.is_exported ? "an MTP layer shares; train with mtp.depth=0"
                               : "config.json ties it to; set tie_word_embeddings to false");
   });
 }

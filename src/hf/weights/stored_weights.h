@@ -8,7 +8,6 @@ namespace turnout {
 /// and transposed.
 class StoredWeights {
  public:
-  using Reader = ValueReader;
   using Wanted = FunctionRef<bool(const Parameter&)>;
 
   static bool exist(const Path& folder);
@@ -29,13 +28,12 @@ class StoredWeights {
   /// Fills the wanted parameters' masters. Call `check` first.
   void load(const Parameters& parameters, Wanted wanted) const;
   /// Reads a parameter's values in their order in memory. The reader borrows this.
-  Reader reader(const Parameter& parameter) const;
+  ValueReader reader(const Parameter& parameter) const;
 
-  /// Its codes and scales, for each expert and then each part, or for the whole stack. Empty unless
-  /// all of it is quantised.
-  std::vector<const QuantizedTensor*> quantized_tensors(const Parameter& parameter) const;
+  /// Absent unless the files hold all of it as codes and scales.
   std::optional<QuantLayout> quant_layout(const Parameter& parameter) const;
-
+  /// If they do: those, for each expert and then each part, or for the whole stack.
+  std::vector<const QuantizedTensor*> quantized_tensors(const Parameter& parameter) const;
   /// The named tensors, to be written out unchanged, or if quantised then in bf16. They borrow
   /// this.
   std::vector<StoredTensor> copies_of(const std::vector<std::string>& names) const;
