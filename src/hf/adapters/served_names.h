@@ -9,9 +9,6 @@
 
 namespace turnout {
 
-/// SGLang takes vLLM's names.
-enum class Server : std::uint8_t { vllm, llama_cpp };
-
 Codec server_codec(codec::Field<Server> target);
 std::string name_of(Server server);
 

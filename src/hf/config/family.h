@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -16,6 +17,16 @@ using Renames = std::vector<std::pair<std::string_view, std::string_view>>;
 /// The modules of one expert, as in "experts.7.gate_proj.weight".
 struct ExpertNames {
   std::string_view gate = "gate_proj", up = "up_proj", down = "down_proj";
+};
+
+/// SGLang takes vLLM's names.
+enum class Server : std::uint8_t { vllm, llama_cpp };
+
+/// Matrices whose adapters a server gets wrong, or fails on without saying why.
+struct ServerLimit {
+  Server server;
+  std::vector<std::string_view> matrices;  // As `freeze` names them.
+  std::string_view reason;                 // It follows "whose factors".
 };
 
 /// How a server names the modules of an adapter.
@@ -65,6 +76,7 @@ struct Family {
   /// Whether DeepSeek-V3's MTP layers may be added. If not, the family's own pass through
   /// untrained.
   bool takes_mtp = true;
+  std::optional<ServerLimit> server_limit{};
 
   static const std::vector<Family>& all();
   /// Returns null if there is none of that name.

@@ -5,7 +5,6 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <array>
 #include <limits>
 
 #include "core/error.h"
@@ -85,50 +84,21 @@ class ServedFactors {
   std::pair<const Parameter*, std::vector<float>> a_, b_;  // The last of each that was read.
 };
 
-// A matrix whose adapter a server gets wrong, or fails on without saying why.
-struct ServerLimit {
-  Server server;
-  std::string_view families;  // Each between spaces.
-  std::string_view matrix;    // As `freeze` names it.
-  std::string_view reason;
-};
-
-constexpr std::string_view kWithMla = " deepseek_v2 deepseek_v3 kimi_k2 glm4_moe_lite ";
-constexpr std::string_view kNotInMla = "llama.cpp does not apply in MLA";
-constexpr std::string_view kLeavesUnpermuted =
-    "llama.cpp's converter silently misorders under transformers 5";
-constexpr std::array<ServerLimit, 10> kServerLimits{
-    {{Server::llama_cpp, kWithMla, "q_proj", kNotInMla},
-     {Server::llama_cpp, kWithMla, "q_a_proj", kNotInMla},
-     {Server::llama_cpp, kWithMla, "q_b_proj", kNotInMla},
-     {Server::llama_cpp, kWithMla, "kv_a_proj_with_mqa", kNotInMla},
-     {Server::llama_cpp, kWithMla, "kv_b_proj", kNotInMla},
-     {Server::llama_cpp, " qwen3_next ", "in_proj_qkvz", "llama.cpp's converter cannot split"},
-     {Server::llama_cpp, " granitemoehybrid ", "q_proj", kLeavesUnpermuted},
-     {Server::llama_cpp, " granitemoehybrid ", "k_proj", kLeavesUnpermuted},
-     {Server::llama_cpp, " gemma4_text ", "experts.down_proj",
-      "llama.cpp applies without the experts' scales"},
-     {Server::vllm, " nemotron_h ", "mixer.gate", "vLLM silently leaves out"}}};
-
 void require_servable(const ModelSource& source, Server server) {
-  const std::string family = fmt::format(" {} ", source.config.family->name);
-  std::vector<std::string_view> matrices;
-  std::string_view reason;
-  for (const ServerLimit& limit : kServerLimits) {
-    if (limit.server != server || limit.families.find(family) == std::string_view::npos) continue;
-    const std::string part = fmt::format(".{}.", limit.matrix);
-    const auto is_named = [&](const auto& adapted) {
+  const std::optional<ServerLimit>& limit = source.config.family->server_limit;
+  if (!limit || limit->server != server) return;
+  std::vector<std::string_view> matrices = limit->matrices;
+  std::erase_if(matrices, [&](std::string_view matrix) {
+    const std::string part = fmt::format(".{}.", matrix);
+    return std::ranges::none_of(source.config.spec.finetune.adapted, [&](const auto& adapted) {
       return (adapted.first + ".").find(part) != std::string::npos;
-    };
-    if (std::ranges::none_of(source.config.spec.finetune.adapted, is_named)) continue;
-    matrices.push_back(limit.matrix);
-    reason = limit.reason;
-  }
+    });
+  });
   require(matrices.empty(),
           "{0}: it adapts {1}, whose factors {2}; merge it by leaving out --adapter, or train with "
           "freeze={1}",
           source.adapter.value().folder().string(), fmt::format("{}", fmt::join(matrices, ",")),
-          reason);
+          limit->reason);
 }
 
 // SGLang knows the experts' projections only by these names, whatever their tensors are called.

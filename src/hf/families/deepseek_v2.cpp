@@ -36,7 +36,11 @@ Family deepseek_v2() {
   return {.name = "deepseek_v2",
           .architecture = "DeepseekV2ForCausalLM",
           .defaults = kDefaults,
-          .read = read};
+          .read = read,
+          .server_limit =
+              ServerLimit{Server::llama_cpp,
+                          {"q_proj", "q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj"},
+                          "llama.cpp does not apply in MLA"}};
 }
 
 }  // namespace turnout::families

@@ -22,7 +22,8 @@ Family deepseek_v3() {
   return {.name = "deepseek_v3",
           .architecture = "DeepseekV3ForCausalLM",
           .defaults = kDefaults,
-          .read = read};
+          .read = read,
+          .server_limit = deepseek_v2().server_limit};
 }
 
 }  // namespace turnout::families

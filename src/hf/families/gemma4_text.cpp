@@ -122,7 +122,10 @@ Family gemma4_text() {
                         .llama_cpp_adapter = ServedNames{{}, {"", "gate_up_proj"}, true}},
           .refusal_key = "hidden_activation",
           .wrapper = Wrapper{"gemma4", "Gemma4ForConditionalGeneration", true},
-          .takes_mtp = false};
+          .takes_mtp = false,
+          .server_limit = ServerLimit{Server::llama_cpp,
+                                      {"experts.down_proj"},
+                                      "llama.cpp applies without the experts' scales"}};
 }
 
 }  // namespace turnout::families

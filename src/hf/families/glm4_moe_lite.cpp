@@ -30,7 +30,8 @@ Family glm4_moe_lite() {
   return {.name = "glm4_moe_lite",
           .architecture = "Glm4MoeLiteForCausalLM",
           .defaults = kDefaults,
-          .read = read};
+          .read = read,
+          .server_limit = deepseek_v2().server_limit};
 }
 
 }  // namespace turnout::families

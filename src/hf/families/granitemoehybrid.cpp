@@ -58,11 +58,15 @@ Family granitemoehybrid() {
     spec.moe.router_name = "router";
     spec.moe.shared_expert_name = "";
   };
-  return {.name = "granitemoehybrid",
-          .architecture = "GraniteMoeHybridForCausalLM",
-          .defaults = kDefaults,
-          .read = read,
-          .published = granitemoe().published};
+  return {
+      .name = "granitemoehybrid",
+      .architecture = "GraniteMoeHybridForCausalLM",
+      .defaults = kDefaults,
+      .read = read,
+      .published = granitemoe().published,
+      .server_limit = ServerLimit{Server::llama_cpp,
+                                  {"q_proj", "k_proj"},
+                                  "llama.cpp's converter silently misorders under transformers 5"}};
 }
 
 }  // namespace turnout::families

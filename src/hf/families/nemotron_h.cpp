@@ -108,7 +108,8 @@ Family nemotron_h() {
           .read = read,
           .published = {.trunk = "backbone."},
           .refusal_key = "mlp_hidden_act",
-          .takes_mtp = false};
+          .takes_mtp = false,
+          .server_limit = ServerLimit{Server::vllm, {"mixer.gate"}, "vLLM silently leaves out"}};
 }
 
 }  // namespace turnout::families

@@ -25,7 +25,9 @@ Family qwen3_next() {
           .architecture = "Qwen3NextForCausalLM",
           .defaults = kDefaults,
           .read = read,
-          .takes_mtp = false};
+          .takes_mtp = false,
+          .server_limit = ServerLimit{
+              Server::llama_cpp, {"in_proj_qkvz"}, "llama.cpp's converter cannot split"}};
 }
 
 }  // namespace turnout::families
