@@ -1,8 +1,8 @@
 #include "hf/adopted_tokenizer.h"
 
 #include "core/error.h"
-#include "hf/config/non_finite.h"
 #include "io/checksum.h"
+#include "io/non_finite.h"
 #include "io/python_helper.h"
 #include "model/limits.h"
 

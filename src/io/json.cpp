@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "core/error.h"
+#include "io/non_finite.h"
 #include "io/plain_text.h"
 
 namespace turnout {
@@ -95,7 +96,8 @@ std::string format_json(const Json& value) {
 
 std::string excerpt(const Json& value) {
   constexpr std::size_t kLongest = 80;
-  const std::string text = value.dump(-1, ' ', true, Json::error_handler_t::replace);
+  const std::string text =
+      unquote_non_finite(value.dump(-1, ' ', true, Json::error_handler_t::replace));
   return text.size() <= kLongest ? text : text.substr(0, kLongest) + "...";
 }
 

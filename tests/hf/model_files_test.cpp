@@ -43,6 +43,8 @@ TEST(Config, WhatIsNotImplementedIsRefusedByName) {
            {R"("num_local_experts": 4)", "must equal num_local_experts"},
            {R"("decoder_sparse_step": 0)", "decoder_sparse_step is 0"},
            {R"("rms_norm_eps": -1)", "rms_norm_eps"},
+           {R"("rms_norm_eps": NaN)", "rms_norm_eps is NaN;"},
+           {R"("eos_token_id": [1, -Infinity])", "eos_token_id is [1,-Infinity];"},
            {R"("pad_token_id": 256)", "pad_token_id"},
            {R"("hidden_size": 8)", "appears twice"},
            {R"("cut": )", "not valid JSON"}}) {

@@ -4,8 +4,8 @@
 #include "core/error.h"
 #include "core/plural.h"
 #include "hf/config/config_reader.h"
-#include "hf/config/non_finite.h"
 #include "io/files.h"
+#include "io/non_finite.h"
 #include "io/text.h"
 #include "model/limits.h"
 

@@ -1,7 +1,7 @@
 #include <fmt/format.h>
 
 #include "hf/config/family_keys.h"
-#include "hf/config/non_finite.h"
+#include "io/non_finite.h"
 #include "model/limits.h"
 
 namespace turnout {

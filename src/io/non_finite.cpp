@@ -1,4 +1,4 @@
-#include "hf/config/non_finite.h"
+#include "io/non_finite.h"
 
 #include <fmt/format.h>
 #include <algorithm>
