@@ -226,7 +226,8 @@ void ModelSource::fill_masters(Context& context, Context& host, Parameters& para
     }
   }
   if (!weights) return;
-  weights->load(parameters, [&](const Parameter& each) { return stores(each) && !each.quantized; });
+  weights->load(host, parameters,
+                [&](const Parameter& each) { return stores(each) && !each.quantized; });
   load_quantized(*weights, parameters, host);
   if (adapter) adapter->load(parameters);
 }

@@ -1,3 +1,5 @@
+#include <cstring>
+
 #include "backend/factory.h"
 #include "hf/source.h"
 #include "model/model.h"
@@ -70,8 +72,10 @@ struct Weights {
                        shard_bytes);
   }
 
-  void load(const Path& folder) const {
-    StoredWeights(folder, config).load(parameters, [](const Parameter&) { return true; });
+  void load(const Path& folder, int threads = 2) const {
+    StoredWeights(folder, config).load(cpu_context(threads), parameters, [](const Parameter&) {
+      return true;
+    });
   }
 
   HfConfig config;
@@ -105,6 +109,33 @@ TEST_F(WeightFiles, WhatAnyRanksWriteInAnyFormOthersLoad) {
       }
     }
   }
+}
+
+// The embedding takes three tasks, and the two ranks' shares meet within the second.
+TEST_F(WeightFiles, AnyNumberOfThreadsLoadsTheSameAndNamesTheFirstBadTensor) {
+  Json config = Json::parse(small_config());
+  config["vocab_size"] = 180'001;
+  const std::string json = config.dump();
+  const Layout halves{{{1, 1, 2, 1}}};
+  Communicator alone;
+  Weights(json, 1).write(alone, folder, StoredType::f32, WeightForm::exported);
+  for (const auto& [rank, threads] : {std::pair(0, 1), {1, 3}}) {
+    const Weights want(json, 1, halves, rank), got(json, 2, halves, rank);
+    got.load(folder, threads);
+    for (std::size_t i = 0; i < want.parameters.all().size(); ++i) {
+      const Tensor& master = want.parameters.all()[i].master;
+      EXPECT_EQ(std::memcmp(got.parameters.all()[i].master.data(), master.data(), master.bytes()),
+                0);
+    }
+  }
+
+  const Path path = folder / "model.safetensors";
+  std::string bytes = read(path);
+  const SafetensorsReader file(path);
+  for (const auto& [name, entry] : file.entries())
+    bytes.replace(entry.offset + entry.bytes - 4, 4, 4, '\xff');
+  write_file(path, bytes);
+  EXPECT_TRUE(refuses([&] { Weights(json, 2).load(folder, 3); }, "embed_tokens.weight holds NaN"));
 }
 
 TEST_F(WeightFiles, WeightsOfAnotherModelAreRefused) {

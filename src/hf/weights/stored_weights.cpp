@@ -172,16 +172,12 @@ std::vector<std::string> StoredWeights::check(
   return names;
 }
 
-void StoredWeights::load(const Parameters& parameters, Wanted wanted) const {
-  Index bytes = 0;
-  for (const Parameter& parameter : parameters.all())
-    bytes += wanted(parameter) ? parameter.master.bytes() : 0;
-  ProgressBar bar("loading", bytes, ProgressUnit::bytes);
+void StoredWeights::load(const Context& host, const Parameters& parameters, Wanted wanted) const {
+  std::vector<StoredTensor> tensors;
   for (const Parameter& parameter : parameters.all()) {
-    if (!wanted(parameter)) continue;
-    for (const StoredTensor& tensor : tensors_of(parameter)) files_.read(tensor, parameters.rank());
-    bar.advance(parameter.master.bytes());
+    if (wanted(parameter)) std::ranges::move(tensors_of(parameter), std::back_inserter(tensors));
   }
+  files_.read(host, tensors, parameters.rank());
 }
 
 void StoredWeights::check_repeat(const Parameter& parameter, const Alias& alias) const {

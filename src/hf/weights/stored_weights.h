@@ -25,8 +25,8 @@ class StoredWeights {
                                  const std::vector<std::string>& unused_prefixes = {}) const;
   /// Refuses a copy of a parameter that differs from it.
   void check_repeat(const Parameter& parameter, const Alias& alias) const;
-  /// Fills the wanted parameters' masters. Call `check` first.
-  void load(const Parameters& parameters, Wanted wanted) const;
+  /// Fills the wanted parameters' masters, on the threads of `host`. Call `check` first.
+  void load(const Context& host, const Parameters& parameters, Wanted wanted) const;
   /// Reads a parameter's values in their order in memory. The reader borrows this.
   ValueReader reader(const Parameter& parameter) const;
 

@@ -9,6 +9,7 @@
 #include "io/fingerprint.h"
 #include "io/safetensors.h"
 #include "nn/parameter.h"
+#include "ops/context.h"
 
 // Tensors that are spread over ranks, in safetensors files that know nothing of ranks.
 
@@ -100,6 +101,9 @@ class TensorFiles {
   TensorValues values(const StoredTensor& tensor) const;
   /// Checks the whole tensor's entry, and reads only what the rank owns.
   void read(const StoredTensor& tensor, Index rank) const;
+  /// The same on the threads of `host`, which is on the CPU, with a progress bar. Tensors that
+  /// share their memory through a codec are read in the order given.
+  void read(const Context& host, std::span<const StoredTensor> tensors, Index rank) const;
 
   /// Unset for a quantised tensor, and for a type that is not a float's.
   std::optional<StoredType> type_of(const std::string& name) const;

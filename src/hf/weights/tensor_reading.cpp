@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "backend/host_tasks.h"
 #include "core/error.h"
 #include "core/interruption.h"
 #include "hf/weights/tensor_files.h"
@@ -11,6 +12,56 @@ namespace turnout {
 namespace {
 
 constexpr Index kReadElements = Index{1} << 16;
+// A task fills at least a huge page's worth. Threads that fault on one page would each clear one.
+constexpr Index kTaskElements = Index{1} << 20;
+constexpr Index kTasksPerThread = 16;  // In a round, after which the progress bar moves.
+
+Index owned_bytes(const StoredTensor& tensor, Index rank, Range stretch) {
+  const Range offsets{tensor.offset + stretch.first, stretch.count};
+  return tensor.parameter->placement.owned_among(rank, offsets).count *
+         size_of(tensor.owned.dtype());
+}
+
+// Only a GPU's own thread may copy to it, a codec reads what another tensor wrote, and transposing
+// would take room for a whole matrix on each thread.
+bool suits_any_thread(const StoredTensor& tensor) {
+  return tensor.owned.device() == Device::cpu && !tensor.codec && tensor.transposed.ndim() == 0;
+}
+
+// `fill_owned` for a stretch of the tensor's elements.
+void fill_stretch(const StoredTensor& tensor, Index rank, Range stretch, const ValueReader& read) {
+  const Parameter& parameter = *tensor.parameter;
+  const Box stored = parameter.placement.stored(rank);
+  std::vector<float> values, staged;
+  for (Index at = stretch.first; at < stretch.end(); at += kReadElements) {
+    const Range piece{tensor.offset + at, std::min(kReadElements, stretch.end() - at)};
+    const Range wanted = parameter.placement.owned_among(rank, piece);
+    if (wanted.count == 0) continue;
+    check_interruption();
+    values.resize(piece.count);
+    read(at, values);
+    const Tensor target = tensor.owned.slice(0, wanted.first - parameter.owned.first, wanted.count);
+    const bool is_staged = target.device() != Device::cpu;
+    if (is_staged) staged.resize(wanted.count);
+    const Tensor filled =
+        is_staged ? Tensor(staged.data(), target.dtype(), target.shape()) : target;
+    if (is_staged && tensor.codec) parameter.backend->download(target, filled);
+    stored.for_each_run(wanted, [&](Range run, Index offset) {
+      const auto from = std::span(values).subspan(offset - piece.first, run.count);
+      const Index position = run.first - wanted.first;
+      if (tensor.codec) {
+        const auto codes = std::span(filled.data<std::uint16_t>() + position, run.count);
+        std::ranges::transform(codes, from, codes.begin(), tensor.codec->with);
+      } else if (filled.dtype() == DType::f32) {
+        std::ranges::copy(from, filled.data<float>() + position);
+      } else {
+        std::ranges::transform(from, filled.data<Bf16>() + position,
+                               [](float value) { return Bf16::round(value); });
+      }
+    });
+    if (is_staged) parameter.backend->upload(filled, target);
+  }
+}
 
 }  // namespace
 
@@ -102,8 +153,40 @@ TensorValues TensorFiles::values(const StoredTensor& tensor) const {
 }
 
 void TensorFiles::read(const StoredTensor& tensor, Index rank) const {
-  TensorValues reader = values(tensor);
-  fill_owned(tensor, rank, [&](Index at, std::span<float> piece) { reader.read(at, piece); });
+  fill_owned(tensor, rank, std::bind_front(&TensorValues::read, values(tensor)));
+}
+
+// Most of the time goes to the first touch of each page, which the threads therefore share too.
+void TensorFiles::read(const Context& host, std::span<const StoredTensor> tensors,
+                       Index rank) const {
+  Index bytes = 0;
+  for (const StoredTensor& tensor : tensors)
+    bytes += owned_bytes(tensor, rank, {0, tensor.shape.elements()});
+  ProgressBar bar("loading", bytes, ProgressUnit::bytes);
+
+  std::vector<std::pair<const StoredTensor*, Range>> round;
+  const auto finish_round = [&] {
+    run_host_tasks(host, std::ssize(round), [&](Index task) {
+      const auto& [tensor, stretch] = round[task];
+      fill_stretch(*tensor, rank, stretch, std::bind_front(&TensorValues::read, values(*tensor)));
+    });
+    for (const auto& [tensor, stretch] : round) bar.advance(owned_bytes(*tensor, rank, stretch));
+    round.clear();
+    check_interruption();
+  };
+  for (const StoredTensor& tensor : tensors) {
+    const Index elements = tensor.shape.elements();
+    if (!suits_any_thread(tensor)) {
+      read(tensor, rank);
+      bar.advance(owned_bytes(tensor, rank, {0, elements}));
+      continue;
+    }
+    for (Index at = 0; at < elements; at += kTaskElements) {
+      round.emplace_back(&tensor, Range{at, std::min(kTaskElements, elements - at)});
+      if (std::ssize(round) == kTasksPerThread * host.threads()) finish_round();
+    }
+  }
+  finish_round();
 }
 
 void for_each_piece(Index elements, const ValueReader& visit) {
@@ -116,37 +199,7 @@ void for_each_piece(Index elements, const ValueReader& visit) {
 }
 
 void fill_owned(const StoredTensor& tensor, Index rank, const ValueReader& read) {
-  const Parameter& parameter = *tensor.parameter;
-  const Box stored = parameter.placement.stored(rank);
-  std::vector<float> values, staged;
-  for (Index at = 0; at < tensor.shape.elements(); at += kReadElements) {
-    const Range piece{tensor.offset + at, std::min(kReadElements, tensor.shape.elements() - at)};
-    const Range wanted = parameter.placement.owned_among(rank, piece);
-    if (wanted.count == 0) continue;
-    check_interruption();
-    values.resize(piece.count);
-    read(at, values);
-    const Tensor target = tensor.owned.slice(0, wanted.first - parameter.owned.first, wanted.count);
-    const bool is_staged = target.device() != Device::cpu;
-    if (is_staged) staged.resize(wanted.count);
-    const Tensor filled =
-        is_staged ? Tensor(staged.data(), target.dtype(), target.shape()) : target;
-    if (is_staged && tensor.codec) parameter.backend->download(target, filled);
-    stored.for_each_run(wanted, [&](Range run, Index offset) {
-      const auto from = std::span(values).subspan(offset - piece.first, run.count);
-      const Index position = run.first - wanted.first;
-      if (tensor.codec) {
-        const auto codes = std::span(filled.data<std::uint16_t>() + position, run.count);
-        std::ranges::transform(codes, from, codes.begin(), tensor.codec->with);
-      } else if (filled.dtype() == DType::f32) {
-        std::ranges::copy(from, filled.data<float>() + position);
-      } else {
-        std::ranges::transform(from, filled.data<Bf16>() + position,
-                               [](float value) { return Bf16::round(value); });
-      }
-    });
-    if (is_staged) parameter.backend->upload(filled, target);
-  }
+  fill_stretch(tensor, rank, {0, tensor.shape.elements()}, read);
 }
 
 std::optional<StoredType> TensorFiles::type_of(const std::string& name) const {
