@@ -39,8 +39,15 @@ FoundTokenizer find_tokenizer(const std::string& name) {
   return has_config ? tokenizer_in(folder) : FoundTokenizer{TokenizerFiles::of_one_file(name)};
 }
 
+std::string hash_of(const TokenizerFiles& files) {
+  Checksum checksum;
+  for (const auto& [name, content] : files.deciding_files()) checksum.add(name).add(content);
+  return checksum.hex();
+}
+
 void adopt(ModelSource& model, const std::string& name) {
   auto [files, source_type] = find_tokenizer(name);
+  model.adopted_tokenizer = hash_of(files);
   require(!files.fingerprint().empty(),
           "{} has no tokenizer.json; transformers writes one with "
           "AutoTokenizer.from_pretrained(folder).save_pretrained(folder)",
@@ -82,12 +89,9 @@ void adopt_tokenizer(ModelSource& model, const std::string& name) {
 }
 
 std::string fingerprint_of_tokenizer(const std::string& name) {
-  Checksum checksum;
-  naming_the_setting([&] {
-    for (const auto& [file, content] : find_tokenizer(name).files.deciding_files())
-      checksum.add(file).add(content);
-  });
-  return checksum.hex();
+  std::string hash;
+  naming_the_setting([&] { hash = hash_of(find_tokenizer(name).files); });
+  return hash;
 }
 
 }  // namespace turnout

@@ -30,6 +30,7 @@ struct ModelSource {
   std::optional<StoredAdapter> adapter{};
   std::string signature = config.signature();  // Taken before a run changes the config.
   std::vector<std::string> unused_tensors{};   // A result copies these from `weights` unchanged.
+  std::string adopted_tokenizer{};  // The fingerprint of what the `tokenizer` setting names.
 
   /// `shape` is for a preset.
   static ModelSource open(const std::string& name, ModelPart part = ModelPart::weights,
