@@ -74,8 +74,8 @@ class OutputFile {
 
   void write(std::string_view bytes);
   /// Writes past the page cache, and returns how many bytes that took. Leave the rest to `write`,
-  /// since not every file system can do this. The bytes must be
-  /// whole pages, and so must the file so far.
+  /// since not every file system can do this. The bytes must be whole pages, and so must the file
+  /// so far.
   Index write_direct(std::string_view bytes);
   void truncate(Index bytes);
   /// Returns once what was written is on the disk.

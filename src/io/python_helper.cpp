@@ -129,8 +129,9 @@ Json PythonHelper::receive(ProgressBar* bar) {
     if (poll(&readable, 1, 100) <= 0) continue;
     const ssize_t got = recv(socket_.number(), buffer.data(), buffer.size(), 0);
     if (got == 0 || (got < 0 && errno != EINTR)) return {};
+    const std::size_t searched = received_.size();
     received_.append(buffer.data(), std::max<ssize_t>(got, 0));
-    end = received_.find('\n');
+    end = received_.find('\n', searched);
   }
   const Json line = Json::parse(received_.substr(0, end), nullptr, false);
   received_.erase(0, end + 1);
