@@ -74,9 +74,9 @@ CLI::App* add_generate(CLI::App& app, GenerateRequest& request) {
             "0 takes the likeliest token [0.8*]");
   add_typed(verb, "--top_k,--top-k", codec::integer(options.top_k, 0),
             "Sample from the likeliest k; 0: from all [40*]");
-  add_typed(verb, "--top_p,--top-p", codec::real(options.top_p, 0, 1),
+  add_typed(verb, "--top_p,--top-p", codec::real(options.top_p, 0),
             "Sample from the fewest that have this much probability [1*]");
-  add_typed(verb, "--min_p,--min-p", codec::real(options.min_p, 0, 1),
+  add_typed(verb, "--min_p,--min-p", codec::real(options.min_p, 0),
             "Drop tokens below this fraction of the likeliest one's probability [0*]");
   add_typed(verb, "--repetition_penalty,--repetition-penalty",
             codec::real(options.repetition_penalty, 0),

@@ -33,6 +33,15 @@ def test_a_model_that_does_not_sample_is_greedy_unless_told(model):
     assert ids_made(model, tokens=20, temperature=0.8) == sampled
 
 
+def test_both_ends_of_a_fraction_can_be_given(model):
+    uncut, greedy = ids_made(model, tokens=20), ids_made(model, tokens=20, temperature=0)
+    (model / "generation_config.json").write_text(json.dumps({"top_p": 0}))
+    assert ids_made(model, tokens=20) == greedy != uncut
+    assert ids_made(model, tokens=20, top_p=1) == uncut
+    assert ids_made(model, tokens=20, top_p=1, min_p=1) == greedy
+    assert "top_p must be from 0 to 1" in refusal("generate", {"top_p": 1.5}, model)
+
+
 def test_a_model_with_a_tokenizer_stops_when_its_window_is_full(model):
     made, said = ids_made(model, tokens=500)
     assert len(made) == 128 - 3 + 1
