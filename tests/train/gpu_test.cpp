@@ -1,21 +1,14 @@
 // Whole runs on the emulator. tests/planner/test_devices.py has MPI, chats and the messages.
 
 #include "comm/collectives.h"
-#include "emulator/emulator.h"
 #include "planner/search.h"
-#include "support/ranks_test.h"
+#include "support/emulated_runs.h"
 
 namespace turnout::testing {
 namespace {
 
-class GpuRuns : public Ranks {
+class GpuRuns : public EmulatedRuns {
  protected:
-  GpuRuns() { emulate(""); }
-
-  static void emulate(const std::string& options) {
-    setenv("TURNOUT_EMULATOR", options.c_str(), 1);
-  }
-
   // As one process with no launcher. Returns what it said.
   std::string train_alone(const std::string& out, const std::string& more) const {
     std::string said;
@@ -32,19 +25,7 @@ class GpuRuns : public Ranks {
   const std::string on_gpu = kElaborate + std::string("device=emulator ");
 };
 
-TEST_F(GpuRuns, EveryLayoutTrainsWhatTheCpuDoes) {
-  train_on(1, "cpu", kElaborate);
-  train_on(1, "one", on_gpu);
-  expect_same_run("one", "cpu");
-  for (int i = 0; const auto& [ranks, layout] : varied_layouts()) {
-    SCOPED_TRACE(layout);
-    // When early, an exchange blocks the host, so ranks that differ in their order would hang.
-    emulate(i % 2 == 0 ? "order=late" : "order=early");
-    const std::string out = std::to_string(i++);
-    train_on(ranks, out, on_gpu + layout);
-    expect_same_run(out, "cpu");
-  }
-}
+TEST_F(GpuRuns, EveryLayoutTrainsWhatTheCpuDoes) { expect_every_layout_trains_as_the_cpu(on_gpu); }
 
 TEST_F(GpuRuns, WhenQueuedWorkRunsChangesNoBit) {
   for (const auto& [ranks, layout] : std::vector<std::pair<Index, std::string>>{

@@ -1,22 +1,15 @@
 // Quantised experts and moments, and experts on the host, under every layout. tests/hf has the
 // published formats.
 
-#include "emulator/emulator.h"
 #include "nn/mixers/mixer_branch.h"
 #include "planner/fit.h"
-#include "support/ranks_test.h"
+#include "support/emulated_runs.h"
 
 namespace turnout::testing {
 namespace {
 
-class LowBitRuns : public Ranks {
+class LowBitRuns : public EmulatedRuns {
  protected:
-  LowBitRuns() { emulate(""); }
-
-  static void emulate(const std::string& options) {
-    setenv("TURNOUT_EMULATOR", options.c_str(), 1);
-  }
-
   // The settings of a fine-tune of a model that has been trained here.
   std::string tuning(const std::string& more) const {
     if (!std::filesystem::exists(folder / "base")) train_on(1, "base", "steps=1");
@@ -95,16 +88,7 @@ TEST_F(LowBitRuns, TheMomentsTypeMayChangeOnAResume) {
 }
 
 TEST_F(LowBitRuns, SlowExpertsOnTheHostTrainWhatTheCpuDoesUnderEveryLayout) {
-  train_on(1, "cpu", kElaborate);
-  train_on(1, "one", on_host);
-  expect_same_run("one", "cpu");
-  for (int i = 0; const auto& [ranks, layout] : varied_layouts()) {
-    SCOPED_TRACE(layout);
-    emulate(i % 2 == 0 ? "order=late" : "order=early");
-    const std::string out = std::to_string(i++);
-    train_on(ranks, out, on_host + layout);
-    expect_same_run(out, "cpu");
-  }
+  expect_every_layout_trains_as_the_cpu(on_host);
 }
 
 TEST_F(LowBitRuns, SlowWhenTheGpuRunsItsQueueChangesNoBitOfTheHostsExperts) {
