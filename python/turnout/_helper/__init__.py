@@ -46,7 +46,7 @@ class _Requests:
     def track(self, request: dict[str, Any]) -> object:
         return getattr(self._tracker, request.pop("action"))(**request)
 
-    def open(self, files: dict[str, str], model_type: str, date: str, rules: int = 2) -> None:
+    def open(self, files: dict[str, str], model_type: str, date: str, rules: int) -> None:
         """`rules` is 1 for a run that must get the tokens that it got under those rules."""
         self._files, self._model_type, self._date, self._rules = files, model_type, date, rules
         vars(self).pop("tokenizer", None)

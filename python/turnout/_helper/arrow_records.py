@@ -5,7 +5,6 @@ import functools
 import io
 import itertools
 import json
-import resource
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -26,22 +25,10 @@ from turnout._helper.limits import (
     TOO_MANY_VALUES,
 )
 from turnout._helper.lines import FaultAt, Placed, damage, unpacked
+from turnout._helper.memory import growing_by_at_most
 
 _BATCH_ROWS, _BATCH_BYTES = 256, 1 << 20
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
-
-
-@contextlib.contextmanager
-def _growing_by_at_most(allowance: int) -> Iterator[None]:
-    """pyarrow tells the size of a page or of a run of repeats only by allocating it."""
-    before = resource.getrlimit(resource.RLIMIT_AS)
-    used = int(Path("/proc/self/statm").read_bytes().split()[0]) * resource.getpagesize()
-    if before[0] == resource.RLIM_INFINITY or used + allowance < before[0]:
-        resource.setrlimit(resource.RLIMIT_AS, (used + allowance, before[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_AS, before)
 
 
 def _parquet_batches(file: io.BufferedIOBase) -> Iterator[pyarrow.RecordBatch]:
@@ -119,7 +106,8 @@ def arrow_records(path: Path, is_parquet: bool, is_raw: bool) -> Iterator[Placed
     lists, number = _lists_of_rows(path, is_parquet, is_raw), 0
     while True:
         try:
-            with _growing_by_at_most(allowance):
+            # pyarrow tells the size of a page or of a run of repeats only by allocating it.
+            with growing_by_at_most(allowance):
                 rows = next(lists, None)
         except MemoryError as error:
             raise FaultAt(

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from turnout._core import InputError
 from turnout._helper.dialect import Dialect
+from turnout._helper.encoding import Span
 from turnout._helper.limits import LONGEST_RECORD
 from turnout._helper.records import Chat
 from turnout._helper.tagged_chat import (
@@ -24,7 +25,7 @@ from turnout._helper.tagged_chat import (
     with_reasoning_apart,
 )
 from turnout._helper.tags import PLACE, TAG_LENGTH, Kind, kind_of, untagged
-from turnout._helper.template import RefusedByTemplate, Span, bounded
+from turnout._helper.template import RefusedByTemplate, bounded
 
 MOST_MESSAGES_IN_SAMPLES = 1 << 16
 # Rendering each reply's prompt takes time in the square of a chat's length. In a chat with more

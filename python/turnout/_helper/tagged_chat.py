@@ -9,10 +9,10 @@ from typing import Any
 
 from turnout._core import InputError
 from turnout._helper.dialect import EMPTY_THOUGHT, THINKING, Dialect
+from turnout._helper.encoding import Span
 from turnout._helper.messages import Message, excerpt, parsed
 from turnout._helper.records import Chat
 from turnout._helper.tags import Kind, StandIns, tag
-from turnout._helper.template import Span
 
 # Templates cut a reply at these, which is right only once it is history.
 THINK_TAGS = StandIns(["<think>", "</think>"], 1)

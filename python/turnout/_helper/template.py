@@ -2,9 +2,7 @@
 
 import contextlib
 import datetime
-import os
 import re
-import resource
 import signal
 from collections.abc import Iterator
 from typing import Any
@@ -13,9 +11,9 @@ import jinja2
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from turnout._core import InputError
+from turnout._helper.encoding import Span
 from turnout._helper.limits import LONGEST_RECORD
-
-Span = tuple[int, int]
+from turnout._helper.memory import growing_by_at_most
 
 SECONDS = 5.0  # Of processor time for a record, and more for a large one.
 SECONDS_PER_MESSAGE = 0.01
@@ -46,33 +44,19 @@ def _time_is_up(*_: object) -> None:
     raise _OutOfTime
 
 
-def _address_space() -> int:
-    file = os.open("/proc/self/statm", os.O_RDONLY)
-    try:
-        return int(os.read(file, 256).split()[0]) * resource.getpagesize()
-    finally:
-        os.close(file)
-
-
 @contextlib.contextmanager
 def bounded(messages: int = 0, characters: int = 0) -> Iterator[None]:
     """A template is a stranger's program, and Jinja's sandbox limits only what it may touch."""
     seconds = SECONDS + messages * SECONDS_PER_MESSAGE + characters * SECONDS_PER_CHARACTER
-    soft, hard = resource.getrlimit(resource.RLIMIT_AS)
-    most = _address_space() + MOST_BYTES
     if signal.getsignal(signal.SIGPROF) is not _time_is_up:
         signal.signal(signal.SIGPROF, _time_is_up)
     try:
-        try:
-            is_unlimited = soft == resource.RLIM_INFINITY
-            resource.setrlimit(
-                resource.RLIMIT_AS, (most if is_unlimited else min(most, soft), hard)
-            )
-            signal.setitimer(signal.ITIMER_PROF, seconds)
-            yield
-        finally:
-            signal.setitimer(signal.ITIMER_PROF, 0)
-            resource.setrlimit(resource.RLIMIT_AS, (soft, hard))
+        with growing_by_at_most(MOST_BYTES):
+            try:
+                signal.setitimer(signal.ITIMER_PROF, seconds)
+                yield
+            finally:
+                signal.setitimer(signal.ITIMER_PROF, 0)
     except _OutOfTime:
         raise OverLimit(
             f"the chat template runs for longer than the limit of {seconds:.0f} s; {_ADVICE}"
