@@ -212,6 +212,17 @@ def test_a_forgotten_end_step_is_warned_of(monkeypatch):
         MoE(8, 6, 4, bias_rate=0.1)(torch.randn(3, 8))[0].sum().backward()
 
 
+def test_experts_with_biases_recompute_to_the_same_bits():
+    saving, recomputing = (MoE(10, 7, 4, expert_bias=True, save_factor=each) for each in (2, 0))
+    recomputing.load_state_dict(saving.state_dict())
+    x = torch.randn(13, 10)
+    for layer in (saving, recomputing):
+        layer(x)[0].square().sum().backward()
+    for want, got in zip(saving.parameters(), recomputing.parameters(), strict=True):
+        assert want.grad.any()
+        assert torch.equal(got.grad, want.grad)
+
+
 @pytest.mark.parametrize(
     ("options", "words"),
     [
@@ -222,7 +233,7 @@ def test_a_forgotten_end_step_is_warned_of(monkeypatch):
         ({"jitter": 1}, "jitter is '1'"),
         ({"bias_rate": -1}, "bias_rate is -1"),
         ({"activation": "relu"}, "activation is 'relu'"),
-        ({"expert_bias": True, "save_factor": 0}, "save_factor"),
+        ({"activation": torch.relu, "save_factor": 0}, "save_factor"),
         ({"groups": 3, "top_groups": 1}, "groups is 3"),
         ({"use_tutel": True}, "use_tutel is not an option"),
         ({"hidden": 9}, "x has shape"),

@@ -75,8 +75,8 @@ class MoE(nn.Module):  # type: ignore[misc]
         ):
             raise ValueError(f"bias_rate is {bias_rate!r}; it must be at least 0 and below 1")
         check_expert_options("silu" if callable(activation) else activation, gated, save_factor)
-        if save_factor < 1 and (expert_bias or callable(activation)):
-            raise ValueError("a save_factor below 1 needs a named activation and no expert_bias")
+        if save_factor < 1 and callable(activation):
+            raise ValueError("a save_factor below 1 needs a named activation")
         more = {"jitter": jitter or None, "shared_width": shared_width, "residual": residual}
         settings = _router.settings_text({**options, **more})
         _router.checked_router(settings, experts, top_k, bias_rate is not None, True)
