@@ -80,7 +80,8 @@ Tensor as_f32(const Tensor& values, const std::optional<FieldCodec>& codec,
     std::ranges::transform(std::span(values.data<std::uint16_t>(), room.size()), room.begin(),
                            codec->get);
   } else {
-    std::ranges::transform(std::span(values.data<Bf16>(), room.size()), room.begin(), &Bf16::widen);
+    std::ranges::transform(std::span(values.data<Bf16>(), room.size()), room.begin(),
+                           [](Bf16 value) { return value.widen(); });
   }
   return {room.data(), DType::f32, values.shape()};
 }
