@@ -18,6 +18,7 @@
 #include "comm/world.h"
 #include "core/error.h"
 #include "core/interruption.h"
+#include "core/numa.h"
 #include "core/system.h"
 #include "generate/exact_match.h"
 #include "io/atomic.h"
@@ -218,8 +219,10 @@ ExitStatus run_info() {
   fmt::print("version    {}\n", version());
   fmt::print("kernel     {} (this processor can run: {})\n", chosen_instruction_set(),
              fmt::join(runnable_instruction_sets(), ", "));
+  fmt::print("cores      {}\n", describe_cores());
   fmt::print("threads    {}\n", context.threads());
   fmt::print("memory     {}\n", format_bytes(usable_memory_bytes()));
+  fmt::print("placement  {}\n", describe_placement(context.threads()));
   const std::string mpi = mpi_library();
   fmt::print("back ends  cpu (OpenMP); {}\n", mpi.empty() ? "no MPI" : mpi);
   try {

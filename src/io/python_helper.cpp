@@ -15,6 +15,7 @@
 #include "core/clock.h"
 #include "core/error.h"
 #include "core/interruption.h"
+#include "core/numa.h"
 #include "core/system.h"
 
 namespace turnout {
@@ -99,6 +100,7 @@ bool PythonHelper::start(const std::string& python, const std::string& folder) {
   posix_spawn_file_actions_adddup2(&actions, STDERR_FILENO, STDOUT_FILENO);
   const std::array<const char*, 5> words{python.c_str(), "-c", kStartScript, folder.c_str(),
                                          nullptr};
+  const CpuBinding every_core = CpuBinding::lifted();  // The other ranks wait while it tokenises.
   const int failure = posix_spawnp(&process_, python.c_str(), &actions, nullptr,
                                    const_cast<char**>(words.data()), environ);
   posix_spawn_file_actions_destroy(&actions);

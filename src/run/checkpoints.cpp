@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <charconv>
-#include <ranges>
 
 #include "core/error.h"
 #include "io/atomic.h"
@@ -188,10 +187,9 @@ Checkpoint Checkpoint::find(const Path& path, const Log& log, Communicator& comm
 
 void Checkpoint::load_into(Engine& engine) const {
   const TensorFiles files(folder, kMomentsStem);
-  const std::vector<StoredTensor> moments = stored_state_of(engine.optimizer());
-  // Backwards, because a quantised first moment is relative to the second.
-  for (const StoredTensor& moment : std::views::reverse(moments))
-    files.read(moment, engine.comm().rank());
+  std::vector<StoredTensor> moments = stored_state_of(engine.optimizer());
+  std::ranges::reverse(moments);  // A quantised first moment is relative to the second.
+  files.read(engine.host_context(), moments, engine.comm().rank());
   require(route_counts.empty() || route_counts.size() == engine.route_counts().size(),
           "{}: its {} do not fit the model; restore it", (folder / kStateFile).string(),
           kCountsKey);

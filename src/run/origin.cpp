@@ -101,8 +101,7 @@ Origin Origin::open(const GivenSettings& given, const std::optional<Checkpoint>&
           given.model);
   const std::string fingerprint = source.is_preset ? given.model : source.fingerprint();
   Origin origin{std::move(source), is_trained, {{"model", fingerprint}}};
-  if (!given.tokenizer.empty())
-    origin.fingerprints["tokenizer"] = fingerprint_of_tokenizer(given.tokenizer);
+  if (!given.tokenizer.empty()) origin.fingerprints["tokenizer"] = origin.source.adopted_tokenizer;
   return origin;
 }
 

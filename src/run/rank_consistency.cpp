@@ -1,8 +1,10 @@
 #include "run/rank_consistency.h"
 
+#include "comm/host_share.h"
 #include "comm/thread_ranks.h"
 #include "comm/world.h"
 #include "core/error.h"
+#include "core/numa.h"
 #include "planner/devices.h"
 #include "settings/table.h"
 
@@ -19,8 +21,13 @@ void on_run_ranks(const Settings& settings, Purpose purpose,
   Transport* world = join_world(given.comm_timeout);
   const Index threads =
       world != nullptr ? 1 : local_ranks(given.parallel, given.hardware.device, purpose);
-  if (threads == 1) return on_ranks(world, work);
-  run_on_threads(threads, [&](Transport& transport) { on_ranks(&transport, work); });
+  const auto on_own_cores = [&](Communicator& comm) {
+    comm.set_timeout(given.comm_timeout);
+    const CpuBinding binding(cpus_of_rank(comm));
+    work(comm);
+  };
+  if (threads == 1) return on_ranks(world, on_own_cores);
+  run_on_threads(threads, [&](Transport& transport) { on_ranks(&transport, on_own_cores); });
 }
 
 void require_same_facts(Communicator& comm, const std::map<std::string, std::string>& facts) {

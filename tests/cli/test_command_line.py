@@ -164,7 +164,7 @@ def test_default_threads_follow_the_mask_and_openmp():
 
     assert threads(OMP_NUM_THREADS="1") == 1
     assert threads(lambda: os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])) == 1
-    assert threads(OMP_PROC_BIND="true") == threads()
+    assert threads(OMP_PLACES="cores") == threads()
 
 
 def test_every_true_or_false_setting_may_stand_alone():

@@ -163,18 +163,17 @@ TEST(Schedules, APairTakesTurnsAtEachExchangeAndTokensGoBeforeGradients) {
   graph.replicated = {{&kMixerNode, 1}, {&kExpertsNode, 1}};
   std::string text;
   for (const Action& action : training_schedule(graph, 0, 2)) text += name_of(action) + ", ";
-  EXPECT_NE(text.find("backward combine 1, weight gradient attention 2, forward combine 0, "
-                      "forward attention 1, forward route 1, forward dispatch 1, "
+  EXPECT_NE(text.find("backward combine 1, weight gradient mixer 2, forward combine 0, "
+                      "forward mixer 1, forward route 1, forward dispatch 1, "
                       "backward experts 1, backward dispatch 1, weight gradient experts 1, "
                       "forward experts 1, backward route 1, weight gradient route 1, "
-                      "backward attention 1, backward combine 0,"),
+                      "backward mixer 1, backward combine 0,"),
             std::string::npos);
   EXPECT_NE(text.find("backward dispatch 1, weight gradient experts 1, reduce-scatter experts 1, "
                       "backward route 1"),
             std::string::npos);
-  EXPECT_NE(
-      text.find("backward combine 0, weight gradient attention 1, reduce-scatter attention 1"),
-      std::string::npos);
+  EXPECT_NE(text.find("backward combine 0, weight gradient mixer 1, reduce-scatter mixer 1"),
+            std::string::npos);
 }
 
 // With its micro-batches. The first is the largest.
@@ -237,7 +236,7 @@ TEST(Simulator, RejectsWhatCannotRun) {
   for (const auto& [fault, words] : std::vector<std::pair<std::string, const char*>>{
            {fault_after([](auto& all) { all[0].pop_back(); }), "lacks 'weight gradient embed'"},
            {fault_after([](auto& all) { all[0].push_back(all[0][1]); }),
-            "repeats 'forward attention 0'"},
+            "repeats 'forward mixer 0'"},
            {fault_after([](auto& all) { std::swap(all[0].end()[-1], all[0].end()[-2]); }),
             "misplaces"},
            {fault_after([](auto& all) { std::ranges::stable_sort(all[1], {}, &Action::phase); }),

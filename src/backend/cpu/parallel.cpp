@@ -4,8 +4,10 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cstdlib>
 
 #include "backend/cpu/views.h"
+#include "core/numa.h"
 #include "core/system.h"
 
 namespace turnout::cpu {
@@ -21,8 +23,12 @@ struct OpenMpRuntime {
 };
 
 void run_own_team(void (*work)(void*), void* argument, unsigned threads, unsigned /*flags*/) {
+  const TeamBinding& team = TeamBinding::of_caller(static_cast<int>(threads));
 #pragma omp parallel num_threads(threads)
-  work(argument);
+  {
+    team.join(omp_get_thread_num());
+    work(argument);
+  }
 }
 
 const OpenMpRuntime own_runtime{run_own_team, omp_get_max_threads, omp_get_num_threads,
@@ -62,9 +68,14 @@ void adopt_openmp_of(const char* library) {
   if (found.run_team == nullptr || found.max_threads == nullptr) return;
   static const OpenMpRuntime shared = found;
   runtime = &shared;
+  query_openmp_of(library);
 }
 
-int default_threads() { return within_core_quota(runtime.load()->max_threads()); }
+int default_threads() {
+  const int threads = runtime.load()->max_threads();
+  const bool is_chosen = runtime != &own_runtime || std::getenv("OMP_NUM_THREADS") != nullptr;
+  return within_core_quota(is_chosen ? threads : std::min(threads, usable_cores()));
+}
 
 void set_region_runner(RegionRunner runner) { region_runner = runner; }
 

@@ -10,8 +10,7 @@ namespace turnout::cpu {
 /// Implements `share_threads_with` of backend/factory.h.
 void adopt_openmp_of(const char* library);
 
-/// OpenMP's default, which follows OMP_NUM_THREADS and the affinity mask, within the cgroup's
-/// quota.
+/// OMP_NUM_THREADS, PyTorch's count, or else one for each usable core, within the cgroup's quota.
 int default_threads();
 
 /// Where a parallel region is opened, which names it in a recording.

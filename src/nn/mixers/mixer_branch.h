@@ -6,7 +6,7 @@
 
 namespace turnout {
 
-inline constexpr NodeType kMixerNode{.name = "attention",
+inline constexpr NodeType kMixerNode{.name = "mixer",
                                      .reads_weights_forward = true,
                                      .reads_weights_backward = true,
                                      .defers_weight_gradient = true,
