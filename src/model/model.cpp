@@ -96,7 +96,8 @@ void Model::add_block(const ModuleScope& root, const ModelSpec& spec, Index inde
     add<FeedForward>(block, spec.feed_forward, norm, spec.dense_width);
   } else if (layer.feed_forward == LayerSpec::FeedForward::moe) {
     const Index mtp_depth = std::max<Index>(index - layers_ + 1, 0);
-    add<FeedForward>(block, spec.feed_forward, norm, spec.moe, mtp_depth);
+    auto& branch = add<FeedForward>(block, spec.feed_forward, norm, spec.moe, mtp_depth);
+    if (index == spec.blocks() - 1) branch.skip_unread_tokens();
   }
 }
 

@@ -25,6 +25,13 @@ struct MtpInputs {
   Tensor mask;  // 0 where the document has ended.
 };
 
+/// The tokens whose hidden states the last LM head reads: those that have a target, or when
+/// generating, each sequence's last.
+struct ReadTokens {
+  Tensor indices{};  // i64 [tokens]: a token's own if it is read, or else the number of tokens.
+  Index count = 0;
+};
+
 /// Tokens from one or more packed documents, end to end. All are i64 [tokens].
 struct MicroBatch {
   Tensor tokens;
@@ -32,6 +39,7 @@ struct MicroBatch {
   Tensor positions;  // Counted from the start of each document.
   Documents documents;
   std::vector<MtpInputs> mtp{};  // mtp[0] is for depth 1.
+  ReadTokens read{};
   /// Each token's index among the embedding's trained rows, or else the number of those rows.
   /// Absent if there are none.
   Tensor trained_rows{};
@@ -63,14 +71,17 @@ struct PassRouting {
 /// tensors last until the pass ends. A pipeline stage has only those of its own nodes.
 struct PassOutputs {
   struct Head {
-    Tensor hidden;        // [tokens, hidden], after the final norm.
+    /// [tokens, hidden], after the final norm. At the last depth only ReadTokens' rows are valid.
+    Tensor hidden;
     Tensor token_losses;  // f32 [tokens]. In training, the backward action may write them.
   };
   struct Moe {
     Tensor packed_report;  // See `unpack_report`.
     /// Under expert parallelism, the routes that reached this rank's experts.
     std::optional<Index> dispatched_routes;
-    Index saved_routes;  // The most whose pre-activations are kept for the backward pass.
+    /// The most that the backward pass need not recompute, because their pre-activations are kept
+    /// or the experts skipped them.
+    Index saved_routes;
   };
 
   Index microbatch = 0;           // Which of the executor's batches it was.

@@ -1,5 +1,6 @@
 #include "runtime/micro_batch.h"
 
+#include <algorithm>
 #include <numeric>
 
 namespace turnout {
@@ -28,6 +29,20 @@ std::vector<Index> token_indices_of(const TokenBatch& batch, const ModelSpec& sp
   return indices;
 }
 
+std::vector<Index> read_indices_of(const TokenBatch& batch) {
+  const Index tokens = std::ssize(batch.tokens);
+  std::vector<Index> indices(tokens, tokens);
+  if (!batch.cache_slots.empty()) {
+    for (const Index end : std::span(batch.document_offsets).subspan(1)) indices[end - 1] = end - 1;
+    return indices;
+  }
+  const std::vector<Index>& targets = batch.mtp.empty() ? batch.targets : batch.mtp.back().targets;
+  for (Index token = 0; token < tokens; ++token) {
+    if (targets[token] != kNoTarget) indices[token] = token;
+  }
+  return indices;
+}
+
 }  // namespace
 
 Tensor IndexLists::add(const std::vector<Index>& values) {
@@ -46,10 +61,10 @@ MicroBatch upload_batch(Context& context, Arena& arena, const TokenBatch& batch,
   const std::vector<Index> trained_rows = trained_rows_of(batch, spec);
   const std::vector<Index> token_indices = token_indices_of(batch, spec);
   const Index tokens = std::ssize(batch.tokens);
-  // The model has five lists of up to `tokens` entries, though the offsets may have one more, and
+  // The model has six lists of up to `tokens` entries, though the offsets may have one more, and
   // each MTP depth has four.
   IndexLists lists(arena, "micro-batch",
-                   (5 + 4 * std::ssize(batch.mtp)) * tokens + 1 + std::ssize(trained_rows) +
+                   (6 + 4 * std::ssize(batch.mtp)) * tokens + 1 + std::ssize(trained_rows) +
                        std::ssize(token_indices));
   const auto add_targets = [&](const std::vector<Index>& ids) {
     std::vector<Index> scored;
@@ -66,6 +81,8 @@ MicroBatch upload_batch(Context& context, Arena& arena, const TokenBatch& batch,
     uploaded.mtp.push_back(
         {lists.add(shifted.tokens), add_targets(shifted.targets), lists.add(shifted.mask)});
   }
+  const std::vector<Index> read = read_indices_of(batch);
+  uploaded.read = {lists.add(read), tokens - std::ranges::count(read, tokens)};
   if (!trained_rows.empty()) uploaded.trained_rows = lists.add(trained_rows);
   if (spec.finetune.lora_dropout > 0) uploaded.token_indices = lists.add(token_indices);
   lists.upload(context);

@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+from masked_data import IGNORED, write_masked
 from qwen3 import random_model
 from safetensors.torch import load_file
 from support import train, turnout, write_config, write_shard
@@ -34,7 +35,7 @@ def reference_from(model, stored):
     return layers, parameters
 
 
-def losses_of(model, layers, sequences):
+def losses_of(model, layers, sequences, labels):
     trunk = model.model
     hidden = trunk(sequences[:, :-1], use_cache=False).last_hidden_state
     for depth in range(DEPTH + 1):
@@ -44,16 +45,24 @@ def losses_of(model, layers, sequences):
             rotary = trunk.rotary_emb(embedded, positions)
             hidden = layers[depth - 1](embedded, hidden[:, :-1], rotary, None, positions, None)
         logits = model.lm_head(hidden).flatten(0, 1)
-        yield torch.nn.functional.cross_entropy(logits, sequences[:, depth + 1 :].flatten())
+        yield torch.nn.functional.cross_entropy(logits, labels[:, depth + 1 :].flatten())
 
 
-@pytest.mark.parametrize(("tied", "ranks"), [(False, 1), (True, 4)])
-def test_losses_and_gradients_match(tmp_path, tied, ranks):
+@pytest.mark.parametrize(
+    ("tied", "ranks", "masks"), [(False, 1, False), (True, 4, False), (False, 1, True)]
+)
+def test_losses_and_gradients_match(tmp_path, tied, ranks, masks):
     model = random_model(tie_word_embeddings=tied)
     model.save_pretrained(tmp_path / "start")
     tokens = torch.randint(40, (BATCH * SEQ_LEN + 1,))
+    sequences = labels = tokens.unfold(0, SEQ_LEN + 1, SEQ_LEN)
+    data = write_shard(tmp_path / "tokens.bin", tokens)
+    if masks:  # Each depth reads hidden states that have no target at the depth before.
+        labels = sequences.where(torch.arange(SEQ_LEN + 1) % 4 == 3, IGNORED)
+        data = write_masked(tmp_path / "a.tokens", sequences, labels)
     settings = {
-        "data": write_shard(tmp_path / "tokens.bin", tokens),
+        "data": data,
+        "val_fraction": 0,
         "batch": BATCH,
         "microbatch": 1,
         "seq_len": SEQ_LEN,
@@ -75,7 +84,7 @@ def test_losses_and_gradients_match(tmp_path, tied, ranks):
     layers, parameters = reference_from(
         model, load_file(tmp_path / "first" / last / "model.safetensors")
     )
-    main, *ahead = losses_of(model, layers, tokens.unfold(0, SEQ_LEN + 1, SEQ_LEN))
+    main, *ahead = losses_of(model, layers, sequences, labels)
     (main + WEIGHT * sum(ahead) / DEPTH).backward()
     want = [loss.item() for loss in (main, sum(ahead) / DEPTH, *ahead)]
     assert [line["loss"], line["mtp_loss"], *line["mtp_losses"]] == pytest.approx(want, rel=1e-5)

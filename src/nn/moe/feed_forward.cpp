@@ -2,8 +2,26 @@
 
 #include "nn/moe/nodes.h"
 #include "ops/elementwise.h"
+#include "ops/permute.h"
 
 namespace turnout {
+namespace {
+
+// Each token picks its own row of `chosen` [tokens, top_k], or a further row that has no routes.
+Tensor routes_of_read_tokens(const Pass& pass, const Tensor& chosen) {
+  Context& context = pass.context;
+  const Index tokens = chosen.size(0);
+  const Tensor routes = pass.transient.allocate("router.read", DType::i64, chosen.shape());
+  const Arena::Scope scope(context.workspace());
+  const Tensor rows =
+      context.workspace().allocate("router.rows", DType::i64, chosen.shape().with(0, tokens + 1));
+  if (!context.is_dry_run()) context.backend().stream().copy(chosen, rows.slice(0, 0, tokens));
+  fill(context, rows.slice(0, tokens, 1), -1);
+  gather_rows(context, rows, pass.batch.read.indices, routes);
+  return routes;
+}
+
+}  // namespace
 
 FeedForward::FeedForward(const ModuleScope& block, const FeedForwardSpec& spec,
                          const NormSpec& norm, Index dense_width)
@@ -73,10 +91,7 @@ void FeedForward::forward(NodeId node, const Pass& pass, State& state) const {
     // computes the others.
     if (shared_) state.shared_out = shared_->forward(pass, state.shared);
     experts_.forward(pass, state.experts);
-    if (router_) {
-      pass.outputs.moe[layer_] = {state.routing.packed_report, state.experts.dispatched_routes(),
-                                  state.experts.stack.saved_routes()};
-    }
+    if (router_) publish(pass, state);
   } else if (node.is(kCombineNode)) {
     combine(pass, state);
   } else if (latent_) {
@@ -94,9 +109,19 @@ void FeedForward::route(const Pass& pass, State& state) const {
   state.input = norm_.forward(pass, pass.residual);
   if (shared_norm_) state.shared_input = shared_norm_->forward(pass, pass.residual);
   if (router_) router_->forward(pass, state.input.out, state.routing);
+  if (skips_unread_)
+    state.routing.routed.chosen = routes_of_read_tokens(pass, state.routing.routed.chosen);
   state.routed_input =
       latent_ ? latent_->down.forward(pass, state.latent_down, state.input.out) : state.input.out;
   experts_.exchange_counts(pass, state.routing.routed, state.experts);
+}
+
+// A dispatcher counts only the routes that it sent, and the router's report counts them all.
+void FeedForward::publish(const Pass& pass, const State& state) const {
+  const std::optional<Index> dispatched = state.experts.dispatched_routes();
+  const Index unread = skips_unread_ && !dispatched ? pass.batch.size() - pass.batch.read.count : 0;
+  pass.outputs.moe[layer_] = {state.routing.packed_report, dispatched,
+                              state.experts.stack.saved_routes() + unread * top_k_};
 }
 
 // Activation checkpointing keeps what the output node reads, so the experts need not run again.

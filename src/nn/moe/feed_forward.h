@@ -19,6 +19,11 @@ class FeedForward final : public Module {
   FeedForward(const ModuleScope& block, const FeedForwardSpec& spec, const NormSpec& norm,
               const MoeSpec& moe, Index mtp_depth);
 
+  /// For the branch that only the last LM head follows. Its routed experts then skip the tokens
+  /// which that head does not read. Their outputs' gradient is 0, and the router still sees them,
+  /// so every loss and gradient stays what it was.
+  void skip_unread_tokens() { skips_unread_ = true; }
+
   std::vector<NodeId> nodes() const override;
   void run(const Action& action, const Pass& pass, SavedState& saved) const override;
   double flops(const Action& action, const FlopInputs& inputs) const override;
@@ -44,6 +49,7 @@ class FeedForward final : public Module {
   bool has_output_node() const { return latent_ || sandwich_; }
   void forward(NodeId node, const Pass& pass, State& state) const;
   void route(const Pass& pass, State& state) const;
+  void publish(const Pass& pass, const State& state) const;
   void combine(const Pass& pass, State& state) const;
   void backward_input(NodeId node, const Pass& pass, State& state) const;
   void route_backward(const Pass& pass, State& state) const;
@@ -52,6 +58,7 @@ class FeedForward final : public Module {
   Index layer_;
   Index expert_hidden_;  // The width of the routed experts' inputs and outputs.
   Index top_k_;
+  bool skips_unread_ = false;
   RmsNorm norm_;
   std::optional<RouterLayer> router_;
   RoutedExperts experts_;
