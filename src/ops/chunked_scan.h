@@ -62,102 +62,34 @@ struct ScanScratch {
   }
 };
 
+/// The chunk that starts at `token`, in the document whose tokens are `first` up to `end`.
+struct ScanChunk {
+  Index first, token, end;
+
+  TURNOUT_HOST_DEVICE bool is_first() const { return token == first; }
+  TURNOUT_HOST_DEVICE bool is_last() const { return token + kScanChunk >= end; }
+};
+
+/// The steps of one chunk of one head, which leave their results in the scratch. Only those that
+/// carry S or its gradient need the chunk before or after. In them no value column depends on
+/// another, so they may be given just the first `columns`.
 template <class Team>
-class ChunkedScan {
+class ChunkSteps {
  public:
-  TURNOUT_DEVICE ChunkedScan(const Team& team, const ScanCall& call, const ScanScratch& scratch,
-                             int head)
+  TURNOUT_DEVICE ChunkSteps(const Team& team, const ScanCall& call, const ScanScratch& scratch,
+                            int head, ScanChunk chunk, int columns)
       : team_(team),
         call_(call),
         m_(scratch),
+        chunk_(chunk),
         head_(head),
         dk_(call.key_dim),
-        dv_(call.value_dim) {}
+        dv_(columns),
+        n_(chunk.is_last() ? static_cast<int>(chunk.end - chunk.token) : kScanChunk) {}
 
-  /// For the document whose tokens are `first` up to `end`.
-  TURNOUT_DEVICE void forward(Index first, Index end) {
-    if (first == end) return;
-    const bool is_kept = call_.last_state != nullptr && end == call_.tokens;
-    load(first == 0 ? call_.first_state : nullptr, m_.state);
-    for (Index token = first; token < end; token += kScanChunk) {
-      open_chunk(token, end);
-      write_output();
-      if (is_kept || token + kScanChunk < end) advance_state();
-    }
-    if (is_kept) copy_state(m_.state, head_in(call_.last_state));
-  }
-
-  /// `checkpoints` holds the call's checkpoint_floats(). A head's documents use different parts.
-  TURNOUT_DEVICE void backward(Index first, Index end, float* checkpoints) {
-    const auto checkpoint = [&](Index token) {
-      return ScanMatrix::of(checkpoints + (token / kScanChunk - 1) * call_.state_floats(),
-                            m_.state.stride);
-    };
-    if (first == end) return;
-    float* const first_state = first == 0 ? call_.first_state : nullptr;
-    load(first_state, m_.state);
-    load(end == call_.tokens ? call_.d_last_state : nullptr, m_.d_state);
-    Index token = first;
-    for (; token + kScanChunk < end; token += kScanChunk) {
-      open_chunk(token, end);
-      advance_state();
-      copy_state(m_.state, checkpoint(token + kScanChunk));
-    }
-    for (; token >= first; token -= kScanChunk) {
-      token > first ? copy_state(checkpoint(token), m_.state) : load(first_state, m_.state);
-      open_chunk(token, end);
-      differentiate_values_and_state();
-      differentiate_pairs();
-      differentiate_gates();
-    }
-    if (first == 0 && call_.d_first_state != nullptr)
-      copy_state(m_.d_state, head_in(call_.d_first_state));
-  }
-
- private:
-  struct Gates {
-    float step, step_slope, rate, strength;  // log α = -rate · step
-  };
-
-  // What has decayed this far is lost in any sum, and its products would be slow subnormals.
-  static TURNOUT_DEVICE float flushed(float decay) { return decay < 1e-15F ? 0 : decay; }
-  static TURNOUT_DEVICE float sigmoid(float x) { return 1 / (1 + expf(-x)); }
-
-  TURNOUT_DEVICE bool has_delta_rule() const { return call_.strength_logits != nullptr; }
-  TURNOUT_DEVICE Index cell(int i) const { return (token_ + i) * call_.heads + head_; }
-
-  TURNOUT_DEVICE Gates gates_of(int i) const {
-    const float logit = call_.step_logits[cell(i)] + call_.step_bias[head_];
-    const float free = logit > 20 ? logit : log1pf(expf(logit));
-    const float step = free < call_.min_step   ? call_.min_step
-                       : free > call_.max_step ? call_.max_step
-                                               : free;
-    return {step, step == free ? sigmoid(logit) : 0, expf(call_.a_log[head_]),
-            has_delta_rule() ? sigmoid(call_.strength_logits[cell(i)]) : step};
-  }
-
-  TURNOUT_DEVICE ScanMatrix head_in(float* states) const {
-    return ScanMatrix::of(states + Index{head_} * dk_ * dv_, dv_);
-  }
-  // With no states given, it is 0.
-  TURNOUT_DEVICE void load(float* states, ScanMatrix state) const {
-    if (states != nullptr) return copy_state(head_in(states), state);
-    team_.each(dk_, dv_, [=](int i, int j) { state(i, j) = 0; });
-  }
-  TURNOUT_DEVICE void copy_state(ScanMatrix from, ScanMatrix to) const {
-    team_.scale_rows(from, {}, to, dk_, dv_, false);
-  }
-  TURNOUT_DEVICE void apply_decays(ScanMatrix square) const {
-    team_.each(n_, n_,
-               [square, decays = m_.decays](int i, int j) { square(i, j) *= decays(i, j); });
-  }
-
-  // Loads K and V, and computes all up to U.
-  TURNOUT_DEVICE void open_chunk(Index token, Index end) {
-    token_ = token;
-    n_ = end - token < kScanChunk ? static_cast<int>(end - token) : kScanChunk;
-    team_.scale_rows(call_.keys.at(token, head_ / call_.group), {}, m_.k, n_, dk_, false);
-    team_.scale_rows(call_.values.at(token, head_), {}, m_.v, n_, dv_, false);
+  /// Loads K, and computes the decays and T.
+  TURNOUT_DEVICE void open() const {
+    team_.scale_rows(call_.keys.at(chunk_.token, head_ / call_.group), {}, m_.k, n_, dk_, false);
     team_.each(n_, [&](int i) {
       const Gates gates = gates_of(i);
       m_.alpha[i] = flushed(expf(-gates.rate * gates.step));
@@ -171,12 +103,134 @@ class ChunkedScan {
       m_.to_end[j] = product;
     });
     team_.each(n_, [&](int i) { m_.from_start[i] = flushed(m_.alpha[0] * m_.decays(i, 0)); });
-    if (!has_delta_rule()) return team_.scale_rows(m_.v, {m_.beta}, m_.u, n_, dv_, false);
+    if (!has_delta_rule()) return;
 
     team_.multiply(m_.k, m_.k.transposed(), m_.kk, n_, n_, dk_, false);
     team_.scale_rows(m_.kk, {m_.beta}, m_.pairs, n_, n_, false);
     team_.invert(m_.pairs, m_.t, n_);
     apply_decays(m_.t);
+  }
+
+  /// Loads Q, and computes P.
+  TURNOUT_DEVICE void score() const {
+    team_.scale_rows(call_.queries.at(chunk_.token, head_ / call_.group), {}, m_.q, n_, dk_, false);
+    team_.multiply(m_.q, m_.k.transposed(), m_.p, n_, n_, dk_, false);
+    apply_decays(m_.p);
+  }
+
+  /// Writes the output, and carries S past the chunk.
+  TURNOUT_DEVICE void carry_with_output() const {
+    const bool is_kept = call_.last_state != nullptr && chunk_.end == call_.tokens;
+    if (chunk_.is_first()) load_first_state();
+    solve();
+    write_output();
+    if (is_kept || !chunk_.is_last()) advance_state();
+    if (is_kept && chunk_.is_last()) copy_state(m_.state, head_in(call_.last_state));
+  }
+
+  /// Carries S past any chunk but a document's last, and keeps it for `restore`. `checkpoints`
+  /// holds the call's checkpoint_floats(). A head's documents use different parts.
+  TURNOUT_DEVICE void carry_to_checkpoint(float* checkpoints) const {
+    if (chunk_.is_first()) load_first_state();
+    solve();
+    advance_state();
+    copy_state(m_.state, checkpoint(checkpoints, chunk_.token + kScanChunk));
+  }
+
+  /// Loads the S that the chunk started from, and computes U again.
+  TURNOUT_DEVICE void restore(float* checkpoints) const {
+    chunk_.is_first() ? load_first_state()
+                      : copy_state(checkpoint(checkpoints, chunk_.token), m_.state);
+    solve();
+  }
+
+  /// The first step of carrying dS. With dO the output's gradient, and dS' the next chunk's dS:
+  ///   dU = Pᵀ dO + δ K dS';  dR = Tᵀ dU;  dV = β dR;  X = -γ dV, the gradient of K S
+  /// It leaves γ dO in `spare`, and under the delta rule X in `d_u`.
+  TURNOUT_DEVICE void differentiate_values() const {
+    if (chunk_.is_last())
+      load(chunk_.end == call_.tokens ? call_.d_last_state : nullptr, m_.d_state);
+    team_.scale_rows(call_.out.at(chunk_.token, head_), {}, m_.out, n_, dv_, false);
+    team_.multiply(m_.k, m_.d_state, m_.d_u, n_, dv_, dk_, false);
+    team_.scale_rows(m_.d_u, {m_.to_end}, m_.d_u, n_, dv_, false);
+    team_.multiply(m_.p.transposed(), m_.out, m_.d_u, n_, dv_, n_, true);
+    if (has_delta_rule()) team_.multiply(m_.t.transposed(), m_.d_u, m_.d_r, n_, dv_, n_, false);
+    team_.scale_rows(m_.d_r, {m_.beta}, m_.spare, n_, dv_, false);
+    if (has_delta_rule()) team_.scale_rows(m_.spare, {m_.from_start, -1}, m_.d_u, n_, dv_, false);
+    if (call_.skip != nullptr)
+      team_.scale_rows(m_.out, {nullptr, call_.skip[head_]}, m_.spare, n_, dv_, true);
+    team_.scale_rows(m_.spare, {}, call_.d_values.at(chunk_.token, head_), n_, dv_, false);
+    team_.scale_rows(m_.out, {m_.from_start}, m_.spare, n_, dv_, false);
+  }
+
+  /// The second step replaces dS' with  dS = γ[last] dS' + Qᵀ γ dO + Kᵀ X.
+  TURNOUT_DEVICE void differentiate_state() const {
+    const bool is_wanted = chunk_.token == 0 && call_.d_first_state != nullptr;
+    if (chunk_.is_first() && !is_wanted) return;
+    team_.scale_rows(m_.d_state, {nullptr, m_.from_start[n_ - 1]}, m_.d_state, dk_, dv_, false);
+    team_.multiply(m_.q.transposed(), m_.spare, m_.d_state, dk_, dv_, n_, true);
+    if (has_delta_rule()) team_.multiply(m_.k.transposed(), m_.d_u, m_.d_state, dk_, dv_, n_, true);
+    if (is_wanted) copy_state(m_.d_state, head_in(call_.d_first_state));
+  }
+
+  /// Writes the gradients that are sums over the value columns. It needs dS', and what
+  /// `differentiate_values` left.
+  TURNOUT_DEVICE void differentiate_keys_and_gates() const {
+    differentiate_through_state();
+    differentiate_pairs();
+    differentiate_gates();
+  }
+
+  TURNOUT_DEVICE void copy_state(ScanMatrix from, ScanMatrix to) const {
+    team_.scale_rows(from, {}, to, dk_, dv_, false);
+  }
+
+ private:
+  struct Gates {
+    float step, step_slope, rate, strength;  // log α = -rate · step
+  };
+
+  // What has decayed this far is lost in any sum, and its products would be slow subnormals.
+  static TURNOUT_DEVICE float flushed(float decay) { return decay < 1e-15F ? 0 : decay; }
+  static TURNOUT_DEVICE float sigmoid(float x) { return 1 / (1 + expf(-x)); }
+
+  TURNOUT_DEVICE bool has_delta_rule() const { return call_.strength_logits != nullptr; }
+  TURNOUT_DEVICE Index cell(int i) const { return (chunk_.token + i) * call_.heads + head_; }
+
+  TURNOUT_DEVICE Gates gates_of(int i) const {
+    const float logit = call_.step_logits[cell(i)] + call_.step_bias[head_];
+    const float free = logit > 20 ? logit : log1pf(expf(logit));
+    const float step = free < call_.min_step   ? call_.min_step
+                       : free > call_.max_step ? call_.max_step
+                                               : free;
+    return {step, step == free ? sigmoid(logit) : 0, expf(call_.a_log[head_]),
+            has_delta_rule() ? sigmoid(call_.strength_logits[cell(i)]) : step};
+  }
+
+  TURNOUT_DEVICE ScanMatrix head_in(float* states) const {
+    return ScanMatrix::of(states + Index{head_} * dk_ * call_.value_dim, call_.value_dim);
+  }
+  TURNOUT_DEVICE ScanMatrix checkpoint(float* checkpoints, Index token) const {
+    return ScanMatrix::of(checkpoints + (token / kScanChunk - 1) * call_.state_floats(),
+                          m_.state.stride);
+  }
+  // With no states given, it is 0.
+  TURNOUT_DEVICE void load(float* states, ScanMatrix state) const {
+    if (states != nullptr) return copy_state(head_in(states), state);
+    team_.each(dk_, dv_, [=](int i, int j) { state(i, j) = 0; });
+  }
+  TURNOUT_DEVICE void load_first_state() const {
+    load(chunk_.first == 0 ? call_.first_state : nullptr, m_.state);
+  }
+  TURNOUT_DEVICE void apply_decays(ScanMatrix square) const {
+    team_.each(n_, n_,
+               [square, decays = m_.decays](int i, int j) { square(i, j) *= decays(i, j); });
+  }
+
+  // Loads V, and computes U.
+  TURNOUT_DEVICE void solve() const {
+    team_.scale_rows(call_.values.at(chunk_.token, head_), {}, m_.v, n_, dv_, false);
+    if (!has_delta_rule()) return team_.scale_rows(m_.v, {m_.beta}, m_.u, n_, dv_, false);
     team_.multiply(m_.k, m_.state, m_.ks, n_, dv_, dk_, false);
     team_.scale_rows(m_.v, {}, m_.e, n_, dv_, false);
     team_.scale_rows(m_.ks, {m_.from_start, -1}, m_.e, n_, dv_, true);
@@ -184,21 +238,13 @@ class ChunkedScan {
     team_.multiply(m_.t, m_.spare, m_.u, n_, dv_, n_, false);
   }
 
-  // Loads Q, and computes P.
-  TURNOUT_DEVICE void score() const {
-    team_.scale_rows(call_.queries.at(token_, head_ / call_.group), {}, m_.q, n_, dk_, false);
-    team_.multiply(m_.q, m_.k.transposed(), m_.p, n_, n_, dk_, false);
-    apply_decays(m_.p);
-  }
-
   TURNOUT_DEVICE void write_output() const {
-    score();
     team_.multiply(m_.q, m_.state, m_.out, n_, dv_, dk_, false);
     team_.scale_rows(m_.out, {m_.from_start}, m_.out, n_, dv_, false);
     team_.multiply(m_.p, m_.u, m_.out, n_, dv_, n_, true);
     if (call_.skip != nullptr)
       team_.scale_rows(m_.v, {nullptr, call_.skip[head_]}, m_.out, n_, dv_, true);
-    team_.scale_rows(m_.out, {}, call_.out.at(token_, head_), n_, dv_, false);
+    team_.scale_rows(m_.out, {}, call_.out.at(chunk_.token, head_), n_, dv_, false);
   }
 
   TURNOUT_DEVICE void advance_state() const {
@@ -207,48 +253,32 @@ class ChunkedScan {
     team_.multiply(m_.k.transposed(), m_.spare, m_.state, dk_, dv_, n_, true);
   }
 
-  // With dO the output's gradient, and dS' that of the next chunk's state:
-  //   dU = Pᵀ dO + δ K dS';  dR = Tᵀ dU;  dV = β dR;  X = -γ dV, the gradient of K S
-  //   dS = γ[last] dS' + Qᵀ γ dO + Kᵀ X;  dQ = γ dO Sᵀ + …;  dK = δ U dS'ᵀ + X Sᵀ + …
+  // dQ = γ dO Sᵀ + …;  dK = δ U dS'ᵀ + X Sᵀ + …
   // `via_start` gets the gradient of each log γ, and `via_end` that of each δ.
-  TURNOUT_DEVICE void differentiate_values_and_state() const {
-    score();
-    team_.scale_rows(call_.out.at(token_, head_), {}, m_.out, n_, dv_, false);
-    team_.multiply(m_.k, m_.d_state, m_.d_u, n_, dv_, dk_, false);
-    team_.dot_rows(m_.u, m_.d_u, m_.via_end, n_, dv_);
-    team_.scale_rows(m_.d_u, {m_.to_end}, m_.d_u, n_, dv_, false);
-    team_.multiply(m_.p.transposed(), m_.out, m_.d_u, n_, dv_, n_, true);
-    team_.scale_rows(m_.u, {m_.to_end}, m_.spare, n_, dv_, false);
-    team_.multiply(m_.spare, m_.d_state.transposed(), m_.d_k, n_, dk_, dv_, false);
+  TURNOUT_DEVICE void differentiate_through_state() const {
+    team_.multiply(m_.u, m_.d_state.transposed(), m_.d_k, n_, dk_, dv_, false);
+    team_.dot_rows(m_.k, m_.d_k, m_.via_end, n_, dk_);
+    team_.scale_rows(m_.d_k, {m_.to_end}, m_.d_k, n_, dk_, false);
 
-    team_.scale_rows(m_.d_state, {nullptr, m_.from_start[n_ - 1]}, m_.d_state, dk_, dv_, false);
     team_.dot_rows(m_.state, m_.d_state, m_.dots, dk_, dv_);
-    team_.scale_rows(m_.out, {m_.from_start}, m_.spare, n_, dv_, false);
     team_.multiply(m_.spare, m_.state.transposed(), m_.d_q, n_, dk_, dv_, false);
-    team_.multiply(m_.q.transposed(), m_.spare, m_.d_state, dk_, dv_, n_, true);
     team_.dot_rows(m_.q, m_.d_q, m_.via_start, n_, dk_);
     team_.each(1, [&](int) {
       float sum = 0;
       for (int i = 0; i < dk_; ++i) sum += m_.dots[i];
-      m_.via_start[n_ - 1] += sum;
+      m_.via_start[n_ - 1] += m_.from_start[n_ - 1] * sum;
     });
 
-    if (has_delta_rule()) team_.multiply(m_.t.transposed(), m_.d_u, m_.d_r, n_, dv_, n_, false);
     team_.dot_rows(m_.d_r, m_.e, m_.d_beta, n_, dv_);
-    team_.scale_rows(m_.d_r, {m_.beta}, m_.spare, n_, dv_, false);
     if (has_delta_rule()) {
-      team_.scale_rows(m_.spare, {m_.from_start, -1}, m_.d_u, n_, dv_, false);  // Now it is X.
       team_.multiply(m_.d_u, m_.state.transposed(), m_.d_k, n_, dk_, dv_, true);
-      team_.multiply(m_.k.transposed(), m_.d_u, m_.d_state, dk_, dv_, n_, true);
       team_.dot_rows(m_.d_u, m_.ks, m_.dots, n_, dv_);
       team_.each(n_, [&](int i) { m_.via_start[i] += m_.dots[i]; });
     }
     if (call_.skip != nullptr) {
-      team_.scale_rows(m_.out, {nullptr, call_.skip[head_]}, m_.spare, n_, dv_, true);
       team_.dot_rows(m_.out, m_.v, m_.dots, n_, dv_);
       team_.each(n_, [&](int i) { call_.skip_terms[cell(i)] = m_.dots[i]; });
     }
-    team_.scale_rows(m_.spare, {}, call_.d_values.at(token_, head_), n_, dv_, false);
   }
 
   // The rest of dQ and dK, through the pairs of the chunk's tokens:
@@ -277,8 +307,8 @@ class ChunkedScan {
       });
       team_.multiply(m_.d_p, m_.k, m_.d_k, n_, dk_, n_, true);
     }
-    team_.scale_rows(m_.d_q, {}, call_.d_queries.at(token_, head_), n_, dk_, false);
-    team_.scale_rows(m_.d_k, {}, call_.d_keys.at(token_, head_), n_, dk_, false);
+    team_.scale_rows(m_.d_q, {}, call_.d_queries.at(chunk_.token, head_), n_, dk_, false);
+    team_.scale_rows(m_.d_k, {}, call_.d_keys.at(chunk_.token, head_), n_, dk_, false);
   }
 
   // α[t] is a factor of γ[i] for i ≥ t, of δ[j] for j < t, and of Γ[i, j] for both.
@@ -311,9 +341,53 @@ class ChunkedScan {
   const Team& team_;
   const ScanCall& call_;
   const ScanScratch& m_;
-  const int head_, dk_, dv_;
-  Index token_ = 0;  // The open chunk's first token,
-  int n_ = 0;        // and its length.
+  const ScanChunk chunk_;
+  const int head_, dk_, dv_, n_;  // The last is the chunk's length.
+};
+
+/// One team takes a head through all the chunks of a document.
+template <class Team>
+class ChunkedScan {
+ public:
+  TURNOUT_DEVICE ChunkedScan(const Team& team, const ScanCall& call, const ScanScratch& scratch,
+                             int head)
+      : team_(team), call_(call), scratch_(scratch), head_(head) {}
+
+  /// For the document whose tokens are `first` up to `end`.
+  TURNOUT_DEVICE void forward(Index first, Index end) const {
+    for (Index token = first; token < end; token += kScanChunk) {
+      const ChunkSteps<Team> chunk = opened({first, token, end});
+      chunk.score();
+      chunk.carry_with_output();
+    }
+  }
+
+  TURNOUT_DEVICE void backward(Index first, Index end, float* checkpoints) const {
+    if (first == end) return;
+    Index token = first;
+    for (; token + kScanChunk < end; token += kScanChunk)
+      opened({first, token, end}).carry_to_checkpoint(checkpoints);
+    for (; token >= first; token -= kScanChunk) {
+      const ChunkSteps<Team> chunk = opened({first, token, end});
+      chunk.restore(checkpoints);
+      chunk.score();
+      chunk.differentiate_values();
+      chunk.differentiate_keys_and_gates();
+      chunk.differentiate_state();
+    }
+  }
+
+ private:
+  TURNOUT_DEVICE ChunkSteps<Team> opened(ScanChunk chunk) const {
+    const ChunkSteps<Team> steps(team_, call_, scratch_, head_, chunk, call_.value_dim);
+    steps.open();
+    return steps;
+  }
+
+  const Team& team_;
+  const ScanCall& call_;
+  const ScanScratch& scratch_;
+  const int head_;
 };
 
 }  // namespace turnout

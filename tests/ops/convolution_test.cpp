@@ -11,7 +11,8 @@ class Convolutions : public KernelTest {};
 TEST_P(Convolutions, EachDocumentIsPaddedWithZerosOfItsOwn) {
   for (const auto& [channels, taps] : {std::pair<Index, Index>{261, 4}, {8, 2}}) {
     std::vector<Index> positions;
-    for (const Index length : {2, 1, 66, 5}) {
+    // The CPU's first block of tokens ends within a document, and its second just after one begins.
+    for (const Index length : {2, 1, 132, 120, 5}) {
       for (Index i = 0; i < length; ++i) positions.push_back(i);
     }
     const Shape shape{std::ssize(positions), channels};

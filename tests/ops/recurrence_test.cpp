@@ -183,6 +183,39 @@ TEST_P(Recurrences, AStateAndItsGradientCrossACut) {
   }
 }
 
+// On 3 threads the two heads go in lockstep, through windows that cut documents. On 64 their value
+// columns are also in three slices. On fewer, each head goes alone.
+TEST_P(Recurrences, ManyThreadsGiveTheSameBitsInThePlannedWorkspace) {
+  if (is_on_gpu()) GTEST_SKIP() << "only a CPU's tasks follow its threads";
+  for (const bool has_delta_rule : {true, false}) {
+    Recurrence recurrence = make({{400, 0, 1, 65}, 1, 2, 9, 70, has_delta_rule});
+    const RecurrenceInputs& inputs = recurrence.inputs;
+    const auto like = [&](const Tensor& tensor) { return random(tensor.shape(), tensor.dtype()); };
+    const Tensor out = like(inputs.values), d_out = like(out);
+    const Tensor state = random({2, 9, 70}, DType::f32), logits = inputs.step_logits;
+    recurrence.first_state = like(state);
+    const RecurrenceGradients d{
+        {like(inputs.queries), like(inputs.keys), like(out), like(logits), like(logits)},
+        like(logits),
+        like(logits),
+        like(state),
+        like(state)};
+    const auto run = [&](Context& own) {
+      recurrence_forward(own, recurrence, out, state);
+      recurrence_backward(own, recurrence, d_out, d);
+    };
+    run_on_any_threads(
+        {out, state, d.inputs.queries, d.inputs.keys, d.inputs.values, d.inputs.step_logits,
+         d.inputs.strength_logits, d.a_log_terms, d.skip_terms, d.first_state},
+        [&](Context& own) {
+          Context dry = own.in_mode(Mode::dry_run);
+          run(dry);
+          run(own);
+          EXPECT_LE(own.workspace().peak_bytes(), dry.workspace().peak_bytes());
+        });
+  }
+}
+
 TEST_P(Recurrences, WorkspaceIsLinearInTheTokens) {
   const auto peak = [&](Index tokens) {
     Context dry = context.in_mode(Mode::dry_run);

@@ -1,105 +1,80 @@
-// The chunked scan on the CPU: a thread takes one head of one document, and its products are those
-// of the f32 micro-kernel.
+// The chunked scan on the CPU. A thread takes one head through one document, with all its matrices
+// in its own cache. If that would leave many threads idle, they share the work as lockstep_scan.h
+// describes. Both ways give the same bits, so the choice may follow the thread count.
 
 #include <algorithm>
+#include <functional>
+#include <numeric>
+#include <queue>
+#include <vector>
 
-#include "backend/cpu/backend.h"
 #include "backend/cpu/groups.h"
 #include "backend/cpu/kernels.h"
-#include "backend/cpu/parallel.h"
-#include "backend/cpu/simd/simd.h"
+#include "backend/cpu/recurrence/lockstep_scan.h"
+#include "backend/cpu/recurrence/thread_team.h"
 #include "ops/chunked_scan.h"
 
 namespace turnout::cpu {
 namespace {
 
-class ThreadTeam {
- public:
-  /// `packed` holds packed_words(simd, call).
-  ThreadTeam(const Simd& simd, const ScanCall& call, Word* packed)
-      : simd_(simd), left_(packed), right_(packed + left_words(simd, call)) {}
+std::vector<Index> longest_first(const Groups& documents) {
+  std::vector<Index> order(documents.count());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, std::greater{}, [&](Index at) { return documents.rows(at); });
+  return order;
+}
 
-  static Index packed_words(const Simd& simd, const ScanCall& call) {
-    return left_words(simd, call) + simd.floats.right_words(widest(call), widest(call));
+// Lockstep adds work and moves matrices between caches, so it pays only if the busiest thread would
+// otherwise have a quarter more than an even share.
+bool leaves_threads_idle(const Groups& documents, std::span<const Index> order, Index heads,
+                         Index threads) {
+  std::priority_queue loads(std::greater<Index>{}, std::vector<Index>(threads));
+  Index busiest = 0;
+  for (Index task = 0; task < std::ssize(order) * heads; ++task) {
+    const Index load = loads.top() + documents.rows(order[task / heads]);
+    loads.pop();
+    loads.push(load);
+    busiest = std::max(busiest, load);
   }
+  return busiest > kScanChunk && 4 * busiest * threads > 5 * documents.end() * heads;
+}
 
-  void multiply(ScanMatrix left, ScanMatrix right, ScanMatrix out, int rows, int columns, int depth,
-                bool accumulates) const {
-    const MicroKernel& kernel = simd_.floats;
-    kernel.multiply(
-        kernel.pack_left({row(left, 0), left.stride, !left.is_transposed}, rows, depth, left_),
-        kernel.pack_right({row(right, 0), right.stride, right.is_transposed}, columns, depth,
-                          right_),
-        depth, {&out(0, 0), out.stride, rows, columns}, accumulates);
-  }
-
-  void scale_rows(ScanMatrix input, RowFactors factors, ScanMatrix out, int rows, int columns,
-                  bool accumulates) const {
-    for (int i = 0; i < rows; ++i)
-      simd_.scale(row(input, i), factors[i], row(out, i), columns, accumulates);
-  }
-
-  void dot_rows(ScanMatrix first, ScanMatrix second, float* out, int rows, int columns) const {
-    for (int i = 0; i < rows; ++i) out[i] = simd_.dot(row(first, i), row(second, i), columns);
-  }
-
-  void invert(ScanMatrix lower, ScanMatrix out, int size) const {
-    simd_.invert_unit_lower({&lower(0, 0), lower.stride, size, size},
-                            {&out(0, 0), out.stride, size, size});
-  }
-
-  template <class Body>
-  static void each(int count, const Body& body) {
-    for (int i = 0; i < count; ++i) body(i);
-  }
-
-  template <class Body>
-  static void each(int rows, int columns, Body body) {
-    for (int i = 0; i < rows; ++i) {
-#pragma omp simd
-      for (int j = 0; j < columns; ++j) body(i, j);
-    }
-  }
-
- private:
-  static Index widest(const ScanCall& call) {
-    return std::max({call.key_dim, call.value_dim, kScanChunk});
-  }
-  static Index left_words(const Simd& simd, const ScanCall& call) {
-    return simd.floats.left_words(widest(call), widest(call));
-  }
-  static Row row(ScanMatrix matrix, int i) {
-    return Row(matrix.data, matrix.is_bf16 ? DType::bf16 : DType::f32) + i * matrix.stride;
-  }
-
-  const Simd& simd_;
-  Word *left_, *right_;
-};
+void scan_heads_apart(Context& context, const ScanCall& call, const Groups& documents,
+                      std::span<const Index> order) {
+  const Arena::Scope scope(context.workspace());
+  const Tensor scratch = worker_scratch(context, "scan", ScanScratch(call, nullptr).floats);
+  const Tensor packed = ThreadTeam::allocate_packed(context, call);
+  // There is a set of checkpoints for each head or for each worker, whichever are fewer.
+  const int sets = std::min(call.heads, context.threads());
+  const Tensor checkpoints =
+      context.workspace().allocate("scan.states", DType::f32, {sets, call.checkpoint_floats()});
+  parallel_for(context, documents.count() * call.heads, [&](Index task, int worker) {
+    const ThreadTeam team(simd_of(context), call, packed.row<Word>(worker));
+    const ScanScratch matrices(call, scratch.row<float>(worker));
+    const auto head = static_cast<int>(task % call.heads);
+    const ChunkedScan scan(team, call, matrices, head);
+    const Index document = order[task / call.heads];
+    const Index first = documents.first(document), end = documents.first(document + 1);
+    if (!call.is_backward) return scan.forward(first, end);
+    scan.backward(first, end, checkpoints.row<float>(sets == call.heads ? head : worker));
+  });
+}
 
 }  // namespace
 
 void scan_documents(Context& context, const ScanCall& call, const Tensor& offsets) {
   const Groups documents(context, offsets, call.tokens);
-  if (!context.is_dry_run()) {
-    require(documents.end() == call.tokens, "documents cover {} of {} tokens", documents.end(),
-            call.tokens);
+  const bool may_share = call.tokens > kScanChunk && call.heads < 2 * context.threads();
+  if (context.is_dry_run()) {  // It cannot read the documents, so it takes room for either way.
+    if (may_share) scan_in_lockstep(context, call, documents);
+    return scan_heads_apart(context, call, documents, {});
   }
-  const Simd& simd = simd_of(context);
-  const Arena::Scope scope(context.workspace());
-
-  const Tensor scratch = worker_scratch(context, "scan", ScanScratch(call, nullptr).floats);
-  const Tensor packed =
-      worker_scratch(context, "scan.packed", ThreadTeam::packed_words(simd, call));
-  const Tensor checkpoints = worker_scratch(context, "scan.states", call.checkpoint_floats());
-  parallel_for(context, documents.count() * call.heads, [&](Index task, int worker) {
-    const ThreadTeam team(simd, call, packed.row<Word>(worker));
-    const ScanScratch matrices(call, scratch.row<float>(worker));
-    ChunkedScan scan(team, call, matrices, static_cast<int>(task % call.heads));
-    const Index first = documents.first(task / call.heads);
-    const Index end = documents.first(task / call.heads + 1);
-    call.is_backward ? scan.backward(first, end, checkpoints.row<float>(worker))
-                     : scan.forward(first, end);
-  });
+  require(documents.end() == call.tokens, "documents cover {} of {} tokens", documents.end(),
+          call.tokens);
+  const std::vector<Index> order = longest_first(documents);
+  if (may_share && leaves_threads_idle(documents, order, call.heads, context.threads()))
+    return scan_in_lockstep(context, call, documents);
+  scan_heads_apart(context, call, documents, order);
 }
 
 }  // namespace turnout::cpu
