@@ -49,6 +49,7 @@ def poisoned(tmp_path_factory):
         "data": write_masked(folder / "a.tokens", sequences, labels),
     }
     settings |= {"steps": 1, "router.aux_weight": AUX, "router.z_weight": Z, "optimizer.beta1": 0}
+    settings["optimizer.lr"] = 1e-9  # The run scores its result, so the routes must not move.
     return EXACT | settings | {"threads": 1}, losses.tolist(), gradients, load.tolist()
 
 
@@ -85,7 +86,7 @@ def test_scoring_skips_them_too(poisoned):
     [
         ("gemma4_text", {}, 1),
         ("nemotron_h", {"moe_latent_size": 12, "hybrid_override_pattern": "M-*E"}, 1),
-        ("gpt_oss", {}, 2),
+        ("gpt_oss", {"num_local_experts": 3}, 2),  # One rank has two experts, so it is busy.
     ],
 )
 def test_norms_projections_biases_and_copies_of_experts_train_alike(
