@@ -183,8 +183,8 @@ TEST_P(Recurrences, AStateAndItsGradientCrossACut) {
   }
 }
 
-// On 3 threads the two heads go in lockstep, through windows that cut documents. On 64 their value
-// columns are also in three slices. On fewer, each head goes alone.
+// On 64 threads the two heads go in lockstep, through two windows of chunks and in three slices of
+// their value columns. On fewer, each head goes alone.
 TEST_P(Recurrences, ManyThreadsGiveTheSameBitsInThePlannedWorkspace) {
   if (is_on_gpu()) GTEST_SKIP() << "only a CPU's tasks follow its threads";
   for (const bool has_delta_rule : {true, false}) {

@@ -24,8 +24,8 @@ std::vector<Index> longest_first(const Groups& documents) {
   return order;
 }
 
-// Lockstep adds work and moves matrices between caches, so it pays only if the busiest thread would
-// otherwise have a quarter more than an even share.
+// In lockstep a chunk's matrices leave the cache between steps, which then take nearly half as long
+// again. So it pays only if the busiest thread would otherwise have 1.5 times an even share.
 bool leaves_threads_idle(const Groups& documents, std::span<const Index> order, Index heads,
                          Index threads) {
   std::priority_queue loads(std::greater<Index>{}, std::vector<Index>(threads));
@@ -36,7 +36,7 @@ bool leaves_threads_idle(const Groups& documents, std::span<const Index> order, 
     loads.push(load);
     busiest = std::max(busiest, load);
   }
-  return busiest > kScanChunk && 4 * busiest * threads > 5 * documents.end() * heads;
+  return busiest > kScanChunk && 2 * busiest * threads >= 3 * documents.end() * heads;
 }
 
 void scan_heads_apart(Context& context, const ScanCall& call, const Groups& documents,
