@@ -10,6 +10,7 @@
 #include "hf/presets.h"
 #include "nn/initialization.h"
 #include "train/losses.h"
+#include "train/objectives/causal_lm.h"
 
 namespace turnout::cli {
 namespace {
