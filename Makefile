@@ -32,9 +32,8 @@ NOT_QUICK := *.Slow*:GpuRuns.*:*/gpu_*:*/baseline_*:*_emulated_pairs
 
 all:
 	@scripts/setup
-	@test -f build/release/build.ninja -a -z '$(CUDA_ARCHITECTURES)' || \
-		$(RUN) cmake --preset release $(FOR_GPUS)
-	@$(RUN) cmake --build --preset release --target turnout_cli
+	@$(RUN) cmake --preset release -DTURNOUT_BUILD_PYTHON=ON $(FOR_GPUS) --log-level=WARNING
+	@$(RUN) cmake --build --preset release --target turnout_cli _core
 
 demo: all
 	@rm -rf $(DEMO)
