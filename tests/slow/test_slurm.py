@@ -116,6 +116,22 @@ def test_a_run_goes_through_a_time_limit_and_a_preemption_and_changes_no_bit(
     assert results(settings["out"]) == results(tmp_path / "unbroken")
 
 
+def test_a_job_whose_warning_comes_before_its_first_step_is_not_requeued(
+    cluster, settings, tmp_path
+):
+    """The limit is shorter than the warning, and a Python that never answers holds up the start."""
+    python = tmp_path / "python"
+    python.write_text("#!/bin/sh\nexec sleep 600\n")
+    python.chmod(0o755)
+    settings |= {
+        "model": make_chat_model(tmp_path / "model"),
+        "data": write_jsonl(tmp_path / "chats.jsonl", [{"messages": chat_of("Say 1", "1")}]),
+    }
+    job = Job(cluster, settings, "--time=5", TURNOUT_PYTHON=str(python))
+    assert (job.outcome(), job["ExitCode"]) == (("FAILED", 0), "75:0")
+    assert "not requeued" in job.log()
+
+
 def test_at_the_hard_limit_a_run_still_saves(cluster, settings):
     job = Job(cluster, settings | ENDLESS, "--signal=CONT@1")
     job.wait_for_a_step()
