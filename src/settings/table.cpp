@@ -135,7 +135,8 @@ Rows machine_rows(GivenSettings& s) {
        "Beside a GPU, `cpu` keeps the routed experts, their adapters and their optimiser state on "
        "the host, and `same` on the GPU. `auto` takes `cpu` if only that fits"},
       {"threads", ignore, integer(s.hardware.threads, 0, kMostThreads),
-       "Per rank; 0: OMP_NUM_THREADS, or else the cores that the affinity mask and cgroup allow"},
+       "Per rank; 0: OMP_NUM_THREADS, or the physical cores that the affinity mask and cgroup "
+       "allow"},
       {"memory_limit", ignore, size(s.hardware.memory_limit),
        "Refuse a run whose planned peak on a rank is higher, as in `500MB` or `8GiB`",
        "what is free on its GPU, or a rank's share of the machine or cgroup"},
