@@ -9,7 +9,9 @@ It prints two speed-ups, as medians over the steps:
 - the strict one is over a real step on one thread, whose larger tasks pack less, and it charges
   each region for a fork and a join.
 
-Both are upper bounds: every thread is taken to have one core's caches and memory bandwidth.
+Both are upper bounds: every thread is taken to have one core's caches and memory bandwidth, and the
+least of the rounds drops more noise from short tasks than from one thread's long ones. So it also
+prints the plain speed-up of single rounds, in which each interrupt holds up all the threads.
 `turnout bench --scaling` measures a real machine.
 
 With no arguments it trains the model of runs.py on 8 x 512 tokens. For Granite's LoRA step, give
@@ -72,6 +74,10 @@ def least_of(rounds: list[list[list[Region]]]) -> list[list[Region]]:
     return [[*map(region_of, zip(*step, strict=True))] for step in zip(*rounds, strict=True)]
 
 
+def speed_up(step: list[Region], threads: int) -> float:
+    return sum(region.in_turn() for region in step) / sum(region.on(threads) for region in step)
+
+
 def print_profile(step: list[Region], threads: int) -> None:
     by_place: dict[str, list[Region]] = defaultdict(list)
     for region in step:
@@ -104,9 +110,10 @@ def main() -> None:
     for step, whole in zip(steps, least_of(whole_rounds), strict=True):
         projected = sum(region.on(threads) for region in step)
         forks = sum(len(region.tasks) > 1 for region in step)
-        plain.append(sum(region.in_turn() for region in step) / projected)
+        plain.append(speed_up(step, threads))
         strict.append(sum(r.in_turn() for r in whole) / (projected + forks * options.fork_join))
-    for name, each in {"plain": plain, "strict": strict}.items():
+    single = [speed_up(step, threads) for each in cut_rounds for step in each]
+    for name, each in {"plain": plain, "strict": strict, "single rounds": single}.items():
         print(f"projected speed-up on {threads} threads, {name}: {spread(each, 1)}")
 
 

@@ -10,9 +10,8 @@ import multiprocessing
 import resource
 import signal
 import statistics
-import subprocess
 from collections.abc import Callable, Mapping
-from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from typing import TypeVar
 
@@ -52,19 +51,23 @@ def _take_round(contenders: dict[str, Callable[[], Figures]], results: Results) 
     for name in list(contenders):
         try:
             figures = contenders[name]()
-        except (subprocess.SubprocessError, BrokenExecutor) as error:
-            print(f"{name} failed, or ran out of time or memory: {error}", flush=True)
+        except Exception as error:  # A peer may raise anything, and the others go on.
+            print(f"{name} failed, or ran out of time or memory: {error!r:.300}", flush=True)
             del contenders[name]
         else:
             results.setdefault(name, []).append(figures)
 
 
+def _peak(figures: list[Figures]) -> float:
+    return statistics.median(peak for _, peak in figures)
+
+
 def _print(results: Results) -> None:
     for name, figures in results.items():
-        rates, peaks = zip(*figures, strict=True)
+        rates = [rate for rate, _ in figures]
         print(
-            f"{name:48} {spread([*rates]):>22} tokens/s in {len(rates)} "
-            f"{statistics.median(peaks) / 2**20:6.0f} MiB"
+            f"{name:48} {spread(rates):>22} tokens/s in {len(rates)} "
+            f"{_peak(figures) / 2**20:6.0f} MiB"
         )
 
 
@@ -79,7 +82,7 @@ def take_turns(contenders: dict[str, Callable[[], Figures]], rounds: int) -> Non
 def compare(
     ours: Mapping[str, Callable[[], Figures]], peers: Mapping[str, Callable[[], float]], rounds: int
 ) -> None:
-    """A peer returns its tokens a second. Only those near the fastest run after the first round."""
+    """A peer returns its tokens a second. One that never reaches half the best speed is dropped."""
     rivals: dict[str, Callable[[], Figures]] = {
         name + suffix: partial(in_own_process, partial(_measure, job, bool(suffix)))
         for name, job in peers.items()
@@ -90,15 +93,17 @@ def compare(
     for _ in range(rounds):
         _take_round(own, own_results)
         _take_round(rivals, results)
-        fastest = max((results[name][0][0] for name in rivals), default=0)
-        rivals = {name: job for name, job in rivals.items() if results[name][0][0] > 0.8 * fastest}
+        bests = {name: max(rate for rate, _ in results[name]) for name in rivals}
+        rivals = {
+            name: job for name, job in rivals.items() if 2 * bests[name] > max(bests.values())
+        }
     _print(own_results | results)
     if not rivals:
         return
     best = max(rivals, key=lambda name: statistics.median(rate for rate, _ in results[name]))
-    peaks = {name: results[name][0][1] for name in peers if name in results}
+    peaks = {name: _peak(results[name]) for name in peers if name in results}
     for name in own:
         ratios = [a[0] / b[0] for a, b in zip(own_results[name], results[best], strict=True)]
         print(f"{name}: {spread(ratios, 2)} times the speed of {best}")
         for peer, peak in peaks.items():
-            print(f"{name}: {own_results[name][0][1] / peak:.2f} times the memory of {peer}")
+            print(f"{name}: {_peak(own_results[name]) / peak:.2f} times the memory of {peer}")

@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <climits>
-#include <cstdlib>
 
 #include "core/numa.h"
 #include "core/system.h"
@@ -32,7 +31,7 @@ HostShare share_of_host(Communicator& comm, int threads) {
   const Index neighbours = ranks_alike(comm, host_name()).count;
   const Index on_same_cores = ranks_on(comm, usable_cpus()).count;
   const auto memory = static_cast<double>(Index{usable_memory_bytes() / neighbours});
-  const bool is_told = std::getenv("OMP_NUM_THREADS") != nullptr;
+  const bool is_told = is_thread_count_given();
   // PyTorch counted its threads before this rank was bound to a part of the machine.
   const Index wanted = neighbours > 1 ? std::min(threads, usable_cores()) : threads;
   // A quota covers all the ranks of a machine, even where each is bound to cores of its own.

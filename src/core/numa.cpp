@@ -13,8 +13,11 @@
 #include <map>
 #include <mutex>
 #include <optional>
+#include <ranges>
+#include <sstream>
 #include <utility>
 
+#include "core/error.h"
 #include "core/plural.h"
 #include "core/system.h"
 
@@ -36,6 +39,13 @@ const OpenMpQueries own_openmp{omp_get_num_procs, omp_get_num_places, omp_get_pl
                                omp_get_place_proc_ids};
 std::atomic<const OpenMpQueries*> openmp = &own_openmp;
 
+// A job script that passes on an unset variable leaves this one empty, which should mean unset.
+constexpr const char* kThreadCount = "OMP_NUM_THREADS";
+[[gnu::constructor]] void unset_empty_thread_count() {
+  if (const char* value = std::getenv(kThreadCount); value != nullptr && *value == 0)
+    unsetenv(kThreadCount);
+}
+
 thread_local const CpuBinding* innermost_binding = nullptr;
 
 // The variable by which the user has told OpenMP how to bind threads, or not to. Null if none.
@@ -46,7 +56,12 @@ const char* binding_variable() {
   return nullptr;
 }
 
-int chosen_places() { return binding_variable() != nullptr ? openmp.load()->places() : 0; }
+const OpenMpQueries& checked_openmp() {
+  is_thread_count_given();
+  return *openmp;
+}
+
+int chosen_places() { return binding_variable() != nullptr ? checked_openmp().places() : 0; }
 
 template <class Mask>
 Mask mask_of(const std::vector<int>& members) {
@@ -147,6 +162,19 @@ void query_openmp_of(const char* library) {
   }
 }
 
+// A list has a count for each level of nesting.
+bool is_thread_count_given() {
+  const char* value = std::getenv(kThreadCount);
+  if (value == nullptr) return false;
+  for (const auto part : std::views::split(std::string_view(value), ',')) {
+    std::istringstream words(std::string(part.begin(), part.end()));
+    int count = 0;
+    require(words >> count && (words >> std::ws).eof() && count >= 1 && count <= 4096,
+            "{} is '{:.80}'; it must be a number from 1 to 4096", kThreadCount, value);
+  }
+  return true;
+}
+
 // An OpenMP that has places has bound this thread to just the first of them.
 CpuSet usable_cpus() {
   CpuMask places;
@@ -168,7 +196,7 @@ CpuBinding::CpuBinding(const CpuMask& mask)
   if (binding_variable() != nullptr) return;
   // LLVM's OpenMP takes the mask of the first thread that calls it for the whole process's, and
   // gives it to each other thread at that one's first call. Both must be over before the binding.
-  openmp.load()->procs();
+  checked_openmp().procs();
   set_thread_mask(mask);
 }
 

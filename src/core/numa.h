@@ -17,6 +17,10 @@ namespace turnout {
 /// beside it, which LLVM's may refuse by aborting.
 void query_openmp_of(const char* library);
 
+/// Whether OMP_NUM_THREADS is set. Refuses a value that is no count, from which LLVM's OpenMP would
+/// take an arbitrary number of threads, so it must come before any call of OpenMP.
+bool is_thread_count_given();
+
 /// The CPUs of OpenMP's places if the user has chosen any, or else those of this thread's mask.
 CpuSet usable_cpus();
 /// The number of threads that gives each usable core one, and leaves no place of OpenMP's empty.

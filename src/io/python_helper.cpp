@@ -81,8 +81,8 @@ PythonHelper::PythonHelper(const std::string& purpose) {
     stop();
   }
   throw NoPython(fmt::format(
-      "{} needs this version of turnout's Python package; in a clone, run \"pip install "
-      "'.[data]'\". If it is installed, set TURNOUT_PYTHON to that python",
+      "{} needs this version of turnout's Python package; in a clone, run it with scripts/env, or "
+      "run \"pip install '.[data]'\". If it is installed, set TURNOUT_PYTHON to that python",
       purpose));
 }
 

@@ -1,7 +1,11 @@
 """`turnout bench`. Its speeds are not tested, only that its figures agree with one another."""
 
+import re
+import subprocess
+import sys
+
 import pytest
-from support import refusal, turnout
+from support import ROOT, refusal, turnout
 
 
 @pytest.mark.parametrize(
@@ -34,3 +38,15 @@ def test_a_bad_shape_is_refused(shape, reason):
 
 def test_scaling_takes_no_shape():
     assert "excludes" in refusal("bench", {}, "--scaling", "fine")
+
+
+def test_the_projection_accounts_for_every_region_of_a_step():
+    script = [sys.executable, ROOT / "bench" / "many_cores.py", "--threads=4", "--rounds=2"]
+    settings = ["model=tiny", f"data={ROOT / 'LICENSE'}", "batch=2"]
+    printed = subprocess.check_output([*script, *settings], text=True)
+    rows = [line.split() for line in printed.splitlines() if re.match(r"all |\w+\.\w+:\d", line)]
+    *places, (_, regions, serial, in_turn, projected) = rows
+    assert sum(int(row[1]) for row in places) == int(regions) > 100
+    # A step is no faster than its serial code and an even share of its tasks.
+    least = float(serial) + (float(in_turn) - float(serial)) / 4
+    assert least - 0.1 <= float(projected) <= float(in_turn) + 0.1

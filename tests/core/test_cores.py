@@ -5,6 +5,7 @@ import subprocess
 import threading
 from pathlib import Path
 
+import pytest
 import torch
 from support import turnout
 from turnout.torch import grouped_mm
@@ -37,3 +38,15 @@ def test_the_plug_in_moves_none_of_pytorchs_threads():
         os.sched_setaffinity(0, cpus)
     moved = [thread for thread in before.keys() & after.keys() if before[thread] != after[thread]]
     assert set(moved) <= {threading.get_native_id()}
+
+
+def test_an_empty_thread_count_is_unset():
+    unset = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}
+    empty = turnout("info", {}, env=unset | {"OMP_NUM_THREADS": ""})
+    assert (empty.stdout, empty.stderr) == (turnout("info", {}, env=unset).stdout, "")
+
+
+@pytest.mark.parametrize("value", ["abc", "0", "-2", "2x", " ", "2,,1", "99999999999"])
+def test_a_thread_count_that_is_no_count_is_refused(value):
+    env = os.environ | {"OMP_NUM_THREADS": value}
+    assert "OMP_NUM_THREADS is" in turnout("info", {}, env=env, status=2).stderr

@@ -140,7 +140,7 @@ def test_a_marker_that_stays_text_changes_no_other_token(kind):
 def test_a_tokenizer_gives_its_ids_beside_another_model(tmp_path, kind, source, target, is_changed):
     files = trained_files(kind, tokenizer_class="LlamaTokenizer", legacy=False)
     requests = _Requests(print)
-    requests.open(files, source, DATE)
+    requests.open(files, source, DATE, rules=2)
     changes = requests.portable(target)
     assert bool(changes) == is_changed
 

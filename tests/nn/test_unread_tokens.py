@@ -76,6 +76,19 @@ def test_only_tokens_with_targets_reach_the_last_experts(poisoned, tmp_path, ran
         assert (moments[f"{name}.exp_avg"] - want).norm() < 2e-5 * want.norm(), name
 
 
+@pytest.mark.parametrize(
+    ("ranks", "given"),
+    [(1, "router.capacity_factor=0.5"), (2, "mesh.expert=2 expert_copies=2 expert_copy_cost=0")],
+)
+def test_a_layer_with_drops_or_copies_takes_the_routes_that_it_counted(tmp_path, ranks, given):
+    make_model("gpt_oss", tmp_path / "model", num_local_experts=3)
+    settings = {"model": tmp_path / "model", "out": tmp_path / "run", "threads": 1}
+    settings["data"] = write_masked(tmp_path / "a.tokens", *masked(STEPS * BATCH))
+    line = train(EXACT | settings | settings_in(f"remat.save_factor=0 {given}"), ranks)[-1]
+    kept = sum(line["expert_load"][-1]) - line["layer_dropped_routes"][-1]
+    assert line["layer_recomputed_rows"][-1] == kept > BATCH * len(TRAINED) * TOP_K
+
+
 def test_scoring_skips_them_too(poisoned):
     settings, losses, *_ = poisoned
     assert loss_of(settings["model"], settings["data"]) == pytest.approx(losses[0], rel=1e-5)

@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <atomic>
-#include <cstdlib>
 
 #include "backend/cpu/views.h"
 #include "core/numa.h"
@@ -72,8 +71,8 @@ void adopt_openmp_of(const char* library) {
 }
 
 int default_threads() {
+  const bool is_chosen = runtime != &own_runtime || is_thread_count_given();
   const int threads = runtime.load()->max_threads();
-  const bool is_chosen = runtime != &own_runtime || std::getenv("OMP_NUM_THREADS") != nullptr;
   return within_core_quota(is_chosen ? threads : std::min(threads, usable_cores()));
 }
 

@@ -40,6 +40,7 @@ FeedForward::FeedForward(const ModuleScope& block, const FeedForwardSpec& spec,
     : layer_(block.node.layer),
       expert_hidden_(moe.latent_width > 0 ? moe.latent_width : block.hidden),
       top_k_(moe.top_k),
+      drops_routes_(std::isfinite(moe.router.training.capacity_factor)),
       norm_(block.at(kRouteNode), spec.norm_name + (spec.has_sandwich_norms ? "_2" : ""),
             block.hidden, norm),
       router_(std::in_place, block.at(kRouteNode).within(spec.moe_name), moe, norm, mtp_depth),
@@ -109,17 +110,25 @@ void FeedForward::route(const Pass& pass, State& state) const {
   state.input = norm_.forward(pass, pass.residual);
   if (shared_norm_) state.shared_input = shared_norm_->forward(pass, pass.residual);
   if (router_) router_->forward(pass, state.input.out, state.routing);
-  if (skips_unread_)
+  if (skips_unread(pass))
     state.routing.routed.chosen = routes_of_read_tokens(pass, state.routing.routed.chosen);
   state.routed_input =
       latent_ ? latent_->down.forward(pass, state.latent_down, state.input.out) : state.input.out;
   experts_.exchange_counts(pass, state.routing.routed, state.experts);
 }
 
+// Copies are planned from the router's counts, and recomputed rows are reckoned from its drops.
+// Both cover all tokens, so a step that has either skips none.
+bool FeedForward::skips_unread(const Pass& pass) const {
+  if (!is_last_ || pass.purpose != Purpose::train) return is_last_;
+  return !drops_routes_ && (pass.context.is_dry_run() || experts_.copies_in(pass) == nullptr);
+}
+
 // A dispatcher counts only the routes that it sent, and the router's report counts them all.
 void FeedForward::publish(const Pass& pass, const State& state) const {
   const std::optional<Index> dispatched = state.experts.dispatched_routes();
-  const Index unread = skips_unread_ && !dispatched ? pass.batch.size() - pass.batch.read.count : 0;
+  const Index unread =
+      skips_unread(pass) && !dispatched ? pass.batch.size() - pass.batch.read.count : 0;
   pass.outputs.moe[layer_] = {state.routing.packed_report, dispatched,
                               state.experts.stack.saved_routes() + unread * top_k_};
 }

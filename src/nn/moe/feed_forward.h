@@ -22,7 +22,7 @@ class FeedForward final : public Module {
   /// For the branch that only the last LM head follows. Its routed experts then skip the tokens
   /// which that head does not read. Their outputs' gradient is 0, and the router still sees them,
   /// so every loss and gradient stays what it was.
-  void skip_unread_tokens() { skips_unread_ = true; }
+  void skip_unread_tokens() { is_last_ = true; }
 
   std::vector<NodeId> nodes() const override;
   void run(const Action& action, const Pass& pass, SavedState& saved) const override;
@@ -47,6 +47,7 @@ class FeedForward final : public Module {
   };
 
   bool has_output_node() const { return latent_ || sandwich_; }
+  bool skips_unread(const Pass& pass) const;
   void forward(NodeId node, const Pass& pass, State& state) const;
   void route(const Pass& pass, State& state) const;
   void publish(const Pass& pass, const State& state) const;
@@ -58,7 +59,7 @@ class FeedForward final : public Module {
   Index layer_;
   Index expert_hidden_;  // The width of the routed experts' inputs and outputs.
   Index top_k_;
-  bool skips_unread_ = false;
+  bool is_last_ = false, drops_routes_ = false;
   RmsNorm norm_;
   std::optional<RouterLayer> router_;
   RoutedExperts experts_;

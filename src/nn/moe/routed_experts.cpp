@@ -1,9 +1,13 @@
 #include "nn/moe/routed_experts.h"
 
-#include "nn/moe/expert_copies.h"
 #include "ops/elementwise.h"
 
 namespace turnout {
+
+const ExpertCopies::Layer* RoutedExperts::copies_in(const Pass& pass) const {
+  const ExpertCopies* copies = pass.expert_group.copies;
+  return copies != nullptr ? copies->used_in(pass, layer_) : nullptr;
+}
 
 void RoutedExperts::exchange_counts(const Pass& pass, const Routes& routes, State& state) const {
   state = {};
@@ -11,10 +15,9 @@ void RoutedExperts::exchange_counts(const Pass& pass, const Routes& routes, Stat
   ExpertSplit split{layer_, experts_, pass.parameters.experts_per_rank(layer_)};
   if (split.per_rank == 0) return;
   state.places = routes.chosen;
-  const ExpertCopies* copies = pass.expert_group.copies;
-  if (const auto* shared = copies != nullptr ? copies->used_in(pass, layer_) : nullptr) {
+  if (const ExpertCopies::Layer* shared = copies_in(pass)) {
     split = shared->split;
-    state.places = copies->places_of(pass, *shared, routes.chosen);
+    state.places = pass.expert_group.copies->places_of(pass, *shared, routes.chosen);
   }
   state.dispatcher.emplace(pass.context, pass.saved, pass.pinned, pass.expert_group, split,
                            state.places, pass.outgoing);

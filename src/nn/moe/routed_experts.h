@@ -1,6 +1,7 @@
 #pragma once
 
 #include <optional>
+#include "nn/moe/expert_copies.h"
 #include "nn/moe/expert_stack.h"
 #include "nn/moe/host_dispatcher.h"
 #include "nn/moe/token_dispatcher.h"
@@ -33,6 +34,9 @@ class RoutedExperts {
       : stack_(std::move(stack)), layer_(layer), experts_(experts) {}
 
   const ExpertStack& stack() const { return stack_; }
+
+  /// Null unless the pass sends routes to copies of these experts.
+  const ExpertCopies::Layer* copies_in(const Pass& pass) const;
 
   // These are declared in the order in which they run.
   void exchange_counts(const Pass& pass, const Routes& routes, State& state) const;
