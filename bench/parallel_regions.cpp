@@ -29,7 +29,7 @@ struct Region {
 // Recording must leave the heap and the caches as they were, so it prints nothing until the end.
 std::vector<Region> regions;
 std::vector<float> task_seconds;
-double serial_since = now();
+double serial_since = 0;
 
 void time_region(const turnout::cpu::Place& place, Index tasks,
                  turnout::FunctionRef<void(Index)> run) {
@@ -67,6 +67,7 @@ int main(int argc, char** argv) try {
   regions.reserve(1 << 20);
   task_seconds.reserve(1 << 24);
   turnout::cpu::set_region_runner(time_region);
+  serial_since = now();
   turnout::train(settings, {.on_step = end_step});
   print_regions();
   return 0;

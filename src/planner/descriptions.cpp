@@ -72,6 +72,7 @@ std::string describe_quantization(const RunPlan& plan) {
       elements[name_of(parameter.quantized->format)] += parameter.shape.elements();
   }
   std::vector<std::string> shares;
+  shares.reserve(elements.size());
   for (const auto& [format, count] : elements) {
     shares.push_back(fmt::format("{}% of the parameters in {}",
                                  format_figure(100 * static_cast<double>(count) /

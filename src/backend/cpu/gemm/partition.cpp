@@ -57,8 +57,10 @@ Partition::Partition(const TileJob& job, int threads)
   const int first_spans = static_cast<int>(std::clamp<double>(end / kLeastSpan, 1, threads));
   span_ends_.reserve(4 * static_cast<std::size_t>(threads));
   for (int span = 1; span < first_spans; ++span) span_ends_.push_back(end * span / first_spans);
-  for (; end < cost(); end += std::max((cost() - end) / threads, least_later))
+  while (end < cost()) {
     span_ends_.push_back(end);
+    end += std::max((cost() - end) / threads, least_later);
+  }
   span_ends_.push_back(cost());
 }
 

@@ -86,6 +86,25 @@ class RoutingCall {
     return std::max(sum + options_.divisor_epsilon, options_.least_divisor);
   }
 
+  // Adds the route weights' terms of u to `out`. Returns their sum, or 0 if normalising cancels it.
+  float add_weight_gradients(Index token, const float* scores, const float* d_weights,
+                             float* out) const {
+    const float below = divisor(token, scores);
+    float along_weights = 0;
+    for (Index i = 0; i < top_k; ++i) {
+      const Index expert = routing_.chosen.row<Index>(token)[i];
+      if (expert < 0) continue;
+      const float u = scores[expert] / below * options_.scale * d_weights[i];
+      out[expert] += u;
+      along_weights += u;
+    }
+    if (!(options_.normalize && below > options_.least_divisor)) return along_weights;
+    for (const Index expert : std::span(normalized_over(token), top_k)) {
+      if (expert >= 0) out[expert] -= scores[expert] / below * along_weights;
+    }
+    return 0;
+  }
+
   const Index tokens, experts, top_k;
 
  private:
@@ -223,23 +242,8 @@ void route_backward(Context& context, const RoutingOptions& options, const Routi
       out[e] = d_balance * (scores[e] / total) * (aux_gradient[e] - mean);
     }
 
-    const float divisor = call.divisor(token, scores);
-    float along_weights = 0;
-    for (Index i = 0; i < call.top_k; ++i) {
-      const Index expert = routing.chosen.row<Index>(token)[i];
-      if (expert < 0) continue;
-      const float u =
-          scores[expert] / divisor * options.scale * gradients.weights.row<float>(token)[i];
-      out[expert] += u;
-      along_weights += u;
-    }
-    if (options.normalize && divisor > options.least_divisor) {
-      for (const Index expert : std::span(call.normalized_over(token), call.top_k)) {
-        if (expert >= 0) out[expert] -= scores[expert] / divisor * along_weights;
-      }
-      along_weights = 0;
-    }
-
+    const float along_weights =
+        call.add_weight_gradients(token, scores, gradients.weights.row<float>(token), out);
     if (call.is_sigmoid()) {
       for (Index e = 0; e < experts; ++e) out[e] *= 1 - scores[e];
     } else {
