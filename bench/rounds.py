@@ -90,9 +90,11 @@ def compare(
     }
     own, own_results = dict(ours), Results()
     results = Results()
+    fastest: list[float] = []  # Of any peer, in each round.
     for _ in range(rounds):
         _take_round(own, own_results)
         _take_round(rivals, results)
+        fastest.append(max((results[name][-1][0] for name in rivals), default=0))
         bests = {name: max(rate for rate, _ in results[name]) for name in rivals}
         rivals = {
             name: job for name, job in rivals.items() if 2 * bests[name] > max(bests.values())
@@ -100,10 +102,9 @@ def compare(
     _print(own_results | results)
     if not rivals:
         return
-    best = max(rivals, key=lambda name: statistics.median(rate for rate, _ in results[name]))
     peaks = {name: _peak(results[name]) for name in peers if name in results}
     for name in own:
-        ratios = [a[0] / b[0] for a, b in zip(own_results[name], results[best], strict=True)]
-        print(f"{name}: {spread(ratios, 2)} times the speed of {best}")
+        ratios = [rate / best for (rate, _), best in zip(own_results[name], fastest, strict=True)]
+        print(f"{name}: {spread(ratios, 2)} times the speed of each round's fastest peer")
         for peer, peak in peaks.items():
             print(f"{name}: {_peak(own_results[name]) / peak:.2f} times the memory of {peer}")
