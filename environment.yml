@@ -1,4 +1,4 @@
-# All that building and running turnout needs. environment-dev.yml adds what the tests need.
+# What the C++ build needs. environment-python.yml and environment-dev.yml add to it.
 channels:
   - conda-forge
 dependencies:

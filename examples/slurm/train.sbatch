@@ -12,7 +12,9 @@
 # goes back in the queue, where the same command resumes it.
 
 # Reads this job's output file, to which every requeue appends.
-last_stop() { grep -ao 'stopped after step [1-9][0-9]*' "/proc/$$/fd/1" | tail -n 1; }
+last_stop() {
+  [[ -f /proc/$$/fd/1 ]] && grep -ao 'stopped after step [1-9][0-9]*' "/proc/$$/fd/1" | tail -n 1
+}
 began_at=$(last_stop)
 
 # Open MPI needs pmix. For MPICH, set SLURM_MPI_TYPE=pmi2. Without --kill-on-bad-exit=0, some

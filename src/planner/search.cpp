@@ -280,6 +280,7 @@ LayoutSearch search_layouts(const PlannerConfig& config, const ModelSpec& spec,
   require(spec.mtp_depth < config.seq_len,
           "mtp.depth is {}, which looks past the end of every sequence; keep it below seq_len",
           spec.mtp_depth);
+  config.parallel.fewest_ranks();  // Refuses a mesh whose size would overflow in the search.
   return Search(config, spec, resources).run();
 }
 

@@ -195,3 +195,8 @@ def test_plan_and_prepare_refuse_a_checkpoint_as_an_adapters_base_as_train_does(
 def test_a_plan_says_when_the_chats_could_change_it(flags, warns):
     warnings = plan(settings_in(f"model=tiny data=not-here.jsonl {flags}"))["warnings"]
     assert any("data is not read" in warning for warning in warnings) == warns
+
+
+def test_a_mesh_that_would_overflow_is_refused_with_its_true_size():
+    mesh = {f"mesh.{axis}": 65536 for axis in ("stage", "data", "fsdp", "expert")}
+    assert f"it has {2**64} ranks" in refusal("plan", mesh, "--ranks=4")
